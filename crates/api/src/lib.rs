@@ -1,0 +1,1 @@
+//! The vocabulary that Flyball's daemons and clients share.

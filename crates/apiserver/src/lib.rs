@@ -1,0 +1,1 @@
+//! Flyball's API server.

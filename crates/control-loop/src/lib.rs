@@ -1,0 +1,1 @@
+//! The kit that Flyball's controllers are built from.

@@ -1,0 +1,1 @@
+//! What the main function of every daemon shares.

@@ -1,0 +1,1 @@
+//! What sets each kind apart: its defaults, validation and table columns.

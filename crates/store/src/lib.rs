@@ -1,0 +1,1 @@
+//! Conditional commits and an ordered change feed.

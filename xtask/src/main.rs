@@ -1,0 +1,2 @@
+//! Development tasks: cargo xtask --help.
+fn main() {}
