@@ -1,1 +1,43 @@
-//! Conditional commits and an ordered change feed.
+//! Conditional commits and an ordered change feed, over opaque keys and values.
+//!
+//! Every [`Store`] promises that:
+//!
+//! - A commit is atomic, and takes one revision however many keys it writes. Revisions only rise.
+//! - Commits are judged in the order of the calls to [`Store::commit`], each against the state that
+//!   the earlier ones leave, whether or not those have been acknowledged yet.
+//! - Nothing is seen before it is durable: not in a feed, a snapshot, an acknowledgement or a conflict.
+//! - A feed carries every commit after its snapshot, in order and once.
+
+mod error;
+mod feed;
+mod memory;
+mod table;
+mod transaction;
+
+use futures::future::BoxFuture;
+
+pub use error::{CommitError, StoreError};
+pub use feed::{Commit, Entry, Feed, Snapshot};
+pub use memory::MemoryStore;
+pub use transaction::{
+    Condition, Expected, MAX_KEY_BYTES, MAX_TRANSACTION_BYTES, MAX_VALUE_BYTES, Transaction, Write,
+};
+
+/// A point in a store's history. A new store is at 1, since clients of the API read 0 as "any".
+pub type Revision = u64;
+
+/// The name of a value. Stores give it no meaning.
+pub type Key = std::sync::Arc<str>;
+
+/// The durable state of a cluster.
+pub trait Store: Send + Sync + 'static {
+    /// Queues `transaction` before returning. The future only reports the outcome: commits made one
+    /// after another share a flush, and dropping the future neither cancels nor delays anything.
+    ///
+    /// A transaction that changes nothing (it has no writes, or deletes only absent keys) takes no
+    /// revision and is not fed. It returns the revision at which its conditions held.
+    fn commit(&self, transaction: Transaction) -> BoxFuture<'static, Result<Revision, CommitError>>;
+
+    /// Returns all that the store holds, and the feed of every later commit.
+    fn subscribe(&self) -> BoxFuture<'static, Result<(Snapshot, Feed), StoreError>>;
+}

@@ -1,0 +1,75 @@
+//! A store's contents in memory, and the one place where transactions are judged.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::{Commit, CommitError, Condition, Entry, Expected, Key, Revision, Snapshot, Transaction, Write};
+
+pub(crate) struct Table {
+    revision: Revision,
+    rows: BTreeMap<Key, Row>,
+}
+
+struct Row {
+    value: Bytes,
+    revision: Revision,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { revision: 1, rows: BTreeMap::new() }
+    }
+}
+
+impl Table {
+    /// Returns what `transaction` would change, if anything, without changing it.
+    pub fn judge(&self, transaction: Transaction) -> Result<Option<Commit>, CommitError> {
+        transaction.check_size()?;
+        let Transaction { conditions, mut writes } = transaction;
+        if let Some((condition, failed)) = conditions.into_iter().enumerate().find(|(_, c)| !self.holds(c)) {
+            return Err(CommitError::Conflict { condition, key: failed.key, revision: self.revision });
+        }
+        // The sort is stable and `dedup_by` keeps the first of a run: the last write to each key.
+        writes.reverse();
+        writes.sort_by(|a, b| a.key().cmp(b.key()));
+        writes.dedup_by(|a, b| a.key() == b.key());
+        writes.retain(|write| write.value().is_some() || self.rows.contains_key(write.key()));
+        Ok((!writes.is_empty()).then(|| Commit { revision: self.revision + 1, writes }))
+    }
+
+    pub fn apply(&mut self, commit: &Commit) {
+        self.revision = commit.revision;
+        for write in &commit.writes {
+            match write {
+                Write::Put { key, value } => {
+                    self.rows.insert(key.clone(), Row { value: value.clone(), revision: commit.revision })
+                }
+                Write::Delete { key } => self.rows.remove(key),
+            };
+        }
+    }
+
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let entry = |(key, row): (&Key, &Row)| Entry {
+            key: key.clone(),
+            value: row.value.clone(),
+            revision: row.revision,
+        };
+        Snapshot { revision: self.revision, entries: self.rows.iter().map(entry).collect() }
+    }
+
+    fn holds(&self, condition: &Condition) -> bool {
+        let row = self.rows.get(&condition.key);
+        match &condition.expected {
+            Expected::Absent => row.is_none(),
+            Expected::Present => row.is_some(),
+            Expected::Revision(revision) => row.is_some_and(|row| row.revision == *revision),
+            Expected::Value(value) => row.is_some_and(|row| row.value == *value),
+        }
+    }
+}

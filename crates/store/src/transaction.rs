@@ -1,0 +1,105 @@
+//! What a caller asks a store to commit, and how large that may be.
+
+use bytes::Bytes;
+
+use crate::{CommitError, Key, Revision};
+
+pub const MAX_KEY_BYTES: usize = 2 << 10;
+/// Room for the API's largest request, 3 MiB, and for what the server adds to it.
+pub const MAX_VALUE_BYTES: usize = 4 << 20;
+/// The limit on the keys and values of all the writes of a transaction together.
+pub const MAX_TRANSACTION_BYTES: usize = 8 << 20;
+
+/// Writes that happen together, and only if every condition holds.
+///
+/// ```
+/// # use flyball_store::{Expected, Transaction};
+/// let bind = Transaction::new()
+///     .require("terms/scheduler", Expected::Revision(7))
+///     .require("pods/default/web", Expected::Present)
+///     .put("pods/default/web", "bound");
+/// ```
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Transaction {
+    pub conditions: Vec<Condition>,
+    /// Of several writes to one key, the last counts.
+    pub writes: Vec<Write>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Condition {
+    pub key: Key,
+    pub expected: Expected,
+}
+
+/// The state that a [`Condition`] requires of its key.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Expected {
+    Absent,
+    Present,
+    /// Last written at this revision.
+    Revision(Revision),
+    /// Holding these bytes. With this, a write can build on one whose revision is not known yet.
+    Value(Bytes),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Write {
+    Put { key: Key, value: Bytes },
+    Delete { key: Key },
+}
+
+impl Transaction {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    #[must_use]
+    pub fn require(mut self, key: impl Into<Key>, expected: Expected) -> Self {
+        self.conditions.push(Condition { key: key.into(), expected });
+        self
+    }
+
+    #[must_use]
+    pub fn put(mut self, key: impl Into<Key>, value: impl Into<Bytes>) -> Self {
+        self.writes.push(Write::Put { key: key.into(), value: value.into() });
+        self
+    }
+
+    #[must_use]
+    pub fn delete(mut self, key: impl Into<Key>) -> Self {
+        self.writes.push(Write::Delete { key: key.into() });
+        self
+    }
+
+    pub(crate) fn check_size(&self) -> Result<(), CommitError> {
+        let within = |part, bytes, limit| {
+            if bytes <= limit { Ok(()) } else { Err(CommitError::TooLarge { part, bytes, limit }) }
+        };
+        for write in &self.writes {
+            within("key", write.key().len(), MAX_KEY_BYTES)?;
+            within("value", write.value().map_or(0, Bytes::len), MAX_VALUE_BYTES)?;
+        }
+        within("transaction", self.writes.iter().map(Write::size).sum(), MAX_TRANSACTION_BYTES)
+    }
+}
+
+impl Write {
+    pub fn key(&self) -> &Key {
+        match self {
+            Self::Put { key, .. } | Self::Delete { key } => key,
+        }
+    }
+
+    /// What the key holds after this write.
+    pub fn value(&self) -> Option<&Bytes> {
+        match self {
+            Self::Put { value, .. } => Some(value),
+            Self::Delete { .. } => None,
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.key().len() + self.value().map_or(0, Bytes::len)
+    }
+}
