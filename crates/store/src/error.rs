@@ -22,7 +22,7 @@ pub enum CommitError {
     /// Trying again cannot help.
     #[error("the {part} takes {bytes} bytes, and the store's limit is {limit}")]
     TooLarge { part: &'static str, bytes: usize, limit: usize },
-    /// The store had stopped before it came to this commit.
+    /// The store has stopped, and did not write this commit.
     #[error("the store is closed")]
     Closed,
     /// The store failed while writing this commit, which may or may not have become durable.

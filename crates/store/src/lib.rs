@@ -11,6 +11,7 @@
 mod error;
 mod feed;
 mod memory;
+mod sled_store;
 mod table;
 mod transaction;
 
@@ -19,6 +20,7 @@ use futures::future::BoxFuture;
 pub use error::{CommitError, StoreError};
 pub use feed::{Commit, Entry, Feed, Snapshot};
 pub use memory::MemoryStore;
+pub use sled_store::{OpenError, SledStore};
 pub use transaction::{
     Condition, Expected, MAX_KEY_BYTES, MAX_TRANSACTION_BYTES, MAX_VALUE_BYTES, Transaction, Write,
 };

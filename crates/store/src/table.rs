@@ -6,6 +6,8 @@ use bytes::Bytes;
 
 use crate::{Commit, CommitError, Condition, Entry, Expected, Key, Revision, Snapshot, Transaction, Write};
 
+pub(crate) const FIRST_REVISION: Revision = 1;
+
 pub(crate) struct Table {
     revision: Revision,
     rows: BTreeMap<Key, Row>,
@@ -18,7 +20,14 @@ struct Row {
 
 impl Default for Table {
     fn default() -> Self {
-        Self { revision: 1, rows: BTreeMap::new() }
+        Self { revision: FIRST_REVISION, rows: BTreeMap::new() }
+    }
+}
+
+impl From<Snapshot> for Table {
+    fn from(snapshot: Snapshot) -> Self {
+        let row = |Entry { key, value, revision }| (key, Row { value, revision });
+        Self { revision: snapshot.revision, rows: snapshot.entries.into_iter().map(row).collect() }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use flyball_store::{
-    Commit, CommitError, Entry, Expected, MAX_KEY_BYTES, MAX_VALUE_BYTES, MemoryStore, Snapshot, Store,
-    Transaction,
+    Commit, CommitError, Entry, Expected, MAX_KEY_BYTES, MAX_VALUE_BYTES, MemoryStore, SledStore, Snapshot,
+    Store, Transaction,
 };
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -18,6 +18,12 @@ macro_rules! contract {
             #[tokio::test]
             async fn memory() -> Outcome {
                 $promise(Box::new(MemoryStore::new())).await
+            }
+
+            #[tokio::test]
+            async fn sled() -> Outcome {
+                let folder = tempfile::tempdir()?;
+                $promise(Box::new(SledStore::open(folder.path())?)).await
             }
         }
     )*};

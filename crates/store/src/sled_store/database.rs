@@ -1,0 +1,140 @@
+//! All the use of sled: reading everything once, then writing batches that are atomic and durable.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+
+use super::damaged;
+use super::folder::Folder;
+use super::record::{self, Head, Place};
+use super::room::{Demand, Room};
+use crate::table::FIRST_REVISION;
+use crate::{Commit, CommitError, Key, Revision, Snapshot, Write};
+
+/// Only writes go through sled's cache, to find the pages that they change.
+const CACHE_BYTES: u64 = 4 << 20;
+
+pub struct Database {
+    sled: sled::Db,
+    log: File,
+    places: HashMap<Key, Place>,
+    next_slot: u64,
+    // Last, so that the folder stays locked until sled has stopped writing.
+    folder: Folder,
+}
+
+/// Commits on their way to the disk together.
+#[derive(Default)]
+pub struct Batch {
+    chunks: sled::Batch,
+    /// That of the last commit, if there is any.
+    revision: Option<Revision>,
+    room: Room,
+}
+
+impl Batch {
+    pub fn is_full(&self) -> bool {
+        self.room.is_flush_due()
+    }
+}
+
+impl Database {
+    pub fn open(folder: Folder) -> io::Result<(Self, Snapshot)> {
+        contain_panic(|| {
+            let config = sled::Config::new().path(folder.sled()).cache_capacity(CACHE_BYTES);
+            let sled = config.flush_every_ms(None).open()?;
+            if folder.is_new() {
+                sled.insert(Head::KEY, Head { revision: FIRST_REVISION, entries: 0 }.encode())?;
+            }
+            let log = folder.open_log()?;
+            let mut database = Self { sled, log, places: HashMap::new(), next_slot: 0, folder };
+            let contents = database.read()?;
+            // Even reading writes to the log, when sled comes across a page that is due to be split.
+            database.sync()?;
+            database.folder.finish_opening()?;
+            Ok((database, contents))
+        })
+    }
+
+    pub fn begin(&self) -> io::Result<Batch> {
+        Ok(Batch { room: Room::new(self.folder.available()?), ..Batch::default() })
+    }
+
+    /// Adds `commit` to `batch`, which must then be written. A refusal changes nothing.
+    pub fn stage(&mut self, commit: &Commit, batch: &mut Batch) -> Result<(), CommitError> {
+        let chunks = commit.writes.iter().map(|write| self.chunks_before_and_after(write));
+        batch.room.take(&chunks.fold(Demand::default(), Demand::and))?;
+        for write in &commit.writes {
+            self.stage_write(write, commit.revision, &mut batch.chunks);
+        }
+        batch.revision = Some(commit.revision);
+        Ok(())
+    }
+
+    /// After an error the database must not be used again: sled would serve what it failed to write.
+    pub fn write(&self, Batch { mut chunks, revision, .. }: Batch) -> io::Result<()> {
+        let Some(revision) = revision else { return Ok(()) };
+        chunks.insert(Head::KEY, Head { revision, entries: self.places.len() as u64 }.encode());
+        contain_panic(|| {
+            self.sled.apply_batch(chunks)?;
+            self.sync()
+        })
+    }
+
+    /// sled's flush ends in `sync_file_range`, which saves neither the file's size nor the drive's cache.
+    fn sync(&self) -> io::Result<()> {
+        self.sled.flush()?;
+        self.log.sync_data()
+    }
+
+    fn read(&mut self) -> io::Result<Snapshot> {
+        let mut pairs = self.sled.iter();
+        let head = pairs.next().transpose()?.filter(|(key, _)| key == Head::KEY);
+        let head = head.and_then(|(_, head)| Head::decode(&head));
+        let head = head.ok_or_else(|| damaged("the database has lost its revision"))?;
+        let mut entries = Vec::new();
+        while let Some((place, entry)) = record::read(&mut pairs)? {
+            self.next_slot = place.slot.saturating_add(1);
+            self.places.insert(entry.key.clone(), place);
+            entries.push(entry);
+        }
+        if entries.len() as u64 != head.entries {
+            return Err(damaged(format!("the database holds {} of {} entries", entries.len(), head.entries)));
+        }
+        entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        Ok(Snapshot { revision: head.revision, entries })
+    }
+
+    fn chunks_before_and_after(&self, write: &Write) -> (u16, u16) {
+        let before = self.places.get(write.key()).map_or(0, |place| place.chunks);
+        (before, write.value().map_or(0, |value| record::chunk_count(write.key().len(), value.len())))
+    }
+
+    fn stage_write(&mut self, write: &Write, revision: Revision, batch: &mut sled::Batch) {
+        let Place { slot, chunks: before } =
+            self.places.remove(write.key()).unwrap_or_else(|| self.new_place());
+        let mut chunks = 0;
+        if let Write::Put { key, value } = write {
+            for chunk in record::encode(key, value, revision) {
+                batch.insert(record::chunk_key(slot, chunks), chunk);
+                chunks += 1;
+            }
+            self.places.insert(key.clone(), Place { slot, chunks });
+        }
+        for surplus in chunks..before {
+            batch.remove(record::chunk_key(slot, surplus));
+        }
+    }
+
+    fn new_place(&mut self) -> Place {
+        self.next_slot += 1;
+        Place { slot: self.next_slot - 1, chunks: 0 }
+    }
+}
+
+/// sled panics on some kinds of corruption.
+fn contain_panic<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(damaged("sled found its pages inconsistent")))
+}

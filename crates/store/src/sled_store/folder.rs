@@ -1,0 +1,155 @@
+//! The data folder: who may use it, which format it has, and what an interrupted start leaves in it.
+//!
+//! | Entry | Meaning |
+//! |---|---|
+//! | `format` | The format's number, in decimal |
+//! | `format.new` | Stands in its place until the first start is complete |
+//! | `sled/` | The database |
+//!
+//! Nothing that may hold an acknowledged commit is ever removed.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{OpenError, damaged};
+
+/// The version of this layout and of the records in the database.
+pub const FORMAT: u32 = 1;
+
+const FORMAT_FILE: &str = "format";
+const UNFINISHED_FORMAT_FILE: &str = "format.new";
+const PRIVATE: u32 = 0o700;
+
+/// A process that was just killed keeps its locks until the kernel has taken it apart.
+const LOCK_GRACE: Duration = Duration::from_secs(3);
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+/// A data folder that only this process may use, until it is dropped.
+pub struct Folder {
+    path: PathBuf,
+    handle: File,
+    is_new: bool,
+}
+
+impl Folder {
+    /// Locks the folder and leaves it fit for sled to open.
+    pub fn claim(path: &Path) -> Result<Self, OpenError> {
+        let failed = |cause| OpenError::from_io(path, cause);
+        let handle = create_and_lock(path).map_err(failed)?;
+        let format = read_format(path).map_err(failed)?;
+        if let Some(found) = format.filter(|&found| found > FORMAT) {
+            return Err(OpenError::NewerFormat { folder: path.to_owned(), found });
+        }
+        let folder = Self { path: path.to_owned(), handle, is_new: format.is_none() };
+        if folder.is_new { folder.begin_creation() } else { folder.prepare_recovery() }.map_err(failed)?;
+        Ok(folder)
+    }
+
+    /// Whether there is no database yet.
+    pub fn is_new(&self) -> bool {
+        self.is_new
+    }
+
+    pub fn sled(&self) -> PathBuf {
+        self.path.join("sled")
+    }
+
+    /// Opens the file to which sled writes all its pages.
+    pub fn open_log(&self) -> io::Result<File> {
+        File::open(self.sled().join("db"))
+    }
+
+    /// The bytes that an unprivileged user may still write to this file system.
+    pub fn available(&self) -> io::Result<u64> {
+        let space = rustix::fs::fstatvfs(&self.handle)?;
+        Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    }
+
+    /// Makes durable the files that sled created or renamed as it opened, which it does not do itself.
+    pub fn finish_opening(&self) -> io::Result<()> {
+        sync(&self.sled().join("conf"))?;
+        sync(&self.sled())?;
+        if self.is_new {
+            sync_with_ancestors(&self.path)?;
+            fs::rename(self.path.join(UNFINISHED_FORMAT_FILE), self.path.join(FORMAT_FILE))?;
+        }
+        self.handle.sync_all()
+    }
+
+    fn begin_creation(&self) -> io::Result<()> {
+        let unfinished = self.path.join(UNFINISHED_FORMAT_FILE);
+        if self.sled().try_exists()? {
+            if !unfinished.try_exists()? {
+                return Err(damaged("it has a database but no `format` file"));
+            }
+            // The first start was interrupted, so this database never took a commit.
+            fs::remove_dir_all(self.sled())?;
+        }
+        fs::write(&unfinished, format!("{FORMAT}\n"))?;
+        sync(&unfinished)?;
+        self.handle.sync_all()
+    }
+
+    fn prepare_recovery(&self) -> io::Result<()> {
+        let log = self.open_log().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => damaged("`sled/db` is missing"),
+            _ => error,
+        })?;
+        // sled locks this file too, but would not wait for the last holder to let go.
+        lock(&log)?;
+        // After a kill, recovery would otherwise build on writes that a power cut can still undo.
+        log.sync_data()?;
+        // sled would take a half-written index for the newest one. The previous one is still there.
+        for entry in fs::read_dir(self.sled())? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "generating") {
+                fs::remove_file(path)?;
+            }
+        }
+        log.unlock()
+    }
+}
+
+fn create_and_lock(path: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(PRIVATE).create(path)?;
+    let handle = File::open(path)?;
+    lock(&handle)?;
+    handle.set_permissions(Permissions::from_mode(PRIVATE))?;
+    Ok(handle)
+}
+
+fn lock(file: &File) -> io::Result<()> {
+    let started = Instant::now();
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if started.elapsed() < LOCK_GRACE => thread::sleep(LOCK_RETRY),
+            outcome => return Ok(outcome?),
+        }
+    }
+}
+
+fn read_format(folder: &Path) -> io::Result<Option<u32>> {
+    match fs::read_to_string(folder.join(FORMAT_FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => text?.trim().parse().map(Some).map_err(|_| damaged("its `format` file holds no number")),
+    }
+}
+
+fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Any folder on the way to `path` may be as new as it is, unless it is unreadable or on another device.
+fn sync_with_ancestors(path: &Path) -> io::Result<()> {
+    let device = path.metadata()?.dev();
+    for folder in path.canonicalize()?.ancestors().map_while(|folder| File::open(folder).ok()) {
+        if folder.metadata()?.dev() == device {
+            folder.sync_all()?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Refuses writes before the disk fills, because sled cannot go on after a write has failed.
+//!
+//! Commits that add data are refused first. That leaves room for those that keep a cluster alive and
+//! let its users clean up: deletions, and updates of about the same size.
+
+use crate::CommitError;
+
+/// What must stay free after a commit that adds data.
+const RESERVE: u64 = 64 << 20;
+/// What must stay free after any commit.
+const LAST_RESERVE: u64 = 8 << 20;
+/// What changing a chunk may append to sled's log, with the pages that it splits, merges and moves.
+const BYTES_PER_CHUNK: u64 = 32 << 10;
+/// Bounds the memory that one flush takes, and how long its first commit waits for its last.
+const BYTES_PER_FLUSH: u64 = 32 << 20;
+
+/// What a commit does to the database.
+#[derive(Default)]
+pub struct Demand {
+    touched_chunks: u64,
+    added_chunks: i64,
+    added_keys: i64,
+}
+
+impl Demand {
+    /// Counts a write by the chunks of its record before and after; an absent key has none.
+    pub fn and(self, (before, after): (u16, u16)) -> Self {
+        Self {
+            touched_chunks: self.touched_chunks + u64::from(before.max(after)),
+            added_chunks: self.added_chunks + i64::from(after) - i64::from(before),
+            added_keys: self.added_keys + i64::from(after > 0) - i64::from(before > 0),
+        }
+    }
+
+    /// A few more bytes, such as a mark of deletion, may spill into one more chunk.
+    fn adds_data(&self) -> bool {
+        self.added_keys > 0 || self.added_chunks > 1
+    }
+}
+
+/// The disk space for one flush.
+#[derive(Default)]
+pub struct Room {
+    available: u64,
+    taken: u64,
+}
+
+impl Room {
+    pub fn new(available: u64) -> Self {
+        Self { available, taken: 0 }
+    }
+
+    pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {
+        let taken = self.taken + demand.touched_chunks * BYTES_PER_CHUNK;
+        let needed = taken + if demand.adds_data() { RESERVE } else { LAST_RESERVE };
+        if needed > self.available {
+            return Err(CommitError::DiskFull { available: self.available, needed });
+        }
+        self.taken = taken;
+        Ok(())
+    }
+
+    pub fn is_flush_due(&self) -> bool {
+        self.taken >= BYTES_PER_FLUSH
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn demand(writes: &[(u16, u16)]) -> Demand {
+        writes.iter().copied().fold(Demand::default(), Demand::and)
+    }
+
+    #[test]
+    fn additions_are_refused_before_deletions_and_updates() {
+        for (what, writes, fits_in_reserve) in [
+            ("create", &[(0, 1)][..], false),
+            ("enlarge", &[(1, 3)], false),
+            ("update", &[(1, 2)], true),
+            ("delete", &[(250, 0)], true),
+            ("delete and update a ledger", &[(1, 0), (1, 1)], true),
+        ] {
+            let fits = |available| Room::new(available).take(&demand(writes)).is_ok();
+            assert_eq!(
+                [2 * RESERVE, RESERVE, LAST_RESERVE].map(fits),
+                [true, fits_in_reserve, false],
+                "{what}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_commits_of_a_flush_share_its_room() {
+        let mut room = Room::new(RESERVE + 3 * BYTES_PER_CHUNK);
+        assert_eq!(
+            [2, 2, 1, 1].map(|chunks| room.take(&demand(&[(0, chunks)])).is_ok()),
+            [true, false, true, false]
+        );
+    }
+}

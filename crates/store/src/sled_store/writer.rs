@@ -1,0 +1,108 @@
+//! Group commit. The writer takes every request that is waiting, judges them in order, makes their
+//! changes durable with one flush, and only then answers any of them.
+
+use std::sync::{Arc, mpsc};
+use std::{io, iter};
+
+use futures::channel::oneshot;
+
+use super::database::{Batch, Database};
+use crate::feed::Subscribers;
+use crate::table::Table;
+use crate::{Commit, CommitError, Feed, Revision, Snapshot, StoreError, Transaction};
+
+/// Refusals take no room in a batch, so a flood of them must not hold up its flush.
+const MAX_GROUP: usize = 1024;
+
+type CommitReply = oneshot::Sender<Result<Revision, CommitError>>;
+type SubscribeReply = oneshot::Sender<Result<(Snapshot, Feed), StoreError>>;
+
+pub enum Request {
+    Commit(Transaction, CommitReply),
+    Subscribe(SubscribeReply),
+}
+
+/// A request that has been judged and waits for the flush.
+enum Answer {
+    Changed(Commit, CommitReply),
+    Unchanged(Result<Revision, CommitError>, CommitReply),
+    Subscribed(Snapshot, SubscribeReply),
+}
+
+pub struct Writer {
+    database: Database,
+    /// Ahead of the disk while a group is under way.
+    table: Table,
+    subscribers: Subscribers,
+}
+
+impl Writer {
+    pub fn new(database: Database, table: Table) -> Self {
+        Self { database, table, subscribers: Subscribers::default() }
+    }
+
+    /// Serves until the queue closes or the disk fails.
+    pub fn run(mut self, queue: &mpsc::Receiver<Request>) {
+        while let Ok(first) = queue.recv() {
+            let mut answers = Vec::new();
+            let waiting = iter::once(first).chain(queue.try_iter()).take(MAX_GROUP);
+            if let Err(error) = self.write_group(waiting, &mut answers) {
+                return self.fail(answers, StoreError::Failed(Arc::new(error)));
+            }
+            answers.into_iter().for_each(|answer| self.deliver(answer));
+        }
+    }
+
+    fn write_group(
+        &mut self,
+        mut waiting: impl Iterator<Item = Request>,
+        answers: &mut Vec<Answer>,
+    ) -> io::Result<()> {
+        let mut batch = self.database.begin()?;
+        while !batch.is_full()
+            && let Some(request) = waiting.next()
+        {
+            answers.push(match request {
+                Request::Subscribe(reply) => Answer::Subscribed(self.table.snapshot(), reply),
+                Request::Commit(transaction, reply) => match self.stage(transaction, &mut batch) {
+                    Ok(Some(commit)) => Answer::Changed(commit, reply),
+                    Ok(None) => Answer::Unchanged(Ok(self.table.revision()), reply),
+                    Err(refusal) => Answer::Unchanged(Err(refusal), reply),
+                },
+            });
+        }
+        self.database.write(batch)
+    }
+
+    fn stage(&mut self, transaction: Transaction, batch: &mut Batch) -> Result<Option<Commit>, CommitError> {
+        let commit = self.table.judge(transaction)?;
+        if let Some(commit) = &commit {
+            self.database.stage(commit, batch)?;
+            self.table.apply(commit);
+        }
+        Ok(commit)
+    }
+
+    /// A reply fails to send when its caller has stopped waiting, which concerns nobody else.
+    fn deliver(&mut self, answer: Answer) {
+        match answer {
+            Answer::Changed(commit, reply) => {
+                let revision = commit.revision;
+                self.subscribers.publish(Ok(commit));
+                drop(reply.send(Ok(revision)));
+            }
+            Answer::Unchanged(outcome, reply) => drop(reply.send(outcome)),
+            Answer::Subscribed(snapshot, reply) => drop(reply.send(Ok((snapshot, self.subscribers.add())))),
+        }
+    }
+
+    /// The other answers rest on changes that may be lost. Dropping them tells their callers `Closed`.
+    fn fail(mut self, answers: Vec<Answer>, error: StoreError) {
+        self.subscribers.publish(Err(error.clone()));
+        for answer in answers {
+            if let Answer::Changed(_, reply) = answer {
+                drop(reply.send(Err(CommitError::OutcomeUnknown(error.clone()))));
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! What a store on sled does with its folder.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use flyball_store::{MAX_KEY_BYTES, MAX_VALUE_BYTES, OpenError, SledStore, Snapshot, Store, Transaction};
+use futures::future::try_join_all;
+use tempfile::{TempDir, tempdir};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+async fn contents(folder: &Path) -> Outcome<Snapshot> {
+    Ok(SledStore::open(folder)?.subscribe().await?.0)
+}
+
+/// A closed store that holds something.
+async fn used_folder() -> Outcome<(TempDir, Snapshot)> {
+    let folder = tempdir()?;
+    let store = SledStore::open(folder.path())?;
+    store.commit(Transaction::new().put("small", "value").put("large", vec![1; 10_000])).await?;
+    let (snapshot, _) = store.subscribe().await?;
+    Ok((folder, snapshot))
+}
+
+fn refusal(folder: &Path) -> OpenError {
+    SledStore::open(folder).err().expect("the folder should be refused")
+}
+
+#[tokio::test]
+async fn values_of_every_size_survive_reopening_as_they_grow_and_shrink() -> Outcome {
+    let folder = tempdir()?;
+    let mut sizes: Vec<_> = (4070..4090).chain([0, 1, 8192, 300_000, MAX_VALUE_BYTES]).collect();
+    for _ in 0..3 {
+        let store = SledStore::open(folder.path())?;
+        for (key, &size) in sizes.iter().enumerate() {
+            let mut value = vec![0; size];
+            fastrand::fill(&mut value);
+            drop(store.commit(Transaction::new().put(key.to_string(), value).put("", "no name")));
+        }
+        let (written, _) = store.subscribe().await?;
+        drop(store);
+        assert_eq!(written.entries.len(), sizes.len() + 1);
+        assert!(contents(folder.path()).await? == written);
+        sizes.rotate_left(1);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_revision_outlives_the_keys() -> Outcome {
+    let (folder, _) = used_folder().await?;
+    drop(SledStore::open(folder.path())?.commit(Transaction::new().delete("small").delete("large")));
+    assert_eq!(contents(folder.path()).await?, Snapshot { revision: 3, entries: vec![] });
+    assert_eq!(SledStore::open(folder.path())?.commit(Transaction::new().put("a", "")).await?, 4);
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
+    let folder = tempdir()?;
+    let store = SledStore::open(folder.path())?;
+    // A blob may be gone again by the end, but it would have changed this time.
+    let last_blob = || folder.path().join("sled/blobs").metadata()?.modified();
+    let untouched = last_blob()?;
+    // Long keys that differ only at their ends are the worst for inner pages.
+    let mut keys: Vec<_> = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).collect();
+    keys.push("k".repeat(MAX_KEY_BYTES));
+    let puts = keys.iter().map(|key| Transaction::new().put(&**key, vec![0; 14_000]));
+    try_join_all(puts.map(|put| store.commit(put))).await?;
+    store.commit(Transaction::new().put("large", vec![0; MAX_VALUE_BYTES])).await?;
+    fastrand::shuffle(&mut keys);
+    try_join_all(keys.into_iter().map(|key| store.commit(Transaction::new().delete(key)))).await?;
+    assert_eq!(last_blob()?, untouched);
+    Ok(())
+}
+
+#[test]
+fn the_folder_is_private() -> Outcome {
+    let parent = tempdir()?;
+    let (new, existing) = (parent.path().join("new/store"), parent.path().join("existing"));
+    fs::create_dir(&existing)?;
+    fs::set_permissions(&existing, fs::Permissions::from_mode(0o755))?;
+    for folder in [new, existing] {
+        SledStore::open(&folder)?;
+        assert_eq!(folder.metadata()?.permissions().mode() & 0o777, 0o700);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_folder_in_use_is_refused_and_its_holder_goes_on() -> Outcome {
+    let folder = tempdir()?;
+    let holder = SledStore::open(folder.path())?;
+    assert!(refusal(folder.path()).to_string().contains("is in use by another process"));
+    assert_eq!(holder.commit(Transaction::new().put("a", "")).await?, 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_format_that_is_not_ours_is_refused_and_nothing_is_lost() -> Outcome {
+    let (folder, written) = used_folder().await?;
+    let format = folder.path().join("format");
+    assert_eq!(fs::read_to_string(&format)?, "1\n");
+    for (text, message) in [
+        (Some("2\n"), "has format 2, and this version of Flyball reads format 1"),
+        (Some("one"), "is damaged: its `format` file holds no number"),
+        (None, "is damaged: it has a database but no `format` file"),
+    ] {
+        text.map_or_else(|| fs::remove_file(&format), |text| fs::write(&format, text))?;
+        let refusal = refusal(folder.path()).to_string();
+        assert!(refusal.contains(message), "{refusal}");
+    }
+    fs::write(&format, "1\n")?;
+    assert_eq!(contents(folder.path()).await?, written);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lost_database_is_not_taken_for_an_empty_one() -> Outcome {
+    let losses: [fn(&Path) -> std::io::Result<()>; 3] =
+        [|log| fs::remove_file(log), |log| fs::write(log, ""), |log| fs::write(log, [0xab; 9000])];
+    for lose in losses {
+        let (folder, _) = used_folder().await?;
+        lose(&folder.path().join("sled/db"))?;
+        for _attempt in 0..2 {
+            let refusal = refusal(folder.path());
+            assert!(matches!(refusal, OpenError::Damaged { .. }), "{refusal}");
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn missing_chunks_are_noticed() -> Outcome {
+    // Slot 0 holds the three chunks of "large", and slot 1 the only one of "small".
+    for (slot, chunk) in [(0, 0), (0, 1), (0, 2), (1, 0)] {
+        let (folder, _) = used_folder().await?;
+        fs::File::open(folder.path().join("sled/db"))?.lock()?;
+        let sled = sled::open(folder.path().join("sled"))?;
+        assert!(sled.remove([0, 0, 0, 0, 0, 0, 0, slot, 0, chunk])?.is_some());
+        drop(sled);
+        let refusal = refusal(folder.path());
+        assert!(matches!(refusal, OpenError::Damaged { .. }), "{refusal}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_half_written_index_does_not_block_the_next_start() -> Outcome {
+    let (folder, written) = used_folder().await?;
+    fs::write(folder.path().join("sled/snap.00000000FFFFFFFF.generating"), "half")?;
+    assert_eq!(contents(folder.path()).await?, written);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_interrupted_first_start_begins_again() -> Outcome {
+    let folder = tempdir()?;
+    fs::write(folder.path().join("format.new"), "1\n")?;
+    fs::create_dir(folder.path().join("sled"))?;
+    fs::write(folder.path().join("sled/conf"), "segment_size: 52")?;
+    assert_eq!(contents(folder.path()).await?, Snapshot { revision: 1, entries: vec![] });
+    Ok(())
+}
+
+#[test]
+fn a_file_in_place_of_the_folder_is_named() -> Outcome {
+    let file = tempfile::NamedTempFile::new()?;
+    let refusal = refusal(file.path()).to_string();
+    assert!(refusal.starts_with(&format!("cannot open the data folder {:?}", file.path())), "{refusal}");
+    Ok(())
+}
