@@ -1,1 +1,31 @@
-//! The vocabulary that Flyball's daemons and clients share.
+//! The vocabulary that Flyball's daemons and clients share: how objects are named, selected and
+//! measured, how requests fail, and the rules that more than one daemon applies.
+
+// Lets `kind!` name this crate in the same way inside it and outside.
+extern crate self as flyball_api;
+
+mod condition;
+mod error;
+mod field_error;
+mod identity;
+pub mod kinds;
+mod meta;
+pub mod names;
+pub mod placement;
+pub mod proto;
+mod quantity;
+mod resources;
+mod selector;
+mod small_map;
+
+pub use condition::{Condition, Conditions, Truth};
+pub use error::{ApiError, Cause, Details, ErrorReason};
+pub use field_error::{FieldError, FieldErrors, Problem};
+pub use identity::{ObjectKey, Resource, ResourceId, Revision, Scope, Uid};
+pub use kinds::{Kind, Object};
+pub use meta::{Labels, Meta, OwnerReference};
+pub use quantity::{Quantity, QuantityError};
+pub use resources::Resources;
+pub use selector::{FieldSelector, FieldTerm, Requirement, Selector, SelectorError, Test};
+pub use small_map::SmallMap;
+pub use smol_str::SmolStr;

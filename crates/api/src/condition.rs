@@ -1,0 +1,113 @@
+//! One shape for the conditions of every kind.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::kinds::is_default;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Truth {
+    True,
+    False,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl From<bool> for Truth {
+    fn from(holds: bool) -> Self {
+        if holds { Self::True } else { Self::False }
+    }
+}
+
+/// Each kind uses some of the optional fields; the others stay unset.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub type_: SmolStr,
+    pub status: Truth,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: SmolStr,
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_transition_time: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_update_time: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_probe_time: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_heartbeat_time: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub observed_generation: i64,
+}
+
+impl Condition {
+    pub fn new(type_: &str, status: impl Into<Truth>) -> Self {
+        Self { type_: type_.into(), status: status.into(), ..Self::default() }
+    }
+
+    pub fn because(self, reason: &str, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into(), ..self }
+    }
+
+    pub fn is_true(&self) -> bool {
+        self.status == Truth::True
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Conditions(pub Vec<Condition>);
+
+impl Conditions {
+    pub fn get(&self, type_: &str) -> Option<&Condition> {
+        self.0.iter().find(|condition| condition.type_ == type_)
+    }
+
+    pub fn is_true(&self, type_: &str) -> bool {
+        self.get(type_).is_some_and(Condition::is_true)
+    }
+
+    /// Adds or replaces a condition. Its transition time moves to `now` only if its status changes.
+    pub fn set(&mut self, mut condition: Condition, now: Timestamp) {
+        condition.last_transition_time = Some(now);
+        match self.0.iter_mut().find(|existing| existing.type_ == condition.type_) {
+            Some(existing) => {
+                if existing.status == condition.status {
+                    condition.last_transition_time = existing.last_transition_time;
+                }
+                *existing = condition;
+            }
+            None => self.0.push(condition),
+        }
+    }
+
+    pub fn remove(&mut self, type_: &str) {
+        self.0.retain(|condition| condition.type_ != type_);
+    }
+}
+
+/// Some kinds write an empty list as `null`.
+impl<'de> Deserialize<'de> for Conditions {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        crate::kinds::null_as_default(deserializer).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn transition_time_moves_only_with_the_status() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let mut conditions = Conditions::default();
+        for (second, ready, reason, since) in [(1, false, "A", 1), (2, false, "B", 1), (3, true, "C", 3)] {
+            conditions.set(Condition::new("Ready", ready).because(reason, ""), at(second));
+            let [ready] = &conditions.0[..] else { panic!("expected one condition") };
+            assert_eq!((ready.reason.as_str(), ready.last_transition_time), (reason, Some(at(since))));
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! Pods: whole, for whoever makes or runs one, and as the slim view that controllers cache.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use super::{Toleration, null_as_default};
+use crate::{Conditions, Labels, Resources, kind};
+
+kind! {
+    /// Takes tens of kilobytes. To cache many pods, use [`PodView`].
+    Pod("v1", "Pod", "pods", Namespaced) {
+        spec: core::PodSpec,
+        status: core::PodStatus,
+    }
+    /// What the control plane needs to know about a pod.
+    PodView("v1", "Pod", "pods", Namespaced) {
+        spec: PodSpecView,
+        status: PodStatusView,
+    }
+}
+
+impl PodView {
+    pub fn node(&self) -> Option<&SmolStr> {
+        self.spec.node_name.as_ref()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Neither finished nor being deleted.
+    pub fn is_active(&self) -> bool {
+        !self.is_finished() && !self.metadata.is_deleting()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.status.conditions.is_true("Ready")
+    }
+
+    /// When a ready pod became so.
+    pub fn ready_since(&self) -> Option<Timestamp> {
+        let ready = self.status.conditions.get("Ready").filter(|ready| ready.is_true())?;
+        Some(ready.last_transition_time.unwrap_or(self.metadata.creation_timestamp))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpecView {
+    pub node_name: Option<SmolStr>,
+    pub scheduler_name: SmolStr,
+    pub scheduling_gates: Vec<core::PodSchedulingGate>,
+    pub priority: i32,
+    pub priority_class_name: SmolStr,
+    pub preemption_policy: Option<PreemptionPolicy>,
+    pub node_selector: Labels,
+    pub affinity: Option<Box<core::Affinity>>,
+    pub tolerations: Vec<Toleration>,
+    pub topology_spread_constraints: Vec<core::TopologySpreadConstraint>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub containers: Vec<ContainerView>,
+    pub init_containers: Vec<ContainerView>,
+    /// Amounts for the pod as a whole, which stand in for the sum of its containers'.
+    pub resources: Requirements,
+    pub overhead: Resources,
+    pub volumes: Vec<VolumeView>,
+    pub restart_policy: RestartPolicy,
+    pub active_deadline_seconds: Option<i64>,
+    pub hostname: SmolStr,
+    pub subdomain: SmolStr,
+}
+
+impl PodSpecView {
+    /// The most that the pod asks of its node at any moment.
+    pub fn requests(&self) -> Resources {
+        let mut requests = self.peak(|requirements| &requirements.requests);
+        requests.add(&self.overhead);
+        requests
+    }
+
+    /// Overhead adds only to the limits that are set.
+    pub fn limits(&self) -> Resources {
+        let limits = self.peak(|requirements| &requirements.limits);
+        limits.iter().map(|(name, &limit)| (name.clone(), limit + self.overhead.amount(name))).collect()
+    }
+
+    /// The containers that run for as long as the pod does.
+    pub fn lasting_containers(&self) -> impl Iterator<Item = &ContainerView> {
+        self.containers.iter().chain(self.init_containers.iter().filter(|container| container.is_sidecar()))
+    }
+
+    /// Each init container runs beside the sidecars before it, and the main containers beside them all.
+    fn peak(&self, amounts: fn(&Requirements) -> &Resources) -> Resources {
+        let (mut running, mut peak) = (Resources::new(), Resources::new());
+        for container in &self.init_containers {
+            let mut together = running.clone();
+            together.add(amounts(&container.resources));
+            peak.raise_to(&together);
+            if container.is_sidecar() {
+                running = together;
+            }
+        }
+        self.containers.iter().for_each(|container| running.add(amounts(&container.resources)));
+        peak.raise_to(&running);
+        amounts(&self.resources).iter().for_each(|(name, &amount)| peak.insert(name.clone(), amount));
+        peak
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerView {
+    pub name: SmolStr,
+    pub resources: Requirements,
+    pub ports: Vec<PortView>,
+    pub restart_policy: Option<RestartPolicy>,
+}
+
+impl ContainerView {
+    /// For an init container: whether it keeps running beside the main ones.
+    pub fn is_sidecar(&self) -> bool {
+        self.restart_policy == Some(RestartPolicy::Always)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Requirements {
+    pub requests: Resources,
+    pub limits: Resources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PortView {
+    pub name: SmolStr,
+    pub protocol: Protocol,
+    pub container_port: u16,
+    pub host_port: Option<u16>,
+    #[serde(rename = "hostIP")]
+    pub host_ip: SmolStr,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeView {
+    pub name: SmolStr,
+    pub persistent_volume_claim: Option<core::PersistentVolumeClaimVolumeSource>,
+    pub ephemeral: Option<Box<core::EphemeralVolumeSource>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatusView {
+    pub phase: Phase,
+    pub reason: SmolStr,
+    pub conditions: Conditions,
+    #[serde(rename = "podIP")]
+    pub pod_ip: Option<SmolStr>,
+    pub start_time: Option<Timestamp>,
+    pub nominated_node_name: Option<SmolStr>,
+    pub container_statuses: Vec<ContainerStatusView>,
+    pub init_container_statuses: Vec<ContainerStatusView>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStatusView {
+    pub name: SmolStr,
+    pub restart_count: i32,
+    pub state: ContainerStateView,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerStateView {
+    pub terminated: Option<Exit>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Exit {
+    pub exit_code: i32,
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RestartPolicy {
+    #[default]
+    Always,
+    OnFailure,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PreemptionPolicy {
+    PreemptLowerPriority,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Kind;
+
+    #[test]
+    fn requests_are_the_peak_of_the_pods_life() {
+        let plain = |cpu: &str| json!({"resources": {"requests": {"cpu": cpu}}});
+        let sidecar = |cpu: &str| json!({"restartPolicy": "Always", "resources": {"requests": {"cpu": cpu}}});
+        let cpu = |spec: Value| {
+            PodView::decode(&json!({"spec": spec}).to_string())
+                .unwrap()
+                .spec
+                .requests()
+                .amount("cpu")
+                .to_string()
+        };
+        assert_eq!(cpu(json!({"containers": [plain("1"), plain("500m")]})), "1500m");
+        assert_eq!(cpu(json!({"initContainers": [plain("3"), plain("2")], "containers": [plain("1")]})), "3");
+        assert_eq!(
+            cpu(json!({"initContainers": [sidecar("1"), plain("3")], "containers": [plain("1")]})),
+            "4"
+        );
+        assert_eq!(
+            cpu(json!({"initContainers": [plain("3"), sidecar("2")], "containers": [plain("2")]})),
+            "4"
+        );
+        assert_eq!(cpu(json!({"overhead": {"cpu": "1"}, "resources": {"requests": {"cpu": "5"}}})), "6");
+    }
+}
