@@ -62,10 +62,11 @@ async fn a_full_disk_refuses_additions_allows_deletions_and_recovers() -> Outcom
     for key in 0..keys {
         store.commit(Transaction::new().delete(key.to_string())).await?;
     }
+    put(0).await?;
     let last_filler = disk.fill_up_to(1 << 20)?;
     assert!(matches!(put(0).await, Err(CommitError::DiskFull { .. })));
     drop((filler, last_filler));
-    assert_eq!(put(0).await?, 2 * keys + 2);
+    assert_eq!(put(0).await?, 2 * keys + 3);
     drop(store);
     assert_eq!(SledStore::open(&disk.store())?.subscribe().await?.0.entries.len(), 1);
     Ok(())

@@ -19,6 +19,8 @@ pub struct Database {
     sled: sled::Db,
     log: File,
     places: HashMap<Key, Place>,
+    /// The sum over `places`.
+    chunks: u64,
     next_slot: u64,
     // Last, so that the folder stays locked until sled has stopped writing.
     folder: Folder,
@@ -48,7 +50,7 @@ impl Database {
                 sled.insert(Head::KEY, Head { revision: FIRST_REVISION, entries: 0 }.encode())?;
             }
             let log = folder.open_log()?;
-            let mut database = Self { sled, log, places: HashMap::new(), next_slot: 0, folder };
+            let mut database = Self { sled, log, places: HashMap::new(), chunks: 0, next_slot: 0, folder };
             let contents = database.read()?;
             // Even reading writes to the log, when sled comes across a page that is due to be split.
             database.sync()?;
@@ -58,7 +60,8 @@ impl Database {
     }
 
     pub fn begin(&self) -> io::Result<Batch> {
-        Ok(Batch { room: Room::new(self.folder.available()?), ..Batch::default() })
+        let room = Room::new(self.folder.available()?).with_log(self.log.metadata()?.len(), self.chunks);
+        Ok(Batch { room, ..Batch::default() })
     }
 
     /// Adds `commit` to `batch`, which must then be written. A refusal changes nothing.
@@ -89,13 +92,14 @@ impl Database {
     }
 
     fn read(&mut self) -> io::Result<Snapshot> {
-        let mut pairs = self.sled.iter();
+        let mut pairs = scan(&self.sled);
         let head = pairs.next().transpose()?.filter(|(key, _)| key == Head::KEY);
         let head = head.and_then(|(_, head)| Head::decode(&head));
         let head = head.ok_or_else(|| damaged("the database has lost its revision"))?;
         let mut entries = Vec::new();
         while let Some((place, entry)) = record::read(&mut pairs)? {
             self.next_slot = place.slot.saturating_add(1);
+            self.chunks += u64::from(place.chunks);
             self.places.insert(entry.key.clone(), place);
             entries.push(entry);
         }
@@ -122,6 +126,7 @@ impl Database {
             }
             self.places.insert(key.clone(), Place { slot, chunks });
         }
+        self.chunks = self.chunks + u64::from(chunks) - u64::from(before);
         for surplus in chunks..before {
             batch.remove(record::chunk_key(slot, surplus));
         }
@@ -131,6 +136,19 @@ impl Database {
         self.next_slot += 1;
         Place { slot: self.next_slot - 1, chunks: 0 }
     }
+}
+
+/// Yields every pair without leaving the whole database in sled's cache.
+///
+/// Each of the cache's 256 shards evicts only after 64 accesses, and sled's iterator makes one access
+/// to a page, so by itself it would leave up to 16,384 pages in memory.
+fn scan(sled: &sled::Db) -> impl Iterator<Item = sled::Result<(sled::IVec, sled::IVec)>> {
+    const EXTRA_ACCESSES: usize = 3;
+    sled.iter().map(|pair| {
+        let (key, value) = pair?;
+        (0..EXTRA_ACCESSES).try_for_each(|_| sled.contains_key(&key).map(drop))?;
+        Ok((key, value))
+    })
 }
 
 /// sled panics on some kinds of corruption.

@@ -18,7 +18,7 @@ use sled::IVec;
 use super::damaged;
 use crate::{Entry, MAX_KEY_BYTES, MAX_VALUE_BYTES, Revision};
 
-const CHUNK_BYTES: usize = 4 << 10;
+pub const CHUNK_BYTES: usize = 4 << 10;
 const HEADER_BYTES: usize = 8 + 2 + 4;
 
 // A key fits in the first chunk, and the narrowing casts below lose nothing.

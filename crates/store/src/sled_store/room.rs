@@ -3,6 +3,7 @@
 //! Commits that add data are refused first. That leaves room for those that keep a cluster alive and
 //! let its users clean up: deletions, and updates of about the same size.
 
+use super::record::CHUNK_BYTES;
 use crate::CommitError;
 
 /// What must stay free after a commit that adds data.
@@ -11,6 +12,8 @@ const RESERVE: u64 = 64 << 20;
 const LAST_RESERVE: u64 = 8 << 20;
 /// What changing a chunk may append to sled's log, with the pages that it splits, merges and moves.
 const BYTES_PER_CHUNK: u64 = 32 << 10;
+/// How many times larger than its live chunks sled's log grows under steady updates.
+const LOG_AMPLIFICATION: u64 = 4;
 /// Bounds the memory that one flush takes, and how long its first commit waits for its last.
 const BYTES_PER_FLUSH: u64 = 32 << 20;
 
@@ -42,17 +45,28 @@ impl Demand {
 #[derive(Default)]
 pub struct Room {
     available: u64,
+    /// An estimate, so it never counts towards [`LAST_RESERVE`].
+    reusable: u64,
     taken: u64,
 }
 
 impl Room {
     pub fn new(available: u64) -> Self {
-        Self { available, taken: 0 }
+        Self { available, ..Self::default() }
+    }
+
+    /// Deleting makes room inside the log, which sled reuses but hardly ever gives back to the disk.
+    pub fn with_log(self, log_bytes: u64, live_chunks: u64) -> Self {
+        Self {
+            reusable: log_bytes.saturating_sub(live_chunks * CHUNK_BYTES as u64 * LOG_AMPLIFICATION),
+            ..self
+        }
     }
 
     pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {
         let taken = self.taken + demand.touched_chunks * BYTES_PER_CHUNK;
-        let needed = taken + if demand.adds_data() { RESERVE } else { LAST_RESERVE };
+        let reserve = if demand.adds_data() { RESERVE.saturating_sub(self.reusable) } else { 0 };
+        let needed = taken + reserve.max(LAST_RESERVE);
         if needed > self.available {
             return Err(CommitError::DiskFull { available: self.available, needed });
         }
@@ -89,6 +103,16 @@ mod tests {
                 "{what}"
             );
         }
+    }
+
+    #[test]
+    fn deleting_makes_room_though_the_log_stays_as_large() {
+        let fits = |available, live_chunks| {
+            Room::new(available).with_log(1 << 30, live_chunks).take(&demand(&[(0, 1)])).is_ok()
+        };
+        assert!(!fits(RESERVE, 100_000));
+        assert!(fits(RESERVE, 50_000));
+        assert!(!fits(LAST_RESERVE, 0));
     }
 
     #[test]
