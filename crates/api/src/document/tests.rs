@@ -1,0 +1,148 @@
+use expect_test::expect;
+use itertools::Itertools;
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+
+fn value(text: &str) -> Value {
+    read_yaml(text.as_bytes()).unwrap().value
+}
+
+/// The right-hand sides are what kubectl 1.34 makes of the left.
+#[test]
+fn scalars_have_the_types_that_kubectl_gives_them() {
+    for (texts, expected) in [
+        ("0644,0o644,0x1A4,0X1a4,+420,4_20,420.,420.0,4.2e2,!!int '420',!!float 420", json!(420)),
+        ("-0b11,-03,-0x3", json!(-3)),
+        ("089", json!(89)),
+        (".5,+.5,5e-1", json!(0.5)),
+        ("1e21", json!(1e21)),
+        ("y,Yes,ON,true,!!bool 'yes'", json!(true)),
+        ("N,no,Off,FALSE", json!(false)),
+        (",~,Null,!!null ''", json!(null)),
+        ("'1',\"1\",!!str 1,!custom 1,! 1,!!binary MQ==", json!("1")),
+    ] {
+        for text in texts.split(',') {
+            assert_eq!(value(&format!("a: {text}"))["a"], expected, "{text}");
+        }
+    }
+    for text in "1:30 2001-01-01 yEs nULL 1e400 _1 1e ._5 = << inf -inf 0x --1 +-1 0x+1 1.2.3 0é".split(' ')
+    {
+        assert_eq!(value(&format!("a: {text}"))["a"], text);
+    }
+}
+
+#[test]
+fn keys_become_text() {
+    assert_eq!(
+        value("{1: a, yes: b, 1.10: c, 0644: d, '<<': e}"),
+        json!({"1": "a", "true": "b", "1.1": "c", "420": "d", "<<": "e"})
+    );
+}
+
+#[test]
+fn merge_keys_apply_in_order_and_are_no_repeats() {
+    let text = "base: &base {a: 1, b: 2}\none: {a: 0, <<: *base, b: 3}\ntwo: {<<: [{a: 1}, {a: 2, c: 3}]}";
+    let Document { value, repeated, .. } = read_yaml(text.as_bytes()).unwrap();
+    assert_eq!((&value["one"], &value["two"]), (&json!({"a": 1, "b": 3}), &json!({"a": 1, "c": 3})));
+    assert_eq!(repeated, []);
+}
+
+#[test]
+fn files_are_read_as_people_save_them() {
+    let yaml = "---\n# nothing\n---\na: |\n  x\n--- # next\nb: 2\n...\n---\n";
+    let utf16 = format!("\u{feff}{yaml}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [
+        yaml.into(),
+        format!("\u{feff}{}", yaml.replace('\n', "\r\n")).into(),
+        yaml.replace("b:", "\u{feff}b:").into(),
+        utf16,
+        Vec::from("\n\n\n{\"a\":\n\t\"x\\n\"}\n\n{\"b\": 2}\n"),
+        Vec::from("\n\n\n{\"a\":\n \"x\\n\"}\n---\n{b: 2}"),
+    ] {
+        let documents = read_all(&bytes).unwrap().into_iter().map(|it| (it.line, it.value)).collect_vec();
+        assert_eq!(documents, [(4, json!({"a": "x\n"})), (7, json!({"b": 2}))]);
+    }
+    assert_eq!(read_all(b"").unwrap(), []);
+}
+
+#[test]
+fn repeated_keys_are_reported_and_the_last_wins() {
+    let json = read_json(br#"{"a": 0, "a": [0, {"b": 1, "b": 2}]}"#).unwrap();
+    assert_eq!(json.value, json!({"a": [0, {"b": 2}]}));
+    assert_eq!(json.repeated.iter().join(", "), r#"duplicate field "a[1].b", duplicate field "a""#);
+    assert_eq!(read_yaml(b"a: 0\na:\n- 0\n- b: 1\n  b: 2").unwrap(), json);
+    assert_eq!(read_yaml("a: 1\n".repeat(500).as_bytes()).unwrap().repeated.len(), MAX_REPEATS_REPORTED);
+}
+
+#[test]
+fn errors_name_the_line_and_the_cause() {
+    let texts: [&[u8]; _] = [
+        b"a: 1\nb: c: d",
+        b"a:\n\t- b",
+        b"a: 1\nb: caf\xe9",
+        b"a: *b",
+        b"a: &a [*a]",
+        b"a: .inf",
+        b"a: !!int b",
+        b"a: {<<: 1}",
+        b"a: 1\nb: {{ .Values.b }}",
+        b"~: 1",
+        b"a: 1\n---\nb: 2",
+        b"# nothing",
+        b"{\"a\": 1,\n\"b\": [}",
+        b"$serde_json::private::RawValue: x",
+    ];
+    expect![[r#"
+        line 2: mapping values are not allowed in this context (column 5)
+        line 2: tabs disallowed within this context (block indentation) (column 2)
+        line 2: the text is not valid UTF-8
+        line 1: while parsing node, found unknown anchor (column 4)
+        line 1: an anchored value contains itself
+        line 1: .inf is not a finite number; quote it if it is text
+        line 1: the value does not fit its tag !!int
+        line 1: the merge key << takes a map or a list of maps
+        line 2: a key cannot be a list or a map; is this a template that was not filled in?
+        line 1: a key cannot be null; quote it if it is text
+        line 3: expected one document, found a second
+        line 1: the document is empty
+        line 2: expected value (column 7)
+        line 1: the key "$serde_json::private::RawValue" is reserved"#]]
+    .assert_eq(&texts.iter().map(|text| read_yaml(text).unwrap_err()).join("\n"));
+    expect!["line 2: trailing characters (column 1)"]
+        .assert_eq(&read_json(b"{}\n{}").unwrap_err().to_string());
+}
+
+#[test]
+fn depth_is_limited_even_through_aliases() {
+    let nested = |depth, core| format!("{}{core}{}", "[".repeat(depth), "]".repeat(depth));
+    for read in [read_json, read_yaml] {
+        assert!(read(nested(MAX_DEPTH, "1").as_bytes()).is_ok());
+        let refusal = read(nested(MAX_DEPTH + 1, "1").as_bytes()).unwrap_err().to_string();
+        assert!(refusal.contains("nested more than 100 levels"), "{refusal}");
+        assert!(read(nested(1_000_000, "1").as_bytes()).is_err());
+    }
+    let stacked = format!("a: &a {}\nb: {}", nested(60, "1"), nested(60, "*a"));
+    assert_eq!(read_yaml(stacked.as_bytes()), Err(Fault::TooDeep.at(2)));
+}
+
+#[test]
+fn aliases_cannot_blow_up() {
+    let laughs = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).join("");
+    let wide = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(10_000));
+    for text in [format!("a0: &a0 ha\n{laughs}"), wide] {
+        assert_eq!(read_yaml(text.as_bytes()).unwrap_err().cause, Fault::TooManyAliases);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn whatever_is_read_survives_a_trip_through_json(text in "([-:?,\\[\\]{}\"'|#!\n é01a.]|: |- |&a |\\*a|<<: ){0,12}") {
+        for document in read_all(text.as_bytes()).unwrap_or_default() {
+            prop_assert_eq!(read_json(document.value.to_string().as_bytes()).unwrap().value, document.value);
+        }
+    }
+}
