@@ -1,1 +1,33 @@
 //! What sets each kind apart: its defaults, validation and table columns.
+//!
+//! The API server sees a kind as a [`Definition`]; a kind is written as [`Rules`]. Objects are JSON
+//! that already conforms to its schema, read through a [`Field`] and changed through [`Edit`].
+
+mod apps;
+mod column;
+mod core;
+mod definition;
+mod edit;
+mod field;
+mod metadata;
+mod rules;
+mod selectable;
+#[cfg(test)]
+mod testing;
+
+pub use column::Column;
+pub use definition::{Conversion, Definition, Scale, Subresource};
+pub use edit::Edit;
+pub use field::{Document, Field, Format};
+pub use rules::{Part, Rules};
+pub use selectable::Selectable;
+
+/// Every built-in resource, in the order of discovery.
+pub fn builtin() -> Vec<Definition> {
+    let groups = [
+        // One list for each API group.
+        core::definitions(),
+        apps::definitions(),
+    ];
+    groups.into_iter().flatten().collect()
+}
