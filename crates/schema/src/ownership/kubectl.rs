@@ -1,0 +1,53 @@
+//! Lets a user of `kubectl apply` move to `--server-side` and back.
+//!
+//! Client-side apply keeps the last configuration in an annotation, and writes under another manager's name.
+
+use serde_json::Value;
+
+use super::Writer;
+use super::diff::Changes;
+use super::field_set::FieldSet;
+use super::merge::named_fields;
+use super::place::Place;
+use crate::schema::Schema;
+
+const MANAGER: &str = "kubectl";
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// What validation allows for all annotations together.
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
+
+/// The fields that kubectl may take without conflict: those that are still as it applied them client-side.
+pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> FieldSet {
+    let inherit = || {
+        let mut last_applied: Value = serde_json::from_str(last_applied(live, writer)?).ok()?;
+        let mut fields = named_fields(Place::root(schema), &last_applied).fields;
+        schema.conform(&mut last_applied).ok()?;
+        fields.subtract(&Changes::between(schema, &last_applied, live).all());
+        Some(fields)
+    };
+    inherit().unwrap_or_default()
+}
+
+/// Keeps the annotation true if the object has it, or drops it if it no longer fits.
+pub fn refresh_last_applied(object: &mut Value, config: &Value, writer: &Writer) {
+    if last_applied(object, writer).is_none() {
+        return;
+    }
+    let mut config = config.clone();
+    if let Some(Value::Object(annotations)) = config.pointer_mut("/metadata/annotations") {
+        annotations.remove(LAST_APPLIED);
+    }
+    if let Value::Object(annotations) = &mut object["metadata"]["annotations"] {
+        annotations[LAST_APPLIED] = format!("{config}\n").into();
+        let bytes: usize =
+            annotations.iter().map(|(key, value)| key.len() + value.as_str().map_or(0, str::len)).sum();
+        if bytes > MAX_ANNOTATION_BYTES {
+            annotations.remove(LAST_APPLIED);
+        }
+    }
+}
+
+fn last_applied<'a>(object: &'a Value, writer: &Writer) -> Option<&'a str> {
+    let annotation = object["metadata"]["annotations"][LAST_APPLIED].as_str();
+    annotation.filter(|text| writer.manager == MANAGER && !text.is_empty())
+}

@@ -1,0 +1,77 @@
+//! How a value divides into parts that can be owned, and what those parts are called.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+
+use crate::schema::{Node, Parts, Schema};
+
+/// Anything deeper is owned as a whole, so that `managedFields` stays within the limit on nesting.
+const MAX_LEVELS: u8 = 64;
+
+/// The step to an item of a keyed list that has none of its keys.
+pub const KEYLESS: &str = "k:{}";
+
+/// A position in a schema.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    node: &'a Node,
+    levels_left: u8,
+}
+
+impl<'a> Place<'a> {
+    pub fn root(schema: &'a Schema) -> Self {
+        Self { node: schema.node(), levels_left: MAX_LEVELS }
+    }
+
+    pub fn field(self, name: &str) -> Self {
+        Self { node: self.node.child(name), levels_left: self.levels_left.saturating_sub(1) }
+    }
+
+    pub fn item(self) -> Self {
+        let levels_left =
+            if matches!(self.node.parts, Parts::Set) { 0 } else { self.levels_left.saturating_sub(1) };
+        Self { node: self.node.item(), levels_left }
+    }
+
+    pub fn declares(self, name: &str) -> bool {
+        self.node.field(name).is_some()
+    }
+
+    /// The fields of `value`, if they are owned one by one.
+    pub fn fields(self, value: &Value) -> Option<&Map<String, Value>> {
+        value.as_object().filter(|_| self.levels_left > 0 && matches!(self.node.parts, Parts::Fields))
+    }
+
+    /// The items of `value`, if they are owned one by one.
+    pub fn items(self, value: &Value) -> Option<&Vec<Value>> {
+        value
+            .as_array()
+            .filter(|_| self.levels_left > 0 && matches!(self.node.parts, Parts::Set | Parts::Keyed(_)))
+    }
+
+    pub fn divides(self, value: &Value) -> bool {
+        self.fields(value).is_some() || self.items(value).is_some()
+    }
+
+    /// The step from this list to one of its items. A missing key counts as its default.
+    pub fn item_step(self, item: &Value) -> String {
+        let Parts::Keyed(keys) = &self.node.parts else { return format!("v:{item}") };
+        let default = |key| {
+            let field = self.node.item().field(key)?;
+            field.tags.default.as_ref().or(field.schema.node().default.as_ref().map(|default| &default.value))
+        };
+        let keys: BTreeMap<&str, &Value> = keys
+            .iter()
+            .map(|key| key.as_str())
+            .filter_map(|key| {
+                Some((key, item.get(key).filter(|value| !value.is_null()).or_else(|| default(key))?))
+            })
+            .collect();
+        format!("k:{}", serde_json::to_string(&keys).expect("JSON values serialise"))
+    }
+}
+
+pub fn field_step(name: &str) -> String {
+    ["f:", name].concat()
+}
