@@ -1,1 +1,137 @@
 //! A gRPC client for Flyball's API server.
+//!
+//! A call that the server turned away untouched is repeated a few times, and so is a read that got
+//! no answer. A write that got no answer is never repeated, because it may have committed: see
+//! [`ApiError::is_outcome_unknown`].
+
+mod backoff;
+mod kubeconfig;
+mod retry;
+mod transport;
+
+use std::sync::Arc;
+
+use flyball_api::{
+    ApiError, ErrorReason, Kind, ObjectKey,
+    proto::{
+        self, elections_client::ElectionsClient, nodes_client::NodesClient, objects_client::ObjectsClient,
+    },
+};
+use tonic::{Response, Status, Streaming};
+use tower::{ServiceBuilder, ServiceExt};
+
+use self::retry::Retry;
+pub use self::{
+    backoff::Backoff,
+    kubeconfig::{Kubeconfig, KubeconfigError},
+    transport::Transport,
+};
+
+/// Cheap to clone. Clones share one connection, which is made on first use and made again when lost.
+#[derive(Clone)]
+pub struct Client {
+    transport: Transport,
+    dial: Arc<dyn Fn() -> Transport + Send + Sync>,
+}
+
+/// Defines the method for each call that has one request and one response.
+macro_rules! calls {
+    ($($call:ident($request:ident) -> $response:ident, $retry:ident;)*) => {$(
+        pub async fn $call(&self, request: proto::$request) -> Result<proto::$response, ApiError> {
+            self.call(Retry::$retry(), request, |mut objects, request| async move { objects.$call(request).await }).await
+        }
+    )*};
+}
+
+impl Client {
+    pub fn new(config: &Kubeconfig) -> Result<Self, KubeconfigError> {
+        transport::over_tls(config).map(Self::over)
+    }
+
+    /// A client on any transport, such as a server in this process. `dial` opens one connection.
+    pub fn over(dial: impl Fn() -> Transport + Send + Sync + 'static) -> Self {
+        Self { transport: dial(), dial: Arc::new(dial) }
+    }
+
+    /// The same client on a connection of its own, whose calls never queue behind this one's.
+    pub fn separate(&self) -> Self {
+        Self { transport: (self.dial)(), dial: self.dial.clone() }
+    }
+
+    calls! {
+        discover(DiscoverRequest) -> DiscoverResponse, read;
+        get(GetRequest) -> Object, read;
+        list(ListRequest) -> ListResponse, read;
+        create(CreateRequest) -> WriteResponse, write;
+        replace(ReplaceRequest) -> WriteResponse, write;
+        patch(PatchRequest) -> WriteResponse, write;
+        delete(DeleteRequest) -> WriteResponse, write;
+        delete_collection(DeleteCollectionRequest) -> WriteResponse, write;
+    }
+
+    /// One attempt, with no reconnection. An informer is the watch that lasts.
+    pub async fn watch(
+        &self,
+        request: proto::WatchRequest,
+    ) -> Result<Streaming<proto::WatchResponse>, ApiError> {
+        Ok(self.objects().watch(request).await?.into_inner())
+    }
+
+    /// The object, if it exists.
+    pub async fn find<K: Kind>(&self, key: &ObjectKey) -> Result<Option<K>, ApiError> {
+        let target = Some(proto::Target::new(K::resource(), key));
+        match self.get(proto::GetRequest { target, ..Default::default() }).await {
+            Ok(object) => decode(&object).map(Some),
+            Err(error) if error.reason == ErrorReason::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Every page of a list.
+    pub async fn list_all(&self, selection: proto::Selection) -> Result<Vec<proto::Object>, ApiError> {
+        let mut request = proto::ListRequest { selection: Some(selection), ..Default::default() };
+        let mut objects = Vec::new();
+        loop {
+            let page = self.list(request.clone()).await?;
+            objects.extend(page.objects);
+            if page.continue_token.is_empty() {
+                return Ok(objects);
+            }
+            request.continue_token = page.continue_token;
+        }
+    }
+
+    pub fn elections(&self) -> ElectionsClient<Transport> {
+        ElectionsClient::new(self.transport.clone())
+    }
+
+    pub fn nodes(&self) -> NodesClient<Transport> {
+        NodesClient::new(self.transport.clone())
+    }
+
+    fn objects(&self) -> ObjectsClient<Transport> {
+        // The server bounds its own messages, and it is trusted.
+        ObjectsClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    async fn call<Request: Clone, Reply, F: Future<Output = Result<Response<Reply>, Status>>>(
+        &self,
+        retry: Retry,
+        request: Request,
+        send: fn(ObjectsClient<Transport>, Request) -> F,
+    ) -> Result<Reply, ApiError> {
+        let objects = self.objects();
+        ServiceBuilder::new()
+            .retry(retry)
+            .map_result(|reply: F::Output| reply.map(Response::into_inner).map_err(ApiError::from))
+            .service_fn(move |request| send(objects.clone(), request))
+            .oneshot(request)
+            .await
+    }
+}
+
+pub fn decode<K: Kind>(object: &proto::Object) -> Result<K, ApiError> {
+    K::decode(&object.json).map_err(|error| {
+        ApiError::internal(format_args!("cannot read {} {}: {error}", object.resource, object.key()))
+    })
+}
