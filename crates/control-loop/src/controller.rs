@@ -1,0 +1,62 @@
+//! What a controller is, and what it is given to decide with.
+
+use std::{fmt::Display, sync::Arc, time::Duration};
+
+use flyball_api::ApiError;
+use jiff::Timestamp;
+
+use crate::{Plan, Reason, Snapshot, Trigger, Watches};
+
+/// Decides what to do about one key at a time, and does nothing itself.
+///
+/// A key is planned when a handler has queued it, when the wake-up of its last plan is due, or
+/// after a pause when that plan failed. It is never planned while its last plan is being performed,
+/// nor before the snapshot shows what that plan wrote.
+///
+/// Each term of leadership starts with a fresh clone, which is told of every object as an addition.
+/// What a controller remembers therefore never outlives the term in which it learned it.
+pub trait Controller: Clone + Send + 'static {
+    /// In logs, and as the source of events.
+    const NAME: &'static str;
+
+    type Key: Clone + Ord + Display + Send + 'static;
+
+    /// Declares the kinds that `plan` reads, and which keys a change to them concerns.
+    fn watches(watches: &mut Watches<Self>);
+
+    fn plan(&mut self, key: &Self::Key, cx: &Context) -> Plan;
+
+    /// Of the keys that are due, those with the highest priority are planned first.
+    fn priority(&self, _key: &Self::Key, _cluster: &Snapshot) -> i32 {
+        0
+    }
+
+    /// The key's last plan is over, and the snapshot shows whatever came of it. A controller that
+    /// counted on the plan's success stops doing so here.
+    fn settled(&mut self, _key: &Self::Key, _trigger: &mut Trigger<Self::Key>) {}
+}
+
+/// Everything that a plan may depend on.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub cluster: &'a Snapshot,
+    pub now: Timestamp,
+    /// How long this term has lasted, on a clock that never jumps.
+    pub uptime: Duration,
+    /// Set from the moment the API server refuses one of this key's writes until a plan succeeds.
+    /// A conflict is no refusal.
+    pub refusal: Option<&'a Refusal>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub error: ApiError,
+    pub(crate) reason: Arc<dyn Reason>,
+}
+
+impl Refusal {
+    /// Why the write was planned, if that reason is an `R`.
+    pub fn reason<R: Reason>(&self) -> Option<&R> {
+        (self.reason.as_ref() as &dyn std::any::Any).downcast_ref()
+    }
+}

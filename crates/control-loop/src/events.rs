@@ -1,0 +1,131 @@
+//! Events, which tell users what a daemon did or could not do.
+//!
+//! Recording never waits and never fails. Events are written in the background, repeats are counted
+//! on one object, and a flood about one subject is thinned out. An event may be lost.
+
+mod series;
+
+use flyball_api::{ErrorReason, Kind, Meta, ObjectKey, Resource, Uid, kinds::Event, proto};
+use flyball_client::Client;
+use futures::future::join_all;
+use serde_json::json;
+use tokio::sync::mpsc;
+use tracing::debug;
+
+use self::series::{Occurrence, Tally};
+use crate::Clock;
+
+const MOST_QUEUED: usize = 16_384;
+const MOST_IN_FLIGHT: usize = 64;
+
+/// What an event says.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Note {
+    pub is_warning: bool,
+    /// One word, such as `SuccessfulCreate`.
+    pub reason: &'static str,
+    pub message: String,
+    pub(crate) subject: Option<Subject>,
+}
+
+impl Note {
+    pub fn normal(reason: &'static str, message: impl ToString) -> Self {
+        Self { is_warning: false, reason, message: message.to_string(), subject: None }
+    }
+
+    pub fn warning(reason: &'static str, message: impl ToString) -> Self {
+        Self { is_warning: true, ..Self::normal(reason, message) }
+    }
+
+    /// For a note that is about something other than the subject of its plan.
+    pub fn about(self, subject: Subject) -> Self {
+        Self { subject: Some(subject), ..self }
+    }
+}
+
+/// What an event is about.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Subject {
+    pub resource: Resource,
+    pub key: ObjectKey,
+    pub uid: Uid,
+    /// A part of the object, such as `spec.containers{web}`.
+    pub field_path: Option<String>,
+}
+
+impl Subject {
+    pub fn of<K: Kind>(object: &K) -> Self {
+        Self::new(K::resource(), object.meta())
+    }
+
+    pub fn new(resource: &Resource, meta: &Meta) -> Self {
+        Self { resource: resource.clone(), key: meta.key(), uid: meta.uid.clone(), field_path: None }
+    }
+}
+
+/// Cheap to clone. Its background task ends after the last clone is dropped.
+#[derive(Clone)]
+pub struct Recorder {
+    queue: mpsc::Sender<Occurrence>,
+    clock: Clock,
+}
+
+impl Recorder {
+    /// Every event is written with these options, so a leader's are fenced like its other writes.
+    pub fn spawn(client: Client, options: proto::WriteOptions, clock: Clock) -> Self {
+        let (queue, occurrences) = mpsc::channel(MOST_QUEUED);
+        tokio::spawn(write_all(occurrences, client, proto::WriteOptions { quiet: true, ..options }));
+        Self { queue, clock }
+    }
+
+    /// `source` is the component that speaks, such as `deployment-controller`.
+    pub fn record(&self, source: &'static str, subject: &Subject, note: Note) {
+        let occurrence = Occurrence { source, subject: subject.clone(), note, time: self.clock.now() };
+        if self.queue.try_send(occurrence).is_err() {
+            debug!(key = %subject.key, "too many events are queued; dropping one");
+        }
+    }
+}
+
+async fn write_all(
+    mut occurrences: mpsc::Receiver<Occurrence>,
+    client: Client,
+    options: proto::WriteOptions,
+) {
+    let (mut tally, mut batch) = (Tally::new(), Vec::new());
+    while occurrences.recv_many(&mut batch, MOST_IN_FLIGHT).await > 0 {
+        join_all(tally.count(batch.drain(..)).iter().map(|event| write(event, &client, &options))).await;
+    }
+}
+
+async fn write(event: &Event, client: &Client, options: &proto::WriteOptions) {
+    let (target, options) =
+        (Some(proto::Target::new(Event::resource(), &event.metadata.key())), Some(options.clone()));
+    let create = || {
+        client.create(proto::CreateRequest {
+            target: target.clone(),
+            json: event.encode().to_string(),
+            options: options.clone(),
+        })
+    };
+    let written = if event.count == 1 {
+        create().await
+    } else {
+        let json = json!({"count": event.count, "lastTimestamp": event.last_timestamp}).to_string();
+        match client
+            .patch(proto::PatchRequest {
+                target: target.clone(),
+                json,
+                options: options.clone(),
+                ..Default::default()
+            })
+            .await
+        {
+            Err(error) if error.reason == ErrorReason::NotFound => create().await,
+            patched => patched,
+        }
+    };
+    if let Err(error) = written {
+        debug!(key = %event.metadata.key(), %error, "cannot write an event");
+    }
+}

@@ -1,0 +1,47 @@
+//! Keeps a [`Snapshot`] current from one watch.
+//!
+//! The snapshot only ever moves forwards, from one whole revision to another. A broken watch is
+//! resumed; when that is no longer possible, a new snapshot is swapped in and reported as the
+//! difference from the old one, so no deletion is missed.
+
+mod interests;
+#[cfg(test)]
+mod tests;
+mod updates;
+
+use std::mem;
+
+use flyball_client::Client;
+use futures::{StreamExt, stream::BoxStream};
+
+pub use self::interests::Interests;
+use self::updates::{Update, Updates};
+use crate::{AnyChange, Snapshot};
+
+pub struct Informer {
+    updates: BoxStream<'static, Update>,
+    snapshot: Snapshot,
+}
+
+impl Informer {
+    pub fn new(client: &Client, interests: Interests) -> Self {
+        Self { updates: Updates::new(client.clone(), interests).into_stream(), snapshot: Snapshot::default() }
+    }
+
+    /// Empty, and at revision zero, until [`next`](Self::next) has returned once.
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// Waits until the snapshot has moved on, and says what changed, which may be nothing.
+    /// Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Vec<AnyChange> {
+        match self.updates.next().await.expect("the stream of updates never ends") {
+            Update::Whole(snapshot) => {
+                let earlier = mem::replace(&mut self.snapshot, snapshot);
+                self.snapshot.changes_since(&earlier)
+            }
+            Update::Step(step) => step.apply_to(&mut self.snapshot),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What an informer watches, and the type that it holds each resource as.
+
+use std::{any::TypeId, collections::BTreeMap, sync::Arc};
+
+use flyball_api::{
+    Kind, Object, ResourceId,
+    kinds::PartialObject,
+    proto::{self, Selection},
+};
+use tracing::warn;
+
+type Decode = fn(&str) -> serde_json::Result<Arc<dyn Object>>;
+
+#[derive(Clone, Default)]
+pub struct Interests {
+    kinds: BTreeMap<ResourceId, Interest>,
+    every_other_resource: bool,
+    progress: bool,
+}
+
+#[derive(Clone)]
+struct Interest {
+    selection: Selection,
+    held_as: TypeId,
+    decode: Decode,
+}
+
+impl Interests {
+    pub fn all<K: Kind>(&mut self) -> &mut Self {
+        self.select::<K>(|all| all)
+    }
+
+    /// Some of the objects of a kind, in place of any earlier choice of them.
+    ///
+    /// # Panics
+    ///
+    /// If the resource is already watched as another type.
+    pub fn select<K: Kind>(&mut self, narrow: impl FnOnce(Selection) -> Selection) -> &mut Self {
+        let interest = Interest {
+            selection: narrow(Selection::all(K::resource())),
+            held_as: TypeId::of::<K>(),
+            decode: |json| Ok(Arc::new(K::decode(json)?)),
+        };
+        let earlier = self.kinds.insert(K::resource().id.clone(), interest);
+        let is_one_type = earlier.is_none_or(|earlier| earlier.held_as == TypeId::of::<K>());
+        assert!(is_one_type, "{} are watched as two types", K::resource().id);
+        self
+    }
+
+    /// All objects of a kind with only their metadata filled in, unless more is asked for elsewhere.
+    pub fn metadata<K: Kind>(&mut self) -> &mut Self {
+        if self.kinds.contains_key(&K::resource().id) {
+            return self;
+        }
+        self.select::<K>(|all| Selection { metadata_only: true, ..all })
+    }
+
+    /// The metadata of every other resource but Events, including those that are defined later.
+    pub fn every_other_resource(&mut self) -> &mut Self {
+        self.every_other_resource = true;
+        self
+    }
+
+    /// Keeps the snapshot's revision up with the cluster's, also while nothing that is watched changes.
+    pub fn progress(&mut self) -> &mut Self {
+        self.progress = true;
+        self
+    }
+
+    pub(crate) fn covers(&self, resource: &ResourceId) -> bool {
+        self.every_other_resource || self.kinds.contains_key(resource)
+    }
+
+    pub(super) fn request(&self) -> proto::WatchRequest {
+        let others = Selection {
+            resource: proto::EVERY_OTHER_RESOURCE.into(),
+            metadata_only: true,
+            ..Selection::default()
+        };
+        let named = self.kinds.values().map(|interest| interest.selection.clone());
+        proto::WatchRequest {
+            selections: named.chain(self.every_other_resource.then_some(others)).collect(),
+            report_progress: self.progress,
+            ..Default::default()
+        }
+    }
+
+    /// An object that does not fit its type is held as metadata alone: typed listers pass over it,
+    /// but it still counts as a living owner.
+    pub(crate) fn decode(&self, resource: &ResourceId, object: &proto::Object) -> Option<Arc<dyn Object>> {
+        let partial: Decode = |json| Ok(Arc::new(PartialObject::decode(json)?));
+        let decode = self.kinds.get(resource).map_or(partial, |interest| interest.decode);
+        decode(&object.json)
+            // The error's text may quote the object, so only its position is logged.
+            .inspect_err(
+                |error| warn!(%resource, key = %object.key(), byte = error.column(), "cannot read an object"),
+            )
+            .or_else(|_| partial(&object.json))
+            .ok()
+    }
+}

@@ -1,0 +1,139 @@
+//! One endless, decoded stream out of as many watches as it takes.
+
+use std::sync::Arc;
+
+use flyball_api::{
+    ApiError, ErrorReason, Object, ObjectKey, Resource, ResourceId, Revision,
+    proto::{self, change::Type, watch_response::Part},
+};
+use flyball_client::{Backoff, Client};
+use futures::{StreamExt, stream, stream::BoxStream};
+use tonic::Streaming;
+use tracing::{info, warn};
+
+use super::Interests;
+use crate::{AnyChange, Snapshot};
+
+pub(super) enum Update {
+    Whole(Snapshot),
+    Step(Step),
+}
+
+/// One message of a watch.
+pub(super) struct Step {
+    revision: Revision,
+    objects: Vec<Entry>,
+    served: Vec<Resource>,
+}
+
+/// An object's new state, or `None` when it is gone.
+type Entry = (ResourceId, ObjectKey, Option<Arc<dyn Object>>);
+
+pub(super) struct Updates {
+    client: Client,
+    interests: Interests,
+    watch: Option<Streaming<proto::WatchResponse>>,
+    /// Of the last update that was handed on.
+    revision: Revision,
+    can_resume: bool,
+    failures: u32,
+}
+
+impl Updates {
+    pub fn new(client: Client, interests: Interests) -> Self {
+        Self { client, interests, watch: None, revision: Revision::ZERO, can_resume: false, failures: 0 }
+    }
+
+    pub fn into_stream(self) -> BoxStream<'static, Update> {
+        stream::unfold(self, |mut updates| async { Some((updates.next().await, updates)) }).boxed()
+    }
+
+    async fn next(&mut self) -> Update {
+        loop {
+            match self.try_next().await {
+                Ok(update) => {
+                    self.failures = 0;
+                    return update;
+                }
+                Err(error) => self.recover_from(&error).await,
+            }
+        }
+    }
+
+    /// A snapshot that is cut short is dropped with this future's state.
+    async fn try_next(&mut self) -> Result<Update, ApiError> {
+        let mut snapshot = Snapshot::default();
+        loop {
+            let message = self.message().await?;
+            let (part, step) = (message.part(), self.decode(message));
+            if part != Part::Snapshot {
+                (self.revision, self.can_resume) = (step.revision, true);
+            }
+            if part == Part::Changes {
+                return Ok(Update::Step(step));
+            }
+            step.apply_to(&mut snapshot);
+            if part == Part::SnapshotEnd {
+                return Ok(Update::Whole(snapshot));
+            }
+        }
+    }
+
+    async fn message(&mut self) -> Result<proto::WatchResponse, ApiError> {
+        let watch = match &mut self.watch {
+            Some(watch) => watch,
+            None => {
+                let request = proto::WatchRequest {
+                    resume_after: if self.can_resume { self.revision.0 } else { 0 },
+                    not_older_than: self.revision.0,
+                    ..self.interests.request()
+                };
+                self.watch.insert(self.client.watch(request).await?)
+            }
+        };
+        watch
+            .message()
+            .await?
+            .ok_or_else(|| ApiError::new(ErrorReason::Unreachable, "the server ended the watch"))
+    }
+
+    async fn recover_from(&mut self, error: &ApiError) {
+        self.watch = None;
+        self.failures = self.failures.saturating_add(1);
+        if error.reason == ErrorReason::Expired {
+            info!("the watch cannot be resumed; taking a new snapshot");
+            self.can_resume = false;
+        } else if self.failures.is_power_of_two() {
+            warn!(%error, failures = self.failures, "cannot watch");
+        }
+        tokio::time::sleep(Backoff::RECONNECT.after(self.failures)).await;
+    }
+
+    fn decode(&self, message: proto::WatchResponse) -> Step {
+        let entry = |change: &proto::Change| {
+            let object = change.object.as_ref()?;
+            let resource = ResourceId::from(object.resource.as_str());
+            let exists = change.r#type() != Type::Deleted;
+            let state = exists.then(|| self.interests.decode(&resource, object)).flatten();
+            Some((resource, object.key(), state))
+        };
+        Step {
+            revision: Revision(message.revision),
+            objects: message.changes.iter().filter_map(entry).collect(),
+            served: message.served.iter().map(Resource::from).collect(),
+        }
+    }
+}
+
+impl Step {
+    pub fn apply_to(self, snapshot: &mut Snapshot) -> Vec<AnyChange> {
+        snapshot.revision = self.revision;
+        if !self.served.is_empty() {
+            snapshot.served = self.served;
+        }
+        self.objects
+            .into_iter()
+            .flat_map(|(resource, key, state)| snapshot.set(resource, key, state))
+            .collect()
+    }
+}

@@ -1,0 +1,220 @@
+//! One replica of a set of controllers: it keeps a warm cache, stands for election, and leads.
+//!
+//! All planning happens on the manager's own task, between updates of the snapshot, so a plan sees
+//! one revision and needs no lock. Dropping a running manager ends its term, which fences whatever
+//! it still had in flight.
+
+use std::{future, path::PathBuf, pin::pin, time::Duration};
+
+use flyball_api::{ApiError, proto};
+use flyball_client::{Backoff, Client};
+use futures::FutureExt;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
+};
+use tracing::{info, warn};
+
+use crate::{
+    AnyChange, Clock, Controller, Informer, Interests, Recorder, Snapshot,
+    election::Campaign,
+    executor::{Executor, ends_term},
+    worker::{Moment, Performance, Ticket, Work, Worker},
+};
+
+/// For each controller, before the manager turns to the watch again.
+const PLANS_PER_TURN: usize = 64;
+/// Updates that have arrived are taken before planning, so that one plan answers many changes.
+const UPDATES_PER_TURN: usize = 256;
+
+/// The flags that every elected daemon has.
+#[derive(Clone, Debug, clap::Args)]
+pub struct ManagerOptions {
+    /// The API server's address, and this daemon's credentials
+    #[arg(long, env = "FLYBALL_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: PathBuf,
+
+    /// This replica's name, shown as the holder of the Lease
+    #[arg(long, env = "FLYBALL_IDENTITY", value_name = "NAME")]
+    pub identity: String,
+
+    /// How long a frozen leader keeps the Lease. One that has died loses it at once
+    #[arg(long, env = "FLYBALL_LEASE_SECONDS", default_value_t = 15, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=3600))]
+    pub lease_seconds: u32,
+}
+
+impl ManagerOptions {
+    pub fn candidacy(&self, namespace: &str, lease: &str) -> proto::Candidacy {
+        proto::Candidacy {
+            namespace: namespace.into(),
+            lease: lease.into(),
+            identity: self.identity.clone(),
+            duration_seconds: self.lease_seconds,
+        }
+    }
+}
+
+pub struct Manager {
+    client: Client,
+    candidacy: proto::Candidacy,
+    clock: Clock,
+    interests: Interests,
+    hires: Vec<Box<dyn FnMut() -> Box<dyn Work> + Send>>,
+}
+
+impl Manager {
+    /// The Lease's name is also the field manager of every write.
+    pub fn new(client: Client, candidacy: proto::Candidacy, clock: Clock) -> Self {
+        let mut interests = Interests::default();
+        interests.progress();
+        Self { client, candidacy, clock, interests, hires: Vec::new() }
+    }
+
+    pub fn add<C: Controller>(&mut self, controller: C) {
+        Worker::new(controller.clone(), &mut self.interests);
+        self.hires
+            .push(Box::new(move || Box::new(Worker::new(controller.clone(), &mut Interests::default()))));
+    }
+
+    /// Runs until it is dropped. `ready` is called once the cache is full and the election entered.
+    pub async fn run(mut self, ready: impl FnOnce() + Send) -> std::convert::Infallible {
+        let mut informer = Informer::new(&self.client, self.interests.clone());
+        informer.next().await;
+        let (ballot_box, mut ready, mut failures) = (self.client.separate(), Some(ready), 0_u32);
+        loop {
+            let (candidacy, pause) = (self.candidacy.clone(), Backoff::RECONNECT.after(failures));
+            let election = async {
+                if failures > 0 {
+                    sleep(pause).await;
+                }
+                let mut campaign = Campaign::enter(&ballot_box, candidacy).await?;
+                ready.take().into_iter().for_each(|ready| ready());
+                Ok::<_, ApiError>((campaign.won().await?, campaign))
+            };
+            match keeping_warm(&mut informer, election).await {
+                Ok((term, mut campaign)) => {
+                    info!(term = term.revision, "leading");
+                    let why = tokio::select! {
+                        why = campaign.lost() => why,
+                        why = self.lead(term, &mut informer) => why,
+                    };
+                    warn!(%why, "no longer leading");
+                    failures = 1;
+                }
+                Err(error) => {
+                    failures = failures.saturating_add(1);
+                    if failures.is_power_of_two() {
+                        warn!(%error, failures, "cannot stand for election");
+                    }
+                }
+            }
+        }
+    }
+
+    /// Plans and performs until a write shows that the term is over, or must be.
+    async fn lead(&mut self, term: proto::Term, informer: &mut Informer) -> ApiError {
+        // From here on the snapshot holds every write that an earlier term could make.
+        while informer.snapshot().revision().0 < term.revision {
+            informer.next().await;
+        }
+        let options =
+            proto::WriteOptions { field_manager: term.lease.clone(), term: Some(term), ..Default::default() };
+        let recorder = Recorder::spawn(self.client.clone(), options.clone(), self.clock);
+        let mut office = Office {
+            workers: self.hires.iter_mut().map(|hire| hire()).collect(),
+            executor: Executor::new(self.client.clone(), options, recorder),
+            performing: JoinSet::new(),
+            clock: self.clock,
+            since: Instant::now(),
+        };
+        office.observe(&informer.snapshot().changes_since(&Snapshot::default()), informer.snapshot());
+        loop {
+            if let Err(why) = office.turn(informer).await {
+                return why;
+            }
+        }
+    }
+}
+
+async fn keeping_warm<T>(informer: &mut Informer, wait: impl Future<Output = T>) -> T {
+    let mut wait = pin!(wait);
+    loop {
+        tokio::select! {
+            biased;
+            outcome = &mut wait => return outcome,
+            _ = informer.next() => {}
+        }
+    }
+}
+
+/// All that lasts for one term.
+struct Office {
+    workers: Vec<Box<dyn Work>>,
+    executor: Executor,
+    /// Each gives the position of its worker.
+    performing: JoinSet<(usize, Ticket, Performance)>,
+    clock: Clock,
+    since: Instant,
+}
+
+impl Office {
+    async fn turn(&mut self, informer: &mut Informer) -> Result<(), ApiError> {
+        self.plan(informer.snapshot());
+        let due = self.workers.iter().filter_map(|worker| worker.next_due()).min();
+        let mut performed = None;
+        tokio::select! {
+            biased;
+            Some(joined) = self.performing.join_next() => performed = Some(joined),
+            changes = informer.next() => self.observe(&changes, informer.snapshot()),
+            () = until(self.since, due) => {}
+        }
+        for _ in 0..UPDATES_PER_TURN {
+            let Some(changes) = informer.next().now_or_never() else { break };
+            self.observe(&changes, informer.snapshot());
+        }
+        while let Some(joined) = performed.take().or_else(|| self.performing.try_join_next()) {
+            let (worker, ticket, performance) = joined.map_err(ApiError::internal)?;
+            if let Some(failure) = performance.failure.as_ref().filter(|failure| ends_term(&failure.error)) {
+                return Err(failure.error.clone());
+            }
+            let moment = self.moment(informer.snapshot());
+            self.workers[worker].finish(ticket, performance, moment);
+        }
+        self.observe(&[], informer.snapshot());
+        Ok(())
+    }
+
+    fn observe(&mut self, changes: &[AnyChange], cluster: &Snapshot) {
+        let moment = self.moment(cluster);
+        self.workers.iter_mut().for_each(|worker| worker.observe(changes, moment));
+    }
+
+    fn plan(&mut self, cluster: &Snapshot) {
+        let moment = self.moment(cluster);
+        for (position, worker) in self.workers.iter_mut().enumerate() {
+            for _ in 0..PLANS_PER_TURN {
+                let Some((ticket, plan)) = worker.plan_next(moment) else { break };
+                if plan.has_writes() || !plan.waits.is_empty() {
+                    let (executor, source) = (self.executor.clone(), worker.name());
+                    self.performing
+                        .spawn(async move { (position, ticket, executor.perform(plan, source).await) });
+                } else {
+                    worker.finish(ticket, Performance::default(), moment);
+                }
+            }
+        }
+    }
+
+    fn moment<'a>(&self, cluster: &'a Snapshot) -> Moment<'a> {
+        Moment { cluster, now: self.clock.now(), uptime: self.since.elapsed() }
+    }
+}
+
+async fn until(since: Instant, uptime: Option<Duration>) {
+    match uptime {
+        Some(uptime) if uptime <= since.elapsed() => tokio::task::yield_now().await,
+        Some(uptime) => sleep_until(since + uptime).await,
+        None => future::pending().await,
+    }
+}

@@ -1,0 +1,239 @@
+//! The watched part of the cluster, at one revision, with the listers that controllers read it through.
+//!
+//! Listers give objects in the order of their keys. A resource is held as one type: ask for the
+//! type that was watched.
+
+mod index;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::{any::Any, collections::BTreeMap, sync::Arc};
+
+use flyball_api::{
+    Kind, Meta, Object, ObjectKey, OwnerReference, Resource, ResourceId, Revision, Selector, Uid,
+    kinds::PodView,
+};
+
+pub use self::index::Index;
+use self::{index::label_term, table::Table};
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub(crate) revision: Revision,
+    pub(crate) served: Vec<Resource>,
+    tables: BTreeMap<ResourceId, Table>,
+}
+
+/// An object before and after. At least one of the two is there, and if both, they have one uid.
+#[derive(Debug)]
+pub struct Change<'a, K: ?Sized> {
+    pub old: Option<&'a K>,
+    pub new: Option<&'a K>,
+}
+
+/// A change to an object of any kind.
+#[derive(Clone, Debug)]
+pub struct AnyChange {
+    pub resource: ResourceId,
+    pub old: Option<Arc<dyn Object>>,
+    pub new: Option<Arc<dyn Object>>,
+}
+
+impl Snapshot {
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    pub fn get<K: Kind>(&self, key: &ObjectKey) -> Option<&K> {
+        self.table::<K>()?.get(key).and_then(downcast)
+    }
+
+    pub fn all<K: Kind>(&self) -> impl Iterator<Item = &K> {
+        self.table::<K>().into_iter().flat_map(Table::all).filter_map(downcast)
+    }
+
+    pub fn in_namespace<K: Kind>(&self, namespace: &str) -> impl Iterator<Item = &K> {
+        self.table::<K>()
+            .into_iter()
+            .flat_map(move |table| table.in_namespace(namespace))
+            .filter_map(downcast)
+    }
+
+    /// The objects that `owner` controls.
+    pub fn controlled<K: Kind>(&self, owner: &Meta) -> Vec<&K> {
+        let namespace = Some(owner.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+        let mut owned = self.lookup::<K>(&index::OWNERS, owner.uid.as_str(), namespace);
+        owned.retain(|object| object.meta().is_controlled_by(owner));
+        owned
+    }
+
+    /// The objects of a namespace that nothing controls.
+    pub fn orphans<K: Kind>(&self, namespace: &str) -> Vec<&K> {
+        self.lookup(&index::OWNERS, index::NO_CONTROLLER, Some(namespace))
+    }
+
+    /// The `K` that controls `dependent`.
+    pub fn controller_of<K: Kind>(&self, dependent: &Meta) -> Option<&K> {
+        let reference = dependent.controller().filter(|reference| reference.is_a(K::resource()))?;
+        self.get::<K>(&reference.key(K::resource(), dependent))
+            .filter(|owner| owner.meta().uid == reference.uid)
+    }
+
+    pub fn matching<K: Kind>(&self, namespace: &str, selector: &Selector) -> Vec<&K> {
+        let terms: Vec<_> = selector.required_labels().map(|(key, value)| label_term(key, value)).collect();
+        let rarest = self
+            .table::<K>()
+            .and_then(|table| terms.iter().min_by_key(|term| table.count(&index::LABELS, term)));
+        let mut candidates = match rarest {
+            Some(term) => self.lookup::<K>(&index::LABELS, term, Some(namespace)),
+            None => self.in_namespace(namespace).collect(),
+        };
+        candidates.retain(|object| selector.matches(&object.meta().labels));
+        candidates
+    }
+
+    pub fn pods_on(&self, node: &str) -> Vec<&PodView> {
+        self.indexed(&index::NODES, node)
+    }
+
+    /// The objects for which `index` gives this term.
+    pub fn indexed<K: Kind>(&self, index: &'static Index<K>, term: &str) -> Vec<&K> {
+        self.lookup(index, term, None)
+    }
+
+    fn lookup<K: Kind>(
+        &self,
+        index: &'static dyn index::Terms,
+        term: &str,
+        namespace: Option<&str>,
+    ) -> Vec<&K> {
+        let found = self.table::<K>().map(|table| table.lookup(index, term, namespace));
+        found.into_iter().flatten().filter_map(downcast).collect()
+    }
+
+    fn table<K: Kind>(&self) -> Option<&Table> {
+        self.tables.get(&K::resource().id)
+    }
+}
+
+/// For controllers that watch every resource.
+impl Snapshot {
+    pub fn served(&self) -> &[Resource] {
+        &self.served
+    }
+
+    pub fn resource(&self, id: &ResourceId) -> Option<&Resource> {
+        self.served.iter().find(|resource| resource.id == *id)
+    }
+
+    /// The resource that an owner belongs to, unless no such kind is served.
+    pub fn resource_of(&self, owner: &OwnerReference) -> Option<&Resource> {
+        self.served.iter().find(|resource| owner.is_a(resource))
+    }
+
+    pub fn meta(&self, resource: &ResourceId, key: &ObjectKey) -> Option<&Meta> {
+        self.tables.get(resource)?.get(key).map(Object::meta)
+    }
+
+    /// Whatever names this uid as an owner, in any namespace.
+    pub fn dependents(&self, owner: &Uid) -> impl Iterator<Item = (&ResourceId, &Meta)> {
+        self.tables.iter().flat_map(|(id, table)| {
+            table
+                .lookup(&index::OWNERS, owner.as_str(), None)
+                .into_iter()
+                .map(move |object| (id, object.meta()))
+        })
+    }
+
+    pub fn contents(&self, namespace: &str) -> impl Iterator<Item = (&ResourceId, &Meta)> {
+        self.tables
+            .iter()
+            .flat_map(move |(id, table)| table.in_namespace(namespace).map(move |object| (id, object.meta())))
+    }
+}
+
+/// For the informer, and for tests that make a snapshot by hand.
+impl Snapshot {
+    pub fn insert<K: Kind>(&mut self, object: K) {
+        self.set(K::resource().id.clone(), object.meta().key(), Some(Arc::new(object)));
+    }
+
+    /// Stores or removes an object, and says what that changed.
+    pub(crate) fn set(
+        &mut self,
+        resource: ResourceId,
+        key: ObjectKey,
+        new: Option<Arc<dyn Object>>,
+    ) -> Vec<AnyChange> {
+        let old = self.tables.entry(resource.clone()).or_default().set(key, new.clone());
+        AnyChange::between(&resource, old, new)
+    }
+
+    /// What turns `earlier` into this snapshot.
+    pub(crate) fn changes_since(&self, earlier: &Self) -> Vec<AnyChange> {
+        let counterpart = |snapshot: &Self, id, key| snapshot.tables.get(id)?.objects().get(key).cloned();
+        let removed = earlier.entries().filter(|(id, key, _)| counterpart(self, id, key).is_none());
+        let removed = removed.flat_map(|(id, _, old)| AnyChange::between(id, Some(old.clone()), None));
+        let written = self.entries().flat_map(|(id, key, new)| match counterpart(earlier, id, key) {
+            Some(old) if old.meta().revision == new.meta().revision => Vec::new(),
+            old => AnyChange::between(id, old, Some(new.clone())),
+        });
+        removed.chain(written).collect()
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&ResourceId, &ObjectKey, &Arc<dyn Object>)> {
+        self.tables
+            .iter()
+            .flat_map(|(id, table)| table.objects().iter().map(move |(key, object)| (id, key, object)))
+    }
+}
+
+impl AnyChange {
+    /// The change as one to a `K`, if it is that.
+    pub fn of<K: Kind>(&self) -> Option<Change<'_, K>> {
+        let change = Change {
+            old: self.old.as_deref().and_then(downcast),
+            new: self.new.as_deref().and_then(downcast),
+        };
+        (change.old.is_some() || change.new.is_some()).then_some(change)
+    }
+
+    pub fn metadata(&self) -> Change<'_, Meta> {
+        Change { old: self.old.as_deref().map(Object::meta), new: self.new.as_deref().map(Object::meta) }
+    }
+
+    /// An object that was replaced by a namesake makes two changes.
+    fn between(
+        resource: &ResourceId,
+        old: Option<Arc<dyn Object>>,
+        new: Option<Arc<dyn Object>>,
+    ) -> Vec<Self> {
+        let change = |old, new| Self { resource: resource.clone(), old, new };
+        match (&old, &new) {
+            (None, None) => Vec::new(),
+            (Some(a), Some(b)) if a.meta().uid != b.meta().uid => vec![change(old, None), change(None, new)],
+            _ => vec![change(old, new)],
+        }
+    }
+}
+
+impl<'a, K: ?Sized> Change<'a, K> {
+    /// The new state, or the last one of an object that is gone.
+    pub fn latest(&self) -> &'a K {
+        self.new.or(self.old).expect("a change has an old state, a new one or both")
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = &'a K> + use<'a, K> {
+        self.old.into_iter().chain(self.new)
+    }
+
+    /// Whether the object came or went, or `aspect` of it differs.
+    pub fn affects<T: PartialEq>(&self, aspect: impl Fn(&'a K) -> T) -> bool {
+        self.old.map(&aspect) != self.new.map(&aspect)
+    }
+}
+
+fn downcast<K: Kind>(object: &dyn Object) -> Option<&K> {
+    (object as &dyn Any).downcast_ref()
+}

@@ -1,0 +1,190 @@
+//! One controller for one term: its handlers, its queue and the plans that are under way.
+//!
+//! A worker does no I/O and reads no clock, so the manager and the sandbox drive the same code.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
+
+use flyball_api::Revision;
+use flyball_client::Backoff;
+use jiff::Timestamp;
+use tracing::{debug, error, info_span, warn};
+
+use crate::{
+    AnyChange, Context, Controller, Interests, Plan, Refusal, Snapshot, Trigger, queue::WorkQueue,
+    watches::Handlers,
+};
+
+const RETRY: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(120) };
+/// Keys beyond this wait their turn, so that they are planned on a fresher snapshot.
+const MOST_PLANS_UNDER_WAY: usize = 256;
+/// Wake-ups are times of day and timers are not, so a distant one is checked against the clock again.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+/// The state of the world, as the driver of a worker knows it.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment<'a> {
+    pub cluster: &'a Snapshot,
+    pub now: Timestamp,
+    pub uptime: Duration,
+}
+
+/// Names a plan from when it is handed out until it is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket(u64);
+
+/// How a plan went.
+#[derive(Default)]
+pub(crate) struct Performance {
+    /// A snapshot at this revision shows every write that was made, and the cause of any conflict.
+    pub revision: Revision,
+    pub failure: Option<Refusal>,
+}
+
+/// A worker with its controller's type erased.
+pub(crate) trait Work: Send {
+    fn name(&self) -> &'static str;
+    /// Runs the handlers, and frees the keys whose writes the snapshot now shows or whose time has come.
+    fn observe(&mut self, changes: &[AnyChange], moment: Moment);
+    /// Plans the next key that is due. Every plan must come back through [`finish`](Self::finish).
+    fn plan_next(&mut self, moment: Moment) -> Option<(Ticket, Plan)>;
+    fn finish(&mut self, ticket: Ticket, performance: Performance, moment: Moment);
+    fn has_panicked(&self, ticket: Ticket) -> bool;
+    /// The uptime at which there is next something to plan.
+    fn next_due(&self) -> Option<Duration>;
+}
+
+pub(crate) struct Worker<C: Controller> {
+    controller: C,
+    handlers: Handlers<C>,
+    queue: WorkQueue<C::Key>,
+    under_way: BTreeMap<Ticket, Attempt<C::Key>>,
+    /// Plans that are over, until the snapshot reaches their revision.
+    unseen: BTreeSet<(Revision, Ticket)>,
+    failing: BTreeMap<C::Key, Streak>,
+    tickets: u64,
+}
+
+struct Attempt<Key> {
+    key: Key,
+    again: Option<Duration>,
+    panicked: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Streak {
+    failures: u32,
+    refusal: Option<Refusal>,
+}
+
+impl<C: Controller> Worker<C> {
+    pub fn new(controller: C, interests: &mut Interests) -> Self {
+        Self {
+            controller,
+            handlers: Handlers::declared(interests),
+            queue: WorkQueue::new(),
+            under_way: BTreeMap::new(),
+            unseen: BTreeSet::new(),
+            failing: BTreeMap::new(),
+            tickets: 0,
+        }
+    }
+
+    /// Lets `handle` name keys, and queues them.
+    fn trigger(&mut self, moment: Moment, handle: impl FnOnce(&mut C, &Handlers<C>, &mut Trigger<C::Key>)) {
+        let Moment { cluster, now, uptime } = moment;
+        let mut trigger = Trigger { cluster, now, uptime, failing: &self.failing, keys: Vec::new() };
+        if catch_unwind(AssertUnwindSafe(|| handle(&mut self.controller, &self.handlers, &mut trigger)))
+            .is_err()
+        {
+            error!(controller = C::NAME, "a handler panicked");
+        }
+        for key in trigger.keys {
+            self.queue.add(key, |key| self.controller.priority(key, cluster));
+        }
+    }
+
+    fn release_seen(&mut self, moment: Moment) {
+        while let Some(&(revision, ticket)) = self.unseen.first()
+            && revision <= moment.cluster.revision()
+        {
+            self.unseen.pop_first();
+            let Some(Attempt { key, again, .. }) = self.under_way.remove(&ticket) else { continue };
+            self.trigger(moment, |controller, _, trigger| controller.settled(&key, trigger));
+            self.queue.done(key, again, |key| self.controller.priority(key, moment.cluster));
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.under_way.len() < MOST_PLANS_UNDER_WAY
+    }
+}
+
+impl<C: Controller> Work for Worker<C> {
+    fn name(&self) -> &'static str {
+        C::NAME
+    }
+
+    fn observe(&mut self, changes: &[AnyChange], moment: Moment) {
+        for change in changes {
+            self.trigger(moment, |controller, handlers, trigger| handlers.call(controller, change, trigger));
+        }
+        self.release_seen(moment);
+        self.queue.ring(moment.uptime, |key| self.controller.priority(key, moment.cluster));
+    }
+
+    fn plan_next(&mut self, Moment { cluster, now, uptime }: Moment) -> Option<(Ticket, Plan)> {
+        let key = self.has_room().then(|| self.queue.take())??;
+        let _span = info_span!("plan", controller = C::NAME, %key).entered();
+        let refusal = self.failing.get(&key).and_then(|streak| streak.refusal.as_ref());
+        let context = Context { cluster, now, uptime, refusal };
+        let planned = catch_unwind(AssertUnwindSafe(|| self.controller.plan(&key, &context)));
+        let panicked = planned.is_err();
+        let plan = planned.unwrap_or_default();
+        debug!(%plan);
+
+        let sleep = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
+        let again = plan.wake_at.map(|time| uptime + sleep(time).min(LONGEST_SLEEP));
+        self.tickets += 1;
+        self.under_way.insert(Ticket(self.tickets), Attempt { key, again, panicked });
+        Some((Ticket(self.tickets), plan))
+    }
+
+    fn finish(&mut self, ticket: Ticket, Performance { revision, failure }: Performance, moment: Moment) {
+        let Some(Attempt { key, again, panicked }) = self.under_way.get_mut(&ticket) else { return };
+        if failure.is_none() && !*panicked {
+            self.failing.remove(key);
+        } else {
+            let streak = self.failing.entry(key.clone()).or_default();
+            streak.failures = streak.failures.saturating_add(1);
+            let retry = moment.uptime + RETRY.after(streak.failures);
+            *again = Some(again.map_or(retry, |wake_up| wake_up.min(retry)));
+            match failure {
+                None => error!(controller = C::NAME, %key, "planning panicked"),
+                Some(Refusal { error, .. }) if error.is_stale_view() => {
+                    debug!(controller = C::NAME, %key, %error)
+                }
+                Some(refusal) => {
+                    warn!(controller = C::NAME, %key, error = ?refusal.error.message, "a write was refused");
+                    streak.refusal = Some(refusal);
+                }
+            }
+        }
+        self.unseen.insert((revision, ticket));
+        self.release_seen(moment);
+    }
+
+    fn has_panicked(&self, ticket: Ticket) -> bool {
+        self.under_way.get(&ticket).is_some_and(|attempt| attempt.panicked)
+    }
+
+    fn next_due(&self) -> Option<Duration> {
+        if self.queue.has_due() && self.has_room() { Some(Duration::ZERO) } else { self.queue.next_timer() }
+    }
+}

@@ -1,0 +1,212 @@
+//! One change to one object, with the conditions under which it still makes sense.
+//!
+//! Every change to an existing object names its uid, so it never lands on a namesake.
+
+use std::fmt;
+
+use flyball_api::{
+    Kind, Meta, ObjectKey, OwnerReference, Resource,
+    proto::{self, deletion::Propagation},
+};
+use serde_json::{Map, Value, json};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    pub resource: Resource,
+    /// The name is empty when the server is to generate one, and for a whole collection.
+    pub key: ObjectKey,
+    pub subresource: &'static str,
+    pub verb: Verb,
+    pub live_owner: Option<proto::Owner>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verb {
+    Create(Value),
+    /// A JSON merge patch.
+    Patch(Value),
+    Delete(proto::Deletion),
+    DeleteCollection(proto::Deletion),
+}
+
+impl Write {
+    pub fn create<K: Kind>(object: &K) -> Self {
+        Self::new(K::resource(), object.meta(), Verb::Create(object.encode()))
+    }
+
+    /// Creates `object` beside `owner` and under its control, unless `owner` is on its way out.
+    pub fn create_for<K: Kind>(owner: &impl Kind, mut object: K) -> Self {
+        let meta = object.meta_mut();
+        meta.owner_references.push(OwnerReference::controller(owner));
+        if meta.namespace.is_empty() && K::resource().is_namespaced() {
+            meta.namespace = owner.meta().namespace.clone();
+        }
+        Self::create(&object).while_alive(owner)
+    }
+
+    /// Posts `body` to a subresource of `object`, such as a pod's `binding`.
+    pub fn post<K: Kind>(object: &K, subresource: &'static str, body: Value) -> Self {
+        Self { subresource, ..Self::new(K::resource(), object.meta(), Verb::Create(body)) }
+    }
+
+    /// Patches in what `edit` changes, provided that the object is still at the revision that was seen.
+    ///
+    /// A list that changes is replaced whole, so `K` must hold every field of that list's items.
+    pub fn update<K: Kind + PartialEq>(object: &K, edit: impl FnOnce(&mut K)) -> Option<Self> {
+        let mut edited = object.clone();
+        edit(&mut edited);
+        (edited != *object)
+            .then(|| Self::patch(K::resource(), object.meta(), difference(object.encode(), edited.encode())))
+    }
+
+    /// Like [`update`](Self::update), through the `status` subresource.
+    pub fn update_status<K: Kind + PartialEq>(object: &K, edit: impl FnOnce(&mut K)) -> Option<Self> {
+        Self::update(object, edit).map(|write| write.through("status"))
+    }
+
+    /// A merge patch, which must be a JSON object, for an object of any kind at the revision that was seen.
+    pub fn patch(resource: &Resource, seen: &Meta, mut patch: Value) -> Self {
+        patch["metadata"]["uid"] = json!(seen.uid);
+        patch["metadata"]["resourceVersion"] = json!(seen.revision);
+        Self::new(resource, seen, Verb::Patch(patch))
+    }
+
+    /// Deletes this object, whatever has happened to it since it was seen.
+    pub fn delete<K: Kind>(object: &K) -> Self {
+        Self::delete_any(K::resource(), object.meta()).at_any_revision()
+    }
+
+    pub fn delete_if_unchanged<K: Kind>(object: &K) -> Self {
+        Self::delete_any(K::resource(), object.meta())
+    }
+
+    /// Deletes an object of any kind at the revision that was seen. Its dependents follow in the background.
+    pub fn delete_any(resource: &Resource, seen: &Meta) -> Self {
+        let deletion = proto::Deletion {
+            if_uid: Some(seen.uid.to_string()),
+            if_revision: Some(seen.revision.0),
+            propagation: Propagation::Background.into(),
+            grace_period_seconds: None,
+        };
+        Self::new(resource, seen, Verb::Delete(deletion))
+    }
+
+    pub fn delete_collection(resource: &Resource, namespace: &str) -> Self {
+        Self::new(
+            resource,
+            &Meta::named(&ObjectKey::new(namespace, "")),
+            Verb::DeleteCollection(Default::default()),
+        )
+        .propagating(Propagation::Background)
+    }
+
+    pub fn through(self, subresource: &'static str) -> Self {
+        Self { subresource, ..self }
+    }
+
+    /// Commits only while `owner` exists and is not being deleted.
+    pub fn while_alive<K: Kind>(self, owner: &K) -> Self {
+        let meta = owner.meta();
+        let owner = proto::Owner {
+            resource: K::resource().id.to_string(),
+            namespace: meta.namespace.to_string(),
+            name: meta.name.to_string(),
+            uid: meta.uid.to_string(),
+        };
+        Self { live_owner: Some(owner), ..self }
+    }
+
+    /// Drops the condition on the revision, and keeps the one on the uid.
+    pub fn at_any_revision(mut self) -> Self {
+        match &mut self.verb {
+            Verb::Patch(patch) => {
+                drop(patch["metadata"].as_object_mut().map(|meta| meta.remove("resourceVersion")))
+            }
+            Verb::Delete(deletion) => deletion.if_revision = None,
+            Verb::Create(_) | Verb::DeleteCollection(_) => {}
+        }
+        self
+    }
+
+    /// For a delete.
+    pub fn propagating(mut self, propagation: Propagation) -> Self {
+        if let Verb::Delete(deletion) | Verb::DeleteCollection(deletion) = &mut self.verb {
+            deletion.set_propagation(propagation);
+        }
+        self
+    }
+
+    /// For a delete: without waiting for a pod's node to stop it.
+    pub fn at_once(mut self) -> Self {
+        if let Verb::Delete(deletion) | Verb::DeleteCollection(deletion) = &mut self.verb {
+            deletion.grace_period_seconds = Some(0);
+        }
+        self
+    }
+
+    pub(crate) fn creates_object(&self) -> bool {
+        matches!(self.verb, Verb::Create(_)) && self.subresource.is_empty()
+    }
+
+    fn new(resource: &Resource, meta: &Meta, verb: Verb) -> Self {
+        Self { resource: resource.clone(), key: meta.key(), subresource: "", verb, live_owner: None }
+    }
+}
+
+/// The merge patch that turns `old` into `new`.
+fn difference(old: Value, new: Value) -> Value {
+    match (old, new) {
+        (Value::Object(mut old), Value::Object(new)) => {
+            let mut patch = Map::new();
+            for (field, new) in new {
+                let old = old.remove(&field).unwrap_or_default();
+                if old != new {
+                    patch.insert(field, difference(old, new));
+                }
+            }
+            patch.extend(old.into_iter().map(|(removed, _)| (removed, Value::Null)));
+            patch.into()
+        }
+        (_, new) => new,
+    }
+}
+
+/// Such as `patch Deployment web/status`. The namespace is left out.
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (verb, prefix) = match &self.verb {
+            Verb::Create(body) => ("create", body["metadata"]["generateName"].as_str()),
+            Verb::Patch(_) => ("patch", None),
+            Verb::Delete(_) | Verb::DeleteCollection(_) => ("delete", None),
+        };
+        match self.key.name.as_str() {
+            "" => write!(f, "{verb} {} {}*", self.resource.kind, prefix.unwrap_or_default())?,
+            name => write!(f, "{verb} {} {name}", self.resource.kind)?,
+        }
+        match self.subresource {
+            "" => Ok(()),
+            subresource => write!(f, "/{subresource}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flyball_api::kinds::ReplicaSet;
+
+    use super::*;
+
+    #[test]
+    fn an_update_is_a_guarded_patch_of_what_changed() {
+        let seen = r#"{"metadata": {"uid": "u", "resourceVersion": "7", "labels": {"a": "1", "b": "2"}}}"#;
+        let seen = ReplicaSet::decode(seen).unwrap();
+        assert_eq!(Write::update(&seen, |_| {}), None);
+
+        let write = Write::update(&seen, |set| {
+            set.metadata.labels.remove("a");
+            set.spec.replicas = Some(3);
+        });
+        let metadata = json!({"uid": "u", "resourceVersion": "7", "labels": {"a": null}});
+        assert_eq!(write.unwrap().verb, Verb::Patch(json!({"metadata": metadata, "spec": {"replicas": 3}})));
+    }
+}
