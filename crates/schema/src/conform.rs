@@ -38,12 +38,6 @@ pub struct ConformError {
     pub problem: String,
 }
 
-impl ConformError {
-    pub(crate) fn not_an_object(found: &Value) -> Self {
-        Path::Root.error(scalar::mismatch("an object", found))
-    }
-}
-
 impl From<ConformError> for ApiError {
     fn from(error: ConformError) -> Self {
         Self::bad_request(error)
@@ -54,7 +48,7 @@ impl Schema {
     /// Conforms `object`, and returns the unknown fields that were pruned from it.
     pub fn conform(&self, object: &mut Value) -> Result<Vec<UnknownField>, ConformError> {
         if !object.is_object() {
-            return Err(ConformError::not_an_object(object));
+            return Err(Path::Root.error(scalar::mismatch("an object", object)));
         }
         let mut pass = Pass { unknown: Vec::new(), default_bytes: 0 };
         pass.value(self.node(), object, &Path::Root)?;
@@ -145,8 +139,8 @@ impl Pass {
         keeps_unknown: bool,
         path: &Path,
     ) -> Outcome {
-        for Field { name, schema, .. } in &node.fields {
-            if schema.node().default.is_some() && !fields.contains_key(name.as_str()) {
+        for (name, schema) in &node.defaulted {
+            if !fields.contains_key(name.as_str()) {
                 fields.insert(name.to_string(), self.default(schema.node(), path)?);
             }
         }

@@ -34,6 +34,8 @@ fn compile(open_api: &Value) -> Node {
             .map(|value| Fallback { value: value.clone(), bytes: value.to_string().len() }),
         ..Node::default()
     };
+    let defaulted = node.fields.iter().filter(|field| field.schema.node().default.is_some());
+    node.defaulted = defaulted.map(|field| (field.name.clone(), field.schema.clone())).collect();
     if open_api["x-kubernetes-embedded-resource"] == true {
         declare_resource_fields(&mut node);
     }

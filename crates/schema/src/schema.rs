@@ -83,6 +83,8 @@ pub(crate) struct Node {
     pub keeps_unknown: bool,
     /// Custom schemas only: what stands in for a missing value.
     pub default: Option<Fallback>,
+    /// Custom schemas only: the fields that have a default.
+    pub defaulted: Vec<(SmolStr, Schema)>,
 }
 
 impl Node {

@@ -74,10 +74,7 @@ impl Schema {
             Some(all_owned(&managers, &applied).root()),
         );
         let mut overwritten = self.changes(&before, &object, writer.scope).written;
-        let unknown = self.conform(&mut object)?;
-        if !unknown.is_empty() {
-            return Err(ApplyError::UnknownFields(unknown));
-        }
+        self.conform(&mut object)?;
 
         // Another spelling of the same value, such as 0.5 for 500m, changes nothing and so cannot conflict.
         let changes = self.changes(&before, &object, writer.scope);
@@ -102,8 +99,9 @@ impl Schema {
     }
 
     fn applied_fields(&self, config: &Value, writer: &Writer) -> Result<FieldSet, ApplyError> {
-        if !config.is_object() {
-            return Err(ConformError::not_an_object(config).into());
+        let unknown = self.conform(&mut config.clone())?;
+        if !unknown.is_empty() {
+            return Err(ApplyError::UnknownFields(unknown));
         }
         if !managed_fields(config).is_null() {
             return Err(ApplyError::ManagedFieldsSent);

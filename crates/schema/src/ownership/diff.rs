@@ -58,9 +58,14 @@ impl Changes {
             if before.len() <= 1 && after.len() <= 1 {
                 self.record(|| step.clone(), place.item(), before.first().copied(), after.first().copied());
             } else {
-                // Items that share a key, as environment variables may, are owned together.
-                let set = if after.is_empty() { &mut self.removed } else { &mut self.written };
-                set.insert(|| step, true, FieldSet::default());
+                // Items that share a key, as environment variables may, are owned together and have no parts.
+                let [old, new] = [&before, &after].map(|items| match items[..] {
+                    [only] => only,
+                    _ => &Value::Null,
+                });
+                let below = Self::below(place.item(), old, new);
+                self.written.insert(|| step.clone(), !after.is_empty(), below.written);
+                self.removed.insert(|| step, after.is_empty(), below.removed);
             }
         }
     }

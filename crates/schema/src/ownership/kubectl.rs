@@ -19,10 +19,11 @@ const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 /// The fields that kubectl may take without conflict: those that are still as it applied them client-side.
 pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> FieldSet {
     let inherit = || {
-        let mut last_applied: Value = serde_json::from_str(last_applied(live, writer)?).ok()?;
-        let mut fields = named_fields(Place::root(schema), &last_applied).fields;
-        schema.conform(&mut last_applied).ok()?;
-        fields.subtract(&Changes::between(schema, &last_applied, live).all());
+        let config: Value = serde_json::from_str(last_applied(live, writer)?).ok()?;
+        let mut conformed = config.clone();
+        schema.conform(&mut conformed).ok()?;
+        let mut fields = named_fields(Place::root(schema), &config).fields;
+        fields.subtract(&Changes::between(schema, &conformed, live).all());
         Some(fields)
     };
     inherit().unwrap_or_default()

@@ -294,6 +294,8 @@ fn an_update_may_repeat_a_key_and_an_apply_mends_it() {
     );
     stored.try_apply("me", pod_with("a"), true).unwrap();
     assert_eq!(container_names(&stored.object), "ab");
+    stored.update("editor", pod_with("aab"));
+    assert_eq!(stored.managers(), ["editor"]);
 }
 
 #[test]

@@ -13,13 +13,13 @@ const RETAIN_KEYS: &str = "$retainKeys";
 const SET_ORDER: &str = "$setElementOrder/";
 const DELETE_FROM: &str = "$deleteFromPrimitiveList/";
 
-/// A patch may name one item many times, and each time its lists are merged anew.
-const MAX_MERGED_ITEMS: usize = 2_000_000;
+/// A patch may name one item many times, and each time may cost as much as the item is large.
+const MAX_REMERGED_BYTES: usize = 3 << 20;
 
 type Object = Map<String, Value>;
 
 pub fn apply(node: &Node, object: &mut Value, patch: &Object) -> Result<(), PatchError> {
-    Merger(Budget::new(MAX_MERGED_ITEMS, "list items merged")).object(node, object, patch)
+    Merger(Budget::new(MAX_REMERGED_BYTES, "bytes merged repeatedly")).object(node, object, patch)
 }
 
 struct Merger(Budget);
@@ -41,7 +41,6 @@ impl Merger {
             if let Some(name) = key.strip_prefix(DELETE_FROM) {
                 let unwanted: HashSet<&Value> = list(key, value)?.iter().collect();
                 if let Some(Value::Array(items)) = fields.get_mut(name) {
-                    self.0.spend(items.len())?;
                     items.retain(|item| !unwanted.contains(item));
                 }
             } else if let Some(name) = key.strip_prefix(SET_ORDER) {
@@ -109,7 +108,7 @@ impl Merger {
                 return Ok(());
             }
         };
-        self.0.spend(items.len())?;
+        let live_length = items.len();
         let deleted: HashSet<&Value> = identity.of_each(deletions)?.into_iter().collect();
         items.retain(|item| !deleted.contains(identity.of(item)));
         if identity.merge_key.is_none() && !additions.is_empty() {
@@ -122,17 +121,24 @@ impl Merger {
         if order.as_ref().is_some_and(|order| !order.is_empty() && !is_subsequence(&added, order)) {
             return Err(PatchError::Malformed(format!("{name:?} does not follow the order of {SET_ORDER}")));
         }
-        let old_ranks = ranks(items.iter().map(|item| identity.of(item).clone()));
-        let mut appended = HashMap::new();
+        let mut old_ranks = ranks(items.iter().map(|item| identity.of(item).clone()));
+        let mut merged = HashMap::new();
         for (addition, id) in additions.iter().zip(&added) {
-            match (old_ranks.get(id).or(appended.get(id)), addition) {
-                (Some(&rank), Value::Object(inner)) => self.object(item_node, &mut items[rank], inner)?,
-                (Some(_), _) => {}
-                (None, _) => {
-                    appended.insert(*id, items.len());
-                    items.push(self.fresh(item_node, addition)?);
+            let repeated = merged.get(id).copied();
+            let position = repeated.or(old_ranks.get(id).copied()).unwrap_or(items.len());
+            merged.insert(id, position);
+            match (items.get_mut(position), addition) {
+                (None, _) => items.push(self.fresh(item_node, addition)?),
+                (Some(item), Value::Object(inner)) => {
+                    self.0.spend(repeated.map_or(0, |_| item.to_string().len()))?;
+                    self.object(item_node, item, inner)?;
                 }
+                (Some(_), _) => {}
             }
+        }
+        if order.is_some() {
+            // As in Kubernetes, one new item for each deleted one counts as having been at the end.
+            old_ranks = ranks(items.iter().take(live_length).map(|item| identity.of(item).clone()));
         }
         *target = arrange(items, &identity, &old_ranks, &ranks(order.unwrap_or(added))).into();
         Ok(())

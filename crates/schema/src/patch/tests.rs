@@ -94,6 +94,15 @@ fn strategic_patch_orders_items_as_kubernetes_does() {
 }
 
 #[test]
+fn an_item_that_kubectl_renames_follows_those_that_others_added() {
+    let spec = json!({
+        "$setElementOrder/containers": containers("x"),
+        "containers": [{ "name": "x" }, { "name": "a", "$patch": "delete" }],
+    });
+    assert_eq!(container_names(&strategic(pod_with("as"), json!({ "spec": spec }))), "sx");
+}
+
+#[test]
 fn strategic_directives() {
     let object = json!({
         "metadata": { "finalizers": ["a", "b"], "labels": { "a": "1" } },
@@ -137,6 +146,13 @@ fn a_disruption_budgets_selector_is_replaced_whole() {
     let schema = Schema::builtin("policy/v1", "PodDisruptionBudget").unwrap();
     Patch::Strategic(budget("new")).apply(&schema, &mut object).unwrap();
     assert_eq!(object, budget("new"));
+}
+
+#[test]
+fn strategic_patch_may_repeat_an_item_within_bounds() {
+    let live = json!({ "spec": { "containers": [{ "name": "a", "args": ["x".repeat(1 << 20)] }] } });
+    assert_eq!(strategic(live.clone(), pod_with("aa")), live);
+    assert!(matches!(patched(live, Patch::Strategic(pod_with("aaaaa"))), Err(PatchError::TooLarge(_))));
 }
 
 #[test]
