@@ -1,13 +1,39 @@
 //! The kinds of the core group.
 
+mod config;
+mod namespace;
+mod node;
 mod pod;
+pub mod resource_list;
+pub mod service;
 
 use flyball_api::{Resource, Scope::Namespaced};
 
 use crate::Definition;
 
 pub fn definitions() -> Vec<Definition> {
+    let namespaced = |kind, id| Resource::new("v1", kind, id, Namespaced);
+    let cluster_wide = |kind, id| Resource::new("v1", kind, id, flyball_api::Scope::Cluster);
     vec![
+        Definition::new(namespaced("ConfigMap", "configmaps"), config::ConfigMap).short_name("cm"),
+        crate::events::core_definition(),
+        Definition::new(cluster_wide("Namespace", "namespaces"), namespace::Namespace)
+            .short_name("ns")
+            .verbs(&["create", "delete", "get", "list", "patch", "update", "watch"])
+            .with_status()
+            .subresource("finalize", &["update"]),
+        Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status(),
+        Definition::new(namespaced("PersistentVolumeClaim", "persistentvolumeclaims"), crate::storage::Claim)
+            .short_name("pvc")
+            .with_status(),
+        Definition::new(namespaced("Secret", "secrets"), config::Secret),
+        Definition::new(namespaced("ServiceAccount", "serviceaccounts"), config::ServiceAccount)
+            .short_name("sa")
+            .action("token", &["create"], ("authentication.k8s.io/v1", "TokenRequest")),
+        Definition::new(namespaced("Service", "services"), service::Service)
+            .short_name("svc")
+            .category("all")
+            .with_status(),
         Definition::new(Resource::new("v1", "Pod", "pods", Namespaced), pod::Pod)
             .short_name("po")
             .category("all")

@@ -3,15 +3,22 @@
 //! The API server sees a kind as a [`Definition`]; a kind is written as [`Rules`]. Objects are JSON
 //! that already conforms to its schema, read through a [`Field`] and changed through [`Edit`].
 
+mod address;
 mod apps;
+mod cells;
 mod column;
+mod coordination;
 mod core;
 mod definition;
 mod edit;
+mod events;
 mod field;
+pub mod formats;
 mod metadata;
+mod rbac;
 mod rules;
 mod selectable;
+pub mod storage;
 #[cfg(test)]
 mod testing;
 
@@ -28,6 +35,9 @@ pub fn builtin() -> Vec<Definition> {
         // One list for each API group.
         core::definitions(),
         apps::definitions(),
+        events::definitions(),
+        rbac::definitions(),
+        coordination::definitions(),
     ];
     groups.into_iter().flatten().collect()
 }

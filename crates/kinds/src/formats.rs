@@ -1,0 +1,88 @@
+//! Formats of strings that only validation needs. Those of names are in [`flyball_api::names`].
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use flyball_api::names::{self, Verdict};
+
+pub fn require(holds: bool, expectation: &'static str) -> Verdict {
+    if holds { Ok(()) } else { Err(expectation) }
+}
+
+/// An IANA service name.
+pub fn port_name(name: &str) -> Verdict {
+    require(name.len() <= 15, "must be no more than 15 characters")?;
+    require(name.contains(|c: char| c.is_ascii_lowercase()), "must contain at least one letter (a-z)")?;
+    require(
+        names::dns_label(name).is_ok() && !name.contains("--"),
+        "expected a-z and 0-9, with single hyphens between them",
+    )
+}
+
+/// A key of a ConfigMap or a Secret, which may become a file's name.
+pub fn config_key(key: &str) -> Verdict {
+    require(key.len() <= names::SUBDOMAIN_MAX, "must be no more than 253 characters")?;
+    require(is_made_of(key, "-_."), "a valid config key must consist of letters, digits, '-', '_' or '.'")?;
+    require(key != "." && !key.starts_with(".."), "must not be '.' or start with '..'")
+}
+
+pub fn env_name(name: &str) -> Verdict {
+    require(
+        name.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'='),
+        "expected printable ASCII without '='",
+    )
+}
+
+pub fn header_name(name: &str) -> Verdict {
+    require(is_made_of(name, "-"), "an HTTP header's name consists of letters, digits and '-'")
+}
+
+pub fn ip(text: &str) -> Verdict {
+    require(parse_ip(text).is_some(), "must be a valid IP address, such as 10.9.8.7 or 2001:db8::ffff")
+}
+
+/// Like Kubernetes' older fields, takes leading zeros in IPv4 and reads them as decimal.
+pub fn parse_ip(text: &str) -> Option<IpAddr> {
+    let padded = || {
+        let octet = |digits: &str| digits.parse::<u8>().ok().filter(|_| !digits.starts_with('+'));
+        let octets: Vec<_> = text.splitn(5, '.').map(octet).collect::<Option<_>>()?;
+        Some(Ipv4Addr::from(<[u8; 4]>::try_from(octets).ok()?).into())
+    };
+    text.parse().ok().or_else(padded)
+}
+
+/// Such as `example.com/some/controller`.
+pub fn domain_prefixed_path(text: &str) -> Verdict {
+    let (host, path) = text.split_once('/').unwrap_or_default();
+    require(
+        names::dns_subdomain(host).is_ok() && is_made_of(path, "/-._~%!$&'()*+,;=:"),
+        "must be a domain-prefixed path, such as example.com/name",
+    )
+}
+
+pub fn csi_driver_name(name: &str) -> Verdict {
+    require(name.len() <= names::LABEL_MAX, "must be no more than 63 characters")?;
+    names::dns_subdomain(&name.to_lowercase())
+}
+
+pub fn path_without_backsteps(path: &str) -> Verdict {
+    require(path.split('/').all(|step| step != ".."), "must not contain '..'")
+}
+
+/// A path that stays below the folder where it starts.
+pub fn descending_path(path: &str) -> Verdict {
+    require(!path.starts_with('/'), "must be a relative path")?;
+    path_without_backsteps(path)
+}
+
+/// Checks the start of a name, which may end in a dash since more will follow.
+pub fn prefix_of(format: crate::Format, prefix: &str) -> Verdict {
+    match prefix.strip_suffix('-') {
+        Some(stem) if !stem.is_empty() => format(&format!("{stem}a")),
+        _ => format(prefix),
+    }
+}
+
+/// Not empty, and only ASCII letters, digits and `punctuation`.
+fn is_made_of(text: &str, punctuation: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}
