@@ -1,0 +1,197 @@
+//! `flyball apply`: server-side apply, after every object has passed a dry run.
+//!
+//! Two things cannot be tried beforehand, and are judged when they are written: objects whose
+//! CustomResourceDefinition comes with them, and permission, which an earlier object may supply.
+
+use std::{collections::HashSet, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use flyball_api::{
+    ApiError, ErrorReason, Kind, ObjectKey, Resource, ResourceId,
+    kinds::Namespace,
+    proto::{CreateRequest, PatchRequest, Target, WriteOptions, WriteResponse, patch_request},
+};
+use futures::{StreamExt, stream};
+use serde_json::Value;
+
+use crate::{
+    manifest::{Manifest, Sources},
+    session::{Scope, Session, title},
+    terminal,
+};
+
+static DEFINITIONS: Resource = Resource::new(
+    "apiextensions.k8s.io/v1",
+    "CustomResourceDefinition",
+    "customresourcedefinitions.apiextensions.k8s.io",
+    flyball_api::Scope::Cluster,
+);
+const FIELD_MANAGER: &str = "flyball";
+const CHECKS_AT_ONCE: usize = 16;
+const ESTABLISH_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[command(mut_arg("files", |files| files.required(true)))]
+pub struct Apply {
+    #[command(flatten)]
+    sources: Sources,
+
+    /// Take over fields that another client has set
+    #[arg(long)]
+    force_conflicts: bool,
+
+    #[command(flatten)]
+    scope: Scope,
+}
+
+impl Apply {
+    pub async fn run(self) -> Result<()> {
+        let mut manifests = self.sources.read()?;
+        manifests.sort_by_key(|it| !it.is_a(&DEFINITIONS) && !it.is_a(Namespace::resource()));
+        let mut session = Session::open(&self.scope).await?;
+        let definitions = manifests.iter().filter(|manifest| manifest.is_a(&DEFINITIONS));
+        let defined = definitions.map(|definition| session.catalog.anticipate(&definition.object)).collect();
+        let namespaces = manifests.iter().filter(|it| it.is_a(Namespace::resource())).map(Manifest::name);
+        let batch = Batch { session, defined, namespaces: namespaces.collect(), flags: &self };
+
+        let checks = manifests.iter().enumerate().map(async |(index, manifest)| {
+            batch.check(manifest, index > 0).await.with_context(|| manifest.to_string()).err()
+        });
+        let refusals: Vec<_> = stream::iter(checks).buffered(CHECKS_AT_ONCE).collect().await;
+        let refused = refusals.into_iter().flatten().inspect(terminal::report).count();
+        ensure!(refused == 0, "nothing was applied");
+
+        let mut failed = 0;
+        for manifest in &manifests {
+            match batch.write(manifest).await {
+                Ok(outcome) => terminal::say(outcome)?,
+                Err(error) => {
+                    terminal::report(&error.context(manifest.to_string()));
+                    failed += 1;
+                }
+            }
+        }
+        ensure!(failed == 0, "{failed} of {} objects could not be applied", manifests.len());
+        Ok(())
+    }
+}
+
+struct Batch<'a> {
+    session: Session,
+    /// The resources whose definitions are in the batch.
+    defined: HashSet<ResourceId>,
+    /// The namespaces that are in the batch.
+    namespaces: HashSet<&'a str>,
+    flags: &'a Apply,
+}
+
+impl Batch<'_> {
+    async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<()> {
+        let (resource, key) = manifest.locate(&self.session, &self.flags.scope)?;
+        if self.defined.contains(&resource.id) {
+            return Ok(());
+        }
+        match self.patch(manifest, &resource, &key, true).await {
+            Ok(_) => Ok(()),
+            Err(error) if error.reason == ErrorReason::Forbidden && follows_others => Ok(()),
+            Err(error)
+                if error.reason == ErrorReason::NotFound && self.namespaces.contains(&*key.namespace) =>
+            {
+                self.check_elsewhere(manifest, &resource, &key).await
+            }
+            Err(error) => Err(explain(error)),
+        }
+    }
+
+    /// Tries an object whose namespace is yet to be made in one that always exists.
+    async fn check_elsewhere(&self, manifest: &Manifest, resource: &Resource, key: &ObjectKey) -> Result<()> {
+        let key = ObjectKey::new("default", key.name.clone());
+        let target = Some(Target::new(resource, &key));
+        let request = CreateRequest { target, json: body(manifest, &key), options: options(true) };
+        match self.session.client.create(request).await {
+            Ok(_) => Ok(()),
+            Err(error) if matches!(error.reason, ErrorReason::AlreadyExists | ErrorReason::Forbidden) => {
+                Ok(())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns the line to print.
+    async fn write(&self, manifest: &Manifest) -> Result<String> {
+        let (resource, key) = manifest.locate(&self.session, &self.flags.scope)?;
+        let before = self.session.find(&resource, &key).await?;
+        let reply = self.patch(manifest, &resource, &key, false).await.map_err(explain)?;
+        for warning in &reply.warnings {
+            terminal::remark(format_args!("warning: {manifest}: {warning}"));
+        }
+        let after = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
+        if manifest.is_a(&DEFINITIONS) {
+            let established = self.session.wait_for(&resource, &key, |it| it.is_some_and(is_established));
+            let in_time = tokio::time::timeout(ESTABLISH_PATIENCE, established).await;
+            in_time.context("it was written, but is not established; its status.conditions say why")??;
+        }
+        let outcome = match before.map(intent) {
+            None => "created",
+            Some(before) if before == intent(after) => "unchanged",
+            Some(_) => "configured",
+        };
+        Ok(format!("{} {outcome}", title(&resource, &key.name)))
+    }
+
+    async fn patch(
+        &self,
+        manifest: &Manifest,
+        resource: &Resource,
+        key: &ObjectKey,
+        dry_run: bool,
+    ) -> Result<WriteResponse, ApiError> {
+        let request = PatchRequest {
+            target: Some(Target::new(resource, key)),
+            r#type: patch_request::Type::Apply.into(),
+            json: body(manifest, key),
+            force: self.flags.force_conflicts,
+            options: options(dry_run),
+        };
+        self.session.client.patch(request).await
+    }
+}
+
+fn options(dry_run: bool) -> Option<WriteOptions> {
+    Some(WriteOptions { field_manager: FIELD_MANAGER.into(), strict: true, dry_run, ..Default::default() })
+}
+
+/// The manifest as it is sent to `key`. An exported object has `managedFields`, which apply refuses.
+fn body(manifest: &Manifest, key: &ObjectKey) -> String {
+    let mut object = without_metadata(manifest.object.clone(), &["namespace", "managedFields"]);
+    if !key.namespace.is_empty() {
+        object["metadata"]["namespace"] = key.namespace.as_str().into();
+    }
+    object.to_string()
+}
+
+/// An object less the parts that controllers may change between our read and our write.
+fn intent(mut object: Value) -> Value {
+    object.as_object_mut().and_then(|object| object.remove("status"));
+    without_metadata(object, &["resourceVersion", "managedFields"])
+}
+
+fn without_metadata(mut object: Value, fields: &[&str]) -> Value {
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.retain(|field, _| !fields.contains(&field.as_str()));
+    }
+    object
+}
+
+fn is_established(definition: &Value) -> bool {
+    let mut conditions = definition["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == "Established" && condition["status"] == "True")
+}
+
+fn explain(error: ApiError) -> anyhow::Error {
+    if error.reason == ErrorReason::Conflict && error.message.starts_with("Apply failed") {
+        anyhow!("{error}\n--force-conflicts takes these fields over")
+    } else {
+        error.into()
+    }
+}

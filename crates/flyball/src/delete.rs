@@ -1,0 +1,90 @@
+//! `flyball delete`: asks for every deletion, then waits until the objects are gone.
+
+use anyhow::{Context, Result, bail, ensure};
+use flyball_api::{
+    ErrorReason, ObjectKey, Resource,
+    proto::{DeleteRequest, Deletion, Target, deletion::Propagation},
+};
+use serde_json::Value;
+
+use crate::{
+    catalog::Wanted,
+    manifest::Sources,
+    session::{Scope, Session, title},
+    terminal,
+};
+
+#[derive(clap::Args)]
+pub struct Delete {
+    /// TYPE NAME... or TYPE/NAME...
+    #[arg(value_name = "OBJECT", required_unless_present = "files", conflicts_with = "files")]
+    words: Vec<String>,
+
+    #[command(flatten)]
+    sources: Sources,
+
+    /// Count an object that does not exist as deleted
+    #[arg(long)]
+    ignore_not_found: bool,
+
+    /// Return without waiting for grace periods and finalizers
+    #[arg(long)]
+    no_wait: bool,
+
+    #[command(flatten)]
+    scope: Scope,
+}
+
+impl Delete {
+    pub async fn run(self) -> Result<()> {
+        let session = Session::open(&self.scope).await?;
+        let objects = self.objects(&session)?;
+        let (mut leaving, mut failed) = (Vec::new(), 0);
+        for (resource, key) in &objects {
+            let request = DeleteRequest {
+                target: Some(Target::new(resource, key)),
+                deletion: Some(Deletion {
+                    propagation: Propagation::Background.into(),
+                    ..Default::default()
+                }),
+                options: None,
+            };
+            match session.client.delete(request).await {
+                Ok(reply) => {
+                    terminal::say(format_args!("{} deleted", title(resource, &key.name)))?;
+                    leaving.extend(reply.object.filter(|_| !self.no_wait).map(|last| (resource, key, last)));
+                }
+                Err(error) if error.reason == ErrorReason::NotFound && self.ignore_not_found => {}
+                Err(error) => {
+                    terminal::report(&error.into());
+                    failed += 1;
+                }
+            }
+        }
+        for (resource, key, last) in leaving {
+            let last: Value = serde_json::from_str(&last.json)?;
+            let is_another = |object: &Value| object["metadata"]["uid"] != last["metadata"]["uid"];
+            match session.wait_for(resource, key, |object| object.is_none_or(is_another)).await {
+                // The object's own definition may have been deleted with it.
+                Err(_) if session.find(resource, key).await?.is_none() => {}
+                outcome => outcome?,
+            }
+        }
+        ensure!(failed == 0, "{failed} of {} objects could not be deleted", objects.len());
+        Ok(())
+    }
+
+    fn objects(&self, session: &Session) -> Result<Vec<(Resource, ObjectKey)>> {
+        if self.words.is_empty() {
+            // Last first, so that a namespace or a definition does not take the others with it.
+            let manifests = self.sources.read()?.into_iter().rev();
+            return manifests
+                .map(|it| it.locate(session, &self.scope).with_context(|| it.to_string()))
+                .collect();
+        }
+        let Wanted::Named(named) = session.catalog.wanted(&self.words)? else {
+            bail!("name the objects to delete, as in `flyball delete pod web`");
+        };
+        Ok(named.iter().map(|(resource, name)| (resource.clone(), session.key(resource, name))).collect())
+    }
+}

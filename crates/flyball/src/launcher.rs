@@ -1,0 +1,110 @@
+//! `flyball up` and `flyball down`: a cluster on this machine, as background processes.
+//!
+//! All that the launcher knows is in the state folder, and only one launcher works on a folder at a
+//! time. An `up` that fails or is interrupted stops the daemons that it started, and touches no data.
+
+mod daemon;
+mod folder;
+mod nodes;
+mod process;
+mod programs;
+mod settings;
+mod startup;
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::{Result, anyhow};
+use futures::future::join_all;
+use itertools::Itertools;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::{daemon::Daemon, settings::Wishes, startup::Startup};
+pub use self::{folder::Folder, process::Process};
+use crate::terminal;
+
+pub const DEFAULT_FOLDER: &str = ".flyball";
+
+#[derive(clap::Args)]
+#[command(after_help = "The folder remembers these settings for the next `up`.")]
+pub struct Up {
+    /// The state folder, which holds the kubeconfig, the data and the logs
+    #[arg(long, default_value = DEFAULT_FOLDER)]
+    dir: PathBuf,
+
+    #[command(flatten)]
+    wishes: Wishes,
+}
+
+impl Up {
+    pub async fn run(self) -> Result<()> {
+        let began = Instant::now();
+        let folder = Folder::at(&self.dir)?;
+        folder.create()?;
+        let _lock = folder.lock()?;
+        let remembered = folder.settings()?;
+        let settings = self.wishes.settle(remembered.as_ref())?;
+
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let startup = Startup::new(&folder, &settings);
+        let outcome = tokio::select! {
+            outcome = startup.run(remembered) => outcome,
+            _ = interrupt.recv() => Err(anyhow!("interrupted")),
+            _ = terminate.recv() => Err(anyhow!("interrupted")),
+        };
+        let server = match outcome {
+            Ok(server) => server,
+            Err(error) => {
+                startup.undo().await;
+                return Err(error);
+            }
+        };
+        match startup.started().as_slice() {
+            [] => terminal::say("Every daemon is already running.")?,
+            started => {
+                let names = started.iter().join(", ");
+                terminal::say(format_args!("Started {names} in {} ms.", began.elapsed().as_millis()))?;
+            }
+        }
+        terminal::say(format_args!(
+            "Flyball is up at {server}; its kubeconfig is {}",
+            folder.kubeconfig().display()
+        ))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Down {
+    /// The state folder
+    #[arg(long, default_value = DEFAULT_FOLDER)]
+    dir: PathBuf,
+}
+
+impl Down {
+    pub async fn run(self) -> Result<()> {
+        let folder = Folder::at(&self.dir)?;
+        if !folder.holds_a_cluster()? {
+            return terminal::say(format_args!("There is no cluster in {folder}."));
+        }
+        let _lock = folder.lock()?;
+        // The API server goes last, so that the others can take their leave. A step that fails does
+        // not keep the later ones from being tried.
+        let (servers, clients): (Vec<_>, Vec<_>) = folder.daemons()?.into_iter().partition(Daemon::is_server);
+        let clients = stop_all(&folder, clients).await;
+        let pods = nodes::stop_pods(&folder, 0).await;
+        let servers = stop_all(&folder, servers).await;
+        clients.and(pods).and(servers)?;
+        terminal::say(format_args!("Flyball is down; its data stays in {folder}"))
+    }
+}
+
+/// Stops those of `daemons` that run, side by side, and removes their pid files.
+async fn stop_all(folder: &Folder, daemons: impl IntoIterator<Item = Daemon>) -> Result<()> {
+    let stop = async |daemon| {
+        if let Some(process) = Process::find(folder, daemon).await? {
+            process.stop().await?;
+        }
+        folder.forget(daemon)
+    };
+    join_all(daemons.into_iter().map(stop)).await.into_iter().collect()
+}

@@ -1,0 +1,174 @@
+//! What a cluster should look like: the flags of `up`, laid over what its folder remembers.
+
+use std::{fmt, num::NonZeroU8};
+
+use anyhow::{Result, ensure};
+use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
+
+use super::daemon::{Daemon, Role};
+
+/// Each takes a /24 from the lower half of the cluster's /16.
+const MAX_PROCESS_NODES: u16 = 128;
+
+#[derive(Default, clap::Args)]
+pub struct Wishes {
+    /// The loopback port for HTTPS and gRPC; 0 picks a free one [default: 6443]
+    #[arg(long)]
+    port: Option<u16>,
+
+    /// How many nodes [default: 2]
+    #[arg(long, value_name = "N")]
+    nodes: Option<u16>,
+
+    /// How many controller managers, of which one leads [default: 2]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=16))]
+    managers: Option<u16>,
+
+    /// How many schedulers, of which one leads [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=16))]
+    schedulers: Option<u16>,
+
+    /// How many API servers; sled allows one [default: 1]
+    #[arg(long, value_name = "N")]
+    apiservers: Option<u16>,
+
+    /// What runs the pods [default: process]
+    #[arg(long)]
+    runtime: Option<Runtime>,
+
+    /// What holds the data [default: sled]
+    #[arg(long)]
+    store: Option<Store>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Runtime {
+    /// Each container's command, as a process of this machine
+    Process,
+    /// Nothing: one agent plays all the nodes
+    Simulated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Store {
+    Sled,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// With 0, the port last used if it is free, and otherwise any.
+    pub port: u16,
+    pub nodes: u16,
+    /// How many nodes may have registered. More than `nodes` only while an `up` is unfinished.
+    pub most_nodes: u16,
+    pub managers: u16,
+    pub schedulers: u16,
+    pub runtime: Runtime,
+    pub store: Store,
+    pub network: Network,
+}
+
+/// The X of the 127.X.0.0/16 from which the `process` runtime takes its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Network(NonZeroU8);
+
+impl Wishes {
+    pub fn settle(&self, remembered: Option<&Settings>) -> Result<Settings> {
+        let base = remembered.cloned().unwrap_or_else(|| Settings {
+            port: 6443,
+            nodes: 2,
+            most_nodes: 0,
+            managers: 2,
+            schedulers: 1,
+            runtime: self.runtime.unwrap_or(Runtime::Process),
+            store: self.store.unwrap_or(Store::Sled),
+            network: Network(NonZeroU8::MIN.saturating_add(fastrand::u8(..254))),
+        });
+        ensure!(self.apiservers.is_none_or(|count| count == 1), "sled allows exactly one API server");
+        ensure!(
+            self.runtime.is_none_or(|runtime| runtime == base.runtime),
+            "this cluster has the {} runtime, which cannot change; choose another --dir",
+            base.runtime
+        );
+        let nodes = self.nodes.unwrap_or(base.nodes);
+        ensure!(
+            base.runtime != Runtime::Process || nodes <= MAX_PROCESS_NODES,
+            "the process runtime has addresses for {MAX_PROCESS_NODES} nodes; use --runtime simulated for more"
+        );
+        Ok(Settings {
+            port: self.port.unwrap_or(base.port),
+            nodes,
+            most_nodes: base.most_nodes.max(nodes),
+            managers: self.managers.unwrap_or(base.managers),
+            schedulers: self.schedulers.unwrap_or(base.schedulers),
+            ..base
+        })
+    }
+}
+
+impl Settings {
+    pub fn daemons(&self) -> impl Iterator<Item = Daemon> + use<> {
+        let agents = match self.runtime {
+            Runtime::Process => self.nodes,
+            Runtime::Simulated => self.nodes.min(1),
+        };
+        let counts = [
+            (Role::ApiServer, 1),
+            (Role::ControllerManager, self.managers),
+            (Role::Scheduler, self.schedulers),
+            (Role::NodeAgent, agents),
+        ];
+        counts.into_iter().flat_map(|(role, count)| (0..count).map(move |index| Daemon { role, index }))
+    }
+}
+
+impl Network {
+    pub fn pods(self, node: u16) -> String {
+        format!("127.{}.{node}.0/24", self.0)
+    }
+
+    pub fn services(self) -> String {
+        format!("127.{}.128.0/17", self.0)
+    }
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Process => "process",
+            Self::Simulated => "simulated",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+
+    #[test]
+    fn flags_lie_over_what_is_remembered() {
+        let wishes = Wishes { nodes: Some(500), runtime: Some(Runtime::Simulated), ..Wishes::default() };
+        let first = wishes.settle(None).unwrap();
+        let daemons = "apiserver-0 controller-manager-0 controller-manager-1 scheduler-0 node-agent-0";
+        assert_eq!(first.daemons().join(" "), daemons);
+        let second = Wishes { nodes: Some(3), ..Wishes::default() }.settle(Some(&first)).unwrap();
+        assert_eq!(second, Settings { nodes: 3, most_nodes: 500, ..first });
+    }
+
+    #[test]
+    fn what_cannot_work_is_refused() {
+        let remembered = Wishes::default().settle(None).unwrap();
+        for (wishes, cause) in [
+            (Wishes { apiservers: Some(2), ..Wishes::default() }, "one API server"),
+            (Wishes { nodes: Some(129), ..Wishes::default() }, "128 nodes"),
+            (Wishes { runtime: Some(Runtime::Simulated), ..Wishes::default() }, "cannot change"),
+        ] {
+            assert!(wishes.settle(Some(&remembered)).unwrap_err().to_string().contains(cause));
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Brings a folder's processes in line with its settings: the API server, then all others at once.
+
+use std::{
+    cell::RefCell,
+    ffi::OsString,
+    io::ErrorKind,
+    net::{Ipv4Addr, TcpListener},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use flyball_client::{Client, Kubeconfig};
+use futures::future::{join_all, try_join_all};
+use itertools::Itertools;
+
+use super::{
+    daemon::{Daemon, Role},
+    folder::Folder,
+    nodes,
+    process::Process,
+    programs::{self, Launch, arguments},
+    settings::{Runtime, Settings},
+    stop_all,
+};
+use crate::terminal;
+
+const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Startup<'a> {
+    folder: &'a Folder,
+    settings: &'a Settings,
+    started: RefCell<Vec<Process>>,
+}
+
+impl<'a> Startup<'a> {
+    pub fn new(folder: &'a Folder, settings: &'a Settings) -> Self {
+        Self { folder, settings, started: RefCell::default() }
+    }
+
+    /// Returns the API server's address, once every daemon is ready.
+    pub async fn run(&self, remembered: Option<Settings>) -> Result<String> {
+        let Self { folder, settings, .. } = *self;
+        let port = self.port_to_start_on().await?;
+
+        // The data will depend on these few settings even if this start fails. The rest are
+        // remembered only once they have worked.
+        let provisional =
+            Settings { most_nodes: settings.most_nodes, ..remembered.as_ref().unwrap_or(settings).clone() };
+        if remembered.as_ref() != Some(&provisional) {
+            folder.remember(&provisional)?;
+        }
+
+        let admin = self.ensure_server(port).await?;
+        let clients = settings.daemons().filter(|daemon| !daemon.is_server());
+        try_join_all(clients.map(|daemon| self.ensure_client(daemon, &admin.server))).await?;
+        self.remove_surplus(&admin).await?;
+
+        let settled = Settings { most_nodes: settings.nodes, ..settings.clone() };
+        if settled != provisional {
+            folder.remember(&settled)?;
+        }
+        Ok(admin.server)
+    }
+
+    pub fn started(&self) -> Vec<Daemon> {
+        self.started.borrow().iter().map(|process| process.daemon).sorted().collect()
+    }
+
+    /// Stops what `run` started.
+    pub async fn undo(self) {
+        let stop =
+            async |process: Process| process.stop().await.and_then(|()| self.folder.forget(process.daemon));
+        for error in
+            join_all(self.started.take().into_iter().map(stop)).await.into_iter().filter_map(Result::err)
+        {
+            terminal::report(&error);
+        }
+    }
+
+    /// `None` if the API server already runs on a port that will do.
+    async fn port_to_start_on(&self) -> Result<Option<u16>> {
+        let wanted = self.settings.port;
+        let last =
+            server_in(&self.folder.kubeconfig()).and_then(|server| server.rsplit_once(':')?.1.parse().ok());
+        let last: Option<u16> = last.filter(|&last| wanted == 0 || wanted == last);
+        if last.is_some() && Process::find(self.folder, Daemon::SERVER).await?.is_some() {
+            return Ok(None);
+        }
+        let port = last.unwrap_or(wanted);
+        match TcpListener::bind((Ipv4Addr::LOCALHOST, port)) {
+            Ok(_) => Ok(Some(port)),
+            Err(_) if wanted == 0 => Ok(Some(0)),
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                bail!("port {port} is in use; choose another with --port, or any free one with --port 0")
+            }
+            Err(error) => Err(error).with_context(|| format!("cannot listen on port {port}")),
+        }
+    }
+
+    /// Returns the administrator's kubeconfig.
+    async fn ensure_server(&self, port: Option<u16>) -> Result<Kubeconfig> {
+        let folder = self.folder;
+        let Some(port) = port else {
+            // It may be frozen, or left half started by an `up` that was killed.
+            let admin = Kubeconfig::load(&folder.kubeconfig())?;
+            let client = Client::new(&admin)?;
+            let answer = tokio::time::timeout(ANSWER_PATIENCE, client.discover(Default::default())).await;
+            let answer = answer.map_err(anyhow::Error::from).and_then(|answer| Ok(answer?));
+            answer.context("the API server runs but does not answer; `flyball down` stops it")?;
+            return Ok(admin);
+        };
+        stop_all(folder, [Daemon::SERVER]).await?;
+        let mut arguments = arguments!["--data-dir", folder.data(), "--pki-dir", folder.pki()];
+        arguments.extend(arguments![
+            "--listen",
+            format!("127.0.0.1:{port}"),
+            "--kubeconfig-out",
+            folder.kubeconfig()
+        ]);
+        if self.settings.runtime == Runtime::Process {
+            arguments.extend(arguments!["--service-range", self.settings.network.services()]);
+        }
+        self.launch(Daemon::SERVER, arguments).await?;
+        Ok(Kubeconfig::load(&folder.kubeconfig())?)
+    }
+
+    /// A daemon that runs with other flags, or against another port, is started afresh.
+    async fn ensure_client(&self, daemon: Daemon, server: &str) -> Result<()> {
+        let (credentials, flags) = (self.folder.credentials(daemon), self.flags(daemon));
+        if let Some(process) = Process::find(self.folder, daemon).await? {
+            if process.command_line().ends_with(&flags) && server_in(&credentials).as_deref() == Some(server)
+            {
+                return Ok(());
+            }
+            process.stop().await?;
+        }
+        let mut issue =
+            arguments!["issue", "--pki-dir", self.folder.pki(), "--server", server, "--out", &credentials];
+        issue.extend(self.user(daemon));
+        programs::run(Role::ApiServer, issue)
+            .await
+            .with_context(|| format!("cannot issue credentials to {daemon}"))?;
+
+        let mut arguments = arguments!["--kubeconfig", credentials];
+        if daemon.role == Role::NodeAgent && self.settings.runtime == Runtime::Process {
+            arguments.extend(arguments!["--state-dir", self.folder.node_state(daemon.index)]);
+        }
+        self.launch(daemon, [arguments, flags].concat()).await
+    }
+
+    /// The flags that hold no path, which another `up` may spell differently.
+    fn flags(&self, daemon: Daemon) -> Vec<OsString> {
+        let Settings { runtime, network, nodes, .. } = self.settings;
+        let (name, pods) = (nodes::name(daemon.index), network.pods(daemon.index));
+        match (daemon.role, runtime) {
+            (Role::NodeAgent, Runtime::Process) => {
+                arguments!["--runtime", "process", "--node-name", name, "--pod-range", pods]
+            }
+            (Role::NodeAgent, Runtime::Simulated) => {
+                arguments!["--runtime", "simulated", "--node-name", "node", "--node-count", nodes.to_string()]
+            }
+            _ => arguments!["--identity", daemon.to_string()],
+        }
+    }
+
+    fn user(&self, daemon: Daemon) -> Vec<OsString> {
+        match (daemon.role, self.settings.runtime) {
+            (Role::NodeAgent, Runtime::Process) => {
+                arguments![
+                    "--user",
+                    format!("system:node:{}", nodes::name(daemon.index)),
+                    "--group",
+                    "system:nodes"
+                ]
+            }
+            (Role::NodeAgent, Runtime::Simulated) => arguments!["--user", "flyball:simulated-nodes"],
+            (role, _) => arguments!["--user", format!("system:kube-{}", role.name())],
+        }
+    }
+
+    async fn launch(&self, daemon: Daemon, arguments: Vec<OsString>) -> Result<()> {
+        let (launch, process) = Launch::begin(self.folder, daemon, arguments)?;
+        self.started.borrow_mut().extend(process);
+        launch.ready().await
+    }
+
+    async fn remove_surplus(&self, admin: &Kubeconfig) -> Result<()> {
+        let Self { folder, settings, .. } = *self;
+        stop_all(folder, folder.daemons()?.into_iter().filter(|daemon| !settings.daemons().contains(daemon)))
+            .await?;
+        if settings.nodes < settings.most_nodes {
+            nodes::remove(folder, &Client::new(admin)?, settings.nodes..settings.most_nodes).await?;
+        }
+        Ok(())
+    }
+}
+
+fn server_in(kubeconfig: &Path) -> Option<String> {
+    Kubeconfig::load(kubeconfig).ok().map(|config| config.server)
+}

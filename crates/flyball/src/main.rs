@@ -1,0 +1,52 @@
+//! The command line: starts a local cluster, and talks to a cluster where there is no kubectl.
+
+mod apply;
+mod catalog;
+mod delete;
+mod get;
+mod launcher;
+mod manifest;
+mod session;
+mod status;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A container orchestrator that speaks the Kubernetes API
+#[derive(Parser)]
+#[command(name = "flyball", version)]
+enum Command {
+    /// Start a local cluster, or whatever part of it is not running
+    Up(launcher::Up),
+    /// Stop a local cluster and its pods, and keep its data
+    Down(launcher::Down),
+    /// Show the daemons, the leaders and the nodes
+    Status(status::Status),
+    /// Create or update the objects in manifests
+    Apply(apply::Apply),
+    /// Show objects
+    Get(get::Get),
+    /// Delete objects
+    Delete(delete::Delete),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Up(up) => up.run().await,
+        Command::Down(down) => down.run().await,
+        Command::Status(status) => status.run().await,
+        Command::Apply(apply) => apply.run().await,
+        Command::Get(get) => get.run().await,
+        Command::Delete(delete) => delete.run().await,
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
