@@ -2,17 +2,82 @@
 
 mod schema;
 
-use clap::Parser;
+use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use xtask::{build_programs, cargo};
 
 /// Development tasks for Flyball.
 #[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build, then start a local cluster. Takes the flags of `flyball up`.
+    Up(Forwarded),
+    /// Stop a local cluster. Takes the flags of `flyball down`.
+    Down(Forwarded),
+    /// Build, then take a tour: deploy, break things, and time each recovery.
+    Demo(Forwarded),
+    /// Check the formatting, and run clippy with warnings denied.
+    Check,
+    /// Run the tests that need root or outside programs.
+    E2e {
+        /// Every group, if none is named.
+        group: Option<Group>,
+    },
     /// Regenerate the schema table from the Kubernetes 1.34 cluster that KUBECONFIG names.
     Schema(schema::Args),
 }
 
-fn main() -> anyhow::Result<()> {
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct Forwarded {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    flags: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Group {
+    /// Power cuts and a full disk. Needs root, for loop devices.
+    Store,
+    /// Needs kubectl and grpcurl on PATH.
+    Clients,
+}
+
+fn main() -> Result<()> {
     match Task::parse() {
+        Task::Up(forwarded) => forwarded.to("flyball", &["up"]),
+        Task::Down(forwarded) => forwarded.to("flyball", &["down"]),
+        Task::Demo(forwarded) => forwarded.to("flyball-demo", &[]),
+        Task::Check => {
+            run_cargo("fmt --all --check")?;
+            run_cargo("clippy --workspace --all-targets -- --deny warnings")
+        }
+        Task::E2e { group: Some(group) } => group.run(),
+        Task::E2e { group: None } => Group::value_variants().iter().try_for_each(|group| group.run()),
         Task::Schema(args) => schema::run(&args),
     }
+}
+
+impl Forwarded {
+    /// Becomes the freshly built `program`.
+    fn to(self, program: &str, subcommand: &[&str]) -> Result<()> {
+        let error = Command::new(build_programs()?.join(program)).args(subcommand).args(self.flags).exec();
+        Err(error).with_context(|| format!("cannot run {program}"))
+    }
+}
+
+impl Group {
+    fn run(self) -> Result<()> {
+        // With `--package` in place of `--workspace`, the dependencies would be built a second time.
+        run_cargo(match self {
+            Self::Store => "test --workspace --test power_cut -- --ignored",
+            Self::Clients => "test --workspace --test cluster -- --ignored clients::",
+        })
+    }
+}
+
+fn run_cargo(arguments: &str) -> Result<()> {
+    ensure!(cargo(arguments.split(' ')).status()?.success(), "`cargo {arguments}` failed");
+    Ok(())
 }

@@ -1,0 +1,41 @@
+//! Runs Cargo from a program that Cargo runs, for the tasks and for the end-to-end tests.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+/// Builds every program of the workspace, and returns the folder that holds them.
+pub fn build_programs() -> Result<PathBuf> {
+    // Asking for examples turns on the features of the dev-dependencies, so that this build and
+    // `cargo test --workspace` share one set of built dependencies.
+    let mut build = cargo(["build", "--workspace", "--bins", "--examples"]);
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    let output = build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the build failed");
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let mut programs =
+        messages.flatten().filter_map(|message| message["executable"].as_str().map(PathBuf::from));
+    let flyball = programs.find(|program| program.ends_with("flyball")).context("Cargo built no flyball")?;
+    Ok(flyball.with_file_name(""))
+}
+
+pub fn cargo<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.args(arguments).current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    // These describe the package that is running. Build scripts such as ring's watch them, and would
+    // run again, and rebuild all that depends on them, whenever they came or went.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"]
+            .iter()
+            .any(|it| name.to_string_lossy().starts_with(it))
+        {
+            command.env_remove(name);
+        }
+    }
+    command
+}
