@@ -146,6 +146,10 @@ impl Snapshot {
         })
     }
 
+    pub fn has_dependents(&self, owner: &Uid) -> bool {
+        self.tables.values().any(|table| table.count(&index::OWNERS, owner.as_str()) > 0)
+    }
+
     pub fn contents(&self, namespace: &str) -> impl Iterator<Item = (&ResourceId, &Meta)> {
         self.tables
             .iter()

@@ -1,6 +1,9 @@
-//! The kinds of `apps/v1`. Counts are plain numbers here, since the API leaves out a zero.
+//! The kinds that keep pods running. Counts are plain numbers here, since the API leaves out a zero.
 
-use k8s_openapi::api::apps::v1::{DeploymentSpec, ReplicaSetSpec};
+use k8s_openapi::api::{
+    apps::v1::{DeploymentSpec, ReplicaSetSpec},
+    core::v1::ReplicationControllerSpec,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Conditions, kind};
@@ -12,6 +15,10 @@ kind! {
     }
     ReplicaSet("apps/v1", "ReplicaSet", "replicasets.apps", Namespaced) {
         spec: ReplicaSetSpec,
+        status: ReplicaSetStatus,
+    }
+    ReplicationController("v1", "ReplicationController", "replicationcontrollers", Namespaced) {
+        spec: ReplicationControllerSpec,
         status: ReplicaSetStatus,
     }
 }

@@ -1,0 +1,31 @@
+use std::process::ExitCode;
+
+use clap::Parser;
+use flyball_client::{Client, Kubeconfig};
+use flyball_control_loop::{Clock, Manager, ManagerOptions};
+use flyball_controller_manager::{LEASE, Options, add_controllers};
+use flyball_daemon::LogOptions;
+
+/// Runs Flyball's built-in controllers. Replicas compete for a Lease, and only its holder acts.
+#[derive(Parser)]
+#[command(version)]
+struct Flags {
+    #[command(flatten)]
+    manager: ManagerOptions,
+    #[command(flatten)]
+    controllers: Options,
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    flyball_daemon::run(&flags.log, async |shutdown| {
+        let config = Kubeconfig::load(&flags.manager.kubeconfig)?;
+        let candidacy = flags.manager.candidacy("kube-system", LEASE);
+        let mut manager = Manager::new(Client::new(&config)?, candidacy, Clock::System);
+        add_controllers(&mut manager, &flags.controllers, str::from_utf8(&config.authority)?)?;
+        shutdown.run_until_cancelled(manager.run(flyball_daemon::ready)).await;
+        Ok(())
+    })
+}

@@ -1,0 +1,121 @@
+//! Empties a namespace that is being deleted, and then lets it go.
+//!
+//! The API server admits nothing new into such a namespace, so once the snapshot shows it empty, it is.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use flyball_api::{
+    Condition, Kind, Meta, ObjectKey, ResourceId,
+    kinds::{Event, Namespace},
+};
+use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
+
+/// The entry of `spec.finalizers` that stands for this controller's work.
+const FINALIZER: &str = "kubernetes";
+/// A condition names this many objects, and counts the rest.
+const MOST_NAMED: usize = 10;
+
+#[derive(Clone)]
+pub struct Namespaces;
+
+#[derive(Debug)]
+enum Why {
+    NamespaceDeleted,
+    Empty,
+    Status,
+}
+
+impl Reason for Why {}
+
+impl Controller for Namespaces {
+    const NAME: &'static str = "namespace-controller";
+    type Key = ObjectKey;
+
+    fn watches(watches: &mut Watches<Self>) {
+        watches.plans::<Namespace>();
+        watches.on_any(|_, change, trigger| {
+            let home = ObjectKey::cluster_wide(change.metadata().latest().namespace.clone());
+            if trigger.cluster.get::<Namespace>(&home).is_some_and(is_to_be_emptied) {
+                trigger.queue(home);
+            }
+        });
+    }
+
+    fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
+        let Some(namespace) =
+            cx.cluster.get::<Namespace>(key).filter(|namespace| is_to_be_emptied(namespace))
+        else {
+            return Plan::idle();
+        };
+        let contents: Vec<_> = cx.cluster.contents(&key.name).collect();
+        let mut plan = Plan::about(namespace);
+        if contents.is_empty() {
+            // Events are not in the snapshot, and nothing can hold them up for long.
+            plan.write(Write::delete_collection(Event::resource(), &key.name), Why::NamespaceDeleted);
+            plan.then();
+            return plan.with(release(namespace), Why::Empty);
+        }
+
+        let untouched: BTreeSet<_> =
+            contents.iter().filter(|(_, object)| !object.is_deleting()).map(|(id, _)| *id).collect();
+        for resource in untouched.iter().filter_map(|id| cx.cluster.resource(id)) {
+            plan.write(Write::delete_collection(resource, &key.name), Why::NamespaceDeleted);
+        }
+        // What is deleted without fuss is gone before anybody could read of it.
+        if untouched.is_empty() || cx.refusal.is_some() {
+            let report = |namespace: &mut Namespace| {
+                conditions(&contents, cx)
+                    .into_iter()
+                    .for_each(|condition| namespace.status.conditions.set(condition, cx.now));
+            };
+            plan.write(Write::update_status(namespace, report), Why::Status);
+        }
+        plan
+    }
+}
+
+fn is_to_be_emptied(namespace: &Namespace) -> bool {
+    namespace.metadata.is_deleting()
+        && namespace.spec.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER)
+}
+
+fn release(namespace: &Namespace) -> Option<Write> {
+    let release = |namespace: &mut Namespace| {
+        namespace.spec.finalizers.get_or_insert_default().retain(|held| held != FINALIZER)
+    };
+    Write::update(namespace, release).map(|write| write.through("finalize"))
+}
+
+fn conditions(contents: &[(&ResourceId, &Meta)], cx: &Context) -> [Condition; 3] {
+    let remaining = contents.iter().map(|(id, object)| format!("{id}/{}", object.name));
+    let held = contents.iter().filter(|(_, object)| !object.finalizers.is_empty());
+    let held =
+        held.map(|(id, object)| format!("{id}/{} by {}", object.name, object.finalizers.join(" and ")));
+    let refused = cx.refusal.map(|refusal| refusal.error.to_string());
+    let condition = |type_, problem: Option<String>, [if_so, if_not]: [&str; 2]| {
+        let reason = if problem.is_some() { if_so } else { if_not };
+        Condition::new(type_, problem.is_some()).because(reason, problem.unwrap_or_default())
+    };
+    [
+        condition("NamespaceDeletionContentFailure", refused, ["ContentDeletionFailed", "ContentDeleted"]),
+        condition(
+            "NamespaceContentRemaining",
+            listed("Still here", remaining),
+            ["SomeResourcesRemain", "ContentRemoved"],
+        ),
+        condition(
+            "NamespaceFinalizersRemaining",
+            listed("Held", held),
+            ["SomeFinalizersRemain", "ContentHasNoFinalizers"],
+        ),
+    ]
+}
+
+fn listed(heading: &str, mut items: impl Iterator<Item = String>) -> Option<String> {
+    let mut named: Vec<_> = items.by_ref().take(MOST_NAMED).collect();
+    named.extend(Some(items.count()).filter(|more| *more > 0).map(|more| format!("and {more} more")));
+    (!named.is_empty()).then(|| format!("{heading}: {}", named.join(", ")))
+}

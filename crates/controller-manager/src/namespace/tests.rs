@@ -1,0 +1,52 @@
+use expect_test::expect;
+use flyball_api::kinds::{ConfigMap, ServiceAccount};
+use flyball_control_loop::Sandbox;
+use serde_json::json;
+
+use super::*;
+
+fn shop() -> Sandbox {
+    let mut sandbox = Sandbox::new(Namespaces);
+    sandbox.put::<Namespace>("shop", json!({"spec": {"finalizers": [FINALIZER]}}));
+    sandbox.put::<ConfigMap>("shop/settings", json!({}));
+    sandbox.put::<ServiceAccount>("shop/default", json!({}));
+    sandbox.put::<ConfigMap>("elsewhere/settings", json!({}));
+    sandbox
+}
+
+#[test]
+fn a_deleted_namespace_is_emptied_and_goes_without_a_pause() {
+    let mut sandbox = shop();
+    assert_eq!(sandbox.settle(), "idle");
+    sandbox.delete::<Namespace>("shop");
+    expect![[r#"
+        delete ConfigMap *: NamespaceDeleted
+        delete ServiceAccount *: NamespaceDeleted
+        delete Event *: NamespaceDeleted
+        then patch Namespace shop/finalize: Empty"#]]
+    .assert_eq(&sandbox.settle());
+    assert!(sandbox.find::<Namespace>("shop").is_none());
+    assert_eq!(sandbox.list::<ConfigMap>().len(), 1);
+}
+
+#[test]
+fn conditions_name_what_holds_it_up() {
+    let mut sandbox = shop();
+    sandbox.put::<ConfigMap>("shop/settings", json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    sandbox.delete::<Namespace>("shop");
+    sandbox.converge();
+    let conditions = sandbox.get::<Namespace>("shop").status.conditions.0;
+    let messages: Vec<_> = conditions
+        .iter()
+        .filter(|condition| condition.is_true())
+        .map(|condition| &condition.message)
+        .collect();
+    assert_eq!(
+        messages,
+        ["Still here: configmaps/settings", "Held: configmaps/settings by example.com/hold"]
+    );
+
+    sandbox.put::<ConfigMap>("shop/settings", json!({"metadata": {"finalizers": null}}));
+    sandbox.converge();
+    assert!(sandbox.find::<Namespace>("shop").is_none());
+}

@@ -1,0 +1,48 @@
+//! Fixtures that the controllers' tests share.
+
+use flyball_api::{
+    Kind, OwnerReference,
+    kinds::{Phase, PodView},
+};
+use flyball_control_loop::Sandbox;
+use serde_json::{Value, json};
+
+/// `base`, with `patch` merged into it.
+pub fn merged(mut base: Value, patch: Value) -> Value {
+    json_patch::merge(&mut base, &patch);
+    base
+}
+
+/// A workload whose pods are labelled `app=web` and run `image`, with more of its spec in `spec`.
+pub fn workload(image: &str, spec: Value) -> Value {
+    let selector = json!({"matchLabels": {"app": "web"}});
+    json!({"spec": merged(json!({"selector": selector, "template": template(image)}), spec)})
+}
+
+pub fn template(image: &str) -> Value {
+    json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [{"name": "main", "image": image}]}})
+}
+
+/// An `ownerReferences` list that names the `K` as controller.
+pub fn owned_by<K: Kind>(sandbox: &Sandbox, name: &str) -> Value {
+    json!([OwnerReference::controller(&sandbox.get::<K>(name))])
+}
+
+/// What a node reports of a pod. A pod that is on no node yet lands on `n1`.
+pub fn report(sandbox: &mut Sandbox, pod: &str, phase: Phase, ready: bool) {
+    let node = sandbox.get::<PodView>(pod).spec.node_name.unwrap_or("n1".into());
+    let ready = json!({"type": "Ready", "status": if ready { "True" } else { "False" }, "lastTransitionTime": sandbox.now()});
+    sandbox.put::<PodView>(
+        pod,
+        json!({"spec": {"nodeName": node}, "status": {"phase": phase, "conditions": [ready]}}),
+    );
+}
+
+pub fn pod_names(sandbox: &Sandbox, filter: impl Fn(&PodView) -> bool) -> Vec<String> {
+    sandbox
+        .list::<PodView>()
+        .iter()
+        .filter(|pod| filter(pod))
+        .map(|pod| pod.metadata.name.to_string())
+        .collect()
+}

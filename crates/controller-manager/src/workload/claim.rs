@@ -1,0 +1,73 @@
+//! An owner controls exactly what its selector matches: it adopts matching orphans, and releases
+//! what has stopped matching. It never takes from another controller.
+
+use flyball_api::{Kind, Meta, ObjectKey, OwnerReference, Selector};
+use flyball_control_loop::{Controller, Plan, Reason, Snapshot, Watches, Write};
+use serde_json::json;
+
+/// A kind that finds its dependents by their labels.
+pub trait Claimant: Kind {
+    /// `None` if the spec's selector is missing or makes no sense, and then nothing is touched.
+    fn selector(&self) -> Option<Selector>;
+
+    /// Any further condition on a dependent whose labels match.
+    fn accepts(&self, _dependent: &Meta) -> bool {
+        true
+    }
+}
+
+#[derive(Debug)]
+enum Claim {
+    Adopt,
+    Release,
+}
+
+impl Reason for Claim {}
+
+/// Queues an `Owner` when a `K` that it controls changes, or when one that it could adopt appears.
+pub fn watch<C: Controller<Key = ObjectKey>, Owner: Claimant, K: Kind>(watches: &mut Watches<C>) {
+    watches.owns::<Owner, K>();
+    watches.on::<K>(|_, change, trigger| {
+        let is_news = change.affects(|object| (&object.meta().labels, is_adoptable(object.meta())));
+        let Some(orphan) = change.new.map(K::meta).filter(|meta| is_news && is_adoptable(meta)) else {
+            return;
+        };
+        let owners = trigger.cluster.in_namespace::<Owner>(&orphan.namespace);
+        let suitors =
+            owners.filter(|owner| owner.selector().is_some_and(|selector| selector.matches(&orphan.labels)));
+        trigger.queue_all(suitors.map(|owner| owner.meta().key()));
+    });
+}
+
+/// The `K`s that are `owner`'s, or else the plan that must come first to make that so.
+pub fn claim<'a, K: Kind>(owner: &impl Claimant, cluster: &'a Snapshot) -> Result<Vec<&'a K>, Box<Plan>> {
+    let selector = owner.selector().ok_or_else(Box::default)?;
+    let matches = |object: &&K| selector.matches(&object.meta().labels) && owner.accepts(object.meta());
+    let (kept, strayed): (Vec<_>, Vec<_>) =
+        cluster.controlled::<K>(owner.meta()).into_iter().partition(matches);
+    if owner.meta().is_deleting() {
+        return Ok(kept);
+    }
+
+    let mut plan = Plan::about(owner);
+    let set_owners = |object: &K, added: Option<OwnerReference>| {
+        let others = object.meta().owner_references.iter().filter(|other| other.uid != owner.meta().uid);
+        let references: Vec<_> = others.cloned().chain(added).collect();
+        Write::patch(K::resource(), object.meta(), json!({"metadata": {"ownerReferences": references}}))
+    };
+    for object in strayed {
+        plan.write(set_owners(object, None), Claim::Release);
+    }
+    let orphans = cluster.orphans::<K>(&owner.meta().namespace).into_iter();
+    for object in orphans.filter(|object| is_adoptable(object.meta())).filter(matches) {
+        plan.write(
+            set_owners(object, Some(OwnerReference::controller(owner))).while_alive(owner),
+            Claim::Adopt,
+        );
+    }
+    if plan.has_writes() { Err(plan.into()) } else { Ok(kept) }
+}
+
+fn is_adoptable(meta: &Meta) -> bool {
+    meta.controller().is_none() && !meta.is_deleting()
+}
