@@ -25,6 +25,13 @@ impl MemoryStore {
     }
 }
 
+/// A copy of another store, with the same revisions.
+impl From<Snapshot> for MemoryStore {
+    fn from(snapshot: Snapshot) -> Self {
+        Self(Mutex::new(State { table: snapshot.into(), subscribers: Subscribers::default() }))
+    }
+}
+
 impl Store for MemoryStore {
     fn commit(&self, transaction: Transaction) -> BoxFuture<'static, Result<Revision, CommitError>> {
         future::ready(self.0.lock().commit(transaction)).boxed()
