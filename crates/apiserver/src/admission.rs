@@ -1,0 +1,138 @@
+//! Admission: the steps that may change or refuse a write in the light of other objects.
+//!
+//! Every step's `mutate` runs in order, then validation, then every step's `validate`. All of it happens
+//! outside the store's writer and again after a lost race, so a step has no effects of its own: what must be
+//! atomic with the write, it adds to the write's transaction.
+
+mod claims;
+mod classes;
+pub(crate) mod definitions;
+mod limit_range;
+mod namespace;
+mod node;
+mod pod;
+pub(crate) mod service;
+mod service_account;
+
+use std::{fmt::Display, sync::Arc};
+
+use flyball_api::{ApiError, FieldError, ObjectKey, Resource, ResourceId};
+use flyball_store::Transaction;
+use futures::future::{self, BoxFuture};
+use serde_json::Value;
+
+use crate::{Api, Detail, Selection, User};
+
+type Verdict = Result<(), ApiError>;
+
+pub trait Admission: Send + Sync {
+    /// May change the object, which must then still conform to its schema.
+    fn mutate<'a>(&'a self, _review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+        Box::pin(future::ok(()))
+    }
+
+    /// Sees the object as it will be stored.
+    fn validate<'a>(&'a self, _review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+        Box::pin(future::ok(()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Create,
+    Update,
+    Delete,
+}
+
+/// One attempt at a write.
+pub struct Review<'a> {
+    pub api: &'a Api,
+    pub user: &'a User,
+    pub operation: Operation,
+    pub resource: &'a Resource,
+    pub key: &'a ObjectKey,
+    pub subresource: &'a str,
+    pub dry_run: bool,
+    pub old: Option<&'a Value>,
+    /// The whole object, also for `scale` and `binding`. For a delete, it is marked as deleted.
+    pub object: &'a mut Value,
+    /// Whether this write takes the object out of the store. Known only by the time of `validate`.
+    pub removes: bool,
+    pub warnings: &'a mut Vec<String>,
+    /// Joins the commit. If one of its conditions fails, the write is attempted afresh.
+    pub transaction: &'a mut Transaction,
+}
+
+impl Review<'_> {
+    pub fn is(&self, resource: &ResourceId) -> bool {
+        self.resource.id == *resource
+    }
+
+    pub fn creates(&self, resource: &ResourceId) -> bool {
+        self.operation == Operation::Create && self.is(resource)
+    }
+
+    /// Whether this creates or updates such an object itself, and not through a subresource.
+    pub fn writes(&self, resource: &ResourceId) -> bool {
+        self.operation != Operation::Delete && self.subresource.is_empty() && self.is(resource)
+    }
+
+    pub fn forbid(&self, why: impl Display) -> ApiError {
+        ApiError::forbidden(&self.resource.id, &self.key.name, why)
+    }
+
+    pub fn invalid(&self, error: FieldError) -> ApiError {
+        ApiError::invalid(self.resource, &self.key.name, error)
+    }
+
+    fn lookup(&self, resource: &ResourceId, key: &ObjectKey) -> Option<Value> {
+        Some(self.api.cache().get(resource, key)?.to_value(Detail::WithoutManagedFields))
+    }
+
+    fn all(&self, selection: &Selection) -> Vec<Value> {
+        let selected = self.api.cache().select(selection);
+        selected.iter().map(|object| object.to_value(Detail::WithoutManagedFields)).collect()
+    }
+}
+
+pub(crate) fn builtin() -> Vec<Arc<dyn Admission>> {
+    vec![Arc::new(Builtin)]
+}
+
+/// The steps that read only the cache, and so never wait.
+struct Builtin;
+
+type Step = fn(&mut Review) -> Verdict;
+
+const MUTATIONS: &[Step] = &[
+    namespace::follow_lifecycle,
+    definitions::guard_custom_object,
+    definitions::hold_for_cleanup,
+    limit_range::fill_defaults,
+    service_account::attach,
+    node::taint_until_ready,
+    pod::resolve_priority,
+    pod::tolerate_node_trouble,
+    pod::apply_runtime_class,
+    classes::choose_default,
+    classes::protect_storage,
+    service::allocate,
+];
+
+const VALIDATIONS: &[Step] = &[
+    definitions::accept_names,
+    limit_range::enforce,
+    classes::keep_one_default_priority,
+    classes::check_expansion,
+    service::claim,
+];
+
+impl Admission for Builtin {
+    fn mutate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+        Box::pin(future::ready(MUTATIONS.iter().try_for_each(|step| step(review))))
+    }
+
+    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+        Box::pin(future::ready(VALIDATIONS.iter().try_for_each(|step| step(review))))
+    }
+}

@@ -1,0 +1,44 @@
+//! Nothing is created in a namespace that is missing or being deleted, and the system's namespaces stay.
+
+use flyball_api::{ApiError, Cause, ObjectKey};
+use flyball_kinds::Edit;
+
+use super::{Operation, Review, Verdict};
+use crate::registry::NAMESPACES;
+use crate::write::require_live;
+
+const IMMORTAL: [&str; 3] = ["default", "kube-public", "kube-system"];
+
+pub fn follow_lifecycle(review: &mut Review) -> Verdict {
+    match review.operation {
+        Operation::Create if review.resource.is_namespaced() => require_open_namespace(review),
+        Operation::Delete if review.is(&NAMESPACES) => terminate(review),
+        _ => Ok(()),
+    }
+}
+
+fn require_open_namespace(review: &mut Review) -> Verdict {
+    let (cache, name) = (review.api.cache(), &review.key.namespace);
+    let namespace = cache.get(&NAMESPACES, &ObjectKey::cluster_wide(name.clone()));
+    let namespace = namespace.ok_or_else(|| ApiError::not_found(&NAMESPACES, name))?;
+    if namespace.is_deleting() {
+        let why =
+            format_args!("unable to create new content in namespace {name} because it is being terminated");
+        return Err(review.forbid(why).with_cause(Cause {
+            reason: "NamespaceTerminating",
+            message: format!("namespace {name} is being terminated"),
+            field: "metadata.namespace".into(),
+        }));
+    }
+    require_live(cache, &namespace, review.transaction);
+    Ok(())
+}
+
+fn terminate(review: &mut Review) -> Verdict {
+    if IMMORTAL.contains(&review.key.name.as_str()) {
+        return Err(review.forbid("this namespace may not be deleted"));
+    }
+    review.object.ensure("metadata").unset("deletionGracePeriodSeconds");
+    review.object.ensure("status").set("phase", "Terminating");
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! A Service's cluster address and node ports: kept across updates that leave them out, allocated where
+//! missing, and claimed and freed in the commit that changes the Service. None is ever given twice or leaked.
+
+pub mod pool;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use flyball_api::{ApiError, FieldError, Problem};
+use flyball_kinds::Edit;
+use flyball_store::Key;
+use serde_json::{Value, json};
+
+use super::{Review, Verdict, claims};
+use crate::json::{items, text};
+use crate::registry::SERVICES;
+
+const HEADLESS: &str = "None";
+const HEALTH_PORT: &str = "healthCheckNodePort";
+
+pub fn allocate(review: &mut Review) -> Verdict {
+    if !review.writes(&SERVICES) {
+        return Ok(());
+    }
+    let old = review.old.map_or(&Value::Null, |old| &old["spec"]);
+    let mut spec = review.object.ensure("spec").take();
+    align_addresses(&mut spec, old);
+    if has_address(&spec) {
+        choose_families(review, &mut spec, old)?;
+        allocate_address(review, &mut spec, old)?;
+    }
+    if has_node_ports(&spec) {
+        keep_node_ports(&mut spec, old);
+        allocate_node_ports(review, &mut spec)?;
+    }
+    review.object.set("spec", spec);
+    Ok(())
+}
+
+/// Claims what the Service asked for by number, and frees what it no longer has.
+pub fn claim(review: &mut Review) -> Verdict {
+    if !review.is(&SERVICES) {
+        return Ok(());
+    }
+    let held: BTreeSet<_> = review.old.map(holdings).unwrap_or_default().into_keys().collect();
+    let wanted = if review.removes { BTreeMap::new() } else { holdings(review.object) };
+    let taken = claims::taken(review);
+    for (claim, (field, holding)) in &wanted {
+        if !held.contains(claim) && !taken.contains(claim) {
+            check_available(review, claim, field, holding)?;
+            claims::take(review, claim.clone());
+        }
+    }
+    claims::keep_only(review, held, &wanted.into_keys().collect());
+    Ok(())
+}
+
+fn has_address(spec: &Value) -> bool {
+    spec.is_object() && spec["type"] != "ExternalName"
+}
+
+fn has_node_ports(spec: &Value) -> bool {
+    matches!(text(&spec["type"]), "NodePort" | "LoadBalancer")
+}
+
+fn has_health_port(spec: &Value) -> bool {
+    spec["type"] == "LoadBalancer" && spec["externalTrafficPolicy"] == "Local"
+}
+
+/// Older clients know `clusterIP` alone, so `clusterIPs` follows it.
+fn align_addresses(spec: &mut Value, old: &Value) {
+    let address = spec["clusterIP"].clone();
+    let is_stale = spec["clusterIPs"] == old["clusterIPs"] && address != old["clusterIP"];
+    if is_stale || items(&spec["clusterIPs"]).is_empty() {
+        spec.set("clusterIPs", (!text(&address).is_empty()).then(|| json!([address])));
+    }
+}
+
+/// The cluster has one range of Service addresses, and so one family.
+fn choose_families(review: &Review, spec: &mut Value, old: &Value) -> Verdict {
+    let (family, other) =
+        if review.api.0.config.service_range.addr().is_ipv4() { ("IPv4", "IPv6") } else { ("IPv6", "IPv4") };
+    // Nothing is allocated or selected for such a Service, so it may have endpoints of any family.
+    let is_manual = spec["clusterIP"] == HEADLESS && spec["selector"].is_null();
+    spec.or_insert("ipFamilyPolicy", old["ipFamilyPolicy"].clone());
+    spec.or_insert("ipFamilyPolicy", if is_manual { "RequireDualStack" } else { "SingleStack" });
+    let policy = text(&spec["ipFamilyPolicy"]).to_owned();
+    let mut families = items(&spec["ipFamilies"]).to_vec();
+    let refuse = |field: &str, shown: &Value, why| {
+        Err(review.invalid(FieldError::new(field, Problem::Invalid, why).showing(shown)))
+    };
+    if policy == "SingleStack" && families.len() > 1 {
+        if spec["ipFamilies"] != old["ipFamilies"] {
+            return refuse("spec.ipFamilyPolicy", &json!(policy), "two families need a dual-stack policy");
+        }
+        families.truncate(1);
+    }
+    if families.is_empty() {
+        families.push(family.into());
+    }
+    if is_manual {
+        if policy != "SingleStack" && families.len() == 1 {
+            families.push(if families[0] == family { other } else { family }.into());
+        }
+    } else if policy == "RequireDualStack" {
+        return refuse(
+            "spec.ipFamilyPolicy",
+            &json!(policy),
+            "this cluster is not configured for dual-stack services",
+        );
+    } else if let Some(index) = families.iter().position(|it| it == other) {
+        return refuse(&format!("spec.ipFamilies[{index}]"), &json!(other), "not configured on this cluster");
+    }
+    spec.set("ipFamilies", families);
+    Ok(())
+}
+
+fn allocate_address(review: &mut Review, spec: &mut Value, old: &Value) -> Verdict {
+    if !text(&spec["clusterIP"]).is_empty() || !items(&spec["clusterIPs"]).is_empty() {
+        return Ok(());
+    }
+    if has_address(old) {
+        spec.copy_from(old, "clusterIP").copy_from(old, "clusterIPs");
+        return Ok(());
+    }
+    let range = review.api.0.config.service_range;
+    let full =
+        || ApiError::internal(format_args!("failed to allocate a serviceIP: the range {range} is full"));
+    let address = pool::take_address(review, range).ok_or_else(full)?.to_string();
+    spec.set("clusterIPs", json!([address])).set("clusterIP", address);
+    Ok(())
+}
+
+/// A port that states no node port keeps the one that its name had, unless another has taken that over.
+fn keep_node_ports(spec: &mut Value, old: &Value) {
+    let stated = node_ports(spec);
+    let before: BTreeMap<_, _> =
+        items(&old["ports"]).iter().map(|port| (text(&port["name"]), port["nodePort"].as_i64())).collect();
+    for port in spec.each_mut("ports") {
+        let kept = before.get(text(&port["name"])).copied().flatten();
+        port.or_insert("nodePort", kept.filter(|kept| !stated.contains(kept)));
+    }
+    if has_health_port(spec) && has_health_port(old) {
+        spec.or_insert(HEALTH_PORT, old[HEALTH_PORT].clone());
+    }
+}
+
+fn allocate_node_ports(review: &mut Review, spec: &mut Value) -> Verdict {
+    let range = review.api.0.config.node_ports.clone();
+    let mut used = node_ports(spec);
+    used.extend(spec[HEALTH_PORT].as_i64());
+    let mut take = || {
+        let full =
+            || ApiError::internal(format_args!("failed to allocate a nodePort: the range {range:?} is full"));
+        let port = pool::take_port(review, &range, |port| used.contains(&port)).ok_or_else(full)?;
+        used.insert(port);
+        Ok::<_, ApiError>(port)
+    };
+    if spec["type"] == "NodePort" || spec["allocateLoadBalancerNodePorts"] != false {
+        // The protocols of one port number share a node port.
+        let stated = |port: &Value| Some((port["port"].as_i64(), port["nodePort"].as_i64()?));
+        let mut by_number: BTreeMap<_, _> = items(&spec["ports"]).iter().filter_map(stated).collect();
+        for port in spec.each_mut("ports").filter(|port| port["nodePort"].is_null()) {
+            let number = port["port"].as_i64();
+            let node_port = by_number.get(&number).copied().map_or_else(&mut take, Ok)?;
+            by_number.insert(number, node_port);
+            port.set("nodePort", node_port);
+        }
+    }
+    if has_health_port(spec) && spec[HEALTH_PORT].is_null() {
+        spec.set(HEALTH_PORT, take()?);
+    }
+    Ok(())
+}
+
+fn node_ports(spec: &Value) -> BTreeSet<i64> {
+    items(&spec["ports"]).iter().filter_map(|port| port["nodePort"].as_i64()).collect()
+}
+
+enum Holding {
+    Address(IpAddr),
+    Port(i64),
+}
+
+/// What a Service holds, each with the first field that names it.
+fn holdings(service: &Value) -> BTreeMap<Key, (String, Holding)> {
+    let spec = &service["spec"];
+    let ports = items(&spec["ports"]).iter().enumerate();
+    let ports = ports.map(|(index, port)| (format!("spec.ports[{index}].nodePort"), &port["nodePort"]));
+    let ports = ports.chain([(format!("spec.{HEALTH_PORT}"), &spec[HEALTH_PORT])]).rev().filter_map(
+        |(field, port)| port.as_i64().map(|port| (pool::port_claim(port), (field, Holding::Port(port)))),
+    );
+    let addresses = items(&spec["clusterIPs"]).iter().filter_map(|address| text(address).parse().ok());
+    let addresses =
+        addresses.map(|it| (pool::address_claim(it), ("spec.clusterIPs".into(), Holding::Address(it))));
+    ports.chain(addresses).collect()
+}
+
+fn check_available(review: &Review, claim: &Key, field: &str, holding: &Holding) -> Verdict {
+    let config = &review.api.0.config;
+    let (noun, shown, is_in_range, range) = match *holding {
+        Holding::Address(address) => {
+            let range = config.service_range;
+            ("IP", json!([address.to_string()]), pool::is_host_of(range, address), range.to_string())
+        }
+        Holding::Port(port) => {
+            let range = &config.node_ports;
+            let is_in_range = u16::try_from(port).is_ok_and(|port| range.contains(&port));
+            ("port", json!(port), is_in_range, format!("{}-{}", range.start(), range.end()))
+        }
+    };
+    let why = if !is_in_range {
+        format!("provided {noun} is not in the valid range, which is {range}")
+    } else if !claims::is_free(review, claim) {
+        format!("provided {noun} is already allocated")
+    } else {
+        return Ok(());
+    };
+    Err(review.invalid(FieldError::new(field, Problem::Invalid, why).showing(&shown)))
+}

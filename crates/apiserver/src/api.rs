@@ -1,0 +1,218 @@
+//! The API, whichever protocol carries it: one handle with one method for each verb.
+//!
+//! Every verb authorizes its caller first. The reads are here; the writes are in `write`, and campaigns in
+//! `election`. The wall clock and all randomness come from the [`Config`] and timers from tokio, so on a
+//! paused single-threaded runtime a seed replays exactly.
+
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+use flyball_api::{ApiError, ResourceId, Revision, proto::EVERY_OTHER_RESOURCE};
+use flyball_store::{Store, StoreError};
+use ipnet::{IpNet, Ipv4Net};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+use tokio_util::sync::CancellationToken;
+
+use crate::cache::Retention;
+use crate::write::{KeyQueues, scale};
+use crate::{
+    Action, Admission, AllowAll, Answer, Attributes, Authorizer, Cache, Detail, ListOptions, Page, Progress,
+    Registry, Selection, Served, Target, User, Watch, WatchStart, admission, election, housekeeping,
+};
+
+pub struct Config {
+    /// The terms granted under this name are released at start-up.
+    pub server_name: String,
+    /// Its first host is the `kubernetes` Service.
+    pub service_range: IpNet,
+    pub node_ports: RangeInclusive<u16>,
+    /// The port to which the `kubernetes` Service leads.
+    pub secure_port: u16,
+    /// How long an Event is kept after its last write.
+    pub event_ttl: Duration,
+    /// How long, and up to how many bytes for each resource, changes are kept for watches and pages.
+    pub history_age: Duration,
+    pub history_bytes: usize,
+    pub clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
+    pub random: fastrand::Rng,
+    pub authorizer: Arc<dyn Authorizer>,
+    /// Steps that run after the built-in ones.
+    pub admission: Vec<Arc<dyn Admission>>,
+    pub actions: Vec<Arc<dyn Action>>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            server_name: "apiserver".into(),
+            service_range: Ipv4Net::new_assert([10, 96, 0, 0].into(), 16).into(),
+            node_ports: 30000..=32767,
+            secure_port: 6443,
+            event_ttl: Duration::from_secs(3600),
+            history_age: Duration::from_secs(120),
+            history_bytes: 32 << 20,
+            clock: Arc::new(Timestamp::now),
+            // Seeded by the operating system, since uids must differ between runs.
+            random: fastrand::Rng::with_seed(uuid::Uuid::new_v4().as_u64_pair().1),
+            authorizer: Arc::new(AllowAll),
+            admission: Vec::new(),
+            actions: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Api(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub config: Config,
+    pub store: Arc<dyn Store>,
+    pub admission: Vec<Arc<dyn Admission>>,
+    pub queues: KeyQueues,
+    pub random: Mutex<fastrand::Rng>,
+    pub closing: CancellationToken,
+    cache: Cache,
+    failure: Arc<SetOnce<StoreError>>,
+}
+
+impl Api {
+    /// Returns once the store is loaded, this server's old terms are released and the system's objects exist.
+    pub async fn start(store: Arc<dyn Store>, mut config: Config) -> Result<Self, ApiError> {
+        let (snapshot, feed) = store.subscribe().await.map_err(ApiError::internal)?;
+        let registry = Registry::builtin(config.actions.iter().map(|action| action.route()).collect())?;
+        let retention = Retention { age: config.history_age, bytes: config.history_bytes };
+        let cache = Cache::load(snapshot, registry, retention).map_err(ApiError::internal)?;
+        let failure = Arc::new(SetOnce::new());
+        // The feed ends with the store, which this task must therefore not hold.
+        tokio::spawn({
+            let (cache, failure) = (cache.clone(), failure.clone());
+            async move { failure.set(cache.follow(feed).await) }
+        });
+        let api = Self(Arc::new(Parts {
+            admission: admission::builtin().into_iter().chain(config.admission.iter().cloned()).collect(),
+            random: Mutex::new(config.random.fork()),
+            queues: KeyQueues::default(),
+            closing: CancellationToken::new(),
+            config,
+            store,
+            cache,
+            failure,
+        }));
+        election::release_own_terms(&api).await;
+        housekeeping::start(&api).await?;
+        Ok(api)
+    }
+
+    /// Resolves when the store can no longer be followed, after which the daemon should exit.
+    pub async fn failure(&self) -> StoreError {
+        self.0.failure.wait().await.clone()
+    }
+
+    /// Ends watches, campaigns and background work. Other requests are still served.
+    pub fn shut_down(&self) {
+        self.0.closing.cancel();
+        self.0.cache.end_watches();
+    }
+
+    /// Another `Arc` whenever a definition changes what is served.
+    pub fn registry(&self) -> Arc<Registry> {
+        self.0.cache.registry()
+    }
+
+    /// For reads on the server's own behalf, which nothing authorizes.
+    pub fn cache(&self) -> &Cache {
+        &self.0.cache
+    }
+
+    pub fn now(&self) -> Timestamp {
+        (self.0.config.clock)()
+    }
+
+    pub fn authorize(&self, user: &User, attributes: &Attributes) -> Result<(), ApiError> {
+        self.0.config.authorizer.authorize(self.cache(), user, attributes)
+    }
+
+    pub async fn get(
+        &self,
+        user: &User,
+        target: &Target,
+        not_older_than: Revision,
+    ) -> Result<Answer, ApiError> {
+        self.authorize(user, &Attributes::of("get", target))?;
+        self.cache().catch_up(not_older_than).await?;
+        let revision = self.cache().revision();
+        let served = self.resolve("get", target)?;
+        let missing = || ApiError::not_found(&target.resource, &target.key.name).at(revision);
+        let object = self.cache().get_as(&served, &target.key).ok_or_else(missing)?;
+        Ok(match (&served.definition.scale, target.subresource.as_str()) {
+            (Some(paths), "scale") => Answer::Document(scale::of(paths, &object.to_value(Detail::Full))),
+            _ => Answer::Object(object),
+        })
+    }
+
+    pub async fn list(
+        &self,
+        user: &User,
+        selection: &Selection,
+        options: &ListOptions,
+    ) -> Result<Page, ApiError> {
+        self.check_selection(user, "list", selection)?;
+        self.cache().list(selection, options).await
+    }
+
+    /// A start that history no longer reaches is reported by the watch, as its first item.
+    pub async fn watch(
+        &self,
+        user: &User,
+        selections: Vec<Selection>,
+        start: WatchStart,
+        progress: Progress,
+    ) -> Result<Watch, ApiError> {
+        for selection in &selections {
+            if selection.resource.as_str() == EVERY_OTHER_RESOURCE {
+                let shown = Selection { metadata_only: true, ..selection.clone() };
+                self.authorize(user, &Attributes::selecting("watch", &shown))?;
+            } else {
+                self.check_selection(user, "watch", selection)?;
+            }
+        }
+        self.cache().watch(selections, start, progress).await
+    }
+
+    pub(crate) fn check_selection(
+        &self,
+        user: &User,
+        verb: &str,
+        selection: &Selection,
+    ) -> Result<Arc<Served>, ApiError> {
+        self.authorize(user, &Attributes::selecting(verb, selection))?;
+        let served = self.served(&selection.resource, &selection.version)?;
+        served.check_verb(verb, "")?;
+        Ok(served)
+    }
+
+    /// Finds what serves `target`, and checks that it takes `verb`.
+    pub(crate) fn resolve(&self, verb: &str, target: &Target) -> Result<Arc<Served>, ApiError> {
+        let served = self.served(&target.resource, &target.version)?;
+        served.check_verb(verb, &target.subresource)?;
+        served.check_namespace(&target.key.namespace)?;
+        if served.resource().is_namespaced() && target.key.namespace.is_empty() {
+            return Err(ApiError::bad_request(format_args!(
+                "a namespace is required for {}",
+                target.resource
+            )));
+        }
+        Ok(served)
+    }
+
+    fn served(&self, resource: &ResourceId, version: &str) -> Result<Arc<Served>, ApiError> {
+        let found = self.registry().find(resource, version).cloned();
+        found.map_err(|error| error.at(self.cache().revision()))
+    }
+
+    /// Runs `work` until it ends or the server shuts down.
+    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.0.closing.clone().run_until_cancelled_owned(work));
+    }
+}

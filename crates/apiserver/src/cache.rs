@@ -1,0 +1,171 @@
+//! The cluster in memory: a copy of the store that follows its feed and serves every read.
+//!
+//! The cache is always the cluster at exactly one revision, its registry of served kinds included. A write
+//! is acknowledged only once the cache shows it, so no read is staler than an acknowledged write.
+
+mod audience;
+mod contents;
+mod filter;
+mod history;
+mod list;
+mod scope;
+mod state;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+use flyball_api::{ApiError, Cause, ErrorReason, ObjectKey, ResourceId, Revision};
+use flyball_store::{Feed, Key, Snapshot, StoreError};
+use futures::StreamExt;
+use parking_lot::RwLock;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use self::filter::Filter;
+pub(crate) use self::state::{Hidden, Retention};
+use self::state::{State, Unreadable};
+pub use self::watch::{Batch, Change, ChangeKind, Part, Watch};
+use crate::{Object, Registry, Selection, Served};
+
+/// How long a read waits for a revision that another API server may have handed out.
+const CATCH_UP: Duration = Duration::from_secs(3);
+/// The most commits applied under one hold of the lock.
+const COMMITS_AT_ONCE: usize = 128;
+
+#[derive(Clone)]
+pub struct Cache(Arc<Shared>);
+
+struct Shared {
+    state: RwLock<State>,
+    /// The state's revision, or nothing once the feed has ended.
+    reached: tokio::sync::watch::Sender<Option<Revision>>,
+}
+
+impl Cache {
+    pub(crate) fn load(
+        snapshot: Snapshot,
+        registry: Registry,
+        retention: Retention,
+    ) -> Result<Self, Unreadable> {
+        let state = State::load(snapshot, registry, retention)?;
+        let reached = tokio::sync::watch::Sender::new(Some(state.revision));
+        Ok(Self(Arc::new(Shared { state: RwLock::new(state), reached })))
+    }
+
+    /// Applies the feed until it fails. The only timer is the one that trims history, while there is any.
+    pub(crate) async fn follow(&self, feed: Feed) -> StoreError {
+        let mut feed = feed.ready_chunks(COMMITS_AT_ONCE);
+        let period = self.0.state.read().retention.sweep_period();
+        let mut sweep = None;
+        let failure = loop {
+            tokio::select! {
+                biased;
+                () = async { sleep_until(sweep.unwrap_or_else(Instant::now)).await }, if sweep.is_some() => {
+                    sweep = self.0.state.write().sweep().then(|| Instant::now() + period);
+                }
+                commits = feed.next() => {
+                    let Some(commits) = commits else { break StoreError::Closed };
+                    let mut state = self.0.state.write();
+                    let applied = commits.into_iter().try_for_each(|commit| {
+                        state.apply(commit?).map_err(|error| StoreError::Failed(Arc::new(error)))
+                    });
+                    if let Err(failure) = applied {
+                        break failure;
+                    }
+                    state.audience.announce_progress();
+                    self.0.reached.send_replace(Some(state.revision));
+                    sweep.get_or_insert_with(|| Instant::now() + period);
+                }
+            }
+        };
+        self.0.reached.send_replace(None);
+        self.end_watches();
+        failure
+    }
+
+    pub(crate) fn end_watches(&self) {
+        let mut state = self.0.state.write();
+        state.is_closing = true;
+        state.audience.wake_all();
+    }
+
+    pub fn revision(&self) -> Revision {
+        self.0.state.read().revision
+    }
+
+    pub fn registry(&self) -> Arc<Registry> {
+        self.0.state.read().registry().clone()
+    }
+
+    /// In the resource's preferred version.
+    pub fn get(&self, resource: &ResourceId, key: &ObjectKey) -> Option<Object> {
+        let served = self.registry().find(resource, "").ok()?.clone();
+        self.get_as(&served, key)
+    }
+
+    pub(crate) fn get_as(&self, served: &Arc<Served>, key: &ObjectKey) -> Option<Object> {
+        let stored = self.0.state.read().contents(served.storage()).get(key)?.clone();
+        Some(Object::new(served.clone(), stored))
+    }
+
+    /// Nothing, for a resource that is not served or a field that it cannot select by.
+    pub fn select(&self, selection: &Selection) -> Vec<Object> {
+        let served = self.registry().find(&selection.resource, &selection.version).cloned();
+        served.and_then(|served| self.select_as(served, selection)).unwrap_or_default()
+    }
+
+    pub(crate) fn select_as(
+        &self,
+        served: Arc<Served>,
+        selection: &Selection,
+    ) -> Result<Vec<Object>, ApiError> {
+        let filter = Filter::new(served, selection)?;
+        let contents = self.0.state.read().contents(filter.served.storage());
+        Ok(filter.scan(&contents, &ObjectKey::default()).collect())
+    }
+
+    /// Moves whenever an object of `resource` changes.
+    pub fn last_change(&self, resource: &ResourceId) -> Revision {
+        let state = self.0.state.read();
+        state.tables.get(resource).map_or(state.loaded_at, |table| table.history.last_change())
+    }
+
+    pub(crate) fn hidden(&self, key: &str) -> Option<Hidden> {
+        self.0.state.read().hidden.get(key).cloned()
+    }
+
+    pub(crate) fn hidden_under(&self, prefix: &str) -> Vec<(Key, Hidden)> {
+        let state = self.0.state.read();
+        let under = state.hidden.range(Key::from(prefix)..).take_while(|(key, _)| key.starts_with(prefix));
+        under.map(|(key, hidden)| (key.clone(), hidden.clone())).collect()
+    }
+
+    pub(crate) fn is_empty(&self, resource: &ResourceId) -> bool {
+        self.0.state.read().contents(resource).is_empty()
+    }
+
+    /// Checks `condition` after every commit, so it must be cheap, and such waits few.
+    pub(crate) async fn until(&self, condition: impl Fn() -> bool) {
+        let mut reached = self.0.reached.subscribe();
+        while !condition() && reached.changed().await.is_ok() {}
+    }
+
+    /// Waits for a revision that the store has reported, and which is therefore on its way.
+    pub(crate) async fn reach(&self, revision: Revision) -> Result<(), ApiError> {
+        let mut reached = self.0.reached.subscribe();
+        match reached.wait_for(|reached| reached.is_none_or(|reached| reached >= revision)).await.as_deref() {
+            Ok(Some(_)) => Ok(()),
+            _ => Err(ApiError::new(ErrorReason::Timeout, "the API server has lost its store")),
+        }
+    }
+
+    /// Waits a little for a revision that a client names, and which may never come.
+    pub(crate) async fn catch_up(&self, revision: Revision) -> Result<(), ApiError> {
+        timeout(CATCH_UP, self.reach(revision)).await.unwrap_or_else(|_| {
+            let phrase = "Too large resource version";
+            let cause =
+                Cause { reason: "ResourceVersionTooLarge", message: phrase.into(), field: String::new() };
+            let message = format!("Timeout: {phrase}: {revision}, current: {}", self.revision());
+            Err(ApiError::new(ErrorReason::Timeout, message).with_cause(cause).retry_after(1))
+        })
+    }
+}

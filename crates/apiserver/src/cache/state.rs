@@ -1,0 +1,184 @@
+//! All that the cache holds under its lock, and how a commit changes it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use flyball_api::{ObjectKey, ResourceId, Revision};
+use flyball_store::{Commit, Key, Snapshot, Write};
+use tokio::time::Instant;
+
+use super::audience::Audience;
+use super::contents::{Contents, Topic};
+use super::history::{History, Transition};
+use crate::object::{DecodeError, Stored};
+use crate::registry::DEFINITIONS;
+use crate::{Registry, layout};
+
+/// How far back each resource's history reaches.
+#[derive(Clone, Copy)]
+pub struct Retention {
+    pub age: Duration,
+    pub bytes: usize,
+}
+
+impl Retention {
+    /// Each sweep also prompts bookmarks, so several must pass before a change is forgotten.
+    pub fn sweep_period(self) -> Duration {
+        (self.age / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
+    }
+}
+
+/// The value of a key that is not an object.
+#[derive(Clone)]
+pub struct Hidden {
+    pub value: Bytes,
+    pub revision: Revision,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {key:?} from the store: {cause}")]
+pub struct Unreadable {
+    key: Key,
+    cause: DecodeError,
+}
+
+pub struct Table {
+    pub contents: Contents,
+    pub history: History,
+}
+
+pub struct State {
+    pub revision: Revision,
+    /// History starts here.
+    pub loaded_at: Revision,
+    pub tables: BTreeMap<ResourceId, Table>,
+    pub hidden: BTreeMap<Key, Hidden>,
+    pub audience: Audience,
+    pub retention: Retention,
+    /// Counts the sweeps of history.
+    pub sweeps: u64,
+    pub is_closing: bool,
+    /// Each with the revision from which it applies, as far back as the definitions' history. Never empty.
+    registries: VecDeque<(Revision, Arc<Registry>)>,
+}
+
+impl State {
+    pub fn load(snapshot: Snapshot, registry: Registry, retention: Retention) -> Result<Self, Unreadable> {
+        let revision = Revision(snapshot.revision);
+        let mut state = Self {
+            revision,
+            loaded_at: revision,
+            tables: BTreeMap::new(),
+            hidden: BTreeMap::new(),
+            audience: Audience::default(),
+            retention,
+            sweeps: 0,
+            is_closing: false,
+            registries: [(Revision::ZERO, Arc::new(registry))].into(),
+        };
+        for entry in snapshot.entries {
+            let revision = Revision(entry.revision);
+            if let Some((resource, name)) = layout::parse_object(&entry.key) {
+                let object = decode(&entry.key, &resource, &name, entry.value, revision)?;
+                state.table(&resource).contents.set(&name, Some(object));
+            } else {
+                state.hidden.insert(entry.key, Hidden { value: entry.value, revision });
+            }
+        }
+        let mut registry = Registry::clone(state.registry());
+        for definition in state.contents(&DEFINITIONS).scan(&Topic::All, &ObjectKey::default()) {
+            registry.redefine(&definition.key.name, Some(definition));
+        }
+        state.registries = [(Revision::ZERO, Arc::new(registry))].into();
+        Ok(state)
+    }
+
+    pub fn apply(&mut self, commit: Commit) -> Result<(), Unreadable> {
+        let revision = Revision(commit.revision);
+        for write in commit.writes {
+            match (layout::parse_object(write.key()), write) {
+                (Some((resource, name)), Write::Put { key, value }) => {
+                    let object = decode(&key, &resource, &name, value, revision)?;
+                    self.change(&resource, &name, Some(object), revision);
+                }
+                (Some((resource, name)), Write::Delete { .. }) => {
+                    self.change(&resource, &name, None, revision)
+                }
+                (None, Write::Put { key, value }) => {
+                    drop(self.hidden.insert(key, Hidden { value, revision }))
+                }
+                (None, Write::Delete { key }) => drop(self.hidden.remove(&key)),
+            }
+        }
+        self.revision = revision;
+        Ok(())
+    }
+
+    fn change(
+        &mut self,
+        resource: &ResourceId,
+        key: &ObjectKey,
+        after: Option<Arc<Stored>>,
+        revision: Revision,
+    ) {
+        let max_bytes = self.retention.bytes;
+        let table = self.table(resource);
+        let before = table.contents.set(key, after.clone());
+        let change = Arc::new(Transition { revision, at: Instant::now(), before, after });
+        table.history.record(&change, max_bytes);
+        self.audience.announce(resource, &change);
+        if *resource == DEFINITIONS {
+            let mut registry = Registry::clone(self.registry());
+            if registry.redefine(&key.name, change.after.as_ref()) {
+                self.registries.push_back((revision, Arc::new(registry)));
+                self.audience.wake_all();
+            }
+        }
+    }
+
+    /// Forgets old history and prompts bookmarks. Returns whether any history is left.
+    pub fn sweep(&mut self) -> bool {
+        let (now, age) = (Instant::now(), self.retention.age);
+        for table in self.tables.values_mut() {
+            table.history.forget_while(|at| now - at >= age);
+        }
+        let floor = self.tables.get(&DEFINITIONS).map_or(self.loaded_at, |table| table.history.floor());
+        while self.registries.get(1).is_some_and(|(since, _)| *since <= floor) {
+            self.registries.pop_front();
+        }
+        self.sweeps += 1;
+        self.audience.wake_all();
+        self.tables.values().any(|table| !table.history.is_empty())
+    }
+
+    pub fn registry(&self) -> &Arc<Registry> {
+        self.registry_at(Revision(u64::MAX))
+    }
+
+    pub fn registry_at(&self, revision: Revision) -> &Arc<Registry> {
+        let later = self.registries.partition_point(|(since, _)| *since <= revision);
+        &self.registries[later.saturating_sub(1)].1
+    }
+
+    pub fn contents(&self, resource: &ResourceId) -> Contents {
+        self.tables.get(resource).map(|table| table.contents.clone()).unwrap_or_default()
+    }
+
+    pub fn table(&mut self, resource: &ResourceId) -> &mut Table {
+        let empty =
+            || Table { contents: Contents::default(), history: History::starting_after(self.loaded_at) };
+        self.tables.entry(resource.clone()).or_insert_with(empty)
+    }
+}
+
+fn decode(
+    key: &Key,
+    resource: &ResourceId,
+    name: &ObjectKey,
+    value: Bytes,
+    revision: Revision,
+) -> Result<Arc<Stored>, Unreadable> {
+    let stored = Stored::decode(resource, name.clone(), value, revision);
+    stored.map(Arc::new).map_err(|cause| Unreadable { key: key.clone(), cause })
+}

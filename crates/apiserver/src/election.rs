@@ -1,0 +1,154 @@
+//! Leader election on ordinary Leases, with terms that fence a deposed leader's writes.
+//!
+//! A term is a hidden key, written in the commit that acquires the Lease; its number is that commit's
+//! revision. Renewals leave it alone, and a leader's every write requires it. The term is released, with the
+//! Lease, when the campaign ends for whatever reason, or when the server that granted it starts again.
+//!
+//! A Lease whose holder is lost without that expires once a candidate has seen it unchanged for its duration,
+//! on this server's monotonic clock. The times written in a Lease are for people to read.
+
+mod lease;
+
+use std::time::Duration;
+
+use flyball_api::{ApiError, FieldSelector, Revision};
+use futures::StreamExt;
+use futures::stream::{BoxStream, ReadyChunks};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tokio_stream::wrappers::ReceiverStream;
+use tracing::{info, warn};
+
+pub use self::lease::release_own_terms;
+use crate::registry::LEASES;
+use crate::{Api, Attributes, Candidacy, Progress, Selection, Target, Term, User, Watch, WatchStart};
+
+const MAX_DURATION_SECONDS: u32 = 86_400;
+const MAX_IDENTITY_BYTES: usize = 512;
+
+impl Api {
+    /// Enters an election. Each of `heartbeats` shows that the candidate is alive, and renews the Lease once
+    /// it leads.
+    ///
+    /// The result yields one term, on winning. It ends when the term does, or when the candidate has been
+    /// silent for the lease's duration. Dropping it, or ending `heartbeats`, releases the term.
+    pub async fn campaign(
+        &self,
+        user: &User,
+        candidacy: Candidacy,
+        heartbeats: BoxStream<'static, ()>,
+    ) -> Result<BoxStream<'static, Term>, ApiError> {
+        let Candidacy { lease, identity, duration_seconds } = &candidacy;
+        let target = Target::new(LEASES, lease.clone());
+        self.authorize(user, &Attributes::of("update", &target))?;
+        if !(1..=MAX_DURATION_SECONDS).contains(duration_seconds) {
+            return Err(ApiError::bad_request(format_args!(
+                "a lease lasts 1 to {MAX_DURATION_SECONDS} seconds"
+            )));
+        }
+        if !(1..=MAX_IDENTITY_BYTES).contains(&identity.len()) {
+            return Err(ApiError::bad_request(format_args!(
+                "an identity takes 1 to {MAX_IDENTITY_BYTES} bytes"
+            )));
+        }
+        lease::check_creatable(self, &candidacy).await?;
+
+        let fields = FieldSelector::equal("metadata.name", &lease.name);
+        let selection = Selection { namespace: lease.namespace.clone(), fields, ..Selection::all(LEASES) };
+        let (winner, terms) = mpsc::channel(1);
+        let campaign = Campaign {
+            api: self.clone(),
+            lease_changes: self.cache().watch(vec![selection], WatchStart::Now, Progress::Never).await?,
+            duration: Duration::from_secs((*duration_seconds).into()),
+            heartbeats: heartbeats.ready_chunks(64),
+            last_heard: Instant::now(),
+            candidacy,
+            winner,
+        };
+        tokio::spawn(campaign.run());
+        Ok(ReceiverStream::new(terms).boxed())
+    }
+}
+
+struct Campaign {
+    api: Api,
+    candidacy: Candidacy,
+    duration: Duration,
+    heartbeats: ReadyChunks<BoxStream<'static, ()>>,
+    last_heard: Instant,
+    lease_changes: Watch,
+    winner: mpsc::Sender<Term>,
+}
+
+#[derive(PartialEq, Eq)]
+enum News {
+    Heartbeat,
+    /// The Lease has changed, or may have expired.
+    Lease,
+}
+
+impl Campaign {
+    async fn run(mut self) {
+        let Some(term) = self.stand_by().await else { return };
+        let (lease, holder) = (term.lease.clone(), self.candidacy.identity.clone());
+        info!(%lease, ?holder, term = %term.revision, "term granted");
+        if self.winner.send(term.clone()).await.is_ok() {
+            self.lead(&term).await;
+        }
+        match lease::release(&self.api, &term, &holder).await {
+            Ok(()) => info!(%lease, ?holder, term = %term.revision, "term over"),
+            Err(error) => warn!(%lease, ?holder, %error, "cannot release the term, which is left to expire"),
+        }
+    }
+
+    async fn stand_by(&mut self) -> Option<Term> {
+        let (mut seen, mut since) = (Revision::ZERO, Instant::now());
+        loop {
+            let state = lease::State::read(&self.api, &self.candidacy.lease);
+            if state.revision != seen {
+                (seen, since) = (state.revision, Instant::now());
+            }
+            let expiry = Some(since + state.held_for()).filter(|&expiry| Instant::now() < expiry);
+            // A candidate that may be frozen would only keep the Lease from one that is not.
+            if expiry.is_none() && self.last_heard.elapsed() < self.duration / 2 {
+                match lease::acquire(&self.api, &self.candidacy, state).await {
+                    Ok(term) => return Some(term),
+                    // The change that won the race is about to wake this campaign.
+                    Err(error) if error.is_stale_view() => {}
+                    Err(error) => warn!(lease = %self.candidacy.lease, %error, "cannot acquire the lease"),
+                }
+            }
+            self.wait(expiry).await?;
+        }
+    }
+
+    async fn lead(&mut self, term: &Term) {
+        while let Some(news) = self.wait(None).await
+            && lease::is_held(&self.api, term, &self.candidacy.identity)
+        {
+            // Leading goes on without the renewal: the term is safe until somebody else takes the Lease.
+            if news == News::Heartbeat
+                && let Err(error) = lease::renew(&self.api, term).await
+            {
+                warn!(lease = %term.lease, %error, "cannot renew the lease");
+            }
+        }
+    }
+
+    /// Returns nothing when the campaign is over.
+    async fn wait(&mut self, expiry: Option<Instant>) -> Option<News> {
+        let silence = self.last_heard + self.duration;
+        tokio::select! {
+            biased;
+            () = self.winner.closed() => None,
+            () = self.api.0.closing.cancelled() => None,
+            heard = self.heartbeats.next() => {
+                self.last_heard = Instant::now();
+                heard.map(|_| News::Heartbeat)
+            }
+            () = sleep_until(silence) => None,
+            change = self.lease_changes.next() => change?.ok().map(|_| News::Lease),
+            () = sleep_until(expiry.unwrap_or(silence)), if expiry.is_some() => Some(News::Lease),
+        }
+    }
+}

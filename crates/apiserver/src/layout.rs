@@ -1,0 +1,47 @@
+//! The keys under which the API server keeps its state. They are part of the data folder's format.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `objects/RESOURCE/NAMESPACE/NAME` | An object; the namespace of a cluster-wide one is empty |
+//! | `terms/NAMESPACE/LEASE` | The granting server and the holder, as JSON. The term is the key's revision |
+//! | `live/UID` | Nothing. The key goes when its object is deleted or marked for deletion |
+//! | `claims/POOL/ITEM` | The name of the object that holds an address, a port or a name of a custom kind |
+//!
+//! Only objects are visible to clients. Keys with other prefixes are kept and otherwise ignored.
+
+use std::fmt::Display;
+
+use flyball_api::{ObjectKey, ResourceId, Uid};
+use flyball_store::Key;
+
+pub const CLAIMS: &str = "claims/";
+pub const TERMS: &str = "terms/";
+
+pub fn object(resource: &ResourceId, key: &ObjectKey) -> Key {
+    format!("objects/{resource}/{}/{}", key.namespace, key.name).into()
+}
+
+pub fn parse_object(key: &str) -> Option<(ResourceId, ObjectKey)> {
+    let (resource, rest) = key.strip_prefix("objects/")?.split_once('/')?;
+    Some((resource.into(), parse_name(rest)?))
+}
+
+pub fn term(lease: &ObjectKey) -> Key {
+    format!("{TERMS}{}/{}", lease.namespace, lease.name).into()
+}
+
+pub fn parse_term(key: &str) -> Option<ObjectKey> {
+    parse_name(key.strip_prefix(TERMS)?)
+}
+
+pub fn live(uid: &Uid) -> Key {
+    format!("live/{uid}").into()
+}
+
+pub fn claim(pool: &str, item: impl Display) -> Key {
+    format!("{CLAIMS}{pool}/{item}").into()
+}
+
+fn parse_name(text: &str) -> Option<ObjectKey> {
+    text.split_once('/').map(|(namespace, name)| ObjectKey::new(namespace, name))
+}

@@ -1,0 +1,192 @@
+//! Stored objects as clients see them. An object is encoded once, when it is written; lists and watches
+//! copy those bytes, and splice in the version asked for and the revision.
+
+mod stored;
+
+use std::{fmt, io::Write, sync::Arc};
+
+use flyball_api::{Labels, ObjectKey, Revision, Uid};
+use serde_json::{Value, json};
+
+pub(crate) use self::stored::{DecodeError, Stored};
+use crate::Served;
+
+const IN_MEMORY: &str = "JSON values can always be written to memory";
+
+/// How much of an object to show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    Full,
+    WithoutManagedFields,
+    /// As a `PartialObjectMetadata`.
+    Metadata,
+    MetadataWithoutManagedFields,
+}
+
+impl Detail {
+    fn has_body(self) -> bool {
+        matches!(self, Self::Full | Self::WithoutManagedFields)
+    }
+
+    fn has_managed_fields(self) -> bool {
+        matches!(self, Self::Full | Self::Metadata)
+    }
+
+    fn reduce(self, mut object: Value) -> Value {
+        if !self.has_managed_fields()
+            && let Some(Value::Object(metadata)) = object.get_mut("metadata")
+        {
+            metadata.remove("managedFields");
+        }
+        if self.has_body() {
+            return object;
+        }
+        json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": object["metadata"]})
+    }
+}
+
+/// A stored object, as one version of its resource shows it. Cloning copies no text.
+#[derive(Clone)]
+pub struct Object {
+    served: Arc<Served>,
+    stored: Arc<Stored>,
+    revision: Revision,
+}
+
+impl Object {
+    pub(crate) fn new(served: Arc<Served>, stored: Arc<Stored>) -> Self {
+        Self { served, revision: stored.revision, stored }
+    }
+
+    /// The same state under the revision of the commit that ended it.
+    pub(crate) fn at(self, revision: Revision) -> Self {
+        Self { revision, ..self }
+    }
+
+    pub(crate) fn stored(&self) -> &Stored {
+        &self.stored
+    }
+
+    pub fn served(&self) -> &Arc<Served> {
+        &self.served
+    }
+
+    pub fn key(&self) -> &ObjectKey {
+        &self.stored.key
+    }
+
+    pub fn uid(&self) -> &Uid {
+        &self.stored.uid
+    }
+
+    /// Zero for the result of creating it in a dry run.
+    pub fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    pub fn labels(&self) -> &Labels {
+        &self.stored.labels
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.stored.is_deleting
+    }
+
+    /// About the length of its JSON.
+    pub fn size(&self) -> usize {
+        self.stored.size()
+    }
+
+    pub fn write_json(&self, detail: Detail, out: &mut Vec<u8>) {
+        if self.served.shows_verbatim(&self.stored) {
+            self.splice(detail, out);
+        } else {
+            serde_json::to_writer(out, &self.to_value(detail)).expect(IN_MEMORY);
+        }
+    }
+
+    pub fn to_json(&self, detail: Detail) -> String {
+        let mut json = Vec::new();
+        self.write_json(detail, &mut json);
+        String::from_utf8(json).expect("stored text is checked to be UTF-8, and is cut only at ASCII")
+    }
+
+    /// Null, if the store has returned damaged text.
+    pub fn to_value(&self, detail: Detail) -> Value {
+        let parse = |detail| {
+            let mut json = Vec::new();
+            self.splice(detail, &mut json);
+            serde_json::from_slice(&json).unwrap_or_default()
+        };
+        if self.served.shows_verbatim(&self.stored) {
+            return parse(detail);
+        }
+        let mut object = parse(Detail::Full);
+        self.served.convert_from_storage(&mut object, &self.stored);
+        detail.reduce(object)
+    }
+
+    fn splice(&self, detail: Detail, out: &mut Vec<u8>) {
+        let (metadata, managed, body) =
+            (self.stored.metadata(), self.stored.managed_fields(), self.stored.body());
+        let managed = if detail.has_managed_fields() { managed } else { b"" };
+        let (type_fields, body) = if detail.has_body() {
+            (self.served.type_fields(), body)
+        } else {
+            (r#""apiVersion":"meta.k8s.io/v1","kind":"PartialObjectMetadata""#, &b"{}"[..])
+        };
+        out.reserve(type_fields.len() + metadata.len() + managed.len() + body.len() + 80);
+        out.push(b'{');
+        out.extend_from_slice(type_fields.as_bytes());
+        out.extend_from_slice(br#","metadata":"#);
+        // Stored metadata has at least a name, so a comma may follow it.
+        out.extend_from_slice(&metadata[..metadata.len() - 1]);
+        if !self.revision.is_zero() {
+            write!(out, r#","resourceVersion":"{}""#, self.revision).expect(IN_MEMORY);
+        }
+        if !managed.is_empty() {
+            out.extend_from_slice(br#","managedFields":"#);
+            out.extend_from_slice(managed);
+        }
+        out.extend_from_slice(if body == b"{}" { b"}" } else { b"}," });
+        out.extend_from_slice(&body[1..]);
+    }
+}
+
+/// Names the object and no more, since it may be a Secret.
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} at {}", self.served.resource().id, self.key(), self.revision)
+    }
+}
+
+/// What a request about one object returns.
+#[derive(Clone, Debug)]
+pub enum Answer {
+    Object(Object),
+    /// Something that is not stored, such as a `Scale`, a `Status` or a review.
+    Document(Value),
+}
+
+impl Answer {
+    pub fn write_json(&self, detail: Detail, out: &mut Vec<u8>) {
+        match self {
+            Self::Object(object) => object.write_json(detail, out),
+            Self::Document(_) => serde_json::to_writer(out, &self.to_value(detail)).expect(IN_MEMORY),
+        }
+    }
+
+    pub fn to_json(&self, detail: Detail) -> String {
+        match self {
+            Self::Object(object) => object.to_json(detail),
+            Self::Document(_) => self.to_value(detail).to_string(),
+        }
+    }
+
+    pub fn to_value(&self, detail: Detail) -> Value {
+        match self {
+            Self::Object(object) => object.to_value(detail),
+            Self::Document(document) => detail.reduce(document.clone()),
+        }
+    }
+}

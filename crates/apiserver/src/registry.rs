@@ -1,0 +1,153 @@
+//! The resources that are served: the built-in ones, and those of the established
+//! CustomResourceDefinitions. A registry never changes; the cache makes the next one in the very commit that
+//! stores a definition.
+
+mod served;
+
+use std::sync::Arc;
+
+use flyball_api::{ApiError, ErrorReason, ResourceId};
+use imbl::OrdMap;
+use serde_json::Value;
+
+pub use self::served::Served;
+use crate::object::Stored;
+use crate::{ActionRoute, Detail, Object};
+
+pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
+pub const EVENTS: ResourceId = ResourceId::from_static("events");
+pub const LEASES: ResourceId = ResourceId::from_static("leases.coordination.k8s.io");
+pub const NAMESPACES: ResourceId = ResourceId::from_static("namespaces");
+pub const NODES: ResourceId = ResourceId::from_static("nodes");
+pub const PODS: ResourceId = ResourceId::from_static("pods");
+pub const PRIORITY_CLASSES: ResourceId = ResourceId::from_static("priorityclasses.scheduling.k8s.io");
+pub const SERVICES: ResourceId = ResourceId::from_static("services");
+pub const VOLUME_CLAIMS: ResourceId = ResourceId::from_static("persistentvolumeclaims");
+
+#[derive(Clone)]
+pub struct Registry {
+    families: OrdMap<ResourceId, Arc<Family>>,
+    /// In the order of discovery.
+    builtin: Arc<[ResourceId]>,
+    actions: Arc<[ActionRoute]>,
+}
+
+/// The versions of one resource.
+#[derive(Default)]
+struct Family {
+    /// The preferred one first.
+    versions: Vec<Arc<Served>>,
+    custom: Option<Custom>,
+}
+
+struct Custom {
+    /// What a definition's versions are compiled from: its uid, generation and accepted names.
+    origin: [Value; 3],
+    /// Reaches the objects even if no version is served.
+    stored_version: Arc<Served>,
+}
+
+impl Registry {
+    pub(crate) fn builtin(actions: Vec<ActionRoute>) -> Result<Self, ApiError> {
+        let mut families: Vec<(ResourceId, Family)> = Vec::new();
+        for definition in flyball_kinds::builtin() {
+            let id = definition.resource.id.clone();
+            let served = Arc::new(Served::builtin(definition)?);
+            match families.iter_mut().find(|(known, _)| *known == id) {
+                Some((_, family)) => family.versions.push(served),
+                None => families.push((id, Family { versions: vec![served], custom: None })),
+            }
+        }
+        for (_, family) in &mut families {
+            family.versions.sort_by_key(|served| served.definition.conversion.is_some());
+        }
+        Ok(Self {
+            builtin: families.iter().map(|(id, _)| id.clone()).collect(),
+            families: families.into_iter().map(|(id, family)| (id, Arc::new(family))).collect(),
+            actions: actions.into(),
+        })
+    }
+
+    /// An empty `version` means the preferred one.
+    pub fn find(&self, resource: &ResourceId, version: &str) -> Result<&Arc<Served>, ApiError> {
+        let mut versions = self.families.get(resource).into_iter().flat_map(|family| &family.versions);
+        versions
+            .find(|served| version.is_empty() || served.resource().version() == version)
+            .ok_or_else(no_such_resource)
+    }
+
+    /// Every version of every resource: the built-in ones first, and each one's preferred version first.
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Served>> {
+        self.in_order().flat_map(|family| &family.versions)
+    }
+
+    /// The preferred version of each resource that keeps objects of its own.
+    pub fn stored(&self) -> impl Iterator<Item = &Arc<Served>> {
+        let preferred = self.in_order().filter_map(|family| family.versions.first());
+        preferred.filter(|served| served.allows("watch") && *served.storage() == served.resource().id)
+    }
+
+    pub fn actions(&self) -> impl Iterator<Item = &ActionRoute> {
+        self.actions.iter()
+    }
+
+    pub(crate) fn serves(&self, served: &Arc<Served>) -> bool {
+        let current = self.find(&served.resource().id, served.resource().version());
+        current.is_ok_and(|current| Arc::ptr_eq(current, served))
+    }
+
+    /// The version in which a custom resource is stored, served or not.
+    pub(crate) fn custom(&self, resource: &ResourceId) -> Option<&Arc<Served>> {
+        Some(&self.families.get(resource)?.custom.as_ref()?.stored_version)
+    }
+
+    /// Takes in the new state of the definition called `name`. Returns whether that changed what is served.
+    pub(crate) fn redefine(&mut self, name: &str, definition: Option<&Arc<Stored>>) -> bool {
+        let id = ResourceId::from(name);
+        if self.builtin.contains(&id) {
+            return false;
+        }
+        let definition = definition.zip(self.find(&DEFINITIONS, "").ok());
+        let definition = definition.map(|(stored, served)| Object::new(served.clone(), stored.clone()));
+        let established = definition
+            .map(|object| (object.to_value(Detail::WithoutManagedFields), object.revision()))
+            .filter(|(definition, _)| is_established(definition));
+        let Some((mut definition, revision)) = established else {
+            return self.families.remove(&id).is_some();
+        };
+
+        let names = definition["status"]["acceptedNames"].clone();
+        let origin =
+            [&definition["metadata"]["uid"], &definition["metadata"]["generation"], &names].map(Value::clone);
+        let known = self.families.get(&id).and_then(|family| family.custom.as_ref());
+        if known.is_some_and(|known| known.origin == origin) {
+            return false;
+        }
+        definition["spec"]["names"] = names;
+        let Some((versions, stored_version)) = Served::custom(definition, revision) else {
+            return self.families.remove(&id).is_some();
+        };
+        self.families
+            .insert(id, Arc::new(Family { versions, custom: Some(Custom { origin, stored_version }) }));
+        true
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = &Arc<Family>> {
+        let builtin = self.builtin.iter().filter_map(|id| self.families.get(id));
+        builtin.chain(self.families.values().filter(|family| family.custom.is_some()))
+    }
+}
+
+impl std::fmt::Debug for Registry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.families.keys()).finish()
+    }
+}
+
+pub fn no_such_resource() -> ApiError {
+    ApiError::new(ErrorReason::NotFound, "the server could not find the requested resource")
+}
+
+pub fn is_established(definition: &Value) -> bool {
+    crate::json::has_condition(definition, "Established")
+}

@@ -1,0 +1,316 @@
+//! The one path of every write, for every kind and subresource.
+//!
+//! An attempt reads the live object from the cache, proposes its next state, has admission change that,
+//! validates it, has admission judge it, and commits on the condition that all it relied on still holds.
+//! If not, it starts over. Writes to one object take turns, so they do not race each other.
+//!
+//! A write runs in a task of its own, so a caller that goes away cannot leave it half done. It returns
+//! once the cache shows its outcome.
+
+mod binding;
+mod commit;
+mod deletion;
+mod input;
+mod proposal;
+mod queues;
+pub mod scale;
+
+use std::sync::Arc;
+
+use flyball_api::{ApiError, ErrorReason, ObjectKey, names};
+use flyball_store::Transaction;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+use smol_str::{SmolStr, format_smolstr};
+
+pub use self::commit::require_live;
+pub use self::input::Input;
+pub use self::queues::KeyQueues;
+use crate::json::text;
+use crate::{
+    Answer, Api, Attributes, Body, Deletion, Detail, Object, Operation, Page, PatchType, Review, Selection,
+    Served, Target, User, WriteOptions, Written, action, layout,
+};
+
+/// Writes to one object take turns, so only races over guards and claims count towards this.
+const MAX_ATTEMPTS: usize = 64;
+const SUFFIX_LENGTH: usize = 5;
+const NAMES_TO_TRY: usize = 8;
+/// How many deletions of a collection share a flush.
+const DELETIONS_AT_ONCE: usize = 256;
+
+impl Api {
+    pub async fn create(
+        &self,
+        user: &User,
+        mut target: Target,
+        body: Body,
+        options: WriteOptions,
+    ) -> Result<Written, ApiError> {
+        if target.subresource.is_empty() {
+            target.key.name = SmolStr::default();
+        }
+        self.authorize(user, &Attributes::of("create", &target))?;
+        let action = self.0.config.actions.iter().find(|action| action.route().leads_to(&target)).cloned();
+        if let Some(action) = action {
+            let (api, user) = (self.clone(), user.clone());
+            return detach(
+                async move { action::perform(&*action, &api, &user, &target, body, &options).await },
+            )
+            .await;
+        }
+        let intent = if target.subresource == "binding" { Intent::Bind(body) } else { Intent::Create(body) };
+        detach(Write::new(self, user, target, intent, options)?.run()).await
+    }
+
+    pub async fn replace(
+        &self,
+        user: &User,
+        target: Target,
+        body: Body,
+        options: WriteOptions,
+    ) -> Result<Written, ApiError> {
+        self.write(user, target, Intent::Replace(body), options).await
+    }
+
+    pub async fn patch(
+        &self,
+        user: &User,
+        target: Target,
+        how: PatchType,
+        body: Body,
+        options: WriteOptions,
+    ) -> Result<Written, ApiError> {
+        self.write(user, target, Intent::patch(how, body), options).await
+    }
+
+    pub async fn delete(
+        &self,
+        user: &User,
+        target: Target,
+        deletion: Deletion,
+        options: WriteOptions,
+    ) -> Result<Written, ApiError> {
+        self.write(user, target, Intent::Delete(deletion), options).await
+    }
+
+    /// Deletes each selected object by itself, and returns them. It stops at the first refusal.
+    pub async fn delete_collection(
+        &self,
+        user: &User,
+        selection: &Selection,
+        deletion: Deletion,
+        options: WriteOptions,
+    ) -> Result<Page, ApiError> {
+        let served = self.check_selection(user, "deletecollection", selection)?;
+        if served.resource().is_namespaced() && selection.namespace.is_empty() {
+            return Err(ApiError::new(
+                ErrorReason::MethodNotAllowed,
+                "delete a collection in one namespace at a time",
+            ));
+        }
+        let doomed = self.cache().select_as(served, selection)?;
+        let objects = detach(delete_each(self.clone(), user.clone(), doomed, deletion, options)).await?;
+        Ok(Page {
+            revision: self.cache().revision(),
+            objects,
+            continue_token: String::new(),
+            remaining: None,
+        })
+    }
+
+    pub(crate) fn random_suffix(&self) -> String {
+        // No vowels, and no digits that resemble them, so that no word is spelled by chance.
+        const LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+        let mut random = self.0.random.lock();
+        (0..SUFFIX_LENGTH).map(|_| char::from(LETTERS[random.usize(..LETTERS.len())])).collect()
+    }
+
+    async fn write(
+        &self,
+        user: &User,
+        target: Target,
+        intent: Intent,
+        options: WriteOptions,
+    ) -> Result<Written, ApiError> {
+        self.authorize(user, &Attributes::of(intent.verb(), &target))?;
+        detach(Write::new(self, user, target, intent, options)?.run()).await
+    }
+}
+
+/// Returns the objects that were still there to delete.
+pub async fn delete_each(
+    api: Api,
+    user: User,
+    doomed: Vec<Object>,
+    deletion: Deletion,
+    options: WriteOptions,
+) -> Result<Vec<Object>, ApiError> {
+    let delete = |object: Object| {
+        let write = Write::of(&api, &user, &object, Intent::Delete(deletion.clone()), options.clone());
+        async {
+            match detach(write.run()).await {
+                Ok(Written { answer: Answer::Object(object), .. }) => Ok(Some(object)),
+                Err(error) if error.reason != ErrorReason::NotFound => Err(error),
+                _ => Ok(None),
+            }
+        }
+    };
+    let deleted: Vec<_> = stream::iter(doomed).map(delete).buffered(DELETIONS_AT_ONCE).try_collect().await?;
+    Ok(deleted.into_iter().flatten().collect())
+}
+
+async fn detach<T: Send + 'static>(
+    work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+) -> Result<T, ApiError> {
+    let interrupted =
+        |_| ApiError::new(ErrorReason::Timeout, "the write was interrupted, and may have committed");
+    tokio::spawn(work).await.map_err(interrupted)?
+}
+
+pub enum Intent {
+    Create(Body),
+    Replace(Body),
+    Patch { patch: flyball_schema::Patch, duplicates: Vec<String> },
+    Apply { config: Body, force: bool },
+    Bind(Body),
+    Delete(Deletion),
+}
+
+impl Intent {
+    pub fn patch(how: PatchType, body: Body) -> Self {
+        let patch = match how {
+            PatchType::Apply { force } => return Self::Apply { config: body, force },
+            PatchType::Json => flyball_schema::Patch::Json(body.value),
+            PatchType::Merge => flyball_schema::Patch::Merge(body.value),
+            PatchType::Strategic => flyball_schema::Patch::Strategic(body.value),
+        };
+        Self::Patch { patch, duplicates: body.duplicates }
+    }
+
+    fn verb(&self) -> &'static str {
+        match self {
+            Self::Create(_) | Self::Bind(_) => "create",
+            Self::Replace(_) => "update",
+            Self::Patch { .. } | Self::Apply { .. } => "patch",
+            Self::Delete(_) => "delete",
+        }
+    }
+}
+
+/// A write whose caller is authorized.
+pub struct Write {
+    api: Api,
+    user: User,
+    served: Arc<Served>,
+    target: Target,
+    intent: Intent,
+    options: WriteOptions,
+    /// Hidden keys that are written in the same commit, even if the object does not change.
+    riders: Vec<flyball_store::Write>,
+}
+
+/// What an attempt has made of the object so far.
+struct Draft {
+    operation: Operation,
+    object: Value,
+    /// Whether the commit takes the object away.
+    removes: bool,
+    warnings: Vec<String>,
+    transaction: Transaction,
+}
+
+impl Write {
+    pub fn new(
+        api: &Api,
+        user: &User,
+        target: Target,
+        intent: Intent,
+        options: WriteOptions,
+    ) -> Result<Self, ApiError> {
+        let served = api.resolve(intent.verb(), &target)?;
+        input::check_request(&served, &target, &intent, &options)?;
+        Ok(Self { api: api.clone(), user: user.clone(), served, target, intent, options, riders: Vec::new() })
+    }
+
+    /// A write to an object from the cache, in the version in which it was read.
+    pub fn of(api: &Api, user: &User, object: &Object, intent: Intent, options: WriteOptions) -> Self {
+        let served = object.served().clone();
+        let target = Target::new(served.resource().id.clone(), object.key().clone());
+        Self { api: api.clone(), user: user.clone(), served, target, intent, options, riders: Vec::new() }
+    }
+
+    pub fn with_riders(self, riders: Vec<flyball_store::Write>) -> Self {
+        Self { riders, ..self }
+    }
+
+    pub async fn run(mut self) -> Result<Written, ApiError> {
+        if let Intent::Create(body) = &self.intent {
+            self.target.key.name = self.name_for(&body.value["metadata"]);
+        }
+        let _turn = self.api.0.queues.enter(layout::object(self.served.storage(), &self.target.key)).await;
+        for _ in 0..MAX_ATTEMPTS {
+            match self.attempt().await {
+                Ok(Some(written)) => return Ok(written),
+                Ok(None) => {}
+                Err(refusal) => return Err(refusal.at(self.api.cache().revision())),
+            }
+        }
+        Err(self.conflict("it keeps losing races with other writes").at(self.api.cache().revision()))
+    }
+
+    /// Returns nothing after a lost race, once the cache shows the winner.
+    async fn attempt(&self) -> Result<Option<Written>, ApiError> {
+        let live = self.api.cache().get_as(&self.served, &self.target.key);
+        let old = live.as_ref().filter(|_| !matches!(self.intent, Intent::Create(_)));
+        let old = old.map(|object| object.to_value(Detail::Full));
+        let mut draft = self.propose(old.as_ref())?;
+        for step in &self.api.0.admission {
+            step.mutate(&mut self.review(&mut draft, old.as_ref())).await?;
+        }
+        self.complete(&mut draft, old.as_ref())?;
+        for step in &self.api.0.admission {
+            step.validate(&mut self.review(&mut draft, old.as_ref())).await?;
+        }
+        if draft.operation == Operation::Create && live.is_some() {
+            return Err(ApiError::already_exists(&self.target.resource, &self.target.key.name));
+        }
+        self.commit(draft, live.zip(old)).await
+    }
+
+    fn review<'a>(&'a self, draft: &'a mut Draft, old: Option<&'a Value>) -> Review<'a> {
+        Review {
+            api: &self.api,
+            user: &self.user,
+            operation: draft.operation,
+            resource: self.served.resource(),
+            key: &self.target.key,
+            subresource: &self.target.subresource,
+            dry_run: self.options.dry_run,
+            old,
+            object: &mut draft.object,
+            removes: draft.removes,
+            warnings: &mut draft.warnings,
+            transaction: &mut draft.transaction,
+        }
+    }
+
+    /// The name that a new object asks for, or a free one that starts with its `generateName`.
+    fn name_for(&self, metadata: &Value) -> SmolStr {
+        let (name, prefix) = (text(&metadata["name"]), text(&metadata["generateName"]));
+        if !name.is_empty() || prefix.is_empty() {
+            return name.into();
+        }
+        let prefix = &prefix[..prefix.floor_char_boundary(names::LABEL_MAX - SUFFIX_LENGTH)];
+        let draw = || self.target.key.sibling(format_smolstr!("{prefix}{}", self.api.random_suffix()));
+        let is_free = |key: &ObjectKey| {
+            self.api.cache().get_as(&self.served, key).is_none()
+                && !self.api.0.queues.is_busy(&layout::object(self.served.storage(), key))
+        };
+        std::iter::repeat_with(draw).take(NAMES_TO_TRY).find(is_free).unwrap_or_else(draw).name
+    }
+
+    fn conflict(&self, why: impl std::fmt::Display) -> ApiError {
+        ApiError::conflict(&self.target.resource, &self.target.key.name, why)
+    }
+}

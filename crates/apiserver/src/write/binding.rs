@@ -1,0 +1,66 @@
+//! Binding a pod to a node, the one way to set `spec.nodeName` after its creation.
+
+use flyball_api::{ApiError, FieldError, Problem, Resource, Scope, names};
+use flyball_kinds::Edit;
+use flyball_schema::Schema;
+use serde_json::{Value, json};
+
+use super::input::check_identity;
+use super::{Input, Write};
+use crate::Body;
+use crate::json::{items, set_condition, text};
+use crate::registry::no_such_resource;
+
+const BINDING: Resource = Resource::new("v1", "Binding", "bindings", Scope::Namespaced);
+
+impl Write {
+    pub(super) fn bind(
+        &self,
+        old: &Value,
+        body: &Body,
+        warnings: &mut Vec<String>,
+    ) -> Result<Value, ApiError> {
+        let (api_version, kind) = ("v1", "Binding");
+        let schema = Schema::builtin(api_version, kind).ok_or_else(no_such_resource)?;
+        let input = Input { api_version, kind, schema: &schema, validation: self.options.field_validation };
+        let mut binding = input.read(body.clone(), warnings)?;
+        check_identity(&mut binding, &self.target.key)?;
+        let node =
+            node_of(&binding).map_err(|error| ApiError::invalid(&BINDING, &self.target.key.name, error))?;
+        self.check_preconditions(&binding["metadata"], &old["metadata"])?;
+
+        let (name, bound_to) = (&self.target.key.name, text(&old["spec"]["nodeName"]));
+        if !old["metadata"]["deletionTimestamp"].is_null() {
+            return Err(
+                self.conflict(format_args!("pod {name} is being deleted, cannot be assigned to a host"))
+            );
+        } else if !bound_to.is_empty() {
+            return Err(self.conflict(format_args!("pod {name} is already assigned to node {bound_to:?}")));
+        } else if !items(&old["spec"]["schedulingGates"]).is_empty() {
+            return Err(self.conflict(format_args!("pod {name} has non-empty .spec.schedulingGates")));
+        }
+        let mut pod = old.clone();
+        pod.ensure("spec").set("nodeName", node);
+        pod.ensure("status").unset("nominatedNodeName");
+        for (key, value) in binding["metadata"]["annotations"].as_object().into_iter().flatten() {
+            pod.ensure("metadata.annotations").set(key, value.clone());
+        }
+        let scheduled = json!({"type": "PodScheduled", "status": "True", "lastProbeTime": null});
+        set_condition(&mut pod, scheduled, self.api.now());
+        Ok(pod)
+    }
+}
+
+fn node_of(binding: &Value) -> Result<&str, FieldError> {
+    let (kind, name) = (&binding["target"]["kind"], &binding["target"]["name"]);
+    if !matches!(text(kind), "" | "Node") {
+        return Err(FieldError::new("target.kind", Problem::NotSupported, r#"supported values: "Node""#)
+            .showing(kind));
+    }
+    if text(name).is_empty() {
+        return Err(FieldError::new("target.name", Problem::Required, ""));
+    }
+    let malformed = |expected| FieldError::new("target.name", Problem::Invalid, expected).showing(name);
+    names::dns_subdomain(text(name)).map_err(malformed)?;
+    Ok(text(name))
+}

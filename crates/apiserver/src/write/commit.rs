@@ -1,0 +1,190 @@
+//! Turning a finished draft into one transaction, with the guards that must hold as it commits.
+//!
+//! A dry run and a write that changes nothing still put their conditions to the store, so they too are
+//! fenced, and their answer is true at the revision that they report.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flyball_api::{ApiError, ErrorReason, Revision};
+use flyball_store::{CommitError, Expected, Transaction};
+use serde_json::{Value, json};
+
+use super::{Draft, Intent, Write, scale};
+use crate::object::Stored;
+use crate::{Answer, Cache, Detail, Effect, Object, Operation, Written, layout};
+
+/// The most that an object may take in the store, its `managedFields` included.
+pub const MAX_OBJECT_BYTES: usize = 3 << 20;
+
+/// Makes a commit depend on `object` still existing, unmarked for deletion, as the cache shows it now.
+///
+/// The condition is on a key that only the object's deletion disturbs, so its other changes cause no
+/// retries and the writes that share a guard do not wait for each other. Few objects ever guard anything,
+/// so the first write that needs the key makes it.
+pub fn require_live(cache: &Cache, object: &Object, transaction: &mut Transaction) {
+    let (key, open) = (layout::live(object.uid()), std::mem::take(transaction));
+    *transaction = if cache.hidden(&key).is_some() {
+        open.require(key, Expected::Present)
+    } else {
+        let unchanged = Expected::Revision(object.revision().0);
+        open.require(layout::object(object.served().storage(), object.key()), unchanged)
+            .put(key, Bytes::new())
+    };
+}
+
+/// What a commit does to the object.
+enum Fate {
+    Kept(Object),
+    Stored(Bytes),
+    Removed(Object),
+}
+
+impl Write {
+    /// `live` is the object that the draft builds on, if any. Returns nothing after a lost race.
+    pub(super) async fn commit(
+        &self,
+        draft: Draft,
+        live: Option<(Object, Value)>,
+    ) -> Result<Option<Written>, ApiError> {
+        let Draft { operation, object, removes, warnings, transaction: admitted } = draft;
+        let based_on = live.as_ref().map(|(live, _)| live.revision());
+        let was_live =
+            live.as_ref().filter(|(live, _)| !live.is_deleting()).map(|(live, _)| live.uid().clone());
+        let ends_life = was_live.filter(|_| operation == Operation::Delete);
+        let fate = match live {
+            Some((live, _)) if removes => Fate::Removed(live),
+            Some((live, old)) if self.changes_nothing(&live, &old, &object) => Fate::Kept(live),
+            live => Fate::Stored(self.encode(object, operation, live.map(|(live, _)| live.size()))?),
+        };
+
+        // The term comes first, so that its end is what a deposed leader hears of.
+        let mut transaction = Transaction::new();
+        if let Some(term) = &self.options.term {
+            transaction = transaction.require(layout::term(&term.lease), Expected::Revision(term.revision.0));
+        }
+        transaction.conditions.extend(admitted.conditions);
+        transaction.writes = admitted.writes;
+        self.require_owner(&mut transaction)?;
+        let key = layout::object(self.served.storage(), &self.target.key);
+        transaction = transaction
+            .require(key.clone(), based_on.map_or(Expected::Absent, |at| Expected::Revision(at.0)));
+        transaction = match &fate {
+            Fate::Kept(_) => Transaction { writes: Vec::new(), ..transaction },
+            Fate::Stored(bytes) => transaction.put(key, bytes.clone()),
+            Fate::Removed(_) => transaction.delete(key),
+        };
+        if let Some(uid) = ends_life {
+            transaction = transaction.delete(layout::live(&uid));
+        }
+        transaction.writes.extend(self.riders.iter().cloned());
+        if self.options.dry_run {
+            transaction.writes.clear();
+        }
+
+        let Some(revision) = self.submit(transaction).await? else { return Ok(None) };
+        let shown = if self.options.dry_run { based_on.unwrap_or_default() } else { revision };
+        let (effect, answer) = self.answer(fate, operation, shown)?;
+        Ok(Some(Written { revision, effect, answer, warnings }))
+    }
+
+    async fn submit(&self, transaction: Transaction) -> Result<Option<Revision>, ApiError> {
+        let (revision, failed) = match self.api.0.store.commit(transaction).await {
+            Ok(revision) => (Revision(revision), None),
+            Err(CommitError::Conflict { condition, revision, .. }) => (Revision(revision), Some(condition)),
+            Err(error @ CommitError::TooLarge { .. }) => {
+                return Err(ApiError::new(ErrorReason::RequestEntityTooLarge, error));
+            }
+            Err(error @ CommitError::OutcomeUnknown(_)) => {
+                return Err(ApiError::new(ErrorReason::Timeout, error));
+            }
+            Err(error) => return Err(ApiError::new(ErrorReason::ServiceUnavailable, error)),
+        };
+        self.api.cache().reach(revision).await?;
+        match (failed, &self.options.term) {
+            (None, _) => Ok(Some(revision)),
+            (Some(0), Some(term)) => {
+                let message = format_args!("term {} of the lease {} is over", term.revision, term.lease);
+                Err(ApiError::new(ErrorReason::Deposed, message))
+            }
+            (Some(_), _) => Ok(None),
+        }
+    }
+
+    fn require_owner(&self, transaction: &mut Transaction) -> Result<(), ApiError> {
+        let Some(owner) = &self.options.live_owner else { return Ok(()) };
+        let found =
+            self.api.cache().get(&owner.resource, &owner.key).filter(|found| *found.uid() == owner.uid);
+        let Some(found) = found.filter(|found| !found.is_deleting()) else {
+            return Err(self.conflict(format_args!(
+                "its owner, {} {}, is gone or being deleted",
+                owner.resource, owner.key
+            )));
+        };
+        require_live(self.api.cache(), &found, transaction);
+        Ok(())
+    }
+
+    /// Rewriting an object as it is still moves it to the version in which its kind is stored now.
+    fn changes_nothing(&self, live: &Object, old: &Value, new: &Value) -> bool {
+        live.stored().api_version == self.served.storage_version() && flyball_schema::is_unchanged(old, new)
+    }
+
+    /// An object at the limit can still shrink, and be marked for deletion.
+    fn encode(
+        &self,
+        mut object: Value,
+        operation: Operation,
+        old_size: Option<usize>,
+    ) -> Result<Bytes, ApiError> {
+        if let Some(conversion) = &self.served.definition.conversion {
+            conversion.write(&mut object);
+        }
+        let bytes = Stored::encode(&object, self.served.storage_version(), self.api.now());
+        if bytes.len() > MAX_OBJECT_BYTES.max(old_size.unwrap_or_default()) && operation != Operation::Delete
+        {
+            let size = bytes.len();
+            let message =
+                format_args!("the object would take {size} bytes, and the limit is {MAX_OBJECT_BYTES}");
+            return Err(ApiError::new(ErrorReason::RequestEntityTooLarge, message));
+        }
+        Ok(bytes)
+    }
+
+    fn answer(
+        &self,
+        fate: Fate,
+        operation: Operation,
+        revision: Revision,
+    ) -> Result<(Effect, Answer), ApiError> {
+        if matches!(self.intent, Intent::Bind(_)) {
+            let status = json!({"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success", "code": 201});
+            return Ok((Effect::Created, Answer::Document(status)));
+        }
+        let (effect, object) = match fate {
+            Fate::Kept(object) => (Effect::Updated, object),
+            Fate::Removed(object) => (Effect::Removed, object.at(revision)),
+            Fate::Stored(bytes) => {
+                let effect = if operation == Operation::Create { Effect::Created } else { Effect::Updated };
+                (effect, self.stored_as(bytes, revision)?)
+            }
+        };
+        Ok(match (&self.served.definition.scale, self.target.subresource.as_str()) {
+            (Some(paths), "scale") => {
+                (effect, Answer::Document(scale::of(paths, &object.to_value(Detail::Full))))
+            }
+            _ => (effect, Answer::Object(object)),
+        })
+    }
+
+    /// The cache has decoded these bytes already, unless this is a dry run or another server has moved on.
+    fn stored_as(&self, bytes: Bytes, revision: Revision) -> Result<Object, ApiError> {
+        let (key, cache) = (&self.target.key, self.api.cache());
+        let cached = cache.get_as(&self.served, key).filter(|cached| cached.revision() == revision);
+        if let Some(cached) = cached.filter(|_| !self.options.dry_run) {
+            return Ok(cached);
+        }
+        let stored = Stored::decode(self.served.storage(), key.clone(), bytes, revision);
+        Ok(Object::new(self.served.clone(), Arc::new(stored.map_err(ApiError::internal)?)))
+    }
+}

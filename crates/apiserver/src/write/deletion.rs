@@ -1,0 +1,82 @@
+//! Deleting: a delete only marks the object. Whichever write then finds the grace period at zero and no
+//! finalizer left removes it, and most often that is the delete itself.
+
+use flyball_api::{ApiError, ResourceId};
+use flyball_kinds::Edit;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::Write;
+use crate::json::{self, add_finalizer, items, remove_finalizer, text};
+use crate::registry::{EVENTS, NAMESPACES};
+use crate::{Deletion, Propagation};
+
+const ORPHAN: &str = "orphan";
+const FOREGROUND: &str = "foregroundDeletion";
+const GRACE: &str = "deletionGracePeriodSeconds";
+const DEADLINE: &str = "deletionTimestamp";
+
+/// Whether nothing holds a deleted object back any longer.
+pub fn is_due(resource: &ResourceId, object: &Value) -> bool {
+    let metadata = &object["metadata"];
+    !metadata[DEADLINE].is_null()
+        && metadata[GRACE].as_i64().unwrap_or_default() == 0
+        && items(&metadata["finalizers"]).is_empty()
+        && (*resource != NAMESPACES || items(&object["spec"]["finalizers"]).is_empty())
+}
+
+impl Write {
+    pub(super) fn mark_deleted(&self, old: &Value, deletion: &Deletion) -> Result<Value, ApiError> {
+        let stated = json!({"uid": deletion.if_uid, "resourceVersion": deletion.if_revision});
+        self.check_preconditions(&stated, &old["metadata"])?;
+        let requested = deletion.grace_period_seconds.map(|seconds| if seconds < 0 { 1 } else { seconds });
+        let mut object = old.clone();
+        let (metadata, now) = (object.ensure("metadata"), self.api.now());
+        match text(&metadata[DEADLINE]).parse() {
+            Ok(deadline) => shorten_grace(metadata, deadline, requested, now),
+            Err(_) => {
+                let grace = self.served.definition.grace_period(old, requested).unwrap_or_default().max(0);
+                metadata.set(DEADLINE, json::time(shifted(now, grace))).set(GRACE, grace);
+                let generation =
+                    metadata["generation"].as_i64().map(|generation| generation.saturating_add(1));
+                metadata.set("generation", generation);
+            }
+        }
+        // The garbage collector does not watch Events, so it would never lift a finalizer from one.
+        if *self.served.storage() != EVENTS {
+            self.set_propagation(&mut object, deletion.propagation);
+        }
+        Ok(object)
+    }
+
+    /// Leaves the garbage collector its instruction, as a finalizer.
+    fn set_propagation(&self, object: &mut Value, requested: Option<Propagation>) {
+        let has = |finalizer| items(&object["metadata"]["finalizers"]).iter().any(|held| held == finalizer);
+        let orphans = has(ORPHAN) || self.served.definition.rules.orphans_by_default();
+        let propagation = match requested {
+            Some(requested) => requested,
+            None if has(FOREGROUND) => Propagation::Foreground,
+            None if orphans => Propagation::Orphan,
+            None => Propagation::Background,
+        };
+        for (finalizer, policy) in [(ORPHAN, Propagation::Orphan), (FOREGROUND, Propagation::Foreground)] {
+            if propagation == policy {
+                add_finalizer(object, finalizer)
+            } else {
+                remove_finalizer(object, finalizer)
+            }
+        }
+    }
+}
+
+/// A second delete can bring the deadline forward, though not into the past, and never put it off.
+fn shorten_grace(metadata: &mut Value, deadline: Timestamp, requested: Option<i64>, now: Timestamp) {
+    let granted = metadata[GRACE].as_i64().unwrap_or_default();
+    let Some(grace) = requested.filter(|&requested| requested < granted) else { return };
+    metadata.set(DEADLINE, json::time(shifted(deadline, grace - granted).max(now))).set(GRACE, grace);
+}
+
+fn shifted(time: Timestamp, seconds: i64) -> Timestamp {
+    let limit = if seconds < 0 { Timestamp::MIN } else { Timestamp::MAX };
+    time.checked_add(SignedDuration::from_secs(seconds)).unwrap_or(limit)
+}

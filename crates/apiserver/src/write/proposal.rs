@@ -1,0 +1,244 @@
+//! The steps of an attempt that need no other object: from the request and the live object to a proposal
+//! and, after admission has had its say, to a valid object.
+
+use flyball_api::{ApiError, ErrorReason, FieldError, Problem, Revision};
+use flyball_kinds::{Edit, Part};
+use flyball_schema::{Patch, Scope, Writer};
+use flyball_store::Transaction;
+use serde_json::Value;
+
+use super::input::check_identity;
+use super::{Draft, Input, Intent, Write, deletion};
+use crate::json::{self, text};
+use crate::{Attributes, Body, Operation};
+
+impl Write {
+    pub(super) fn propose(&self, old: Option<&Value>) -> Result<Draft, ApiError> {
+        let mut warnings = Vec::new();
+        let (operation, object) = match (&self.intent, old) {
+            (_, None) => (Operation::Create, self.propose_new(&mut warnings)?),
+            (Intent::Delete(deletion), Some(old)) => (Operation::Delete, self.mark_deleted(old, deletion)?),
+            (Intent::Bind(binding), Some(old)) => {
+                (Operation::Update, self.bind(old, binding, &mut warnings)?)
+            }
+            (_, Some(old)) => (Operation::Update, self.propose_update(old, &mut warnings)?),
+        };
+        Ok(Draft { operation, object, removes: false, warnings, transaction: Transaction::new() })
+    }
+
+    fn propose_new(&self, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
+        let is_create = matches!(self.intent, Intent::Create(_));
+        let may_create = match self.intent {
+            Intent::Replace(_) => self.served.definition.rules.allows_create_on_update(),
+            Intent::Create(_) | Intent::Apply { .. } => true,
+            _ => false,
+        };
+        if !may_create || !self.target.subresource.is_empty() {
+            return Err(ApiError::not_found(&self.target.resource, &self.target.key.name));
+        }
+        if !is_create {
+            self.api.authorize(&self.user, &Attributes::of("create", &self.target))?;
+        }
+        let mut object = self.edit(&self.input(), None, warnings)?;
+        let metadata = object.ensure("metadata");
+        if is_create {
+            metadata.set("name", self.target.key.name.as_str());
+            if self.stated_revision(metadata)?.is_some() && !self.options.dry_run {
+                return Err(ApiError::bad_request(
+                    "resourceVersion should not be set on objects to be created",
+                ));
+            }
+        } else if !text(&metadata["uid"]).is_empty() {
+            return Err(self.conflict("it names a uid, but no such object exists"));
+        }
+        for field in ["uid", "resourceVersion", "selfLink", "deletionTimestamp", "deletionGracePeriodSeconds"]
+        {
+            metadata.unset(field);
+        }
+        check_identity(&mut object, &self.target.key)?;
+        self.default_and_track(None, &mut object);
+        Ok(object)
+    }
+
+    fn propose_update(&self, old: &Value, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
+        let scale = self.served.definition.scale.as_ref().filter(|_| self.target.subresource == "scale");
+        let mut object = match scale {
+            Some(paths) => self.rescale(paths, old, warnings)?,
+            None => self.edit(&self.input(), Some(old), warnings)?,
+        };
+        check_identity(&mut object, &self.target.key)?;
+        let (metadata, before) = (object.ensure("metadata"), &old["metadata"]);
+        self.check_preconditions(metadata, before)?;
+        if text(&metadata["resourceVersion"]).is_empty()
+            && !self.served.definition.rules.allows_unconditional_update()
+        {
+            return Err(self.invalid("metadata.resourceVersion", "must be specified for an update"));
+        }
+        for field in ["uid", "resourceVersion", "creationTimestamp", "generation", "selfLink"] {
+            metadata.copy_from(before, field);
+        }
+        if !before["deletionTimestamp"].is_null() {
+            metadata.copy_from(before, "deletionTimestamp");
+        }
+        metadata.or_insert("deletionGracePeriodSeconds", before["deletionGracePeriodSeconds"].clone());
+        self.default_and_track(Some(old), &mut object);
+        Ok(object)
+    }
+
+    /// What the request makes of `old`, conformed to the schema of `input`.
+    pub(super) fn edit(
+        &self,
+        input: &Input,
+        old: Option<&Value>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Value, ApiError> {
+        match &self.intent {
+            Intent::Create(body) | Intent::Replace(body) | Intent::Bind(body) => {
+                input.read(body.clone(), warnings)
+            }
+            Intent::Patch { patch, duplicates } => self.patched(input, old, patch, duplicates, warnings),
+            Intent::Apply { config, force } => {
+                let config = self.configuration(input, config, warnings)?;
+                Ok(input.schema.apply(old, &config, &self.writer(), *force)?)
+            }
+            Intent::Delete(_) => Ok(old.cloned().unwrap_or_default()),
+        }
+    }
+
+    fn patched(
+        &self,
+        input: &Input,
+        old: Option<&Value>,
+        patch: &Patch,
+        duplicates: &[String],
+        warnings: &mut Vec<String>,
+    ) -> Result<Value, ApiError> {
+        let mut value = old.cloned().unwrap_or_default();
+        patch.apply(input.schema, &mut value)?;
+        input.check_type(&mut value)?;
+        let patched = Body { value, duplicates: duplicates.to_vec() };
+        input.read(patched, warnings).map_err(|error| match error.reason {
+            ErrorReason::BadRequest => self.invalid("patch", &error.message),
+            _ => error,
+        })
+    }
+
+    /// The body of an apply, checked but not conformed: the fields that it leaves out matter.
+    pub(super) fn configuration(
+        &self,
+        input: &Input,
+        body: &Body,
+        warnings: &mut Vec<String>,
+    ) -> Result<Value, ApiError> {
+        let mut config = body.value.clone();
+        input.check_type(&mut config)?;
+        input.complain(&body.duplicates, [], warnings)?;
+        config.ensure("metadata").or_insert("name", self.target.key.name.as_str());
+        check_identity(&mut config, &self.target.key)?;
+        Ok(config)
+    }
+
+    fn default_and_track(&self, old: Option<&Value>, object: &mut Value) {
+        self.served.definition.rules.set_defaults(object);
+        // An apply has settled ownership already.
+        if !matches!(self.intent, Intent::Apply { .. }) {
+            self.served.schema.track(old, object, &self.writer());
+        }
+    }
+
+    /// Sets what only the server decides, and validates the result.
+    pub(super) fn complete(&self, draft: &mut Draft, old: Option<&Value>) -> Result<(), ApiError> {
+        let (definition, object) = (&self.served.definition, &mut draft.object);
+        let invalid = |errors| ApiError::invalid(&definition.resource, &self.target.key.name, errors);
+        match (&self.intent, old) {
+            (Intent::Delete(_) | Intent::Bind(_), _) => {}
+            (_, None) => {
+                let uid = uuid::Builder::from_random_bytes(self.api.0.random.lock().u128(..).to_le_bytes());
+                let metadata = object.ensure("metadata");
+                metadata
+                    .set("uid", uid.into_uuid().to_string())
+                    .set("creationTimestamp", json::time(self.api.now()));
+                definition.prepare_create(object);
+                definition.validate_create(object).map_err(invalid)?;
+                draft.warnings.extend(definition.warnings(object, None));
+            }
+            (_, Some(old)) => {
+                definition.prepare_update(object, old, self.part());
+                definition.validate_update(object, old, self.part()).map_err(invalid)?;
+                if self.target.subresource.is_empty() {
+                    draft.warnings.extend(definition.warnings(object, Some(old)));
+                }
+            }
+        }
+        draft.removes = deletion::is_due(&self.target.resource, object);
+        Ok(())
+    }
+
+    /// A uid or a resourceVersion in a request says which object it was meant for.
+    pub(super) fn check_preconditions(&self, stated: &Value, live: &Value) -> Result<(), ApiError> {
+        let (uid, live_uid) = (text(&stated["uid"]), text(&live["uid"]));
+        if !uid.is_empty() && uid != live_uid {
+            let why = format_args!(
+                "Precondition failed: UID in precondition: {uid}, UID in object meta: {live_uid}"
+            );
+            return Err(self.conflict(why));
+        }
+        if self
+            .stated_revision(stated)?
+            .is_some_and(|stated| Ok(stated) != text(&live["resourceVersion"]).parse())
+        {
+            return Err(self.conflict(
+                "the object has been modified; please apply your changes to the latest version and try again",
+            ));
+        }
+        Ok(())
+    }
+
+    fn stated_revision(&self, metadata: &Value) -> Result<Option<Revision>, ApiError> {
+        match text(&metadata["resourceVersion"]) {
+            "" | "0" => Ok(None),
+            stated => stated
+                .parse()
+                .map(Some)
+                .map_err(|_| self.invalid("metadata.resourceVersion", "expected a number")),
+        }
+    }
+
+    fn part(&self) -> Part<'_> {
+        match self.target.subresource.as_str() {
+            "" | "scale" => Part::Object,
+            "status" => Part::Status,
+            other => Part::Other(other),
+        }
+    }
+
+    fn input(&self) -> Input<'_> {
+        let resource = self.served.resource();
+        Input {
+            api_version: &resource.api_version,
+            kind: &resource.kind,
+            schema: &self.served.schema,
+            validation: self.options.field_validation,
+        }
+    }
+
+    pub(super) fn writer(&self) -> Writer<'_> {
+        let (manager, subresource) = (self.options.field_manager.as_str(), self.target.subresource.as_str());
+        Writer {
+            manager: if manager.is_empty() { "unknown" } else { manager },
+            api_version: &self.served.resource().api_version,
+            subresource: Some(subresource).filter(|name| !name.is_empty()),
+            scope: match self.part() {
+                Part::Status => Scope::Status,
+                _ if self.served.definition.has_status => Scope::AllButStatus,
+                _ => Scope::Everything,
+            },
+            now: self.api.now(),
+        }
+    }
+
+    fn invalid(&self, field: &str, why: &str) -> ApiError {
+        let error = FieldError::new(field, Problem::Invalid, why);
+        ApiError::invalid(self.served.resource(), &self.target.key.name, error)
+    }
+}
