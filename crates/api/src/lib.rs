@@ -9,6 +9,7 @@ pub mod document;
 mod error;
 mod field_error;
 mod identity;
+pub mod indexes;
 pub mod kinds;
 mod meta;
 pub mod names;
@@ -16,6 +17,7 @@ pub mod placement;
 pub mod proto;
 mod quantity;
 mod resources;
+pub mod schedule;
 mod selector;
 mod small_map;
 
