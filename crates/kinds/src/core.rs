@@ -4,6 +4,8 @@ mod config;
 mod namespace;
 mod node;
 mod pod;
+mod pod_template;
+mod replication_controller;
 pub mod resource_list;
 pub mod service;
 
@@ -34,7 +36,7 @@ pub fn definitions() -> Vec<Definition> {
             .short_name("svc")
             .category("all")
             .with_status(),
-        Definition::new(Resource::new("v1", "Pod", "pods", Namespaced), pod::Pod)
+        Definition::new(namespaced("Pod", "pods"), pod::Pod)
             .short_name("po")
             .category("all")
             .with_status()
@@ -46,5 +48,14 @@ pub fn definitions() -> Vec<Definition> {
             .subresource("log", &["get"])
             .action("portforward", &["create", "get"], ("v1", "PodPortForwardOptions"))
             .subresource("resize", &["get", "patch", "update"]),
+        Definition::new(namespaced("PodTemplate", "podtemplates"), pod_template::PodTemplate),
+        Definition::new(
+            namespaced("ReplicationController", "replicationcontrollers"),
+            replication_controller::ReplicationController,
+        )
+        .short_name("rc")
+        .category("all")
+        .with_status()
+        .with_scale(),
     ]
 }

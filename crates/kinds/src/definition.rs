@@ -140,6 +140,7 @@ impl Definition {
         if self.rules.counts_generations() {
             object.ensure("metadata").set("generation", 1);
         }
+        self.rules.drop_disabled_fields(object);
         self.rules.prepare_create(object);
     }
 
@@ -151,6 +152,7 @@ impl Definition {
             Part::Status => new.copy_from(old, "spec"),
             _ => new,
         };
+        self.rules.drop_disabled_fields(new);
         self.rules.prepare_update(new, old, part);
         if part != Part::Status && self.rules.counts_generations() && self.rules.is_new_generation(new, old) {
             let generation = old["metadata"]["generation"].as_i64().unwrap_or_default();

@@ -15,7 +15,8 @@ pub trait Edit {
     /// Sets a field; null removes it.
     fn set(&mut self, name: &str, value: impl Into<Value>) -> &mut Self;
 
-    fn unset(&mut self, name: &str) -> Option<Value>;
+    /// Removes the field at a path such as `spec.paused`.
+    fn unset(&mut self, path: &str) -> Option<Value>;
 
     /// Makes a field what it is in `other`, even if that is absent.
     fn copy_from(&mut self, other: &Value, name: &str) -> &mut Self;
@@ -49,8 +50,11 @@ impl Edit for Value {
         self
     }
 
-    fn unset(&mut self, name: &str) -> Option<Value> {
-        self.as_object_mut()?.remove(name)
+    fn unset(&mut self, path: &str) -> Option<Value> {
+        match path.split_once('.') {
+            Some((name, rest)) => self.get_mut(name)?.unset(rest),
+            None => self.as_object_mut()?.remove(path),
+        }
     }
 
     fn copy_from(&mut self, other: &Value, name: &str) -> &mut Self {

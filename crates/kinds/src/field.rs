@@ -7,10 +7,13 @@
 mod checks;
 mod labels;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 
 use flyball_api::{FieldErrors, Quantity, names::Verdict};
+use flyball_schema::Schema;
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -22,17 +25,26 @@ static ABSENT: Value = Value::Null;
 /// One object, with what its cursors have reported.
 pub struct Document<'a> {
     root: &'a Value,
+    /// Only in debug builds, where it catches a misspelt field.
+    schema: Option<Schema>,
     errors: RefCell<FieldErrors>,
     warnings: RefCell<Vec<String>>,
 }
 
 impl<'a> Document<'a> {
     pub fn new(root: &'a Value) -> Self {
-        Self { root, errors: RefCell::default(), warnings: RefCell::default() }
+        let schema = cfg!(debug_assertions).then(|| builtin_schema(root)).flatten();
+        Self { root, schema, errors: RefCell::default(), warnings: RefCell::default() }
     }
 
     pub fn root(&self) -> Field<'_> {
-        Field { document: self, value: self.root, anchor: self.root, beyond: [""; 3] }
+        Field {
+            document: self,
+            value: self.root,
+            anchor: self.root,
+            beyond: [""; 3],
+            schema: self.schema.as_ref(),
+        }
     }
 
     pub fn into_errors(self) -> FieldErrors {
@@ -44,6 +56,14 @@ impl<'a> Document<'a> {
     }
 }
 
+fn builtin_schema(object: &Value) -> Option<Schema> {
+    Schema::builtin(object["apiVersion"].as_str()?, object["kind"].as_str()?)
+}
+
+fn schema_under<'a>(schema: &'a Schema, key: &str) -> Option<&'a Schema> {
+    schema.field(key).or(schema.values())
+}
+
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     document: &'a Document<'a>,
@@ -52,12 +72,18 @@ pub struct Field<'a> {
     anchor: &'a Value,
     /// The first few names on the way from `anchor` to here.
     beyond: [&'a str; 3],
+    schema: Option<&'a Schema>,
 }
 
 /// Moving.
 impl<'a> Field<'a> {
     /// A field of a struct.
     pub fn get(self, name: &'a str) -> Self {
+        debug_assert!(
+            self.schema.is_none_or(|schema| !schema.is_struct() || schema.field(name).is_some()),
+            "the schema has no field {name:?} in {:?}",
+            self.path(),
+        );
         self.key(name)
     }
 
@@ -68,6 +94,7 @@ impl<'a> Field<'a> {
 
     /// An entry of a map.
     pub fn key(mut self, key: &'a str) -> Self {
+        self.schema = self.schema.and_then(|schema| schema_under(schema, key));
         if let Some(value) = self.value.get(key) {
             return self.holding(value);
         }
@@ -79,12 +106,16 @@ impl<'a> Field<'a> {
 
     pub fn items(self) -> impl DoubleEndedIterator<Item = Self> + ExactSizeIterator + Clone {
         let items = self.value.as_array().map_or(&[][..], Vec::as_slice);
-        items.iter().map(move |item| self.holding(item))
+        let schema = self.schema.and_then(Schema::items);
+        items.iter().map(move |item| Self { schema, ..self.holding(item) })
     }
 
     pub fn entries(self) -> impl Iterator<Item = (&'a str, Self)> + Clone {
         let entries = self.value.as_object().into_iter().flatten();
-        entries.map(move |(key, value)| (key.as_str(), self.holding(value)))
+        entries.map(move |(key, value)| {
+            let schema = self.schema.and_then(|schema| schema_under(schema, key));
+            (key.as_str(), Self { schema, ..self.holding(value) })
+        })
     }
 
     /// The field, unless it is absent.

@@ -5,6 +5,7 @@
 
 mod address;
 mod apps;
+mod batch;
 mod cells;
 mod column;
 mod coordination;
@@ -13,14 +14,16 @@ mod definition;
 mod edit;
 mod events;
 mod field;
-pub mod formats;
+mod formats;
 mod metadata;
+mod pod_spec;
 mod rbac;
 mod rules;
 mod selectable;
-pub mod storage;
+mod storage;
 #[cfg(test)]
 mod testing;
+mod workload;
 
 pub use column::Column;
 pub use definition::{Conversion, Definition, Scale, Subresource};
@@ -35,6 +38,7 @@ pub fn builtin() -> Vec<Definition> {
         // One list for each API group.
         core::definitions(),
         apps::definitions(),
+        batch::definitions(),
         events::definitions(),
         rbac::definitions(),
         coordination::definitions(),

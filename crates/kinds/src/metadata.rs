@@ -4,10 +4,13 @@ use std::collections::HashSet;
 
 use flyball_api::{Scope, names};
 
-use crate::{Field, Format};
+use crate::{Field, Format, formats};
 
 pub fn validate(meta: Field, scope: Scope, name_format: Format) {
-    validate_prefix(meta.get("generateName"), name_format);
+    let prefix = meta.get("generateName");
+    if let Some(Err(expected)) = prefix.as_str().map(|text| formats::prefix_of(name_format, text)) {
+        prefix.invalid(expected);
+    }
     match meta.get("name") {
         name if name.is_empty() => name.missing("name or generateName is required"),
         name => _ = name.format(name_format).format(names::path_segment),
@@ -32,18 +35,6 @@ pub fn validate_update(new: Field, old: Field) {
         }
     }
     validate_changeable(new);
-}
-
-/// A `generateName`, which may end in a dash since more will follow.
-fn validate_prefix(prefix: Field, name_format: Format) {
-    let Some(text) = prefix.as_str() else { return };
-    let completed = match text.strip_suffix('-') {
-        Some(stem) if !stem.is_empty() => format!("{stem}a"),
-        _ => text.into(),
-    };
-    if let Err(expected) = name_format(&completed) {
-        prefix.invalid(expected);
-    }
 }
 
 fn validate_changeable(meta: Field) {

@@ -20,6 +20,9 @@ pub trait Rules: Send + Sync {
     /// Fills in what a client left out. Idempotent.
     fn set_defaults(&self, _object: &mut Value) {}
 
+    /// Removes the fields that Kubernetes 1.34 keeps behind a closed feature gate.
+    fn drop_disabled_fields(&self, _object: &mut Value) {}
+
     /// What replaces the status of a new object, if the kind has that subresource. Null removes it.
     fn initial_status(&self, _object: Field) -> Value {
         json!({})

@@ -39,6 +39,11 @@ impl Schema {
         self.node().values.as_ref()
     }
 
+    /// Whether this is a built-in type with a fixed set of fields.
+    pub fn is_struct(&self) -> bool {
+        self.node().form == Form::Struct
+    }
+
     pub(crate) fn node(&self) -> &Node {
         match &self.0 {
             Handle::Builtin(definition) => definition.node(),

@@ -5,6 +5,7 @@ use std::{collections::HashSet, fmt::Display, hash::Hash, ops::RangeInclusive};
 use flyball_api::{Problem, Quantity};
 
 use super::{Field, Format};
+use crate::formats;
 
 impl<'a> Field<'a> {
     /// Neither absent, an empty string nor an empty list.
@@ -42,6 +43,11 @@ impl<'a> Field<'a> {
     pub fn in_range(self, range: RangeInclusive<i64>) -> Self {
         let (least, most) = (range.start(), range.end());
         self.must(range.contains(&self.int()), format_args!("must be between {least} and {most}, inclusive"))
+    }
+
+    /// The number of a port or, where a string may stand, its name.
+    pub fn port(self) -> Self {
+        if self.value.is_string() { self.format(formats::port_name) } else { self.in_range(1..=65535) }
     }
 
     /// For a number or a quantity.

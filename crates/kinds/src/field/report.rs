@@ -3,10 +3,11 @@
 use std::{fmt::Display, ptr};
 
 use flyball_api::{FieldError, FieldErrors, Problem};
+use flyball_schema::Schema;
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::Field;
+use super::{Field, builtin_schema, schema_under};
 
 const MAX_WARNINGS: usize = 50;
 
@@ -60,14 +61,22 @@ impl Field<'_> {
         }
     }
 
-    /// Such as `spec.containers[0].name`.
+    /// Such as `spec.containers[0].resources.limits[cpu]`.
     pub fn path(self) -> String {
         let mut steps = trail(self.document.root, self.anchor).unwrap_or_default();
         steps.reverse();
         steps.extend(self.beyond.into_iter().filter(|name| !name.is_empty()).map(Step::Name));
         let mut path = String::new();
+        let root = builtin_schema(self.document.root);
+        let mut schema = root.as_ref();
         for step in steps {
+            let is_map = schema.is_some_and(|schema| schema.values().is_some());
+            schema = schema.and_then(|schema| match step {
+                Step::Index(_) => Schema::items(schema),
+                Step::Name(name) => schema_under(schema, name),
+            });
             match step {
+                Step::Name(key) if is_map => path += &format!("[{key}]"),
                 Step::Index(index) => path += &format!("[{index}]"),
                 Step::Name(name) if path.is_empty() => path += name,
                 Step::Name(name) => path += &format!(".{name}"),

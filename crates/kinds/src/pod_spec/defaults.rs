@@ -1,0 +1,109 @@
+//! The defaults of a pod's spec, and the fields that Kubernetes 1.34 keeps behind closed feature gates.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::{Value, json};
+
+use super::{CONTAINER_LISTS, resources, volume};
+use crate::Edit;
+
+pub fn set_defaults(spec: &mut Value) {
+    spec.or_replace_zero("dnsPolicy", "ClusterFirst")
+        .or_replace_zero("restartPolicy", "Always")
+        .or_replace_zero("schedulerName", "default-scheduler")
+        .or_insert("securityContext", json!({}))
+        .or_insert("terminationGracePeriodSeconds", 30);
+    mirror_service_account(spec);
+    for list in ["overhead", "resources.limits", "resources.requests"] {
+        resources::round_to_millis(spec, list);
+    }
+    for list in CONTAINER_LISTS {
+        spec.each_mut(list).for_each(set_container_defaults);
+    }
+    spec.each_mut("volumes").for_each(volume::set_defaults);
+}
+
+/// `serviceAccount` is an older name of `serviceAccountName`, which wins if they differ.
+pub fn mirror_service_account(spec: &mut Value) {
+    spec.or_insert("serviceAccountName", spec["serviceAccount"].clone());
+    spec.set("serviceAccount", spec["serviceAccountName"].clone());
+}
+
+pub fn drop_disabled_fields(spec: &mut Value) {
+    spec.unset("hostnameOverride");
+    for volume in spec.each_mut("volumes") {
+        volume.unset("image");
+        for source in volume.each_mut("projected.sources") {
+            source.unset("clusterTrustBundle");
+            source.unset("podCertificate");
+        }
+    }
+    for list in CONTAINER_LISTS {
+        for container in spec.each_mut(list) {
+            container.unset("restartPolicyRules");
+            if container.unset("lifecycle.stopSignal").is_some() && container["lifecycle"] == json!({}) {
+                container.unset("lifecycle");
+            }
+            container.each_mut("env").for_each(|variable| _ = variable.unset("valueFrom.fileKeyRef"));
+        }
+    }
+}
+
+fn set_container_defaults(container: &mut Value) {
+    if container["imagePullPolicy"].is_null() {
+        let floats = means_latest(container["image"].as_str().unwrap_or_default());
+        container.set("imagePullPolicy", if floats { "Always" } else { "IfNotPresent" });
+    }
+    container
+        .or_replace_zero("terminationMessagePath", "/dev/termination-log")
+        .or_replace_zero("terminationMessagePolicy", "File");
+    for port in container.each_mut("ports") {
+        port.or_replace_zero("protocol", "TCP");
+    }
+    for reference in container.each_mut("env").filter_map(|variable| variable.at_mut("valueFrom.fieldRef")) {
+        reference.or_replace_zero("apiVersion", "v1");
+    }
+    resources::round_to_millis(container, "resources.limits");
+    resources::round_to_millis(container, "resources.requests");
+    for probe in ["livenessProbe", "readinessProbe", "startupProbe"] {
+        container.at_mut(probe).into_iter().for_each(set_probe_defaults);
+    }
+    for hook in ["lifecycle.postStart", "lifecycle.preStop"] {
+        container.at_mut(hook).into_iter().for_each(set_handler_defaults);
+    }
+}
+
+fn set_probe_defaults(probe: &mut Value) {
+    probe
+        .or_replace_zero("timeoutSeconds", 1)
+        .or_replace_zero("periodSeconds", 10)
+        .or_replace_zero("successThreshold", 1)
+        .or_replace_zero("failureThreshold", 3);
+    if let Some(grpc) = probe.at_mut("grpc") {
+        grpc.or_insert("service", "");
+    }
+    set_handler_defaults(probe);
+}
+
+fn set_handler_defaults(handler: &mut Value) {
+    if let Some(request) = handler.at_mut("httpGet") {
+        request.or_replace_zero("path", "/").or_replace_zero("scheme", "HTTP");
+    }
+}
+
+/// Whether `image` is a well-formed reference with the tag `latest`, or with neither tag nor digest.
+fn means_latest(image: &str) -> bool {
+    const MAX_NAME_BYTES: usize = 255;
+    static LATEST: LazyLock<Regex> = LazyLock::new(|| {
+        let label = "[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?";
+        let registry = format!(r"(?:{label}(?:\.{label})*|\[[a-fA-F0-9:]+\])(?::[0-9]+)?");
+        let word = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
+        let digest = "@sha(?:256|384|512):[a-f0-9]+";
+        Regex::new(&format!("^(?:{registry}/)?{word}(?:/{word})*(?::latest(?:{digest})?)?$"))
+            .expect("a valid pattern")
+    });
+    let name = image.split_once(":latest").map_or(image, |(name, _)| name);
+    let is_image_id = image.len() == 64 && image.bytes().all(|byte| byte.is_ascii_hexdigit());
+    name.len() <= MAX_NAME_BYTES && !is_image_id && LATEST.is_match(image)
+}
