@@ -7,13 +7,15 @@ mod apps;
 mod cluster;
 mod node;
 mod pod;
+mod policy;
+mod storage;
 
 use std::{any::Any, fmt::Debug};
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-pub use self::{apps::*, cluster::*, node::*, pod::*};
+pub use self::{apps::*, cluster::*, node::*, pod::*, policy::*, storage::*};
 use crate::{Meta, Resource};
 
 /// Anything with metadata.

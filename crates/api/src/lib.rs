@@ -20,6 +20,7 @@ mod resources;
 pub mod schedule;
 mod selector;
 mod small_map;
+pub mod volumes;
 
 pub use condition::{Condition, Conditions, Truth};
 pub use error::{ApiError, Cause, Details, ErrorReason};

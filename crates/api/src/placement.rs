@@ -1,38 +1,102 @@
 //! Whether a pod may run on a node, judged by those two alone.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm};
+use smol_str::SmolStr;
 
 use crate::{
-    Requirement,
+    Requirement, Selector, Test,
     kinds::{Node, PodSpecView, Taint, TaintEffect, Toleration},
 };
 
-/// Whether the node meets the pod's `nodeSelector` and its required node affinity.
-pub fn is_selected(pod: &PodSpecView, node: &Node) -> bool {
-    let affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
-    let required =
-        affinity.and_then(|nodes| nodes.required_during_scheduling_ignored_during_execution.as_ref());
-    pod.node_selector.iter().all(|(key, value)| node.metadata.labels.get(key) == Some(value))
-        && required.is_none_or(|selector| selector_matches(selector, node))
+pub const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+const NAME_FIELD: &str = "metadata.name";
+
+/// A choice of nodes, parsed once so that it can be put to many. The default admits every node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeRule {
+    labels: Selector,
+    /// If given, a node must also match one of these.
+    alternatives: Option<Vec<Alternative>>,
 }
 
-pub fn selector_matches(selector: &NodeSelector, node: &Node) -> bool {
-    selector.node_selector_terms.iter().any(|term| term_matches(term, node))
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Alternative {
+    labels: Selector,
+    name: Vec<Test>,
 }
 
-/// An empty term matches no node, nor does one that cannot be understood.
-pub fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
-    let labels = term.match_expressions.as_deref().unwrap_or_default();
-    let fields = term.match_fields.as_deref().unwrap_or_default();
-    labels.len() + fields.len() > 0
-        && labels.iter().all(|label| admits(label, node.metadata.label(&label.key)))
-        && fields.iter().all(|field| field.key == "metadata.name" && admits(field, Some(&node.metadata.name)))
+impl NodeRule {
+    /// The pod's `nodeSelector` together with its required node affinity.
+    pub fn of(pod: &PodSpecView) -> Self {
+        let affinity = pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        let required =
+            affinity.and_then(|nodes| nodes.required_during_scheduling_ignored_during_execution.as_ref());
+        let labels = pod.node_selector.iter().map(|(key, value)| (key.clone(), value.clone()));
+        Self { labels: Selector::exactly(labels), ..required.map(Self::from).unwrap_or_default() }
+    }
+
+    /// An empty term matches no node, nor does one that cannot be understood.
+    pub fn any_of<'a>(terms: impl IntoIterator<Item = &'a NodeSelectorTerm>) -> Self {
+        Self {
+            alternatives: Some(terms.into_iter().filter_map(Alternative::parse).collect()),
+            ..Self::default()
+        }
+    }
+
+    pub fn admits(&self, node: &Node) -> bool {
+        let meta = &node.metadata;
+        let matches = |alternative: &Alternative| {
+            alternative.labels.matches(&meta.labels)
+                && alternative.name.iter().all(|test| test.admits(Some(&meta.name)))
+        };
+        self.labels.matches(&meta.labels)
+            && self.alternatives.as_ref().is_none_or(|any| any.iter().any(matches))
+    }
+
+    /// The only names that an admitted node can have, if the rule lists them.
+    pub fn names(&self) -> Option<BTreeSet<&SmolStr>> {
+        self.listed(|alternative| alternative.name.iter().find_map(listed))
+    }
+
+    /// The only values that an admitted node can have for a label, if each alternative lists them.
+    pub fn values_of(&self, label: &str) -> Option<BTreeSet<&SmolStr>> {
+        self.listed(|alternative| {
+            alternative.labels.0.iter().filter(|it| it.key == label).find_map(|it| listed(&it.test))
+        })
+    }
+
+    fn listed(
+        &self,
+        list: impl Fn(&Alternative) -> Option<&BTreeSet<SmolStr>>,
+    ) -> Option<BTreeSet<&SmolStr>> {
+        let lists: Option<Vec<_>> = self.alternatives.as_ref()?.iter().map(list).collect();
+        Some(lists?.into_iter().flatten().collect())
+    }
 }
 
-fn admits(requirement: &NodeSelectorRequirement, value: Option<&str>) -> bool {
-    let values = requirement.values.as_deref().unwrap_or_default();
-    Requirement::new(&requirement.key, &requirement.operator, values)
-        .is_ok_and(|parsed| parsed.test.admits(value))
+impl From<&NodeSelector> for NodeRule {
+    fn from(selector: &NodeSelector) -> Self {
+        Self::any_of(&selector.node_selector_terms)
+    }
+}
+
+impl Alternative {
+    fn parse(term: &NodeSelectorTerm) -> Option<Self> {
+        let parse = |it: &NodeSelectorRequirement| {
+            Requirement::new(&it.key, &it.operator, it.values.as_deref().unwrap_or_default()).ok()
+        };
+        let name_test = |field| parse(field).filter(|it| it.key == NAME_FIELD).map(|it| it.test);
+        let labels = Selector(term.match_expressions.iter().flatten().map(parse).collect::<Option<_>>()?);
+        let name: Vec<_> = term.match_fields.iter().flatten().map(name_test).collect::<Option<_>>()?;
+        (!labels.is_empty() || !name.is_empty()).then_some(Self { labels, name })
+    }
+}
+
+fn listed(test: &Test) -> Option<&BTreeSet<SmolStr>> {
+    if let Test::In(values) = test { Some(values) } else { None }
 }
 
 /// The node's taints with one of these effects that none of the tolerations covers.
@@ -71,8 +135,8 @@ mod tests {
             (json!([name]), true),
             (json!([{}]), false),
         ] {
-            let selector = from_value(json!({"nodeSelectorTerms": terms})).unwrap();
-            assert_eq!(selector_matches(&selector, &node()), matches, "{terms}");
+            let selector: NodeSelector = from_value(json!({"nodeSelectorTerms": terms})).unwrap();
+            assert_eq!(NodeRule::from(&selector).admits(&node()), matches, "{terms}");
         }
     }
 

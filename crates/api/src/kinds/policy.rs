@@ -1,0 +1,37 @@
+//! Budgets, which limit how many of a set of pods may be taken down on purpose.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::api::policy::v1::PodDisruptionBudgetSpec;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::{Conditions, Selector, kind};
+
+kind! {
+    PodDisruptionBudget("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets.policy", Namespaced) {
+        spec: PodDisruptionBudgetSpec,
+        status: BudgetStatus,
+    }
+}
+
+impl PodDisruptionBudget {
+    /// Which pods of its namespace the budget covers. Without a selector it covers none.
+    pub fn selector(&self) -> Option<Selector> {
+        self.spec.selector.as_ref()?.try_into().ok()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BudgetStatus {
+    pub observed_generation: i64,
+    /// Pods whose eviction was granted, and when, until they are seen to be going.
+    pub disrupted_pods: BTreeMap<SmolStr, Timestamp>,
+    pub disruptions_allowed: i32,
+    pub current_healthy: i32,
+    pub desired_healthy: i32,
+    pub expected_pods: i32,
+    pub conditions: Conditions,
+}

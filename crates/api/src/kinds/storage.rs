@@ -1,0 +1,151 @@
+//! Volumes, the claims on them, and their classes.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::api::resource::Quantity as QuantityText};
+use serde::{Deserialize, Serialize};
+use smol_str::{SmolStr, format_smolstr};
+
+use super::{PodView, VolumeView, is_default};
+use crate::{Conditions, Meta, ObjectKey, Quantity, Resources, kind};
+
+/// Where the class was named before the specs had a field for it. It still takes precedence.
+const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+
+kind! {
+    PersistentVolume("v1", "PersistentVolume", "persistentvolumes", Cluster) {
+        spec: core::PersistentVolumeSpec,
+        status: VolumeStatus,
+    }
+    PersistentVolumeClaim("v1", "PersistentVolumeClaim", "persistentvolumeclaims", Namespaced) {
+        spec: core::PersistentVolumeClaimSpec,
+        status: ClaimStatus,
+    }
+    StorageClass("storage.k8s.io/v1", "StorageClass", "storageclasses.storage.k8s.io", Cluster) {
+        provisioner: SmolStr,
+        parameters: BTreeMap<String, String>,
+        reclaim_policy: Option<String>,
+        mount_options: Vec<String>,
+        volume_binding_mode: BindingMode,
+        allowed_topologies: Vec<core::TopologySelectorTerm>,
+    }
+}
+
+impl PersistentVolume {
+    /// Empty for a volume of no class.
+    pub fn class(&self) -> &str {
+        class(&self.metadata, self.spec.storage_class_name.as_deref())
+    }
+
+    pub fn capacity(&self) -> Quantity {
+        storage(self.spec.capacity.as_ref())
+    }
+
+    /// The claim that the volume is bound to or reserved for.
+    pub fn claim(&self) -> Option<ObjectKey> {
+        let claim = self.spec.claim_ref.as_ref()?;
+        Some(ObjectKey::new(claim.namespace.as_deref()?, claim.name.as_deref()?))
+    }
+}
+
+impl PersistentVolumeClaim {
+    /// Empty for a claim of no class.
+    pub fn class(&self) -> &str {
+        class(&self.metadata, self.spec.storage_class_name.as_deref())
+    }
+
+    pub fn request(&self) -> Quantity {
+        storage(self.spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()))
+    }
+
+    /// The volume that the claim is bound to or asks for.
+    pub fn volume(&self) -> Option<ObjectKey> {
+        self.spec.volume_name.as_deref().filter(|name| !name.is_empty()).map(ObjectKey::cluster_wide)
+    }
+
+    pub fn is_for_one_pod(&self) -> bool {
+        self.spec.access_modes.iter().flatten().any(|mode| mode == "ReadWriteOncePod")
+    }
+}
+
+impl StorageClass {
+    /// Whether volumes of this class are made on demand.
+    pub fn provisions(&self) -> bool {
+        !matches!(self.provisioner.as_str(), "" | "kubernetes.io/no-provisioner")
+    }
+}
+
+impl VolumeView {
+    /// The claim behind this volume of `pod`. That of an ephemeral volume is named after the two.
+    pub fn claim(&self, pod: &Meta) -> Option<ObjectKey> {
+        let name = match (&self.persistent_volume_claim, &self.ephemeral) {
+            (Some(source), _) => source.claim_name.as_str().into(),
+            (None, Some(_)) => format_smolstr!("{}-{}", pod.name, self.name),
+            (None, None) => return None,
+        };
+        Some(ObjectKey::new(pod.namespace.clone(), name))
+    }
+}
+
+impl PodView {
+    pub fn claims(&self) -> impl Iterator<Item = ObjectKey> {
+        self.spec.volumes.iter().filter_map(|volume| volume.claim(&self.metadata))
+    }
+}
+
+fn class<'a>(meta: &'a Meta, field: Option<&'a str>) -> &'a str {
+    meta.annotation(CLASS_ANNOTATION).or(field).unwrap_or_default()
+}
+
+fn storage(amounts: Option<&BTreeMap<String, QuantityText>>) -> Quantity {
+    amounts.and_then(|amounts| amounts.get("storage")?.0.parse().ok()).unwrap_or_default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeStatus {
+    pub phase: VolumePhase,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: SmolStr,
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_phase_transition_time: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimStatus {
+    pub phase: ClaimPhase,
+    pub access_modes: Vec<String>,
+    pub capacity: Resources,
+    pub conditions: Conditions,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum VolumePhase {
+    Available,
+    Bound,
+    Released,
+    Failed,
+    #[default]
+    #[serde(other)]
+    Pending,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ClaimPhase {
+    Bound,
+    Lost,
+    #[default]
+    #[serde(other)]
+    Pending,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BindingMode {
+    #[default]
+    Immediate,
+    WaitForFirstConsumer,
+}
