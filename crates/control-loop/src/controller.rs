@@ -34,6 +34,10 @@ pub trait Controller: Clone + Send + 'static {
     /// The key's last plan is over, and the snapshot shows whatever came of it. A controller that
     /// counted on the plan's success stops doing so here.
     fn settled(&mut self, _key: &Self::Key, _trigger: &mut Trigger<Self::Key>) {}
+
+    /// Runs before and after each plan, when the handlers have seen all that the snapshot holds.
+    /// It may queue keys in answer to many changes at once, or to what a plan has decided.
+    fn between_plans(&mut self, _trigger: &mut crate::Trigger<Self::Key>) {}
 }
 
 /// Everything that a plan may depend on.

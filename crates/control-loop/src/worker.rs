@@ -139,7 +139,9 @@ impl<C: Controller> Work for Worker<C> {
         self.queue.ring(moment.uptime, |key| self.controller.priority(key, moment.cluster));
     }
 
-    fn plan_next(&mut self, Moment { cluster, now, uptime }: Moment) -> Option<(Ticket, Plan)> {
+    fn plan_next(&mut self, moment: Moment) -> Option<(Ticket, Plan)> {
+        let Moment { cluster, now, uptime } = moment;
+        self.trigger(moment, |controller, _, trigger| controller.between_plans(trigger));
         let key = self.has_room().then(|| self.queue.take())??;
         let _span = info_span!("plan", controller = C::NAME, %key).entered();
         let refusal = self.failing.get(&key).and_then(|streak| streak.refusal.as_ref());
@@ -148,6 +150,7 @@ impl<C: Controller> Work for Worker<C> {
         let panicked = planned.is_err();
         let plan = planned.unwrap_or_default();
         debug!(%plan);
+        self.trigger(moment, |controller, _, trigger| controller.between_plans(trigger));
 
         let sleep = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
         let again = plan.wake_at.map(|time| uptime + sleep(time).min(LONGEST_SLEEP));
