@@ -4,7 +4,9 @@
 //! patches. Decoding is instantiated here, once, because it dominates build time.
 
 mod apps;
+mod autoscaling;
 mod cluster;
+mod network;
 mod node;
 mod pod;
 mod policy;
@@ -15,7 +17,7 @@ use std::{any::Any, fmt::Debug};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-pub use self::{apps::*, cluster::*, node::*, pod::*, policy::*, storage::*};
+pub use self::{apps::*, autoscaling::*, cluster::*, network::*, node::*, pod::*, policy::*, storage::*};
 use crate::{Meta, Resource};
 
 /// Anything with metadata.

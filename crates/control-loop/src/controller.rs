@@ -5,7 +5,7 @@ use std::{fmt::Display, sync::Arc, time::Duration};
 use flyball_api::ApiError;
 use jiff::Timestamp;
 
-use crate::{Plan, Reason, Snapshot, Trigger, Watches};
+use crate::{Answer, Plan, Query, Reason, Snapshot, Trigger, Watches};
 
 /// Decides what to do about one key at a time, and does nothing itself.
 ///
@@ -37,7 +37,7 @@ pub trait Controller: Clone + Send + 'static {
 
     /// Runs before and after each plan, when the handlers have seen all that the snapshot holds.
     /// It may queue keys in answer to many changes at once, or to what a plan has decided.
-    fn between_plans(&mut self, _trigger: &mut crate::Trigger<Self::Key>) {}
+    fn between_plans(&mut self, _trigger: &mut Trigger<Self::Key>) {}
 }
 
 /// Everything that a plan may depend on.
@@ -50,6 +50,16 @@ pub struct Context<'a> {
     /// Set from the moment the API server refuses one of this key's writes until a plan succeeds.
     /// A conflict is no refusal.
     pub refusal: Option<&'a Refusal>,
+    pub(crate) answers: &'a [(Query, Answer)],
+}
+
+impl<'a> Context<'a> {
+    /// The answer to `query`, or else the plan that asks for it, after which the key is planned again.
+    /// Answers are kept until a plan asks nothing.
+    pub fn ask(&self, query: Query) -> Result<&'a Answer, Box<Plan>> {
+        let answer = self.answers.iter().find(|(asked, _)| *asked == query).map(|(_, answer)| answer);
+        answer.ok_or_else(|| Plan { query: Some(query), ..Plan::idle() }.into())
+    }
 }
 
 #[derive(Clone, Debug)]

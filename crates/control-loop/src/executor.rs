@@ -11,7 +11,8 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::Semaphore;
 
 use crate::{
-    Note, Outcome, Plan, Recorder, Refusal, Subject, Verb, Write, plan::Action, worker::Performance,
+    Answer, Note, Outcome, Plan, Query, Recorder, Refusal, Subject, Verb, Write, plan::Action,
+    worker::Performance,
 };
 
 /// For all plans together. Writes that are in flight at once share a flush of the disk.
@@ -38,6 +39,9 @@ impl Executor {
     }
 
     pub async fn perform(&self, plan: Plan, source: &'static str) -> Performance {
+        if let Some(query) = plan.query {
+            return Performance::answered(query.clone().send(&self.client).await, query);
+        }
         perform(plan, |write| self.send(write), |subject, note| self.recorder.record(source, subject, note))
             .await
     }
@@ -141,6 +145,10 @@ pub(crate) fn ends_term(error: &ApiError) -> bool {
 }
 
 impl Performance {
+    pub fn answered(answer: Answer, query: Query) -> Self {
+        Self { answer: Some((query, answer)), ..Self::default() }
+    }
+
     /// Keeps the gravest failure.
     fn note_failure(&mut self, failure: Refusal) {
         let gravity = |failure: &Refusal| (ends_term(&failure.error), !failure.error.is_stale_view());

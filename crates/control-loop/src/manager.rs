@@ -195,12 +195,12 @@ impl Office {
         for (position, worker) in self.workers.iter_mut().enumerate() {
             for _ in 0..PLANS_PER_TURN {
                 let Some((ticket, plan)) = worker.plan_next(moment) else { break };
-                if plan.has_writes() || !plan.waits.is_empty() {
+                if plan.is_inert() {
+                    worker.finish(ticket, Performance::default(), moment);
+                } else {
                     let (executor, source) = (self.executor.clone(), worker.name());
                     self.performing
                         .spawn(async move { (position, ticket, executor.perform(plan, source).await) });
-                } else {
-                    worker.finish(ticket, Performance::default(), moment);
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::{any::Any, fmt, sync::Arc};
 use flyball_api::{ApiError, Kind};
 use jiff::Timestamp;
 
-use crate::{Note, Subject, Write};
+use crate::{Note, Query, Subject, Write};
 
 /// Why a controller writes or waits. Each controller has an enum of these.
 pub trait Reason: Any + fmt::Debug + Send + Sync {
@@ -34,6 +34,7 @@ pub struct Plan {
     pub(crate) stages: Vec<Vec<Action>>,
     pub(crate) waits: Vec<Box<dyn Reason>>,
     pub(crate) wake_at: Option<Timestamp>,
+    pub(crate) query: Option<Query>,
 }
 
 #[derive(Debug)]
@@ -93,12 +94,19 @@ impl Plan {
     pub fn has_writes(&self) -> bool {
         self.writes().next().is_some()
     }
+
+    /// Whether the executor has nothing to do.
+    pub(crate) fn is_inert(&self) -> bool {
+        !self.has_writes()
+            && self.query.is_none()
+            && self.waits.iter().all(|wait| wait.note(Outcome::Waiting).is_none())
+    }
 }
 
 /// One line for each write and wait, made for snapshot tests. Identical lines are counted.
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines = Vec::new();
+        let mut lines = Vec::from_iter(self.query.as_ref().map(Query::to_string));
         for (index, stage) in self.stages.iter().enumerate() {
             let described: Vec<_> =
                 stage.iter().map(|action| format!("{}: {:?}", action.write, action.reason)).collect();

@@ -13,7 +13,7 @@ use serde_json::Value;
 use self::objects::Objects;
 use crate::{
     AnyChange, Controller, Interests, Snapshot, Write, executor,
-    worker::{Moment, Work, Worker},
+    worker::{Moment, Performance, Work, Worker},
 };
 
 /// More plans than this without the clock moving are taken for a controller that never settles.
@@ -117,6 +117,14 @@ impl Sandbox {
             workers.find_map(|(position, worker)| Some((position, worker.plan_next(moment)?)))?;
         assert!(!self.workers[position].has_panicked(ticket), "planning panicked");
         let text = plan.to_string();
+        if let Some(query) = plan.query {
+            self.workers[position].finish(
+                ticket,
+                Performance::answered(self.objects.answer(&query), query),
+                moment,
+            );
+            return Some(text);
+        }
 
         let (server, events) =
             (RefCell::new((&mut self.objects, &mut self.admission)), RefCell::new(&mut self.events));

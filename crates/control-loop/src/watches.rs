@@ -45,6 +45,11 @@ impl<C: Controller> Watches<'_, C> {
         self.interests.all::<K>();
     }
 
+    /// Keeps the metadata of every kind in the snapshot, and the list of the kinds that are served.
+    pub fn reads_any(&mut self) {
+        self.interests.every_other_resource();
+    }
+
     /// Calls `handler` for each addition, update and deletion of a `K`.
     pub fn on<K: Kind>(
         &mut self,
@@ -71,7 +76,7 @@ impl<C: Controller> Watches<'_, C> {
 
     /// Calls `handler` for each change to an object of any kind but Event.
     pub fn on_any(&mut self, handler: impl Fn(&mut C, &AnyChange, &mut Trigger<C::Key>) + Send + 'static) {
-        self.interests.every_other_resource();
+        self.reads_any();
         self.handlers.for_all.push(Box::new(handler));
     }
 

@@ -17,8 +17,8 @@ use jiff::Timestamp;
 use tracing::{debug, error, info_span, warn};
 
 use crate::{
-    AnyChange, Context, Controller, Interests, Plan, Refusal, Snapshot, Trigger, queue::WorkQueue,
-    watches::Handlers,
+    Answer, AnyChange, Context, Controller, Interests, Plan, Query, Refusal, Snapshot, Trigger,
+    queue::WorkQueue, watches::Handlers,
 };
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(120) };
@@ -45,6 +45,7 @@ pub(crate) struct Performance {
     /// A snapshot at this revision shows every write that was made, and the cause of any conflict.
     pub revision: Revision,
     pub failure: Option<Refusal>,
+    pub answer: Option<(Query, Answer)>,
 }
 
 /// A worker with its controller's type erased.
@@ -68,6 +69,7 @@ pub(crate) struct Worker<C: Controller> {
     /// Plans that are over, until the snapshot reaches their revision.
     unseen: BTreeSet<(Revision, Ticket)>,
     failing: BTreeMap<C::Key, Streak>,
+    answers: BTreeMap<C::Key, Vec<(Query, Answer)>>,
     tickets: u64,
 }
 
@@ -92,6 +94,7 @@ impl<C: Controller> Worker<C> {
             under_way: BTreeMap::new(),
             unseen: BTreeSet::new(),
             failing: BTreeMap::new(),
+            answers: BTreeMap::new(),
             tickets: 0,
         }
     }
@@ -145,12 +148,16 @@ impl<C: Controller> Work for Worker<C> {
         let key = self.has_room().then(|| self.queue.take())??;
         let _span = info_span!("plan", controller = C::NAME, %key).entered();
         let refusal = self.failing.get(&key).and_then(|streak| streak.refusal.as_ref());
-        let context = Context { cluster, now, uptime, refusal };
+        let answers = self.answers.get(&key).map(Vec::as_slice).unwrap_or_default();
+        let context = Context { cluster, now, uptime, refusal, answers };
         let planned = catch_unwind(AssertUnwindSafe(|| self.controller.plan(&key, &context)));
         let panicked = planned.is_err();
         let plan = planned.unwrap_or_default();
         debug!(%plan);
         self.trigger(moment, |controller, _, trigger| controller.between_plans(trigger));
+        if plan.query.is_none() {
+            self.answers.remove(&key);
+        }
 
         let sleep = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
         let again = plan.wake_at.map(|time| uptime + sleep(time).min(LONGEST_SLEEP));
@@ -159,9 +166,17 @@ impl<C: Controller> Work for Worker<C> {
         Some((Ticket(self.tickets), plan))
     }
 
-    fn finish(&mut self, ticket: Ticket, Performance { revision, failure }: Performance, moment: Moment) {
+    fn finish(
+        &mut self,
+        ticket: Ticket,
+        Performance { revision, failure, answer }: Performance,
+        moment: Moment,
+    ) {
         let Some(Attempt { key, again, panicked }) = self.under_way.get_mut(&ticket) else { return };
-        if failure.is_none() && !*panicked {
+        if let Some(answer) = answer {
+            self.answers.entry(key.clone()).or_default().push(answer);
+            *again = Some(Duration::ZERO);
+        } else if failure.is_none() && !*panicked {
             self.failing.remove(key);
         } else {
             let streak = self.failing.entry(key.clone()).or_default();

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flyball_api::{
-    ApiError, Meta, ObjectKey, Resource, ResourceId, Revision,
+    ApiError, Labels, Meta, ObjectKey, Resource, ResourceId, Revision, Selector,
     proto::{self, deletion::Propagation},
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{Verb, Write, executor::Receipt};
+use crate::{Answer, Query, Verb, Write, executor::Receipt};
 
 #[derive(Default)]
 pub(super) struct Objects {
@@ -111,6 +111,30 @@ impl Objects {
         let name = key.name.to_string();
         self.put(&resource, key, &patch, now);
         Ok(Receipt { revision: self.revision(), name })
+    }
+
+    /// A `scale` is the object itself, with its selector as text. A list takes no account of selectors.
+    pub fn answer(&self, query: &Query) -> Answer {
+        match query {
+            Query::List(selection) => {
+                Ok(self.list(&selection.resource.as_str().into()).map(Value::to_string).collect())
+            }
+            Query::Get(proto::Target { resource, namespace, name, subresource, .. }) => {
+                let resource = resource.as_str().into();
+                let found = self.get(&resource, &ObjectKey::new(namespace, name));
+                let mut object = found.ok_or_else(|| ApiError::not_found(&resource, name))?.clone();
+                if subresource == "scale" {
+                    let labels: Labels =
+                        serde_json::from_value(object["spec"]["selector"]["matchLabels"].take())
+                            .unwrap_or_default();
+                    object["spec"]["selector"] = json!("");
+                    object["status"]["selector"] = json!(
+                        Selector::exactly(labels.iter().map(|(k, v)| (k.clone(), v.clone()))).to_string()
+                    );
+                }
+                Ok(vec![object.to_string()])
+            }
+        }
     }
 
     fn check(&self, write: &Write) -> Result<(), ApiError> {

@@ -64,7 +64,11 @@ impl Bench {
         self.with(|worker, moment| {
             worker.observe(&[], moment);
             let (ticket, plan) = worker.plan_next(moment)?;
-            worker.finish(ticket, Performance { revision: Revision(revision), failure }, moment);
+            worker.finish(
+                ticket,
+                Performance { revision: Revision(revision), failure, answer: None },
+                moment,
+            );
             Some(plan.to_string())
         })
     }

@@ -1,0 +1,37 @@
+//! Reads of what no watch can deliver, such as metrics. A planner asks, and is planned again with
+//! the answer, so it stays a pure function.
+
+use std::fmt;
+
+use flyball_api::{ApiError, proto};
+use flyball_client::Client;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Query {
+    Get(proto::Target),
+    List(proto::Selection),
+}
+
+/// The JSON of each object that was found.
+pub type Answer = Result<Vec<String>, ApiError>;
+
+impl Query {
+    pub(crate) async fn send(self, client: &Client) -> Answer {
+        let objects = match self {
+            Self::Get(target) => {
+                vec![client.get(proto::GetRequest { target: Some(target), ..Default::default() }).await?]
+            }
+            Self::List(selection) => client.list_all(selection).await?,
+        };
+        Ok(objects.into_iter().map(|object| object.json).collect())
+    }
+}
+
+impl fmt::Display for Query {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Get(target) => write!(f, "get {} {}/{}", target.resource, target.name, target.subresource),
+            Self::List(selection) => write!(f, "list {} {}", selection.resource, selection.label_selector),
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Sizes anything that has a `scale` subresource to the CPU and memory that its pods use.
+//!
+//! Metrics cannot be watched, so this controller looks again every period. What it remembers of
+//! earlier looks starts, in a new term, with the present size: a failover never scales anything down.
+
+mod behavior;
+mod metrics;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use flyball_api::{
+    ApiError, Condition, Kind, ObjectKey, Resource, Selector, SmolStr,
+    kinds::{AutoscalerStatus, HorizontalPodAutoscaler as Autoscaler, PodMetrics, PodView, Scale},
+    proto::{Selection, Target},
+};
+use flyball_control_loop::{
+    Context, Controller, Index, Note, Outcome, Plan, Query, Reason, Watches, Write, after_seconds,
+};
+use serde_json::json;
+
+use self::{behavior::History, metrics::Fleet};
+
+const ABLE_TO_SCALE: &str = "AbleToScale";
+const SCALING_ACTIVE: &str = "ScalingActive";
+
+static BY_TARGET: Index<Autoscaler> = Index(|autoscaler| vec![target_term(autoscaler)]);
+
+#[derive(Clone)]
+pub struct Autoscalers {
+    period_seconds: u32,
+    histories: BTreeMap<ObjectKey, History>,
+}
+
+#[derive(Debug)]
+enum Why {
+    Rescale { to: i32, because: String },
+    Stuck(Obstacle),
+    Status,
+    NextLook,
+}
+
+/// What keeps an autoscaler from deciding: a condition that is false, and why.
+#[derive(Clone, Debug)]
+struct Obstacle {
+    condition: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+impl Obstacle {
+    fn inactive(reason: &'static str, message: impl ToString) -> Self {
+        Self { condition: SCALING_ACTIVE, reason, message: message.to_string() }
+    }
+}
+
+impl Reason for Why {
+    fn note(&self, outcome: Outcome) -> Option<Note> {
+        match (self, outcome) {
+            (Self::Rescale { to, because }, Outcome::Done(_)) => {
+                Some(Note::normal("SuccessfulRescale", format_args!("New size: {to}; reason: {because}")))
+            }
+            (Self::Rescale { .. }, Outcome::Refused(error)) => Some(Note::warning("FailedRescale", error)),
+            (Self::Stuck(obstacle), _) => Some(Note::warning(obstacle.reason, &obstacle.message)),
+            _ => None,
+        }
+    }
+}
+
+/// Why a look ends before it has a size.
+enum Halt {
+    Asking(Box<Plan>),
+    Stuck(Obstacle),
+}
+
+impl From<Box<Plan>> for Halt {
+    fn from(asking: Box<Plan>) -> Self {
+        Self::Asking(asking)
+    }
+}
+
+impl From<Obstacle> for Halt {
+    fn from(obstacle: Obstacle) -> Self {
+        Self::Stuck(obstacle)
+    }
+}
+
+impl Autoscalers {
+    pub fn every(period_seconds: u32) -> Self {
+        Self { period_seconds, histories: BTreeMap::new() }
+    }
+}
+
+impl Controller for Autoscalers {
+    const NAME: &'static str = "horizontal-pod-autoscaler";
+    type Key = ObjectKey;
+
+    fn watches(watches: &mut Watches<Self>) {
+        watches.reads::<PodView>();
+        watches.reads_any();
+        // Its own status writes must not set off another look.
+        watches.on::<Autoscaler>(|this, change, trigger| {
+            let key = change.latest().metadata.key();
+            if change.affects(|autoscaler| &autoscaler.spec.scale_target_ref) {
+                this.histories.remove(&key);
+            }
+            if change.affects(|autoscaler| &autoscaler.spec) {
+                trigger.queue(key);
+            }
+        });
+    }
+
+    fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
+        let Some(autoscaler) = cx.cluster.get::<Autoscaler>(key) else { return Plan::idle() };
+        let status = AutoscalerStatus {
+            observed_generation: autoscaler.metadata.generation,
+            ..autoscaler.status.clone()
+        };
+        let mut look = Look { autoscaler, cx, status, plan: Plan::about(autoscaler) };
+        match look.decide(self.histories.entry(key.clone()).or_default()) {
+            Ok(()) => {}
+            Err(Halt::Asking(plan)) => return *plan,
+            Err(Halt::Stuck(obstacle)) => {
+                look.set(obstacle.condition, false, obstacle.reason, &obstacle.message);
+                look.plan.wait(Why::Stuck(obstacle));
+            }
+        }
+        let Look { status, mut plan, .. } = look;
+        plan.wake_at(after_seconds(cx.now, self.period_seconds), Why::NextLook);
+        // The status is this controller's alone, and a conflict would cost a fresh set of metrics.
+        let report = Write::update_status(autoscaler, |autoscaler| autoscaler.status = status);
+        plan.with(report.map(Write::at_any_revision), Why::Status)
+    }
+}
+
+/// One look at one autoscaler, which fills in a status and a plan.
+struct Look<'a> {
+    autoscaler: &'a Autoscaler,
+    cx: &'a Context<'a>,
+    status: AutoscalerStatus,
+    plan: Plan,
+}
+
+impl<'a> Look<'a> {
+    fn decide(&mut self, history: &mut History) -> Result<(), Halt> {
+        let (resource, scale) = self.target()?;
+        let (spec, current) = (&self.autoscaler.spec, scale.spec.replicas);
+        let bounds = spec.min_replicas.unwrap_or(1)..=spec.max_replicas;
+        history.observe(current, self.cx.now);
+        self.status.current_replicas = current;
+        self.set(ABLE_TO_SCALE, true, "SucceededGetScale", "The target's scale can be read.");
+
+        let (to, because) = if current == 0 {
+            self.status.desired_replicas = 0;
+            self.set(
+                SCALING_ACTIVE,
+                false,
+                "ScalingDisabled",
+                "The target is scaled to zero, which turns autoscaling off.",
+            );
+            return Ok(());
+        } else if current > *bounds.end() {
+            (*bounds.end(), "above maxReplicas".into())
+        } else if current < *bounds.start() {
+            (*bounds.start(), "below minReplicas".into())
+        } else {
+            let (wanted, because) = self.recommend(&scale)?;
+            let verdict = history.temper(wanted, current, bounds, spec.behavior.as_ref(), self.cx.now);
+            verdict
+                .conditions
+                .into_iter()
+                .for_each(|condition| self.status.conditions.set(condition, self.cx.now));
+            (verdict.replicas, because)
+        };
+
+        self.status.desired_replicas = to;
+        if to != current {
+            history.rescaling(current, to, self.cx.now);
+            let write =
+                Write::patch(resource, &scale.metadata, json!({"spec": {"replicas": to}})).through("scale");
+            self.plan.write(write, Why::Rescale { to, because });
+            if let Some(refusal) = self.cx.refusal {
+                self.set(ABLE_TO_SCALE, false, "FailedUpdateScale", &refusal.error.message);
+            } else {
+                self.plan.then();
+                self.set(ABLE_TO_SCALE, true, "SucceededRescale", &format!("The target was scaled to {to}."));
+                self.status.last_scale_time = Some(self.cx.now);
+            }
+        }
+        Ok(())
+    }
+
+    fn target(&self) -> Result<(&'a Resource, Scale), Halt> {
+        let reference = &self.autoscaler.spec.scale_target_ref;
+        let unreadable = |why: &dyn std::fmt::Display| Obstacle {
+            condition: ABLE_TO_SCALE,
+            reason: "FailedGetScale",
+            message: format!("Cannot read the scale of {} {}: {why}", reference.kind, reference.name),
+        };
+        let api_version = reference.api_version.as_deref().unwrap_or_default();
+        let resource = self
+            .cx
+            .cluster
+            .served()
+            .iter()
+            .find(|resource| resource.is_named_by(api_version, &reference.kind));
+        let resource = resource.filter(|resource| resource.is_namespaced());
+        let resource = resource
+            .ok_or_else(|| unreadable(&format_args!("{api_version:?} has no such namespaced kind")))?;
+
+        let target = Target::new(resource, &self.autoscaler.metadata.key().sibling(&reference.name))
+            .subresource("scale");
+        let answer = self.cx.ask(Query::Get(target))?.as_ref().map_err(|error| unreadable(error))?;
+        Ok((resource, serde_json::from_str(&answer.concat()).map_err(|error| unreadable(&error))?))
+    }
+
+    /// The size that the metrics ask for, and which of them does.
+    fn recommend(&mut self, scale: &Scale) -> Result<(i32, String), Halt> {
+        let (cluster, namespace) = (self.cx.cluster, &self.autoscaler.metadata.namespace);
+        let selector = scale.status.selector.parse().ok().filter(|selector: &Selector| !selector.is_empty());
+        let selector = selector.ok_or_else(|| {
+            Obstacle::inactive("InvalidSelector", "The target's scale has no usable selector.")
+        })?;
+        if cluster.indexed(&BY_TARGET, &target_term(self.autoscaler)).len() > 1 {
+            return Err(
+                Obstacle::inactive("AmbiguousSelector", "Another autoscaler has the same target.").into()
+            );
+        }
+
+        let answer = self.cx.ask(Query::List(
+            Selection::all(PodMetrics::resource()).namespace(namespace).labels(&selector),
+        ))?;
+        let measured = answer.as_ref().map_err(ApiError::to_string);
+        let measured =
+            measured.map(|list| list.iter().filter_map(|json| PodMetrics::decode(json).ok()).collect());
+        let fleet =
+            Fleet::new(cluster.matching(namespace, &selector), measured, scale.spec.replicas, self.cx.now);
+
+        let recommendation = fleet.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default());
+        self.status.current_metrics = recommendation.statuses;
+        let (replicas, metric) = recommendation.verdict?;
+        self.set(SCALING_ACTIVE, true, "ValidMetricFound", &format!("The size follows {metric}."));
+        let side = if replicas > scale.spec.replicas { "above" } else { "below" };
+        Ok((replicas, format!("{metric} {side} target")))
+    }
+
+    fn set(&mut self, condition: &str, holds: bool, reason: &str, message: &str) {
+        self.status.conditions.set(Condition::new(condition, holds).because(reason, message), self.cx.now);
+    }
+}
+
+fn target_term(autoscaler: &Autoscaler) -> SmolStr {
+    let target = &autoscaler.spec.scale_target_ref;
+    format!("{}/{}/{}", autoscaler.metadata.namespace, target.kind, target.name).into()
+}

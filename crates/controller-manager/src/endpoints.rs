@@ -1,0 +1,135 @@
+//! Publishes where each Service's pods are, as EndpointSlices and as Endpoints. For a Service with
+//! no selector, it mirrors the Endpoints that somebody else wrote into slices.
+
+mod backends;
+mod slices;
+mod subsets;
+#[cfg(test)]
+mod tests;
+
+use flyball_api::{
+    Labels, ObjectKey, Selector, SmolStr,
+    kinds::{EndpointSlice, Endpoints, Node, PodView, Service},
+};
+use flyball_control_loop::{
+    Context, Controller, Index, Note, Outcome, Plan, Reason, Snapshot, Trigger, Watches, Write,
+};
+
+use self::{backends::ZONE, slices::Source};
+
+const HEADLESS: &str = "service.kubernetes.io/headless";
+const SKIP_MIRROR: &str = "endpointslice.kubernetes.io/skip-mirror";
+
+/// Any one label of the selector will do, since a selected pod has them all.
+static BY_SELECTED_LABEL: Index<Service> = Index(|service| {
+    let label = service.spec.selector.iter().flatten().next_back();
+    Vec::from_iter(label.map(|(key, value)| label_term(&service.metadata.namespace, key, value)))
+});
+
+#[derive(Clone)]
+pub struct ServiceEndpoints;
+
+#[derive(Debug)]
+enum Why {
+    Changed,
+    Unneeded,
+}
+
+impl Reason for Why {
+    fn note(&self, outcome: Outcome) -> Option<Note> {
+        let Outcome::Refused(error) = outcome else { return None };
+        Some(Note::warning("FailedToUpdateEndpoints", error))
+    }
+}
+
+impl Controller for ServiceEndpoints {
+    const NAME: &'static str = "endpoint-controller";
+    type Key = ObjectKey;
+
+    fn watches(watches: &mut Watches<Self>) {
+        watches.plans::<Service>();
+        watches.plans::<Endpoints>();
+        watches.owns::<Service, EndpointSlice>();
+        watches.on::<PodView>(|_, change, trigger| {
+            change.states().for_each(|pod| queue_services_of(pod, trigger))
+        });
+        watches.on::<Node>(|_, change, trigger| {
+            if change.affects(|node| node.metadata.label(ZONE)) {
+                let pods = trigger.cluster.pods_on(&change.latest().metadata.name);
+                pods.into_iter().for_each(|pod| queue_services_of(pod, trigger));
+            }
+        });
+    }
+
+    fn plan(&mut self, key: &ObjectKey, Context { cluster, .. }: &Context) -> Plan {
+        let listing = cluster.get::<Endpoints>(key);
+        match cluster.get::<Service>(key) {
+            // Slices have the Service as their owner, and go with it.
+            None => Plan::idle().with(
+                listing.filter(|listing| subsets::is_ours(listing)).map(Write::delete_if_unchanged),
+                Why::Unneeded,
+            ),
+            Some(service) if service.metadata.is_deleting() => Plan::idle(),
+            Some(service) => plan(service, listing, cluster),
+        }
+    }
+}
+
+fn plan(service: &Service, listing: Option<&Endpoints>, cluster: &Snapshot) -> Plan {
+    let mut plan = Plan::about(service);
+    let is_alias = service.spec.type_.as_deref() == Some("ExternalName");
+    let (source, backends) = match selector(service).filter(|_| !is_alias) {
+        Some(selector) => {
+            let backends = backends::of_pods(
+                service,
+                &cluster.matching(&service.metadata.namespace, &selector),
+                cluster,
+            );
+            plan.write(subsets::publish(service, listing, &backends), Why::Changed);
+            (Source::Pods, backends)
+        }
+        None => {
+            let mirrored =
+                listing.filter(|listing| !is_alias && listing.metadata.label(SKIP_MIRROR) != Some("true"));
+            (Source::Mirror, mirrored.map(backends::of_listing).unwrap_or_default())
+        }
+    };
+    slices::publish(service, source, backends, cluster.controlled(&service.metadata), &mut plan);
+    plan
+}
+
+fn queue_services_of(pod: &PodView, trigger: &mut Trigger<ObjectKey>) {
+    if pod.status.pod_ip.is_none() {
+        return;
+    }
+    let (cluster, labels) = (trigger.cluster, &pod.metadata.labels);
+    let candidates = labels.iter().flat_map(|(key, value)| {
+        cluster.indexed(&BY_SELECTED_LABEL, &label_term(&pod.metadata.namespace, key, value))
+    });
+    let selects = |service: &&Service| {
+        service.spec.selector.iter().flatten().all(|(key, value)| pod.metadata.label(key) == Some(value))
+    };
+    trigger.queue_all(candidates.filter(selects).map(|service| service.metadata.key()));
+}
+
+fn selector(service: &Service) -> Option<Selector> {
+    service.spec.selector.as_ref().filter(|labels| !labels.is_empty()).map(Selector::exactly)
+}
+
+fn is_headless(service: &Service) -> bool {
+    service.spec.cluster_ip.as_deref() == Some("None")
+}
+
+/// The Service's own labels, and `more`.
+fn labels(service: &Service, more: &[(&str, &str)]) -> Labels {
+    let mut labels = service.metadata.labels.clone();
+    labels.remove(HEADLESS);
+    for (key, value) in more.iter().copied().chain(is_headless(service).then_some((HEADLESS, ""))) {
+        labels.insert(key, value);
+    }
+    labels
+}
+
+fn label_term(namespace: &str, key: &str, value: &str) -> SmolStr {
+    [namespace, "/", key, "=", value].into_iter().collect()
+}
