@@ -3,7 +3,7 @@
 use flyball_api::{Resource, Scope::Namespaced};
 use serde_json::Value;
 
-use crate::{Column, Definition, Edit, Field, Part, Rules};
+use crate::{Column, Definition, Edit, Field, Rules};
 
 pub fn definitions() -> Vec<Definition> {
     vec![Definition::new(
@@ -15,13 +15,9 @@ pub fn definitions() -> Vec<Definition> {
 struct Lease;
 
 impl Rules for Lease {
-    /// Coordinated election is off by default in Kubernetes, which then drops its fields.
-    fn prepare_create(&self, lease: &mut Value) {
-        lease.ensure("spec").set("strategy", Value::Null).unset("preferredHolder");
-    }
-
-    fn prepare_update(&self, new: &mut Value, _old: &Value, _part: Part) {
-        self.prepare_create(new);
+    fn drop_disabled_fields(&self, lease: &mut Value) {
+        lease.unset("spec.strategy");
+        lease.unset("spec.preferredHolder");
     }
 
     fn validate(&self, lease: Field) {

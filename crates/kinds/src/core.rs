@@ -1,12 +1,15 @@
 //! The kinds of the core group.
 
 mod config;
+mod endpoints;
+mod limit_range;
 mod namespace;
 mod node;
 mod pod;
 mod pod_template;
 mod replication_controller;
-pub mod resource_list;
+mod resource_list;
+mod resource_quota;
 pub mod service;
 
 use flyball_api::{Resource, Scope::Namespaced};
@@ -18,7 +21,10 @@ pub fn definitions() -> Vec<Definition> {
     let cluster_wide = |kind, id| Resource::new("v1", kind, id, flyball_api::Scope::Cluster);
     vec![
         Definition::new(namespaced("ConfigMap", "configmaps"), config::ConfigMap).short_name("cm"),
+        Definition::new(namespaced("Endpoints", "endpoints"), endpoints::Endpoints).short_name("ep"),
         crate::events::core_definition(),
+        Definition::new(namespaced("LimitRange", "limitranges"), limit_range::LimitRange)
+            .short_name("limits"),
         Definition::new(cluster_wide("Namespace", "namespaces"), namespace::Namespace)
             .short_name("ns")
             .verbs(&["create", "delete", "get", "list", "patch", "update", "watch"])
@@ -27,6 +33,12 @@ pub fn definitions() -> Vec<Definition> {
         Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status(),
         Definition::new(namespaced("PersistentVolumeClaim", "persistentvolumeclaims"), crate::storage::Claim)
             .short_name("pvc")
+            .with_status(),
+        Definition::new(cluster_wide("PersistentVolume", "persistentvolumes"), crate::storage::Volume)
+            .short_name("pv")
+            .with_status(),
+        Definition::new(namespaced("ResourceQuota", "resourcequotas"), resource_quota::ResourceQuota)
+            .short_name("quota")
             .with_status(),
         Definition::new(namespaced("Secret", "secrets"), config::Secret),
         Definition::new(namespaced("ServiceAccount", "serviceaccounts"), config::ServiceAccount)

@@ -5,18 +5,24 @@
 
 mod address;
 mod apps;
+mod autoscaling;
 mod batch;
 mod cells;
+mod classes;
 mod column;
 mod coordination;
 mod core;
+mod custom;
 mod definition;
+mod discovery;
 mod edit;
 mod events;
 mod field;
 mod formats;
 mod metadata;
+mod networking;
 mod pod_spec;
+mod policy;
 mod rbac;
 mod rules;
 mod selectable;
@@ -26,6 +32,7 @@ mod testing;
 mod workload;
 
 pub use column::Column;
+pub use custom::custom;
 pub use definition::{Conversion, Definition, Scale, Subresource};
 pub use edit::Edit;
 pub use field::{Document, Field, Format};
@@ -38,10 +45,17 @@ pub fn builtin() -> Vec<Definition> {
         // One list for each API group.
         core::definitions(),
         apps::definitions(),
-        batch::definitions(),
         events::definitions(),
+        autoscaling::definitions(),
+        batch::definitions(),
+        networking::definitions(),
+        policy::definitions(),
         rbac::definitions(),
+        storage::definitions(),
+        custom::definitions(),
+        classes::definitions(),
         coordination::definitions(),
+        discovery::definitions(),
     ];
     groups.into_iter().flatten().collect()
 }

@@ -23,7 +23,7 @@ pub use self::{
     annotations::{APPARMOR_PREFIX, MIRROR, apparmor_profile_of},
     container::is_sidecar,
     defaults::{drop_disabled_fields, mirror_service_account, set_defaults},
-    scheduling::{POD_AFFINITIES, PREFERRED, REQUIRED, validate_tolerations},
+    scheduling::{POD_AFFINITIES, PREFERRED, REQUIRED, validate_node_selector_term, validate_tolerations},
     warnings::warn,
 };
 use crate::Field;

@@ -43,7 +43,7 @@ impl Rules for Role {
                 rule.get("resources").required();
             }
         }
-        if let Some(aggregation) = role.get("aggregationRule").present() {
+        if let Some(aggregation) = role.key("aggregationRule").present() {
             aggregation
                 .get("clusterRoleSelectors")
                 .required()

@@ -8,14 +8,16 @@ use serde_json::Value;
 
 use super::resource_list;
 use crate::cells::{self, NONE};
+use crate::pod_spec::resources::round_to_millis;
 use crate::{Column, Edit, Field, Part, Rules, Selectable, address};
 
 pub struct Node;
 
 impl Rules for Node {
     fn set_defaults(&self, node: &mut Value) {
+        align_ranges(node.ensure("spec"));
         let status = node.ensure("status");
-        resource_list::round_up(status, &["capacity", "allocatable"]);
+        ["capacity", "allocatable"].into_iter().for_each(|list| round_to_millis(status, list));
         let capacity = status["capacity"].clone();
         status.or_insert("allocatable", capacity);
     }
@@ -24,14 +26,9 @@ impl Rules for Node {
         node.get("status").value().clone()
     }
 
-    fn prepare_create(&self, node: &mut Value) {
-        node.ensure("spec").unset("configSource");
-        node.ensure("status").unset("config");
-        align_ranges(node.ensure("spec"));
-    }
-
-    fn prepare_update(&self, new: &mut Value, _old: &Value, _part: Part) {
-        self.prepare_create(new);
+    fn drop_disabled_fields(&self, node: &mut Value) {
+        node.unset("spec.configSource");
+        node.unset("status.config");
     }
 
     fn validate(&self, node: Field) {
@@ -41,7 +38,7 @@ impl Rules for Node {
         ranges
             .must(families.into_iter().all_unique(), "may specify no more than one CIDR for each IP family");
         for list in ["status.capacity", "status.allocatable"] {
-            node.at(list).entries().for_each(|(name, amount)| resource_list::validate_amount(name, amount));
+            resource_list::validate_amounts(node.at(list));
         }
         node.at("status.nodeInfo.swap.capacity").positive();
     }

@@ -1,12 +1,13 @@
-//! Maps from the names of resources to amounts, in nodes, quotas, limit ranges and volumes.
+//! Maps from the names of resources to amounts, in nodes, quotas and limit ranges.
 
 use flyball_api::Quantity;
-use serde_json::Value;
+use flyball_api::names::{self, Verdict};
 
-use crate::{Edit, Field};
+use crate::pod_spec::resources::{HUGE_PAGES, is_extended};
+use crate::{Field, formats};
 
 /// The objects that a quota can count without a `count/` in front.
-pub const COUNTED: &[&str] = &[
+const COUNTED: &[&str] = &[
     "pods",
     "services",
     "services.nodeports",
@@ -18,22 +19,28 @@ pub const COUNTED: &[&str] = &[
     "persistentvolumeclaims",
 ];
 
-/// Nothing is measured finer than in thousandths.
-pub fn round_up(holder: &mut Value, lists: &[&str]) {
-    for list in lists {
-        for amount in holder.each_mut(list) {
-            if let Some(quantity) = amount.as_str().and_then(|text| text.parse::<Quantity>().ok()) {
-                *amount = quantity.rounded_to_millis().to_string().into();
-            }
-        }
-    }
+pub fn standard_name(name: &str) -> Verdict {
+    if name == "storage" { Ok(()) } else { quota_name(name) }
 }
 
-pub fn validate_amount(name: &str, amount: Field) {
-    let is_extended =
-        name.contains('/') && !name.contains("kubernetes.io/") && !name.starts_with("requests.");
-    let is_countable = is_extended || COUNTED.contains(&name);
-    amount
-        .non_negative()
-        .must(!is_countable || amount.quantity().is_none_or(Quantity::is_whole), "must be an integer");
+pub fn quota_name(name: &str) -> Verdict {
+    names::qualified_name(name)?;
+    let requested = name.strip_prefix("requests.").unwrap_or(name);
+    let is_known = name.contains('/')
+        || COUNTED.contains(&name)
+        || name == "requests.storage"
+        || requested.starts_with(HUGE_PAGES)
+        || matches!(
+            name.strip_prefix("limits.").unwrap_or(requested),
+            "cpu" | "memory" | "ephemeral-storage"
+        );
+    formats::require(is_known, "must be a standard resource or fully qualified")
+}
+
+pub fn validate_amounts(list: Field) {
+    for (name, amount) in list.entries() {
+        let is_countable = is_extended(name) && !name.starts_with("requests.") || COUNTED.contains(&name);
+        let fits = !is_countable || amount.quantity().is_none_or(Quantity::is_whole);
+        amount.non_negative().must(fits, "must be an integer");
+    }
 }

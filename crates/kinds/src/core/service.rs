@@ -1,15 +1,17 @@
-//! Services. The API server allocates addresses and node ports; here they are kept across updates
-//! that leave them out, and dropped when a new type has no use for them.
+//! Services. The API server allocates addresses and node ports, and keeps them across updates; here
+//! they are dropped when a new type has no use for them.
 
 mod validation;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::cells::{self, NONE};
 use crate::{Column, Edit, Field, Format, Part, Rules, Selectable, address};
+
+pub use self::validation::{PROTOCOLS, validate_balancer_address};
 
 const DEFAULT_AFFINITY_SECONDS: i64 = 3 * 60 * 60;
 
@@ -61,7 +63,7 @@ impl Rules for Service {
             spec.or_insert("internalTrafficPolicy", "Cluster");
         }
         if needs.balancer {
-            spec.or_insert("allowLoadBalancerNodePorts", true);
+            spec.or_insert("allocateLoadBalancerNodePorts", true);
             for point in
                 service.each_mut("status.loadBalancer.ingress").filter(|point| point["ip"].is_string())
             {
@@ -74,27 +76,13 @@ impl Rules for Service {
         json!({"loadBalancer": {}})
     }
 
-    fn prepare_create(&self, service: &mut Value) {
-        let spec = service.ensure("spec");
-        if let Some(address) = spec.get("clusterIP").cloned() {
-            spec.or_insert("clusterIPs", vec![address]);
-        }
-    }
-
     fn prepare_update(&self, new: &mut Value, old: &Value, part: Part) {
-        if part != Part::Object {
-            return;
+        if part == Part::Object {
+            drop_unneeded(new.ensure("spec"), &old["spec"]);
+            if !Needs::of(&new["spec"]).balancer {
+                new.ensure("status").set("loadBalancer", json!({}));
+            }
         }
-        let (spec, old) = (new.ensure("spec"), &old["spec"]);
-        keep_allocations(spec, old);
-        if spec["clusterIP"] != old["clusterIP"] && spec["clusterIPs"] == old["clusterIPs"] {
-            spec.unset("clusterIPs");
-        }
-        drop_unneeded(spec, old);
-        if !Needs::of(spec).balancer {
-            new.ensure("status").set("loadBalancer", json!({}));
-        }
-        self.prepare_create(new);
     }
 
     fn name_format(&self) -> Format {
@@ -159,32 +147,8 @@ impl Rules for Service {
     }
 }
 
-/// Lets the manifest that created a Service replace it too.
-fn keep_allocations(spec: &mut Value, old: &Value) {
-    let (needs, needed) = (Needs::of(spec), Needs::of(old));
-    if needs.cluster_ip && needed.cluster_ip {
-        for name in ["clusterIP", "clusterIPs", "ipFamilies", "ipFamilyPolicy"] {
-            spec.or_insert(name, old[name].clone());
-        }
-    }
-    if needs.health_port && needed.health_port {
-        spec.or_insert("healthCheckNodePort", old["healthCheckNodePort"].clone());
-    }
-    if needs.node_ports && needed.node_ports && spec["allowLoadBalancerNodePorts"] != false {
-        let taken: HashSet<_> = node_ports(spec).map(|(_, number)| number).collect();
-        let free = node_ports(old).filter(|(_, number)| !taken.contains(number));
-        let free: HashMap<_, _> = free.collect();
-        for port in spec.each_mut("ports") {
-            let number = free.get(&port["name"].as_str().map(str::to_owned)).copied();
-            port.or_insert("nodePort", number);
-        }
-    }
-}
-
-/// By the names of their ports.
-fn node_ports(spec: &Value) -> impl Iterator<Item = (Option<String>, i64)> {
-    let ports = spec["ports"].as_array().into_iter().flatten();
-    ports.filter_map(|port| Some((port["name"].as_str().map(str::to_owned), port["nodePort"].as_i64()?)))
+fn node_ports(spec: &Value) -> HashSet<i64> {
+    spec["ports"].as_array().into_iter().flatten().filter_map(|port| port["nodePort"].as_i64()).collect()
 }
 
 /// Drops what the old type needed and the new one does not, unless the client has just changed it.
@@ -193,7 +157,7 @@ fn drop_unneeded(spec: &mut Value, old: &Value) {
     let cluster_ip = ["clusterIP", "clusterIPs", "ipFamilies", "ipFamilyPolicy", "internalTrafficPolicy"];
     for (was_needed, is_needed, names) in [
         (needed.cluster_ip, needs.cluster_ip, &cluster_ip[..]),
-        (needed.balancer, needs.balancer, &["allowLoadBalancerNodePorts", "loadBalancerClass"]),
+        (needed.balancer, needs.balancer, &["allocateLoadBalancerNodePorts", "loadBalancerClass"]),
         (needed.external_policy, needs.external_policy, &["externalTrafficPolicy"]),
         (needed.health_port, needs.health_port, &["healthCheckNodePort"]),
     ] {
@@ -203,11 +167,7 @@ fn drop_unneeded(spec: &mut Value, old: &Value) {
             }
         }
     }
-    let allocated: HashSet<_> = node_ports(old).map(|(_, number)| number).collect();
-    if needed.node_ports
-        && !needs.node_ports
-        && node_ports(spec).all(|(_, number)| allocated.contains(&number))
-    {
+    if needed.node_ports && !needs.node_ports && node_ports(spec).is_subset(&node_ports(old)) {
         spec.each_mut("ports").for_each(|port| _ = port.unset("nodePort"));
     }
 }

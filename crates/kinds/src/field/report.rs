@@ -52,6 +52,11 @@ impl Field<'_> {
         }
     }
 
+    /// Passes on an error that was found in another form of this object.
+    pub fn relay(self, error: FieldError) {
+        self.document.errors.borrow_mut().push(error);
+    }
+
     /// Warns, with this field's path in front unless it is the root.
     pub fn warn(self, text: impl Display) {
         let mut warnings = self.document.warnings.borrow_mut();

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::cells::UNSET;
-use crate::core::resource_list;
+use crate::pod_spec::resources::round_to_millis;
 use crate::{Column, Edit, Field, Part, Rules};
 
 /// With their abbreviations, in the order in which tables list them.
@@ -22,10 +22,10 @@ pub struct Claim;
 impl Rules for Claim {
     fn set_defaults(&self, claim: &mut Value) {
         default_claim_spec(claim.ensure("spec"));
-        resource_list::round_up(
-            claim.ensure("status").or_replace_zero("phase", "Pending"),
-            &["capacity", "allocatedResources"],
-        );
+        claim.ensure("status").or_replace_zero("phase", "Pending");
+        ["status.capacity", "status.allocatedResources"]
+            .into_iter()
+            .for_each(|list| round_to_millis(claim, list));
     }
 
     fn initial_status(&self, _claim: Field) -> Value {
@@ -161,10 +161,8 @@ impl Rules for Claim {
 }
 
 pub fn default_claim_spec(spec: &mut Value) {
-    resource_list::round_up(
-        spec.or_insert("volumeMode", "Filesystem"),
-        &["resources.requests", "resources.limits"],
-    );
+    spec.or_insert("volumeMode", "Filesystem");
+    ["resources.requests", "resources.limits"].into_iter().for_each(|list| round_to_millis(spec, list));
 }
 
 pub fn validate_claim_spec(spec: Field) {

@@ -1,7 +1,6 @@
 //! What a Service must satisfy, before or after its addresses and ports are allocated.
 
 use std::collections::HashSet;
-use std::ops::RangeInclusive;
 
 use flyball_api::names;
 use itertools::Itertools;
@@ -10,7 +9,6 @@ use super::Needs;
 use crate::{Field, address, formats};
 
 pub const PROTOCOLS: &[&str] = &["SCTP", "TCP", "UDP"];
-pub const PORT_RANGE: RangeInclusive<i64> = 1..=65535;
 const POLICIES: &[&str] = &["Cluster", "Local"];
 const ONLY_BALANCERS: &str = "may only be used when `type` is 'LoadBalancer'";
 
@@ -46,7 +44,7 @@ pub fn validate(service: Field) {
             needs.health_port,
             "may only be set when `type` is 'LoadBalancer' and `externalTrafficPolicy` is 'Local'",
         )
-        .in_range(PORT_RANGE);
+        .port();
     validate_balancer(service, needs);
 
     let annotations = service.at("metadata.annotations");
@@ -86,13 +84,10 @@ fn validate_ports(ports: Field, needs: Needs) {
     for port in ports.items() {
         let name = port.get("name");
         if ports.len() > 1 { name.required() } else { name }.format(names::dns_label);
-        port.get("port").in_range(PORT_RANGE);
+        port.get("port").port();
         port.get("protocol").one_of(PROTOCOLS);
         port.get("appProtocol").format(names::qualified_name);
-        match port.get("targetPort") {
-            name if name.as_str().is_some() => name.format(formats::port_name),
-            number => number.in_range(PORT_RANGE),
-        };
+        port.get("targetPort").port();
         let Some(node_port) = port.get("nodePort").present() else { continue };
         if needs.cluster_ip && !needs.node_ports {
             node_port.forbid("may not be used when `type` is 'ClusterIP'");
@@ -110,7 +105,7 @@ fn validate_balancer(service: Field, needs: Needs) {
         service.at("metadata.annotations").key("service.beta.kubernetes.io/load-balancer-source-ranges");
     if !needs.balancer {
         for field in
-            [ranges, annotated, spec.get("allowLoadBalancerNodePorts"), spec.get("loadBalancerClass")]
+            [ranges, annotated, spec.get("allocateLoadBalancerNodePorts"), spec.get("loadBalancerClass")]
         {
             field.forbidden(ONLY_BALANCERS);
         }

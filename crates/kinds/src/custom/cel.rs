@@ -1,0 +1,116 @@
+//! The Common Expression Language, as `x-kubernetes-validations` uses it.
+//!
+//! The `cel` crate parses. It neither checks types nor counts cost, so both are done here: a rule is
+//! checked against its schema when it is compiled, and every step of a run is paid for in advance
+//! from a [`Meter`]. One unit buys one step, one new value or ten bytes, which bounds memory as well
+//! as time. Objects are read in place.
+
+mod compile;
+mod evaluate;
+mod library;
+mod meter;
+
+mod types;
+mod value;
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+pub use self::meter::Meter;
+pub use self::types::{Fields, Order, Type};
+use self::value::Val;
+use super::pattern::Patterns;
+
+const MAX_SOURCE_BYTES: usize = 100_000;
+/// Parsing, checking and running all recurse once for each level.
+const MAX_NESTING: u16 = 48;
+
+/// Compiles the expressions of one definition, in which most of them recur.
+#[derive(Default)]
+pub struct Compiler {
+    parsed: HashMap<String, ::cel::IdedExpr>,
+    pub patterns: Patterns,
+}
+
+/// The type of `self`, and whether `oldSelf` is that type or an optional of it.
+#[derive(Clone)]
+pub struct Subject {
+    pub of: Type,
+    pub old_is_optional: bool,
+}
+
+pub struct Program {
+    root: compile::Expr,
+    subject: Subject,
+    reads_old: bool,
+}
+
+/// Why a run gave no answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("no such overload")]
+    NoOverload,
+    #[error("cost limit exceeded")]
+    OverBudget,
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Fault {
+    fn because(cause: impl ToString) -> Self {
+        Self::Failed(cause.to_string())
+    }
+}
+
+impl Compiler {
+    pub fn compile(&mut self, source: &str, subject: &Subject, yields: &Type) -> Result<Program, String> {
+        if !self.parsed.contains_key(source) {
+            self.parsed.insert(source.to_owned(), parse(source)?);
+        }
+        let mut checker = compile::Checker::new(subject, &mut self.patterns);
+        let (root, found) = checker.check(&self.parsed[source])?;
+        if found != *yields {
+            return Err(format!("the expression must evaluate to a {yields}, not to {found}"));
+        }
+        Ok(Program { root, subject: subject.clone(), reads_old: checker.reads_old })
+    }
+}
+
+fn parse(source: &str) -> Result<::cel::IdedExpr, String> {
+    if source.len() > MAX_SOURCE_BYTES {
+        return Err(format!("the expression is longer than {MAX_SOURCE_BYTES} bytes"));
+    }
+    // An empty environment leaves macros as calls, which the checker turns into loops of its own.
+    let parser = ::cel::Env::default().parser().max_recursion_depth(MAX_NESTING);
+    parser.parse(source).map_err(|refusal| match refusal.errors.first() {
+        Some(error) => format!("line {}, column {}: {}", error.pos.0, error.pos.1, error.msg),
+        None => refusal.to_string(),
+    })
+}
+
+impl Program {
+    /// Whether it mentions `oldSelf`, and so judges a change.
+    pub fn reads_old(&self) -> bool {
+        self.reads_old
+    }
+
+    pub fn holds(&self, new: &Value, old: Option<&Value>, meter: &Meter) -> Result<bool, Fault> {
+        self.run(new, old, meter)?.truth()
+    }
+
+    pub fn text(&self, new: &Value, old: Option<&Value>, meter: &Meter) -> Result<String, Fault> {
+        match self.run(new, old, meter)? {
+            Val::String(text) => Ok(text.to_string()),
+            _ => Err(Fault::NoOverload),
+        }
+    }
+
+    fn run<'a>(&'a self, new: &'a Value, old: Option<&'a Value>, meter: &Meter) -> Result<Val<'a>, Fault> {
+        meter.start_call();
+        let view = |json| Val::view(json, &self.subject.of, meter);
+        let old = old.filter(|_| self.reads_old).map(view).transpose()?;
+        let old = if self.subject.old_is_optional { Val::optional(old) } else { old.unwrap_or(Val::Null) };
+        evaluate::Machine::new(view(new)?, old, meter).evaluate(&self.root)
+    }
+}

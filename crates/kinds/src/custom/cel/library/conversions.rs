@@ -1,0 +1,130 @@
+//! From one type to another, and optionals.
+
+use super::operators::in_range;
+use super::{A, Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
+
+const TYPE_NAMES: &str = "null_type bool int uint double string bytes list map type optional_type \
+    google.protobuf.Duration google.protobuf.Timestamp net.IP net.CIDR";
+
+pub fn type_named(name: &str) -> Option<&'static str> {
+    TYPE_NAMES.split(' ').find(|known| *known == name)
+}
+
+pub fn declare(all: &mut Signatures) {
+    use Type::*;
+    all.global(&["dyn"], &[A], Dyn);
+    all.global(&["type"], &[A], Name);
+    for (name, to, sources) in [
+        ("int", Int, &[Int, Uint, Double, String, Timestamp, Duration][..]),
+        ("uint", Uint, &[Int, Uint, Double, String]),
+        ("double", Double, &[Int, Uint, Double, String]),
+        ("bool", Bool, &[Bool, String]),
+        ("bytes", Bytes, &[Bytes, String]),
+        ("string", String, &[Bool, Int, Uint, Double, String, Bytes, Timestamp, Duration, Ip, Cidr]),
+    ] {
+        sources.chunks(1).for_each(|from| all.global(&[name], from, to.clone()));
+    }
+    all.global(&["optional.of", "optional.ofNonZeroValue"], &[A], Type::optional(A));
+    all.global(&["optional.none"], &[], Type::optional(Dyn));
+    all.method(&["hasValue"], &[Type::optional(A)], Bool);
+    all.method(&["value"], &[Type::optional(A)], A);
+}
+
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Meter) -> Outcome<'a> {
+    use Val::*;
+    Ok(match (name, arguments) {
+        ("dyn", [same])
+        | ("bool", [same @ Bool(_)])
+        | ("bytes", [same @ Bytes(_)])
+        | ("string", [same @ String(_)]) => same.clone(),
+        ("type", [value]) => Name(type_name(value)),
+        ("int", [value]) => Int(in_range(whole(value)?.try_into().ok())?),
+        ("uint", [value]) => Uint(in_range(whole(value)?.try_into().ok())?),
+        ("double", [String(text)]) => Double(text.parse().map_err(Fault::because)?),
+        ("double", [value]) => Double(value.number().ok_or(Fault::NoOverload)?),
+        ("bool", [String(text)]) => match &**text {
+            "1" | "t" | "T" | "true" | "True" | "TRUE" => Bool(true),
+            "0" | "f" | "F" | "false" | "False" | "FALSE" => Bool(false),
+            _ => return Err(Fault::because("the text is not a bool")),
+        },
+        ("bytes", [String(text)]) => Bytes(text.as_bytes().into()),
+        ("string", [value]) => Val::text(spell(value)?),
+        ("optional.of", [value]) => Val::optional(Some(value.clone())),
+        ("optional.ofNonZeroValue", [value]) => Val::optional((!is_zero(value)).then(|| value.clone())),
+        ("optional.none", []) => Optional(None),
+        ("hasValue", [Optional(inner)]) => Bool(inner.is_some()),
+        ("value", [Optional(inner)]) => or_fail(inner.as_deref(), "optional.none() dereference")?.clone(),
+        _ => return Err(Fault::NoOverload),
+    })
+}
+
+fn whole(value: &Val) -> Result<i128, Fault> {
+    match value {
+        Val::Int(number) => Ok((*number).into()),
+        Val::Uint(number) => Ok((*number).into()),
+        Val::Double(number) => in_range(number.is_finite().then_some(*number as i128)),
+        Val::String(text) => text.parse().map_err(Fault::because),
+        Val::Timestamp(time) => Ok(time.as_second().into()),
+        Val::Duration(duration) => Ok(duration.as_nanos()),
+        _ => Err(Fault::NoOverload),
+    }
+}
+
+/// The text of a value that has no members.
+pub fn spell(value: &Val) -> Result<String, Fault> {
+    Ok(match value {
+        Val::Null => "null".to_owned(),
+        Val::Bool(flag) => flag.to_string(),
+        Val::Int(number) => number.to_string(),
+        Val::Uint(number) => number.to_string(),
+        Val::Double(number) if number.abs() >= 1e21 || *number != 0.0 && number.abs() < 1e-7 => {
+            format!("{number:e}")
+        }
+        Val::Double(number) => number.to_string(),
+        Val::String(text) => text.to_string(),
+        Val::Bytes(bytes) => str::from_utf8(bytes).map_err(Fault::because)?.to_owned(),
+        Val::Timestamp(time) => time.to_string(),
+        Val::Duration(duration) => format!("{}s", duration.as_secs_f64()),
+        Val::Name(name) => (*name).to_owned(),
+        Val::Ip(address) => address.to_string(),
+        Val::Cidr(network) => network.to_string(),
+        _ => return Err(Fault::NoOverload),
+    })
+}
+
+fn type_name(value: &Val) -> &'static str {
+    match value {
+        Val::Null => "null_type",
+        Val::Bool(_) => "bool",
+        Val::Int(_) => "int",
+        Val::Uint(_) => "uint",
+        Val::Double(_) => "double",
+        Val::String(_) | Val::Pattern(_) => "string",
+        Val::Bytes(_) => "bytes",
+        Val::Duration(_) => "google.protobuf.Duration",
+        Val::Timestamp(_) => "google.protobuf.Timestamp",
+        Val::Name(_) => "type",
+        Val::Url(_) => "kubernetes.URL",
+        Val::Ip(_) => "net.IP",
+        Val::Cidr(_) => "net.CIDR",
+        Val::Quantity(_) => "kubernetes.Quantity",
+        Val::Semver(_) => "kubernetes.Semver",
+        Val::Format(_) => "kubernetes.NamedFormat",
+        Val::List(_) => "list",
+        Val::Map(_) => "map",
+        Val::Optional(_) => "optional_type",
+        Val::Object(..) => "object",
+    }
+}
+
+fn is_zero(value: &Val) -> bool {
+    match value {
+        Val::Null => true,
+        Val::Bool(flag) => !flag,
+        Val::String(_) | Val::Bytes(_) => value.bytes() == 0,
+        Val::Duration(duration) => duration.is_zero(),
+        Val::List(items) => items.len() == 0,
+        Val::Map(entries) => entries.len() == 0,
+        other => other.number() == Some(0.0),
+    }
+}

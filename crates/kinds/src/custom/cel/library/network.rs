@@ -1,0 +1,105 @@
+//! URLs, IP addresses and CIDR ranges.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use itertools::Itertools;
+
+use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
+use crate::custom::cel::value::MapBuilder;
+use crate::custom::url::Url;
+
+pub fn declare(all: &mut Signatures) {
+    use Type::*;
+    all.global(&["isURL", "isIP", "isCIDR", "ip.isCanonical"], &[String], Bool);
+    all.global(&["url"], &[String], Url);
+    all.method(&["getScheme", "getHost", "getHostname", "getPort", "getEscapedPath"], &[Url], String);
+    all.method(&["getQuery"], &[Url], Type::map(String, Type::list(String)));
+    all.global(&["ip"], &[String], Ip);
+    all.method(&["family"], &[Ip], Int);
+    all.method(&["isUnspecified", "isLoopback", "isGlobalUnicast"], &[Ip], Bool);
+    all.method(&["isLinkLocalMulticast", "isLinkLocalUnicast"], &[Ip], Bool);
+    all.global(&["cidr"], &[String], Cidr);
+    all.method(&["containsIP"], &[Cidr, Ip], Bool);
+    all.method(&["containsCIDR"], &[Cidr, Cidr], Bool);
+    all.method(&["containsIP", "containsCIDR"], &[Cidr, String], Bool);
+    all.method(&["ip"], &[Cidr], Ip);
+    all.method(&["masked"], &[Cidr], Cidr);
+    all.method(&["prefixLength"], &[Cidr], Int);
+}
+
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
+    use Val::*;
+    Ok(match (name, arguments) {
+        ("isURL", [String(text)]) => Bool(url(text).is_ok()),
+        ("url", [String(text)]) => url(text).map(|_| Val::Url(text.clone()))?,
+        (_, [Val::Url(text)]) => url_part(name, &url(text)?, meter)?,
+        ("isIP", [String(text)]) => Bool(ip(text).is_ok()),
+        ("ip", [String(text)]) => Ip(ip(text)?),
+        ("ip.isCanonical", [String(text)]) => Bool(ip(text)?.to_string() == **text),
+        ("family", [Ip(address)]) => Int(if address.is_ipv4() { 4 } else { 6 }),
+        ("isUnspecified", [Ip(address)]) => Bool(address.is_unspecified()),
+        ("isLoopback", [Ip(address)]) => Bool(address.is_loopback()),
+        ("isLinkLocalUnicast", [Ip(address)]) => Bool(crate::address::is_link_local_unicast(*address)),
+        ("isLinkLocalMulticast", [Ip(address)]) => Bool(crate::address::is_link_local_multicast(*address)),
+        ("isGlobalUnicast", [Ip(address)]) => Bool(is_global_unicast(*address)),
+        ("isCIDR", [String(text)]) => Bool(cidr(text).is_ok()),
+        ("cidr", [String(text)]) => Cidr(cidr(text)?),
+        ("containsIP", [Cidr(range), Ip(address)]) => Bool(range.contains(address)),
+        ("containsIP", [Cidr(range), String(text)]) => Bool(range.contains(&ip(text)?)),
+        ("containsCIDR", [Cidr(range), Cidr(other)]) => Bool(range.contains(other)),
+        ("containsCIDR", [Cidr(range), String(text)]) => Bool(range.contains(&cidr(text)?)),
+        ("ip", [Cidr(range)]) => Ip(range.addr()),
+        ("masked", [Cidr(range)]) => Cidr(range.trunc()),
+        ("prefixLength", [Cidr(range)]) => Int(range.prefix_len().into()),
+        _ => return Err(Fault::NoOverload),
+    })
+}
+
+fn url(text: &str) -> Result<Url<'_>, Fault> {
+    or_fail(Url::parse(text), "expected an absolute URL or an absolute path")
+}
+
+fn url_part<'a>(name: &str, url: &Url, meter: &Meter) -> Outcome<'a> {
+    Ok(match name {
+        "getScheme" => Val::text(url.scheme.to_ascii_lowercase()),
+        "getHost" => Val::text(url.host),
+        "getHostname" => Val::text(url.hostname),
+        "getPort" => Val::text(url.port),
+        "getEscapedPath" => Val::text(url.escaped_path()),
+        _ => {
+            meter.charge(url.query.len())?;
+            let pairs: Vec<(String, String)> =
+                serde_urlencoded::from_str(url.query).map_err(Fault::because)?;
+            let mut query = MapBuilder::default();
+            for (key, values) in pairs.into_iter().into_group_map() {
+                query.insert(
+                    Val::text(key),
+                    Val::list(values.into_iter().map(Val::text).collect()),
+                    meter,
+                )?;
+            }
+            query.finish()
+        }
+    })
+}
+
+/// IPv4 addresses in IPv6 form are refused, because programs disagree on their family.
+fn ip(text: &str) -> Result<IpAddr, Fault> {
+    let address = text.parse().ok().filter(|address: &IpAddr| address.to_canonical() == *address);
+    or_fail(address, "expected an IP address")
+}
+
+fn cidr(text: &str) -> Result<IpNet, Fault> {
+    let range =
+        text.split_once('/').and_then(|(address, _)| ip(address).ok()).and_then(|_| text.parse().ok());
+    or_fail(range, "expected a CIDR range")
+}
+
+fn is_global_unicast(address: IpAddr) -> bool {
+    !(address.is_unspecified()
+        || address.is_loopback()
+        || address.is_multicast()
+        || crate::address::is_link_local_unicast(address)
+        || matches!(address, IpAddr::V4(address) if address.is_broadcast()))
+}

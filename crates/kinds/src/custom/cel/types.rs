@@ -1,0 +1,138 @@
+//! The types that expressions are checked against.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Type {
+    /// Known only at run time.
+    Dyn,
+    Null,
+    Bool,
+    Int,
+    Uint,
+    Double,
+    String,
+    Bytes,
+    Duration,
+    Timestamp,
+    /// The type of `int`, `string` and the like.
+    Name,
+    Url,
+    Ip,
+    Cidr,
+    Quantity,
+    Semver,
+    Format,
+    List(Arc<Type>, Order),
+    Map(Arc<Type>, Arc<Type>),
+    Optional(Arc<Type>),
+    Object(Arc<Fields>),
+    /// Stands for any one type throughout a signature.
+    Parameter(usize),
+}
+
+/// What tells the items of a list apart, after `x-kubernetes-list-type`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Order {
+    Position,
+    Value,
+    Keys(Arc<[String]>),
+}
+
+/// The properties of an object that rules can see, by their names in the schema.
+pub type Fields = BTreeMap<String, Type>;
+
+/// What the parameters of a signature have been found to be.
+pub type Bindings = [Option<Type>; 2];
+
+impl Type {
+    pub fn list(item: Self) -> Self {
+        Self::List(item.into(), Order::Position)
+    }
+
+    pub fn map(key: Self, value: Self) -> Self {
+        Self::Map(key.into(), value.into())
+    }
+
+    pub fn optional(inner: Self) -> Self {
+        Self::Optional(inner.into())
+    }
+
+    /// The type that covers both, unless they can never be the same.
+    pub(super) fn join(&self, other: &Self) -> Option<Self> {
+        use Type::*;
+        Some(match (self, other) {
+            _ if self == other => self.clone(),
+            (Dyn, _) | (_, Dyn) => Dyn,
+            (Null, nullable) | (nullable, Null) if nullable.admits_null() => nullable.clone(),
+            (List(a, _), List(b, _)) => Self::list(a.join(b)?),
+            (Map(k, a), Map(l, b)) => Self::map(k.join(l)?, a.join(b)?),
+            (Optional(a), Optional(b)) => Self::optional(a.join(b)?),
+            _ => return None,
+        })
+    }
+
+    fn admits_null(&self) -> bool {
+        use Type::*;
+        !matches!(self, Bool | Int | Uint | Double | String | Bytes | Name | List(..) | Map(..))
+    }
+
+    /// Whether `argument` fits this type from a signature.
+    pub(super) fn accepts(&self, argument: &Self, bindings: &mut Bindings) -> bool {
+        use Type::*;
+        match (self, argument) {
+            (Parameter(n), _) => {
+                bindings[*n] = bindings[*n].as_ref().unwrap_or(argument).join(argument);
+                bindings[*n].is_some()
+            }
+            (List(a, _), List(b, _)) | (Optional(a), Optional(b)) => a.accepts(b, bindings),
+            (Map(k, a), Map(l, b)) => k.accepts(l, bindings) && a.accepts(b, bindings),
+            _ => self.join(argument).is_some(),
+        }
+    }
+
+    pub(super) fn bound(&self, bindings: &Bindings) -> Self {
+        match self {
+            Self::Parameter(n) => bindings[*n].clone().unwrap_or(Self::Dyn),
+            Self::List(item, _) => Self::list(item.bound(bindings)),
+            Self::Map(key, value) => Self::map(key.bound(bindings), value.bound(bindings)),
+            Self::Optional(inner) => Self::optional(inner.bound(bindings)),
+            other => other.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::List(item, _) => write!(f, "list({item})"),
+            Self::Map(key, value) => write!(f, "map({key}, {value})"),
+            Self::Optional(inner) => write!(f, "optional({inner})"),
+            Self::Object(_) => f.write_str("object"),
+            simple => f.write_str(&format!("{simple:?}").to_lowercase()),
+        }
+    }
+}
+
+/// The property that an identifier stands for: `a__dash__b` is `a-b`, and `__if__` is `if`.
+pub fn unescape(identifier: &str) -> String {
+    const ESCAPES: [(&str, &str); 4] =
+        [("__underscores__", "__"), ("__dot__", "."), ("__dash__", "-"), ("__slash__", "/")];
+    const KEYWORDS: &str = "true false null in as break const continue else for function if import let \
+        loop package namespace return var void while";
+
+    let bare = identifier.strip_prefix("__").and_then(|rest| rest.strip_suffix("__"));
+    if let Some(keyword) = KEYWORDS.split(' ').find(|keyword| Some(*keyword) == bare) {
+        return keyword.to_owned();
+    }
+    let (mut name, mut rest) = (String::new(), identifier);
+    while let Some(first) = rest.get(..1) {
+        let escape = ESCAPES.into_iter().find(|(escape, _)| rest.starts_with(escape));
+        let (read, written) = escape.unwrap_or((first, first));
+        name.push_str(written);
+        rest = &rest[read.len()..];
+    }
+    name
+}

@@ -1,0 +1,236 @@
+//! A schema, compiled for validation. What does not compile is reported on the definition.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::cel::{Compiler, Fields, Order, Type};
+use super::formats;
+use super::pattern::Pattern;
+use super::rule::Rule;
+use crate::Field;
+
+pub struct Node {
+    pub shape: Shape,
+    pub nullable: bool,
+    pub is_embedded: bool,
+    pub keeps_unknown: bool,
+    pub default: Value,
+    pub constraints: Vec<Constraint>,
+    pub properties: BTreeMap<String, Node>,
+    /// The schema of a list's items or of a map's values.
+    pub members: Option<Box<Node>>,
+    pub order: Order,
+    pub cel_type: Type,
+    pub rules: Vec<Rule>,
+    /// Whether this node or one below it has rules.
+    pub leads_to_rules: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Any,
+    Array,
+    Boolean,
+    Integer,
+    IntOrString,
+    Number,
+    Object,
+    String,
+}
+
+pub enum Constraint {
+    Enum(Vec<Value>),
+    Format(String, fn(&str) -> bool),
+    Int32,
+    Pattern(Pattern),
+    Minimum { bound: Value, exclusive: bool },
+    Maximum { bound: Value, exclusive: bool },
+    MultipleOf(f64),
+    AtLeast(Measure, i64),
+    AtMost(Measure, i64),
+    Required(Vec<String>),
+    NoFurtherProperties,
+    AllOf(Vec<Node>),
+    AnyOf(Vec<Node>),
+    OneOf(Vec<Node>),
+    Not(Box<Node>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Measure {
+    Characters,
+    Items,
+    Properties,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    is_root: bool,
+    /// Whether a value here can be paired with the one that it replaces.
+    has_history: bool,
+}
+
+impl Node {
+    pub fn root(schema: Field, compiler: &mut Compiler) -> Self {
+        Self::compile(schema, Place { is_root: true, has_history: true }, compiler)
+    }
+
+    /// The schema of the member of an object with this name.
+    pub fn child(&self, name: &str) -> Option<&Self> {
+        self.properties.get(name).or(self.members.as_deref().filter(|_| self.shape != Shape::Array))
+    }
+
+    fn compile(schema: Field, place: Place, compiler: &mut Compiler) -> Self {
+        let order = match schema.get("x-kubernetes-list-type").str() {
+            "set" => Order::Value,
+            "map" => {
+                Order::Keys(schema.get("x-kubernetes-list-map-keys").strs().map(str::to_owned).collect())
+            }
+            _ => Order::Position,
+        };
+        let below = Place { is_root: false, ..place };
+        let in_list = Place { has_history: place.has_history && matches!(order, Order::Keys(_)), ..below };
+        let members = [(schema.get("items"), in_list), (schema.get("additionalProperties"), below)];
+        let members = members.into_iter().find(|(members, _)| members.value().is_object());
+        let properties = schema.get("properties").entries();
+        let mut node = Self {
+            shape: Shape::of(schema),
+            nullable: schema.get("nullable").is_true(),
+            is_embedded: schema.get("x-kubernetes-embedded-resource").is_true(),
+            keeps_unknown: schema.get("x-kubernetes-preserve-unknown-fields").is_true()
+                || schema.get("additionalProperties").is_true(),
+            default: schema.get("default").value().clone(),
+            constraints: constraints(schema, below, compiler),
+            properties: properties
+                .map(|(name, one)| (name.into(), Self::compile(one, below, compiler)))
+                .collect(),
+            members: members.map(|(members, place)| Self::compile(members, place, compiler).into()),
+            order,
+            cel_type: Type::Dyn,
+            rules: Vec::new(),
+            leads_to_rules: false,
+        };
+        node.cel_type = node.type_in_rules(schema.get("format").str(), place.is_root || node.is_embedded);
+        let rules = schema.get("x-kubernetes-validations").items();
+        node.rules =
+            rules.filter_map(|rule| Rule::compile(rule, &node, place.has_history, compiler)).collect();
+        let mut children = node.properties.values().chain(node.members.as_deref());
+        node.leads_to_rules = !node.rules.is_empty() || children.any(|child| child.leads_to_rules);
+        node
+    }
+
+    fn type_in_rules(&self, format: &str, is_resource: bool) -> Type {
+        let members = self.members.as_ref().map(|members| members.cel_type.clone());
+        match (self.shape, format, members) {
+            (Shape::Any | Shape::IntOrString, ..) => Type::Dyn,
+            (Shape::Boolean, ..) => Type::Bool,
+            (Shape::Integer, ..) => Type::Int,
+            (Shape::Number, ..) => Type::Double,
+            (Shape::String, "byte", _) => Type::Bytes,
+            (Shape::String, "duration", _) => Type::Duration,
+            (Shape::String, "date" | "date-time", _) => Type::Timestamp,
+            (Shape::String, ..) => Type::String,
+            (Shape::Array, _, items) => Type::List(items.unwrap_or(Type::Dyn).into(), self.order.clone()),
+            (Shape::Object, _, Some(values)) => Type::map(Type::String, values),
+            (Shape::Object, _, None) => {
+                let mut fields: Fields =
+                    self.properties.iter().map(|(name, one)| (name.clone(), one.cel_type.clone())).collect();
+                if is_resource {
+                    let texts = |names: [&str; 2]| names.map(|name| (name.to_owned(), Type::String));
+                    fields.extend(texts(["apiVersion", "kind"]));
+                    fields.insert(
+                        "metadata".into(),
+                        Type::Object(Fields::from(texts(["name", "generateName"])).into()),
+                    );
+                }
+                Type::Object(fields.into())
+            }
+        }
+    }
+}
+
+impl Shape {
+    const NAMED: [(&str, Self); 6] = [
+        ("array", Self::Array),
+        ("boolean", Self::Boolean),
+        ("integer", Self::Integer),
+        ("number", Self::Number),
+        ("object", Self::Object),
+        ("string", Self::String),
+    ];
+
+    fn of(schema: Field) -> Self {
+        let name = schema.get("type").one_of(&Self::NAMED.map(|(name, _)| name)).str();
+        match Self::NAMED.into_iter().find(|(known, _)| *known == name) {
+            _ if schema.get("x-kubernetes-int-or-string").is_true() => Self::IntOrString,
+            Some((_, shape)) => shape,
+            None => Self::Any,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMED.into_iter().find(|(_, shape)| *shape == self).map_or("integer,string", |(name, _)| name)
+    }
+
+    /// The narrowest shape of a value, unless it is null.
+    pub fn of_value(value: &Value) -> Option<Self> {
+        Some(match value {
+            Value::Null => return None,
+            Value::Bool(_) => Self::Boolean,
+            Value::Number(_) if formats::integer(value).is_some() => Self::Integer,
+            Value::Number(_) => Self::Number,
+            Value::String(_) => Self::String,
+            Value::Array(_) => Self::Array,
+            Value::Object(_) => Self::Object,
+        })
+    }
+}
+
+fn constraints(schema: Field, below: Place, compiler: &mut Compiler) -> Vec<Constraint> {
+    let mut all = Vec::new();
+    for (keyword, argument) in schema.entries() {
+        let mut nested = || argument.items().map(|one| Node::compile(one, below, compiler)).collect();
+        let is_set = |flag| schema.get(flag).is_true();
+        all.extend(match keyword {
+            "enum" => argument.value().as_array().cloned().map(Constraint::Enum),
+            "format" if argument.str() == "int32" => {
+                (schema.get("type").str() == "integer").then_some(Constraint::Int32)
+            }
+            "format" => {
+                formats::of_text(argument.str()).map(|fits| Constraint::Format(argument.str().into(), fits))
+            }
+            "pattern" => compiler
+                .patterns
+                .compile(argument.str())
+                .map_err(|why| argument.invalid(why))
+                .ok()
+                .map(Constraint::Pattern),
+            "minimum" => Some(Constraint::Minimum {
+                bound: argument.value().clone(),
+                exclusive: is_set("exclusiveMinimum"),
+            }),
+            "maximum" => Some(Constraint::Maximum {
+                bound: argument.value().clone(),
+                exclusive: is_set("exclusiveMaximum"),
+            }),
+            "multipleOf" => argument.value().as_f64().map(Constraint::MultipleOf),
+            "minLength" => Some(Constraint::AtLeast(Measure::Characters, argument.int())),
+            "maxLength" => Some(Constraint::AtMost(Measure::Characters, argument.int())),
+            "minItems" => Some(Constraint::AtLeast(Measure::Items, argument.int())),
+            "maxItems" => Some(Constraint::AtMost(Measure::Items, argument.int())),
+            "minProperties" => Some(Constraint::AtLeast(Measure::Properties, argument.int())),
+            "maxProperties" => Some(Constraint::AtMost(Measure::Properties, argument.int())),
+            "required" => Some(Constraint::Required(argument.strs().map(str::to_owned).collect())),
+            "additionalProperties" if argument.as_bool() == Some(false) => {
+                Some(Constraint::NoFurtherProperties)
+            }
+            "allOf" => Some(Constraint::AllOf(nested())),
+            "anyOf" => Some(Constraint::AnyOf(nested())),
+            "oneOf" => Some(Constraint::OneOf(nested())),
+            "not" => Some(Constraint::Not(Node::compile(argument, below, compiler).into())),
+            _ => None,
+        });
+    }
+    all
+}

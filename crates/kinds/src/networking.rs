@@ -1,0 +1,28 @@
+//! The kinds of `networking.k8s.io/v1`. Flyball stores them for add-ons and acts on none.
+
+mod ingress;
+mod policy;
+
+use flyball_api::Resource;
+use flyball_api::Scope::{Cluster, Namespaced};
+
+use crate::Definition;
+
+pub fn definitions() -> Vec<Definition> {
+    let resource = |kind, id, scope| Resource::new("networking.k8s.io/v1", kind, id, scope);
+    vec![
+        Definition::new(
+            resource("IngressClass", "ingressclasses.networking.k8s.io", Cluster),
+            ingress::Class,
+        )
+        .marking_default(&["ingressclass.kubernetes.io/is-default-class"]),
+        Definition::new(resource("Ingress", "ingresses.networking.k8s.io", Namespaced), ingress::Ingress)
+            .short_name("ing")
+            .with_status(),
+        Definition::new(
+            resource("NetworkPolicy", "networkpolicies.networking.k8s.io", Namespaced),
+            policy::NetworkPolicy,
+        )
+        .short_name("netpol"),
+    ]
+}
