@@ -1,0 +1,209 @@
+//! Follows the agent's one watch, and hands each change to the task that it concerns.
+
+use std::{any::Any, collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use flyball_api::{FieldSelector, Kind, Meta, Object, ObjectKey, SmolStr, Uid, kinds::Node};
+use flyball_client::Client;
+use flyball_control_loop::{AnyChange, Clock, Informer, Interests, Snapshot};
+use http::uri::Authority;
+use itertools::Itertools;
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+use tracing::error;
+
+use crate::{
+    context::Context,
+    kinds::Service,
+    node::{self, Keeper},
+    pod::{Container, Pod, PodSpec},
+    proxy,
+    runtime::{Recovered, Runtime},
+    supplies, tunnel,
+    worker::Worker,
+};
+
+pub struct Agent {
+    pub client: Client,
+    pub runtime: Arc<dyn Runtime>,
+    pub clock: Clock,
+    pub nodes: Nodes,
+    /// How often each node's Lease is renewed.
+    pub heartbeat: Duration,
+    /// Where pods reach the API server, if not through its Service.
+    pub api_server: Option<Authority>,
+}
+
+/// One node called `name` or, with a count, that many called `name-0` and up.
+pub struct Nodes {
+    pub name: SmolStr,
+    pub count: Option<u32>,
+}
+
+impl Nodes {
+    fn names(&self) -> Vec<SmolStr> {
+        match self.count {
+            Some(count) => (0..count).map(|number| format!("{}-{number}", self.name).into()).collect(),
+            None => vec![self.name.clone()],
+        }
+    }
+
+    /// Whether this agent played the node when its count was higher.
+    fn is_surplus(&self, node: &Node, runtime: &str) -> bool {
+        let number = node.metadata.name.rsplit_once('-').filter(|(stem, _)| *stem == self.name);
+        let number = number.and_then(|(_, number)| number.parse::<u32>().ok());
+        number.zip(self.count).is_some_and(|(number, count)| number >= count)
+            && node.metadata.label(node::RUNTIME_LABEL) == Some(runtime)
+    }
+}
+
+impl Agent {
+    /// Calls `ready` once every node is registered, and runs until it is dropped, which stops no pod.
+    /// With the simulated runtime it needs no thread of its own, and runs on a paused clock.
+    pub async fn run(self, ready: impl FnOnce()) -> anyhow::Result<()> {
+        let mut informer = Informer::new(&self.client, self.interests());
+        let changes = informer.next().await;
+        let context = Arc::new(Context::new(&self));
+        let mut dispatcher = Dispatcher { context, nodes: BTreeMap::new(), tasks: JoinSet::new() };
+        let mut unregistered = dispatcher.keep_nodes(&self, informer.snapshot());
+        dispatcher.take_over(changes).await?;
+        dispatcher.start_services(&self.nodes.name);
+        let mut ready = Some(ready);
+        loop {
+            tokio::select! {
+                biased;
+                _ = unregistered.recv(), if ready.is_some() => ready.take().into_iter().for_each(|ready| ready()),
+                Some(ended) = dispatcher.tasks.join_next() => {
+                    if let Err(error) = ended {
+                        error!(%error, "a task has failed");
+                    }
+                }
+                changes = informer.next() => changes.iter().for_each(|change| dispatcher.dispatch(change)),
+            }
+        }
+    }
+
+    fn interests(&self) -> Interests {
+        let mut interests = Interests::default();
+        if self.nodes.count.is_some() {
+            interests.all::<Node>().select::<Pod>(|pods| pods.fields("spec.nodeName!="));
+        } else {
+            let own = |field| FieldSelector::equal(field, &self.nodes.name);
+            interests.select::<Node>(|nodes| nodes.fields(own("metadata.name")));
+            interests.select::<Pod>(|pods| pods.fields(own("spec.nodeName")));
+        }
+        if self.runtime.machine().runs_programs() {
+            interests.all::<Service>();
+        }
+        interests
+    }
+}
+
+struct Dispatcher {
+    context: Arc<Context>,
+    nodes: BTreeMap<SmolStr, watch::Sender<Option<Arc<Node>>>>,
+    tasks: JoinSet<()>,
+}
+
+impl Dispatcher {
+    /// The returned channel closes once the nodes are registered and the surplus ones removed.
+    fn keep_nodes(&mut self, agent: &Agent, snapshot: &Snapshot) -> mpsc::Receiver<()> {
+        let (pending, unregistered) = mpsc::channel(1);
+        let (names, lease_client) = (agent.nodes.names(), agent.client.separate());
+        for (number, name) in names.iter().enumerate() {
+            let existing = snapshot.get::<Node>(&ObjectKey::cluster_wide(name.clone()));
+            let (sender, updates) = watch::channel(existing.cloned().map(Arc::new));
+            self.nodes.insert(name.clone(), sender);
+            let keeper = Keeper { context: self.context.clone(), name: name.clone(), updates };
+            let offset = agent.heartbeat.mul_f64(number as f64 / names.len() as f64);
+            self.tasks.spawn(keeper.clone().heartbeat(lease_client.clone(), agent.heartbeat, offset));
+            self.tasks.spawn(keeper.maintain(pending.clone()));
+        }
+        let runtime = agent.runtime.machine().runtime;
+        for node in snapshot.all::<Node>().filter(|node| agent.nodes.is_surplus(node, runtime)) {
+            self.tasks.spawn(node::remove(self.context.clone(), node.metadata.clone(), pending.clone()));
+        }
+        unregistered
+    }
+
+    /// Matches the opening snapshot with what the runtime already holds.
+    async fn take_over(&mut self, changes: Vec<AnyChange>) -> anyhow::Result<()> {
+        let (pods, others): (Vec<_>, Vec<_>) =
+            changes.iter().partition(|change| change.of::<Pod>().is_some());
+        others.into_iter().for_each(|change| self.dispatch(change));
+        let pods = pods.into_iter().filter_map(new_state::<Pod>);
+        let pods = pods.filter(|pod| self.nodes.contains_key(&pod.spec.node_name)).collect_vec();
+        let recovered = self.context.runtime.recover(&pods).await.context("cannot take over the pods")?;
+        let mut recovered: BTreeMap<Uid, _> =
+            recovered.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
+        for pod in pods {
+            let found = recovered.remove(&pod.metadata.uid);
+            self.start_worker(pod, found);
+        }
+        for (uid, orphan) in recovered {
+            self.start_worker(Arc::new(stand_in(&orphan)), Some(orphan));
+            self.context.pods.lock().remove(&uid);
+        }
+        Ok(())
+    }
+
+    fn start_services(&mut self, node: &SmolStr) {
+        self.tasks.spawn(tunnel::attend(self.context.clone(), self.nodes.keys().cloned().collect()));
+        if let Some(root) = &self.context.runtime.machine().volume_root {
+            self.tasks.spawn(proxy::run(self.context.clone()));
+            self.tasks.spawn(supplies::reclaim(self.context.client.clone(), node.clone(), root.clone()));
+        }
+    }
+
+    fn dispatch(&mut self, change: &AnyChange) {
+        let meta = change.metadata().latest();
+        if let Some(pod) = new_state::<Pod>(change) {
+            self.update_pod(pod);
+        } else if change.resource == Pod::resource().id && change.new.is_none() {
+            self.context.pods.lock().remove(&meta.uid);
+        } else if change.resource == Service::resource().id {
+            let mut services = self.context.services.lock();
+            match new_state(change) {
+                Some(service) => services.insert(meta.key(), service),
+                None => services.remove(&meta.key()),
+            };
+        } else if let Some(keeper) = self.nodes.get(&meta.name).filter(|_| change.of::<Node>().is_some()) {
+            keeper.send_replace(new_state(change));
+        }
+    }
+
+    fn update_pod(&mut self, pod: Arc<Pod>) {
+        if let Some(worker) = self.context.pods.lock().get(&pod.metadata.uid) {
+            worker.send_replace(pod);
+            return;
+        }
+        if self.nodes.contains_key(&pod.spec.node_name) {
+            self.start_worker(pod, None);
+        }
+    }
+
+    fn start_worker(&mut self, pod: Arc<Pod>, recovered: Option<Recovered>) {
+        let uid = pod.metadata.uid.clone();
+        let (sender, updates) = watch::channel(pod);
+        self.context.pods.lock().insert(uid, sender);
+        self.tasks.spawn(Worker::new(self.context.clone(), updates, recovered).run());
+    }
+}
+
+fn new_state<K: Kind>(change: &AnyChange) -> Option<Arc<K>> {
+    let object: Arc<dyn Object> = change.new.clone()?;
+    (object as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+/// Enough of a pod that was removed while no agent ran to have its containers stopped.
+fn stand_in(orphan: &Recovered) -> Pod {
+    let names = orphan.runs.iter().map(|run| &run.id.container).unique();
+    let containers = names.map(|name| Container { name: name.clone(), ..Container::default() }).collect();
+    Pod {
+        metadata: Meta { uid: orphan.uid.clone(), ..Meta::named(&orphan.key) },
+        spec: PodSpec { containers, ..PodSpec::default() },
+        ..Pod::default()
+    }
+}

@@ -1,0 +1,111 @@
+//! Work on files whose names come from users, and on files that must never be seen half written.
+
+use std::{
+    fs,
+    io::{self, ErrorKind, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Component, Path, PathBuf},
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use tempfile::NamedTempFile;
+
+/// `path` without its `.` parts, provided that it is relative, names something and never goes up.
+pub fn confined(path: &str) -> io::Result<PathBuf> {
+    let parts = || Path::new(path).components().filter(|part| *part != Component::CurDir);
+    if parts().next().is_none() || !parts().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(io::Error::other(format!(
+            "the path {path:?} does not lead to a place inside its folder"
+        )));
+    }
+    Ok(parts().collect())
+}
+
+/// Makes what is missing of `root/path` as folders, and refuses a link on the way that leaves `root`.
+pub fn make_within(root: &Path, path: &Path) -> io::Result<PathBuf> {
+    let real_root = root.canonicalize()?;
+    let mut place = root.to_owned();
+    for part in path {
+        place.push(part);
+        unless(ErrorKind::AlreadyExists, fs::create_dir(&place))?;
+        if !place.canonicalize()?.starts_with(&real_root) {
+            return Err(io::Error::other(format!("a link in the path {path:?} leads outside its folder")));
+        }
+    }
+    Ok(place)
+}
+
+/// Replaces a file in one step. Only its owner can read it.
+pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(&serde_json::to_vec(value)?)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    Ok(serde_json::from_slice(&fs::read(path)?)?)
+}
+
+/// The entries of a folder. One that does not exist has none.
+pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let listing = fs::read_dir(folder).and_then(|listing| listing.map(|entry| Ok(entry?.path())).collect());
+    unless(ErrorKind::NotFound, listing)
+}
+
+/// Removes a folder if it exists, also when a program has made parts of it read-only. Follows no link.
+pub fn remove_tree(folder: &Path) -> io::Result<()> {
+    if unless(ErrorKind::NotFound, fs::remove_dir_all(folder)).is_ok() {
+        return Ok(());
+    }
+    let mut pending = vec![folder.to_owned()];
+    while let Some(path) = pending.pop() {
+        if path.symlink_metadata()?.is_dir() {
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
+            pending.extend(entries(&path)?);
+        }
+    }
+    fs::remove_dir_all(folder)
+}
+
+/// Treats one kind of error as success.
+pub fn unless<T: Default>(harmless: ErrorKind, result: io::Result<T>) -> io::Result<T> {
+    result.or_else(|error| if error.kind() == harmless { Ok(T::default()) } else { Err(error) })
+}
+
+/// Runs file work away from the threads that serve pods.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn only_downward_paths_are_confined() {
+        assert_eq!(confined("./a//b/.").unwrap(), Path::new("a/b"));
+        for path in ["", ".", "/etc", "..", "a/../b", "a/.."] {
+            assert!(confined(path).is_err(), "{path}");
+        }
+    }
+
+    #[test]
+    fn links_are_followed_only_within_the_root() {
+        let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        make_within(root.path(), Path::new("real")).unwrap();
+        symlink("real", root.path().join("near")).unwrap();
+        symlink(outside.path(), root.path().join("far")).unwrap();
+        symlink(outside.path().join("absent"), root.path().join("dangling")).unwrap();
+
+        assert!(make_within(root.path(), Path::new("near/new")).unwrap().is_dir());
+        for path in ["far", "far/new", "dangling", "dangling/new"] {
+            assert!(make_within(root.path(), Path::new(path)).is_err(), "{path}");
+        }
+        assert!(entries(outside.path()).unwrap().is_empty());
+    }
+}

@@ -1,0 +1,27 @@
+//! The node agent: it registers a node, runs the pods that are bound to it and reports on them.
+//!
+//! ```text
+//! one watch ─ Agent ─┬─ a keeper for each node: registration, conditions, Lease
+//!                    └─ a worker for each pod ─ plan ─ operations ─ Runtime
+//! ```
+//!
+//! Beside these run the tunnel, which answers for logs and usage, and, where programs really run, the
+//! Service proxy and the reclaiming of `local` volumes.
+
+mod agent;
+mod context;
+mod files;
+mod kinds;
+mod log;
+mod node;
+mod plan;
+pub mod pod;
+mod probe;
+mod proxy;
+pub mod runtime;
+mod supplies;
+mod tunnel;
+mod usage;
+mod worker;
+
+pub use agent::{Agent, Nodes};

@@ -1,0 +1,229 @@
+//! Keeps a Node registered and truthful, and its Lease fresh.
+//!
+//! The Node is written only when it differs from the truth: when it was deleted, or the control plane
+//! took it for lost. At rest, a node costs one small write per heartbeat.
+
+use std::{env::consts, sync::Arc, time::Duration};
+
+use flyball_api::{
+    ApiError, Condition, ErrorReason, Kind, Meta, ObjectKey, OwnerReference, SmolStr,
+    kinds::{Lease, Node, NodeStatus},
+    proto::{PatchRequest, Target, WriteOptions},
+};
+use flyball_client::Client;
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1::NodeAddress, apimachinery::pkg::apis::meta::v1::MicroTime};
+use serde_json::{Value, json};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
+use tracing::{debug, warn};
+
+use crate::{
+    context::{Context, WRITE_RETRY, write_options},
+    plan::whole_second,
+    runtime::Machine,
+};
+
+pub const RUNTIME_LABEL: &str = "flyball/runtime";
+const VOLUME_ROOT_ANNOTATION: &str = "flyball/volume-root";
+const LEASE_NAMESPACE: &str = "kube-node-lease";
+const HEARTBEATS_PER_LEASE: u64 = 4;
+/// Tools read the level of the API from a node's version.
+const KUBELET_VERSION: &str = "v1.34.0+flyball";
+
+#[derive(Clone)]
+pub struct Keeper {
+    pub context: Arc<Context>,
+    pub name: SmolStr,
+    pub updates: watch::Receiver<Option<Arc<Node>>>,
+}
+
+impl Keeper {
+    /// Drops `pending` once the node is registered.
+    pub async fn maintain(mut self, pending: mpsc::Sender<()>) {
+        let (mut pending, mut failures) = (Some(pending), 0_u32);
+        loop {
+            let seen = self.updates.borrow_and_update().clone();
+            match Box::pin(self.register(seen.as_deref(), pending.is_some())).await {
+                Ok(()) => (pending, failures) = (None, 0),
+                Err(error) => {
+                    failures = failures.saturating_add(1);
+                    if !error.is_stale_view() && failures.is_power_of_two() {
+                        warn!(node = %self.name, %error, "cannot register");
+                    }
+                }
+            }
+            tokio::select! {
+                biased;
+                changed = self.updates.changed() => if changed.is_err() { return },
+                () = sleep(WRITE_RETRY.after(failures)), if failures > 0 => {}
+            }
+        }
+    }
+
+    async fn register(&self, seen: Option<&Node>, is_first_time: bool) -> Result<(), ApiError> {
+        let (context, key) = (&self.context, ObjectKey::cluster_wide(self.name.clone()));
+        let (machine, now) = (context.runtime.machine(), context.clock.now());
+        let Some(seen) = seen else {
+            let mut node =
+                truthful(Node { metadata: Meta::named(&key), ..Node::default() }, machine, now).encode();
+            node["status"]["nodeInfo"] = node_info(machine);
+            return context.create(Target::new(Node::resource(), &key), &node).await.map(drop);
+        };
+        let mut truth = truthful(seen.clone(), machine, now);
+        if truth.metadata != seen.metadata {
+            let Meta { labels, annotations, .. } = &truth.metadata;
+            let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
+            truth.metadata = context.patch(seen, "", patch).await?.metadata;
+        }
+        if is_first_time || truth.status != seen.status {
+            let mut patch = json!({"status": truth.status});
+            patch["status"]["nodeInfo"] = node_info(machine);
+            context.patch(&truth, "status", patch).await?;
+        }
+        Ok(())
+    }
+
+    /// `offset` spreads the heartbeats of many nodes over the period.
+    pub async fn heartbeat(mut self, client: Client, period: Duration, mut offset: Duration) {
+        let mut failures = 0_u32;
+        loop {
+            let Ok(Some(node)) = self.updates.wait_for(Option::is_some).await.map(|node| node.clone()) else {
+                return;
+            };
+            let renewed = timeout(period, Box::pin(self.renew(&client, &node, period))).await;
+            let pause = if let Ok(Ok(())) = renewed {
+                failures = 0;
+                period - std::mem::take(&mut offset)
+            } else {
+                failures = failures.saturating_add(1);
+                debug!(node = %self.name, ?renewed, "cannot renew the lease");
+                WRITE_RETRY.after(failures).min(period)
+            };
+            sleep(pause).await;
+        }
+    }
+
+    async fn renew(&self, client: &Client, node: &Node, period: Duration) -> Result<(), ApiError> {
+        let key = ObjectKey::new(LEASE_NAMESPACE, self.name.clone());
+        let owner = OwnerReference {
+            controller: false,
+            block_owner_deletion: false,
+            ..OwnerReference::controller(node)
+        };
+        let mut lease = Lease {
+            metadata: Meta { owner_references: vec![owner], ..Meta::named(&key) },
+            ..Lease::default()
+        };
+        lease.spec.holder_identity = Some(self.name.to_string());
+        lease.spec.lease_duration_seconds = (period.as_secs() * HEARTBEATS_PER_LEASE).max(1).try_into().ok();
+        lease.spec.renew_time = Some(MicroTime(self.context.clock.now()));
+        let target = Target::new(Lease::resource(), &key);
+        let request = PatchRequest {
+            target: Some(target.clone()),
+            json: lease.encode().to_string(),
+            options: Some(WriteOptions { quiet: true, ..write_options() }),
+            ..PatchRequest::default()
+        };
+        match client.patch(request).await {
+            Err(error) if error.reason == ErrorReason::NotFound => {
+                self.context.create(target, &lease.encode()).await
+            }
+            patched => patched,
+        }
+        .map(drop)
+    }
+}
+
+/// Drops `_pending` once the node is removed.
+pub async fn remove(context: Arc<Context>, node: Meta, _pending: mpsc::Sender<()>) {
+    while let Err(error) = context.delete::<Node>(&node).await {
+        warn!(node = %node.name, %error, "cannot remove a surplus node");
+        sleep(WRITE_RETRY.longest).await;
+    }
+}
+
+/// `node` with everything that the agent answers for put right, and all else kept.
+fn truthful(mut node: Node, machine: &Machine, now: Timestamp) -> Node {
+    let meta = &mut node.metadata;
+    for (key, value) in [
+        ("kubernetes.io/hostname", meta.name.as_str()),
+        ("kubernetes.io/os", consts::OS),
+        ("kubernetes.io/arch", architecture()),
+        (RUNTIME_LABEL, machine.runtime),
+    ] {
+        meta.labels.insert(key, value);
+    }
+    let volume_root = machine.volume_root.as_ref().map_or("/simulated".into(), |root| root.to_string_lossy());
+    meta.annotations.insert(VOLUME_ROOT_ANNOTATION.into(), volume_root.into());
+
+    let NodeStatus { capacity, allocatable, conditions, addresses } = &mut node.status;
+    machine.capacity.iter().for_each(|(name, &amount)| capacity.insert(name.clone(), amount));
+    // Extended resources that someone has advertised become allocatable.
+    capacity.iter().for_each(|(name, &amount)| allocatable.insert(name.clone(), amount));
+    *addresses = [("InternalIP", machine.address.to_string()), ("Hostname", meta.name.to_string())]
+        .map(|(type_, address)| NodeAddress { type_: type_.into(), address })
+        .into();
+    for (type_, holds, reason, message) in [
+        ("MemoryPressure", false, "KubeletHasSufficientMemory", ""),
+        ("DiskPressure", false, "KubeletHasNoDiskPressure", ""),
+        ("PIDPressure", false, "KubeletHasSufficientPID", ""),
+        ("Ready", true, "KubeletReady", "The node agent is running"),
+    ] {
+        let condition = Condition::new(type_, holds).because(reason, message);
+        if conditions.get(type_).is_none_or(|seen| seen.status != condition.status) {
+            let now = whole_second(now);
+            conditions.set(Condition { last_heartbeat_time: Some(now), ..condition }, now);
+        }
+    }
+    node
+}
+
+fn node_info(machine: &Machine) -> Value {
+    json!({
+        "architecture": architecture(),
+        "operatingSystem": consts::OS,
+        "osImage": "Linux",
+        "kernelVersion": machine.kernel,
+        "kubeletVersion": KUBELET_VERSION,
+        "containerRuntimeVersion": format!("{}://{}", machine.runtime, env!("CARGO_PKG_VERSION")),
+    })
+}
+
+/// As Go names it.
+fn architecture() -> &'static str {
+    match consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flyball_api::{Quantity, Truth};
+    use flyball_control_loop::Clock;
+
+    use super::*;
+    use crate::runtime::{Runtime, SimulatedRuntime};
+
+    #[test]
+    fn only_what_the_agent_answers_for_is_put_right() {
+        let runtime = SimulatedRuntime::new("10.0.0.0/24".parse().unwrap(), Clock::System).unwrap();
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let mut node = truthful(Node::default(), runtime.machine(), at(1));
+        assert!(node.is_ready());
+        assert_eq!(truthful(node.clone(), runtime.machine(), at(2)), node);
+
+        node.status.conditions.set(Condition::new("Ready", Truth::Unknown), at(3));
+        node.status.conditions.set(Condition::new("KernelDeadlock", true), at(3));
+        node.status.capacity.insert("example.com/gpu", Quantity::from_units(2));
+        let status = truthful(node, runtime.machine(), at(4)).status;
+        let ready = status.conditions.get("Ready").unwrap();
+        assert_eq!((ready.status, ready.last_transition_time), (Truth::True, Some(at(4))));
+        assert!(status.conditions.is_true("KernelDeadlock"));
+        assert_eq!(status.allocatable.amount("example.com/gpu").units(), 2);
+    }
+}

@@ -1,0 +1,115 @@
+//! The part of a pod's status that its node writes. Encoded, it is the merge patch that writes it.
+
+use std::net::IpAddr;
+
+use flyball_api::{Conditions, SmolStr, kinds::Phase};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    pub phase: Phase,
+    pub reason: Option<SmolStr>,
+    pub message: Option<String>,
+    pub observed_generation: i64,
+    pub conditions: Conditions,
+    #[serde(rename = "hostIP")]
+    pub host_ip: Option<IpAddr>,
+    #[serde(rename = "hostIPs")]
+    pub host_ips: Box<[Address]>,
+    #[serde(rename = "podIP")]
+    pub pod_ip: Option<IpAddr>,
+    #[serde(rename = "podIPs")]
+    pub pod_ips: Box<[Address]>,
+    pub start_time: Option<Timestamp>,
+    pub init_container_statuses: Box<[ContainerStatus]>,
+    pub container_statuses: Box<[ContainerStatus]>,
+}
+
+impl PodStatus {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    pub fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        self.init_container_statuses.iter().chain(&self.container_statuses)
+    }
+
+    pub fn container(&self, name: &str) -> Option<&ContainerStatus> {
+        self.containers().find(|container| container.name == name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    pub ip: IpAddr,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerStatus {
+    pub name: SmolStr,
+    pub state: State,
+    pub last_state: State,
+    pub ready: bool,
+    pub started: bool,
+    pub restart_count: u32,
+    pub image: SmolStr,
+    #[serde(rename = "imageID")]
+    pub image_id: SmolStr,
+    #[serde(rename = "containerID", skip_serializing_if = "Option::is_none")]
+    pub container_id: Option<SmolStr>,
+}
+
+impl ContainerStatus {
+    pub fn shows_running(&self, attempt: u32) -> bool {
+        matches!(self.state, State::Running { .. }) && self.restart_count == attempt
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum State {
+    Waiting(Hindrance),
+    Running {
+        started_at: Timestamp,
+    },
+    Terminated(Box<Terminated>),
+    #[serde(untagged)]
+    Unknown {},
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::Unknown {}
+    }
+}
+
+/// Why a container cannot start yet, in words for the user.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hindrance {
+    pub reason: SmolStr,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+impl Hindrance {
+    pub fn new(reason: &'static str, message: impl ToString) -> Self {
+        Self { reason: SmolStr::new_static(reason), message: message.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Terminated {
+    pub exit_code: i32,
+    pub reason: SmolStr,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    #[serde(rename = "containerID", skip_serializing_if = "Option::is_none")]
+    pub container_id: Option<SmolStr>,
+}

@@ -1,0 +1,131 @@
+//! Carries connections and datagrams from one address to a route's backends.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    os::fd::OwnedFd,
+    sync::Arc,
+    time::Duration,
+};
+
+use flyball_api::kinds::Protocol;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream, UdpSocket},
+    sync::{Semaphore, watch},
+    task::{AbortHandle, JoinSet},
+    time::{sleep, timeout},
+};
+
+use super::routes::{Front, Route, Tenure};
+
+const BACKLOG: i32 = 1024;
+const MOST_TRIES: usize = 3;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Lets a shortage of descriptors pass.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// How long a UDP client keeps its backend without a reply.
+const FLOW_IDLE: Duration = Duration::from_secs(60);
+const DATAGRAM_BYTES: usize = 1 << 16;
+
+type Routes = watch::Receiver<Arc<Route>>;
+
+/// `connections` bounds TCP connections and UDP flows alike.
+pub async fn serve(front: Front, routes: Routes, connections: &Arc<Semaphore>) -> io::Result<Infallible> {
+    let socket = bind(front)?;
+    if front.protocol == Protocol::Udp {
+        return serve_udp(UdpSocket::from_std(socket.into())?, routes, connections).await;
+    }
+    net::listen(&socket, BACKLOG)?;
+    let (listener, mut turn) = (TcpListener::from_std(socket.into())?, 0_usize);
+    loop {
+        let Ok((client, peer)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let Ok(permit) = connections.clone().try_acquire_owned() else { continue };
+        let backends = routes.borrow().candidates(peer.ip(), turn).take(MOST_TRIES).collect();
+        turn = turn.wrapping_add(1);
+        tokio::spawn(async move { (carry(client, backends).await, permit) });
+    }
+}
+
+fn bind(front: Front) -> io::Result<OwnedFd> {
+    let kind = if front.protocol == Protocol::Udp { SocketType::DGRAM } else { SocketType::STREAM };
+    let socket =
+        net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    // On UDP this would let two sockets have the address.
+    sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
+    sockopt::set_socket_reuseport(&socket, front.tenure == Tenure::Shared)?;
+    net::bind(&socket, &front.address)?;
+    Ok(socket)
+}
+
+/// A backend that has died may still be listed, so the next one is tried.
+async fn carry(mut client: TcpStream, backends: Vec<SocketAddr>) -> io::Result<()> {
+    for backend in backends {
+        if let Ok(Ok(mut server)) = timeout(CONNECT_TIMEOUT, TcpStream::connect(backend)).await {
+            client.set_nodelay(true).and(server.set_nodelay(true))?;
+            return copy_bidirectional(&mut client, &mut server).await.map(drop);
+        }
+    }
+    Ok(())
+}
+
+/// One client's datagrams, and the socket on which its replies come back.
+struct Flow {
+    backend: SocketAddr,
+    socket: Arc<UdpSocket>,
+    replies: AbortHandle,
+}
+
+async fn serve_udp(front: UdpSocket, routes: Routes, connections: &Arc<Semaphore>) -> io::Result<Infallible> {
+    let (front, mut datagram) = (Arc::new(front), vec![0; DATAGRAM_BYTES]);
+    let (mut flows, mut replies, mut turn) = (HashMap::<SocketAddr, Flow>::new(), JoinSet::new(), 0_usize);
+    loop {
+        let (length, client) = tokio::select! {
+            received = front.recv_from(&mut datagram) => received?,
+            Some(ended) = replies.join_next() => {
+                if let Ok(client) = ended && flows.get(&client).is_some_and(|flow| flow.replies.is_finished()) {
+                    flows.remove(&client);
+                }
+                continue;
+            }
+        };
+        let route = routes.borrow().clone();
+        let is_sound =
+            |flow: &Flow| !flow.replies.is_finished() && route.backends.binary_search(&flow.backend).is_ok();
+        if !flows.get(&client).is_some_and(is_sound) {
+            flows.remove(&client).inspect(|flow| flow.replies.abort());
+            let Ok(permit) = connections.clone().try_acquire_owned() else { continue };
+            let Some(backend) = route.candidates(client.ip(), turn).next() else { continue };
+            let Ok(socket) = connect_udp(backend).await else { continue };
+            turn = turn.wrapping_add(1);
+            let relay = relay_replies(socket.clone(), front.clone(), client);
+            let replies = replies.spawn(async move { (relay.await, permit).0 });
+            flows.insert(client, Flow { backend, socket, replies });
+        }
+        if let Some(flow) = flows.get(&client) {
+            // A datagram may be lost.
+            let _ = flow.socket.send(&datagram[..length]).await;
+        }
+    }
+}
+
+async fn connect_udp(backend: SocketAddr) -> io::Result<Arc<UdpSocket>> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;
+    socket.connect(backend).await.map(|()| socket.into())
+}
+
+/// Returns the client once its flow is idle or broken.
+async fn relay_replies(backend: Arc<UdpSocket>, front: Arc<UdpSocket>, client: SocketAddr) -> SocketAddr {
+    let mut reply = Vec::with_capacity(DATAGRAM_BYTES);
+    while let Ok(Ok(_)) = timeout(FLOW_IDLE, backend.recv_buf(&mut reply)).await {
+        let _ = front.send_to(&reply, client).await;
+        reply.clear();
+    }
+    client
+}

@@ -1,0 +1,115 @@
+use std::net::SocketAddr;
+
+use expect_test::expect;
+use flyball_api::{Kind, kinds::Protocol};
+use itertools::Itertools;
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream, UdpSocket},
+};
+
+use super::*;
+
+fn routes_to(conditions: [Value; 3]) -> String {
+    let service = json!({"spec": {"clusterIP": "127.5.0.1", "externalIPs": ["192.0.2.1", "127.6.0.1"], "ports": [
+        {"name": "web", "port": 8000, "nodePort": 30000},
+        {"name": "web", "port": 8000, "protocol": "UDP"},
+    ]}});
+    let endpoint =
+        |(number, conditions)| json!({"addresses": [format!("127.1.0.{number}")], "conditions": conditions});
+    let slice = json!({"ports": [{"name": "web", "port": 80}], "endpoints": (2..).zip(conditions).map(endpoint).collect_vec()});
+    let (service, slice) =
+        (Service::decode(&service.to_string()).unwrap(), EndpointSlice::decode(&slice.to_string()).unwrap());
+    let routes = routes(&service, &[&slice, &slice], [127, 1, 0, 1].into());
+    routes
+        .iter()
+        .map(|(front, route)| format!("{} {:?} {:?}\n", front.address, front.tenure, route.backends))
+        .join("")
+}
+
+#[test]
+fn only_ready_endpoints_are_used_while_there_are_any() {
+    let (unready, draining) =
+        (json!({"ready": false}), json!({"ready": false, "serving": true, "terminating": true}));
+    expect![[""]].assert_eq(&routes_to([json!({"ready": true}), draining.clone(), json!({})]));
+    assert!(routes_to([unready.clone(), draining, unready.clone()]).ends_with(" [127.1.0.3:80]\n"));
+    assert_eq!(routes_to([unready.clone(), unready.clone(), unready]), "");
+}
+
+#[test]
+fn a_sticky_client_keeps_its_backend() {
+    let backends = (1..=5).map(|port| SocketAddr::from(([127, 0, 0, 1], port))).collect_vec();
+    for (is_sticky, distinct) in [(true, 1), (false, 5)] {
+        let route = Route { backends: backends.clone(), is_sticky };
+        assert_eq!(
+            (0..9).map(|turn| route.candidates([127, 0, 0, 9].into(), turn).next()).unique().count(),
+            distinct
+        );
+    }
+}
+
+fn route(backends: impl IntoIterator<Item = SocketAddr>) -> Arc<Route> {
+    Arc::new(Route { backends: backends.into_iter().sorted().collect(), is_sticky: false })
+}
+
+/// Tests run on one thread, so the front is bound once its task has been polled.
+async fn serve(
+    address: SocketAddr,
+    protocol: Protocol,
+    routes: watch::Receiver<Arc<Route>>,
+) -> tokio::task::JoinHandle<()> {
+    let (front, (bound, is_bound)) =
+        (Front { address, protocol, tenure: Tenure::Shared }, tokio::sync::oneshot::channel());
+    let task = tokio::spawn(async move {
+        bound.send(()).unwrap();
+        relay::serve(front, routes, &Arc::new(Semaphore::new(99))).await.unwrap();
+    });
+    is_bound.await.unwrap();
+    task
+}
+
+#[tokio::test]
+async fn connections_are_spread_past_a_dead_backend_and_a_dead_agent() {
+    let mut backends = Vec::new();
+    for name in [b'a', b'b'] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        backends.push(listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            loop {
+                listener.accept().await.unwrap().0.write_u8(name).await.unwrap();
+            }
+        });
+    }
+    // A port that this test holds on one loopback address is its own on the others.
+    let beside = |last| SocketAddr::from(([127, 0, 0, last], backends[0].port()));
+    let (front, dead) = (beside(2), beside(3));
+    let (_route, routes) = watch::channel(route(backends.iter().copied().chain([dead])));
+    let first = serve(front, Protocol::Tcp, routes.clone()).await;
+    serve(front, Protocol::Tcp, routes).await;
+    first.abort();
+    first.await.unwrap_err();
+    let mut names = BTreeSet::new();
+    for _ in 0..3 {
+        names.insert(TcpStream::connect(front).await.unwrap().read_u8().await.unwrap());
+    }
+    assert_eq!(names, [b'a', b'b'].into());
+}
+
+#[tokio::test]
+async fn a_flow_of_datagrams_moves_when_its_backend_leaves() {
+    let bind = async || UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let (client, backends) = (bind().await, [bind().await, bind().await]);
+    let front = SocketAddr::from(([127, 0, 0, 2], client.local_addr().unwrap().port()));
+    let (routing, routes) = watch::channel(route([]));
+    serve(front, Protocol::Udp, routes).await;
+    for backend in backends {
+        routing.send_replace(route([backend.local_addr().unwrap()]));
+        let mut datagram = [0; 4];
+        client.send_to(b"ping", front).await.unwrap();
+        let (_, flow) = backend.recv_from(&mut datagram).await.unwrap();
+        assert_eq!(&datagram, b"ping");
+        backend.send_to(b"pong", flow).await.unwrap();
+        assert_eq!((client.recv_from(&mut datagram).await.unwrap().1, &datagram), (front, b"pong"));
+    }
+}

@@ -1,0 +1,216 @@
+//! What the agent asks of whatever runs containers. The calls follow CRI's.
+
+mod addresses;
+pub mod process;
+mod simulated;
+
+use std::{
+    io,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use flyball_api::{ObjectKey, Resources, SmolStr, Uid};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub use self::{process::ProcessRuntime, simulated::SimulatedRuntime};
+use crate::pod::{ContainerStatus, Hindrance, Pod, State, Terminated};
+
+/// Each call may be repeated, and what it starts outlives the agent.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    fn machine(&self) -> &Machine;
+
+    /// What an earlier agent left behind. Called once, first, with the pods bound to this agent's nodes.
+    async fn recover(&self, bound: &[Arc<Pod>]) -> io::Result<Vec<Recovered>>;
+
+    async fn run_sandbox(&self, pod: &Pod) -> Result<Sandbox, Hindrance>;
+
+    /// Frees the address of a pod whose containers have all exited. Their logs stay.
+    async fn stop_sandbox(&self, pod: &Uid) -> io::Result<()>;
+
+    /// Removes every trace of a pod whose containers have all exited.
+    async fn remove_sandbox(&self, pod: &Uid) -> io::Result<()>;
+
+    /// Starts a run, and forgets the container's runs but this one and the one before. A program that
+    /// cannot be executed makes a run that has exited.
+    async fn start_container(&self, pod: &Pod, launch: Launch) -> Result<Run, Hindrance>;
+
+    /// Does not wait for the run to exit.
+    async fn stop_container(&self, run: &RunId, signal: Signal) -> io::Result<()>;
+
+    async fn wait_container(&self, run: &RunId) -> Exit;
+
+    /// Runs a command in a container, to its end or until the future is dropped.
+    async fn exec(&self, run: &RunId, command: &[String]) -> io::Result<Executed>;
+
+    /// The run's output, in the format of [`crate::log`].
+    fn log_file(&self, run: &RunId) -> Option<PathBuf>;
+
+    async fn sample(&self) -> io::Result<Sample>;
+}
+
+/// What a runtime offers to each of its nodes.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub runtime: &'static str,
+    pub address: IpAddr,
+    pub capacity: Resources,
+    pub kernel: String,
+    /// Where `local` volumes are made. Unset if no program runs, so that nothing is mounted or probed.
+    pub volume_root: Option<PathBuf>,
+}
+
+impl Machine {
+    pub fn runs_programs(&self) -> bool {
+        self.volume_root.is_some()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sandbox {
+    pub address: IpAddr,
+    /// For the pod's own volumes. It goes with the sandbox.
+    pub folder: Option<Arc<Path>>,
+    /// What the pod asks for and will not get, in words for the user.
+    pub caveats: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Recovered {
+    pub uid: Uid,
+    pub key: ObjectKey,
+    /// Unset if it was stopped.
+    pub sandbox: Option<Sandbox>,
+    /// Each container's runs come oldest first.
+    pub runs: Vec<Run>,
+}
+
+/// A container's specification, with everything that it refers to resolved.
+#[derive(Default)]
+pub struct Launch {
+    pub index: usize,
+    pub attempt: u32,
+    pub streak: u32,
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub target: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RunId {
+    pub pod: Uid,
+    pub container: SmolStr,
+    /// How many runs came before.
+    pub attempt: u32,
+}
+
+/// One life of a container, from a start to an exit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: RunId,
+    pub image: SmolStr,
+    /// How many short runs in a row came just before.
+    pub streak: u32,
+    pub started_at: Timestamp,
+    pub exit: Option<Exit>,
+}
+
+impl Run {
+    pub fn begin(pod: &Pod, launch: &Launch, now: Timestamp) -> Self {
+        let container = pod.container(launch.index);
+        let id = RunId {
+            pod: pod.metadata.uid.clone(),
+            container: container.name.clone(),
+            attempt: launch.attempt,
+        };
+        Self { id, image: container.image.clone(), streak: launch.streak, started_at: now, exit: None }
+    }
+
+    /// The latest run that a status tells of.
+    pub fn recall(pod: &Uid, status: &ContainerStatus) -> Option<Self> {
+        let (started_at, exit) = match (&status.state, &status.last_state) {
+            (State::Running { started_at }, _) => (*started_at, None),
+            (State::Terminated(ended), _) | (_, State::Terminated(ended)) => {
+                (ended.started_at?, Some(Exit::recall(ended)?))
+            }
+            _ => return None,
+        };
+        let id = RunId { pod: pod.clone(), container: status.name.clone(), attempt: status.restart_count };
+        Some(Self { id, image: status.image.clone(), streak: 0, started_at, exit })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.exit.is_none()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    /// 128 and the signal's number, if a signal ended it.
+    pub code: i32,
+    pub reason: SmolStr,
+    pub message: String,
+    pub finished_at: Timestamp,
+    /// The node ended the run, which therefore neither succeeded nor crashed.
+    pub interrupted: bool,
+}
+
+impl Exit {
+    pub fn new(code: i32, now: Timestamp) -> Self {
+        let reason = if code == 0 { "Completed" } else { "Error" };
+        Self { code, reason: reason.into(), message: String::new(), finished_at: now, interrupted: false }
+    }
+
+    /// Of a run that is gone and left no word, as after a power cut.
+    pub fn lost(now: Timestamp) -> Self {
+        Self {
+            reason: "ContainerStatusUnknown".into(),
+            message: "The container is gone and left no exit code".into(),
+            interrupted: true,
+            ..Self::new(137, now)
+        }
+    }
+
+    fn recall(ended: &Terminated) -> Option<Self> {
+        let exit = Self::new(ended.exit_code, ended.finished_at?);
+        Some(Self { reason: ended.reason.clone(), message: ended.message.clone(), ..exit })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    Terminate,
+    Kill,
+}
+
+#[derive(Debug)]
+pub struct Executed {
+    pub succeeded: bool,
+    /// The beginning of what the command printed.
+    pub output: String,
+}
+
+/// What the machine and each running container have used so far.
+#[derive(Clone, Debug, Default)]
+pub struct Sample {
+    pub machine: Counters,
+    pub runs: Vec<(Run, Counters)>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    pub cpu: Duration,
+    pub memory_bytes: u64,
+}

@@ -1,0 +1,246 @@
+//! Runs each container's command as a process of the host, under the agent's own user, with no image
+//! and no isolation.
+//!
+//! All state is in files, so an agent can take over from one that was killed at any moment:
+//!
+//! ```text
+//! pods/UID/sandbox.json                  the pod's name and address
+//! pods/UID/volumes/NAME/
+//! pods/UID/containers/NAME/work/         the working folder, where mounts are links
+//! pods/UID/containers/NAME/runs/ATTEMPT/ see `RunFolder`
+//! volumes/NAME/                          `local` PersistentVolumes
+//! ```
+
+mod limits;
+mod procfs;
+mod program;
+mod run_folder;
+pub mod shim;
+mod workplace;
+
+use std::{
+    fs::{self, DirBuilder, File, TryLockError},
+    io,
+    net::IpAddr,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use async_trait::async_trait;
+use flyball_api::{ObjectKey, SmolStr, Uid};
+use futures::future::join_all;
+use ipnet::Ipv4Net;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use self::{limits::Host, program::Program, run_folder::RunFolder, shim::Order};
+use super::{
+    Executed, Exit, Launch, Machine, Recovered, Run, RunId, Runtime, Sample, Sandbox, Signal,
+    addresses::Addresses,
+};
+use crate::{
+    files::{self, blocking},
+    pod::{Hindrance, Pod},
+};
+
+const MOST_PODS: u32 = 250;
+const SANDBOX_FILE: &str = "sandbox.json";
+/// How long [`stop_pods`] waits between SIGTERM and SIGKILL.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+
+pub struct ProcessRuntime {
+    pods: PathBuf,
+    shim: PathBuf,
+    machine: Machine,
+    host: Host,
+    addresses: Mutex<Addresses>,
+    _lock: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SandboxRecord {
+    namespace: SmolStr,
+    name: SmolStr,
+    address: Option<IpAddr>,
+}
+
+impl ProcessRuntime {
+    /// `shim` is a `flyball-node-agent` binary.
+    pub fn open(state: &Path, pod_range: Ipv4Net, shim: PathBuf) -> anyhow::Result<Self> {
+        ensure!(
+            pod_range.network().is_loopback() && pod_range.broadcast().is_loopback(),
+            "the pod range {pod_range} is outside 127.0.0.0/8, so processes could not bind its addresses"
+        );
+        let addresses = Addresses::new(pod_range)?;
+        for folder in ["pods", "volumes"] {
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(state.join(folder));
+            made.with_context(|| format!("cannot make the state folder {}", state.display()))?;
+        }
+        let state = state.canonicalize()?;
+        let machine = Machine {
+            runtime: "process",
+            address: addresses.node(),
+            capacity: procfs::capacity(&state, addresses.capacity().min(MOST_PODS))?,
+            kernel: rustix::system::uname().release().to_string_lossy().into(),
+            volume_root: Some(state.join("volumes")),
+        };
+        let (pods, host) = (state.join("pods"), Host::this());
+        Ok(Self { pods, shim, machine, host, addresses: addresses.into(), _lock: lock(&state)? })
+    }
+
+    fn pod_folder(&self, pod: &Uid) -> PathBuf {
+        self.pods.join(pod.as_str())
+    }
+
+    fn container_folder(&self, run: &RunId) -> PathBuf {
+        self.pod_folder(&run.pod).join("containers").join(&run.container)
+    }
+
+    fn run_folder(&self, run: &RunId) -> RunFolder {
+        RunFolder::new(&self.container_folder(run), run.attempt)
+    }
+}
+
+/// Ends the containers that an agent left running. The next agent restarts them by their policy.
+pub async fn stop_pods(state: &Path) -> anyhow::Result<()> {
+    if !state.exists() {
+        return Ok(());
+    }
+    let _lock = lock(state)?;
+    let stop = async |run: &RunFolder| {
+        run.send(Order::ShutDown)?;
+        if timeout(SHUTDOWN_GRACE, run.wait()).await.is_err() {
+            run.send(Order::Kill)?;
+            run.wait().await;
+        }
+        io::Result::Ok(())
+    };
+    Ok(join_all(RunFolder::of_pods(&state.join("pods"))?.iter().map(stop))
+        .await
+        .into_iter()
+        .collect::<io::Result<()>>()?)
+}
+
+fn lock(state: &Path) -> anyhow::Result<File> {
+    let file =
+        File::create(state.join("lock")).with_context(|| format!("cannot lock {}", state.display()))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("a running node agent is using {}", state.display()),
+        locked => Ok(locked.map(|()| file)?),
+    }
+}
+
+#[async_trait]
+impl Runtime for ProcessRuntime {
+    fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    async fn recover(&self, _: &[Arc<Pod>]) -> io::Result<Vec<Recovered>> {
+        let pods = self.pods.clone();
+        let recover = move || files::entries(&pods)?.iter().map(|folder| recover_pod(folder)).collect();
+        let recovered: Vec<Recovered> = blocking(recover).await?;
+        for pod in &recovered {
+            if let Some(sandbox) = &pod.sandbox {
+                self.addresses.lock().restore(&pod.uid, sandbox.address);
+            }
+        }
+        Ok(recovered)
+    }
+
+    async fn run_sandbox(&self, pod: &Pod) -> Result<Sandbox, Hindrance> {
+        let ObjectKey { namespace, name } = pod.metadata.key();
+        let (address, folder) = (self.addresses.lock().assign(pod)?, self.pod_folder(&pod.metadata.uid));
+        let sandbox = Sandbox { caveats: self.host.caveats(pod), ..sandbox(&folder, address) };
+        let record = SandboxRecord { namespace, name, address: Some(address) };
+        let make = move || {
+            fs::create_dir_all(&folder).and_then(|()| files::write_json(&folder.join(SANDBOX_FILE), &record))
+        };
+        let failed =
+            |error| Hindrance::new("ContainerCreating", format!("cannot make the pod's folder: {error}"));
+        blocking(make).await.map(|()| sandbox).map_err(failed)
+    }
+
+    async fn stop_sandbox(&self, pod: &Uid) -> io::Result<()> {
+        let path = self.pod_folder(pod).join(SANDBOX_FILE);
+        blocking(move || {
+            files::write_json(&path, &SandboxRecord { address: None, ..files::read_json(&path)? })
+        })
+        .await?;
+        self.addresses.lock().release(pod);
+        Ok(())
+    }
+
+    async fn remove_sandbox(&self, pod: &Uid) -> io::Result<()> {
+        self.addresses.lock().release(pod);
+        let folder = self.pod_folder(pod);
+        blocking(move || files::remove_tree(&folder)).await
+    }
+
+    async fn start_container(&self, pod: &Pod, launch: Launch) -> Result<Run, Hindrance> {
+        let container = pod.container(launch.index);
+        let no_new_privileges = self.host.admit(pod, container)?;
+        let run = Run::begin(pod, &launch, Timestamp::now());
+        let (work, folder) = (self.container_folder(&run.id).join("work"), self.run_folder(&run.id));
+        let workplace = workplace::Workplace::plan(work, container, &launch.mounts)?;
+        let program = Program::new(container, launch, &workplace, no_new_privileges);
+        let start = async {
+            let prepare = {
+                let (folder, run) = (folder.clone(), run.clone());
+                move || workplace.build().and_then(|()| folder.create(&run, &program))
+            };
+            shim::spawn(&self.shim, &folder, blocking(prepare).await?).await
+        };
+        start.await.map_err(|error: io::Error| Hindrance::new("CreateContainerError", error))?;
+        Ok(Run { exit: folder.exit(), ..run })
+    }
+
+    async fn stop_container(&self, run: &RunId, signal: Signal) -> io::Result<()> {
+        self.run_folder(run).send(match signal {
+            Signal::Terminate => Order::Terminate,
+            Signal::Kill => Order::Kill,
+        })
+    }
+
+    async fn wait_container(&self, run: &RunId) -> Exit {
+        self.run_folder(run).wait().await
+    }
+
+    async fn exec(&self, run: &RunId, command: &[String]) -> io::Result<Executed> {
+        self.run_folder(run).program()?.exec(command).await
+    }
+
+    fn log_file(&self, run: &RunId) -> Option<PathBuf> {
+        Some(self.run_folder(run).log())
+    }
+
+    async fn sample(&self) -> io::Result<Sample> {
+        let pods = self.pods.clone();
+        blocking(move || {
+            let running =
+                |folder: &RunFolder| Some((folder.run().filter(Run::is_running)?, folder.processes()?.shim));
+            procfs::sample(RunFolder::of_pods(&pods)?.iter().filter_map(running).collect())
+        })
+        .await
+    }
+}
+
+fn sandbox(pod_folder: &Path, address: IpAddr) -> Sandbox {
+    Sandbox { address, folder: Some(pod_folder.join("volumes").into()), caveats: Vec::new() }
+}
+
+/// A folder without a record was half made or half removed, and counts as a stopped sandbox.
+fn recover_pod(folder: &Path) -> io::Result<Recovered> {
+    let uid = Uid::from(&*folder.file_name().unwrap_or_default().to_string_lossy());
+    let record = files::read_json::<SandboxRecord>(&folder.join(SANDBOX_FILE)).ok();
+    let mut runs: Vec<_> = RunFolder::of_pod(folder)?.iter().filter_map(RunFolder::run).collect();
+    runs.sort_by_key(|run| run.id.attempt);
+    let sandbox = record.as_ref().and_then(|record| record.address).map(|address| sandbox(folder, address));
+    let key = record.map(|record| ObjectKey::new(record.namespace, record.name)).unwrap_or_default();
+    Ok(Recovered { uid, key, sandbox, runs })
+}

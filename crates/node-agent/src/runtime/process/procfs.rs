@@ -1,0 +1,166 @@
+//! What the kernel says about the machine and its processes.
+
+use std::{collections::HashMap, fs, io, path::Path, thread, time::Duration};
+
+use flyball_api::{Quantity, Resources};
+use itertools::Itertools;
+use rustix::{
+    param::{clock_ticks_per_second, page_size},
+    process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::runtime::{Counters, Run, Sample};
+
+/// Tells a process from the earlier and later bearers of its id.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pid: i32,
+    started_tick: u64,
+    boot: String,
+}
+
+impl Identity {
+    pub fn of(pid: Pid) -> io::Result<Self> {
+        let pid = pid.as_raw_pid();
+        let process =
+            Process::read(pid).ok_or_else(|| io::Error::other(format!("cannot read /proc/{pid}/stat")))?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        Ok(Self { pid, started_tick: process.started_tick, boot })
+    }
+
+    /// Kills the group that this process leads, if the process still exists.
+    pub fn kill_group(&self) {
+        let Some(pid) = Pid::from_raw(self.pid) else { return };
+        let Ok(handle) = pidfd_open(pid, PidfdFlags::empty()) else { return };
+        // Once stopped, the leader cannot exit and give up the id before the group is signalled.
+        if Self::of(pid).is_ok_and(|now| now == *self) && pidfd_send_signal(handle, Signal::STOP).is_ok() {
+            let _ = kill_process_group(pid, Signal::KILL);
+        }
+    }
+}
+
+pub fn children(parent: Pid) -> impl Iterator<Item = Pid> {
+    let is_child = move |process: &Process| process.parent == parent.as_raw_pid();
+    Process::all().filter(is_child).filter_map(|process| Pid::from_raw(process.pid))
+}
+
+pub fn capacity(state: &Path, pods: u32) -> io::Result<Resources> {
+    let disk = rustix::fs::statvfs(state)?;
+    let bytes = |count: u64| Quantity::from_bytes(count.try_into().unwrap_or(i64::MAX));
+    let cores = thread::available_parallelism()?.get().try_into().unwrap_or(i64::MAX);
+    Ok(Resources::from_iter([
+        ("cpu", Quantity::from_units(cores)),
+        ("memory", bytes(Memory::read()?.total)),
+        ("ephemeral-storage", bytes(disk.f_blocks.saturating_mul(disk.f_frsize))),
+        ("pods", Quantity::from_units(pods.into())),
+    ]))
+}
+
+/// Measures each run as all that descends from its shim.
+pub fn sample(shims: Vec<(Run, Identity)>) -> io::Result<Sample> {
+    let families =
+        if shims.is_empty() { HashMap::new() } else { Process::all().into_group_map_by(|p| p.parent) };
+    let measure = |(run, shim): (Run, Identity)| {
+        let shim = Process::read(shim.pid).filter(|process| process.started_tick == shim.started_tick)?;
+        let (mut ticks, mut pages, mut parents) = (shim.reaped_ticks, 0, vec![shim.pid]);
+        while let Some(parent) = parents.pop() {
+            for process in families.get(&parent).into_iter().flatten() {
+                ticks += process.own_ticks + process.reaped_ticks;
+                pages += process.resident_pages;
+                parents.push(process.pid);
+            }
+        }
+        Some((run, Counters { cpu: cpu_time(ticks), memory_bytes: pages * page_size() as u64 }))
+    };
+    Ok(Sample { machine: machine_counters()?, runs: shims.into_iter().filter_map(measure).collect() })
+}
+
+fn machine_counters() -> io::Result<Counters> {
+    const IDLE_COLUMNS: [usize; 2] = [3, 4];
+    let stat = fs::read_to_string("/proc/stat")?;
+    let columns = stat.split_ascii_whitespace().skip(1).take(7).enumerate();
+    let busy = columns.filter(|(column, _)| !IDLE_COLUMNS.contains(column));
+    let cpu = cpu_time(busy.filter_map(|(_, ticks)| ticks.parse::<u64>().ok()).sum());
+    let memory = Memory::read()?;
+    Ok(Counters { cpu, memory_bytes: memory.total.saturating_sub(memory.available) })
+}
+
+fn cpu_time(ticks: u64) -> Duration {
+    Duration::from_millis(ticks.saturating_mul(1000) / clock_ticks_per_second())
+}
+
+struct Memory {
+    total: u64,
+    available: u64,
+}
+
+impl Memory {
+    fn read() -> io::Result<Self> {
+        let text = fs::read_to_string("/proc/meminfo")?;
+        let bytes = |label: &str| {
+            let kibibytes = text.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"));
+            let bytes = kibibytes.and_then(|count| count.trim().parse::<u64>().ok()).map(|count| count << 10);
+            bytes.ok_or_else(|| io::Error::other(format!("/proc/meminfo lacks {label}")))
+        };
+        Ok(Self { total: bytes("MemTotal:")?, available: bytes("MemAvailable:")? })
+    }
+}
+
+struct Process {
+    pid: i32,
+    parent: i32,
+    own_ticks: u64,
+    /// Of the children that it has waited for.
+    reaped_ticks: u64,
+    started_tick: u64,
+    resident_pages: u64,
+}
+
+impl Process {
+    fn all() -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::read(entry.file_name().to_str()?.parse().ok()?))
+    }
+
+    fn read(pid: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The second field is the program's name, in brackets, and may hold any byte.
+        let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let fields: Vec<_> = rest.split_ascii_whitespace().collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            pid,
+            parent: field(4)?.try_into().ok()?,
+            own_ticks: field(14)? + field(15)?,
+            reaped_ticks: field(16)? + field(17)?,
+            started_tick: field(22)?,
+            resident_pages: field(24)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        os::unix::process::{CommandExt, ExitStatusExt},
+        process::Command,
+    };
+
+    use rustix::process::kill_process;
+
+    use super::*;
+
+    #[test]
+    fn a_later_bearer_of_an_id_is_not_signalled() {
+        for (age, fatal) in [(0, Signal::KILL), (1, Signal::TERM)] {
+            let mut child = Command::new("sleep").arg("600").process_group(0).spawn().unwrap();
+            let pid = Pid::from_child(&child);
+            let identity = Identity::of(pid).unwrap();
+            Identity { started_tick: identity.started_tick - age, ..identity }.kill_group();
+            kill_process(pid, Signal::TERM).unwrap();
+            assert_eq!(child.wait().unwrap().signal(), Some(fatal.as_raw()));
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The small process that stands between the agent and one run of a container. It outlives the agent,
+//! writes the run's log and records its exit.
+//!
+//! It signals only its own children, and only before it has reaped them, so their ids cannot have
+//! passed to anyone else. Orphaned descendants become its children, and all are dead before it exits.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use jiff::Timestamp;
+use rustix::{
+    io::Errno,
+    process::{self, Pid, Signal, WaitOptions, WaitStatus},
+};
+use tokio::{
+    io::AsyncReadExt,
+    net::unix::pipe,
+    signal::unix::{SignalKind, signal},
+};
+
+use super::{
+    procfs::{self, Identity},
+    program::{Program, explain},
+    run_folder::{Processes, RunFolder},
+};
+use crate::{log, runtime::Exit};
+
+/// The subcommand that makes the agent's binary a shim.
+pub const COMMAND: &str = "shim";
+const READ_BYTES: usize = 16 << 10;
+const MESSAGE_BYTES: u64 = 4096;
+/// How much of the output may stand in for a termination message.
+const TAIL_BYTES: usize = 2048;
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Order {
+    Terminate = b'T',
+    Kill = b'K',
+    /// Terminate, because the node is going down.
+    ShutDown = b'S',
+}
+
+/// Returns once the program has started, or its failure to start is recorded.
+pub(super) async fn spawn(binary: &Path, folder: &RunFolder, control: File) -> io::Result<()> {
+    let mut shim = tokio::process::Command::new(binary)
+        .arg0("flyball-shim")
+        .arg(COMMAND)
+        .arg(&folder.0)
+        .env_clear()
+        .current_dir("/")
+        .stdin(control)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let mut announcement = shim.stdout.take().expect("the shim's output is piped");
+    tokio::spawn(async move { shim.wait().await });
+    announcement.read(&mut [0]).await.map(drop)
+}
+
+/// The shim's whole life.
+pub fn run(folder: PathBuf) -> io::Result<()> {
+    let folder = RunFolder(folder);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let exit = runtime.block_on(supervise(&folder)).unwrap_or_else(|error| Exit {
+        reason: "StartError".into(),
+        message: error.to_string(),
+        ..Exit::new(128, Timestamp::now())
+    });
+    end_descendants();
+    folder.record_exit(&exit)
+}
+
+async fn supervise(folder: &RunFolder) -> io::Result<Exit> {
+    process::setsid()?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    let (mut child_exited, mut terminate) = (signal(SignalKind::child())?, signal(SignalKind::terminate())?);
+    let mut control = pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
+    let mut output = Output { log: log::Writer::create(folder.log())?, tail: Vec::new() };
+    let program = folder.program()?;
+    let (leader, [stdout, stderr]) = start(&program, folder)?;
+    // The agent that waits for this may be gone.
+    let _ = io::stdout().write_all(b"\n");
+
+    let (mut streams, mut interrupted) =
+        ([Stream::new("stdout", stdout), Stream::new("stderr", stderr)], false);
+    let status = loop {
+        let [stdout, stderr] = &mut streams;
+        let order = tokio::select! {
+            () = stdout.read() => { output.record(stdout); continue }
+            () = stderr.read() => { output.record(stderr); continue }
+            _ = child_exited.recv() => match reap(leader) {
+                Some(status) => break status,
+                None => continue,
+            },
+            _ = terminate.recv() => Order::ShutDown as u8,
+            order = control.read_u8() => order?,
+        };
+        interrupted |= order == Order::ShutDown as u8;
+        let _ = process::kill_process(
+            leader,
+            if order == Order::Kill as u8 { Signal::KILL } else { Signal::TERM },
+        );
+    };
+    end_descendants();
+    streams.iter_mut().for_each(|stream| output.drain(stream));
+    let code = status.exit_status().unwrap_or_else(|| 128 + status.terminating_signal().unwrap_or(0));
+    Ok(Exit {
+        message: message(&program, code, &output.tail),
+        interrupted,
+        ..Exit::new(code, Timestamp::now())
+    })
+}
+
+fn start(program: &Program, folder: &RunFolder) -> io::Result<(Pid, [pipe::Receiver; 2])> {
+    let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+    let spawned = program.command(&program.arguments)?.stdout(stdout_end).stderr(stderr_end).spawn();
+    let leader = Pid::from_child(&spawned.map_err(|error| explain(&program.arguments, &error))?);
+    folder.record_processes(&Processes {
+        shim: Identity::of(process::getpid())?,
+        leader: Identity::of(leader)?,
+    })?;
+    Ok((
+        leader,
+        [pipe::Receiver::from_owned_fd(stdout.into())?, pipe::Receiver::from_owned_fd(stderr.into())?],
+    ))
+}
+
+/// Reaps the children that have exited, until it meets the leader.
+fn reap(leader: Pid) -> Option<WaitStatus> {
+    std::iter::from_fn(|| process::wait(WaitOptions::NOHANG).ok()?)
+        .find_map(|(child, status)| (child == leader).then_some(status))
+}
+
+/// Kills children until none is left. As each dies, its own become ours.
+fn end_descendants() {
+    loop {
+        match process::wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) | Err(Errno::INTR) => {}
+            Ok(None) => {
+                for child in procfs::children(process::getpid()) {
+                    let _ = process::kill_process(child, Signal::KILL);
+                }
+                let _ = process::wait(WaitOptions::empty());
+            }
+            Err(_) => return,
+        }
+    }
+}
+
+fn message(program: &Program, code: i32, tail: &[u8]) -> String {
+    let mut message = Vec::new();
+    if let Some(file) = program.message_file.as_ref().filter(|file| file.is_file()) {
+        let _ = File::open(file).and_then(|file| file.take(MESSAGE_BYTES).read_to_end(&mut message));
+    }
+    let falls_back = message.is_empty() && code != 0 && program.message_falls_back_to_log;
+    String::from_utf8_lossy(if falls_back { tail } else { &message }).into()
+}
+
+struct Stream {
+    name: &'static str,
+    /// Unset after its end.
+    pipe: Option<pipe::Receiver>,
+    unrecorded: Vec<u8>,
+}
+
+impl Stream {
+    fn new(name: &'static str, pipe: pipe::Receiver) -> Self {
+        Self { name, pipe: Some(pipe), unrecorded: Vec::with_capacity(READ_BYTES) }
+    }
+
+    async fn read(&mut self) {
+        let Some(pipe) = &mut self.pipe else { return std::future::pending().await };
+        if !matches!(pipe.read_buf(&mut self.unrecorded).await, Ok(1..)) {
+            self.pipe = None;
+        }
+    }
+}
+
+struct Output {
+    log: log::Writer,
+    tail: Vec<u8>,
+}
+
+impl Output {
+    fn record(&mut self, stream: &mut Stream) {
+        // A full disk costs output, and must not stop the program.
+        let _ = self.log.write(stream.name, &stream.unrecorded, Timestamp::now());
+        self.tail.append(&mut stream.unrecorded);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+    }
+
+    /// Takes what is in the pipe, without waiting for more.
+    fn drain(&mut self, stream: &mut Stream) {
+        if let Some(pipe) = stream.pipe.take().and_then(|pipe| pipe.into_nonblocking_fd().ok()) {
+            let _ = File::from(pipe).read_to_end(&mut stream.unrecorded);
+            self.record(stream);
+        }
+    }
+}

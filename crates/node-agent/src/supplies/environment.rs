@@ -1,0 +1,243 @@
+//! A container's variables, and the `$(NAME)` references to them.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use anyhow::{Context, bail};
+use flyball_api::{ObjectKey, kinds::ConfigMap};
+use http::uri::Authority;
+
+use super::{Supplies, downward::Facts, projection::Keyed, sources::describe};
+use crate::{
+    kinds::{Secret, Service},
+    pod::{Container, KeyRef, Named, Pod, ValueSource},
+};
+
+/// References can double a text at each step. No kernel would take this much anyway.
+const MOST_BYTES: usize = 8 << 20;
+
+pub struct Environment {
+    variables: BTreeMap<String, String>,
+    bytes_left: usize,
+}
+
+impl Supplies {
+    /// Later sources win: the node's, the Services', `envFrom`, then `env`.
+    pub(super) async fn environment(&self, pod: &Pod, container: &Container) -> anyhow::Result<Environment> {
+        let mut environment =
+            Environment::new([("HOSTNAME", pod.hostname().into()), ("POD_IP", self.address.to_string())]);
+        self.add_services(pod, &mut environment);
+        for set in &container.env_from {
+            if let Some(named) = &set.config_map_ref {
+                self.add_all::<ConfigMap>(pod, named, &set.prefix, &mut environment).await?;
+            }
+            if let Some(named) = &set.secret_ref {
+                self.add_all::<Secret>(pod, named, &set.prefix, &mut environment).await?;
+            }
+        }
+        for variable in &container.env {
+            let value = match &variable.value_from {
+                Some(source) => self.value(pod, container, source).await?,
+                None => Some(environment.expand(&variable.value)?),
+            };
+            if let Some(value) = value {
+                environment.set(variable.name.to_string(), value)?;
+            }
+        }
+        Ok(environment)
+    }
+
+    pub(super) fn facts<'a>(&'a self, pod: &'a Pod) -> Facts<'a> {
+        Facts { pod, address: self.address, machine: self.context.runtime.machine() }
+    }
+
+    fn add_services(&self, pod: &Pod, environment: &mut Environment) {
+        let (services, namespace) = (self.context.services.lock(), &pod.metadata.namespace);
+        let neighbours = services.range(ObjectKey::new(namespace.clone(), "")..).map(|(_, service)| service);
+        let is_linked = pod.spec.enable_service_links != Some(false);
+        let linked = neighbours.take_while(|service| is_linked && service.metadata.namespace == *namespace);
+        for service in services.get(&ObjectKey::new("default", "kubernetes")).into_iter().chain(linked) {
+            environment.variables.extend(service_variables(service));
+        }
+        environment.variables.extend(self.context.api_server.iter().flat_map(api_server_variables));
+    }
+
+    async fn add_all<K: Keyed>(
+        &self,
+        pod: &Pod,
+        named: &Named,
+        prefix: &str,
+        to: &mut Environment,
+    ) -> anyhow::Result<()> {
+        let object =
+            self.reader.find::<K>(pod.metadata.key().sibling(named.name.clone()), named.optional).await?;
+        let mut entries = object.iter().flat_map(|object| object.variables());
+        entries.try_for_each(|(key, value)| {
+            to.set(format!("{prefix}{key}"), String::from_utf8_lossy(value).into())
+        })
+    }
+
+    async fn value(
+        &self,
+        pod: &Pod,
+        container: &Container,
+        source: &ValueSource,
+    ) -> anyhow::Result<Option<String>> {
+        match source {
+            ValueSource { field_ref: Some(field), .. } => self.facts(pod).field(field).map(Some),
+            ValueSource { resource_field_ref: Some(resource), .. } => {
+                self.facts(pod).resource(resource, Some(container)).map(Some)
+            }
+            ValueSource { config_map_key_ref: Some(key), .. } => self.key::<ConfigMap>(pod, key).await,
+            ValueSource { secret_key_ref: Some(key), .. } => self.key::<Secret>(pod, key).await,
+            _ => bail!("a variable has a kind of valueFrom that this node does not know"),
+        }
+    }
+
+    async fn key<K: Keyed>(
+        &self,
+        pod: &Pod,
+        KeyRef { object, key }: &KeyRef,
+    ) -> anyhow::Result<Option<String>> {
+        let source = pod.metadata.key().sibling(object.name.clone());
+        let found = self.reader.find::<K>(source.clone(), object.optional).await?;
+        match found.as_ref().and_then(|found| found.value(key)) {
+            None if !object.optional => bail!("{} has no key {key:?}", describe::<K>(&source)),
+            value => Ok(value.map(|value| String::from_utf8_lossy(value).into())),
+        }
+    }
+}
+
+impl Environment {
+    fn new<const N: usize>(variables: [(&str, String); N]) -> Self {
+        Self { variables: variables.map(|(name, value)| (name.into(), value)).into(), bytes_left: MOST_BYTES }
+    }
+
+    fn set(&mut self, name: String, value: String) -> anyhow::Result<()> {
+        spend(&mut self.bytes_left, name.len() + value.len())?;
+        self.variables.insert(name, value);
+        Ok(())
+    }
+
+    /// `$$` stands for `$`, and a reference to no variable stays as it is.
+    pub fn expand(&mut self, text: &str) -> anyhow::Result<String> {
+        let (mut expanded, mut rest) = (String::new(), text);
+        // Keeps a text of many unclosed references from being searched once for each.
+        let tail = text.rfind(')').map_or(text.len(), |last| text.len() - last - 1);
+        while let Some((before, after)) = rest.split_once('$') {
+            expanded.push_str(before);
+            let reference = after
+                .strip_prefix('(')
+                .filter(|_| after.len() > tail)
+                .and_then(|inner| inner.split_once(')'));
+            let (piece, remainder) = match reference {
+                Some((name, remainder)) => {
+                    let verbatim = &rest[before.len()..rest.len() - remainder.len()];
+                    (self.variables.get(name).map_or(verbatim, String::as_str), remainder)
+                }
+                None => ("$", after.strip_prefix('$').unwrap_or(after)),
+            };
+            spend(&mut self.bytes_left, piece.len())?;
+            expanded.push_str(piece);
+            rest = remainder;
+        }
+        Ok(expanded + rest)
+    }
+
+    pub fn into_pairs(self) -> Vec<(String, String)> {
+        self.variables.into_iter().collect()
+    }
+}
+
+fn spend(bytes_left: &mut usize, bytes: usize) -> anyhow::Result<()> {
+    let left = bytes_left.checked_sub(bytes);
+    *bytes_left =
+        left.with_context(|| format!("the variables and arguments take more than {} MiB", MOST_BYTES >> 20))?;
+    Ok(())
+}
+
+fn service_variables(service: &Service) -> Vec<(String, String)> {
+    let Some(address) = service.cluster_ip() else { return Vec::new() };
+    let shout = |name: &str| name.to_uppercase().replace('-', "_");
+    let mut variables = vec![("SERVICE_HOST".to_owned(), address.to_string())];
+    for (number, port) in service.spec.ports.iter().enumerate() {
+        let protocol = format!("{:?}", port.protocol).to_lowercase();
+        let url = format!("{protocol}://{}", SocketAddr::new(address, port.port));
+        if number == 0 {
+            variables.extend([("SERVICE_PORT".into(), port.port.to_string()), ("PORT".into(), url.clone())]);
+        }
+        if !port.name.is_empty() {
+            variables.push((format!("SERVICE_PORT_{}", port.name), port.port.to_string()));
+        }
+        let link = format!("PORT_{}_{protocol}", port.port);
+        let parts = [
+            ("", url),
+            ("_PROTO", protocol),
+            ("_PORT", port.port.to_string()),
+            ("_ADDR", address.to_string()),
+        ];
+        variables.extend(parts.map(|(suffix, value)| (format!("{link}{suffix}"), value)));
+    }
+    variables
+        .into_iter()
+        .map(|(name, value)| (shout(&format!("{}_{name}", service.metadata.name)), value))
+        .collect()
+}
+
+/// The two that clients read.
+fn api_server_variables(server: &Authority) -> [(String, String); 2] {
+    [
+        ("KUBERNETES_SERVICE_HOST".into(), server.host().trim_matches(['[', ']']).into()),
+        ("KUBERNETES_SERVICE_PORT".into(), server.port_u16().unwrap_or(443).to_string()),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use expect_test::expect;
+    use flyball_api::Kind;
+    use itertools::Itertools;
+
+    use super::*;
+
+    #[test]
+    fn references_expand_once() {
+        let mut environment = Environment::new([("A", "1".into()), ("B", "$(A)".into())]);
+        for (text, expected) in [
+            ("x$(A)y$(A)", "x1y1"),
+            ("$(B)", "$(A)"),
+            ("$(C) $() $A ${A} $", "$(C) $() $A ${A} $"),
+            ("$$(A) $$$(A) $$", "$(A) $1 $"),
+            ("$(A) $(A $$", "1 $(A $"),
+            ("$(é)$é", "$(é)$é"),
+        ] {
+            assert_eq!(environment.expand(text).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn doubling_references_are_refused() {
+        let mut environment = Environment::new([("A", "x".into())]);
+        let mut double =
+            |_| environment.expand("$(A)$(A)").and_then(|value| environment.set("A".into(), value));
+        assert_eq!(
+            (0..64).try_for_each(&mut double).unwrap_err().to_string(),
+            "the variables and arguments take more than 8 MiB"
+        );
+    }
+
+    #[test]
+    fn a_service_is_announced_as_on_kubernetes() {
+        let json = r#"{"metadata": {"name": "my-db"}, "spec": {"clusterIP": "127.0.9.9", "ports": [{"name": "sql", "port": 5432}]}}"#;
+        let variables = service_variables(&Service::decode(json).unwrap());
+        expect![[r#"
+            MY_DB_SERVICE_HOST=127.0.9.9
+            MY_DB_SERVICE_PORT=5432
+            MY_DB_PORT=tcp://127.0.9.9:5432
+            MY_DB_SERVICE_PORT_SQL=5432
+            MY_DB_PORT_5432_TCP=tcp://127.0.9.9:5432
+            MY_DB_PORT_5432_TCP_PROTO=tcp
+            MY_DB_PORT_5432_TCP_PORT=5432
+            MY_DB_PORT_5432_TCP_ADDR=127.0.9.9"#]]
+        .assert_eq(&variables.iter().map(|(name, value)| format!("{name}={value}")).join("\n"));
+    }
+}

@@ -1,0 +1,138 @@
+//! Storage that outlives a pod: paths of the host, and the folders of the `local` StorageClass.
+
+use std::{
+    fs::{self, File, FileType},
+    io::{self, ErrorKind},
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use flyball_api::{
+    ObjectKey, Selector, SmolStr,
+    kinds::{PersistentVolume, PersistentVolumeClaim},
+};
+use flyball_client::Client;
+use flyball_control_loop::{AnyChange, Informer, Interests, Snapshot};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::Supplies;
+use crate::{
+    files::{self, blocking},
+    pod::{HostPath, Pod},
+};
+
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const PROVISIONER: &str = "flyball/local";
+const NODE_LABEL: &str = "flyball/node";
+/// Beside the volumes' folders, whose names never begin with a dot: a file for each that may be removed.
+const DISPOSABLE: &str = ".disposable";
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+impl Supplies {
+    /// The place of the volume that a claim is bound to.
+    pub(super) async fn claimed(&self, pod: &Pod, name: SmolStr, must_own: bool) -> anyhow::Result<PathBuf> {
+        let claim =
+            self.reader.require::<PersistentVolumeClaim>(pod.metadata.key().sibling(name.clone())).await?;
+        ensure!(
+            !must_own || claim.metadata.is_controlled_by(&pod.metadata),
+            "the claim {name:?} was not made for this pod"
+        );
+        let unbound = || format!("the claim {name:?} is not bound");
+        let volume = self.reader.require::<PersistentVolume>(claim.volume().with_context(unbound)?).await?;
+        let holder = volume.spec.claim_ref.as_ref().and_then(|holder| holder.uid.as_deref());
+        ensure!(holder == Some(claim.metadata.uid.as_str()), unbound());
+        Ok(host_path(self.path_of(&volume)?).await?)
+    }
+
+    fn path_of(&self, volume: &PersistentVolume) -> anyhow::Result<HostPath> {
+        let (path, type_) = match (&volume.spec.local, &volume.spec.host_path) {
+            (Some(local), _) if volume.metadata.annotation(PROVISIONED_BY) == Some(PROVISIONER) => {
+                let root = self.context.runtime.machine().volume_root.as_ref();
+                let is_ours =
+                    root.is_some_and(|root| root.join(&volume.metadata.name) == Path::new(&local.path));
+                ensure!(is_ours, "its PersistentVolume is on another node");
+                (&local.path, "DirectoryOrCreate")
+            }
+            (Some(local), _) => (&local.path, "Directory"),
+            (_, Some(host)) => (&host.path, host.type_.as_deref().unwrap_or_default()),
+            _ => bail!("its PersistentVolume is neither local nor a hostPath, and needs --runtime cri"),
+        };
+        Ok(HostPath { path: path.clone(), type_: type_.into() })
+    }
+}
+
+/// Makes or checks a path, as its type asks.
+pub async fn host_path(HostPath { path, type_ }: HostPath) -> io::Result<PathBuf> {
+    blocking(move || {
+        let explain = |error: io::Error| io::Error::new(error.kind(), format!("{path:?}: {error}"));
+        let place = Path::new("/").join(&path);
+        match type_.as_str() {
+            "" | "DirectoryOrCreate" if !place.exists() => fs::create_dir_all(&place).map_err(explain)?,
+            "FileOrCreate" if !place.exists() => drop(File::create_new(&place).map_err(explain)?),
+            _ => {}
+        }
+        let is_right: fn(&FileType) -> bool = match type_.trim_end_matches("OrCreate") {
+            "Directory" => FileType::is_dir,
+            "File" => FileType::is_file,
+            "Socket" => FileType::is_socket,
+            "CharDevice" => FileType::is_char_device,
+            "BlockDevice" => FileType::is_block_device,
+            _ => |_| true,
+        };
+        match is_right(&place.metadata().map_err(explain)?.file_type()) {
+            true => Ok(place),
+            false => Err(io::Error::other(format!("{path:?} is not of the type {type_}"))),
+        }
+    })
+    .await
+}
+
+/// Removes each folder whose PersistentVolume is gone, if its policy was last seen to be Delete.
+pub async fn reclaim(client: Client, node: SmolStr, root: PathBuf) {
+    let mut interests = Interests::default();
+    interests.select::<PersistentVolume>(|all| all.labels(Selector::exactly([(NODE_LABEL, node)])));
+    let mut informer = Informer::new(&client, interests);
+    let mut changes = informer.next().await;
+    loop {
+        while let Err(error) = sweep(&client, informer.snapshot(), &changes, &root).await {
+            warn!(error = format!("{error:#}"), "cannot reclaim volumes");
+            sleep(RETRY_PAUSE).await;
+        }
+        changes = informer.next().await;
+    }
+}
+
+async fn sweep(
+    client: &Client,
+    snapshot: &Snapshot,
+    changes: &[AnyChange],
+    root: &Path,
+) -> anyhow::Result<()> {
+    let marks = root.join(DISPOSABLE);
+    for volume in changes.iter().filter_map(AnyChange::of::<PersistentVolume>).map(|change| change.latest()) {
+        let mark = marks.join(&volume.metadata.name);
+        fs::create_dir_all(&marks)?;
+        if volume.spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete") {
+            File::create(mark)?;
+        } else {
+            files::unless(ErrorKind::NotFound, fs::remove_file(mark))?;
+            File::open(&marks)?.sync_all()?;
+        }
+    }
+    for mark in files::entries(&marks)? {
+        let key = ObjectKey::cluster_wide(mark.file_name().unwrap_or_default().to_string_lossy());
+        // The watch also loses sight of a volume whose label is changed.
+        if snapshot.get::<PersistentVolume>(&key).is_none() {
+            if client.find::<PersistentVolume>(&key).await?.is_none() {
+                let folder = root.join(&key.name);
+                blocking(move || files::remove_tree(&folder)).await?;
+                info!(volume = %key, "reclaimed");
+            }
+            fs::remove_file(mark)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Performs the planner's operations.
+
+use flyball_control_loop::Note;
+use futures::StreamExt;
+use jiff::Timestamp;
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use super::{Outcome, START_RETRY, Worker};
+use crate::{
+    plan::{Cause, Fault, Operation},
+    pod::Pod,
+    runtime::{Launch, Signal},
+};
+
+impl Worker {
+    pub(super) fn perform(&mut self, operation: Operation, now: Timestamp) {
+        debug!(pod = %self.pod.metadata.key(), ?operation, "performing");
+        self.observed.begin(operation, now);
+        let (context, pod) = (self.context.clone(), self.pod.clone());
+        match operation {
+            Operation::RunSandbox => {
+                self.spawn(async move { Some(Outcome::SandboxRun(context.runtime.run_sandbox(&pod).await)) });
+            }
+            Operation::Start { index, attempt, streak } => {
+                self.start(Launch { index, attempt, streak, ..Launch::default() });
+            }
+            Operation::BackOff(index) => {
+                let message = format!("Back-off restarting failed container {}", self.name(index));
+                self.note(Some(index), Note::warning("BackOff", message));
+            }
+            Operation::End(Cause::DeadlineExceeded) => {
+                self.note(None, Note::normal("DeadlineExceeded", Cause::DEADLINE_MESSAGE));
+            }
+            Operation::Stop { index, fault, hook } => self.stop(index, fault, hook),
+            Operation::Terminate(index) => self.signal(index, Signal::Terminate),
+            Operation::Kill(index) => self.signal(index, Signal::Kill),
+            Operation::StopSandbox => self.stop_sandbox(),
+            Operation::Delete => {
+                self.spawn(async move {
+                    context.delete::<Pod>(&pod.metadata).await.err().map(Outcome::DeletionFailed)
+                });
+            }
+            Operation::End(_) | Operation::Forget => {}
+        }
+    }
+
+    fn start(&self, launch: Launch) {
+        let (runtime, pod, supplies) =
+            (self.context.runtime.clone(), self.pod.clone(), self.supplies.clone());
+        let index = launch.index;
+        let start = async move {
+            let launch = match supplies {
+                Some(supplies) => supplies.complete(&pod, launch).await?,
+                None => launch,
+            };
+            runtime.start_container(&pod, launch).await
+        };
+        self.spawn(async move { Some(Outcome::Started(index, start.await)) });
+    }
+
+    fn stop(&mut self, index: usize, fault: Option<Fault>, hook: bool) {
+        let why = match fault {
+            None => "",
+            Some(Fault::PostStart) => ": its postStart hook failed",
+            Some(Fault::Startup) => ": it failed its startup probe",
+            Some(Fault::Liveness) => ": it failed its liveness probe",
+            Some(Fault::Outdated) => ": its image has changed",
+        };
+        self.note(
+            Some(index),
+            Note::normal("Killing", format!("Stopping container {}{why}", self.name(index))),
+        );
+        match self.prober(index).filter(|_| hook) {
+            Some(prober) => self.spawn_during_run(index, prober.pre_stop()),
+            None => self.observed.containers[index].finish_hook(),
+        }
+    }
+
+    fn signal(&self, index: usize, signal: Signal) {
+        let Some(run) = &self.observed.containers[index].run else { return };
+        let (runtime, run) = (self.context.runtime.clone(), run.id.clone());
+        self.spawn_during_run(index, async move {
+            while let Err(error) = runtime.stop_container(&run, signal).await {
+                warn!(?run, %error, "cannot stop a container");
+                sleep(START_RETRY.first).await;
+            }
+        });
+    }
+
+    fn stop_sandbox(&mut self) {
+        if let Some(supplies) = self.supplies.take() {
+            supplies.close();
+        }
+        let (runtime, pod) = (self.context.runtime.clone(), self.pod.clone());
+        self.spawn(async move {
+            if let Err(error) = runtime.stop_sandbox(&pod.metadata.uid).await {
+                warn!(pod = %pod.metadata.key(), %error, "cannot stop a sandbox");
+            }
+            None
+        });
+    }
+
+    /// What cannot be removed now is found again by the next agent.
+    pub(super) async fn forget(mut self) {
+        while self.activities.next().await.is_some() {}
+        if let Err(error) = self.context.runtime.remove_sandbox(&self.pod.metadata.uid).await {
+            warn!(pod = %self.pod.metadata.key(), %error, "cannot remove a sandbox");
+        }
+    }
+}
