@@ -1,0 +1,209 @@
+//! Why a pod cannot go to a node, and those reasons summed up over all nodes.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use flyball_api::{
+    Quantity, SmolStr,
+    kinds::{Taint, TaintEffect},
+};
+use itertools::Itertools;
+
+use crate::{
+    peers::Term,
+    resident::{HostPort, PODS},
+};
+
+/// Nodes can have a taint each, and the message is stored with every pod.
+const MOST_REASONS_SHOWN: usize = 24;
+
+/// One reason why one node is unfit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Misfit {
+    pub obstacle: Obstacle,
+    /// How much of a resource is lacking, or by how many pods a skew is exceeded. Otherwise zero.
+    pub shortfall: Quantity,
+}
+
+/// Holds no number that changes as other pods come and go.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    /// Holds for every node alike.
+    Claim {
+        claim: SmolStr,
+        problem: ClaimProblem,
+    },
+    Insufficient {
+        resource: SmolStr,
+        requested: Quantity,
+    },
+    PortTaken(HostPort),
+    NotSelected,
+    Cordoned,
+    NotReady,
+    NoPeerNearby(Arc<Term>),
+    UnwantedPeerNearby(Arc<Term>),
+    ShunnedByPeer(Arc<Term>),
+    MissingTopology(SmolStr),
+    Skew {
+        term: Arc<Term>,
+        max_skew: i64,
+    },
+    VolumeOutOfReach {
+        claim: SmolStr,
+    },
+    NoVolume {
+        claim: SmolStr,
+        size: Quantity,
+    },
+    Taint {
+        key: SmolStr,
+        value: SmolStr,
+        effect: TaintEffect,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ClaimProblem {
+    NotFound,
+    /// The claim of an ephemeral volume has yet to be created.
+    NotCreated,
+    /// The claim of an ephemeral volume belongs to something else.
+    NotOwned,
+    Deleting,
+    VolumeLost(SmolStr),
+    /// The claim is bound without regard to its pods, and that has yet to happen.
+    Unbound,
+    /// Another pod uses this `ReadWriteOncePod` claim.
+    InUse,
+}
+
+impl From<Obstacle> for Misfit {
+    fn from(obstacle: Obstacle) -> Self {
+        Self { obstacle, shortfall: Quantity::ZERO }
+    }
+}
+
+impl Misfit {
+    /// The numbers that go with the obstacle.
+    fn figures(&self) -> Option<String> {
+        match &self.obstacle {
+            Obstacle::Insufficient { resource, .. } if resource == PODS => None,
+            Obstacle::Insufficient { requested, .. } => Some(format!(
+                "needs {requested}, at most {} free",
+                (*requested - self.shortfall).max(Quantity::ZERO)
+            )),
+            Obstacle::PortTaken(port) => Some(port.to_string()),
+            Obstacle::NoPeerNearby(term)
+            | Obstacle::UnwantedPeerNearby(term)
+            | Obstacle::ShunnedByPeer(term) => Some(term.to_string()),
+            Obstacle::MissingTopology(label) => Some(format!("missing required label {label}")),
+            Obstacle::Skew { term, max_skew } => {
+                Some(format!("{term}: skew {} exceeds {max_skew}", max_skew + self.shortfall.units()))
+            }
+            Obstacle::VolumeOutOfReach { claim } => Some(format!("claim {claim}")),
+            Obstacle::NoVolume { claim, size } => Some(format!("claim {claim}, {size}")),
+            _ => None,
+        }
+    }
+}
+
+/// Made to follow a count of nodes, in the phrases that tools for Kubernetes look for.
+impl fmt::Display for Misfit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.obstacle {
+            Obstacle::Claim { claim, problem } => problem.describe(claim, f),
+            Obstacle::Insufficient { resource, .. } if resource == PODS => write!(f, "Too many pods"),
+            Obstacle::Insufficient { resource, .. } => write!(f, "Insufficient {resource}"),
+            Obstacle::PortTaken(_) => write!(f, "node(s) didn't have free ports"),
+            Obstacle::NotSelected => write!(f, "node(s) didn't match Pod's node affinity/selector"),
+            Obstacle::Cordoned => write!(f, "node(s) were unschedulable"),
+            Obstacle::NotReady => write!(f, "node(s) were not ready"),
+            Obstacle::NoPeerNearby(_) => write!(f, "node(s) didn't match pod affinity rules"),
+            Obstacle::UnwantedPeerNearby(_) => write!(f, "node(s) didn't match pod anti-affinity rules"),
+            Obstacle::ShunnedByPeer(_) => {
+                write!(f, "node(s) didn't satisfy existing pods anti-affinity rules")
+            }
+            Obstacle::MissingTopology(_) | Obstacle::Skew { .. } => {
+                write!(f, "node(s) didn't match pod topology spread constraints")
+            }
+            Obstacle::VolumeOutOfReach { .. } => {
+                write!(f, "node(s) didn't match PersistentVolume's node affinity")
+            }
+            Obstacle::NoVolume { .. } => {
+                write!(f, "node(s) didn't find available persistent volumes to bind")
+            }
+            Obstacle::Taint { key, value, effect } => {
+                write!(
+                    f,
+                    "node(s) had untolerated taint {}",
+                    Taint { value: value.clone(), ..Taint::new(key, *effect) }
+                )
+            }
+        }?;
+        self.figures().iter().try_for_each(|figures| write!(f, " ({figures})"))
+    }
+}
+
+impl ClaimProblem {
+    fn describe(&self, claim: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let subject = format!("persistentvolumeclaim {claim:?}");
+        match self {
+            Self::NotFound => write!(f, "{subject} not found"),
+            Self::NotCreated => write!(f, "{subject} has yet to be created for its ephemeral volume"),
+            Self::NotOwned => write!(f, "{subject} was not created for this pod"),
+            Self::Deleting => write!(f, "{subject} is being deleted"),
+            Self::VolumeLost(volume) => write!(f, "{subject} has lost its volume {volume:?}"),
+            Self::Unbound => write!(f, "pod has unbound immediate PersistentVolumeClaims ({claim})"),
+            Self::InUse => write!(f, "{subject} is ReadWriteOncePod, and another pod uses it"),
+        }
+    }
+}
+
+/// Every obstacle that any node has.
+#[derive(Default, PartialEq)]
+pub struct Diagnosis {
+    pub node_count: usize,
+    /// How many nodes have it, and the least shortfall among them.
+    obstacles: BTreeMap<Obstacle, (usize, Quantity)>,
+}
+
+impl Diagnosis {
+    /// Adds `count` nodes, each of which has these misfits.
+    pub fn add(&mut self, count: usize, misfits: impl IntoIterator<Item = Misfit>) {
+        self.node_count += count;
+        for Misfit { obstacle, shortfall } in misfits.into_iter().filter(|_| count > 0) {
+            let (nodes, least) = self.obstacles.entry(obstacle).or_insert((0, shortfall));
+            (*nodes, *least) = (*nodes + count, shortfall.min(*least));
+        }
+    }
+
+    /// Whether the two differ at most in their numbers.
+    pub fn has_obstacles_of(&self, other: &Self) -> bool {
+        self.obstacles.keys().eq(other.obstacles.keys())
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.node_count == 0 {
+            return f.write_str("no nodes available to schedule pods");
+        }
+        let shown = self.obstacles.iter().take(MOST_REASONS_SHOWN).map(|(obstacle, &(nodes, shortfall))| {
+            let misfit = Misfit { obstacle: obstacle.clone(), shortfall };
+            if let Obstacle::Claim { .. } = obstacle {
+                misfit.to_string()
+            } else {
+                format!("{nodes} {misfit}")
+            }
+        });
+        let hidden = self.obstacles.len().saturating_sub(MOST_REASONS_SHOWN);
+        let reasons = shown.chain((hidden > 0).then(|| format!("and {hidden} more reasons")));
+        write!(f, "0/{} nodes are available: {}.", self.node_count, reasons.format(", "))
+    }
+}
+
+impl fmt::Debug for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

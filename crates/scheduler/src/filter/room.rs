@@ -1,0 +1,33 @@
+//! The node must have enough left of each resource, and the pod's host ports to spare.
+
+use flyball_api::Resources;
+
+use super::{Filter, Site};
+use crate::{
+    diagnosis::{Misfit, Obstacle},
+    resident::HostPort,
+};
+
+impl Filter for Resources {
+    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
+        for (resource, &requested) in self.iter() {
+            let free = site.host.free.amount(resource) - site.shift(|pod| pod.requests.amount(resource));
+            if requested > free {
+                let obstacle = Obstacle::Insufficient { resource: resource.clone(), requested };
+                misfits.push(Misfit { obstacle, shortfall: requested - free });
+            }
+        }
+    }
+}
+
+impl Filter for Vec<HostPort> {
+    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
+        for port in self {
+            let clashes =
+                |taken: &[HostPort]| taken.iter().map(|it| i64::from(it.clashes_with(port))).sum::<i64>();
+            if clashes(&site.host.ports) + site.shift(|pod| clashes(&pod.ports)) > 0 {
+                misfits.push(Obstacle::PortTaken(port.clone()).into());
+            }
+        }
+    }
+}

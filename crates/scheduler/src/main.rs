@@ -1,0 +1,38 @@
+//! The scheduler daemon.
+
+use std::process::ExitCode;
+
+use clap::{Parser, builder::NonEmptyStringValueParser};
+use flyball_client::{Client, Kubeconfig};
+use flyball_control_loop::{Clock, Manager, ManagerOptions};
+use flyball_daemon::LogOptions;
+use flyball_scheduler::{DEFAULT_NAME, Scheduler};
+
+/// Chooses a node for each pod. Of several replicas one leads, and the others stand by
+#[derive(Parser)]
+#[command(version)]
+struct Options {
+    #[command(flatten)]
+    manager: ManagerOptions,
+
+    /// Place the pods with this spec.schedulerName. Any name but the default is also that of the Lease
+    #[arg(long, env = "FLYBALL_SCHEDULER_NAME", default_value = DEFAULT_NAME, value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    scheduler_name: String,
+
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+fn main() -> ExitCode {
+    let Options { manager: options, scheduler_name, log } = Options::parse();
+    flyball_daemon::run(&log, |shutdown| async move {
+        let client = Client::new(&Kubeconfig::load(&options.kubeconfig)?)?;
+        let scheduler = Scheduler::named(&scheduler_name);
+        let mut manager =
+            Manager::new(client, options.candidacy("kube-system", scheduler.lease()), Clock::System);
+        manager.add(scheduler);
+        shutdown.run_until_cancelled(manager.run(flyball_daemon::ready)).await;
+        Ok(())
+    })
+}

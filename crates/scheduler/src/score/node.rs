@@ -1,0 +1,44 @@
+//! The scorers that look at a node alone.
+
+use std::iter;
+
+use flyball_api::{
+    kinds::TaintEffect,
+    placement::{self, NodeRule},
+};
+
+use super::{Contest, stretched};
+use crate::ledger::Load;
+
+/// By the `PreferNoSchedule` taints that the pod does not tolerate.
+pub fn fewest_taints(contest: &Contest) -> Vec<f64> {
+    let (tolerations, effects) = (&contest.pod.spec.tolerations, [TaintEffect::PreferNoSchedule]);
+    stretched(
+        contest.each(|host| placement::untolerated(tolerations, &host.node, &effects).map(|_| -1).sum()),
+    )
+}
+
+/// By the weights of the preferred node affinity terms that the node meets.
+pub fn most_preferred(contest: &Contest) -> Vec<f64> {
+    let affinity = contest.pod.spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+    let Some(terms) =
+        affinity.and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_ref())
+    else {
+        return Vec::new();
+    };
+    let rules: Vec<_> =
+        terms.iter().map(|it| (NodeRule::any_of([&it.preference]), i64::from(it.weight))).collect();
+    stretched(
+        contest.each(|host| rules.iter().filter(|(rule, _)| rule.admits(&host.node)).map(|it| it.1).sum()),
+    )
+}
+
+/// By the share of CPU or of memory, whichever is greater, that would be taken: 1 for none, and a
+/// half for all. Going by the greater also keeps the two in balance.
+pub fn least_loaded(contest: &Contest) -> Vec<f64> {
+    let added = Load::of_pod(contest.resident);
+    contest.each(|host| {
+        let offered = iter::zip(host.load.plus(added, 1.0).0, host.capacity.0).filter(|&(_, all)| all > 0.0);
+        1.0 / (1.0 + offered.map(|(taken, all)| taken / all).reduce(f64::max).unwrap_or(1.0))
+    })
+}
