@@ -66,6 +66,11 @@ impl Column {
         Self { format: "name".into(), ..Self::text_at("Name", "metadata.name", "") }
     }
 
+    /// Kubernetes declares some columns of numbers so.
+    pub fn declared_as_text(self) -> Self {
+        Self { data_type: "string".into(), ..self }
+    }
+
     pub fn wide(self) -> Self {
         Self { priority: 1, ..self }
     }

@@ -140,6 +140,7 @@ impl Definition {
         if self.rules.counts_generations() {
             object.ensure("metadata").set("generation", 1);
         }
+        metadata::drop_repeated_owners(object);
         self.rules.drop_disabled_fields(object);
         self.rules.prepare_create(object);
     }
@@ -152,6 +153,7 @@ impl Definition {
             Part::Status => new.copy_from(old, "spec"),
             _ => new,
         };
+        metadata::drop_repeated_owners(new);
         self.rules.drop_disabled_fields(new);
         self.rules.prepare_update(new, old, part);
         if part != Part::Status && self.rules.counts_generations() && self.rules.is_new_generation(new, old) {
@@ -165,7 +167,7 @@ impl Definition {
     pub fn validate_create(&self, object: &Value) -> Result<(), FieldErrors> {
         let document = Document::new(object);
         let object = document.root();
-        metadata::validate(object.get("metadata"), self.resource.scope, self.rules.name_format());
+        metadata::validate(object.get("metadata"), &self.resource, self.rules.name_format());
         self.rules.validate(object);
         self.rules.validate_create(object);
         document.into_errors().into_result()
@@ -174,7 +176,7 @@ impl Definition {
     pub fn validate_update(&self, new: &Value, old: &Value, part: Part) -> Result<(), FieldErrors> {
         let (document, before) = (Document::new(new), Document::new(old));
         let (new, old) = (document.root(), before.root());
-        metadata::validate_update(new.get("metadata"), old.get("metadata"));
+        metadata::validate_update(new.get("metadata"), old.get("metadata"), &self.resource);
         if part == Part::Object {
             self.rules.validate(new);
         }

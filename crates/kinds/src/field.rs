@@ -10,7 +10,7 @@ mod report;
 #[cfg(test)]
 mod tests;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use flyball_api::{FieldErrors, Quantity, names::Verdict};
 use flyball_schema::Schema;
@@ -28,13 +28,15 @@ pub struct Document<'a> {
     /// Only in debug builds, where it catches a misspelt field.
     schema: Option<Schema>,
     errors: RefCell<FieldErrors>,
+    /// Counts repeats too, which `errors` drops, since each costs a search for its path.
+    reports: Cell<usize>,
     warnings: RefCell<Vec<String>>,
 }
 
 impl<'a> Document<'a> {
     pub fn new(root: &'a Value) -> Self {
         let schema = cfg!(debug_assertions).then(|| builtin_schema(root)).flatten();
-        Self { root, schema, errors: RefCell::default(), warnings: RefCell::default() }
+        Self { root, schema, errors: RefCell::default(), reports: Cell::new(0), warnings: RefCell::default() }
     }
 
     pub fn root(&self) -> Field<'_> {

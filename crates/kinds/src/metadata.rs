@@ -2,11 +2,28 @@
 
 use std::collections::HashSet;
 
-use flyball_api::{Scope, names};
+use flyball_api::{Resource, Scope, names};
+use flyball_schema::Schema;
+use serde_json::Value;
 
-use crate::{Field, Format, formats};
+use crate::{Edit, Field, Format, formats};
 
-pub fn validate(meta: Field, scope: Scope, name_format: Format) {
+const STANDARD_FINALIZERS: [&str; 3] = ["kubernetes", "orphan", "foregroundDeletion"];
+/// The built-in kinds that, like custom ones, take finalizers without a domain.
+const LAX_KINDS: [&str; 5] =
+    ["CustomResourceDefinition", "Event", "Lease", "PodDisruptionBudget", "RuntimeClass"];
+
+/// An owner that is listed twice in the same words is listed once.
+pub fn drop_repeated_owners(object: &mut Value) {
+    if let Some(Value::Array(owners)) = object.at_mut("metadata.ownerReferences")
+        && owners.len() > 1
+    {
+        let mut seen = HashSet::new();
+        owners.retain(|owner| seen.insert(owner.clone()));
+    }
+}
+
+pub fn validate(meta: Field, resource: &Resource, name_format: Format) {
     let prefix = meta.get("generateName");
     if let Some(Err(expected)) = prefix.as_str().map(|text| formats::prefix_of(name_format, text)) {
         prefix.invalid(expected);
@@ -15,15 +32,15 @@ pub fn validate(meta: Field, scope: Scope, name_format: Format) {
         name if name.is_empty() => name.missing("name or generateName is required"),
         name => _ = name.format(name_format).format(names::path_segment),
     }
-    match scope {
+    match resource.scope {
         Scope::Namespaced => meta.get("namespace").required().format(names::dns_label),
         Scope::Cluster => meta.get("namespace").forbidden("not allowed on this type"),
     };
     meta.get("generation").non_negative();
-    validate_changeable(meta);
+    validate_changeable(meta, resource);
 }
 
-pub fn validate_update(new: Field, old: Field) {
+pub fn validate_update(new: Field, old: Field, resource: &Resource) {
     let fixed =
         ["name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"];
     new.immutable_fields(old, &fixed);
@@ -34,15 +51,25 @@ pub fn validate_update(new: Field, old: Field) {
             new.get("finalizers").forbid(format_args!("{why}, found {added:?}"));
         }
     }
-    validate_changeable(new);
+    validate_changeable(new, resource);
 }
 
-fn validate_changeable(meta: Field) {
+fn validate_changeable(meta: Field, resource: &Resource) {
     meta.get("labels").labels();
     meta.get("annotations").annotations();
     validate_owners(meta.get("ownerReferences"));
+    validate_finalizers(meta.get("finalizers"), resource);
+}
 
-    let finalizers = meta.get("finalizers");
+fn validate_finalizers(finalizers: Field, Resource { api_version, kind, .. }: &Resource) {
+    let is_lax = || LAX_KINDS.contains(&kind.as_str()) || Schema::builtin(api_version, kind).is_none();
+    for finalizer in finalizers.items() {
+        let is_known = finalizer.str().contains('/') || STANDARD_FINALIZERS.contains(&finalizer.str());
+        finalizer.must(
+            is_known || is_lax(),
+            "name is neither a standard finalizer name nor is it fully qualified",
+        );
+    }
     finalizers.strs().for_each(|finalizer| finalizers.part_has_format(finalizer, names::qualified_name));
     let has = |name| finalizers.strs().any(|finalizer| finalizer == name);
     finalizers.must(

@@ -21,7 +21,7 @@ impl Rules for ControllerRevision {
     fn columns(&self) -> Vec<Column> {
         vec![
             Column::text("Controller", controller),
-            Column::integer_at("Revision", "revision"),
+            Column::integer_at("Revision", "revision").declared_as_text(),
             Column::age(),
         ]
     }

@@ -56,8 +56,8 @@ impl Rules for Deployment {
     fn columns(&self) -> Vec<Column> {
         workload::columns([
             workload::ready_column(),
-            Column::integer_at("Up-to-date", "status.updatedReplicas"),
-            Column::integer_at("Available", "status.availableReplicas"),
+            Column::integer_at("Up-to-date", "status.updatedReplicas").declared_as_text(),
+            Column::integer_at("Available", "status.availableReplicas").declared_as_text(),
         ])
     }
 

@@ -71,6 +71,7 @@ impl Rules for StatefulSet {
     fn validate_create(&self, set: Field) {
         set.at("spec.serviceName").unless_zero().format(names::dns_label);
         for claim in set.at("spec.volumeClaimTemplates").items() {
+            claim.at("metadata.name").required().format(names::dns_label);
             storage::validate_claim_spec(claim.get("spec"));
         }
     }

@@ -59,6 +59,9 @@ impl Rules for Job {
     fn validate(&self, job: Field) {
         let spec = job.get("spec");
         spec::validate(spec);
+        if !job.at("spec.manualSelector").is_true() {
+            validate_generated_selector(job);
+        }
         workload::validate_selects(
             spec.get("selector").required().label_selector().selector(),
             spec.get("template"),
@@ -66,9 +69,6 @@ impl Rules for Job {
     }
 
     fn validate_create(&self, job: Field) {
-        if !job.at("spec.manualSelector").is_true() {
-            validate_generated_selector(job);
-        }
         if let (true, completions @ 1..) =
             (spec::is_indexed(job.get("spec")), job.at("spec.completions").int())
         {
@@ -158,7 +158,7 @@ fn validate_generated_selector(job: Field) {
     let generated = GENERATED_LABELS.map(|(label, source)| (label, job.get("metadata").get(source).str()));
     for (label, expected) in generated {
         let value = job.at("spec.template.metadata.labels").key(label);
-        value.must(value.str() == expected, format_args!("must be '{expected}'"));
+        value.required().must(value.str() == expected, format_args!("must be '{expected}'"));
     }
     let selector = job.at("spec.selector");
     let selects_them =

@@ -55,6 +55,11 @@ fn what_an_update_may_change() {
         (INDEXED, "completions: 2, parallelism: 2", ""),
         ("", place, "spec.template"),
         ("suspend: true", place, ""),
+        (
+            "suspend: true",
+            "template: {metadata: {labels: {job-name: null}}}",
+            "spec.template.metadata.labels[job-name]",
+        ),
         ("suspend: true", "template: {spec: {hostname: a}}", "spec.template"),
     ] {
         let old = create(&job(before)).unwrap();

@@ -46,7 +46,8 @@ impl Field<'_> {
 
     pub fn report_showing(self, problem: Problem, shown: &Value, detail: impl Display) {
         let mut errors = self.document.errors.borrow_mut();
-        if errors.iter().count() < FieldErrors::MAX {
+        if self.document.reports.get() < FieldErrors::MAX {
+            self.document.reports.update(|reports| reports + 1);
             let error = FieldError::new(self.path(), problem, detail.to_string());
             errors.push(if shown.is_null() { error } else { error.showing(shown) });
         }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use flyball_api::names::Verdict;
 use serde_json::{Value, json};
 
-use super::{all_containers, validate_tolerations};
+use super::{all_containers, security::MAX_PATH_BYTES, validate_tolerations};
 use crate::{Document, Field, formats};
 
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -61,6 +61,7 @@ pub fn apparmor_profile_of(annotation: &str) -> Option<Value> {
     match annotation {
         "runtime/default" => Some(json!({"type": "RuntimeDefault"})),
         "unconfined" => Some(json!({"type": "Unconfined"})),
+        _ if annotation.len() > "localhost/".len() + MAX_PATH_BYTES => None,
         _ => Some(json!({"type": "Localhost", "localhostProfile": annotation.strip_prefix("localhost/")?})),
     }
 }

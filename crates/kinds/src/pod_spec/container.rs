@@ -27,10 +27,7 @@ pub fn validate_all(spec: Field, volumes: &Volumes) {
         mounts::validate(container, volumes);
         resources::validate_claim_uses(container.at("resources.claims"), &claims);
     }
-    for container in main.items() {
-        container.get("restartPolicy").forbidden("may not be set for non-init containers");
-        probe::validate_all(container, spec);
-    }
+    main.items().for_each(|container| probe::validate_all(container, spec));
     validate_host_ports(main.items());
     init.items().for_each(|container| validate_init(container, spec));
 
@@ -62,7 +59,6 @@ fn validate(container: Field, spec: Field) {
 }
 
 fn validate_init(container: Field, spec: Field) {
-    container.get("restartPolicy").one_of(&["Always"]);
     validate_host_ports([container]);
     if is_sidecar(container) {
         return probe::validate_all(container, spec);
@@ -79,7 +75,7 @@ fn validate_ephemeral(container: Field, targets: &HashSet<&str>) {
     {
         target.not_found();
     }
-    for name in PROBES_AND_HOOKS.into_iter().chain(["ports", "resizePolicy", "restartPolicy"]) {
+    for name in PROBES_AND_HOOKS.into_iter().chain(["ports", "resizePolicy"]) {
         container.get(name).forbidden(WHY);
     }
     container.get("resources").unless_zero().forbidden(WHY);

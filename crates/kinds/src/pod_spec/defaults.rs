@@ -1,6 +1,6 @@
 //! The defaults of a pod's spec, and the fields that Kubernetes 1.34 keeps behind closed feature gates.
 
-use std::sync::LazyLock;
+use std::{collections::HashSet, sync::LazyLock};
 
 use regex::Regex;
 use serde_json::{Value, json};
@@ -32,8 +32,8 @@ pub fn mirror_service_account(spec: &mut Value) {
 
 pub fn drop_disabled_fields(spec: &mut Value) {
     spec.unset("hostnameOverride");
+    drop_image_volumes(spec);
     for volume in spec.each_mut("volumes") {
-        volume.unset("image");
         for source in volume.each_mut("projected.sources") {
             source.unset("clusterTrustBundle");
             source.unset("podCertificate");
@@ -42,11 +42,32 @@ pub fn drop_disabled_fields(spec: &mut Value) {
     for list in CONTAINER_LISTS {
         for container in spec.each_mut(list) {
             container.unset("restartPolicyRules");
+            if list != "initContainers" || container["restartPolicy"] != "Always" {
+                container.unset("restartPolicy");
+            }
             if container.unset("lifecycle.stopSignal").is_some() && container["lifecycle"] == json!({}) {
                 container.unset("lifecycle");
             }
             container.each_mut("env").for_each(|variable| _ = variable.unset("valueFrom.fileKeyRef"));
         }
+    }
+}
+
+/// They go whole, and their mounts with them.
+fn drop_image_volumes(spec: &mut Value) {
+    let images = spec.each_mut("volumes").filter(|volume| !volume["image"].is_null());
+    let names: HashSet<_> = images.map(|volume| volume["name"].clone()).collect();
+    if names.is_empty() {
+        return;
+    }
+    let drop_from = |holder: &mut Value, list| {
+        let kept = holder.each_mut(list).filter(|item| !names.contains(&item["name"]));
+        let kept: Vec<_> = kept.map(Value::take).collect();
+        holder.set(list, (!kept.is_empty()).then_some(kept));
+    };
+    drop_from(spec, "volumes");
+    for list in CONTAINER_LISTS {
+        spec.each_mut(list).for_each(|container| drop_from(container, "volumeMounts"));
     }
 }
 
@@ -99,11 +120,12 @@ fn means_latest(image: &str) -> bool {
         let label = "[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?";
         let registry = format!(r"(?:{label}(?:\.{label})*|\[[a-fA-F0-9:]+\])(?::[0-9]+)?");
         let word = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
-        let digest = "@sha(?:256|384|512):[a-f0-9]+";
+        let digest = "@sha(?:256:[a-f0-9]{64}|384:[a-f0-9]{96}|512:[a-f0-9]{128})";
         Regex::new(&format!("^(?:{registry}/)?{word}(?:/{word})*(?::latest(?:{digest})?)?$"))
             .expect("a valid pattern")
     });
     let name = image.split_once(":latest").map_or(image, |(name, _)| name);
     let is_image_id = image.len() == 64 && image.bytes().all(|byte| byte.is_ascii_hexdigit());
-    name.len() <= MAX_NAME_BYTES && !is_image_id && LATEST.is_match(image)
+    let implied = if name.contains('/') { "" } else { "library/" };
+    implied.len() + name.len() <= MAX_NAME_BYTES && !is_image_id && LATEST.is_match(image)
 }

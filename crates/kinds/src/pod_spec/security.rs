@@ -8,7 +8,7 @@ use super::all_containers;
 use crate::{Field, formats};
 
 const UNIX_IDS: RangeInclusive<i64> = 0..=i32::MAX as i64;
-const MAX_PATH_BYTES: usize = 4095;
+pub const MAX_PATH_BYTES: usize = 4095;
 const IPC_SYSCTLS: [&str; 11] = [
     "kernel.sem",
     "kernel.shm",

@@ -37,6 +37,8 @@ fn defaults() {
             "/resources/requests/cpu",
             json!("1"),
         ),
+        ("", "restartPolicy: Never", "/containers/0/restartPolicy", Value::Null),
+        ("volumes: [{name: v, image: {}}]", "volumeMounts: [{name: v}]", "/volumes", Value::Null),
         ("hostnameOverride: gated", "", "/hostnameOverride", Value::Null),
     ] {
         let pod = create(&pod(spec, container)).unwrap();
@@ -67,7 +69,6 @@ fn faults_of_a_container() {
             "securityContext: {seccompProfile: {type: Localhost}}",
             "securityContext.seccompProfile.localhostProfile",
         ),
-        ("restartPolicy: Always", "restartPolicy"),
     ] {
         assert_eq!(blamed(create(&pod("", container))), format!("spec.containers[0].{field}"));
     }
@@ -100,7 +101,10 @@ fn faults_of_a_spec() {
             "volumes[0].configMap.items[0].path",
         ),
         ("volumes: [{name: v, fc: {targetWWNs: [a]}}]", "volumes[0].fc.lun"),
-        ("volumes: [{name: v, image: {reference: gated}}]", "volumes[0]"),
+        (
+            "volumes: [{name: v, projected: {sources: [{serviceAccountToken: {path: /a}}]}}], serviceAccount: a",
+            "volumes[0].projected.sources[0].serviceAccountToken.path",
+        ),
     ] {
         assert_eq!(blamed(create(&pod(spec, ""))), format!("spec.{field}"));
     }

@@ -85,9 +85,11 @@ pub fn validate_all<'a>(volumes: Field<'a>, claims: &[&'a str]) -> Volumes<'a> {
 /// What a template leaves open: the names of generated claims, and whose token is projected.
 pub fn validate_for_pod(pod: Field) {
     let volumes = pod.at("spec.volumes").items();
+    let pod_name = Some(pod.at("metadata.name").str()).filter(|name| name.len() <= names::SUBDOMAIN_MAX);
     let mut generated = HashSet::new();
     for name in volumes.clone().filter(|volume| volume.has("ephemeral")).map(|volume| volume.get("name")) {
-        let claim = format!("{}-{}", pod.at("metadata.name").str(), name.str());
+        let Some(pod_name) = pod_name else { break };
+        let claim = format!("{pod_name}-{}", name.str());
         name.part_has_format(&claim, names::dns_subdomain);
         generated.insert(claim);
     }
@@ -140,7 +142,7 @@ fn validate_projections(sources: Field) {
         match kind {
             "serviceAccountToken" => {
                 projection.get("expirationSeconds").in_range(TOKEN_SECONDS);
-                projection.get("path").required();
+                projection.get("path").required().format(file_path);
                 continue;
             }
             "downwardAPI" => validate_downward(projection),

@@ -1,5 +1,6 @@
 //! What the server fills in for a pod but not for a template.
 
+use flyball_api::names;
 use serde_json::{Value, json};
 
 use crate::{
@@ -80,9 +81,8 @@ fn narrow_selector(term: &mut Value, labels: &Value) {
     let mut added = Vec::new();
     for (list, operator) in [("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")] {
         for key in term[list].as_array().into_iter().flatten().filter_map(Value::as_str) {
-            added.extend(
-                labels.get(key).map(|value| json!({"key": key, "operator": operator, "values": [value]})),
-            );
+            let value = labels[key].as_str().filter(|value| value.len() <= names::LABEL_MAX);
+            added.extend(value.map(|value| json!({"key": key, "operator": operator, "values": [value]})));
         }
     }
     if let Some(selector) = term.at_mut("labelSelector").filter(|_| !added.is_empty())
@@ -102,7 +102,9 @@ fn adopt_apparmor_annotations(spec: &mut Value, annotations: &Value) {
         for container in spec.each_mut(list) {
             let key = format!("{APPARMOR_PREFIX}{}", container["name"].as_str().unwrap_or_default());
             let profile = annotations[key].as_str().and_then(pod_spec::apparmor_profile_of);
-            if let Some(profile) = profile.filter(|profile| *profile != of_pod) {
+            if let Some(profile) =
+                profile.filter(|profile| *profile != of_pod && profile["localhostProfile"] != "")
+            {
                 container.ensure("securityContext").or_insert("appArmorProfile", profile);
             }
         }

@@ -21,6 +21,7 @@ fn faults_of_metadata() {
         ("generateName: a_", "generateName"),
         ("labels: {a: b/c}", "labels"),
         ("annotations: {a b: c}", "annotations"),
+        ("finalizers: [plain]", "finalizers[0]"),
         ("finalizers: [orphan, foregroundDeletion]", "finalizers"),
         ("ownerReferences: [{apiVersion: v1, kind: Pod, name: a}]", "ownerReferences[0].uid"),
     ] {
@@ -34,6 +35,13 @@ fn faults_of_metadata() {
         blamed(update(&deleted, "metadata: {finalizers: [a.io/b]}", Part::Object)),
         "metadata.finalizers"
     );
+}
+
+#[test]
+fn a_repeated_owner_counts_once() {
+    let owner = "{apiVersion: v1, kind: Node, name: a, uid: a, controller: true}";
+    let pod = pod(&format!("metadata: {{ownerReferences: [{owner}, {owner}]}}"));
+    assert_eq!(pod["metadata"]["ownerReferences"], json!([yaml(owner)]));
 }
 
 #[test]
@@ -53,6 +61,18 @@ fn label_keys_narrow_the_selector() {
         {maxSkew: 1, topologyKey: z, whenUnsatisfiable: DoNotSchedule, labelSelector: {}, matchLabelKeys: [hash, absent]}]}}");
     let selector = &pod["spec"]["topologySpreadConstraints"][0]["labelSelector"];
     assert_eq!(*selector, yaml("matchExpressions: [{key: hash, operator: In, values: [h]}]"));
+}
+
+#[test]
+fn an_oversized_label_is_not_copied_for_each_mention() {
+    let constraint = "{labelSelector: {}, matchLabelKeys: [a, a]}";
+    let patch = format!(
+        "{{metadata: {{labels: {{a: {}}}}}, spec: {{topologySpreadConstraints: [{constraint}]}}}}",
+        "x".repeat(64)
+    );
+    let mut pod = patched(&pod("{}"), &patch);
+    definition_of(&pod).prepare_create(&mut pod);
+    assert_eq!(pod["spec"]["topologySpreadConstraints"][0], yaml(constraint));
 }
 
 #[test]
