@@ -11,7 +11,7 @@
 mod agent;
 mod context;
 mod files;
-mod kinds;
+mod service;
 mod log;
 mod node;
 mod plan;

@@ -16,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use flyball_api::{ObjectKey, Selector};
+use flyball_api::{ObjectKey, Selector, kinds::{EndpointSlice, Service}};
 use flyball_control_loop::{AnyChange, Informer, Interests, Note, Snapshot, Subject};
 use tokio::{
     sync::{Semaphore, watch},
@@ -27,10 +27,9 @@ use tokio_util::task::AbortOnDropHandle;
 use self::routes::{Front, Route, Tenure, routes};
 use crate::{
     context::Context,
-    kinds::{EndpointSlice, Service},
+    service,
 };
 
-const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// Also ends the chain when Services lead to each other.
 const MOST_CONNECTIONS: usize = 8192;
 /// Nothing announces that a port has become free.
@@ -66,7 +65,7 @@ fn services_of(change: &AnyChange) -> Vec<ObjectKey> {
     match change.of::<EndpointSlice>() {
         Some(slices) => {
             let owner = |slice: &EndpointSlice| {
-                Some(slice.metadata.key().sibling(slice.metadata.label(SERVICE_LABEL)?))
+                Some(slice.metadata.key().sibling(slice.metadata.label(EndpointSlice::SERVICE_NAME)?))
             };
             slices.states().filter_map(owner).collect()
         }
@@ -79,7 +78,7 @@ impl Proxy {
         let mut earlier = self.listeners.remove(&key).unwrap_or_default();
         let Some(service) = snapshot.get::<Service>(&key) else { return };
         let slices =
-            snapshot.matching(&key.namespace, &Selector::exactly([(SERVICE_LABEL, key.name.clone())]));
+            snapshot.matching(&key.namespace, &Selector::exactly([(EndpointSlice::SERVICE_NAME, key.name.clone())]));
         let listener = |(front, route): (Front, Arc<Route>)| {
             let listener =
                 earlier.remove(&front).unwrap_or_else(|| self.listen(service, front, route.clone()));
@@ -97,7 +96,7 @@ impl Proxy {
         let (route, routes) = watch::channel(route);
         let (context, connections) = (self.context.clone(), self.connections.clone());
         // Pods are given the API server's own address, and do not miss its Service.
-        let mut to_warn = (!service.is_api_server()).then(|| Subject::of(service));
+        let mut to_warn = (service.metadata.key() != service::api_server()).then(|| Subject::of(service));
         let task = tokio::spawn(async move {
             loop {
                 let Err(error) = relay::serve(front, routes.clone(), &connections).await;

@@ -7,10 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use flyball_api::kinds::Protocol;
+use flyball_api::kinds::{EndpointConditions, EndpointSlice, Protocol, Service};
 use itertools::Itertools;
 
-use crate::kinds::{EndpointConditions, EndpointSlice, Service, ServicePort};
+use crate::service::{Port, cluster_ip, external_ips, ports};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Front {
@@ -52,18 +52,18 @@ impl Route {
 
 pub fn routes(service: &Service, slices: &[&EndpointSlice], node: IpAddr) -> BTreeMap<Front, Arc<Route>> {
     let mut routes = BTreeMap::new();
-    for port in service.spec.ports.iter().filter(|port| port.protocol != Protocol::Sctp) {
+    for port in ports(service).filter(|port| port.protocol != Protocol::Sctp) {
         let is_ready = |conditions: &EndpointConditions| conditions.ready != Some(false);
         let is_draining = |conditions: &EndpointConditions| {
             conditions.serving == Some(true) && conditions.terminating == Some(true)
         };
-        let mut backends = backends(slices, port, is_ready);
+        let mut backends = backends(slices, &port, is_ready);
         if backends.is_empty() {
-            backends = self::backends(slices, port, is_draining);
+            backends = self::backends(slices, &port, is_draining);
         }
         if !backends.is_empty() {
-            let route = Arc::new(Route { backends, is_sticky: service.spec.session_affinity == "ClientIP" });
-            let fronts = fronts(service, port, node)
+            let route = Arc::new(Route { backends, is_sticky: service.spec.session_affinity.as_deref() == Some("ClientIP") });
+            let fronts = fronts(service, &port, node)
                 .filter(|front| route.backends.binary_search(&front.address).is_err());
             routes.extend(fronts.map(|front| (front, route.clone())));
         }
@@ -71,15 +71,12 @@ pub fn routes(service: &Service, slices: &[&EndpointSlice], node: IpAddr) -> BTr
     routes
 }
 
-fn fronts(service: &Service, port: &ServicePort, node: IpAddr) -> impl Iterator<Item = Front> {
-    let balanced = service.status.load_balancer.ingress.iter().map(|ingress| &ingress.ip);
-    let external =
-        service.spec.external_ips.iter().chain(balanced).filter_map(|address| address.parse().ok());
+fn fronts(service: &Service, port: &Port, node: IpAddr) -> impl Iterator<Item = Front> {
     let on_node_port =
         move |number| [(node, number, Tenure::Own), (Ipv4Addr::LOCALHOST.into(), number, Tenure::FirstComer)];
-    (service.cluster_ip().map(|address| (address, port.port, Tenure::Shared)).into_iter())
+    (cluster_ip(service).map(|address| (address, port.number, Tenure::Shared)).into_iter())
         .chain(port.node_port.into_iter().flat_map(on_node_port))
-        .chain(external.map(|address| (address, port.port, Tenure::FirstComer)))
+        .chain(external_ips(service).map(|address| (address, port.number, Tenure::FirstComer)))
         .filter(|(address, ..)| address.is_ipv4() && address.is_loopback())
         .map(|(address, number, tenure)| Front {
             address: SocketAddr::new(address, number),
@@ -90,13 +87,13 @@ fn fronts(service: &Service, port: &ServicePort, node: IpAddr) -> impl Iterator<
 
 fn backends(
     slices: &[&EndpointSlice],
-    wanted: &ServicePort,
+    wanted: &Port,
     admit: impl Fn(&EndpointConditions) -> bool,
 ) -> Vec<SocketAddr> {
     let mut backends = Vec::new();
     for slice in slices {
         let port =
-            slice.ports.iter().find(|port| (&port.name, port.protocol) == (&wanted.name, wanted.protocol));
+            slice.ports.iter().find(|port| port.name == wanted.name && port.protocol == wanted.protocol);
         let Some(port) = port.and_then(|port| u16::try_from(port.port?).ok()) else { continue };
         let admitted = slice.endpoints.iter().filter(|endpoint| admit(&endpoint.conditions));
         let addresses = admitted.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok());

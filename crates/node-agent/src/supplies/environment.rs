@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Context, bail};
-use flyball_api::{ObjectKey, kinds::ConfigMap};
+use flyball_api::{ObjectKey, kinds::{ConfigMap, Secret, Service}};
 use http::uri::Authority;
 
 use super::{Supplies, downward::Facts, projection::Keyed, sources::describe};
 use crate::{
-    kinds::{Secret, Service},
+    service,
     pod::{Container, KeyRef, Named, Pod, ValueSource},
 };
 
@@ -55,7 +55,7 @@ impl Supplies {
         let neighbours = services.range(ObjectKey::new(namespace.clone(), "")..).map(|(_, service)| service);
         let is_linked = pod.spec.enable_service_links != Some(false);
         let linked = neighbours.take_while(|service| is_linked && service.metadata.namespace == *namespace);
-        for service in services.get(&ObjectKey::new("default", "kubernetes")).into_iter().chain(linked) {
+        for service in services.get(&service::api_server()).into_iter().chain(linked) {
             environment.variables.extend(service_variables(service));
         }
         environment.variables.extend(self.context.api_server.iter().flat_map(api_server_variables));
@@ -156,23 +156,23 @@ fn spend(bytes_left: &mut usize, bytes: usize) -> anyhow::Result<()> {
 }
 
 fn service_variables(service: &Service) -> Vec<(String, String)> {
-    let Some(address) = service.cluster_ip() else { return Vec::new() };
+    let Some(address) = service::cluster_ip(service) else { return Vec::new() };
     let shout = |name: &str| name.to_uppercase().replace('-', "_");
     let mut variables = vec![("SERVICE_HOST".to_owned(), address.to_string())];
-    for (number, port) in service.spec.ports.iter().enumerate() {
+    for (index, port) in service::ports(service).enumerate() {
         let protocol = format!("{:?}", port.protocol).to_lowercase();
-        let url = format!("{protocol}://{}", SocketAddr::new(address, port.port));
-        if number == 0 {
-            variables.extend([("SERVICE_PORT".into(), port.port.to_string()), ("PORT".into(), url.clone())]);
+        let url = format!("{protocol}://{}", SocketAddr::new(address, port.number));
+        if index == 0 {
+            variables.extend([("SERVICE_PORT".into(), port.number.to_string()), ("PORT".into(), url.clone())]);
         }
         if !port.name.is_empty() {
-            variables.push((format!("SERVICE_PORT_{}", port.name), port.port.to_string()));
+            variables.push((format!("SERVICE_PORT_{}", port.name), port.number.to_string()));
         }
-        let link = format!("PORT_{}_{protocol}", port.port);
+        let link = format!("PORT_{}_{protocol}", port.number);
         let parts = [
             ("", url),
             ("_PROTO", protocol),
-            ("_PORT", port.port.to_string()),
+            ("_PORT", port.number.to_string()),
             ("_ADDR", address.to_string()),
         ];
         variables.extend(parts.map(|(suffix, value)| (format!("{link}{suffix}"), value)));

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use anyhow::{Context, bail};
 use flyball_api::{
     Kind, SmolStr,
-    kinds::{ConfigMap, ServiceAccount},
+    kinds::{ConfigMap, Secret, ServiceAccount},
     proto::Target,
 };
 use jiff::Timestamp;
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Supplies, payload::Payload, sources::describe};
 use crate::{
-    kinds::Secret,
+    
     plan::after,
     pod::{FieldFiles, KeyFiles, Pod, Projection, TokenFile},
 };
