@@ -3,7 +3,10 @@
 use std::{any::Any, collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
-use flyball_api::{FieldSelector, Kind, Meta, Object, ObjectKey, SmolStr, Uid, kinds::{Node, Service}};
+use flyball_api::{
+    FieldSelector, Kind, Meta, Object, ObjectKey, SmolStr, Uid,
+    kinds::{Node, Service},
+};
 use flyball_client::Client;
 use flyball_control_loop::{AnyChange, Clock, Informer, Interests, Snapshot};
 use http::uri::Authority;
@@ -16,7 +19,6 @@ use tracing::error;
 
 use crate::{
     context::Context,
-    
     node::{self, Keeper},
     pod::{Container, Pod, PodSpec},
     proxy,

@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use flyball_api::{
-    ApiError, Kind, Meta, ObjectKey, Uid, kinds::Service,
+    ApiError, Kind, Meta, ObjectKey, Uid,
+    kinds::Service,
     proto::{CreateRequest, DeleteRequest, Deletion, PatchRequest, Target, WriteOptions, WriteResponse},
 };
 use flyball_client::{Backoff, Client};
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
-use crate::{Agent,  pod::Pod, runtime::Runtime, supplies::Sources};
+use crate::{Agent, pod::Pod, runtime::Runtime, supplies::Sources};
 
 /// The name under which Kubernetes' tools expect a node's events and fields.
 const COMPONENT: &str = "kubelet";

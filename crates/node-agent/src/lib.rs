@@ -11,7 +11,6 @@
 mod agent;
 mod context;
 mod files;
-mod service;
 mod log;
 mod node;
 mod plan;
@@ -19,6 +18,7 @@ pub mod pod;
 mod probe;
 mod proxy;
 pub mod runtime;
+mod service;
 mod supplies;
 mod tunnel;
 mod usage;

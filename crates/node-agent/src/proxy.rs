@@ -16,7 +16,10 @@ use std::{
     time::Duration,
 };
 
-use flyball_api::{ObjectKey, Selector, kinds::{EndpointSlice, Service}};
+use flyball_api::{
+    ObjectKey, Selector,
+    kinds::{EndpointSlice, Service},
+};
 use flyball_control_loop::{AnyChange, Informer, Interests, Note, Snapshot, Subject};
 use tokio::{
     sync::{Semaphore, watch},
@@ -25,10 +28,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use self::routes::{Front, Route, Tenure, routes};
-use crate::{
-    context::Context,
-    service,
-};
+use crate::{context::Context, service};
 
 /// Also ends the chain when Services lead to each other.
 const MOST_CONNECTIONS: usize = 8192;
@@ -77,8 +77,8 @@ impl Proxy {
     fn update(&mut self, key: ObjectKey, snapshot: &Snapshot) {
         let mut earlier = self.listeners.remove(&key).unwrap_or_default();
         let Some(service) = snapshot.get::<Service>(&key) else { return };
-        let slices =
-            snapshot.matching(&key.namespace, &Selector::exactly([(EndpointSlice::SERVICE_NAME, key.name.clone())]));
+        let slices = snapshot
+            .matching(&key.namespace, &Selector::exactly([(EndpointSlice::SERVICE_NAME, key.name.clone())]));
         let listener = |(front, route): (Front, Arc<Route>)| {
             let listener =
                 earlier.remove(&front).unwrap_or_else(|| self.listen(service, front, route.clone()));

@@ -27,7 +27,8 @@ pub fn cluster_ip(service: &Service) -> Option<IpAddr> {
 /// Those that the user gave it, and those of its load balancer.
 pub fn external_ips(service: &Service) -> impl Iterator<Item = IpAddr> {
     let ingresses = service.status.load_balancer.iter().flat_map(|balancer| &balancer.ingress).flatten();
-    let addresses = service.spec.external_ips.iter().flatten().chain(ingresses.flat_map(|ingress| &ingress.ip));
+    let addresses =
+        service.spec.external_ips.iter().flatten().chain(ingresses.flat_map(|ingress| &ingress.ip));
     addresses.filter_map(|address| address.parse().ok())
 }
 

@@ -19,7 +19,7 @@ use crate::{
     context::Context,
     files::blocking,
     log,
-    pod::{ContainerStatus, State},
+    pod::{ContainerStatus, Pod, State},
     runtime::RunId,
     usage::Meter,
 };
@@ -110,6 +110,9 @@ async fn send_usage(context: &Context, meter: &Meter, reply: &mut Reply) -> anyh
 
 async fn send_log(context: &Context, request: &LogRequest, reply: &mut Reply) -> anyhow::Result<()> {
     let pod = context.pod(&Uid::from(request.pod_uid.as_str())).context("the node does not have this pod")?;
+    // The watch may trail the status that the caller has just read.
+    let latest = context.client.find::<Pod>(&pod.metadata.key()).await.ok().flatten();
+    let pod = latest.filter(|latest| latest.metadata.uid == pod.metadata.uid).map_or(pod, Arc::new);
     let status = pod.status.container(&request.container).cloned().unwrap_or_default();
     let attempt = logged_attempt(&status, request, &pod.metadata.name)?;
     let run = RunId { pod: pod.metadata.uid.clone(), container: status.name, attempt };

@@ -27,6 +27,9 @@ kind! {
         data: BTreeMap<String, String>,
         binary_data: BTreeMap<String, ByteString>,
     }
+    Secret("v1", "Secret", "secrets", Namespaced) {
+        data: BTreeMap<String, ByteString>,
+    }
     Lease("coordination.k8s.io/v1", "Lease", "leases.coordination.k8s.io", Namespaced) {
         spec: LeaseSpec,
     }

@@ -189,14 +189,26 @@ fn init_containers_go_in_order_and_sidecars_outlast_the_rest() {
         .exit(5, "a", 0)
         .exit(6, "log", 143)
         .exit(7, "side", 143)
-        .tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start init => Pending [init running, side PodInitializing, log PodInitializing, a PodInitializing]
+            1: start init => Pending [init' running, side PodInitializing, log PodInitializing, a PodInitializing]
+            2: start side => Pending [init' exit 0, side running, log PodInitializing, a PodInitializing]
+            3: start log, start a => Running, ready [init' exit 0, side running, log running, a running]
+            4: start side => Running [init' exit 0, side' running, log running, a running]
+            5: TERM log, wake at 35 => Running [init' exit 0, side' running, log running, a exit 0]
+            6: TERM side, wake at 35 => Running [init' exit 0, side' running, log exit 143, a exit 0]
+            7:  => Succeeded [init' exit 0, side' exit 143, log exit 143, a exit 0]
+        "#]]);
 }
 
 #[test]
 fn a_failed_init_container_fails_a_pod_that_never_restarts() {
     scene(json!({"restartPolicy": "Never", "initContainers": [{"name": "init"}], "containers": [{"name": "a"}]}))
         .exit(1, "init", 2)
-        .tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start init => Pending [init running, a PodInitializing]
+            1:  => Failed [init exit 2, a PodInitializing]
+        "#]]);
 }
 
 #[test]
@@ -211,14 +223,34 @@ fn deletion_runs_the_hook_then_signals_then_deletes() {
         .tick(42)
         .exit(42, "slow", 137)
         .at(43, |scene| scene.observed.gone = true)
-        .tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start quick, start slow, start deaf => Running, ready [quick running, slow running, deaf running]
+            10: preStop quick, preStop slow, TERM deaf, wake at 40 => Running, ready [quick running, slow running, deaf running]
+            11: TERM quick, wake at 40 => Running, ready [quick running, slow running, deaf running]
+            12: wake at 40 => Running [quick exit 0, slow running, deaf running]
+            40: TERM slow, KILL deaf, wake at 42 => Running [quick exit 0, slow running, deaf running]
+            40: wake at 42 => Running [quick exit 0, slow running, deaf exit 137]
+            42: KILL slow => Running [quick exit 0, slow running, deaf exit 137]
+            42: Delete => Failed [quick exit 0, slow exit 137, deaf exit 137]
+            43: Forget => Failed [quick exit 0, slow exit 137, deaf exit 137]
+        "#]]);
 }
 
 #[test]
 fn the_grace_period_can_be_cut_short() {
     let spec = json!({"containers": [{"name": "a"}]});
-    scene(spec.clone()).delete(0, i64::MAX).delete(5, 8).delete(6, 1).tells(expect![[""]]);
-    scene(spec).at(5, |scene| scene.observed.gone = true).tick(7).exit(7, "a", 137).tells(expect![[""]]);
+    scene(spec.clone()).delete(0, i64::MAX).delete(5, 8).delete(6, 1).tells(expect![[r#"
+        0: start a => Running, ready [a running]
+        0: TERM a, wake at 253402207200 => Running, ready [a running]
+        5: wake at 8 => Running, ready [a running]
+        6: KILL a => Running, ready [a running]
+    "#]]);
+    scene(spec).at(5, |scene| scene.observed.gone = true).tick(7).exit(7, "a", 137).tells(expect![[r#"
+        0: start a => Running, ready [a running]
+        5: TERM a, wake at 7 => Running, ready [a running]
+        7: KILL a => Running, ready [a running]
+        7: Forget => Running, ready [a running]
+    "#]]);
 }
 
 #[test]
@@ -226,7 +258,11 @@ fn a_pod_deleted_before_it_started_fails() {
     scene(json!({"initContainers": [{"name": "init"}], "containers": [{"name": "a"}]}))
         .delete(1, 30)
         .exit(2, "init", 0)
-        .tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start init => Pending [init running, a PodInitializing]
+            1: TERM init, wake at 31 => Pending [init running, a PodInitializing]
+            2: Delete => Failed [init exit 0, a exit 137]
+        "#]]);
 }
 
 #[test]
@@ -235,7 +271,12 @@ fn the_active_deadline_fails_the_pod_whatever_the_exit_code() {
         .take_over(10, true)
         .tick(20)
         .exit(21, "a", 0)
-        .tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start a, wake at 20 => Running, ready [a running]
+            10: wake at 20 => Running, ready [a running]
+            20: TERM a, wake at 50 => Running, DeadlineExceeded, ready [a running]
+            21:  => Failed, DeadlineExceeded [a exit 0]
+        "#]]);
 }
 
 #[test]
@@ -245,7 +286,13 @@ fn a_failed_probe_or_a_new_image_restarts_only_that_container() {
         .exit(11, "a", 0)
         .at(20, |scene| scene.pod.spec.containers[1].image = "new".into())
         .exit(21, "b", 0)
-        .tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start a, start b => Running, ready [a running, b running]
+            10: TERM a, wake at 15 => Running, ready [a running, b running]
+            11: start a => Running, ready [a' running, b running]
+            20: TERM b, wake at 50 => Running, ready [a' running, b running]
+            21: start b => Running, ready [a' running, b' running]
+        "#]]);
 }
 
 #[test]
@@ -261,7 +308,14 @@ fn readiness_needs_probes_and_gates_and_is_reasserted() {
     .at(3, set("Ready", false))
     .take_over(4, true)
     .at(5, |scene| scene.container("a").vitals.ready = false)
-    .tells(expect![[""]]);
+    .tells(expect![[r#"
+        0: start a => Running [a running]
+        1:  => Running [a running]
+        2:  => Running, ready [a running]
+        3:  => Running, ready [a running]
+        4:  => Running, ready [a running]
+        5:  => Running [a running]
+    "#]]);
 }
 
 #[test]
@@ -275,8 +329,22 @@ fn a_new_agent_changes_nothing_unless_the_runtime_has_lost_the_pod() {
         .tick(13)
         .take_over(20, false)
         .exit(21, "init", 0)
-        .tells(expect![[""]]);
-    scene(spec("Never")).exit(1, "init", 0).take_over(2, false).take_over(3, false).tells(expect![[""]]);
+        .tells(expect![[r#"
+            0: start init => Pending [init running, a PodInitializing]
+            1: start a => Running, ready [init exit 0, a running]
+            2: start a => Running, ready [init exit 0, a' running]
+            3: back off a, wake at 13 => Running [init exit 0, a' CrashLoopBackOff]
+            4: back off a, wake at 13 => Running [init exit 0, a' CrashLoopBackOff]
+            13: start a => Running, ready [init exit 0, a'' running]
+            20: start init => Running [init' running, a'' exit 137]
+            21: start a => Running, ready [init' exit 0, a''' running]
+        "#]]);
+    scene(spec("Never")).exit(1, "init", 0).take_over(2, false).take_over(3, false).tells(expect![[r#"
+        0: start init => Pending [init running, a PodInitializing]
+        1: start a => Running, ready [init exit 0, a running]
+        2:  => Failed [init exit 0, a exit 137]
+        3:  => Failed [init exit 0, a exit 137]
+    "#]]);
 }
 
 #[test]
@@ -286,8 +354,15 @@ fn a_run_that_the_node_ended_has_neither_succeeded_nor_crashed() {
             Some(Exit { interrupted: true, ..Exit::new(0, scene.now) });
     };
     let spec = |policy| json!({"restartPolicy": policy, "containers": [{"name": "a"}]});
-    scene(spec("OnFailure")).at(1, interrupt).at(2, interrupt).tells(expect![[""]]);
-    scene(spec("Never")).at(1, interrupt).tells(expect![[""]]);
+    scene(spec("OnFailure")).at(1, interrupt).at(2, interrupt).tells(expect![[r#"
+        0: start a => Running, ready [a running]
+        1: start a => Running, ready [a' running]
+        2: start a => Running, ready [a'' running]
+    "#]]);
+    scene(spec("Never")).at(1, interrupt).tells(expect![[r#"
+        0: start a => Running, ready [a running]
+        1:  => Failed [a exit 0]
+    "#]]);
 }
 
 #[test]
@@ -297,5 +372,11 @@ fn a_finished_pod_keeps_its_address_and_says_why_it_is_unready() {
     assert_eq!(status.pod_ip, Some([10, 0, 0, 2].into()));
     let conditions =
         status.conditions.0.iter().map(|it| format!("{}={:?} {}", it.type_, it.status, it.reason));
-    expect![[""]].assert_eq(&conditions.map(|line| line.trim().to_owned()).join("\n"));
+    expect![[r#"
+        PodReadyToStartContainers=False
+        Initialized=True PodCompleted
+        Ready=False PodCompleted
+        ContainersReady=False PodCompleted
+        PodScheduled=True"#]]
+    .assert_eq(&conditions.map(|line| line.trim().to_owned()).join("\n"));
 }

@@ -62,7 +62,10 @@ pub fn routes(service: &Service, slices: &[&EndpointSlice], node: IpAddr) -> BTr
             backends = self::backends(slices, &port, is_draining);
         }
         if !backends.is_empty() {
-            let route = Arc::new(Route { backends, is_sticky: service.spec.session_affinity.as_deref() == Some("ClientIP") });
+            let route = Arc::new(Route {
+                backends,
+                is_sticky: service.spec.session_affinity.as_deref() == Some("ClientIP"),
+            });
             let fronts = fronts(service, &port, node)
                 .filter(|front| route.backends.binary_search(&front.address).is_err());
             routes.extend(fronts.map(|front| (front, route.clone())));

@@ -32,7 +32,13 @@ fn routes_to(conditions: [Value; 3]) -> String {
 fn only_ready_endpoints_are_used_while_there_are_any() {
     let (unready, draining) =
         (json!({"ready": false}), json!({"ready": false, "serving": true, "terminating": true}));
-    expect![[""]].assert_eq(&routes_to([json!({"ready": true}), draining.clone(), json!({})]));
+    expect![[r#"
+        127.0.0.1:30000 FirstComer [127.1.0.2:80, 127.1.0.4:80]
+        127.1.0.1:30000 Own [127.1.0.2:80, 127.1.0.4:80]
+        127.5.0.1:8000 Shared [127.1.0.2:80, 127.1.0.4:80]
+        127.6.0.1:8000 FirstComer [127.1.0.2:80, 127.1.0.4:80]
+    "#]]
+    .assert_eq(&routes_to([json!({"ready": true}), draining.clone(), json!({})]));
     assert!(routes_to([unready.clone(), draining, unready.clone()]).ends_with(" [127.1.0.3:80]\n"));
     assert_eq!(routes_to([unready.clone(), unready.clone(), unready]), "");
 }

@@ -3,13 +3,16 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use anyhow::{Context, bail};
-use flyball_api::{ObjectKey, kinds::{ConfigMap, Secret, Service}};
+use flyball_api::{
+    ObjectKey,
+    kinds::{ConfigMap, Secret, Service},
+};
 use http::uri::Authority;
 
 use super::{Supplies, downward::Facts, projection::Keyed, sources::describe};
 use crate::{
-    service,
     pod::{Container, KeyRef, Named, Pod, ValueSource},
+    service,
 };
 
 /// References can double a text at each step. No kernel would take this much anyway.
@@ -163,7 +166,8 @@ fn service_variables(service: &Service) -> Vec<(String, String)> {
         let protocol = format!("{:?}", port.protocol).to_lowercase();
         let url = format!("{protocol}://{}", SocketAddr::new(address, port.number));
         if index == 0 {
-            variables.extend([("SERVICE_PORT".into(), port.number.to_string()), ("PORT".into(), url.clone())]);
+            variables
+                .extend([("SERVICE_PORT".into(), port.number.to_string()), ("PORT".into(), url.clone())]);
         }
         if !port.name.is_empty() {
             variables.push((format!("SERVICE_PORT_{}", port.name), port.number.to_string()));

@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 
 use super::{Supplies, payload::Payload, sources::describe};
 use crate::{
-    
     plan::after,
     pod::{FieldFiles, KeyFiles, Pod, Projection, TokenFile},
 };
