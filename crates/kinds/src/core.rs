@@ -29,7 +29,8 @@ pub fn definitions() -> Vec<Definition> {
             .short_name("ns")
             .verbs(&["create", "delete", "get", "list", "patch", "update", "watch"])
             .with_status()
-            .subresource("finalize", &["update"]),
+            // Kubernetes takes no patch here, but daemons write only with patches.
+            .subresource("finalize", &["patch", "update"]),
         Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status(),
         Definition::new(namespaced("PersistentVolumeClaim", "persistentvolumeclaims"), crate::storage::Claim)
             .short_name("pvc")
