@@ -10,19 +10,21 @@ mod history;
 mod list;
 mod scope;
 mod state;
+mod update;
 mod watch;
 
 use std::{sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, Cause, ErrorReason, ObjectKey, ResourceId, Revision};
-use flyball_store::{Feed, Key, Snapshot, StoreError};
+use flyball_store::{Commit, Feed, Key, Snapshot, StoreError};
 use futures::StreamExt;
 use parking_lot::RwLock;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::filter::Filter;
+use self::state::State;
 pub(crate) use self::state::{Hidden, Retention};
-use self::state::{State, Unreadable};
+use self::update::{Unreadable, Update};
 pub use self::watch::{Batch, Change, ChangeKind, Part, Watch};
 use crate::{Object, Registry, Selection, Served};
 
@@ -64,15 +66,9 @@ impl Cache {
                 }
                 commits = feed.next() => {
                     let Some(commits) = commits else { break StoreError::Closed };
-                    let mut state = self.0.state.write();
-                    let applied = commits.into_iter().try_for_each(|commit| {
-                        state.apply(commit?).map_err(|error| StoreError::Failed(Arc::new(error)))
-                    });
-                    if let Err(failure) = applied {
+                    if let Err(failure) = self.apply(commits) {
                         break failure;
                     }
-                    state.audience.announce_progress();
-                    self.0.reached.send_replace(Some(state.revision));
                     sweep.get_or_insert_with(|| Instant::now() + period);
                 }
             }
@@ -80,6 +76,19 @@ impl Cache {
         self.0.reached.send_replace(None);
         self.end_watches();
         failure
+    }
+
+    fn apply(&self, commits: Vec<Result<Commit, StoreError>>) -> Result<(), StoreError> {
+        let mut registry = self.registry();
+        let prepare = |commit: Result<Commit, StoreError>| {
+            Update::prepare(commit?, &mut registry).map_err(|error| StoreError::Failed(Arc::new(error)))
+        };
+        let updates = commits.into_iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
+        let mut state = self.0.state.write();
+        updates.into_iter().for_each(|update| state.apply(update));
+        state.audience.announce_progress();
+        self.0.reached.send_replace(Some(state.revision));
+        Ok(())
     }
 
     pub(crate) fn end_watches(&self) {

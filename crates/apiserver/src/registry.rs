@@ -4,6 +4,7 @@
 
 mod served;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use flyball_api::{ApiError, ErrorReason, ResourceId};
@@ -41,8 +42,8 @@ struct Family {
 }
 
 struct Custom {
-    /// What a definition's versions are compiled from: its uid, generation and accepted names.
-    origin: [Value; 3],
+    /// A hash of what the versions are compiled from. While it stays, so do they and their watches.
+    origin: u64,
     /// Reaches the objects even if no version is served.
     stored_version: Arc<Served>,
 }
@@ -116,14 +117,12 @@ impl Registry {
             return self.families.remove(&id).is_some();
         };
 
-        let names = definition["status"]["acceptedNames"].clone();
-        let origin =
-            [&definition["metadata"]["uid"], &definition["metadata"]["generation"], &names].map(Value::clone);
+        definition["spec"]["names"] = definition["status"]["acceptedNames"].clone();
+        let origin = BuildHasherDefault::<DefaultHasher>::new().hash_one(&definition["spec"]);
         let known = self.families.get(&id).and_then(|family| family.custom.as_ref());
         if known.is_some_and(|known| known.origin == origin) {
             return false;
         }
-        definition["spec"]["names"] = names;
         let Some((versions, stored_version)) = Served::custom(definition, revision) else {
             return self.families.remove(&id).is_some();
         };

@@ -1,7 +1,13 @@
 //! The core's tests drive [`Api`] on a store in memory and on tokio's paused clock.
 
+mod admission;
+mod custom;
 mod elections;
 mod guards;
+mod housekeeping;
+mod kinds;
+mod pods;
+mod services;
 mod watches;
 mod writes;
 

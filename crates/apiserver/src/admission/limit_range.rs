@@ -1,5 +1,6 @@
 //! A namespace's LimitRanges: default resources for containers, and bounds on containers, pods and claims.
 
+use flyball_api::kinds::PodSpecView;
 use flyball_api::{Quantity, ResourceId, Resources};
 use flyball_kinds::Edit;
 use serde::Deserialize;
@@ -111,25 +112,9 @@ impl Usage {
         Self { limits: requests.clone(), requests }
     }
 
-    /// The peak over a pod's life, unless the pod states its own.
     fn of_pod(spec: &Value) -> Self {
-        let [requests, limits] = ["requests", "limits"].map(|side| {
-            let of = |holder: &Value| amounts(&holder["resources"][side]);
-            let (mut running, mut peak) = (Resources::new(), Resources::new());
-            for container in items(&spec["initContainers"]) {
-                let mut during = running.clone();
-                during.add(&of(container));
-                peak.raise_to(&during);
-                if container["restartPolicy"] == "Always" {
-                    running = during;
-                }
-            }
-            items(&spec["containers"]).iter().for_each(|container| running.add(&of(container)));
-            peak.raise_to(&running);
-            of(spec).iter().for_each(|(resource, &stated)| peak.insert(resource.clone(), stated));
-            peak
-        });
-        Self { requests, limits }
+        let spec = PodSpecView::deserialize(spec).unwrap_or_default();
+        Self { requests: spec.requests(), limits: spec.limits() }
     }
 
     fn breaches(&self, limit: &Value) -> Vec<String> {

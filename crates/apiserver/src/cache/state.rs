@@ -5,13 +5,13 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use flyball_api::{ObjectKey, ResourceId, Revision};
-use flyball_store::{Commit, Key, Snapshot, Write};
+use flyball_store::{Key, Snapshot, Write};
 use tokio::time::Instant;
 
 use super::audience::Audience;
 use super::contents::{Contents, Topic};
 use super::history::{History, Transition};
-use crate::object::{DecodeError, Stored};
+use super::update::{Unreadable, Update, decode};
 use crate::registry::DEFINITIONS;
 use crate::{Registry, layout};
 
@@ -36,13 +36,6 @@ pub struct Hidden {
     pub revision: Revision,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot read {key:?} from the store: {cause}")]
-pub struct Unreadable {
-    key: Key,
-    cause: DecodeError,
-}
-
 pub struct Table {
     pub contents: Contents,
     pub history: History,
@@ -59,6 +52,8 @@ pub struct State {
     /// Counts the sweeps of history.
     pub sweeps: u64,
     pub is_closing: bool,
+    /// When a kind that had objects was last served again. They appear with no change to announce them.
+    pub objects_resurfaced: Revision,
     /// Each with the revision from which it applies, as far back as the definitions' history. Never empty.
     registries: VecDeque<(Revision, Arc<Registry>)>,
 }
@@ -75,6 +70,7 @@ impl State {
             retention,
             sweeps: 0,
             is_closing: false,
+            objects_resurfaced: Revision::ZERO,
             registries: [(Revision::ZERO, Arc::new(registry))].into(),
         };
         for entry in snapshot.entries {
@@ -94,47 +90,32 @@ impl State {
         Ok(state)
     }
 
-    pub fn apply(&mut self, commit: Commit) -> Result<(), Unreadable> {
-        let revision = Revision(commit.revision);
-        for write in commit.writes {
-            match (layout::parse_object(write.key()), write) {
-                (Some((resource, name)), Write::Put { key, value }) => {
-                    let object = decode(&key, &resource, &name, value, revision)?;
-                    self.change(&resource, &name, Some(object), revision);
-                }
-                (Some((resource, name)), Write::Delete { .. }) => {
-                    self.change(&resource, &name, None, revision)
-                }
-                (None, Write::Put { key, value }) => {
-                    drop(self.hidden.insert(key, Hidden { value, revision }))
-                }
-                (None, Write::Delete { key }) => drop(self.hidden.remove(&key)),
+    pub fn apply(&mut self, update: Update) {
+        let Update { revision, objects, hidden, registry } = update;
+        for write in hidden {
+            match write {
+                Write::Put { key, value } => self.hidden.insert(key, Hidden { value, revision }),
+                Write::Delete { key } => self.hidden.remove(&key),
+            };
+        }
+        for (resource, key, after) in objects {
+            let max_bytes = self.retention.bytes;
+            let table = self.table(&resource);
+            let before = table.contents.set(&key, after.clone());
+            let change = Arc::new(Transition { revision, at: Instant::now(), before, after });
+            table.history.record(&change, max_bytes);
+            self.audience.announce(&resource, &change);
+        }
+        if let Some(registry) = registry {
+            let is_new = |id: &&ResourceId| self.registry().find(id, "").is_err();
+            let resources = registry.stored().map(|served| served.storage());
+            if resources.filter(is_new).any(|id| !self.contents(id).is_empty()) {
+                self.objects_resurfaced = revision;
             }
+            self.registries.push_back((revision, registry));
+            self.audience.wake_all();
         }
         self.revision = revision;
-        Ok(())
-    }
-
-    fn change(
-        &mut self,
-        resource: &ResourceId,
-        key: &ObjectKey,
-        after: Option<Arc<Stored>>,
-        revision: Revision,
-    ) {
-        let max_bytes = self.retention.bytes;
-        let table = self.table(resource);
-        let before = table.contents.set(key, after.clone());
-        let change = Arc::new(Transition { revision, at: Instant::now(), before, after });
-        table.history.record(&change, max_bytes);
-        self.audience.announce(resource, &change);
-        if *resource == DEFINITIONS {
-            let mut registry = Registry::clone(self.registry());
-            if registry.redefine(&key.name, change.after.as_ref()) {
-                self.registries.push_back((revision, Arc::new(registry)));
-                self.audience.wake_all();
-            }
-        }
     }
 
     /// Forgets old history and prompts bookmarks. Returns whether any history is left.
@@ -170,15 +151,4 @@ impl State {
             || Table { contents: Contents::default(), history: History::starting_after(self.loaded_at) };
         self.tables.entry(resource.clone()).or_insert_with(empty)
     }
-}
-
-fn decode(
-    key: &Key,
-    resource: &ResourceId,
-    name: &ObjectKey,
-    value: Bytes,
-    revision: Revision,
-) -> Result<Arc<Stored>, Unreadable> {
-    let stored = Stored::decode(resource, name.clone(), value, revision);
-    stored.map(Arc::new).map_err(|cause| Unreadable { key: key.clone(), cause })
 }

@@ -12,7 +12,7 @@ use super::Cache;
 use super::audience::{Cursor, Interest, Seat};
 use super::contents::Contents;
 use super::filter::Filter;
-use super::history::Transition;
+use super::history::{Transition, expired};
 use super::scope::Scope;
 use crate::{Object, Progress, Registry, Selection, WatchStart};
 
@@ -179,6 +179,9 @@ impl Watch {
     /// Moves unread changes to the backlog. They are matched only after the cache's lock is let go.
     fn read_history(&mut self) -> Result<(), ApiError> {
         let state = self.cache.0.state.read();
+        if self.scope.others.is_some() && self.read < state.objects_resurfaced {
+            return Err(expired(self.read, state.objects_resurfaced));
+        }
         let mut marks = self.cursor.unread.lock();
         let mut horizon = state.revision;
         let mut unread = Vec::new();

@@ -6,15 +6,22 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use crate::admission::service::pool;
-use crate::registry::{NAMESPACES, SERVICES};
+use crate::registry::{NAMESPACES, PRIORITY_CLASSES, SERVICES};
 use crate::{Api, Progress, Selection, Target, User, WatchStart, WriteOptions};
 
 const SYSTEM_NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kube-system"];
+const SYSTEM_PRIORITIES: [(&str, i32, &str); 2] = [
+    ("system-cluster-critical", 2_000_000_000, "For pods that the cluster needs, on whichever node."),
+    ("system-node-critical", 2_000_001_000, "For pods that their own node needs."),
+];
 const SERVICE: &str = "kubernetes";
 
 pub async fn create_missing(api: &Api) -> Result<(), ApiError> {
     let namespaces = SYSTEM_NAMESPACES.map(|name| (NAMESPACES, name, json!({})));
-    let cluster_wide = namespaces.into_iter();
+    let priorities = SYSTEM_PRIORITIES.map(|(name, value, description)| {
+        (PRIORITY_CLASSES, name, json!({"value": value, "description": description}))
+    });
+    let cluster_wide = namespaces.into_iter().chain(priorities);
     try_join_all(
         cluster_wide.map(|(resource, name, body)| ensure(api, resource, ObjectKey::cluster_wide(name), body)),
     )
@@ -42,7 +49,7 @@ pub async fn create_missing(api: &Api) -> Result<(), ApiError> {
 pub async fn keep(api: Api) -> Result<(), ApiError> {
     let fields = FieldSelector::equal("metadata.name", SERVICE);
     let service = Selection { namespace: "default".into(), fields, ..Selection::all(SERVICES) };
-    let selections = vec![Selection::all(NAMESPACES), service];
+    let selections = vec![Selection::all(NAMESPACES), Selection::all(PRIORITY_CLASSES), service];
     let mut changes = api.cache().watch(selections, WatchStart::Now, Progress::Never).await?;
     loop {
         create_missing(&api).await?;

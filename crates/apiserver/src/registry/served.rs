@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flyball_api::{ApiError, ErrorReason, Resource, ResourceId, Revision};
-use flyball_kinds::{Definition, Edit};
+use flyball_kinds::{Definition, Edit, Subresource};
 use flyball_schema::Schema;
 use serde_json::{Value, json};
 use smol_str::{SmolStr, format_smolstr};
@@ -41,7 +41,7 @@ impl Served {
             version.set("served", true);
         });
         let (mut served, mut stored) = (Vec::new(), None);
-        for definition in definitions(&source) {
+        for definition in flyball_kinds::custom(&source) {
             let version = declared.iter().find(|version| version["name"] == definition.resource.version())?;
             let open_api = &version["schema"]["openAPIV3Schema"];
             let compiled = Arc::new(Self {
@@ -118,12 +118,19 @@ impl Served {
             "" => verbs,
             "status" if *has_status => READ_AND_UPDATE,
             "scale" if scale.is_some() => READ_AND_UPDATE,
-            name => subresources.iter().find(|it| it.name == name).ok_or_else(super::no_such_resource)?.verbs,
+            name => {
+                // The others, such as `log`, are not views of the object: the right to one must not reveal it.
+                let is_view = |it: &&Subresource| it.body.is_none() && it.verbs.contains(&"update");
+                let found =
+                    subresources.iter().find(|it| it.name == name && (is_view(it) || name == "binding"));
+                found.ok_or_else(super::no_such_resource)?.verbs
+            }
         };
         if verbs.contains(&verb) {
             return Ok(());
         }
-        let message = format_args!("{verb} is not supported on {}", self.resource().id);
+        let slash = if subresource.is_empty() { "" } else { "/" };
+        let message = format_args!("{verb} is not supported on {}{slash}{subresource}", self.resource().id);
         Err(ApiError::new(ErrorReason::MethodNotAllowed, message))
     }
 
@@ -161,26 +168,4 @@ impl Served {
     pub(crate) fn selects_by(&self, field: &str) -> bool {
         self.definition.selectable_fields.iter().any(|selectable| selectable.name == field)
     }
-}
-
-/// A custom kind whose only rule is its schema.
-struct Unruled;
-
-impl flyball_kinds::Rules for Unruled {}
-
-fn definitions(source: &Value) -> impl Iterator<Item = Definition> {
-    let spec = &source["spec"];
-    items(&spec["versions"]).iter().filter(|version| version["served"] == true).map(|version| {
-        let resource = Resource {
-            id: text(&source["metadata"]["name"]).into(),
-            api_version: format_smolstr!("{}/{}", text(&spec["group"]), text(&version["name"])),
-            kind: text(&spec["names"]["kind"]).into(),
-            scope: if spec["scope"] == "Cluster" {
-                flyball_api::Scope::Cluster
-            } else {
-                flyball_api::Scope::Namespaced
-            },
-        };
-        Definition::new(resource, Unruled)
-    })
 }

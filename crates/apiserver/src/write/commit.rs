@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use flyball_api::{ApiError, ErrorReason, Revision};
-use flyball_store::{CommitError, Expected, Transaction};
+use flyball_store::{CommitError, Condition, Expected, Transaction};
 use serde_json::{Value, json};
 
 use super::{Draft, Intent, Write, scale};
@@ -15,7 +15,7 @@ use crate::object::Stored;
 use crate::{Answer, Cache, Detail, Effect, Object, Operation, Written, layout};
 
 /// The most that an object may take in the store, its `managedFields` included.
-pub const MAX_OBJECT_BYTES: usize = 3 << 20;
+const MAX_OBJECT_BYTES: usize = 3 << 20;
 
 /// Makes a commit depend on `object` still existing, unmarked for deletion, as the cache shows it now.
 ///
@@ -48,44 +48,55 @@ impl Write {
         live: Option<(Object, Value)>,
     ) -> Result<Option<Written>, ApiError> {
         let Draft { operation, object, removes, warnings, transaction: admitted } = draft;
-        let based_on = live.as_ref().map(|(live, _)| live.revision());
-        let was_live =
-            live.as_ref().filter(|(live, _)| !live.is_deleting()).map(|(live, _)| live.uid().clone());
-        let ends_life = was_live.filter(|_| operation == Operation::Delete);
-        let fate = match live {
-            Some((live, _)) if removes => Fate::Removed(live),
-            Some((live, old)) if self.changes_nothing(&live, &old, &object) => Fate::Kept(live),
-            live => Fate::Stored(self.encode(object, operation, live.map(|(live, _)| live.size()))?),
+        let (live, old) = live.unzip();
+        let fate = match (&live, old) {
+            (Some(live), _) if removes && operation == Operation::Delete => Fate::Removed(live.clone()),
+            // Whoever lifts the last finalizer expects to see it gone in the answer.
+            (Some(live), _) if removes => Fate::Removed(self.decode(self.encode(object), live.revision())?),
+            (Some(live), Some(old)) if self.changes_nothing(live, &old, &object) => Fate::Kept(live.clone()),
+            _ => Fate::Stored(check_size(self.encode(object), operation, live.as_ref())?),
         };
-
-        // The term comes first, so that its end is what a deposed leader hears of.
-        let mut transaction = Transaction::new();
-        if let Some(term) = &self.options.term {
-            transaction = transaction.require(layout::term(&term.lease), Expected::Revision(term.revision.0));
+        let mut transaction = self.transaction(admitted, live.as_ref(), &fate)?;
+        if let Some(live) = live.as_ref().filter(|live| operation == Operation::Delete && !live.is_deleting())
+        {
+            transaction = transaction.delete(layout::live(live.uid()));
         }
-        transaction.conditions.extend(admitted.conditions);
-        transaction.writes = admitted.writes;
-        self.require_owner(&mut transaction)?;
+        if self.options.dry_run {
+            transaction.writes.clear();
+        }
+        let Some(revision) = self.submit(transaction).await? else { return Ok(None) };
+        let shown = if self.options.dry_run {
+            live.map(|live| live.revision()).unwrap_or_default()
+        } else {
+            revision
+        };
+        let (effect, answer) = self.answer(fate, operation, shown)?;
+        Ok(Some(Written { revision, effect, answer, warnings }))
+    }
+
+    /// Adds the guards and the object's own write to what admission has asked for.
+    fn transaction(
+        &self,
+        admitted: Transaction,
+        live: Option<&Object>,
+        fate: &Fate,
+    ) -> Result<Transaction, ApiError> {
         let key = layout::object(self.served.storage(), &self.target.key);
-        transaction = transaction
-            .require(key.clone(), based_on.map_or(Expected::Absent, |at| Expected::Revision(at.0)));
-        transaction = match &fate {
+        let unchanged = live.map_or(Expected::Absent, |live| Expected::Revision(live.revision().0));
+        let mut transaction = admitted.require(key.clone(), unchanged);
+        self.require_owner(&mut transaction)?;
+        if let Some(term) = &self.options.term {
+            // It comes first, so that its end is what a deposed leader hears of.
+            let expected = Expected::Revision(term.revision.0);
+            transaction.conditions.insert(0, Condition { key: layout::term(&term.lease), expected });
+        }
+        transaction = match fate {
             Fate::Kept(_) => Transaction { writes: Vec::new(), ..transaction },
             Fate::Stored(bytes) => transaction.put(key, bytes.clone()),
             Fate::Removed(_) => transaction.delete(key),
         };
-        if let Some(uid) = ends_life {
-            transaction = transaction.delete(layout::live(&uid));
-        }
         transaction.writes.extend(self.riders.iter().cloned());
-        if self.options.dry_run {
-            transaction.writes.clear();
-        }
-
-        let Some(revision) = self.submit(transaction).await? else { return Ok(None) };
-        let shown = if self.options.dry_run { based_on.unwrap_or_default() } else { revision };
-        let (effect, answer) = self.answer(fate, operation, shown)?;
-        Ok(Some(Written { revision, effect, answer, warnings }))
+        Ok(transaction)
     }
 
     async fn submit(&self, transaction: Transaction) -> Result<Option<Revision>, ApiError> {
@@ -130,25 +141,11 @@ impl Write {
         live.stored().api_version == self.served.storage_version() && flyball_schema::is_unchanged(old, new)
     }
 
-    /// An object at the limit can still shrink, and be marked for deletion.
-    fn encode(
-        &self,
-        mut object: Value,
-        operation: Operation,
-        old_size: Option<usize>,
-    ) -> Result<Bytes, ApiError> {
+    fn encode(&self, mut object: Value) -> Bytes {
         if let Some(conversion) = &self.served.definition.conversion {
             conversion.write(&mut object);
         }
-        let bytes = Stored::encode(&object, self.served.storage_version(), self.api.now());
-        if bytes.len() > MAX_OBJECT_BYTES.max(old_size.unwrap_or_default()) && operation != Operation::Delete
-        {
-            let size = bytes.len();
-            let message =
-                format_args!("the object would take {size} bytes, and the limit is {MAX_OBJECT_BYTES}");
-            return Err(ApiError::new(ErrorReason::RequestEntityTooLarge, message));
-        }
-        Ok(bytes)
+        Stored::encode(&object, self.served.storage_version(), self.api.now())
     }
 
     fn answer(
@@ -184,7 +181,21 @@ impl Write {
         if let Some(cached) = cached.filter(|_| !self.options.dry_run) {
             return Ok(cached);
         }
-        let stored = Stored::decode(self.served.storage(), key.clone(), bytes, revision);
+        self.decode(bytes, revision)
+    }
+
+    fn decode(&self, bytes: Bytes, revision: Revision) -> Result<Object, ApiError> {
+        let stored = Stored::decode(self.served.storage(), self.target.key.clone(), bytes, revision);
         Ok(Object::new(self.served.clone(), Arc::new(stored.map_err(ApiError::internal)?)))
     }
+}
+
+/// An object at the limit can still be marked for deletion, and then shrink.
+fn check_size(bytes: Bytes, operation: Operation, live: Option<&Object>) -> Result<Bytes, ApiError> {
+    let size = bytes.len();
+    if size <= MAX_OBJECT_BYTES.max(live.map_or(0, Object::size)) || operation == Operation::Delete {
+        return Ok(bytes);
+    }
+    let message = format_args!("the object would take {size} bytes, and the limit is {MAX_OBJECT_BYTES}");
+    Err(ApiError::new(ErrorReason::RequestEntityTooLarge, message))
 }

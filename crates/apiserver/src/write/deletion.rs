@@ -73,7 +73,11 @@ impl Write {
 fn shorten_grace(metadata: &mut Value, deadline: Timestamp, requested: Option<i64>, now: Timestamp) {
     let granted = metadata[GRACE].as_i64().unwrap_or_default();
     let Some(grace) = requested.filter(|&requested| requested < granted) else { return };
-    metadata.set(DEADLINE, json::time(shifted(deadline, grace - granted).max(now))).set(GRACE, grace);
+    // A deadline that was cut off at the end of time no longer tells when the grace period began.
+    let was_cut_off = deadline.as_second() == Timestamp::MAX.as_second();
+    let deadline =
+        if was_cut_off { shifted(now, grace) } else { shifted(deadline, grace - granted).max(now) };
+    metadata.set(DEADLINE, json::time(deadline)).set(GRACE, grace);
 }
 
 fn shifted(time: Timestamp, seconds: i64) -> Timestamp {

@@ -98,10 +98,8 @@ pub fn check_request(
     options: &WriteOptions,
 ) -> Result<(), ApiError> {
     match intent {
-        // What else can be created under an object is an action, and nobody has registered this one.
-        Intent::Create(_) if !target.subresource.is_empty() || !served.allows("get") => {
-            Err(crate::registry::no_such_resource())
-        }
+        // What can be created but not read is an action, and nobody has registered this one.
+        Intent::Create(_) if !served.allows("get") => Err(crate::registry::no_such_resource()),
         Intent::Patch { patch: Patch::Strategic(_), .. }
             if served.is_custom() && target.subresource != "scale" =>
         {

@@ -1,0 +1,176 @@
+use super::*;
+use crate::json::items;
+
+async fn admitted(cluster: &Cluster, spec: Value) -> Outcome {
+    let dry = cluster.using(|options| options.dry_run = true);
+    Ok(dry.create("pods one", pod(spec)).await?["spec"].take())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_namespace_takes_objects_only_while_it_is_active() {
+    let cluster = Cluster::start().await;
+    assert_eq!(refusal(cluster.create("pods team/a", pod(json!({}))).await), ErrorReason::NotFound);
+    cluster.create("namespaces team", json!({})).await.unwrap();
+    cluster.create("pods team/a", pod(json!({}))).await.expect("the default account need not exist yet");
+    assert_eq!(cluster.delete("namespaces team").await.unwrap()["status"]["phase"], "Terminating");
+    assert_eq!(refusal(cluster.create("pods team/b", pod(json!({}))).await), ErrorReason::Forbidden);
+    cluster.patch("pods team/a", json!({"metadata": {"labels": {"still": "writable"}}})).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_gets_its_accounts_token_and_pull_secrets() {
+    let cluster = Cluster::start().await;
+    let spec = admitted(&cluster, json!({})).await.unwrap();
+    assert_eq!(spec["containers"][0]["volumeMounts"][0]["name"], spec["volumes"][0]["name"]);
+    assert_eq!(spec["volumes"][0]["projected"]["sources"][0]["serviceAccountToken"]["path"], "token");
+
+    assert_eq!(
+        refusal(admitted(&cluster, json!({"serviceAccountName": "robot"})).await),
+        ErrorReason::Forbidden
+    );
+    let account = json!({"automountServiceAccountToken": false, "imagePullSecrets": [{"name": "registry"}]});
+    cluster.create("serviceaccounts robot", account).await.unwrap();
+    let spec = admitted(&cluster, json!({"serviceAccountName": "robot"})).await.unwrap();
+    assert!(spec["volumes"].is_null() && spec["imagePullSecrets"][0]["name"] == "registry");
+    let insistent = json!({"serviceAccountName": "robot", "automountServiceAccountToken": true});
+    assert!(admitted(&cluster, insistent).await.unwrap()["volumes"].is_array());
+}
+
+#[tokio::test(start_paused = true)]
+async fn default_tolerations_yield_to_a_pods_own() {
+    let cluster = Cluster::start().await;
+    for (own, count) in [
+        (json!([]), 2),
+        (json!([{"operator": "Exists"}]), 1),
+        (json!([{"operator": "Exists", "effect": "NoSchedule"}]), 3),
+        (json!([{"operator": "Exists", "key": "node.kubernetes.io/unreachable"}]), 2),
+    ] {
+        let spec = admitted(&cluster, json!({"tolerations": own})).await.unwrap();
+        assert_eq!(items(&spec["tolerations"]).len(), count, "{own}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn priority_comes_from_a_class() {
+    let cluster = Cluster::start().await;
+    assert_eq!(admitted(&cluster, json!({})).await.unwrap()["priority"], 0);
+    let class = json!({"value": 7, "globalDefault": true, "preemptionPolicy": "Never"});
+    cluster.create("priorityclasses.scheduling.k8s.io usual", class.clone()).await.unwrap();
+    let second = cluster.create("priorityclasses.scheduling.k8s.io second", class).await;
+    assert_eq!(refusal(second), ErrorReason::Forbidden);
+    let spec = admitted(&cluster, json!({})).await.unwrap();
+    assert!(
+        spec["priority"] == 7 && spec["priorityClassName"] == "usual" && spec["preemptionPolicy"] == "Never"
+    );
+    for wrong in [json!({"priority": 8}), json!({"priorityClassName": "absent"})] {
+        assert_eq!(refusal(admitted(&cluster, wrong).await), ErrorReason::Forbidden);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_runtime_class_adds_overhead_and_placement() {
+    let cluster = Cluster::start().await;
+    let scheduling =
+        json!({"nodeSelector": {"vm": "yes"}, "tolerations": [{"key": "vm", "operator": "Exists"}]});
+    let class = json!({"handler": "vm", "overhead": {"podFixed": {"cpu": "100m"}}, "scheduling": scheduling});
+    cluster.create("runtimeclasses.node.k8s.io vm", class).await.unwrap();
+    let spec = admitted(&cluster, json!({"runtimeClassName": "vm"})).await.unwrap();
+    assert!(spec["overhead"]["cpu"] == "100m" && spec["nodeSelector"]["vm"] == "yes");
+    assert_eq!(spec["tolerations"][2]["key"], "vm");
+    for wrong in [
+        json!({"runtimeClassName": "absent"}),
+        json!({"runtimeClassName": "vm", "nodeSelector": {"vm": "no"}}),
+        json!({"overhead": {"cpu": "1"}}),
+    ] {
+        assert_eq!(refusal(admitted(&cluster, wrong).await), ErrorReason::Forbidden);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn limit_ranges_fill_in_and_bound() {
+    let cluster = Cluster::start().await;
+    let limits = json!([
+        {
+            "type": "Container", "min": {"cpu": "100m"}, "max": {"cpu": "2"}, "maxLimitRequestRatio": {"cpu": "4"},
+            "default": {"cpu": "1"}, "defaultRequest": {"cpu": "250m"},
+        },
+        {"type": "Pod", "max": {"cpu": "3"}},
+        {"type": "PersistentVolumeClaim", "max": {"storage": "1Mi"}},
+    ]);
+    cluster.create("limitranges bounds", json!({"spec": {"limits": limits}})).await.unwrap();
+    let filled = admitted(&cluster, json!({})).await.unwrap();
+    assert_eq!(
+        filled["containers"][0]["resources"],
+        json!({"limits": {"cpu": "1"}, "requests": {"cpu": "250m"}})
+    );
+    for (resources, complaint) in [
+        (json!({"requests": {"cpu": "50m"}}), "minimum cpu usage per Container is 100m, but request is 50m"),
+        (json!({"limits": {"cpu": "3"}}), "maximum cpu usage per Container is 2"),
+        (json!({"requests": {"cpu": "200m"}}), "cpu max limit to request ratio per Container is 4"),
+        (json!({"limits": {"cpu": "2"}}), "maximum cpu usage per Pod is 3"),
+    ] {
+        let containers =
+            ["a", "b"].map(|name| json!({"name": name, "image": "app:1", "resources": resources}));
+        let refused = admitted(&cluster, json!({"containers": containers})).await.unwrap_err();
+        assert!(refused.reason == ErrorReason::Forbidden && refused.message.contains(complaint), "{refused}");
+    }
+    let claim = cluster.create("persistentvolumeclaims big", kinds::sample("persistentvolumeclaims")).await;
+    assert_eq!(refusal(claim), ErrorReason::Forbidden);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_newest_default_class_goes_to_those_that_name_none() {
+    let cluster = Cluster::start().await;
+    for (classes, mark, users, field) in [
+        ("storageclasses.storage.k8s.io", "storageclass", "persistentvolumeclaims", "storageClassName"),
+        (
+            "ingressclasses.networking.k8s.io",
+            "ingressclass",
+            "ingresses.networking.k8s.io",
+            "ingressClassName",
+        ),
+    ] {
+        for (name, is_default) in [("older", "true"), ("the-newer", "true"), ("plain", "false")] {
+            let mut class = kinds::sample(classes);
+            class["metadata"]["annotations"] =
+                json!({format!("{mark}.kubernetes.io/is-default-class"): is_default});
+            cluster.create(&format!("{classes} {name}"), class).await.unwrap();
+            pass(1).await;
+        }
+        let mut object = kinds::sample(users);
+        assert_eq!(
+            cluster.create(&format!("{users} a"), object.clone()).await.unwrap()["spec"][field],
+            "the-newer"
+        );
+        object["spec"][field] = "own".into();
+        assert_eq!(cluster.create(&format!("{users} b"), object).await.unwrap()["spec"][field], "own");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn storage_is_protected_and_grows_only_where_its_class_allows() {
+    let cluster = Cluster::start().await;
+    let volume = cluster.create("persistentvolumes one", kinds::sample("persistentvolumes")).await.unwrap();
+    assert_eq!(volume["metadata"]["finalizers"], json!(["kubernetes.io/pv-protection"]));
+    let (path, mut claim) = ("persistentvolumeclaims one", kinds::sample("persistentvolumeclaims"));
+    claim["spec"]["storageClassName"] = "elastic".into();
+    let claim = cluster.create(path, claim).await.unwrap();
+    assert_eq!(claim["metadata"]["finalizers"], json!(["kubernetes.io/pvc-protection"]));
+
+    cluster.patch(&format!("{path} status"), json!({"status": {"phase": "Bound"}})).await.unwrap();
+    let grow = || cluster.patch(path, json!({"spec": {"resources": {"requests": {"storage": "2Gi"}}}}));
+    assert_eq!(refusal(grow().await), ErrorReason::Forbidden);
+    let class = json!({"provisioner": "example.com/a", "allowVolumeExpansion": true});
+    cluster.create("storageclasses.storage.k8s.io elastic", class).await.unwrap();
+    grow().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_node_that_is_not_ready_is_tainted() {
+    let cluster = Cluster::start().await;
+    for (name, ready, taints) in [("a", "True", 0), ("b", "False", 1), ("c", "Unknown", 1)] {
+        let node = json!({"status": {"conditions": [{"type": "Ready", "status": ready}]}});
+        let node = cluster.create(&format!("nodes {name}"), node).await.unwrap();
+        assert_eq!(items(&node["spec"]["taints"]).len(), taints);
+    }
+}

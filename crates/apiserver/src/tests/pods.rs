@@ -1,0 +1,111 @@
+use super::watches::story;
+use super::*;
+
+async fn bind(cluster: &Cluster, name: &str, node: &str) -> Outcome {
+    cluster.create(&format!("pods {name} binding"), json!({"target": {"name": node}})).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_is_bound_once() {
+    let cluster = Cluster::start().await;
+    cluster.create("pods one", pod(json!({}))).await.unwrap();
+    let for_another = json!({"metadata": {"uid": "other"}, "target": {"name": "a"}});
+    assert_eq!(refusal(cluster.create("pods one binding", for_another).await), ErrorReason::Conflict);
+    assert_eq!(refusal(bind(&cluster, "one", "").await), ErrorReason::Invalid);
+    assert_eq!(bind(&cluster, "one", "a").await.unwrap()["status"], "Success");
+    assert_eq!(refusal(bind(&cluster, "one", "b").await), ErrorReason::Conflict);
+    let bound = cluster.get("pods one").await.unwrap();
+    assert!(bound["spec"]["nodeName"] == "a" && json::has_condition(&bound, "PodScheduled"));
+
+    cluster.create("pods gated", pod(json!({"schedulingGates": [{"name": "wait"}]}))).await.unwrap();
+    assert_eq!(refusal(bind(&cluster, "gated", "a").await), ErrorReason::Conflict);
+    assert_eq!(refusal(bind(&cluster, "absent", "a").await), ErrorReason::NotFound);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_sees_its_own_pods_come_and_go() {
+    let cluster = Cluster::start().await;
+    cluster.create("pods earlier", pod(json!({"nodeName": "a"}))).await.unwrap();
+    cluster.create("pods elsewhere", pod(json!({"nodeName": "b"}))).await.unwrap();
+    let watch = async |fields: &str| {
+        let selection = Selection { fields: fields.parse().unwrap(), ..Selection::all("pods") };
+        cluster.watch([selection], WatchStart::Snapshot { not_older_than: Revision::ZERO }).await
+    };
+    let (mut node, mut unbound) = (watch("spec.nodeName=a").await, watch("spec.nodeName=").await);
+    let mut running = watch("status.phase=Running").await;
+    cluster.create("pods later", pod(json!({}))).await.unwrap();
+    bind(&cluster, "later", "a").await.unwrap();
+    cluster.patch("pods elsewhere status", json!({"status": {"phase": "Running"}})).await.unwrap();
+    let at_once = Deletion { grace_period_seconds: Some(0), ..Deletion::default() };
+    cluster.delete_as("pods earlier", at_once).await.unwrap();
+
+    assert_eq!(story(&mut node).await, ["Added earlier", "Added later", "Deleted earlier"]);
+    assert_eq!(story(&mut unbound).await, ["Added later", "Deleted later"]);
+    assert_eq!(story(&mut running).await, ["Added elsewhere"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grace_period_can_only_be_cut_short() {
+    let cluster = Cluster::start().await;
+    cluster.create("pods one", pod(json!({"nodeName": "a"}))).await.unwrap();
+    for (requested, deadline, grace) in [
+        (Some(i64::MAX), "9999-12-30T22:00:00Z", i64::MAX),
+        (Some(40), "2030-01-01T00:00:40Z", 40),
+        (Some(50), "2030-01-01T00:00:40Z", 40),
+        (None, "2030-01-01T00:00:40Z", 40),
+        (Some(10), "2030-01-01T00:00:10Z", 10),
+    ] {
+        let deletion = Deletion { grace_period_seconds: requested, ..Deletion::default() };
+        let metadata = cluster.delete_as("pods one", deletion).await.unwrap()["metadata"].take();
+        assert_eq!(metadata["deletionTimestamp"], deadline, "{requested:?}");
+        assert_eq!(metadata["deletionGracePeriodSeconds"], grace);
+    }
+    cluster.patch("pods one", json!({"metadata": {"labels": {"still": "here"}}})).await.unwrap();
+    cluster
+        .delete_as("pods one", Deletion { grace_period_seconds: Some(0), ..Deletion::default() })
+        .await
+        .unwrap();
+    assert_eq!(refusal(cluster.get("pods one").await), ErrorReason::NotFound);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_subresource_writes_its_own_part_only() {
+    let cluster = Cluster::start().await;
+    let container =
+        |cpu| json!([{"name": "main", "image": "app:1", "resources": {"requests": {"cpu": cpu}}}]);
+    cluster.create("pods one", pod(json!({"containers": container("1")}))).await.unwrap();
+    let patch = json!({
+        "spec": {"containers": container("2"), "ephemeralContainers": [{"name": "debug", "image": "tools"}]},
+        "status": {"message": "set"},
+    });
+    let parts = async |subresource| {
+        let path = format!("pods one {subresource}");
+        let pod = cluster.patch_as(PatchType::Strategic, &path, patch.clone()).await.unwrap();
+        let is_resized = pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "2";
+        [pod["status"]["message"] == "set", pod["spec"]["ephemeralContainers"].is_array(), is_resized]
+    };
+    assert_eq!(parts("status").await, [true, false, false]);
+    assert_eq!(parts("ephemeralcontainers").await, [true, true, false]);
+    assert_eq!(parts("resize").await, [true, true, true]);
+    for subresource in ["log", "exec", "unknown"] {
+        assert_eq!(refusal(cluster.get(&format!("pods one {subresource}")).await), ErrorReason::NotFound);
+    }
+    assert_eq!(refusal(cluster.delete("pods one status").await), ErrorReason::MethodNotAllowed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn scale_reads_and_writes_replicas() {
+    let cluster = Cluster::start().await;
+    cluster.create("deployments.apps web", kinds::sample("deployments.apps")).await.unwrap();
+    let path = "deployments.apps web scale";
+    let first = cluster.get(path).await.unwrap();
+    assert_eq!((&first["spec"], &first["status"]["selector"]), (&json!({"replicas": 1}), &json!("app=a")));
+    assert_eq!(cluster.patch(path, json!({"spec": {"replicas": 0}})).await.unwrap()["spec"], json!({}));
+    assert_eq!(refusal(cluster.replace(path, first).await), ErrorReason::Conflict);
+    assert_eq!(refusal(cluster.patch(path, json!({"spec": {"replicas": -1}})).await), ErrorReason::Invalid);
+    let apply = |force| cluster.patch_as(PatchType::Apply { force }, path, json!({"spec": {"replicas": 3}}));
+    assert_eq!(refusal(apply(false).await), ErrorReason::Conflict);
+    apply(true).await.unwrap();
+    let scaled = cluster.get("deployments.apps web").await.unwrap();
+    assert_eq!((&scaled["spec"]["replicas"], &scaled["metadata"]["generation"]), (&json!(3), &json!(3)));
+}
