@@ -1,6 +1,8 @@
 //! HorizontalPodAutoscalers, which are stored as `autoscaling/v2`.
 
 mod targets;
+#[cfg(test)]
+mod tests;
 mod v1;
 
 use flyball_api::{Resource, Scope::Namespaced, names};
@@ -61,7 +63,13 @@ impl Rules for Autoscaler {
         let least = spec.get("minReplicas");
         least.at_least(1);
         spec.get("maxReplicas").positive().at_least(least.int());
-        validate_reference(spec.get("scaleTargetRef"));
+        let target = spec.get("scaleTargetRef");
+        validate_reference(target);
+        let has_group =
+            target.get("apiVersion").str().split_once('/').is_some_and(|(group, _)| !group.is_empty());
+        if !has_group && target.get("kind").str() != "ReplicationController" {
+            target.get("apiVersion").invalid("apiVersion must specify API group");
+        }
         spec.get("metrics").items().for_each(validate_metric);
         for (_, rules) in spec.get("behavior").entries() {
             rules.get("stabilizationWindowSeconds").in_range(0..=3600);

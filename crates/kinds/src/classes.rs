@@ -89,3 +89,27 @@ impl Rules for RuntimeClass {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::assert_blames;
+
+    #[test]
+    fn the_highest_priorities_are_the_systems() {
+        assert_blames(
+            "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, value: 1}",
+            &[
+                ("value: 2000001000", "value"),
+                ("metadata: {name: system-mine}", "metadata.name"),
+                ("{metadata: {name: system-node-critical}, value: 2000001000}", ""),
+            ],
+            &[("value: 2", "value")],
+        );
+    }
+
+    #[test]
+    fn a_runtime_class_keeps_its_handler() {
+        let class = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, handler: a}";
+        assert_blames(class, &[("handler: A", "handler")], &[("handler: b", "handler")]);
+    }
+}

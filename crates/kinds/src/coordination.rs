@@ -37,3 +37,14 @@ impl Rules for Lease {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::assert_blames;
+
+    #[test]
+    fn a_lease_lasts_some_time() {
+        let lease = "{apiVersion: coordination.k8s.io/v1, kind: Lease}";
+        assert_blames(lease, &[("spec: {leaseDurationSeconds: 0}", "spec.leaseDurationSeconds")], &[]);
+    }
+}

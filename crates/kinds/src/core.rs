@@ -11,6 +11,8 @@ mod replication_controller;
 mod resource_list;
 mod resource_quota;
 pub mod service;
+#[cfg(test)]
+mod tests;
 
 use flyball_api::{Resource, Scope::Namespaced};
 

@@ -13,6 +13,8 @@ mod resource;
 mod rule;
 mod structure;
 
+#[cfg(test)]
+mod tests;
 mod url;
 mod values;
 

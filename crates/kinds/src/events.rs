@@ -199,3 +199,40 @@ fn rename(event: &mut Value, names: [(&str, &str); 7]) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{assert_blames, definition_of, row, stored};
+
+    const MODERN: &str = "{apiVersion: events.k8s.io/v1, kind: Event, type: Normal, reason: Moved, action: Move, note: gone,
+        eventTime: '2025-01-01T00:30:00.000000Z', reportingController: a.io/b, reportingInstance: c, regarding: {kind: Pod, name: d}}";
+
+    #[test]
+    fn both_forms_show_the_same_event() {
+        let modern = stored(MODERN);
+        let (view, mut event) = (definition_of(&modern).conversion.unwrap(), modern.clone());
+        view.write(&mut event);
+        assert_eq!(stored(&event.to_string()), event);
+        assert_eq!(
+            [row(&modern), row(&event)],
+            ["30m | Normal | Moved | pod/d |  | a.io/b, c | gone | 30m | 1 | one"; 2]
+        );
+        view.read(&mut event);
+        assert_eq!(event, modern);
+    }
+
+    #[test]
+    fn the_modern_form_is_strict() {
+        assert_blames(
+            MODERN,
+            &[
+                ("{eventTime: null, deprecatedCount: 1}", "eventTime deprecatedCount"),
+                ("action: ''", "action"),
+            ],
+            &[
+                ("note: back", "note"),
+                ("series: {count: 2, lastObservedTime: '2025-01-01T00:40:00.000000Z'}", ""),
+            ],
+        );
+    }
+}

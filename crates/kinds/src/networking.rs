@@ -2,6 +2,8 @@
 
 mod ingress;
 mod policy;
+#[cfg(test)]
+mod tests;
 
 use flyball_api::Resource;
 use flyball_api::Scope::{Cluster, Namespaced};

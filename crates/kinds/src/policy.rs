@@ -68,3 +68,19 @@ impl Rules for Budget {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{assert_blames, row, stored};
+
+    #[test]
+    fn a_budget_has_one_bound() {
+        let budget = "{apiVersion: policy/v1, kind: PodDisruptionBudget, spec: {minAvailable: 50%}}";
+        assert_eq!(row(&stored(budget)), "one | 50% | N/A | 0 | 60m");
+        assert_blames(
+            budget,
+            &[("spec: {maxUnavailable: 1}", "spec"), ("spec: {minAvailable: '1'}", "spec.minAvailable")],
+            &[("status: {disruptionsAllowed: -1}", "status.disruptionsAllowed")],
+        );
+    }
+}

@@ -126,3 +126,35 @@ fn subjects(binding: Field, kind: &str) -> String {
     };
     binding.get("subjects").items().filter(|subject| subject.get("kind").str() == kind).map(spell).join(", ")
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{assert_blames, row, stored};
+
+    #[test]
+    fn roles() {
+        assert_blames(
+            "{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: 'system:a'}}",
+            &[
+                ("rules: [{verbs: [get]}]", "rules[0].apiGroups rules[0].resources"),
+                ("rules: [{verbs: [get], nonResourceURLs: [/a]}]", "rules[0].nonResourceURLs"),
+            ],
+            &[],
+        );
+    }
+
+    #[test]
+    fn bindings() {
+        let binding = "{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRoleBinding, roleRef: {kind: ClusterRole, name: a},
+            subjects: [{kind: User, name: b}, {kind: ServiceAccount, name: c, namespace: d}]}";
+        assert_eq!(row(&stored(binding)), "one | ClusterRole/a | 60m | b |  | d/c");
+        assert_blames(
+            binding,
+            &[
+                ("roleRef: {kind: Role}", "roleRef.kind"),
+                ("subjects: [{kind: ServiceAccount, name: c}]", "subjects[0].namespace"),
+            ],
+            &[("roleRef: {name: b}", "roleRef")],
+        );
+    }
+}

@@ -3,6 +3,8 @@
 mod claim;
 mod class;
 mod csi;
+#[cfg(test)]
+mod tests;
 mod volume;
 
 use flyball_api::Resource;

@@ -76,3 +76,20 @@ fn assert_settled(object: Value) -> Value {
     assert_eq!(decode(&object).1, object);
     object
 }
+
+/// Checks which fields are blamed when each patch is made to `object`, before and after it is stored.
+#[track_caller]
+pub fn assert_blames(object: &str, creates: &[(&str, &str)], updates: &[(&str, &str)]) {
+    let stored = create(&yaml(object)).unwrap();
+    for (patch, fields) in creates {
+        assert_eq!(blamed(create(&patched(&yaml(object), patch))), *fields, "create with {patch}");
+    }
+    for (patch, fields) in updates {
+        let part = if patch.starts_with("status") { Part::Status } else { Part::Object };
+        assert_eq!(blamed(update(&stored, patch, part)), *fields, "update with {patch}");
+    }
+}
+
+pub fn stored(object: &str) -> Value {
+    create(&yaml(object)).unwrap()
+}

@@ -10,10 +10,13 @@ mod evaluate;
 mod library;
 mod meter;
 
+#[cfg(test)]
+mod tests;
 mod types;
 mod value;
 
 use std::collections::HashMap;
+use std::thread;
 
 use serde_json::Value;
 
@@ -24,7 +27,8 @@ use super::pattern::Patterns;
 
 const MAX_SOURCE_BYTES: usize = 100_000;
 /// Parsing, checking and running all recurse once for each level.
-const MAX_NESTING: u16 = 48;
+const MAX_NESTING: u16 = 100;
+const PARSER_STACK_BYTES: usize = 64 << 20;
 
 /// Compiles the expressions of one definition, in which most of them recur.
 #[derive(Default)]
@@ -81,6 +85,16 @@ fn parse(source: &str) -> Result<::cel::IdedExpr, String> {
     if source.len() > MAX_SOURCE_BYTES {
         return Err(format!("the expression is longer than {MAX_SOURCE_BYTES} bytes"));
     }
+    // The generated parser takes tens of kilobytes of stack for each level, more than a worker has.
+    thread::scope(|scope| {
+        let parser =
+            thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, || parse_here(source));
+        let parsed = parser.map_err(|error| format!("cannot start the parser: {error}"))?.join();
+        parsed.unwrap_or_else(|_| Err("the parser failed on this expression".into()))
+    })
+}
+
+fn parse_here(source: &str) -> Result<::cel::IdedExpr, String> {
     // An empty environment leaves macros as calls, which the checker turns into loops of its own.
     let parser = ::cel::Env::default().parser().max_recursion_depth(MAX_NESTING);
     parser.parse(source).map_err(|refusal| match refusal.errors.first() {

@@ -5,7 +5,7 @@ use ::cel::common::ast::{self, CallExpr, EntryExpr, LiteralValue, operators};
 use itertools::Itertools;
 
 use super::library::{self, Function, Style};
-use super::{Subject, Type, types};
+use super::{MAX_NESTING, Subject, Type, types};
 use crate::custom::pattern::{Pattern, Patterns};
 
 pub enum Expr {
@@ -68,6 +68,7 @@ type Checked = Result<(Expr, Type), String>;
 pub struct Checker<'a> {
     variables: Vec<(String, Type)>,
     patterns: &'a mut Patterns,
+    depth: u16,
     pub reads_old: bool,
 }
 
@@ -75,10 +76,25 @@ impl<'a> Checker<'a> {
     pub fn new(subject: &Subject, patterns: &'a mut Patterns) -> Self {
         let new = subject.of.clone();
         let old = if subject.old_is_optional { Type::optional(new.clone()) } else { new.clone() };
-        Self { variables: vec![("self".into(), new), ("oldSelf".into(), old)], patterns, reads_old: false }
+        Self {
+            variables: vec![("self".into(), new), ("oldSelf".into(), old)],
+            patterns,
+            depth: 0,
+            reads_old: false,
+        }
     }
 
     pub fn check(&mut self, parsed: &Parsed) -> Checked {
+        if self.depth == MAX_NESTING {
+            return Err(format!("the expression nests more than {MAX_NESTING} deep"));
+        }
+        self.depth += 1;
+        let checked = self.check_here(parsed);
+        self.depth -= 1;
+        checked
+    }
+
+    fn check_here(&mut self, parsed: &Parsed) -> Checked {
         if let Some(name) = self.global_name(parsed).and_then(|name| library::type_named(&name)) {
             return Ok((Expr::TypeName(name), Type::Name));
         }

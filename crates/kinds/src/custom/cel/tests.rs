@@ -1,0 +1,151 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::Document;
+use crate::custom::node::Node;
+use crate::testing::yaml;
+
+const SCHEMA: &str = "
+type: object
+properties:
+  count: {type: integer}
+  ratio: {type: number}
+  text: {type: string}
+  absent: {type: string}
+  a-b: {type: boolean}
+  namespace: {type: string}
+  port: {x-kubernetes-int-or-string: true}
+  wait: {type: string, format: duration}
+  at: {type: string, format: date-time}
+  blob: {type: string, format: byte}
+  list: {type: array, items: {type: integer}}
+  set: {type: array, x-kubernetes-list-type: set, items: {type: integer}}
+  map: {type: object, additionalProperties: {type: string}}
+";
+const OBJECT: &str = "{count: 3, ratio: 2, text: héllo, a-b: true, namespace: ns, port: 80, wait: 90m,
+    at: '2024-03-05T10:00:00Z', blob: YQ==, list: [1, 2, 3], set: [1, 2], map: {a: x, b: z}}";
+
+const TRUE: &str = r#"
+self.count + 1 == 4 && self.count / 2 == 1 && self.count % 2 == 1 && -self.count < 0
+self.ratio / 4.0 == 0.5 && self.ratio < self.count && 1u < self.count
+self.a__dash__b && self.__namespace__ == 'ns' && has(self.text) && !has(self.absent)
+type(self.port) == int && self.port == 80 && type(self.text) == string
+self.absent == 'x' || true
+!(self.absent == 'x' && false)
+self.wait > duration('1h') && self.wait.getMinutes() == 90 && string(self.wait) == '5400s'
+self.at + self.wait == timestamp('2024-03-05T11:30:00Z') && self.at.getMonth() == 2 && self.at.getHours('+02:00') == 12
+self.blob == b'a' && string(self.blob) == 'a' && int('12') == 12 && double(self.count) == 3.0
+self.list.all(n, n > 0) && self.list.exists(n, n == 2) && self.list.exists_one(n, n > 2)
+self.list.map(n, n * 2) == [2, 4, 6] && self.list.filter(n, n > 1) == [2, 3] && self.list.map(n, n > 2, n) == [3]
+self.list.all(i, n, n == i + 1) && self.map.exists(k, v, k == 'a' && v == 'x') && self.map.all(k, k in self.map)
+self.map.transformMap(k, v, k + v) == {'a': 'ax', 'b': 'bz'} && self.map.transformMapEntry(k, v, {v: k}).x == 'a'
+self.list.isSorted() && self.list.sum() == 6 && self.list.max() == 3 && self.list.indexOf(2) == 1 && 2 in self.list
+self.set == [2, 1] && self.list != [3, 2, 1] && size(self.set + [2, 3]) == 3 && size(self.list + [3]) == 4
+sets.contains(self.list, self.set) && sets.intersects([1], self.set) && !sets.equivalent(self.list, self.set)
+self.text.size() == 5 && self.text.substring(1, 3) == 'él' && self.text.charAt(1) == 'é' && self.text.lastIndexOf('l') == 3
+'a,b,c'.split(',', 2) == ['a', 'b,c'] && 'ab'.split('').join('-') == 'a-b' && ' A '.trim().lowerAscii() == 'a'
+'aaa'.replace('a', 'b', 2) == 'bba' && '%s: %d, %.1f'.format(['a', 1, 0.25 + 1.0 / 4.0]) == 'a: 1, 0.5'
+'a1b22'.matches('^[a-z]\\d') && 'a1b22'.find('[0-9]+') == '1' && 'a1b22'.findAll('[0-9]+') == ['1', '22'] && self.text.matches(self.text)
+self.?absent.orValue('none') == 'none' && self.map[?'a'].value() == 'x' && !self.list[?7].hasValue()
+self.?text.optMap(t, t.size()) == optional.of(5) && [?self.?absent, ?self.?text].size() == 1
+isURL('/a') && !isURL('a') && url('https://[::1]:80/a b?k=1&k=2').getHostname() == '::1'
+url('https://a.io/a b').getEscapedPath() == '/a%20b' && url('https://a.io/?k=1&k=2').getQuery() == {'k': ['1', '2']}
+isIP('::1') && !isIP('01.2.3.4') && ip('10.0.0.1').family() == 4 && !ip.isCanonical('2001:DB8::1')
+cidr('10.0.0.0/8').containsIP('10.1.2.3') && cidr('10.1.0.1/16').masked() == cidr('10.1.0.0/16') && !isCIDR('10.0.0.0')
+quantity('1Gi').isGreaterThan(quantity('1G')) && quantity('500m').add(1) == quantity('1.5') && !isQuantity('1K')
+sign(quantity('-1')) == -1 && quantity('2k').asInteger() == 2000
+semver('1.2.3').isLessThan(semver('1.10.0')) && isSemver('v1.2', true) && !isSemver('1.2')
+!format.dns1123Label().validate('a-b').hasValue() && format.named('uuid').value().validate('x').hasValue()
+"#;
+
+const FAILING: &str = "
+self.absent == 'x'
+self.list[3] == 1
+self.count / (self.count - 3) == 1
+self.count * 9223372036854775807 > 0
+self.text.substring(9) == ''
+self.port.startsWith('8')
+ip(self.text).family() == 4
+";
+
+const REFUSED: &str = "
+self.count >
+self.unknown == 1
+other == 1
+self.count == 'a'
+self.ratio == 2
+self.count
+self.text.shout()
+self.count.all(n, true)
+self.text.matches('(')
+duration('1 day') > self.wait
+";
+
+fn compile(source: &str) -> Result<Program, String> {
+    let mut compiler = Compiler::default();
+    let of = Node::root(Document::new(&yaml(SCHEMA)).root(), &mut compiler).cel_type;
+    compiler.compile(source, &Subject { of, old_is_optional: false }, &Type::Bool)
+}
+
+fn run(source: &str, object: &Value) -> Result<bool, Fault> {
+    compile(source).unwrap_or_else(|why| panic!("{source}: {why}")).holds(object, None, &Meter::default())
+}
+
+#[test]
+fn expressions_give_their_documented_values() {
+    for source in TRUE.trim().lines() {
+        assert_eq!(run(source, &yaml(OBJECT)), Ok(true), "{source}");
+    }
+}
+
+#[test]
+fn faults_are_errors_not_answers() {
+    for source in FAILING.trim().lines() {
+        assert!(run(source, &yaml(OBJECT)).is_err(), "{source}");
+    }
+}
+
+#[test]
+fn unsound_expressions_do_not_compile() {
+    for source in REFUSED.trim().lines() {
+        assert!(compile(source).is_err(), "{source}");
+    }
+}
+
+#[test]
+fn nesting_is_refused_before_it_exhausts_the_stack() {
+    let nested =
+        |open: &str, close: &str, depth| format!("{}true{}", open.repeat(depth), close.repeat(depth));
+    for (open, close) in
+        [("(", ")"), ("[", "][0]"), ("[1].all(n, ", ")"), ("false ? false : ", ""), ("", " == true")]
+    {
+        assert_eq!(run(&nested(open, close, 45), &json!({})), Ok(true), "{open}");
+        assert!(compile(&nested(open, close, 2000)).is_err(), "{open}");
+    }
+}
+
+#[test]
+fn runs_stop_at_the_cost_limit() {
+    let object = json!({"list": (0..2000).collect::<Vec<_>>(), "text": "a".repeat(100_000)});
+    let doubled = |seed: &str, step: &str| format!("[{seed}]{}", format!(".map(x, {step})").repeat(30));
+    for source in [
+        "self.list.all(a, self.list.all(b, a >= 0)) || true".into(),
+        "self.text.replace('a', self.text) != ''".into(),
+        "self.list.map(n, self.text).join() != ''".into(),
+        "self.text.matches('([ab]{99}){99}c')".into(),
+        "self.text.findAll('a.*b|a').size() > 0".into(),
+        format!("size({}) > 0", doubled("self.text", "x + x")),
+        format!("size({}) > 0", doubled("self.list", "x + x")),
+        format!("{}.all(x, x == x)", doubled("dyn(1)", "dyn([x, x])")),
+    ] {
+        assert_eq!(run(&source, &object), Err(Fault::OverBudget), "{source}");
+    }
+}
+
+#[test]
+fn the_runs_for_one_object_share_a_limit() {
+    let (program, meter) = (compile("self.text.size() > 0").unwrap(), Meter::default());
+    let object = json!({"text": "a".repeat(1_000_000)});
+    assert_eq!((0..200).take_while(|_| program.holds(&object, None, &meter).is_ok()).count(), 99);
+    assert!(meter.is_spent());
+}
