@@ -22,6 +22,7 @@ fn both_versions_are_validated_alike() {
     assert_blames(
         V2,
         &[
+            ("spec: {scaleTargetRef: {apiVersion: v1}}", "spec.scaleTargetRef.apiVersion"),
             ("spec: {metrics: [{type: Pods}]}", "spec.metrics[0].pods"),
             ("spec: {behavior: {scaleUp: {selectPolicy: Any}}}", "spec.behavior.scaleUp.selectPolicy"),
         ],

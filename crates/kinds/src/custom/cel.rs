@@ -28,6 +28,8 @@ use super::pattern::Patterns;
 const MAX_SOURCE_BYTES: usize = 100_000;
 /// Parsing, checking and running all recurse once for each level.
 const MAX_NESTING: u16 = 100;
+/// Each may wrap the last, so this bounds how deep a value can get.
+const MAX_CONTAINERS: u16 = 256;
 const PARSER_STACK_BYTES: usize = 64 << 20;
 
 /// Compiles the expressions of one definition, in which most of them recur.
@@ -74,7 +76,7 @@ impl Compiler {
         }
         let mut checker = compile::Checker::new(subject, &mut self.patterns);
         let (root, found) = checker.check(&self.parsed[source])?;
-        if found != *yields {
+        if found.join(yields).is_none() {
             return Err(format!("the expression must evaluate to a {yields}, not to {found}"));
         }
         Ok(Program { root, subject: subject.clone(), reads_old: checker.reads_old })
@@ -121,7 +123,7 @@ impl Program {
     }
 
     fn run<'a>(&'a self, new: &'a Value, old: Option<&'a Value>, meter: &Meter) -> Result<Val<'a>, Fault> {
-        meter.start_call();
+        meter.start_call()?;
         let view = |json| Val::view(json, &self.subject.of, meter);
         let old = old.filter(|_| self.reads_old).map(view).transpose()?;
         let old = if self.subject.old_is_optional { Val::optional(old) } else { old.unwrap_or(Val::Null) };

@@ -6,7 +6,7 @@ use flyball_api::Problem;
 use flyball_api::names::{self, Verdict};
 use serde_json::{Value, json};
 
-use super::cel::Compiler;
+use super::cel::{Compiler, Meter};
 use super::json_path::JsonPath;
 use super::node::{Node, Shape};
 use super::url::Url;
@@ -215,7 +215,7 @@ fn webhook_path(path: &str) -> Verdict {
 }
 
 fn validate_versions(versions: Field) {
-    let mut compiler = Compiler::default();
+    let (mut compiler, meter) = (Compiler::default(), Meter::default());
     for version in versions.items() {
         version.get("name").format(names::dns_1035_label);
         let warning = version.get("deprecationWarning");
@@ -227,7 +227,7 @@ fn validate_versions(versions: Field) {
         version.at("subresources.scale").present().into_iter().for_each(validate_scale);
         if let Some(schema) = version.at("schema.openAPIV3Schema").required().present() {
             let compiled = Node::root(schema, &mut compiler);
-            structure::validate(schema, &compiled, version.get("subresources").has("status"));
+            structure::validate(schema, &compiled, version.get("subresources").has("status"), &meter);
             validate_selectable(version.get("selectableFields"), &compiled);
         }
     }

@@ -4,7 +4,7 @@ use flyball_api::Resource;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::cel::Compiler;
+use super::cel::{Compiler, Meter};
 use super::json_path::JsonPath;
 use super::node::Node;
 use super::{formats, rule};
@@ -43,7 +43,7 @@ impl CustomKind {
     }
 
     fn check(&self, new: Field, old: Option<&Value>) {
-        self.schema.validate(new, old);
+        self.schema.validate(new, old, &Meter::default());
         let Some(scale) = &self.scale else { return };
         for replicas in [new.at(&scale.spec_replicas), new.at(&scale.status_replicas)] {
             replicas.must(replicas.as_int().is_some(), "must be an integer").in_range(0..=i32::MAX.into());

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use super::cel::Meter;
 use super::node::{Node, Shape};
 use crate::Field;
 
@@ -26,7 +27,8 @@ const UNSUPPORTED: &[&str] = &[
 ];
 const STRUCTURAL: &[&str] = &["type", "title", "description", "default", "nullable", "additionalProperties"];
 
-pub fn validate(schema: Field, compiled: &Node, has_status: bool) {
+/// The rules that judge defaults draw on `meter`.
+pub fn validate(schema: Field, compiled: &Node, has_status: bool, meter: &Meter) {
     schema.get("type").must(compiled.shape == Shape::Object, "must be object at the root");
     schema.get("nullable").forbidden("nullable cannot be true at the root");
     if has_status {
@@ -53,10 +55,10 @@ pub fn validate(schema: Field, compiled: &Node, has_status: bool) {
             .forbidden(format_args!("must not be set in top-level {name}"));
     }
     validate_resource(schema);
-    validate_node(schema, compiled);
+    validate_node(schema, compiled, meter);
 }
 
-fn validate_node(schema: Field, compiled: &Node) {
+fn validate_node(schema: Field, compiled: &Node, meter: &Meter) {
     validate_keywords(schema);
     let (kind, keeps_unknown) = (schema.get("type"), schema.get(KEEPS_UNKNOWN));
     keeps_unknown.must(keeps_unknown.is_true(), "must be true or undefined");
@@ -87,17 +89,17 @@ fn validate_node(schema: Field, compiled: &Node) {
         .one_of(&["atomic", "granular"])
         .must(compiled.shape == Shape::Object, "is only for type object");
     validate_list_type(schema);
-    validate_default(schema.get("default"), compiled);
+    validate_default(schema.get("default"), compiled, meter);
     branches(schema).for_each(|branch| validate_branch(branch, schema));
 
     for (name, node) in &compiled.properties {
-        validate_node(schema.get("properties").key(name), node);
+        validate_node(schema.get("properties").key(name), node, meter);
     }
     let members = ["items", "additionalProperties"].map(|name| schema.get(name));
     if let Some((members, node)) =
         members.into_iter().find(|one| one.value().is_object()).zip(compiled.members.as_ref())
     {
-        validate_node(members, node);
+        validate_node(members, node, meter);
     }
 }
 
@@ -157,9 +159,9 @@ fn validate_list_type(schema: Field) {
     }
 }
 
-fn validate_default(default: Field, node: &Node) {
+fn validate_default(default: Field, node: &Node, meter: &Meter) {
     if default.must(!has_unknown_fields(default.value(), node), "must not have unknown fields").is_set() {
-        node.validate(default, None);
+        node.validate(default, None, meter);
     }
 }
 

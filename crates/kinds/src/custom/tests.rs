@@ -2,7 +2,9 @@ use flyball_schema::Schema;
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::custom;
+use super::json_path::JsonPath;
+use super::pattern::Pattern;
+use super::{custom, formats};
 use crate::testing::{blamed, create, patched, update, warnings, yaml};
 use crate::{Definition, Part};
 
@@ -217,4 +219,21 @@ fn columns_selectors_and_scale_follow_their_paths() {
     assert_eq!(kind.selectable_values(&object), ["7"]);
     assert_eq!(kind.warnings(&object, None), ["a.io/v1 Widget is deprecated"]);
     assert!(judge(&kind, "{size: -1}", None).starts_with("spec.size"));
+}
+
+#[test]
+fn no_text_panics_a_parser() {
+    const PIECES: &str =
+        r". .. [ ] [' '] [?( )] @ == * : - \ \Q \E \p{ { } , ^ [: :] ( ) 0 9 a é % / // ? # h T Z";
+    let (pieces, mut random) = (PIECES.split(' ').collect_vec(), fastrand::Rng::with_seed(1));
+    let formats = ["uri", "duration", "date-time", "isbn", "creditcard", "mac", "uuid", "rgbcolor", "cidr"];
+    let mut accepted = [0; 3];
+    for _ in 0..3000 {
+        let text = (0..random.usize(1..8)).filter_map(|_| random.choice(&pieces)).join("");
+        accepted[0] +=
+            JsonPath::parse(&text).map(|path| path.first(&yaml("a: [{a: 1}]")).is_some()).iter().count();
+        accepted[1] += Pattern::new(&text).map(|pattern| pattern.find_all("aé0").count()).iter().count();
+        accepted[2] += formats.iter().filter(|format| formats::of_text(format).unwrap()(&text)).count();
+    }
+    assert!(accepted.iter().all(|count| (1..3000).contains(count)), "{accepted:?}");
 }

@@ -18,11 +18,11 @@ use super::node::{Constraint, Measure, Node, Shape};
 use crate::Field;
 
 impl Node {
-    pub fn validate(&self, new: Field, old: Option<&Value>) {
+    pub fn validate(&self, new: Field, old: Option<&Value>, meter: &Meter) {
         let mut findings = Findings::default();
         self.check(new, old, &mut findings);
         if !findings.blocks_rules {
-            self.run_rules(new, old, false, &Meter::default());
+            self.run_rules(new, old, false, meter);
         } else if self.leads_to_rules {
             new.report(
                 Problem::Invalid,

@@ -5,7 +5,7 @@ use ::cel::common::ast::{self, CallExpr, EntryExpr, LiteralValue, operators};
 use itertools::Itertools;
 
 use super::library::{self, Function, Style};
-use super::{MAX_NESTING, Subject, Type, types};
+use super::{MAX_CONTAINERS, MAX_NESTING, Subject, Type, types};
 use crate::custom::pattern::{Pattern, Patterns};
 
 pub enum Expr {
@@ -69,6 +69,7 @@ pub struct Checker<'a> {
     variables: Vec<(String, Type)>,
     patterns: &'a mut Patterns,
     depth: u16,
+    containers: u16,
     pub reads_old: bool,
 }
 
@@ -80,6 +81,7 @@ impl<'a> Checker<'a> {
             variables: vec![("self".into(), new), ("oldSelf".into(), old)],
             patterns,
             depth: 0,
+            containers: 0,
             reads_old: false,
         }
     }
@@ -89,9 +91,17 @@ impl<'a> Checker<'a> {
             return Err(format!("the expression nests more than {MAX_NESTING} deep"));
         }
         self.depth += 1;
-        let checked = self.check_here(parsed);
+        let (expr, found) = self.check_here(parsed)?;
         self.depth -= 1;
-        checked
+        let is_read = matches!(expr, Expr::Variable(_) | Expr::Member(_, _, Access::Required));
+        self.containers +=
+            u16::from(!is_read && matches!(found, Type::List(..) | Type::Map(..) | Type::Optional(_)));
+        if self.containers > MAX_CONTAINERS {
+            return Err(format!(
+                "the expression builds more than {MAX_CONTAINERS} lists, maps and optionals"
+            ));
+        }
+        Ok((expr, found))
     }
 
     fn check_here(&mut self, parsed: &Parsed) -> Checked {
@@ -197,7 +207,11 @@ impl<'a> Checker<'a> {
             let name = self.element(&entry.key, false, &mut key)?.value;
             entries.push((name, self.element(&entry.value, entry.optional, &mut value)?));
         }
-        Ok((Expr::Map(entries), Type::map(key.unwrap_or(Type::Dyn), value.unwrap_or(Type::Dyn))))
+        let key = key.unwrap_or(Type::Dyn);
+        if !matches!(key, Type::Bool | Type::Int | Type::Uint | Type::String | Type::Dyn) {
+            return Err(format!("a map cannot have keys of type '{key}'"));
+        }
+        Ok((Expr::Map(entries), Type::map(key, value.unwrap_or(Type::Dyn))))
     }
 
     fn call(&mut self, call: &CallExpr) -> Checked {

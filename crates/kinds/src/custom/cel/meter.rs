@@ -25,8 +25,9 @@ impl Meter {
         self.left.get() == 0
     }
 
-    pub(super) fn start_call(&self) {
+    pub(super) fn start_call(&self) -> Result<(), Fault> {
         self.left_in_call.set(PER_CALL.min(self.left.get()));
+        self.charge(1)
     }
 
     pub(super) fn charge(&self, units: usize) -> Result<(), Fault> {

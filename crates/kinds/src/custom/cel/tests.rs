@@ -28,7 +28,7 @@ const OBJECT: &str = "{count: 3, ratio: 2, text: héllo, a-b: true, namespace: n
 const TRUE: &str = r#"
 self.count + 1 == 4 && self.count / 2 == 1 && self.count % 2 == 1 && -self.count < 0
 self.ratio / 4.0 == 0.5 && self.ratio < self.count && 1u < self.count
-self.a__dash__b && self.__namespace__ == 'ns' && has(self.text) && !has(self.absent)
+self.a__dash__b && self.__namespace__ == self.namespace && has(self.text) && !has(self.absent)
 type(self.port) == int && self.port == 80 && type(self.text) == string
 self.absent == 'x' || true
 !(self.absent == 'x' && false)
@@ -76,6 +76,7 @@ self.count == 'a'
 self.ratio == 2
 self.count
 self.text.shout()
+{self.list: 1}.size() == 1
 self.count.all(n, true)
 self.text.matches('(')
 duration('1 day') > self.wait
@@ -122,6 +123,13 @@ fn nesting_is_refused_before_it_exhausts_the_stack() {
         assert_eq!(run(&nested(open, close, 45), &json!({})), Ok(true), "{open}");
         assert!(compile(&nested(open, close, 2000)).is_err(), "{open}");
     }
+}
+
+#[test]
+fn values_cannot_be_nested_past_the_stack() {
+    let wrapped = |times| format!("[1]{}.all(x, x == x)", ".map(x, dyn([[[[[[[[[x]]]]]]]]]))".repeat(times));
+    assert_eq!(run(&wrapped(25), &json!({})), Ok(true));
+    assert!(compile(&wrapped(26)).is_err());
 }
 
 #[test]
