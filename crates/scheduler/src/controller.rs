@@ -2,6 +2,8 @@
 //! counts on that decision until the snapshot shows what came of it.
 
 #[cfg(test)]
+mod random_tests;
+#[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use flyball_api::{
 use flyball_control_loop::{
     Change, Context, Controller, Index, Plan, Snapshot, Trigger, Watches, after_seconds,
 };
+use jiff::Timestamp;
 use smol_str::format_smolstr;
 
 use crate::{
@@ -79,7 +82,9 @@ impl Controller for Scheduler {
         self.ledger.release(key, Until::PlannedAgain);
         let mut plan = Plan::idle();
         match cx.cluster.get(key).filter(|pod| self.is_responsible_for(pod)) {
-            Some(pod) if pod.spec.scheduling_gates.is_empty() => plan = self.schedule(pod, cx),
+            Some(pod) if pod.spec.scheduling_gates.is_empty() => {
+                plan = self.schedule(pod, cx.cluster, cx.now)
+            }
             Some(_) => plan.wait(Why::Gated),
             None => {}
         }
@@ -133,14 +138,14 @@ impl Scheduler {
         ledger::is_pending(pod) && pod.spec.scheduler_name == self.name
     }
 
-    fn schedule(&mut self, pod: &PodView, cx: &Context) -> Plan {
+    fn schedule(&mut self, pod: &PodView, cluster: &Snapshot, now: Timestamp) -> Plan {
         let resident = Arc::new(Resident::of(pod));
         let needs = Needs::of(pod, &resident, &self.ledger);
         if let Some(diagnosis) = self.waiting.precedent(&needs, self.ledger.edition()) {
-            return self.postpone(pod, &resident, needs, diagnosis, None, cx);
+            return self.postpone(pod, &resident, needs, diagnosis, None, now);
         }
-        let world = World { cluster: cx.cluster, ledger: &self.ledger, pledges: &self.pledges };
-        let budgets = Budgets { cluster: cx.cluster, spending: &self.spending };
+        let world = World { cluster, ledger: &self.ledger, pledges: &self.pledges };
+        let budgets = Budgets { cluster, spending: &self.spending };
         match decision::decide(pod, &resident, &needs, world, budgets) {
             Decision::Bind(host) => {
                 let plan = plans::bind(pod, host.name());
@@ -149,7 +154,7 @@ impl Scheduler {
             }
             Decision::AwaitVolumes(host, supplies) => {
                 let node = host.name().clone();
-                let plan = plans::await_volumes(pod, &node, &supplies, cx.now);
+                let plan = plans::await_volumes(pod, &node, &supplies, now);
                 let pledge = |Supply { claim, volume }: Supply| {
                     let volume = volume.map(|volume| volume.metadata.key());
                     (claim.metadata.key(), Pledge { pod: resident.key.clone(), node: node.clone(), volume })
@@ -167,17 +172,17 @@ impl Scheduler {
                         .map(|budget| (budget.metadata.key(), victim.uid.clone()))
                 });
                 let victims: Vec<_> =
-                    clearance.victims.iter().filter_map(|it| cx.cluster.get(&it.key)).collect();
+                    clearance.victims.iter().filter_map(|it| cluster.get(&it.key)).collect();
                 let node = clearance.host.name().clone();
                 for (budget, victim) in charges.collect::<Vec<_>>() {
                     self.spending.entry(budget).or_default().insert(victim);
                 }
-                let mut plan = self.postpone(pod, &resident, needs, diagnosis.into(), Some(&node), cx);
-                plans::evict(&mut plan, pod, &node, &victims, cx.now);
+                let mut plan = self.postpone(pod, &resident, needs, diagnosis.into(), Some(&node), now);
+                plans::evict(&mut plan, pod, &node, &victims, now);
                 plan
             }
             Decision::Unschedulable(diagnosis) => {
-                self.postpone(pod, &resident, needs, diagnosis.into(), None, cx)
+                self.postpone(pod, &resident, needs, diagnosis.into(), None, now)
             }
         }
     }
@@ -195,17 +200,16 @@ impl Scheduler {
         mut needs: Needs,
         diagnosis: Arc<Diagnosis>,
         nominated: Option<&SmolStr>,
-        cx: &Context,
+        now: Timestamp,
     ) -> Plan {
         let expiry = |report: &Report| after_seconds(report.time, SECONDS_BETWEEN_REPORTS);
         let standing = self.waiting.report(&resident.key).filter(|report| {
-            cx.now < expiry(report)
+            now < expiry(report)
                 && report.diagnosis.has_obstacles_of(&diagnosis)
                 && plans::reported(pod) == Some(&report.diagnosis.to_string())
         });
-        let report =
-            standing.cloned().unwrap_or_else(|| Report { diagnosis: diagnosis.clone(), time: cx.now });
-        let mut plan = plans::report(pod, &report.diagnosis, nominated, cx.now);
+        let report = standing.cloned().unwrap_or_else(|| Report { diagnosis: diagnosis.clone(), time: now });
+        let mut plan = plans::report(pod, &report.diagnosis, nominated, now);
         if report.diagnosis != diagnosis {
             plan.wake_at(expiry(&report), Why::RecentlyReported);
         }

@@ -13,13 +13,13 @@ use crate::{
     needs::Needs,
     preemption::{self, Budgets, Clearance},
     resident::Resident,
-    score::Contest,
+    score::{self, Contest},
     storage::{Pledges, Supply},
 };
 
 /// The search for nodes that fit ends when it has this many.
 const SAMPLE: usize = 100;
-/// For a pod that says which nodes or company it prefers, and so is likelier to miss the best.
+/// For a pod with preferences of its own, which a small sample is likelier to miss.
 const CHOOSY_SAMPLE: usize = 500;
 
 /// What a decision reads. The ledger has seen every change that the snapshot holds.
@@ -49,7 +49,7 @@ pub fn decide<'a>(
     let fits = |host: &&Host| filters.admit(host, &[]);
     let nominated = needs.nomination.as_ref().and_then(|nomination| world.ledger.host(&nomination.node));
     let best = nominated.filter(fits).or_else(|| {
-        let sample = if pod.spec.affinity.is_some() { CHOOSY_SAMPLE } else { SAMPLE };
+        let sample = if score::is_choosy(pod, resident) { CHOOSY_SAMPLE } else { SAMPLE };
         let hosts: Vec<_> = candidates(needs, world.ledger).filter(fits).take(sample).collect();
         hosts.get(Contest { pod, resident, hosts: &hosts, world }.winner()).copied()
     });

@@ -10,6 +10,7 @@ use std::{
 
 use flyball_api::{ObjectKey, Uid, kinds::PodDisruptionBudget};
 use flyball_control_loop::{Index, Snapshot};
+use itertools::Itertools;
 use smol_str::format_smolstr;
 
 use crate::{filter::Filters, ledger::Host, resident::Resident};
@@ -43,11 +44,14 @@ pub fn cheapest<'a>(
     budgets: Budgets,
 ) -> Option<Clearance<'a>> {
     let options = hosts.filter_map(|host| clear(host, filters, budgets)).take(MOST_OPTIONS);
-    options.min_by_key(|Clearance { victims, .. }| {
-        let priorities = || victims.iter().map(|pod| i64::from(pod.priority));
-        let breaches = budgets.breaches(victims).len();
-        (breaches, priorities().max(), victims.len(), priorities().sum::<i64>())
-    })
+    // Nothing is cheaper than room that is coming anyway.
+    options.take_while_inclusive(|option| !option.victims.is_empty()).min_by_key(
+        |Clearance { victims, .. }| {
+            let priorities = || victims.iter().map(|pod| i64::from(pod.priority));
+            let breaches = budgets.breaches(victims).len();
+            (breaches, priorities().max(), victims.len(), priorities().sum::<i64>())
+        },
+    )
 }
 
 fn clear<'a>(host: &'a Host, filters: &Filters, budgets: Budgets) -> Option<Clearance<'a>> {

@@ -9,7 +9,11 @@ mod tests;
 
 use flyball_api::kinds::PodView;
 
-use crate::{decision::World, ledger::Host, resident::Resident};
+use crate::{
+    decision::World,
+    ledger::Host,
+    resident::{Resident, Stance},
+};
 
 /// Gives a mark for each host, or none at all if it has no opinion.
 type Scorer = fn(&Contest) -> Vec<f64>;
@@ -45,6 +49,12 @@ impl Contest<'_> {
     fn each<T>(&self, measure: impl Fn(&Host) -> T) -> Vec<T> {
         self.hosts.iter().map(|host| measure(host)).collect()
     }
+}
+
+/// Whether the pod says which nodes or what company it prefers.
+pub fn is_choosy(pod: &PodView, resident: &Resident) -> bool {
+    !node::preferences(pod).is_empty()
+        || resident.stances.iter().any(|(stance, _)| matches!(stance, Stance::Prefers(_)))
 }
 
 /// Marks the least value 0 and the greatest 1.

@@ -118,7 +118,7 @@ impl WaitingRoom {
     }
 
     /// Why a pod with these needs found no node, if one failed with nothing at all changed since.
-    /// The edition does not cover claims and budgets, so it says nothing where those have a part.
+    /// The edition does not cover claims, and a nominated pod has victims to look after.
     pub fn precedent(&self, needs: &Needs, edition: u64) -> Option<Arc<Diagnosis>> {
         let group = self.groups.get(self.ranks.get(needs)?)?;
         let holds = group.edition == edition && needs.claims.is_empty() && needs.nomination.is_none();

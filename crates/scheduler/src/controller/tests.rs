@@ -82,9 +82,9 @@ fn unconfirmed_decisions_count() {
             cluster.insert(object::<PersistentVolumeClaim>(&format!("c{it}"), claim("static", "1Gi")))
         });
         let mut scheduler = Scheduler { ledger: Ledger::of(&cluster), ..Scheduler::default() };
-        let cx =
-            Context { cluster: &cluster, now: Default::default(), uptime: Default::default(), refusal: None };
-        let plans = cluster.all::<PodView>().map(|pod| scheduler.plan(&pod.metadata.key(), &cx).to_string());
+        let plans = cluster
+            .all::<PodView>()
+            .map(|pod| scheduler.schedule(pod, &cluster, Timestamp::UNIX_EPOCH).to_string());
         assert_eq!(
             plans.filter(|plan| plan.contains("Fits") || plan.contains("FirstConsumer")).count(),
             expected

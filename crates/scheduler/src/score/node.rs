@@ -3,9 +3,10 @@
 use std::iter;
 
 use flyball_api::{
-    kinds::TaintEffect,
+    kinds::{PodView, TaintEffect},
     placement::{self, NodeRule},
 };
+use k8s_openapi::api::core::v1::PreferredSchedulingTerm;
 
 use super::{Contest, stretched};
 use crate::ledger::Load;
@@ -20,17 +21,19 @@ pub fn fewest_taints(contest: &Contest) -> Vec<f64> {
 
 /// By the weights of the preferred node affinity terms that the node meets.
 pub fn most_preferred(contest: &Contest) -> Vec<f64> {
-    let affinity = contest.pod.spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
-    let Some(terms) =
-        affinity.and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_ref())
-    else {
-        return Vec::new();
-    };
+    let terms = preferences(contest.pod);
     let rules: Vec<_> =
         terms.iter().map(|it| (NodeRule::any_of([&it.preference]), i64::from(it.weight))).collect();
     stretched(
         contest.each(|host| rules.iter().filter(|(rule, _)| rule.admits(&host.node)).map(|it| it.1).sum()),
     )
+}
+
+pub fn preferences(pod: &PodView) -> &[PreferredSchedulingTerm] {
+    let affinity = pod.spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+    affinity
+        .and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_deref())
+        .unwrap_or_default()
 }
 
 /// By the share of CPU or of memory, whichever is greater, that would be taken: 1 for none, and a
