@@ -2,19 +2,26 @@
 //!
 //! [`Api`] is the protocol-neutral core: one path for every verb and kind, over a [`Cache`] that follows
 //! the store. It opens no socket and reads no file, so a simulation can run it in memory.
+//! [`Server`] adds access control and both protocols, still without a socket, and [`command`] the rest.
 
+mod access;
 mod action;
 mod admission;
 mod api;
 mod authorization;
 mod cache;
+pub mod command;
+mod edge;
 mod election;
 mod housekeeping;
 mod json;
 mod layout;
+mod listener;
 mod object;
+mod pki;
 mod registry;
 mod request;
+mod server;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -24,6 +31,9 @@ pub use admission::{Admission, Operation, Review};
 pub use api::{Api, Config};
 pub use authorization::{AllowAll, Attributes, Authorizer, User};
 pub use cache::{Batch, Cache, Change, ChangeKind, Part, Watch};
+pub use edge::Certified;
 pub use object::{Answer, Detail, Object};
+pub use pki::new_key;
 pub use registry::{Registry, Served};
 pub use request::*;
+pub use server::{Server, ServerConfig};

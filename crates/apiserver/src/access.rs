@@ -1,0 +1,145 @@
+//! Who may do what. The same rules govern both protocols.
+//!
+//! A request is allowed if its user is in `system:masters`, if a role that is bound to the user allows
+//! it, or if it comes from a node and concerns that node. A decision rests on the cache, so it reflects
+//! every write that was acknowledged before the request.
+
+mod aggregation;
+mod builtin;
+mod escalation;
+mod impersonation;
+mod node;
+mod policy;
+mod reviews;
+mod rules;
+pub mod sealed;
+#[cfg(test)]
+mod tests;
+mod token_secrets;
+mod tokens;
+
+use std::{sync::Arc, time::Duration};
+
+use flyball_api::{ApiError, ErrorReason, ResourceId, proto::EVERY_OTHER_RESOURCE};
+use futures::future::{BoxFuture, join, ready};
+use rcgen::KeyPair;
+use tracing::warn;
+
+pub use self::builtin::bootstrap;
+use self::{node::Node, policy::Policy, rules::Act, tokens::Tokens};
+use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User};
+
+pub const MASTERS: &str = "system:masters";
+pub const AUTHENTICATED: &str = "system:authenticated";
+
+const SECRETS: ResourceId = ResourceId::from_static("secrets");
+const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
+const NODES: ResourceId = ResourceId::from_static("nodes");
+
+pub struct Access {
+    policy: Policy,
+    tokens: Tokens,
+}
+
+impl Access {
+    pub fn new(token_key: &KeyPair) -> Self {
+        Self { policy: Policy::default(), tokens: Tokens::new(token_key) }
+    }
+
+    pub fn install(self: &Arc<Self>, config: &mut Config) {
+        config.authorizer = self.clone();
+        config.admission.push(self.clone());
+        config.actions.extend(reviews::actions(self));
+    }
+
+    /// Keeps aggregated roles and token Secrets filled in.
+    pub async fn keep_up(self: Arc<Self>, api: Api, root_pem: String) {
+        let roles = persevere("aggregate roles", || aggregation::keep_up(&api));
+        let secrets =
+            persevere("fill in token Secrets", || token_secrets::keep_up(&api, &self.tokens, &root_pem));
+        join(roles, secrets).await;
+    }
+
+    /// The bearer of a ServiceAccount token that is meant for this server.
+    pub fn authenticate(&self, api: &Api, token: &str) -> Option<User> {
+        Some(self.tokens.verify(api, token, &[]).ok()?.user)
+    }
+
+    /// For a path that names no resource.
+    pub fn authorize_path(&self, cache: &Cache, user: &User, verb: &str, path: &str) -> Result<(), ApiError> {
+        if self.policy.allows(cache, user, "", &Act::Path { verb, path }) {
+            return Ok(());
+        }
+        let message = format_args!("forbidden: User {:?} cannot {verb} path {path:?}", user.name);
+        Err(ApiError::new(ErrorReason::Forbidden, message))
+    }
+
+    fn is_granted(&self, cache: &Cache, user: &User, attributes: &Attributes) -> bool {
+        let Attributes { verb, resource, subresource, namespace, name, selection } = *attributes;
+        let is_everything = resource.as_str() == EVERY_OTHER_RESOURCE && selection.is_some();
+        let group = if is_everything { rules::ANY } else { resource.group() };
+        let allows = |verb| {
+            let act = Act::Resource { verb, group, resource: resource.plural(), subresource, name };
+            self.policy.allows(cache, user, namespace, &act)
+        };
+        // Two verbs of Flyball's own, which allow a gRPC read that asks for metadata only.
+        let lesser_verb = match (verb, selection.is_some_and(|selection| selection.metadata_only)) {
+            ("list", true) => Some("list-metadata"),
+            ("watch", true) => Some("watch-metadata"),
+            _ => None,
+        };
+        allows(verb) || lesser_verb.is_some_and(allows)
+    }
+}
+
+impl Authorizer for Access {
+    fn authorize(&self, cache: &Cache, user: &User, attributes: &Attributes) -> Result<(), ApiError> {
+        if self.is_granted(cache, user, attributes) {
+            return Ok(());
+        }
+        match Node::of(user) {
+            Some(node) if node.may(cache, attributes)? => Ok(()),
+            _ => Err(refusal(user, attributes)),
+        }
+    }
+}
+
+impl Admission for Access {
+    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
+        let confined = Node::of(review.user).map_or(Ok(()), |node| node.check_write(review));
+        let verdict = confined.and_then(|()| escalation::check(&self.policy, review));
+        Box::pin(ready(
+            verdict.map_err(|why| ApiError::forbidden(&review.resource.id, &review.key.name, why)),
+        ))
+    }
+}
+
+/// In Kubernetes' words, which people search for.
+fn refusal(user: &User, attributes: &Attributes) -> ApiError {
+    let Attributes { verb, resource, subresource, namespace, name, .. } = *attributes;
+    let (path, group) = (rules::path(resource.plural(), subresource), resource.group());
+    let scope = match namespace {
+        "" => "at the cluster scope".into(),
+        _ => format!("in the namespace {namespace:?}"),
+    };
+    let why =
+        format_args!("User {:?} cannot {verb} resource {path:?} in API group {group:?} {scope}", user.name);
+    ApiError::forbidden(resource, name, why)
+}
+
+/// Starts `work` over whenever it fails.
+async fn persevere<F: Future<Output = Result<(), ApiError>>>(job: &str, work: impl Fn() -> F) {
+    while let Err(error) = work().await {
+        warn!(%error, "cannot {job}");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// A write that lost a race needs no repeat if the change that won is about to be handled.
+fn unless_overtaken<T>(outcome: Result<T, ApiError>) -> Result<(), ApiError> {
+    outcome.map(drop).or_else(|error| if error.is_stale_view() { Ok(()) } else { Err(error) })
+}
+
+fn own_write() -> crate::WriteOptions {
+    crate::WriteOptions { field_manager: "flyball-apiserver".into(), ..Default::default() }
+}

@@ -1,0 +1,75 @@
+//! Nobody grants more than they hold, unless they may `escalate` or `bind` the role in question.
+
+use serde_json::Value;
+
+use super::{
+    MASTERS,
+    policy::{BINDINGS, CLUSTER_BINDINGS, CLUSTER_ROLES, Policy, ROLES},
+    rules::{ANY, Act, Rule},
+};
+use crate::{Operation, Review, json::text};
+
+/// A rule grants the product of its lists, so a small role can ask a vast number of questions.
+const MAX_COMPARISONS: usize = 20_000_000;
+
+pub fn check(policy: &Policy, review: &Review) -> Result<(), String> {
+    let id = &review.resource.id;
+    let (is_role, is_binding) =
+        ([ROLES, CLUSTER_ROLES].contains(id), [BINDINGS, CLUSTER_BINDINGS].contains(id));
+    if !(is_role || is_binding) || review.operation == Operation::Delete || review.user.is_in(MASTERS) {
+        return Ok(());
+    }
+    if review.old.is_some_and(|old| grants_the_same(old, review.object)) {
+        return Ok(());
+    }
+    let (cache, namespace, object) = (review.api.cache(), &review.key.namespace, &*review.object);
+    let may = |verb, resource, name| {
+        let act = Act::Resource { verb, group: id.group(), resource, subresource: "", name };
+        policy.allows(cache, review.user, namespace, &act)
+    };
+    if is_role {
+        if may("escalate", id.plural(), &review.key.name) {
+            return Ok(());
+        }
+        // A selector may come to gather any rule at all.
+        if review.old.into_iter().chain([object]).any(|role| role["aggregationRule"].is_object()) {
+            let everything =
+                Act::Resource { verb: ANY, group: ANY, resource: ANY, subresource: "", name: "" };
+            return require(policy, review, [everything, Act::Path { verb: ANY, path: ANY }].into_iter());
+        }
+        return require(policy, review, Rule::all_of(object).iter().flat_map(Rule::acts));
+    }
+    let (reference, name) = (&object["roleRef"], text(&object["roleRef"]["name"]));
+    if may("bind", if reference["kind"] == "ClusterRole" { "clusterroles" } else { "roles" }, name) {
+        return Ok(());
+    }
+    let rules = policy
+        .role(cache, namespace, reference)
+        .ok_or_else(|| format!("the role {name:?} does not exist"))?;
+    require(policy, review, rules.iter().flat_map(Rule::acts))
+}
+
+/// Labels count, since they decide which roles gather this one.
+fn grants_the_same(old: &Value, new: &Value) -> bool {
+    ["/rules", "/aggregationRule", "/roleRef", "/subjects", "/metadata/labels"]
+        .iter()
+        .all(|field| old.pointer(field) == new.pointer(field))
+}
+
+fn require<'a>(policy: &Policy, review: &Review, acts: impl Iterator<Item = Act<'a>>) -> Result<(), String> {
+    let roles = policy.rules_of(review.api.cache(), review.user, &review.key.namespace);
+    let held: Vec<&Rule> = roles.iter().flat_map(|rules| rules.iter()).collect();
+    let most_acts = MAX_COMPARISONS / held.iter().map(|rule| rule.size()).sum::<usize>().max(1);
+    for (count, act) in acts.enumerate() {
+        if count > most_acts {
+            return Err("the role grants too many things to compare with what its writer holds".into());
+        }
+        if !held.iter().any(|rule| rule.allows(&act)) {
+            let user = &review.user.name;
+            return Err(format!(
+                "user {user:?} is attempting to grant RBAC permissions not currently held: {act}"
+            ));
+        }
+    }
+    Ok(())
+}

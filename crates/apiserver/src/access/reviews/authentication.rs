@@ -1,0 +1,118 @@
+//! TokenRequest, TokenReview and SelfSubjectReview.
+
+use std::ops::RangeInclusive;
+
+use flyball_api::{ApiError, ObjectKey, ResourceId};
+use flyball_kinds::Edit;
+use jiff::SignedDuration;
+use serde_json::{Value, json};
+
+use super::Question;
+use crate::{
+    Detail, User,
+    access::{
+        NODES, SECRETS, SERVICE_ACCOUNTS,
+        node::Node,
+        tokens::{Bearer, Binding, ISSUER},
+    },
+    json::{items, text, time},
+    registry::PODS,
+};
+
+const DEFAULT_SECONDS: i64 = 3600;
+const SECONDS: RangeInclusive<i64> = 600..=1 << 32;
+
+pub fn who_am_i(question: &Question, _: &mut Value) -> Result<Value, ApiError> {
+    Ok(json!({"userInfo": user_info(question.user)}))
+}
+
+pub fn review_token(question: &Question, review: &mut Value) -> Result<Value, ApiError> {
+    let token = text(&review["spec"]["token"]);
+    if token.is_empty() {
+        return Err(ApiError::bad_request("a TokenReview needs spec.token"));
+    }
+    let audiences: Vec<&str> = items(&review["spec"]["audiences"]).iter().map(text).collect();
+    Ok(match question.access.tokens.verify(question.api, token, &audiences) {
+        Ok(Bearer { user, audiences }) => {
+            json!({"authenticated": true, "user": user_info(&user), "audiences": audiences})
+        }
+        Err(why) => json!({"user": {}, "error": why}),
+    })
+}
+
+pub fn request_token(question: &Question, request: &mut Value) -> Result<Value, ApiError> {
+    let (key, now) = (&question.target.key, question.api.now());
+    let seconds = request["spec"]["expirationSeconds"].as_i64().unwrap_or(DEFAULT_SECONDS);
+    if !SECONDS.contains(&seconds) {
+        return Err(question
+            .invalid("spec.expirationSeconds", "expected at least 10 minutes, and at most 2^32 seconds"));
+    }
+    let mut audiences: Vec<String> =
+        items(&request["spec"]["audiences"]).iter().map(|it| text(it).into()).collect();
+    audiences.extend(audiences.is_empty().then(|| ISSUER.into()));
+    let binding = bind(question, &request["spec"]["boundObjectRef"])?;
+    if Node::of(question.user).is_some() && binding.pod.is_none() {
+        return Err(ApiError::forbidden(
+            &SERVICE_ACCOUNTS,
+            &key.name,
+            "a node's tokens must be bound to its pods",
+        ));
+    }
+
+    request.ensure("metadata").set("name", key.name.as_str()).set("namespace", key.namespace.as_str());
+    request.ensure("spec").set("expirationSeconds", seconds).set("audiences", audiences.clone());
+    let expiry = now.checked_add(SignedDuration::from_secs(seconds)).map_err(ApiError::internal)?;
+    let token = match question.dry_run {
+        true => String::new(),
+        false => question.access.tokens.issue(binding, audiences, now, Some(expiry))?,
+    };
+    Ok(json!({"token": token, "expirationTimestamp": time(expiry)}))
+}
+
+/// To the account, and to the object that `reference` names unless it is null.
+fn bind(question: &Question, reference: &Value) -> Result<Binding, ApiError> {
+    let (cache, account) = (question.api.cache(), &question.target.key);
+    let find = |resource: &ResourceId, key: &ObjectKey| {
+        cache.get(resource, key).ok_or_else(|| ApiError::not_found(resource, &key.name))
+    };
+    let mut binding = Binding::to(&find(&SERVICE_ACCOUNTS, account)?);
+    let (kind, name) = (text(&reference["kind"]), text(&reference["name"]));
+    let (object, slot) = match kind {
+        _ if reference.is_null() => return Ok(binding),
+        "Pod" => (find(&PODS, &account.sibling(name))?, &mut binding.pod),
+        "Secret" => (find(&SECRETS, &account.sibling(name))?, &mut binding.secret),
+        "Node" => (find(&NODES, &ObjectKey::cluster_wide(name))?, &mut binding.node),
+        _ => {
+            return Err(ApiError::bad_request(format_args!(
+                "cannot bind a token to an object of kind {kind:?}"
+            )));
+        }
+    };
+    if !["", object.uid().as_str()].contains(&text(&reference["uid"])) {
+        return Err(ApiError::conflict(&object.served().resource().id, name, "the object has another uid"));
+    }
+    *slot = Some((&object).into());
+    if kind == "Pod" {
+        let pod = object.to_value(Detail::WithoutManagedFields);
+        if Node::of(question.user).is_some_and(|node| !node.runs(&pod)) {
+            return Err(ApiError::forbidden(&PODS, name, "the pod is not bound to this node"));
+        }
+        if pod["spec"]["serviceAccountName"] != account.name.as_str() {
+            return Err(ApiError::bad_request(format_args!(
+                "the pod {name:?} runs as another ServiceAccount"
+            )));
+        }
+        binding.node = cache
+            .get(&NODES, &ObjectKey::cluster_wide(text(&pod["spec"]["nodeName"])))
+            .as_ref()
+            .map(Into::into);
+    }
+    Ok(binding)
+}
+
+fn user_info(user: &User) -> Value {
+    let mut info = json!({"username": user.name, "groups": user.groups});
+    info.set("uid", (!user.uid.is_empty()).then_some(user.uid.as_str()));
+    info.set("extra", (!user.extra.is_empty()).then(|| json!(user.extra)));
+    info
+}

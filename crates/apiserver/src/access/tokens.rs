@@ -1,0 +1,200 @@
+//! ServiceAccount tokens: JSON Web Tokens with Kubernetes' claims.
+//!
+//! A token is good only while its account, and whatever else it is bound to, is the very object that it
+//! was issued for. One that never expires is good only while its Secret holds it.
+
+use std::collections::BTreeMap;
+
+use flyball_api::{ObjectKey, ResourceId, SmolStr, Uid};
+use jiff::{SignedDuration, Timestamp};
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use rcgen::KeyPair;
+use serde::{Deserialize, Serialize};
+use smol_str::format_smolstr;
+
+use super::{AUTHENTICATED, NODES, SECRETS, SERVICE_ACCOUNTS, token_secrets};
+use crate::{Api, Detail, Object, User, json::text, registry::PODS};
+
+/// Also the audience that means this server.
+pub const ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
+const USER_PREFIX: &str = "system:serviceaccount:";
+/// How long a token outlives the moment at which its object should have gone.
+const DELETION_LEEWAY: SignedDuration = SignedDuration::from_secs(60);
+
+pub struct Tokens {
+    signing: EncodingKey,
+    verifying: DecodingKey,
+    validation: Validation,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Claims {
+    iss: String,
+    sub: SmolStr,
+    aud: Vec<String>,
+    iat: i64,
+    nbf: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exp: Option<i64>,
+    jti: String,
+    #[serde(rename = "kubernetes.io")]
+    binding: Binding,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Binding {
+    namespace: SmolStr,
+    serviceaccount: Reference,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Reference>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Reference>,
+    /// Beside a pod this only says where the pod runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<Reference>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reference {
+    name: SmolStr,
+    uid: Uid,
+}
+
+pub struct Bearer {
+    pub user: User,
+    /// Those of the audiences asked about that the token is for.
+    pub audiences: Vec<String>,
+}
+
+impl Tokens {
+    pub fn new(key: &KeyPair) -> Self {
+        // The library would judge times by its own clock, so it checks only the signature and the issuer.
+        let mut validation = Validation::new(Algorithm::ES256);
+        (validation.validate_exp, validation.validate_aud) = (false, false);
+        validation.set_required_spec_claims(&["iss"]);
+        validation.set_issuer(&[ISSUER]);
+        Self {
+            signing: EncodingKey::from_ec_der(key.serialized_der()),
+            verifying: DecodingKey::from_ec_der(key.public_key_raw()),
+            validation,
+        }
+    }
+
+    pub fn issue(
+        &self,
+        binding: Binding,
+        audiences: Vec<String>,
+        now: Timestamp,
+        expiry: Option<Timestamp>,
+    ) -> Result<String, flyball_api::ApiError> {
+        let claims = Claims {
+            iss: ISSUER.into(),
+            sub: user_name(&binding.namespace, &binding.serviceaccount.name),
+            aud: audiences,
+            iat: now.as_second(),
+            nbf: now.as_second(),
+            exp: expiry.map(Timestamp::as_second),
+            jti: uuid::Uuid::new_v4().to_string(),
+            binding,
+        };
+        jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &self.signing)
+            .map_err(flyball_api::ApiError::internal)
+    }
+
+    /// No `audiences` means this server.
+    pub fn verify(&self, api: &Api, token: &str, audiences: &[&str]) -> Result<Bearer, &'static str> {
+        let decoded = jsonwebtoken::decode::<Claims>(token, &self.verifying, &self.validation);
+        let Claims { sub, mut aud, exp, jti, binding, .. } =
+            decoded.map_err(|_| "invalid bearer token")?.claims;
+        if exp.is_some_and(|expiry| expiry <= api.now().as_second()) {
+            return Err("the token has expired");
+        }
+        let audiences = if audiences.is_empty() { &[ISSUER] } else { audiences };
+        aud.retain(|audience| audiences.contains(&audience.as_str()));
+        if aud.is_empty() {
+            return Err("the token is meant for another audience");
+        }
+        let secret = binding.check(api)?;
+        if exp.is_none() && !secret.is_some_and(|secret| token_secrets::holds(&secret, token)) {
+            return Err("the token's Secret no longer holds it");
+        }
+        let groups = groups(&binding.namespace).into_iter().chain([AUTHENTICATED.into()]).collect();
+        let user = User {
+            name: sub,
+            uid: binding.serviceaccount.uid.as_str().into(),
+            groups,
+            extra: binding.extra(&jti),
+        };
+        Ok(Bearer { user, audiences: aud })
+    }
+}
+
+impl Binding {
+    pub fn to(account: &Object) -> Self {
+        let namespace = account.key().namespace.clone();
+        Self { namespace, serviceaccount: account.into(), pod: None, secret: None, node: None }
+    }
+
+    /// Checks that all is still there, and returns the Secret if there is one.
+    fn check(&self, api: &Api) -> Result<Option<Object>, &'static str> {
+        let find = |resource, namespace: &str, reference: &Reference| {
+            reference.find(api, &resource, namespace).ok_or("the token's account or object is gone")
+        };
+        find(SERVICE_ACCOUNTS, &self.namespace, &self.serviceaccount)?;
+        match (&self.pod, &self.secret, &self.node) {
+            (Some(pod), _, _) => find(PODS, &self.namespace, pod).map(|_| None),
+            (_, Some(secret), _) => find(SECRETS, &self.namespace, secret).map(Some),
+            (_, _, Some(node)) => find(NODES, "", node).map(|_| None),
+            _ => Ok(None),
+        }
+    }
+
+    fn extra(&self, id: &str) -> BTreeMap<String, Vec<String>> {
+        let mut facts = vec![("credential-id".to_owned(), format!("JTI={id}"))];
+        for (kind, reference) in [("pod", &self.pod), ("node", &self.node)] {
+            if let Some(Reference { name, uid }) = reference {
+                facts.extend([
+                    (format!("{kind}-name"), name.to_string()),
+                    (format!("{kind}-uid"), uid.to_string()),
+                ]);
+            }
+        }
+        facts
+            .into_iter()
+            .map(|(key, fact)| (format!("authentication.kubernetes.io/{key}"), vec![fact]))
+            .collect()
+    }
+}
+
+impl Reference {
+    fn find(&self, api: &Api, resource: &ResourceId, namespace: &str) -> Option<Object> {
+        let object = api.cache().get(resource, &ObjectKey::new(namespace, self.name.clone()))?;
+        let is_overdue = || {
+            let metadata = object.to_value(Detail::MetadataWithoutManagedFields);
+            let due = text(&metadata["metadata"]["deletionTimestamp"]).parse::<Timestamp>();
+            due.is_ok_and(|due| api.now().duration_since(due) > DELETION_LEEWAY)
+        };
+        (*object.uid() == self.uid && !(object.is_deleting() && is_overdue())).then_some(object)
+    }
+}
+
+impl From<&Object> for Reference {
+    fn from(object: &Object) -> Self {
+        Self { name: object.key().name.clone(), uid: object.uid().clone() }
+    }
+}
+
+pub fn user_name(namespace: &str, account: &str) -> SmolStr {
+    format_smolstr!("{USER_PREFIX}{namespace}:{account}")
+}
+
+pub fn account_of(user_name: &str) -> Option<ObjectKey> {
+    let (namespace, name) = user_name.strip_prefix(USER_PREFIX)?.split_once(':')?;
+    (!namespace.is_empty() && !name.is_empty() && !name.contains(':'))
+        .then(|| ObjectKey::new(namespace, name))
+}
+
+/// Of every account in `namespace`.
+pub fn groups(namespace: &str) -> [SmolStr; 2] {
+    ["system:serviceaccounts".into(), format_smolstr!("system:serviceaccounts:{namespace}")]
+}

@@ -1,0 +1,83 @@
+//! The layer that gives every request a [`User`], or refuses it.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{Request, State},
+    middleware::Next,
+    response::Response,
+};
+use flyball_api::{ApiError, ErrorReason};
+use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
+
+use super::{Edge, Protocol};
+use crate::{User, access::AUTHENTICATED};
+
+/// Whom a connection's client certificate names.
+#[derive(Clone, Debug)]
+pub struct Certified {
+    user: Arc<User>,
+    /// Checked for each request, since a connection may outlive its certificate.
+    expiry: Timestamp,
+}
+
+impl Certified {
+    pub fn new<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>, expiry: Timestamp) -> Self {
+        let groups = groups.into_iter().chain([AUTHENTICATED]).map(Into::into).collect();
+        Self { user: Arc::new(User { name: name.into(), groups, ..User::default() }), expiry }
+    }
+}
+
+pub async fn authenticate(State(edge): State<Arc<Edge>>, mut request: Request, next: Next) -> Response {
+    match identify(&edge, &request) {
+        Ok(user) => {
+            request.extensions_mut().insert(user);
+            next.run(request).await
+        }
+        Err(error) => Protocol::of(request.headers()).refuse(error),
+    }
+}
+
+fn identify(edge: &Edge, request: &Request) -> Result<Arc<User>, ApiError> {
+    let api = &edge.api;
+    let certified = request.extensions().get::<Certified>().filter(|certified| api.now() < certified.expiry);
+    let user = certified
+        .map(|certified| certified.user.clone())
+        .or_else(|| edge.access.authenticate(api, bearer(request.headers())?).map(Arc::new))
+        .ok_or_else(|| ApiError::new(ErrorReason::Unauthorized, "Unauthorized"))?;
+    match disguise(request.headers())? {
+        Some(disguise) => edge.access.impersonate(api.cache(), &user, disguise).map(Arc::new),
+        None => Ok(user),
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}
+
+/// Whom the `Impersonate-*` headers ask to act as.
+fn disguise(headers: &HeaderMap) -> Result<Option<User>, ApiError> {
+    let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
+    let mut disguise: Option<User> = None;
+    for (name, value) in headers {
+        let Some(part) = name.as_str().strip_prefix("impersonate-") else { continue };
+        let user = disguise.get_or_insert_default();
+        match (part, part.strip_prefix("extra-")) {
+            ("user", _) => user.name = text(value).into(),
+            ("uid", _) => user.uid = text(value).into(),
+            ("group", _) => user.groups.push(text(value).into()),
+            (_, Some(key)) => {
+                let key = percent_decode_str(key).decode_utf8_lossy().into_owned();
+                user.extra.entry(key).or_default().push(text(value));
+            }
+            _ => return Err(ApiError::bad_request(format_args!("unknown header {name}"))),
+        }
+    }
+    if disguise.as_ref().is_some_and(|user| user.name.is_empty()) {
+        return Err(ApiError::bad_request("impersonation needs the header Impersonate-User"));
+    }
+    Ok(disguise)
+}

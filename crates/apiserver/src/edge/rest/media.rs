@@ -1,0 +1,127 @@
+//! Content negotiation: which view of an object the client wants, and in which format.
+
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use flyball_api::{ApiError, ErrorReason};
+use http::header::{ACCEPT, CONTENT_TYPE};
+use serde_json::Value;
+
+use super::{Call, Refusal};
+use crate::edge::table::Include;
+
+pub const JSON: &str = "application/json";
+pub const YAML: &str = "application/yaml";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Json,
+    PrettyJson,
+    Yaml,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum View {
+    Whole,
+    Metadata,
+    Table(Include),
+}
+
+/// One entry of an `Accept` header.
+pub struct MediaRange<'a>(&'a str);
+
+impl Call {
+    pub(super) fn negotiate(&self) -> Result<(Format, View), ApiError> {
+        let include = || match self.query.text("includeObject") {
+            "" | "Metadata" => Ok(Include::Metadata),
+            "None" => Ok(Include::None),
+            "Object" => Ok(Include::Object),
+            _ => Err(ApiError::bad_request("includeObject must be None, Metadata or Object")),
+        };
+        for range in self.accepted() {
+            let Some(format) = range.format(self.query.flag("pretty")) else { continue };
+            let view = match range.conversion() {
+                ("", _, _) => View::Whole,
+                ("Table", "meta.k8s.io", "v1") => View::Table(include()?),
+                ("PartialObjectMetadata" | "PartialObjectMetadataList", "meta.k8s.io", "v1") => {
+                    View::Metadata
+                }
+                _ => continue,
+            };
+            return Ok((format, view));
+        }
+        Err(not_acceptable(&[JSON, YAML]))
+    }
+
+    /// The best first.
+    pub(super) fn accepted(&self) -> Vec<MediaRange<'_>> {
+        let headers = self.headers.get_all(ACCEPT).iter().filter_map(|header| header.to_str().ok());
+        let ranges = headers.flat_map(|header| header.split(',')).filter(|range| !range.trim().is_empty());
+        let mut ranges: Vec<_> = ranges.map(MediaRange).collect();
+        if ranges.is_empty() {
+            ranges.push(MediaRange(JSON));
+        }
+        ranges.sort_by_cached_key(|range| std::cmp::Reverse(range.thousandths()));
+        ranges
+    }
+}
+
+impl MediaRange<'_> {
+    pub fn format(&self, pretty: bool) -> Option<Format> {
+        match essence(self.0).as_str() {
+            JSON | "application/*" | "*/*" => Some(if pretty { Format::PrettyJson } else { Format::Json }),
+            YAML => Some(Format::Yaml),
+            _ => None,
+        }
+    }
+
+    /// The kind, group and version to convert to, which are empty for no conversion.
+    pub fn conversion(&self) -> (&str, &str, &str) {
+        (self.parameter("as"), self.parameter("g"), self.parameter("v"))
+    }
+
+    fn thousandths(&self) -> u16 {
+        (self.parameter("q").parse().unwrap_or(1_f32) * 1000.0) as u16
+    }
+
+    fn parameter(&self, name: &str) -> &str {
+        let mut parameters = self.0.split(';').filter_map(|parameter| parameter.trim().split_once('='));
+        parameters.find(|&(key, _)| key == name).map_or("", |(_, value)| value)
+    }
+}
+
+/// A media type without its parameters.
+pub fn essence(media_type: &str) -> String {
+    media_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+pub fn not_acceptable(offers: &[&str]) -> ApiError {
+    let message = format_args!("only the following media types are accepted: {}", offers.join(", "));
+    ApiError::new(ErrorReason::NotAcceptable, message)
+}
+
+impl Format {
+    pub fn respond(self, value: &Value) -> Response {
+        match self {
+            Self::Json => respond(JSON, format!("{value}\n")),
+            Self::PrettyJson => respond(JSON, format!("{value:#}\n")),
+            Self::Yaml => match serde_saphyr::to_string(value) {
+                Ok(text) => respond(YAML, text),
+                Err(error) => Refusal(ApiError::internal(error)).into_response(),
+            },
+        }
+    }
+
+    /// Responds with what is JSON already, which for that format costs nothing.
+    pub fn respond_with_json(self, json: Vec<u8>) -> Result<Response, ApiError> {
+        match self {
+            Self::Json => Ok(respond(JSON, json)),
+            _ => Ok(self.respond(&serde_json::from_slice(&json).map_err(ApiError::internal)?)),
+        }
+    }
+}
+
+pub fn respond(media_type: &'static str, body: impl Into<Body>) -> Response {
+    ([(CONTENT_TYPE, http::HeaderValue::from_static(media_type))], body.into()).into_response()
+}

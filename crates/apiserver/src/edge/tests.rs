@@ -1,0 +1,184 @@
+//! Both protocols against a whole server in memory, with no socket between.
+
+mod grpc;
+mod limits;
+mod nodes;
+mod rest;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicI64, Ordering},
+};
+
+use axum::{Extension, Router, body::Body, response::Response};
+use flyball_client::{Client, Transport};
+use flyball_store::MemoryStore;
+use futures::{StreamExt, stream::BoxStream};
+use http::{HeaderMap, HeaderName, Request};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+use tower::ServiceExt;
+
+use crate::{Certified, Config, Server, ServerConfig};
+
+pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+pub const SECRETS: &str = "/api/v1/namespaces/default/secrets";
+
+pub struct Cluster {
+    pub server: Server,
+    pub admin: Caller,
+    seconds_ahead: Arc<AtomicI64>,
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    router: Router,
+    headers: HeaderMap,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub code: u16,
+    pub headers: HeaderMap,
+    pub text: String,
+    pub json: Value,
+}
+
+impl Cluster {
+    pub async fn start() -> Self {
+        Self::start_on(Arc::new(MemoryStore::new()), ServerConfig::REQUESTS_IN_FLIGHT).await
+    }
+
+    pub async fn start_on(store: Arc<MemoryStore>, requests_in_flight: usize) -> Self {
+        let seconds_ahead = Arc::new(AtomicI64::new(0));
+        let ahead = seconds_ahead.clone();
+        let clock =
+            Arc::new(move || Timestamp::now() + SignedDuration::from_secs(ahead.load(Ordering::Relaxed)));
+        let (api, token_key) = (Config { clock, ..Config::default() }, crate::new_key().unwrap());
+        let config = ServerConfig { api, root_pem: "root".into(), token_key, requests_in_flight };
+        let server = Server::start(store, config).await.unwrap();
+        let admin = certified(&server, "admin", &["system:masters"], Timestamp::MAX);
+        Self { server, admin, seconds_ahead }
+    }
+
+    pub fn user(&self, name: &str, groups: &[&str]) -> Caller {
+        certified(&self.server, name, groups, Timestamp::MAX)
+    }
+
+    pub fn node(&self, name: &str) -> Caller {
+        self.user(&format!("system:node:{name}"), &["system:nodes"])
+    }
+
+    pub fn stranger(&self) -> Caller {
+        Caller { router: self.server.router(), headers: HeaderMap::new() }
+    }
+
+    pub fn bearer(&self, token: &str) -> Caller {
+        self.stranger().with("authorization", &format!("Bearer {token}"))
+    }
+
+    pub fn advance(&self, seconds: i64) {
+        self.seconds_ahead.fetch_add(seconds, Ordering::Relaxed);
+    }
+
+    /// A pod on `node`, with more of its spec.
+    pub async fn add_pod(&self, name: &str, node: &str, mut spec: Value) -> Value {
+        spec["nodeName"] = node.into();
+        if spec["containers"].is_null() {
+            spec["containers"] = json!([{"name": "main", "image": "app"}]);
+        }
+        self.admin.create(PODS, json!({"metadata": {"name": name}, "spec": spec})).await
+    }
+}
+
+fn certified(server: &Server, name: &str, groups: &[&str], expiry: Timestamp) -> Caller {
+    let certified = Certified::new(name, groups.iter().copied(), expiry);
+    Caller { router: server.router().layer(Extension(certified)), headers: HeaderMap::new() }
+}
+
+pub fn named(name: &str) -> Value {
+    json!({"metadata": {"name": name}})
+}
+
+impl Caller {
+    pub fn with(&self, header: &'static str, value: &str) -> Self {
+        let mut caller = self.clone();
+        caller.headers.append(HeaderName::from_static(header), value.parse().unwrap());
+        caller
+    }
+
+    pub async fn open(&self, method: &str, url: &str, body: impl Into<Body>) -> Response {
+        let mut request = Request::builder().method(method).uri(url).body(body.into()).unwrap();
+        *request.headers_mut() = self.headers.clone();
+        self.router.clone().oneshot(request).await.unwrap()
+    }
+
+    pub async fn send(&self, method: &str, url: &str, body: impl Into<Body>) -> Reply {
+        let (head, body) = self.open(method, url, body).await.into_parts();
+        let text = String::from_utf8(axum::body::to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
+        let json = serde_json::from_str(&text).unwrap_or_default();
+        Reply { code: head.status.as_u16(), headers: head.headers, text, json }
+    }
+
+    pub async fn get(&self, url: &str) -> Reply {
+        self.send("GET", url, ()).await
+    }
+
+    pub async fn delete(&self, url: &str) -> Reply {
+        self.send("DELETE", url, ()).await
+    }
+
+    pub async fn post(&self, url: &str, body: Value) -> Reply {
+        self.send("POST", url, body.to_string()).await
+    }
+
+    pub async fn merge(&self, url: &str, patch: Value) -> Reply {
+        self.with("content-type", "application/merge-patch+json").send("PATCH", url, patch.to_string()).await
+    }
+
+    /// A post that must succeed.
+    pub async fn create(&self, url: &str, body: Value) -> Value {
+        let reply = self.post(url, body).await;
+        assert_eq!(reply.code, 201, "{}", reply.text);
+        reply.json
+    }
+
+    pub async fn watch(&self, url: &str) -> BoxStream<'static, Value> {
+        let response = self.open("GET", url, ()).await;
+        assert_eq!(response.status(), 200);
+        let events = response.into_body().into_data_stream().flat_map(|chunk| {
+            let chunk = chunk.unwrap();
+            let events = serde_json::Deserializer::from_slice(&chunk).into_iter().map(Result::unwrap);
+            futures::stream::iter(events.collect::<Vec<Value>>())
+        });
+        events.boxed()
+    }
+
+    pub fn grpc(&self) -> Client {
+        let Self { router, headers } = self.clone();
+        let service = router.into_service().map_request(move |mut request: Request<tonic::body::Body>| {
+            request.headers_mut().extend(headers.clone());
+            request
+        });
+        let service = service.map_response(|response: Response| response.map(tonic::body::Body::new));
+        let transport = Transport::new(service.map_err(|never| match never {}));
+        Client::over(move || transport.clone())
+    }
+}
+
+#[tokio::test]
+async fn only_health_and_version_need_no_credentials() {
+    let cluster = Cluster::start().await;
+    let expired = certified(&cluster.server, "admin", &["system:masters"], Timestamp::UNIX_EPOCH);
+    for caller in [cluster.stranger(), cluster.bearer("not-a-token"), expired] {
+        for path in ["/healthz", "/livez", "/readyz", "/version"] {
+            assert_eq!(caller.get(path).await.code, 200, "{path}");
+        }
+        for path in ["/", "/api", "/openapi/v3", SECRETS] {
+            assert_eq!(caller.get(path).await.json["reason"], "Unauthorized", "{path}");
+        }
+        let refusal = caller.grpc().discover(Default::default()).await.unwrap_err();
+        assert_eq!(refusal.reason, flyball_api::ErrorReason::Unauthorized);
+    }
+}

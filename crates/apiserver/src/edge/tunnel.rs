@@ -1,0 +1,122 @@
+//! Calls from the API server to node agents, over the streams that the agents open.
+//!
+//! A call leaves nothing behind, whichever side gives up and whenever it does.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use flyball_api::{
+    ApiError, ErrorReason, SmolStr,
+    proto::{AnswerFrame, Call, call::Request},
+};
+use futures::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// How long an agent may take to accept or refuse a call.
+const PICK_UP: Duration = Duration::from_secs(10);
+
+pub type Frames = BoxStream<'static, Result<AnswerFrame, ApiError>>;
+
+#[derive(Default)]
+pub struct Tunnel {
+    /// By node.
+    agents: Mutex<HashMap<SmolStr, mpsc::Sender<Call>>>,
+    ringing: Mutex<HashMap<String, Ringing>>,
+}
+
+struct Ringing {
+    node: SmolStr,
+    picked_up: oneshot::Sender<Answer>,
+}
+
+struct Answer {
+    first: AnswerFrame,
+    rest: Frames,
+    /// Tells the agent that the caller has gone.
+    hang_up: DropGuard,
+}
+
+impl Tunnel {
+    /// Returns the data of the agent's answer.
+    pub async fn call(
+        self: &Arc<Self>,
+        node: &str,
+        request: Request,
+    ) -> Result<impl Stream<Item = Result<Bytes, ApiError>> + use<>, ApiError> {
+        let unavailable = |why| {
+            ApiError::new(ErrorReason::ServiceUnavailable, format_args!("the agent of node {node:?} {why}"))
+        };
+        let agent = self.agents.lock().get(node).cloned().ok_or_else(|| unavailable("is not connected"))?;
+        let id = uuid::Uuid::new_v4().to_string();
+        let (picked_up, answer) = oneshot::channel();
+        self.ringing.lock().insert(id.clone(), Ringing { node: node.into(), picked_up });
+        let _ring = OnDrop(|| drop(self.ringing.lock().remove(&id)));
+        let ring = async {
+            agent.send(Call { id: id.clone(), node: node.into(), request: Some(request) }).await.ok()?;
+            answer.await.ok()
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = tokio::time::timeout(PICK_UP, ring) => answer.ok().flatten(),
+            () = agent.closed() => None,
+        };
+        let Answer { first, rest, hang_up } = answer.ok_or_else(|| unavailable("does not answer"))?;
+        if !first.refusal.is_empty() {
+            return Err(ApiError::bad_request(first.refusal));
+        }
+        Ok(stream::iter([Ok(first)]).chain(rest).map_ok(move |frame| {
+            let _held = &hang_up;
+            frame.data
+        }))
+    }
+
+    /// The calls for `nodes`. A later attendance takes a node over.
+    pub fn attend(self: &Arc<Self>, nodes: &[String]) -> impl Stream<Item = Call> + use<> {
+        let (agent, mut calls) = mpsc::channel(64);
+        let nodes: Vec<SmolStr> = nodes.iter().map(Into::into).collect();
+        self.agents.lock().extend(nodes.iter().map(|node| (node.clone(), agent.clone())));
+        let tunnel = self.clone();
+        let leave = OnDrop(move || {
+            let mut agents = tunnel.agents.lock();
+            for node in &nodes {
+                if agents.get(node).is_some_and(|current| current.same_channel(&agent)) {
+                    agents.remove(node);
+                }
+            }
+        });
+        stream::poll_fn(move |context| {
+            let _held = &leave;
+            calls.poll_recv(context)
+        })
+    }
+
+    /// Hands `frames` to the caller that the first one names, and returns when that caller has gone.
+    pub async fn answer(
+        &self,
+        mut frames: Frames,
+        may_speak_for: impl FnOnce(&str) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        let first = frames.try_next().await?.ok_or_else(|| ApiError::bad_request("the answer is empty"))?;
+        let unknown = || ApiError::new(ErrorReason::NotFound, "nobody is waiting for this answer");
+        let node = self.ringing.lock().get(&first.call_id).ok_or_else(unknown)?.node.clone();
+        may_speak_for(&node)?;
+        let call = self.ringing.lock().remove(&first.call_id).ok_or_else(unknown)?;
+        let hung_up = CancellationToken::new();
+        drop(call.picked_up.send(Answer { first, rest: frames, hang_up: hung_up.clone().drop_guard() }));
+        hung_up.cancelled().await;
+        Ok(())
+    }
+}
+
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}

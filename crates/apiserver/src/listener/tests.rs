@@ -1,0 +1,80 @@
+use axum::{Extension, routing::get};
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use super::*;
+use crate::{
+    Certified,
+    pki::{Credentials, Pki},
+};
+
+fn new_authority() -> Pki {
+    Pki::open(tempfile::tempdir().unwrap().path()).unwrap()
+}
+
+/// Answers with whom the connection's certificate names.
+async fn listen(pki: &Pki) -> SocketAddr {
+    let port = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = port.local_addr().unwrap();
+    let tls = Tls::new(pki.root(), pki.issue_server(vec!["localhost".into()]).unwrap()).unwrap();
+    let router = Router::new().route("/", get(async |who: Option<Extension<Certified>>| format!("{who:?}")));
+    tokio::spawn(serve(port, tls, router, CancellationToken::new()));
+    address
+}
+
+async fn connect(pki: &Pki, credentials: Option<Credentials>) -> TlsStream<TcpStream> {
+    let mut roots = RootCertStore::empty();
+    roots.add(pki.root().clone()).unwrap();
+    let config =
+        ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().unwrap();
+    let config = config.with_root_certificates(roots);
+    let config = match credentials {
+        Some(Credentials { certificate, key }) => {
+            config.with_client_auth_cert(vec![certificate], key.into()).unwrap()
+        }
+        None => config.with_no_client_auth(),
+    };
+    let socket = TcpStream::connect(listen(pki).await).await.unwrap();
+    TlsConnector::from(std::sync::Arc::new(config))
+        .connect("localhost".try_into().unwrap(), socket)
+        .await
+        .unwrap()
+}
+
+/// All that comes back before the server hangs up, however it does that.
+async fn exchange(mut stream: impl AsyncReadExt + AsyncWriteExt + Unpin, request: &str) -> String {
+    stream.write_all(request.as_bytes()).await.ok();
+    let mut response = Vec::new();
+    stream.read_to_end(&mut response).await.ok();
+    String::from_utf8(response).unwrap()
+}
+
+#[tokio::test]
+async fn only_a_client_certificate_of_this_cluster_names_anybody() {
+    let (ours, theirs) = (new_authority(), new_authority());
+    let who = async |credentials| exchange(connect(&ours, credentials).await, "GET / HTTP/1.0\r\n\r\n").await;
+    let groups = ["a", "b", "c"].map(String::from);
+    let ada = who(Some(ours.issue_client("ada", &groups).unwrap())).await;
+    assert!(
+        ada.contains(r#"name: "ada""#) && ada.contains(r#"["a", "b", "c", "system:authenticated"]"#),
+        "{ada}"
+    );
+    for credentials in
+        [None, theirs.issue_client("ada", &groups).ok(), ours.issue_server(vec!["ada".into()]).ok()]
+    {
+        assert!(who(credentials).await.ends_with("None"));
+    }
+}
+
+#[tokio::test]
+async fn a_peer_that_stalls_is_dropped() {
+    let pki = new_authority();
+    let silent = TcpStream::connect(listen(&pki).await).await.unwrap();
+    let stranger = connect(&pki, None).await;
+    let member = connect(&pki, pki.issue_client("ada", &[]).ok()).await;
+    tokio::time::pause();
+    assert_eq!(exchange(silent, "").await, "");
+    assert_eq!(exchange(stranger, "").await, "");
+    assert!(!exchange(member, "GET / HTTP/1.1\r\nHost:").await.contains("200"));
+}

@@ -1,0 +1,35 @@
+//! Flyball's API server.
+
+use std::process::ExitCode;
+
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use flyball_apiserver::command::{Issue, Serve};
+use flyball_daemon::LogOptions;
+
+/// Flyball's API server: the Kubernetes API and gRPC on one TLS port
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a kubeconfig with a fresh client certificate
+    Issue(Issue),
+}
+
+fn main() -> ExitCode {
+    // The flags of `Serve` are read only without a subcommand, whatever the environment says of them.
+    let matches = Serve::augment_args(Arguments::command().next_help_heading(None)).get_matches();
+    let Arguments { command, log } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    flyball_daemon::run(&log, async |shutdown| match command {
+        Some(Command::Issue(issue)) => issue.run(),
+        None => Serve::from_arg_matches(&matches)?.run(shutdown).await,
+    })
+}

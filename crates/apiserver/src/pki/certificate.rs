@@ -1,0 +1,120 @@
+//! Certificates on P-256 keys, with the key identifiers and usages that strict verifiers demand.
+
+use std::time::{Duration, SystemTime};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, SigningKey,
+};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use yasna::{DERWriterSeq, models::ObjectIdentifier};
+
+const LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
+/// How far a peer's clock may trail ours.
+const CLOCK_SKEW: Duration = Duration::from_hours(24);
+
+pub struct Credentials {
+    pub certificate: CertificateDer<'static>,
+    pub key: KeyPair,
+}
+
+impl Credentials {
+    pub(super) fn from_pem(pem: &str) -> anyhow::Result<Self> {
+        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())?;
+        Ok(Self { certificate: CertificateDer::from_pem_slice(pem.as_bytes())?, key: (&key).try_into()? })
+    }
+
+    pub(super) fn to_pem(&self) -> String {
+        to_pem(&self.certificate) + &self.key.serialize_pem()
+    }
+}
+
+pub fn to_pem(certificate: &CertificateDer) -> String {
+    let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate.to_vec()), style)
+}
+
+pub fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
+pub fn new_authority() -> anyhow::Result<Credentials> {
+    let mut params = params("flyball-ca", Vec::new())?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages.extend([KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign]);
+    let key = new_key()?;
+    Ok(Credentials { certificate: params.self_signed(&key)?.into(), key })
+}
+
+pub fn new_server(issuer: &Issuer<KeyPair>, names: Vec<String>) -> anyhow::Result<Credentials> {
+    new_leaf(issuer, params("flyball-apiserver", names)?, ExtendedKeyUsagePurpose::ServerAuth)
+}
+
+pub fn new_client(issuer: &Issuer<KeyPair>, user: &str, groups: &[String]) -> anyhow::Result<Credentials> {
+    let leaf = new_leaf(issuer, params(user, Vec::new())?, ExtendedKeyUsagePurpose::ClientAuth)?;
+    let certificate = with_subject(&leaf.certificate, subject(user, groups), issuer.key())?;
+    Ok(Credentials { certificate, ..leaf })
+}
+
+fn new_leaf(
+    issuer: &Issuer<KeyPair>,
+    mut params: CertificateParams,
+    purpose: ExtendedKeyUsagePurpose,
+) -> anyhow::Result<Credentials> {
+    params.is_ca = IsCa::ExplicitNoCa;
+    params.extended_key_usages = vec![purpose];
+    params.use_authority_key_identifier_extension = true;
+    let key = new_key()?;
+    Ok(Credentials { certificate: params.signed_by(&key, issuer)?.into(), key })
+}
+
+fn params(common_name: &str, alternative_names: Vec<String>) -> anyhow::Result<CertificateParams> {
+    let mut params = CertificateParams::new(alternative_names)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    params.not_before = (SystemTime::now() - CLOCK_SKEW).into();
+    params.not_after = (SystemTime::now() + LIFETIME).into();
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    Ok(params)
+}
+
+/// As in Kubernetes, the user is the common name and each group is an organization.
+fn subject(user: &str, groups: &[String]) -> Vec<u8> {
+    const ORGANIZATION: [u64; 4] = [2, 5, 4, 10];
+    const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
+    let attributes = groups.iter().map(|group| (ORGANIZATION, group.as_str())).chain([(COMMON_NAME, user)]);
+    sequence(|subject| {
+        for (oid, text) in attributes {
+            subject.next().write_set(|set| {
+                set.next().write_sequence(|attribute| {
+                    attribute.next().write_oid(&ObjectIdentifier::from_slice(&oid));
+                    attribute.next().write_utf8_string(text);
+                });
+            });
+        }
+    })
+}
+
+/// Signs `certificate` again under another subject, because rcgen cannot repeat an attribute.
+fn with_subject(
+    certificate: &[u8],
+    subject: Vec<u8>,
+    signer: &KeyPair,
+) -> anyhow::Result<CertificateDer<'static>> {
+    // The positions of RFC 5280, section 4.1.
+    const SUBJECT: usize = 5;
+    let split =
+        |der: &[u8]| yasna::parse_der(der, |reader| reader.collect_sequence_of(|item| item.read_der()));
+    let join = |items: &[Vec<u8>]| sequence(|list| items.iter().for_each(|item| list.next().write_der(item)));
+    let [body, algorithm, _] = &split(certificate)?[..] else { anyhow::bail!("malformed certificate") };
+    let mut fields = split(body)?;
+    fields[SUBJECT] = subject;
+    let body = join(&fields);
+    let signature = signer.sign(&body)?;
+    let signature = yasna::construct_der(|writer| writer.write_bitvec_bytes(&signature, signature.len() * 8));
+    Ok(join(&[body, algorithm.clone(), signature]).into())
+}
+
+fn sequence(write_items: impl FnOnce(&mut DERWriterSeq)) -> Vec<u8> {
+    yasna::construct_der(|writer| writer.write_sequence(write_items))
+}

@@ -1,0 +1,34 @@
+use std::{fs, os::unix::fs::PermissionsExt, thread};
+
+use super::*;
+
+#[test]
+fn processes_that_start_together_share_one_authority() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = || Pki::open(&folder.path().join("pki")).unwrap().root_pem();
+    let roots = thread::scope(|scope| [(); 4].map(|()| scope.spawn(open)).map(|root| root.join().unwrap()));
+    assert_eq!(roots, [(); 4].map(|()| open()));
+}
+
+#[test]
+fn every_file_is_private() {
+    let folder = tempfile::tempdir().unwrap();
+    let pki = Pki::open(folder.path()).unwrap();
+    let ada = pki.issue_client("ada", &[]).unwrap();
+    pki.token_key().unwrap();
+    pki.export(&ada).unwrap();
+    pki.write_kubeconfig(&folder.path().join("kubeconfig"), "https://127.0.0.1:1", "ada", &ada).unwrap();
+    let files = fs::read_dir(folder.path()).unwrap();
+    let modes: Vec<_> =
+        files.map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777).collect();
+    assert_eq!(modes, [0o600; 5]);
+}
+
+#[test]
+fn a_damaged_authority_is_reported_and_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("ca.pem");
+    fs::write(&file, "torn").unwrap();
+    assert!(Pki::open(folder.path()).err().unwrap().to_string().contains("ca.pem"));
+    assert_eq!(fs::read_to_string(file).unwrap(), "torn");
+}

@@ -1,0 +1,75 @@
+//! The whole API server short of its socket: the pipeline, access control and both protocols.
+
+use std::sync::Arc;
+
+use axum::Router;
+use flyball_api::ApiError;
+use flyball_store::Store;
+use rcgen::KeyPair;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Api, Config,
+    access::{self, Access},
+    edge::{self, Edge},
+};
+
+pub struct ServerConfig {
+    /// The server adds access control to this.
+    pub api: Config,
+    /// The certificate that the holders of token Secrets are told to trust.
+    pub root_pem: String,
+    /// Signs ServiceAccount tokens. [`new_key`](crate::new_key) makes one of the right kind.
+    pub token_key: KeyPair,
+    pub requests_in_flight: usize,
+}
+
+impl ServerConfig {
+    pub const REQUESTS_IN_FLIGHT: usize = 1000;
+}
+
+pub struct Server {
+    api: Api,
+    router: Router,
+    stopping: CancellationToken,
+}
+
+impl Server {
+    /// Returns once requests can be served.
+    pub async fn start(store: Arc<dyn Store>, config: ServerConfig) -> Result<Self, ApiError> {
+        let ServerConfig { api: mut config, root_pem, token_key, requests_in_flight } = config;
+        let access = Arc::new(Access::new(&token_key));
+        access.install(&mut config);
+        let api = Api::start(store, config).await?;
+        access::bootstrap(&api).await?;
+
+        let stopping = CancellationToken::new();
+        tokio::spawn(
+            stopping.clone().run_until_cancelled_owned(access.clone().keep_up(api.clone(), root_pem)),
+        );
+        let router = edge::router(Edge::new(api.clone(), access, requests_in_flight, stopping.clone()));
+        Ok(Self { api, router, stopping })
+    }
+
+    /// Answers both protocols. A request is from the [`Certified`](crate::Certified) among its
+    /// extensions, or else from the bearer of its token.
+    pub fn router(&self) -> Router {
+        self.router.clone()
+    }
+
+    pub fn api(&self) -> &Api {
+        &self.api
+    }
+
+    /// Ends every stream and all background work. Other requests are still answered.
+    pub fn shut_down(&self) {
+        self.stopping.cancel();
+        self.api.shut_down();
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
