@@ -16,6 +16,7 @@ pub mod names;
 pub mod placement;
 pub mod proto;
 mod quantity;
+pub mod quota;
 mod resources;
 pub mod schedule;
 mod selector;

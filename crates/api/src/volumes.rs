@@ -12,6 +12,14 @@ use crate::{
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// On a volume or claim: its reference to the other was set by the control plane, not by a user.
 pub const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+/// On a volume that was made on demand: the provisioner that made it, and that must remove it.
+pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+/// The built-in provisioner, whose volumes are folders on a node.
+pub const LOCAL_PROVISIONER: &str = "flyball/local";
+/// On such a volume: the label that names its node.
+pub const LOCAL_NODE: &str = "flyball/node";
+/// On a node: the annotation that says where its agent keeps them.
+pub const LOCAL_ROOT: &str = "flyball/volume-root";
 
 /// Whether the volume is of the claim's class and mode, large enough, and accessible as asked.
 /// That is all that is required where either of the two names the other.

@@ -11,6 +11,7 @@ mod limit_range;
 mod namespace;
 mod node;
 mod pod;
+mod quota;
 pub(crate) mod service;
 mod service_account;
 
@@ -61,6 +62,8 @@ pub struct Review<'a> {
     pub warnings: &'a mut Vec<String>,
     /// Joins the commit. If one of its conditions fails, the write is attempted afresh.
     pub transaction: &'a mut Transaction,
+    /// Dropped when the attempt is over, and the cache shows its outcome.
+    pub holds: &'a mut Vec<Box<dyn Send + Sync>>,
 }
 
 impl Review<'_> {
@@ -95,8 +98,8 @@ impl Review<'_> {
     }
 }
 
-pub(crate) fn builtin() -> Vec<Arc<dyn Admission>> {
-    vec![Arc::new(Builtin)]
+pub(crate) fn builtin(random: &mut fastrand::Rng) -> Vec<Arc<dyn Admission>> {
+    vec![Arc::new(Builtin), Arc::new(quota::Quotas::new(format!("{:032x}", random.u128(..))))]
 }
 
 /// The steps that read only the cache, and so never wait.

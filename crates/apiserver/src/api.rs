@@ -15,7 +15,7 @@ use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 
 use crate::cache::Retention;
-use crate::write::{KeyQueues, scale};
+use crate::write::{Eviction, KeyQueues, scale};
 use crate::{
     Action, Admission, AllowAll, Answer, Attributes, Authorizer, Cache, Detail, ListOptions, Page, Progress,
     Registry, Selection, Served, Target, User, Watch, WatchStart, admission, election, housekeeping,
@@ -80,6 +80,7 @@ impl Api {
     /// Returns once the store is loaded, this server's old terms are released and the system's objects exist.
     pub async fn start(store: Arc<dyn Store>, mut config: Config) -> Result<Self, ApiError> {
         let (snapshot, feed) = store.subscribe().await.map_err(ApiError::internal)?;
+        config.actions.push(Arc::new(Eviction));
         let registry = Registry::builtin(config.actions.iter().map(|action| action.route()).collect())?;
         let retention = Retention { age: config.history_age, bytes: config.history_bytes };
         let cache = Cache::load(snapshot, registry, retention).map_err(ApiError::internal)?;
@@ -90,7 +91,10 @@ impl Api {
             async move { failure.set(cache.follow(feed).await) }
         });
         let api = Self(Arc::new(Parts {
-            admission: admission::builtin().into_iter().chain(config.admission.iter().cloned()).collect(),
+            admission: admission::builtin(&mut config.random)
+                .into_iter()
+                .chain(config.admission.iter().cloned())
+                .collect(),
             random: Mutex::new(config.random.fork()),
             queues: KeyQueues::default(),
             closing: CancellationToken::new(),

@@ -8,6 +8,7 @@ mod contents;
 mod filter;
 mod history;
 mod list;
+mod news;
 mod scope;
 mod state;
 mod update;

@@ -6,6 +6,7 @@
 //! | `terms/NAMESPACE/LEASE` | The granting server and the holder, as JSON. The term is the key's revision |
 //! | `live/UID` | Nothing. The key goes when its object is deleted or marked for deletion |
 //! | `claims/POOL/ITEM` | The name of the object that holds an address, a port or a name of a custom kind |
+//! | `ledgers/NAMESPACE` | Which run of which server charges the namespace's quotas. Emptied when one changes |
 //!
 //! Only objects are visible to clients. Keys with other prefixes are kept and otherwise ignored.
 
@@ -36,6 +37,10 @@ pub fn parse_term(key: &str) -> Option<ObjectKey> {
 
 pub fn live(uid: &Uid) -> Key {
     format!("live/{uid}").into()
+}
+
+pub fn ledger(namespace: &str) -> Key {
+    format!("ledgers/{namespace}").into()
 }
 
 pub fn claim(pool: &str, item: impl Display) -> Key {

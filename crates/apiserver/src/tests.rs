@@ -7,6 +7,7 @@ mod guards;
 mod housekeeping;
 mod kinds;
 mod pods;
+mod quotas;
 mod services;
 mod watches;
 mod writes;

@@ -10,6 +10,7 @@
 mod binding;
 mod commit;
 mod deletion;
+mod eviction;
 mod input;
 mod proposal;
 mod queues;
@@ -24,6 +25,7 @@ use serde_json::Value;
 use smol_str::{SmolStr, format_smolstr};
 
 pub use self::commit::require_live;
+pub use self::eviction::Eviction;
 pub use self::input::Input;
 pub use self::queues::KeyQueues;
 use crate::json::text;
@@ -175,6 +177,7 @@ pub enum Intent {
     Apply { config: Body, force: bool },
     Bind(Body),
     Delete(Deletion),
+    Evict(Deletion),
 }
 
 impl Intent {
@@ -193,7 +196,7 @@ impl Intent {
             Self::Create(_) | Self::Bind(_) => "create",
             Self::Replace(_) => "update",
             Self::Patch { .. } | Self::Apply { .. } => "patch",
-            Self::Delete(_) => "delete",
+            Self::Delete(_) | Self::Evict(_) => "delete",
         }
     }
 }
@@ -218,6 +221,7 @@ struct Draft {
     removes: bool,
     warnings: Vec<String>,
     transaction: Transaction,
+    holds: Vec<Box<dyn Send + Sync>>,
 }
 
 impl Write {
@@ -292,6 +296,7 @@ impl Write {
             removes: draft.removes,
             warnings: &mut draft.warnings,
             transaction: &mut draft.transaction,
+            holds: &mut draft.holds,
         }
     }
 

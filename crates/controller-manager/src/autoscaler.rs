@@ -193,7 +193,7 @@ impl<'a> Look<'a> {
 
     fn target(&self) -> Result<(&'a Resource, Scale), Halt> {
         let reference = &self.autoscaler.spec.scale_target_ref;
-        let unreadable = |why: &dyn std::fmt::Display| Obstacle {
+        let unreadable = |why: &str| Obstacle {
             condition: ABLE_TO_SCALE,
             reason: "FailedGetScale",
             message: format!("Cannot read the scale of {} {}: {why}", reference.kind, reference.name),
@@ -206,13 +206,13 @@ impl<'a> Look<'a> {
             .iter()
             .find(|resource| resource.is_named_by(api_version, &reference.kind));
         let resource = resource.filter(|resource| resource.is_namespaced());
-        let resource = resource
-            .ok_or_else(|| unreadable(&format_args!("{api_version:?} has no such namespaced kind")))?;
+        let resource =
+            resource.ok_or_else(|| unreadable(&format!("{api_version:?} has no such namespaced kind")))?;
 
         let target = Target::new(resource, &self.autoscaler.metadata.key().sibling(&reference.name))
             .subresource("scale");
-        let answer = self.cx.ask(Query::Get(target))?.as_ref().map_err(|error| unreadable(error))?;
-        Ok((resource, serde_json::from_str(&answer.concat()).map_err(|error| unreadable(&error))?))
+        let scale = Scale::read(self.cx.ask(Query::Get(target))?);
+        Ok((resource, scale.map_err(|why| unreadable(&why))?))
     }
 
     /// The size that the metrics ask for, and which of them does.

@@ -8,7 +8,7 @@ mod subsets;
 mod tests;
 
 use flyball_api::{
-    Labels, ObjectKey, Selector, SmolStr,
+    Labels, ObjectKey, Selector,
     kinds::{EndpointSlice, Endpoints, Node, PodView, Service},
 };
 use flyball_control_loop::{
@@ -16,15 +16,13 @@ use flyball_control_loop::{
 };
 
 use self::{backends::ZONE, slices::Source};
+use crate::label_index;
 
 const HEADLESS: &str = "service.kubernetes.io/headless";
 const SKIP_MIRROR: &str = "endpointslice.kubernetes.io/skip-mirror";
 
-/// Any one label of the selector will do, since a selected pod has them all.
-static BY_SELECTED_LABEL: Index<Service> = Index(|service| {
-    let label = service.spec.selector.iter().flatten().next_back();
-    Vec::from_iter(label.map(|(key, value)| label_term(&service.metadata.namespace, key, value)))
-});
+static BY_SELECTOR: Index<Service> =
+    Index(|service| label_index::terms(&service.metadata, selector(service)));
 
 #[derive(Clone)]
 pub struct ServiceEndpoints;
@@ -102,10 +100,7 @@ fn queue_services_of(pod: &PodView, trigger: &mut Trigger<ObjectKey>) {
     if pod.status.pod_ip.is_none() {
         return;
     }
-    let (cluster, labels) = (trigger.cluster, &pod.metadata.labels);
-    let candidates = labels.iter().flat_map(|(key, value)| {
-        cluster.indexed(&BY_SELECTED_LABEL, &label_term(&pod.metadata.namespace, key, value))
-    });
+    let candidates = label_index::candidates(trigger.cluster, &BY_SELECTOR, &pod.metadata).into_iter();
     let selects = |service: &&Service| {
         service.spec.selector.iter().flatten().all(|(key, value)| pod.metadata.label(key) == Some(value))
     };
@@ -128,8 +123,4 @@ fn labels(service: &Service, more: &[(&str, &str)]) -> Labels {
         labels.insert(key, value);
     }
     labels
-}
-
-fn label_term(namespace: &str, key: &str, value: &str) -> SmolStr {
-    [namespace, "/", key, "=", value].into_iter().collect()
 }

@@ -3,18 +3,22 @@
 mod address_pool;
 mod autoscaler;
 mod deployment;
+mod disruption;
 mod endpoints;
 mod garbage_collector;
+mod label_index;
 mod load_balancer;
 mod namespace;
 mod node_lifecycle;
 mod pod_collector;
 mod pod_status;
 mod replica_set;
+mod resource_quota;
 mod selection;
 mod service_account;
 #[cfg(test)]
 mod testing;
+mod volume;
 mod workload;
 
 use std::time::Duration;
@@ -81,6 +85,13 @@ pub fn add_controllers(
         }),
         ("endpoints", &|manager| manager.add(endpoints::ServiceEndpoints)),
         ("service", &|manager| manager.add(load_balancer::LoadBalancers::new(options.load_balancer_range))),
+        ("resourcequota", &|manager| manager.add(resource_quota::Quotas::default())),
+        ("disruption", &|manager| manager.add(disruption::Budgets)),
+        ("volume", &|manager| {
+            manager.add(volume::Claims::default());
+            manager.add(volume::Volumes);
+            manager.add(volume::EphemeralClaims);
+        }),
         ("node-lifecycle", &|manager| {
             manager.add(node_lifecycle::Monitor::new(Duration::from_secs(options.node_grace_seconds.into())));
             manager.add(node_lifecycle::Evictor::default());

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use super::null_as_default;
-use crate::{Conditions, Meta, Resources, kind};
+use crate::{ApiError, Conditions, Meta, Resources, kind};
 
 kind! {
     HorizontalPodAutoscaler("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers.autoscaling", Namespaced) {
@@ -47,6 +47,14 @@ pub struct Scale {
     pub metadata: Meta,
     pub spec: ScaleSide,
     pub status: ScaleSide,
+}
+
+impl Scale {
+    /// From the answer to a read of the subresource, or else why not.
+    pub fn read(answer: &Result<Vec<String>, ApiError>) -> Result<Self, String> {
+        let json = answer.as_ref().map_err(ApiError::to_string)?.concat();
+        serde_json::from_str(&json).map_err(|error| error.to_string())
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -21,7 +21,6 @@ kind! {
     }
     ServiceAccount("v1", "ServiceAccount", "serviceaccounts", Namespaced) {}
     LimitRange("v1", "LimitRange", "limitranges", Namespaced) {}
-    ResourceQuota("v1", "ResourceQuota", "resourcequotas", Namespaced) {}
     PriorityClass("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses.scheduling.k8s.io", Cluster) {}
     ConfigMap("v1", "ConfigMap", "configmaps", Namespaced) {
         data: BTreeMap<String, String>,

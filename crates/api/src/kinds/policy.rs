@@ -1,15 +1,19 @@
-//! Budgets, which limit how many of a set of pods may be taken down on purpose.
+//! Limits: quotas on what a namespace uses, and budgets on how many pods are taken down on purpose.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use k8s_openapi::api::policy::v1::PodDisruptionBudgetSpec;
+use k8s_openapi::api::{core::v1::ScopeSelector, policy::v1::PodDisruptionBudgetSpec};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{Conditions, Selector, kind};
+use crate::{Conditions, Resources, Selector, kind};
 
 kind! {
+    ResourceQuota("v1", "ResourceQuota", "resourcequotas", Namespaced) {
+        spec: QuotaSpec,
+        status: QuotaStatus,
+    }
     PodDisruptionBudget("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets.policy", Namespaced) {
         spec: PodDisruptionBudgetSpec,
         status: BudgetStatus,
@@ -34,4 +38,19 @@ pub struct BudgetStatus {
     pub desired_healthy: i32,
     pub expected_pods: i32,
     pub conditions: Conditions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct QuotaSpec {
+    pub hard: Resources,
+    pub scopes: Vec<SmolStr>,
+    pub scope_selector: ScopeSelector,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QuotaStatus {
+    pub hard: Resources,
+    pub used: Resources,
 }

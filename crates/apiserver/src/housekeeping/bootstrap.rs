@@ -1,6 +1,9 @@
 //! The objects that every cluster has. One that is deleted comes back; one that is edited stays so.
 
-use flyball_api::{ApiError, ErrorReason, FieldSelector, ObjectKey, ResourceId};
+use flyball_api::{
+    ApiError, ErrorReason, FieldSelector, Kind, ObjectKey, ResourceId, kinds::StorageClass,
+    volumes::LOCAL_PROVISIONER,
+};
 use flyball_kinds::Edit;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
@@ -21,7 +24,13 @@ pub async fn create_missing(api: &Api) -> Result<(), ApiError> {
     let priorities = SYSTEM_PRIORITIES.map(|(name, value, description)| {
         (PRIORITY_CLASSES, name, json!({"value": value, "description": description}))
     });
-    let cluster_wide = namespaces.into_iter().chain(priorities);
+    let local_class = json!({
+        "metadata": {"annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
+        "provisioner": LOCAL_PROVISIONER,
+        "volumeBindingMode": "WaitForFirstConsumer",
+    });
+    let local_class = (StorageClass::resource().id.clone(), "local", local_class);
+    let cluster_wide = namespaces.into_iter().chain(priorities).chain([local_class]);
     try_join_all(
         cluster_wide.map(|(resource, name, body)| ensure(api, resource, ObjectKey::cluster_wide(name), body)),
     )

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Draft, Intent, Write, scale};
 use crate::object::Stored;
-use crate::{Answer, Cache, Detail, Effect, Object, Operation, Written, layout};
+use crate::{Answer, Api, Cache, Detail, Effect, Object, Operation, Written, layout};
 
 /// The most that an object may take in the store, its `managedFields` included.
 const MAX_OBJECT_BYTES: usize = 3 << 20;
@@ -33,6 +33,28 @@ pub fn require_live(cache: &Cache, object: &Object, transaction: &mut Transactio
     };
 }
 
+impl Api {
+    /// Returns once the cache shows the outcome: its revision, and the position of any condition that failed.
+    pub(crate) async fn commit(
+        &self,
+        transaction: Transaction,
+    ) -> Result<(Revision, Option<usize>), ApiError> {
+        let (revision, failed) = match self.0.store.commit(transaction).await {
+            Ok(revision) => (Revision(revision), None),
+            Err(CommitError::Conflict { condition, revision, .. }) => (Revision(revision), Some(condition)),
+            Err(error @ CommitError::TooLarge { .. }) => {
+                return Err(ApiError::new(ErrorReason::RequestEntityTooLarge, error));
+            }
+            Err(error @ CommitError::OutcomeUnknown(_)) => {
+                return Err(ApiError::new(ErrorReason::Timeout, error));
+            }
+            Err(error) => return Err(ApiError::new(ErrorReason::ServiceUnavailable, error)),
+        };
+        self.cache().reach(revision).await?;
+        Ok((revision, failed))
+    }
+}
+
 /// What a commit does to the object.
 enum Fate {
     Kept(Object),
@@ -47,7 +69,7 @@ impl Write {
         draft: Draft,
         live: Option<(Object, Value)>,
     ) -> Result<Option<Written>, ApiError> {
-        let Draft { operation, object, removes, warnings, transaction: admitted } = draft;
+        let Draft { operation, object, removes, warnings, transaction: admitted, holds: _holds } = draft;
         let (live, old) = live.unzip();
         let fate = match (&live, old) {
             (Some(live), _) if removes && operation == Operation::Delete => Fate::Removed(live.clone()),
@@ -100,18 +122,7 @@ impl Write {
     }
 
     async fn submit(&self, transaction: Transaction) -> Result<Option<Revision>, ApiError> {
-        let (revision, failed) = match self.api.0.store.commit(transaction).await {
-            Ok(revision) => (Revision(revision), None),
-            Err(CommitError::Conflict { condition, revision, .. }) => (Revision(revision), Some(condition)),
-            Err(error @ CommitError::TooLarge { .. }) => {
-                return Err(ApiError::new(ErrorReason::RequestEntityTooLarge, error));
-            }
-            Err(error @ CommitError::OutcomeUnknown(_)) => {
-                return Err(ApiError::new(ErrorReason::Timeout, error));
-            }
-            Err(error) => return Err(ApiError::new(ErrorReason::ServiceUnavailable, error)),
-        };
-        self.api.cache().reach(revision).await?;
+        let (revision, failed) = self.api.commit(transaction).await?;
         match (failed, &self.options.term) {
             (None, _) => Ok(Some(revision)),
             (Some(0), Some(term)) => {

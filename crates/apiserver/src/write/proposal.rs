@@ -14,16 +14,19 @@ use crate::{Attributes, Body, Operation};
 
 impl Write {
     pub(super) fn propose(&self, old: Option<&Value>) -> Result<Draft, ApiError> {
-        let mut warnings = Vec::new();
+        let (mut warnings, mut transaction) = (Vec::new(), Transaction::new());
         let (operation, object) = match (&self.intent, old) {
             (_, None) => (Operation::Create, self.propose_new(&mut warnings)?),
             (Intent::Delete(deletion), Some(old)) => (Operation::Delete, self.mark_deleted(old, deletion)?),
+            (Intent::Evict(deletion), Some(old)) => {
+                (Operation::Delete, self.evict(old, deletion, &mut transaction)?)
+            }
             (Intent::Bind(binding), Some(old)) => {
                 (Operation::Update, self.bind(old, binding, &mut warnings)?)
             }
             (_, Some(old)) => (Operation::Update, self.propose_update(old, &mut warnings)?),
         };
-        Ok(Draft { operation, object, removes: false, warnings, transaction: Transaction::new() })
+        Ok(Draft { operation, object, removes: false, warnings, transaction, holds: Vec::new() })
     }
 
     fn propose_new(&self, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
@@ -101,7 +104,7 @@ impl Write {
                 let config = self.configuration(input, config, warnings)?;
                 Ok(input.schema.apply(old, &config, &self.writer(), *force)?)
             }
-            Intent::Delete(_) => Ok(old.cloned().unwrap_or_default()),
+            Intent::Delete(_) | Intent::Evict(_) => Ok(old.cloned().unwrap_or_default()),
         }
     }
 
@@ -151,7 +154,7 @@ impl Write {
         let (definition, object) = (&self.served.definition, &mut draft.object);
         let invalid = |errors| ApiError::invalid(&definition.resource, &self.target.key.name, errors);
         match (&self.intent, old) {
-            (Intent::Delete(_) | Intent::Bind(_), _) => {}
+            (Intent::Delete(_) | Intent::Evict(_) | Intent::Bind(_), _) => {}
             (_, None) => {
                 let uid = uuid::Builder::from_random_bytes(self.api.0.random.lock().u128(..).to_le_bytes());
                 let metadata = object.ensure("metadata");

@@ -1,0 +1,207 @@
+//! A write that would take a namespace past a ResourceQuota is refused.
+//!
+//! Use is counted from the cache, plus what this server's writes in flight have reserved, so those
+//! writes can share a flush. That count is whole while no other server charges the namespace and no
+//! quota has changed, which is what each write's condition on the namespace's ledger key says. A
+//! write that fails leaves nothing behind: its reservation ends with it.
+
+mod books;
+
+use flyball_api::{
+    ApiError, Kind, Quantity, ResourceId, Resources,
+    kinds::{PersistentVolumeClaim, PodView, ResourceQuota, Service},
+    quota::Charge,
+};
+use flyball_store::{Condition, Expected, Transaction, Write};
+use futures::future::BoxFuture;
+use itertools::Itertools;
+use serde_json::Value;
+
+use self::books::Books;
+use super::{Admission, Operation, Review, Verdict};
+use crate::json::{items, text};
+use crate::registry::{NAMESPACES, PODS, SERVICES, VOLUME_CLAIMS};
+use crate::{Detail, Selection, layout};
+
+/// Where a quota limits one of these, every container must state its share.
+const MUST_BE_STATED: [&str; 6] =
+    ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"];
+
+pub struct Quotas {
+    /// In a ledger key, says that this run of this server keeps the namespace's books.
+    signature: String,
+    books: Books,
+}
+
+impl Admission for Quotas {
+    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+        Box::pin(async {
+            if may_cost_more(review) {
+                self.charge(review).await?;
+            }
+            void_stale_ledger(review);
+            Ok(())
+        })
+    }
+}
+
+impl Quotas {
+    pub fn new(signature: String) -> Self {
+        Self { signature, books: Books::default() }
+    }
+
+    async fn charge(&self, review: &mut Review<'_>) -> Verdict {
+        let (cache, key) = (review.api.cache(), layout::ledger(&review.key.namespace));
+        let (ledger, quotas) = loop {
+            let (ledger, quotas) = (cache.hidden(&key), quotas_of(review));
+            if quotas.is_empty()
+                || review.dry_run
+                || ledger.as_ref().is_some_and(|ledger| ledger.value == self.signature)
+            {
+                break (ledger, quotas);
+            }
+            // Once the cache shows this, it also shows every charge that the last keeper could make.
+            let takeover =
+                Transaction::new().require(key.clone(), as_seen(ledger.map(|ledger| ledger.revision.0)));
+            review.api.commit(takeover.put(key.clone(), self.signature.clone())).await?;
+        };
+        review
+            .transaction
+            .conditions
+            .push(Condition { key, expected: as_seen(ledger.map(|ledger| ledger.revision.0)) });
+        if quotas.is_empty() {
+            self.books.close(&review.key.namespace);
+            return Ok(());
+        }
+
+        let resource = &review.resource.id;
+        let new = charge_of(resource, || review.object.to_string())?;
+        let old = review.old.map(|old| charge_of(resource, || old.to_string())).transpose()?;
+        let quotas: Vec<_> = quotas.iter().filter(|quota| quota.covers(&new.scopes)).collect();
+        if review.creates(&PODS) {
+            quotas.iter().try_for_each(|quota| require_stated_shares(review, quota))?;
+        }
+        let reservation = self.books.reserve(review, new.clone(), |used_by_others| {
+            quotas.iter().try_for_each(|quota| {
+                let before = old.as_ref().filter(|old| quota.covers(&old.scopes));
+                require_room(
+                    review,
+                    quota,
+                    &used_by_others(quota),
+                    before.map(|old| &old.amounts),
+                    &new.amounts,
+                )
+            })
+        })?;
+        if !review.dry_run {
+            review.holds.push(Box::new(reservation));
+        }
+        Ok(())
+    }
+}
+
+/// Status, bindings and deletions never add to a charge, and of other updates only those of these kinds.
+fn may_cost_more(review: &Review) -> bool {
+    let is_resize = [&PODS, &SERVICES, &VOLUME_CLAIMS].into_iter().any(|resource| review.writes(resource))
+        || review.subresource == "resize";
+    let is_new = review.operation == Operation::Create && review.resource.kind != "Event";
+    review.resource.is_namespaced() && (is_new || is_resize)
+}
+
+/// A write that was judged by the old quotas must be judged again. The key goes with its namespace.
+fn void_stale_ledger(review: &mut Review) {
+    let changes_quota = review.writes(&ResourceQuota::resource().id)
+        && review.old.is_none_or(|old| old["spec"] != review.object["spec"]);
+    if changes_quota {
+        review
+            .transaction
+            .writes
+            .push(Write::Put { key: layout::ledger(&review.key.namespace), value: Default::default() });
+    } else if review.removes && review.is(&NAMESPACES) {
+        review.transaction.writes.push(Write::Delete { key: layout::ledger(&review.key.name) });
+    }
+}
+
+fn as_seen(revision: Option<u64>) -> Expected {
+    revision.map_or(Expected::Absent, Expected::Revision)
+}
+
+fn quotas_of(review: &Review) -> Vec<ResourceQuota> {
+    let selection = Selection {
+        namespace: review.key.namespace.clone(),
+        ..Selection::all(ResourceQuota::resource().id.clone())
+    };
+    let stored = review.api.cache().select(&selection);
+    stored
+        .iter()
+        .filter_map(|quota| ResourceQuota::decode(&quota.to_json(Detail::WithoutManagedFields)).ok())
+        .collect()
+}
+
+fn charge_of(resource: &ResourceId, json: impl FnOnce() -> String) -> Result<Charge, ApiError> {
+    let charge = match resource {
+        _ if *resource == PODS => PodView::decode(&json()).map(|pod| Charge::of_pod(&pod)),
+        _ if *resource == SERVICES => Service::decode(&json()).map(|service| Charge::of_service(&service)),
+        _ if *resource == VOLUME_CLAIMS => {
+            PersistentVolumeClaim::decode(&json()).map(|claim| Charge::of_claim(&claim))
+        }
+        _ => Ok(Charge::of_any(resource)),
+    };
+    charge.map_err(|error| {
+        ApiError::internal(format_args!("cannot measure one of the {resource} for a quota: {error}"))
+    })
+}
+
+fn require_stated_shares(review: &Review, quota: &ResourceQuota) -> Verdict {
+    let spec = &review.object["spec"];
+    let omissions =
+        MUST_BE_STATED.into_iter().filter(|name| quota.spec.hard.contains_key(name)).filter_map(|name| {
+            let (side, resource) = name.split_once('.').unwrap_or(("requests", name));
+            let omits = |holder: &&Value| holder["resources"][side][resource].is_null();
+            let containers = ["containers", "initContainers"].into_iter().flat_map(|list| items(&spec[list]));
+            let silent = containers.filter(omits).map(|container| text(&container["name"])).join(",");
+            (omits(&spec) && !silent.is_empty()).then(|| format!("{name} for: {silent}"))
+        });
+    match omissions.collect::<Vec<_>>().join("; ").as_str() {
+        "" => Ok(()),
+        omissions => {
+            Err(review
+                .forbid(format_args!("failed quota: {}: must specify {omissions}", quota.metadata.name)))
+        }
+    }
+}
+
+/// A namespace that is over its quota may still make changes that ask for no more.
+fn require_room(
+    review: &Review,
+    quota: &ResourceQuota,
+    others: &Resources,
+    old: Option<&Resources>,
+    new: &Resources,
+) -> Verdict {
+    let old = |name: &str| old.map(|old| old.amount(name)).unwrap_or_default();
+    let is_exceeded = |&(name, hard): &(_, &Quantity)| {
+        new.amount(name) > old(name) && others.amount(name) + new.amount(name) > *hard
+    };
+    let exceeded: Vec<&str> = quota
+        .spec
+        .hard
+        .iter()
+        .map(|(name, hard)| (name.as_str(), hard))
+        .filter(is_exceeded)
+        .map(|(name, _)| name)
+        .collect();
+    if exceeded.is_empty() {
+        return Ok(());
+    }
+    let list = |amount: &dyn Fn(&str) -> Quantity| {
+        exceeded.iter().map(|name| format!("{name}={}", amount(name))).join(",")
+    };
+    Err(review.forbid(format_args!(
+        "exceeded quota: {}, requested: {}, used: {}, limited: {}",
+        quota.metadata.name,
+        list(&|name| new.amount(name) - old(name)),
+        list(&|name| others.amount(name) + old(name)),
+        list(&|name| quota.spec.hard.amount(name)),
+    )))
+}
