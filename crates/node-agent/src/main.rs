@@ -25,7 +25,7 @@ struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    options: Option<Options>,
+    options: Options,
     #[command(flatten)]
     log: LogOptions,
 }
@@ -45,16 +45,16 @@ enum Command {
 #[derive(Args)]
 struct Options {
     /// How to reach the API server
-    #[arg(long, env = "FLYBALL_KUBECONFIG", value_name = "FILE")]
-    kubeconfig: PathBuf,
+    #[arg(long, env = "FLYBALL_KUBECONFIG", value_name = "FILE", required = true)]
+    kubeconfig: Option<PathBuf>,
 
     /// What runs the containers
     #[arg(long, env = "FLYBALL_RUNTIME", default_value = "process")]
     runtime: RuntimeName,
 
     /// The node's name
-    #[arg(long, env = "FLYBALL_NODE_NAME", value_name = "NAME", value_parser = node_name)]
-    node_name: String,
+    #[arg(long, env = "FLYBALL_NODE_NAME", value_name = "NAME", value_parser = node_name, required = true)]
+    node_name: Option<String>,
 
     /// With the simulated runtime: play this many nodes, named NAME-0 and up, and remove those beyond
     #[arg(long, env = "FLYBALL_NODE_COUNT", value_name = "N")]
@@ -90,17 +90,19 @@ fn main() -> ExitCode {
         Some(Command::StopPods { state_dir }) => {
             flyball_daemon::run(&log, |_| process::stop_pods(&state_dir))
         }
-        None => flyball_daemon::run(&log, |shutdown| serve(options.expect("clap requires them"), shutdown)),
+        None => flyball_daemon::run(&log, |shutdown| serve(options, shutdown)),
     }
 }
 
 async fn serve(options: Options, shutdown: CancellationToken) -> anyhow::Result<()> {
-    let kubeconfig = Kubeconfig::load(&options.kubeconfig)?;
+    let required = options.kubeconfig.as_ref().zip(options.node_name.as_ref());
+    let (kubeconfig, name) = required.expect("only a subcommand lifts the need for these flags");
+    let kubeconfig = Kubeconfig::load(kubeconfig)?;
     let agent = Agent {
         client: Client::new(&kubeconfig)?,
         runtime: options.runtime()?,
         clock: Clock::System,
-        nodes: Nodes { name: options.node_name.into(), count: options.node_count },
+        nodes: Nodes { name: name.into(), count: options.node_count },
         heartbeat: Duration::from_secs(options.heartbeat_seconds.into()),
         api_server: kubeconfig.server.parse::<http::Uri>()?.into_parts().authority,
     };

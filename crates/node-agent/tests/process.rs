@@ -38,7 +38,7 @@ impl State {
 
     fn stop_pods(&self) -> Result<(), String> {
         let output =
-            Command::new(AGENT).args(["stop-pods", "--state-dir"]).arg(self.0.path()).output().unwrap();
+            Command::new(AGENT).arg("stop-pods").env("FLYBALL_STATE_DIR", self.0.path()).output().unwrap();
         if output.status.success() { Ok(()) } else { Err(String::from_utf8(output.stderr).unwrap()) }
     }
 }
