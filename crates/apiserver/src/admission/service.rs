@@ -63,6 +63,11 @@ fn has_node_ports(spec: &Value) -> bool {
     matches!(text(&spec["type"]), "NodePort" | "LoadBalancer")
 }
 
+/// Whether a port that states no node port gets one.
+fn wants_node_ports(spec: &Value) -> bool {
+    spec["type"] == "NodePort" || spec["allocateLoadBalancerNodePorts"] != false
+}
+
 fn has_health_port(spec: &Value) -> bool {
     spec["type"] == "LoadBalancer" && spec["externalTrafficPolicy"] == "Local"
 }
@@ -136,7 +141,8 @@ fn keep_node_ports(spec: &mut Value, old: &Value) {
     let stated = node_ports(spec);
     let before: BTreeMap<_, _> =
         items(&old["ports"]).iter().map(|port| (text(&port["name"]), port["nodePort"].as_i64())).collect();
-    for port in spec.each_mut("ports") {
+    let is_wanted = wants_node_ports(spec);
+    for port in spec.each_mut("ports").filter(|_| is_wanted) {
         let kept = before.get(text(&port["name"])).copied().flatten();
         port.or_insert("nodePort", kept.filter(|kept| !stated.contains(kept)));
     }
@@ -148,7 +154,14 @@ fn keep_node_ports(spec: &mut Value, old: &Value) {
 fn allocate_node_ports(review: &mut Review, spec: &mut Value) -> Verdict {
     let range = review.api.0.config.node_ports.clone();
     let mut used = node_ports(spec);
-    used.extend(spec[HEALTH_PORT].as_i64());
+    if spec[HEALTH_PORT].as_i64().is_some_and(|port| !used.insert(port)) {
+        let error = FieldError::new(
+            "spec.healthCheckNodePort",
+            Problem::Invalid,
+            "provided port is already allocated",
+        );
+        return Err(review.invalid(error.showing(&spec[HEALTH_PORT])));
+    }
     let mut take = || {
         let full =
             || ApiError::internal(format_args!("failed to allocate a nodePort: the range {range:?} is full"));
@@ -156,7 +169,7 @@ fn allocate_node_ports(review: &mut Review, spec: &mut Value) -> Verdict {
         used.insert(port);
         Ok::<_, ApiError>(port)
     };
-    if spec["type"] == "NodePort" || spec["allocateLoadBalancerNodePorts"] != false {
+    if wants_node_ports(spec) {
         // The protocols of one port number share a node port.
         let stated = |port: &Value| Some((port["port"].as_i64(), port["nodePort"].as_i64()?));
         let mut by_number: BTreeMap<_, _> = items(&spec["ports"]).iter().filter_map(stated).collect();

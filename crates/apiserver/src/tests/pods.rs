@@ -1,3 +1,7 @@
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Wake, Waker};
+
 use super::watches::story;
 use super::*;
 
@@ -108,4 +112,27 @@ async fn scale_reads_and_writes_replicas() {
     apply(true).await.unwrap();
     let scaled = cluster.get("deployments.apps web").await.unwrap();
     assert_eq!((&scaled["spec"]["replicas"], &scaled["metadata"]["generation"]), (&json!(3), &json!(3)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_sleeps_through_the_changes_of_other_nodes_pods() {
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    let cluster = Cluster::start().await;
+    let own = Selection { fields: "spec.nodeName=a".parse().unwrap(), ..Selection::all("pods") };
+    let mut watch = cluster.watch([own], WatchStart::Now).await;
+    let (woken, mut next) = (Arc::new(Woken::default()), pin!(watch.next()));
+    assert!(next.as_mut().poll(&mut Context::from_waker(&Waker::from(woken.clone()))).is_pending());
+    for (name, node, wakes) in [("one", "b", false), ("two", "a", true)] {
+        cluster.create(&format!("pods {name}"), pod(json!({}))).await.unwrap();
+        bind(&cluster, name, node).await.unwrap();
+        assert_eq!(woken.0.load(Ordering::Relaxed), wakes);
+    }
 }

@@ -44,6 +44,10 @@ async fn what_is_asked_for_must_be_in_range_and_free() {
     let cluster = small_cluster().await;
     let node_port = |port| json!({"type": "NodePort", "ports": [{"port": 80, "nodePort": port}]});
     cluster.create("services first", service(node_port(30001))).await.unwrap();
+    let doubly_used = json!({
+        "type": "LoadBalancer", "externalTrafficPolicy": "Local",
+        "healthCheckNodePort": 30002, "ports": [{"port": 80, "nodePort": 30002}],
+    });
     for (spec, field) in [
         (json!({"clusterIP": "10.0.0.1"}), "spec.clusterIPs"),
         (json!({"clusterIP": "10.0.0.7"}), "spec.clusterIPs"),
@@ -52,6 +56,7 @@ async fn what_is_asked_for_must_be_in_range_and_free() {
         (json!({"ipFamilyPolicy": "RequireDualStack"}), "spec.ipFamilyPolicy"),
         (node_port(30001), "spec.ports[0].nodePort"),
         (node_port(80), "spec.ports[0].nodePort"),
+        (doubly_used, "spec.healthCheckNodePort"),
     ] {
         let refused = cluster.create("services second", service(spec.clone())).await.unwrap_err();
         assert_eq!(refused.details.unwrap().causes[0].field, field, "{spec}");
@@ -69,6 +74,7 @@ async fn claims_follow_every_change_of_type() {
     assert_eq!(cluster.replace("services dns", manifest).await.unwrap()["spec"], created["spec"]);
 
     for (spec, held) in [
+        (json!({"allocateLoadBalancerNodePorts": false, "ports": ports}), 2),
         (json!({"type": "NodePort"}), 3),
         (json!({"type": "ClusterIP"}), 1),
         (json!({"type": "ExternalName", "externalName": "example.com"}), 0),
