@@ -99,7 +99,7 @@ impl Batch<'_> {
             {
                 self.check_elsewhere(manifest, &resource, &key).await
             }
-            Err(error) => Err(explain(error)),
+            Err(error) => Err(explain(error, &resource)),
         }
     }
 
@@ -113,7 +113,7 @@ impl Batch<'_> {
             Err(error) if matches!(error.reason, ErrorReason::AlreadyExists | ErrorReason::Forbidden) => {
                 Ok(())
             }
-            Err(error) => Err(error.into()),
+            Err(error) => Err(explain(error, resource)),
         }
     }
 
@@ -121,7 +121,8 @@ impl Batch<'_> {
     async fn write(&self, manifest: &Manifest) -> Result<String> {
         let (resource, key) = manifest.locate(&self.session, &self.flags.scope)?;
         let before = self.session.find(&resource, &key).await?;
-        let reply = self.patch(manifest, &resource, &key, false).await.map_err(explain)?;
+        let reply =
+            self.patch(manifest, &resource, &key, false).await.map_err(|error| explain(error, &resource))?;
         for warning in &reply.warnings {
             terminal::remark(format_args!("warning: {manifest}: {warning}"));
         }
@@ -188,10 +189,15 @@ fn is_established(definition: &Value) -> bool {
     conditions.any(|condition| condition["type"] == "Established" && condition["status"] == "True")
 }
 
-fn explain(error: ApiError) -> anyhow::Error {
-    if error.reason == ErrorReason::Conflict && error.message.starts_with("Apply failed") {
-        anyhow!("{error}\n--force-conflicts takes these fields over")
-    } else {
-        error.into()
+/// Adds what the server's own words leave out.
+fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
+    match error.reason {
+        ErrorReason::Conflict if error.message.starts_with("Apply failed") => {
+            anyhow!("{error}\n--force-conflicts takes these fields over")
+        }
+        ErrorReason::NotFound if error.message.ends_with("the requested resource") => {
+            anyhow!("the cluster does not serve {} in {}", resource.kind, resource.api_version)
+        }
+        _ => error.into(),
     }
 }
