@@ -57,6 +57,7 @@ pub fn state(pid: i32) -> Option<char> {
 
 /// A local cluster, which is stopped and removed when it is dropped.
 pub struct Cluster {
+    flyball: PathBuf,
     dir: PathBuf,
     scratch: TempDir,
 }
@@ -72,7 +73,8 @@ impl Cluster {
     /// Only the folder's name is chosen. It needs quoting, and is too long for a socket's path.
     pub fn unstarted() -> Self {
         let scratch = TempDir::new().unwrap();
-        Self { dir: scratch.path().join(format!("a cluster's {} folder", "long".repeat(27))), scratch }
+        let dir = scratch.path().join(format!("a cluster's {} folder", "long".repeat(27)));
+        Self { flyball: program("flyball"), dir, scratch }
     }
 
     pub fn dir(&self) -> &Path {
@@ -86,7 +88,7 @@ impl Cluster {
 
     /// A `flyball` command about this cluster. The arguments are split at spaces.
     pub fn flyball(&self, arguments: &str) -> Command {
-        let mut command = Command::new(program("flyball"));
+        let mut command = Command::new(&self.flyball);
         command.args(arguments.split_whitespace()).arg("--dir").arg(&self.dir).current_dir(&self.scratch);
         command
     }
