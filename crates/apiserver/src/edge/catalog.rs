@@ -101,7 +101,7 @@ fn entries(registry: &Registry) -> Vec<Entry> {
         subresources.extend(
             definition.scale.iter().map(|_| part("scale", READ_WRITE, Some(("autoscaling/v1", "Scale")))),
         );
-        subresources.extend((definition.resource.id.as_str() == "pods").then(|| part("log", &["get"], None)));
+
         let actions = parts.iter().filter(|action| action.resource == definition.resource);
         subresources
             .extend(actions.map(|action| {
