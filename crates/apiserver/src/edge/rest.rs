@@ -24,7 +24,10 @@ use axum::{
     routing::get,
 };
 use flyball_api::{ApiError, ErrorReason, Resource};
-use http::{HeaderMap, Method, StatusCode, header::RETRY_AFTER};
+use http::{
+    HeaderMap, Method, StatusCode,
+    header::{HOST, RETRY_AFTER},
+};
 use serde_json::json;
 
 pub use self::openapi::OpenApi;
@@ -61,7 +64,11 @@ pub async fn handle(
     Extension(user): Extension<Arc<User>>,
     request: Request,
 ) -> Result<Response, Refusal> {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
+    // HTTP/2 carries the host in the URL.
+    if let Some(host) = head.uri.authority().and_then(|host| host.as_str().parse().ok()) {
+        head.headers.insert(HOST, host);
+    }
     let query = Query::parse(head.uri.query().unwrap_or_default())?;
     let route = Route::parse(&head.method, head.uri.path(), &query)?;
     let call = Call { edge, user, headers: head.headers, query };
