@@ -5,6 +5,7 @@
 
 mod apps;
 mod autoscaling;
+mod batch;
 mod cluster;
 mod network;
 mod node;
@@ -17,7 +18,9 @@ use std::{any::Any, fmt::Debug};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-pub use self::{apps::*, autoscaling::*, cluster::*, network::*, node::*, pod::*, policy::*, storage::*};
+pub use self::{
+    apps::*, autoscaling::*, batch::*, cluster::*, network::*, node::*, pod::*, policy::*, storage::*,
+};
 use crate::{Meta, Resource};
 
 /// Anything with metadata.

@@ -12,7 +12,7 @@ use crate::{
 
 pub const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
-const NAME_FIELD: &str = "metadata.name";
+pub const NAME_FIELD: &str = "metadata.name";
 
 /// A choice of nodes, parsed once so that it can be put to many. The default admits every node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

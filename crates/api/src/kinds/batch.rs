@@ -1,0 +1,72 @@
+//! The kinds that run pods to completion.
+
+use jiff::Timestamp;
+use k8s_openapi::api::{
+    batch::v1::{CronJobSpec, JobSpec},
+    core::v1::ObjectReference,
+};
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+use crate::{Condition, Conditions, Uid, kind};
+
+kind! {
+    Job("batch/v1", "Job", "jobs.batch", Namespaced) {
+        spec: JobSpec,
+        status: JobStatus,
+    }
+    CronJob("batch/v1", "CronJob", "cronjobs.batch", Namespaced) {
+        spec: CronJobSpec,
+        status: CronJobStatus,
+    }
+}
+
+impl Job {
+    pub const COMPLETE: &str = "Complete";
+    pub const FAILED: &str = "Failed";
+
+    /// The condition with which a finished Job ended.
+    pub fn ending(&self) -> Option<&Condition> {
+        let conditions = [Self::COMPLETE, Self::FAILED].map(|type_| self.status.conditions.get(type_));
+        conditions.into_iter().flatten().find(|condition| condition.is_true())
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.ending().is_some()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct JobStatus {
+    pub conditions: Conditions,
+    pub start_time: Option<Timestamp>,
+    pub completion_time: Option<Timestamp>,
+    pub active: i32,
+    pub succeeded: i32,
+    pub failed: i32,
+    /// The API shows a zero here, as in `terminating`.
+    pub ready: Option<i32>,
+    pub terminating: Option<i32>,
+    pub completed_indexes: String,
+    pub failed_indexes: Option<String>,
+    pub uncounted_terminated_pods: Option<UncountedPods>,
+}
+
+/// Pods whose end is on record, but not yet in the counts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UncountedPods {
+    #[serde(skip_serializing_if = "is_default")]
+    pub succeeded: Vec<Uid>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub failed: Vec<Uid>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CronJobStatus {
+    pub active: Vec<ObjectReference>,
+    pub last_schedule_time: Option<Timestamp>,
+    pub last_successful_time: Option<Timestamp>,
+}
