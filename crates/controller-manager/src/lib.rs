@@ -2,10 +2,13 @@
 
 mod address_pool;
 mod autoscaler;
+mod cron_job;
+mod daemon_set;
 mod deployment;
 mod disruption;
 mod endpoints;
 mod garbage_collector;
+mod job;
 mod label_index;
 mod load_balancer;
 mod namespace;
@@ -16,6 +19,7 @@ mod replica_set;
 mod resource_quota;
 mod selection;
 mod service_account;
+mod stateful_set;
 #[cfg(test)]
 mod testing;
 mod volume;
@@ -76,6 +80,14 @@ pub fn add_controllers(
             manager.add(replica_set::Replicator::<ReplicationController>::default())
         }),
         ("deployment", &|manager| manager.add(deployment::Deployments)),
+        ("statefulset", &|manager| manager.add(stateful_set::StatefulSets::default())),
+        ("daemonset", &|manager| manager.add(daemon_set::DaemonSets::default())),
+        ("job", &|manager| {
+            manager.add(job::Jobs);
+            manager.add(job::Untracker);
+        }),
+        ("ttl-after-finished", &|manager| manager.add(job::JobExpiry)),
+        ("cronjob", &|manager| manager.add(cron_job::CronJobs)),
         ("horizontalpodautoscaler", &|manager| {
             manager.add(autoscaler::Autoscalers::every(options.autoscaler_seconds))
         }),

@@ -2,7 +2,7 @@
 
 use flyball_api::{
     Kind, OwnerReference,
-    kinds::{Phase, PodView},
+    kinds::{Phase, Pod, PodView},
 };
 use flyball_control_loop::Sandbox;
 use serde_json::{Value, json};
@@ -45,4 +45,41 @@ pub fn pod_names(sandbox: &Sandbox, filter: impl Fn(&PodView) -> bool) -> Vec<St
         .filter(|pod| filter(pod))
         .map(|pod| pod.metadata.name.to_string())
         .collect()
+}
+
+/// The images of the pods that are not being deleted, in the order of the pods' names.
+pub fn pod_images(sandbox: &Sandbox) -> String {
+    let live = sandbox.list::<Pod>().into_iter().filter(|pod| !pod.metadata.is_deleting());
+    live.map(|pod| image_of(&pod)).collect::<Vec<_>>().join(" ")
+}
+
+/// Converges while the nodes do their work: deleted pods go, and pending ones start. A pod gets
+/// ready unless its image starts with `bad`.
+pub fn run_nodes(sandbox: &mut Sandbox) {
+    run_nodes_checking(sandbox, |_| {});
+}
+
+/// Like [`run_nodes`], and calls `check` each time that the controllers have had their turn.
+pub fn run_nodes_checking(sandbox: &mut Sandbox, check: impl Fn(&Sandbox)) {
+    loop {
+        sandbox.settle();
+        check(sandbox);
+        let mut pods = sandbox.list::<PodView>().into_iter();
+        let Some(pod) = pods.find(|pod| pod.metadata.is_deleting() || pod.status.phase == Phase::Pending)
+        else {
+            return sandbox.converge();
+        };
+        let name = &pod.metadata.name;
+        if pod.metadata.is_deleting() {
+            sandbox.remove::<PodView>(name);
+        } else {
+            sandbox.put::<PodView>(name, json!({"spec": {"nodeName": crate::daemon_set::node_of(&pod)}}));
+            let is_good = !image_of(&sandbox.get(name)).starts_with("bad");
+            report(sandbox, name, Phase::Running, is_good);
+        }
+    }
+}
+
+fn image_of(pod: &Pod) -> String {
+    pod.spec.containers[0].image.clone().unwrap_or_default()
 }

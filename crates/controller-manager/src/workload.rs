@@ -3,6 +3,8 @@
 pub mod availability;
 pub mod claim;
 pub mod failures;
+pub mod history;
+pub mod places;
 pub mod surplus;
 pub mod template;
 

@@ -9,11 +9,6 @@ use serde_json::json;
 pub trait Claimant: Kind {
     /// `None` if the spec's selector is missing or makes no sense, and then nothing is touched.
     fn selector(&self) -> Option<Selector>;
-
-    /// Any further condition on a dependent whose labels match.
-    fn accepts(&self, _dependent: &Meta) -> bool {
-        true
-    }
 }
 
 #[derive(Debug)]
@@ -41,8 +36,17 @@ pub fn watch<C: Controller<Key = ObjectKey>, Owner: Claimant, K: Kind>(watches: 
 
 /// The `K`s that are `owner`'s, or else the plan that must come first to make that so.
 pub fn claim<'a, K: Kind>(owner: &impl Claimant, cluster: &'a Snapshot) -> Result<Vec<&'a K>, Box<Plan>> {
+    claim_if(owner, cluster, |_| true)
+}
+
+/// Like [`claim`], with a further condition on a dependent whose labels match.
+pub fn claim_if<'a, K: Kind>(
+    owner: &impl Claimant,
+    cluster: &'a Snapshot,
+    accepts: impl Fn(&Meta) -> bool,
+) -> Result<Vec<&'a K>, Box<Plan>> {
     let selector = owner.selector().ok_or_else(Box::default)?;
-    let matches = |object: &&K| selector.matches(&object.meta().labels) && owner.accepts(object.meta());
+    let matches = |object: &&K| selector.matches(&object.meta().labels) && accepts(object.meta());
     let (kept, strayed): (Vec<_>, Vec<_>) =
         cluster.controlled::<K>(owner.meta()).into_iter().partition(matches);
     if owner.meta().is_deleting() {

@@ -1,0 +1,211 @@
+//! Keeps one pod for each ordinal of a StatefulSet, with its lasting name and claims.
+//!
+//! There are never two pods of one ordinal, because the ordinal is in the name: a pod has no
+//! successor until it is gone.
+
+mod member;
+mod steps;
+mod storage;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use flyball_api::{
+    Meta, ObjectKey, SmolStr,
+    kinds::{ControllerRevision, PersistentVolumeClaim, PodView, StatefulSet, StatefulSetStatus},
+};
+use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
+
+use self::steps::Step;
+use crate::workload::{
+    self,
+    availability::Availability,
+    claim::{self, claim_if},
+    count,
+    history::{History, Versioned, mark_of},
+    places::PlaceFailures,
+};
+
+#[derive(Clone, Default)]
+pub struct StatefulSets {
+    failures: PlaceFailures,
+}
+
+/// A set with its pods and revisions.
+struct Observed<'a> {
+    set: &'a StatefulSet,
+    pods: BTreeMap<u32, &'a PodView>,
+    /// The revision from which the present rollout started, and the one to which it leads.
+    current: &'a ControllerRevision,
+    update: &'a ControllerRevision,
+    availability: Availability,
+}
+
+#[derive(Debug)]
+enum Why {
+    Missing,
+    MissingClaim,
+    Ended,
+    Surplus,
+    Outdated,
+    Identity,
+    Retention,
+    Status,
+    PodKeepsFailing,
+    NameTaken(SmolStr),
+    ClaimIsGoing(SmolStr),
+}
+
+impl Reason for Why {
+    fn note(&self, outcome: Outcome) -> Option<Note> {
+        match (self, outcome) {
+            (Self::MissingClaim, Outcome::Done(claim)) => {
+                Some(Note::normal("SuccessfulCreate", format_args!("Created claim: {claim}")))
+            }
+            (Self::Missing | Self::MissingClaim, _) => workload::pod_creation_note(outcome),
+            (Self::Ended, Outcome::Done(pod)) => Some(Note::warning(
+                "RecreatingFailedPod",
+                format_args!("Pod {pod} has ended, and is made anew"),
+            )),
+            (Self::Ended | Self::Surplus | Self::Outdated, _) => workload::pod_deletion_note(outcome),
+            (Self::Identity | Self::Retention, Outcome::Refused(error)) => {
+                Some(Note::warning("FailedUpdate", error))
+            }
+            (Self::PodKeepsFailing, _) => {
+                Some(Note::warning("BackOff", "A pod keeps failing, so the next one waits"))
+            }
+            (Self::NameTaken(pod), _) => {
+                Some(Note::warning("FailedCreate", format_args!("Pod {pod} exists, and is not this set's")))
+            }
+            (Self::ClaimIsGoing(claim), _) => {
+                Some(Note::warning("FailedCreate", format_args!("Waiting for claim {claim} to be deleted")))
+            }
+            (Self::Identity | Self::Retention | Self::Status, _) => None,
+        }
+    }
+}
+
+impl Controller for StatefulSets {
+    const NAME: &'static str = "statefulset-controller";
+    type Key = ObjectKey;
+
+    fn watches(watches: &mut Watches<Self>) {
+        watches.plans::<StatefulSet>();
+        claim::watch::<_, StatefulSet, PodView>(watches);
+        claim::watch::<_, StatefulSet, ControllerRevision>(watches);
+        workload::retry_refused_pods(watches);
+        watches.on::<StatefulSet>(|this, change, _| this.failures.notice_owner(&change));
+        watches.on::<PodView>(|this, change, trigger| {
+            let pod = &change.latest().metadata;
+            this.failures.notice_pod::<StatefulSet>(&change, Some(&pod.name), trigger);
+            // A stranger's pod may have stood in the way.
+            if let (None, Some((set, _))) = (change.new, member::split_name(&pod.name)) {
+                let set = trigger.cluster.get::<StatefulSet>(&pod.key().sibling(set));
+                trigger.queue_all(set.map(|set| set.metadata.key()));
+            }
+        });
+        watches.on::<PersistentVolumeClaim>(|_, change, trigger| {
+            if change.affects(|claim| &claim.metadata.owner_references) {
+                trigger.queue_all(storage::users(&change.latest().metadata, trigger.cluster));
+            }
+        });
+    }
+
+    fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
+        let Some(set) = cx.cluster.get::<StatefulSet>(key) else { return Plan::idle() };
+        self.plan_set(set, cx).unwrap_or_else(|first| *first)
+    }
+}
+
+impl StatefulSets {
+    fn plan_set(&self, set: &StatefulSet, cx: &Context) -> Result<Plan, Box<Plan>> {
+        let ordinal = |pod: &Meta| member::ordinal(set, pod);
+        let pods = claim_if::<PodView>(set, cx.cluster, |pod| ordinal(pod).is_some())?;
+        let history = History::of(set, cx.cluster)?;
+        let observed = Observed {
+            set,
+            pods: pods.iter().filter_map(|pod| Some((ordinal(&pod.metadata)?, *pod))).collect(),
+            current: history.named(&set.status.current_revision).unwrap_or(history.latest),
+            update: history.latest,
+            availability: Availability::new(set.spec.min_ready_seconds, cx.now),
+        };
+
+        let mut plan = Plan::about(set)
+            .with(Write::update_status(set, |set| set.status = observed.status()), Why::Status);
+        observed.availability.wake_for(pods.iter().copied(), &mut plan);
+        if !set.metadata.is_deleting() {
+            self.act(&observed, cx, &mut plan);
+            let in_use = pods.iter().map(|pod| mark_of(pod)).chain([StatefulSet::mark(observed.current)]);
+            history.trim(set, in_use, &mut plan);
+        }
+        Ok(plan)
+    }
+
+    /// Claims come first: a pod needs its own, and they must be the pod's before they can go with it.
+    fn act(&self, observed: &Observed, cx: &Context, plan: &mut Plan) {
+        let set = observed.set;
+        let mut pod_writes = Vec::new();
+        let mut has_claim_writes = storage::apply_retention(observed, cx.cluster, plan);
+        for step in steps::next(observed) {
+            match step {
+                Step::Create(ordinal) => {
+                    let key = member::key(set, ordinal);
+                    if cx.cluster.get::<PodView>(&key).is_some() {
+                        plan.wait(Why::NameTaken(key.name));
+                    } else if let Some(claim) = storage::departing(set, &key, cx.cluster) {
+                        plan.wait(Why::ClaimIsGoing(claim.name));
+                    } else {
+                        has_claim_writes |= storage::provide(set, &key, cx.cluster, plan);
+                        pod_writes.push((member::create(observed, ordinal), Why::Missing));
+                    }
+                }
+                Step::Mend(ordinal, pod) => {
+                    has_claim_writes |= storage::provide(set, &pod.metadata.key(), cx.cluster, plan);
+                    pod_writes.push((member::restore_identity(pod, ordinal), Why::Identity));
+                }
+                Step::Clear(pod) => {
+                    match self.failures.paused_until(&set.metadata.key(), &pod.metadata.name, cx.now) {
+                        Some(time) => plan.wake_at(time, Why::PodKeepsFailing),
+                        None => pod_writes.push((Some(Write::delete(pod)), Why::Ended)),
+                    }
+                }
+                Step::Delete(pod, why) => pod_writes.push((Some(Write::delete(pod)), why)),
+            }
+        }
+        if has_claim_writes && pod_writes.iter().any(|(write, _)| write.is_some()) {
+            plan.then();
+        }
+        pod_writes.into_iter().for_each(|(write, why)| plan.write(write, why));
+    }
+}
+
+impl Observed<'_> {
+    fn status(&self) -> StatefulSetStatus {
+        let pods = || self.pods.values().copied();
+        let staying_at =
+            |revision| count(pods().filter(|pod| !pod.metadata.is_deleting() && is_at(pod, revision)));
+        let (replicas, updated_replicas) = (count(pods()), staying_at(self.update));
+        let ready_replicas = count(pods().filter(|pod| pod.is_ready() && !pod.is_finished()));
+        let is_rolled_out =
+            [replicas, updated_replicas, ready_replicas] == [self.set.spec.replicas.unwrap_or(1); 3];
+        let current = if is_rolled_out { self.update } else { self.current };
+        StatefulSetStatus {
+            observed_generation: self.set.metadata.generation,
+            replicas,
+            ready_replicas,
+            available_replicas: count(
+                pods().filter(|pod| self.availability.holds_for(pod) && !pod.is_finished()),
+            ),
+            current_replicas: staying_at(current),
+            updated_replicas,
+            current_revision: current.metadata.name.clone(),
+            update_revision: self.update.metadata.name.clone(),
+            collision_count: Some(self.set.status.collision_count.unwrap_or_default()),
+        }
+    }
+}
+
+fn is_at(pod: &PodView, revision: &ControllerRevision) -> bool {
+    mark_of(pod) == StatefulSet::mark(revision)
+}
