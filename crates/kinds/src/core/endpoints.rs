@@ -3,7 +3,7 @@
 use flyball_api::names;
 use serde_json::Value;
 
-use super::service::PROTOCOLS;
+use super::service::validate_named_ports;
 use crate::cells::{self, NONE};
 use crate::{Column, Edit, Field, Rules, address};
 
@@ -26,14 +26,7 @@ impl Rules for Endpoints {
                 address.get("hostname").format(names::dns_label);
                 address.get("nodeName").format(names::dns_subdomain);
             }
-            let ports = subset.get("ports");
-            for port in ports.items() {
-                let name = port.get("name");
-                if ports.len() > 1 { name.required() } else { name }.format(names::dns_label);
-                port.get("port").port();
-                port.get("protocol").one_of(PROTOCOLS);
-                port.get("appProtocol").format(names::qualified_name);
-            }
+            validate_named_ports(subset.get("ports"));
         }
     }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::cells::{self, NONE};
 use crate::{Column, Edit, Field, Format, Part, Rules, Selectable, address};
 
-pub use self::validation::{PROTOCOLS, validate_balancer_address};
+pub use self::validation::{PROTOCOLS, validate_balancer_address, validate_named_ports};
 
 const DEFAULT_AFFINITY_SECONDS: i64 = 3 * 60 * 60;
 

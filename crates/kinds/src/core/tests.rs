@@ -154,3 +154,32 @@ fn resource_quotas() {
     let counted = patched(&stored(quota), "status: {hard: {pods: '2', limits.cpu: '1'}, used: {pods: '1'}}");
     assert_eq!(row(&counted), "one | pods: 1/2 | limits.cpu: 0/1 | 60m");
 }
+
+#[test]
+fn dubious_fields_are_warned_of() {
+    for (kind, fields, warning) in [
+        ("Node", "spec: {externalID: a}", "spec.externalID: this field is deprecated"),
+        ("Node", "spec: {podCIDR: 10.0.0.1/8}", r#"use "10.0.0.0/8""#),
+        (
+            "ServiceAccount",
+            "metadata: {annotations: {kubernetes.io/enforce-mountable-secrets: 'true'}}",
+            "does not enforce",
+        ),
+        ("Endpoints", "subsets: [{addresses: [{ip: 10.0.0.01}]}]", r#"use "10.0.0.1""#),
+        (
+            "ResourceQuota",
+            "spec: {hard: {requests.cpu: '2', limits.cpu: '1'}}",
+            "should be less than limits.cpu",
+        ),
+        (
+            "PersistentVolumeClaim",
+            "spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1500m}}}",
+            "fractional",
+        ),
+    ] {
+        let found = warnings(&yaml(&format!("{{apiVersion: v1, kind: {kind}, {fields}}}"))).concat();
+        assert!(found.contains(warning), "{found}");
+    }
+    let slice = yaml("{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: FQDN}");
+    assert!(warnings(&slice)[0].contains("no traffic"));
+}

@@ -78,15 +78,22 @@ fn validate_cluster_ips(spec: Field, needs: Needs) {
     }
 }
 
-fn validate_ports(ports: Field, needs: Needs) {
-    let mut node_ports = HashSet::new();
-    ports.unique("name").unique_by(|port| (port.get("protocol").str(), port.get("port").int()));
+/// What the ports of a Service and of its Endpoints have in common.
+pub fn validate_named_ports(ports: Field) {
     for port in ports.items() {
         let name = port.get("name");
         if ports.len() > 1 { name.required() } else { name }.format(names::dns_label);
         port.get("port").port();
         port.get("protocol").one_of(PROTOCOLS);
         port.get("appProtocol").format(names::qualified_name);
+    }
+}
+
+fn validate_ports(ports: Field, needs: Needs) {
+    let mut node_ports = HashSet::new();
+    ports.unique("name").unique_by(|port| (port.get("protocol").str(), port.get("port").int()));
+    validate_named_ports(ports);
+    for port in ports.items() {
         port.get("targetPort").port();
         let Some(node_port) = port.get("nodePort").present() else { continue };
         if needs.cluster_ip && !needs.node_ports {

@@ -7,6 +7,7 @@ use semver::Version;
 use super::operators::in_range;
 use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
 use crate::custom::formats;
+use crate::formats::{prefix_of, require};
 
 const FORMATS: &str = "dns1123Label dns1123Subdomain dns1035Label qualifiedName dns1123LabelPrefix \
     dns1123SubdomainPrefix dns1035LabelPrefix labelValue uri uuid byte date datetime";
@@ -88,16 +89,18 @@ fn format_named<'a>(name: &str) -> Option<Val<'a>> {
 }
 
 fn judge(format: &str, text: &str) -> Verdict {
-    if let Some(whole) = format.strip_suffix("Prefix") {
-        return judge(whole, &text.strip_suffix('-').map_or(text.to_owned(), |stem| format!("{stem}a")));
-    }
-    match format {
-        "dns1123Label" => names::dns_label(text),
-        "dns1123Subdomain" => names::dns_subdomain(text),
-        "dns1035Label" => names::dns_1035_label(text),
-        "qualifiedName" => names::qualified_name(text),
-        "labelValue" => names::label_value(text),
-        _ if formats::of_text(format).is_some_and(|fits| fits(text)) => Ok(()),
-        _ => Err("does not match the format"),
-    }
+    let name_format: crate::Format = match format.trim_end_matches("Prefix") {
+        "dns1123Label" => names::dns_label,
+        "dns1123Subdomain" => names::dns_subdomain,
+        "dns1035Label" => names::dns_1035_label,
+        "qualifiedName" => names::qualified_name,
+        "labelValue" => names::label_value,
+        _ => {
+            return require(
+                formats::of_text(format).is_some_and(|fits| fits(text)),
+                "does not match the format",
+            );
+        }
+    };
+    if format.ends_with("Prefix") { prefix_of(name_format, text) } else { name_format(text) }
 }
