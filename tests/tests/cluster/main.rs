@@ -7,6 +7,8 @@ mod command_line;
 mod demo;
 mod launcher;
 mod recovery;
+mod services;
+mod workloads;
 
 use std::fs;
 
