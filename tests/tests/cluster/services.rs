@@ -39,7 +39,8 @@ async fn a_services_address_spreads_requests_over_ready_pods_only() {
     let cluster = Cluster::up("--nodes 2");
     let probe = format!(r#"exec: {{command: [sh, -c, 'test ! -e "$0/$POD_NAME"', {:?}]}}"#, cluster.dir());
     cluster.apply(&(hello(3).replace("httpGet:\n              port: http", &probe) + &service("ClusterIP")));
-    let mut pods: BTreeSet<_> = hello_pods(&cluster).await.iter().map(|pod| pod.metadata.name.to_string()).collect();
+    let mut pods: BTreeSet<_> =
+        hello_pods(&cluster).await.iter().map(|pod| pod.metadata.name.to_string()).collect();
     let address = cluster.find::<Service>("hello").await.unwrap().spec.cluster_ip.unwrap();
     until("all three answer", async || answering(&address).as_ref() == Some(&pods)).await;
 
@@ -59,11 +60,14 @@ async fn a_load_balancer_gets_an_address_and_its_namespace_leaves_nothing_behind
         service.status.load_balancer?.ingress?.pop()?.ip
     })
     .await;
-    until("the pods run", async || cluster.flyball("get deployments -n shop").succeeds().contains("3/3")).await;
+    until("the pods run", async || cluster.flyball("get deployments -n shop").succeeds().contains("3/3"))
+        .await;
 
     cluster.flyball("delete namespace shop").succeeds();
     assert!(cluster.find::<Namespace>("shop").await.is_none());
-    for served in client.discover(DiscoverRequest {}).await.unwrap().resources.iter().filter(|served| served.namespaced) {
+    for served in
+        client.discover(DiscoverRequest {}).await.unwrap().resources.iter().filter(|served| served.namespaced)
+    {
         let left = client.list_all(Selection::all(&served.into()).namespace("shop")).await.unwrap();
         assert_eq!(left, [], "{}", served.resource);
     }

@@ -26,7 +26,8 @@ async fn ready_pods(cluster: &Cluster) -> Vec<PodView> {
 #[tokio::test]
 async fn a_jobs_processes_run_to_completion_through_a_failure() {
     let cluster = Cluster::up("--nodes 2");
-    let script = r#"mkdir "$SHARED/failed-once" 2>/dev/null && exit 3; echo $JOB_COMPLETION_INDEX >> "$SHARED/done""#;
+    let script =
+        r#"mkdir "$SHARED/failed-once" 2>/dev/null && exit 3; echo $JOB_COMPLETION_INDEX >> "$SHARED/done""#;
     let mut job = workload(&cluster, "batch/v1", "Job", script);
     job["spec"]["template"]["spec"]["restartPolicy"] = json!("Never");
     job["spec"] = json!({"completions": 3, "parallelism": 2, "completionMode": "Indexed", "template": job["spec"]["template"]});
@@ -38,7 +39,8 @@ async fn a_jobs_processes_run_to_completion_through_a_failure() {
     })
     .await;
     assert_eq!([&status["succeeded"], &status["failed"]], [3, 1]);
-    let mut done: Vec<_> = fs::read_to_string(cluster.dir().join("done")).unwrap().lines().map(String::from).collect();
+    let mut done: Vec<_> =
+        fs::read_to_string(cluster.dir().join("done")).unwrap().lines().map(String::from).collect();
     done.sort();
     assert_eq!(done, ["0", "1", "2"]);
 }
@@ -58,7 +60,10 @@ async fn an_autoscaler_follows_real_cpu_use_up_and_down() {
 
     until("a second pod runs", async || ready_pods(&cluster).await.len() == 2).await;
     fs::write(cluster.dir().join("rest"), "").unwrap();
-    until("one pod is enough", async || cluster.find::<Deployment>("work").await.unwrap().spec.replicas == Some(1)).await;
+    until("one pod is enough", async || {
+        cluster.find::<Deployment>("work").await.unwrap().spec.replicas == Some(1)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -67,10 +72,12 @@ async fn a_file_in_a_local_volume_survives_its_pod_and_goes_with_its_claim() {
     let mut set = workload(&cluster, "apps/v1", "StatefulSet", "echo run >> data/runs; exec sleep 9999");
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}});
     set["spec"]["volumeClaimTemplates"] = json!([{"metadata": {"name": "data"}, "spec": claim}]);
-    set["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    set["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "data", "mountPath": "/data"}]);
     cluster.apply(&set.to_string());
 
-    let volume = eventually("a volume is made", async || cluster.list::<PersistentVolume>().await.pop()).await;
+    let volume =
+        eventually("a volume is made", async || cluster.list::<PersistentVolume>().await.pop()).await;
     let runs = || fs::read_to_string(volume.spec.local.as_ref().unwrap().path.clone() + "/runs").ok();
     until("the pod has written", async || runs().as_deref() == Some("run\n")).await;
     cluster.flyball("delete pod work-0").succeeds();
@@ -93,5 +100,8 @@ async fn the_pods_of_a_killed_node_move_to_another() {
 
     let pod = eventually("the pod is ready", async || ready_pods(&cluster).await.pop()).await;
     cluster.signal(&pod.node().unwrap().replace("node", "node-agent"), Signal::KILL);
-    until("it is ready on the other node", async || ready_pods(&cluster).await.iter().any(|other| other.node() != pod.node())).await;
+    until("it is ready on the other node", async || {
+        ready_pods(&cluster).await.iter().any(|other| other.node() != pod.node())
+    })
+    .await;
 }
