@@ -6,7 +6,9 @@ mod clients;
 mod command_line;
 mod demo;
 mod launcher;
+mod node_agent;
 mod recovery;
+mod virtual_time;
 mod services;
 mod workloads;
 
