@@ -50,12 +50,32 @@ impl Schema {
         if !object.is_object() {
             return Err(Path::Root.error(scalar::mismatch("an object", object)));
         }
-        let mut pass = Pass { unknown: Vec::new(), default_bytes: 0 };
+        let mut pass = Pass::default();
         pass.value(self.node(), object, &Path::Root)?;
         Ok(pass.unknown)
     }
 }
 
+impl Node {
+    /// What conforming makes of `value`, or as much of that as can be done.
+    pub(crate) fn conformed(&self, value: &Value) -> Value {
+        let mut value = value.clone();
+        Pass::default().value(self, &mut value, &Path::Root).ok();
+        value
+    }
+}
+
+impl Field {
+    /// What conforming leaves in this field if it is given `value`.
+    pub(crate) fn conformed(&self, value: &Value) -> Option<Value> {
+        let mut value = value.clone();
+        let is_kept = Pass::default().field(self, &mut value, &Path::Root).unwrap_or(true);
+        // A custom resource keeps its empty values.
+        ((is_kept || self.schema.node().form == Form::Custom) && !value.is_null()).then_some(value)
+    }
+}
+
+#[derive(Default)]
 struct Pass {
     unknown: Vec<UnknownField>,
     default_bytes: usize,
@@ -141,7 +161,7 @@ impl Pass {
     ) -> Outcome {
         for (name, schema) in &node.defaulted {
             if !fields.contains_key(name.as_str()) {
-                fields.insert(name.to_string(), self.default(schema.node(), path)?);
+                fields.insert(name.to_string(), self.default_of(schema.node(), path)?);
             }
         }
         try_retain(fields, |name, value| {
@@ -160,12 +180,12 @@ impl Pass {
 
     fn replace_null(&mut self, node: &Node, value: &mut Value, path: &Path) -> Outcome {
         if value.is_null() && !node.nullable {
-            *value = self.default(node, path)?;
+            *value = self.default_of(node, path)?;
         }
         Ok(())
     }
 
-    fn default(&mut self, node: &Node, path: &Path) -> Result<Value, ConformError> {
+    fn default_of(&mut self, node: &Node, path: &Path) -> Result<Value, ConformError> {
         let Some(default) = &node.default else { return Ok(Value::Null) };
         self.default_bytes += default.bytes;
         if self.default_bytes > MAX_DEFAULT_BYTES {

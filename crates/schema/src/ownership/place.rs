@@ -54,20 +54,22 @@ impl<'a> Place<'a> {
         self.fields(value).is_some() || self.items(value).is_some()
     }
 
-    /// The step from this list to one of its items. A missing key counts as its default.
+    /// The step from this list to one of its items. It is the same before and after the item is conformed,
+    /// or else each apply would add the item anew. A missing key counts as its default.
     pub fn item_step(self, item: &Value) -> String {
-        let Parts::Keyed(keys) = &self.node.parts else { return format!("v:{item}") };
-        let default = |key| {
-            let field = self.node.item().field(key)?;
-            field.tags.default.as_ref().or(field.schema.node().default.as_ref().map(|default| &default.value))
+        let node = self.node.item();
+        let Parts::Keyed(keys) = &self.node.parts else { return format!("v:{}", node.conformed(item)) };
+        let value = |key: &str| {
+            let given = &item[key];
+            let Some(field) = node.field(key) else { return Some(given.clone()).filter(|it| !it.is_null()) };
+            if given.is_null() && field.tags.always && keys.len() == 1 {
+                return None;
+            }
+            let custom_default = field.schema.node().default.as_ref().map(|default| &default.value);
+            field.conformed(given).or_else(|| field.tags.default.as_ref().or(custom_default).cloned())
         };
-        let keys: BTreeMap<&str, &Value> = keys
-            .iter()
-            .map(|key| key.as_str())
-            .filter_map(|key| {
-                Some((key, item.get(key).filter(|value| !value.is_null()).or_else(|| default(key))?))
-            })
-            .collect();
+        let keys: BTreeMap<&str, Value> =
+            keys.iter().filter_map(|key| Some((key.as_str(), value(key)?))).collect();
         format!("k:{}", serde_json::to_string(&keys).expect("JSON values serialise"))
     }
 }

@@ -225,6 +225,25 @@ fn ports_are_told_apart_by_their_defaulted_protocol() {
 }
 
 #[test]
+fn an_item_is_known_by_its_key_however_that_is_spelt() {
+    let mut stored = Stored::new(Schema::builtin("v1", "Service").unwrap());
+    for port in [json!({ "port": 53 }), json!({ "port": 53.0 }), json!({ "port": 53, "protocol": "" })] {
+        stored.apply(&port.to_string(), json!({ "spec": { "ports": [port] } }));
+        assert_eq!(stored.object["spec"]["ports"].as_array().unwrap().len(), 1, "{port}");
+    }
+    let mut stored = Stored::new(Schema::builtin("v1", "ServiceAccount").unwrap());
+    assert!(stored.refusal("me", json!({ "secrets": [{ "name": "" }] })).ends_with("a key of its own"));
+
+    let mut stored = Stored::new(custom(json!({
+        "type": "array", "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["id"],
+        "items": { "type": "object", "properties": { "id": { "type": "integer" } } },
+    })));
+    stored.apply("alice", json!({ "spec": [{ "id": 0 }] }));
+    stored.apply("bob", json!({ "spec": [{ "id": 0.0 }] }));
+    assert_eq!(stored.object["spec"], json!([{ "id": 0 }]));
+}
+
+#[test]
 fn applied_items_are_ordered_as_kubernetes_does() {
     for (live, config, result) in
         [("ab", "x", "abx"), ("abc", "xb", "axbc"), ("asbt", "ba", "sbta"), ("asb", "axb", "asxb")]
@@ -367,4 +386,16 @@ proptest! {
             prop_assert_eq!(conformed(&pod(), stored.object.clone()), stored.object);
         }
     }
+}
+
+#[test]
+fn only_so_many_conflicts_are_reported() {
+    let labelled = |value: &str| {
+        let labels: Value = (0..1001).map(|number| (number.to_string(), value)).collect();
+        json!({ "metadata": { "labels": labels } })
+    };
+    let mut stored = Stored::new(pod());
+    stored.apply("first", labelled("a"));
+    let refusal = stored.try_apply("second", labelled("b"), false);
+    assert!(matches!(refusal, Err(ApplyError::Conflicts(conflicts)) if conflicts.len() == 1000));
 }
