@@ -1,6 +1,6 @@
 //! Services, and the two kinds that list their endpoints.
 
-use k8s_openapi::api::core::v1::{ServiceSpec, ServiceStatus};
+use k8s_openapi::api::core::v1::{LoadBalancerStatus, ServiceSpec};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -20,6 +20,14 @@ kind! {
         endpoints: Vec<Endpoint>,
         ports: Vec<EndpointPort>,
     }
+}
+
+/// Leaves out the conditions, which nothing validates and `k8s-openapi` cannot read without their times.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServiceStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub load_balancer: Option<LoadBalancerStatus>,
 }
 
 impl EndpointSlice {
@@ -92,4 +100,17 @@ pub struct SubsetAddress {
     pub hostname: Option<SmolStr>,
     pub node_name: Option<SmolStr>,
     pub target_ref: Option<EndpointTarget>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Kind;
+
+    #[test]
+    fn a_condition_without_a_time_does_not_hide_a_service() {
+        let json =
+            r#"{"status": {"conditions": [{"type": "A", "lastTransitionTime": null}], "loadBalancer": {}}}"#;
+        assert!(Service::decode(json).unwrap().status.load_balancer.is_some());
+    }
 }
