@@ -222,6 +222,12 @@ mod tests {
     }
 
     #[test]
+    fn the_modern_form_is_selected_by_its_own_names() {
+        let event = stored(MODERN);
+        assert_eq!(definition_of(&event).selectable_values(&event)[..3], ["Pod", "", "d"]);
+    }
+
+    #[test]
     fn the_modern_form_is_strict() {
         assert_blames(
             MODERN,

@@ -34,7 +34,10 @@ impl Selectable {
     }
 
     pub(crate) fn value(&self, object: Field) -> SmolStr {
-        match self.paths.iter().find_map(|path| object.at(path).present()).map(Field::value) {
+        // Some paths are those of the stored form, which the schema of a view does not have.
+        let mut values =
+            self.paths.iter().map(|path| path.split('.').fold(object.value(), |it, name| &it[name]));
+        match values.find(|value| !value.is_null()) {
             Some(Value::String(text)) => text.into(),
             Some(other) => other.to_string().into(),
             None => self.when_absent.into(),
