@@ -40,6 +40,7 @@ impl Call {
         let (api, user, style) = (&self.edge.api, &self.user, self.negotiate()?);
         // The pipeline checks again. This check spares the server a stranger's body.
         api.authorize(user, &Attributes::of(verb.as_str(), &target))?;
+        self.check_served(verb, &target)?;
         let bytes = self.edge.limits.read(body).await?;
         let _seat = self.edge.limits.seat(&target.resource)?;
         let written = match verb {
@@ -99,6 +100,18 @@ impl Call {
             target,
             self.edge.api.delete_collection(&self.user, &selection, deletion, options).await?,
         )
+    }
+
+    /// So that a call such as `exec` is told that it is not served, and not that it lacks a body.
+    fn check_served(&self, verb: Verb, target: &Target) -> Result<(), ApiError> {
+        let registry = self.edge.api.registry();
+        let is_action = registry
+            .actions()
+            .any(|action| action.resource.id == target.resource && target.subresource == action.subresource);
+        if is_action || target.subresource.is_empty() {
+            return Ok(());
+        }
+        registry.find(&target.resource, &target.version)?.check_verb(verb.as_str(), &target.subresource)
     }
 
     /// With the client's program as the field manager, unless the query names one.

@@ -63,6 +63,7 @@ async fn unusable_requests_are_told_why() {
         let reply = cluster.admin.send(method, url, "{}").await;
         assert_eq!((reply.code, &reply.json["kind"]), (code, &json!("Status")), "{request}: {}", reply.text);
     }
+    assert_eq!(cluster.admin.send("POST", &format!("{PODS}/one/exec"), ()).await.code, 404);
     assert_eq!(cluster.admin.with("accept", "text/html").get(PODS).await.code, 406);
     assert_eq!(cluster.admin.with("content-type", "text/html").post(PODS, json!({})).await.code, 415);
     let deletion = json!({"propagationPolicy": "Sideways"}).to_string();
