@@ -8,7 +8,7 @@ use std::{fmt, io::Write, sync::Arc};
 use flyball_api::{Labels, ObjectKey, Revision, Uid};
 use serde_json::{Value, json};
 
-pub(crate) use self::stored::{DecodeError, Stored};
+pub use self::stored::{DecodeError, Stored};
 use crate::Served;
 
 const IN_MEMORY: &str = "JSON values can always be written to memory";
