@@ -78,3 +78,31 @@ async fn a_peer_that_stalls_is_dropped() {
     assert_eq!(exchange(stranger, "").await, "");
     assert!(!exchange(member, "GET / HTTP/1.1\r\nHost:").await.contains("200"));
 }
+
+#[tokio::test]
+async fn a_head_that_is_too_large_is_refused() {
+    let pki = new_authority();
+    let start = "GET / HTTP/1.0\r\nPadding: ";
+    let filling = format!("{start}{}", "a".repeat(HEAD_BYTES as usize - start.len()));
+    assert!(exchange(connect(&pki, None).await, &filling).await.contains(" 431 "));
+    let fitting = format!("{start}{}\r\n\r\n", "a".repeat(100_000));
+    assert!(exchange(connect(&pki, None).await, &fitting).await.contains(" 200 "));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_peer_is_told_the_limits_and_dropped_if_it_ignores_pings() {
+    const PREFACE_AND_SETTINGS: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    let (mut ours, theirs) = tokio::io::duplex(4096);
+    ours.write_all(PREFACE_AND_SETTINGS).await.unwrap();
+    let service = service_fn(|request: http::Request<_>| Router::new().oneshot(request));
+    let start = tokio::time::Instant::now();
+    protocol(true).serve_connection(TokioIo::new(theirs), service).await.ok();
+    assert_eq!(start.elapsed().as_secs(), 2 * SILENCE.as_secs());
+
+    let mut frames = Vec::new();
+    ours.read_to_end(&mut frames).await.unwrap();
+    for (identifier, value) in [(3, STREAMS_PER_CONNECTION), (6, HEAD_BYTES)] {
+        let setting = [&[0, identifier][..], &value.to_be_bytes()].concat();
+        assert!(frames.windows(setting.len()).any(|bytes| bytes == setting), "setting {identifier}");
+    }
+}

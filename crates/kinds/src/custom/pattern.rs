@@ -193,6 +193,14 @@ mod tests {
     }
 
     #[test]
+    fn the_patterns_of_a_definition_share_a_limit() {
+        let mut patterns = Patterns { bytes: MAX_BYTES_TOGETHER, ..Patterns::default() };
+        assert!(patterns.compile("a+b+").is_ok());
+        assert!(patterns.compile("b+c+").is_err_and(|why| why.ends_with("bytes together")));
+        assert!(patterns.compile("a+b+").is_ok());
+    }
+
+    #[test]
     fn unsound_and_huge_patterns_are_refused() {
         for source in ["(", "[a", "a\\", "(?=a)", "[z-a]", "((a{999}){999}){999}"] {
             assert!(Pattern::new(source).is_err(), "{source}");

@@ -237,3 +237,9 @@ fn no_text_panics_a_parser() {
     }
     assert!(accepted.iter().all(|count| (1..3000).contains(count)), "{accepted:?}");
 }
+
+#[test]
+fn a_column_that_cannot_be_read_is_warned_of() {
+    let column = "additionalPrinterColumns: [{name: A, type: string, jsonPath: '.spec['}]";
+    assert!(warnings(&definition("{type: string}", column))[0].contains("its column stays empty"));
+}

@@ -62,3 +62,29 @@ async fn large_bodies_share_a_budget_that_small_ones_ignore() {
     held.pop();
     limits.read(large.into()).await.unwrap();
 }
+
+#[tokio::test]
+async fn overlong_parameters_are_refused() {
+    let cluster = Cluster::start().await;
+    for selector in ["labelSelector", "fieldSelector"] {
+        let reply = cluster.admin.get(&format!("{CONFIGMAPS}?{selector}={}a=b", "a=b,".repeat(4096))).await;
+        assert!(reply.code == 400 && reply.text.contains("16384"), "{}", reply.text);
+    }
+    for (bytes, code) in [(129, 422), (128, 201)] {
+        let url = format!("{CONFIGMAPS}?fieldManager={}", "m".repeat(bytes));
+        assert_eq!(cluster.admin.post(&url, named("one")).await.code, code);
+    }
+}
+
+#[tokio::test]
+async fn warnings_are_few_and_short() {
+    let cluster = Cluster::start().await;
+    let mut object = named("one");
+    for number in 0..200 {
+        object[format!("{number}{}", "a".repeat(1000))] = 1.into();
+    }
+    let reply = cluster.admin.post(CONFIGMAPS, object).await;
+    let lengths: Vec<_> = reply.headers.get_all("warning").iter().map(|text| text.len()).collect();
+    assert_eq!((reply.code, lengths.len()), (201, 50));
+    assert!(lengths.iter().all(|&length| length < 600), "{lengths:?}");
+}

@@ -126,6 +126,13 @@ fn nesting_is_refused_before_it_exhausts_the_stack() {
 }
 
 #[test]
+fn an_overlong_expression_is_refused() {
+    let padded = |bytes| format!("true{}", " ".repeat(bytes - "true".len()));
+    assert!(compile(&padded(MAX_SOURCE_BYTES)).is_ok());
+    assert!(compile(&padded(MAX_SOURCE_BYTES + 1)).is_err());
+}
+
+#[test]
 fn values_cannot_be_nested_past_the_stack() {
     let wrapped = |times| format!("[1]{}.all(x, x == x)", ".map(x, dyn([[[[[[[[[x]]]]]]]]]))".repeat(times));
     assert_eq!(run(&wrapped(25), &json!({})), Ok(true));
