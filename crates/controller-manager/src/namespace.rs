@@ -1,4 +1,5 @@
-//! Empties a namespace that is being deleted, and then lets it go.
+//! Empties a namespace that is being deleted, and then lets it go. Pods go first, so that none runs
+//! without its network policies, its credentials or its configuration.
 //!
 //! The API server admits nothing new into such a namespace, so once the snapshot shows it empty, it is.
 
@@ -9,14 +10,26 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     Condition, Kind, Meta, ObjectKey, ResourceId,
-    kinds::{Event, Namespace},
+    kinds::{Event, Namespace, PodView},
 };
 use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 
 /// The entry of `spec.finalizers` that stands for this controller's work.
 const FINALIZER: &str = "kubernetes";
+const CONTENT_REMAINING: &str = "NamespaceContentRemaining";
 /// A condition names this many objects, and counts the rest.
 const MOST_NAMED: usize = 10;
+/// Pods, and what would keep trying to replace them.
+const FIRST_TO_GO: [&str; 8] = [
+    "pods",
+    "replicationcontrollers",
+    "daemonsets.apps",
+    "deployments.apps",
+    "replicasets.apps",
+    "statefulsets.apps",
+    "cronjobs.batch",
+    "jobs.batch",
+];
 
 #[derive(Clone)]
 pub struct Namespaces;
@@ -50,9 +63,22 @@ impl Controller for Namespaces {
         else {
             return Plan::idle();
         };
-        let contents: Vec<_> = cx.cluster.contents(&key.name).collect();
+        let has_pods = cx.cluster.contents(&key.name).any(|(id, _)| *id == PodView::resource().id);
+        let is_due = |id: &ResourceId| !has_pods || FIRST_TO_GO.contains(&id.as_str());
+        let contents: Vec<_> = cx.cluster.contents(&key.name).filter(|(id, _)| is_due(id)).collect();
         let mut plan = Plan::about(namespace);
+        let report = || {
+            Write::update_status(namespace, |namespace| {
+                for condition in conditions(&contents, cx) {
+                    namespace.status.conditions.set(condition, cx.now);
+                }
+            })
+        };
         if contents.is_empty() {
+            // Another finalizer may keep the namespace, which must not go on blaming what is gone.
+            if namespace.status.conditions.is_true(CONTENT_REMAINING) {
+                return plan.with(report(), Why::Status);
+            }
             // Events are not in the snapshot, and nothing can hold them up for long.
             plan.write(Write::delete_collection(Event::resource(), &key.name), Why::NamespaceDeleted);
             plan.then();
@@ -66,12 +92,7 @@ impl Controller for Namespaces {
         }
         // What is deleted without fuss is gone before anybody could read of it.
         if untouched.is_empty() || cx.refusal.is_some() {
-            let report = |namespace: &mut Namespace| {
-                conditions(&contents, cx)
-                    .into_iter()
-                    .for_each(|condition| namespace.status.conditions.set(condition, cx.now));
-            };
-            plan.write(Write::update_status(namespace, report), Why::Status);
+            plan.write(report(), Why::Status);
         }
         plan
     }
@@ -102,7 +123,7 @@ fn conditions(contents: &[(&ResourceId, &Meta)], cx: &Context) -> [Condition; 3]
     [
         condition("NamespaceDeletionContentFailure", refused, ["ContentDeletionFailed", "ContentDeleted"]),
         condition(
-            "NamespaceContentRemaining",
+            CONTENT_REMAINING,
             listed("Still here", remaining),
             ["SomeResourcesRemain", "ContentRemoved"],
         ),

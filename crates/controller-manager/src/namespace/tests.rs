@@ -1,5 +1,5 @@
 use expect_test::expect;
-use flyball_api::kinds::{ConfigMap, ServiceAccount};
+use flyball_api::kinds::{ConfigMap, ReplicaSet, ServiceAccount};
 use flyball_control_loop::Sandbox;
 use serde_json::json;
 
@@ -49,4 +49,34 @@ fn conditions_name_what_holds_it_up() {
     sandbox.put::<ConfigMap>("shop/settings", json!({"metadata": {"finalizers": null}}));
     sandbox.converge();
     assert!(sandbox.find::<Namespace>("shop").is_none());
+}
+
+#[test]
+fn pods_and_their_workloads_go_before_all_else() {
+    let mut sandbox = shop();
+    sandbox.put::<ReplicaSet>("shop/web", json!({}));
+    sandbox.put::<PodView>("shop/web", json!({"spec": {"nodeName": "n1"}}));
+    sandbox.delete::<Namespace>("shop");
+    sandbox.converge();
+    assert!(sandbox.find::<ReplicaSet>("shop/web").is_none());
+    assert!(sandbox.find::<ConfigMap>("shop/settings").is_some());
+    let conditions = sandbox.get::<Namespace>("shop").status.conditions;
+    assert_eq!(conditions.get("NamespaceContentRemaining").unwrap().message, "Still here: pods/web");
+
+    sandbox.remove::<PodView>("shop/web");
+    sandbox.converge();
+    assert!(sandbox.find::<Namespace>("shop").is_none());
+}
+
+#[test]
+fn a_namespace_that_outlasts_its_contents_stops_blaming_them() {
+    let mut sandbox = shop();
+    sandbox.put::<Namespace>("shop", json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    sandbox.put::<PodView>("shop/web", json!({"spec": {"nodeName": "n1"}}));
+    sandbox.delete::<Namespace>("shop");
+    sandbox.settle();
+    sandbox.remove::<PodView>("shop/web");
+    sandbox.converge();
+    let namespace = sandbox.get::<Namespace>("shop");
+    assert!(!is_to_be_emptied(&namespace) && !namespace.status.conditions.is_true(CONTENT_REMAINING));
 }
