@@ -7,6 +7,8 @@ mod subsets;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 use flyball_api::{
     Labels, ObjectKey, Selector,
     kinds::{EndpointSlice, Endpoints, Node, PodView, Service},
@@ -24,8 +26,11 @@ const SKIP_MIRROR: &str = "endpointslice.kubernetes.io/skip-mirror";
 static BY_SELECTOR: Index<Service> =
     Index(|service| label_index::terms(&service.metadata, selector(service)));
 
-#[derive(Clone)]
-pub struct ServiceEndpoints;
+#[derive(Clone, Default)]
+pub struct ServiceEndpoints {
+    /// Endpoints whose Service was seen to go. Any others that lack one may be waiting for it.
+    outlived: BTreeSet<ObjectKey>,
+}
 
 #[derive(Debug)]
 enum Why {
@@ -45,8 +50,22 @@ impl Controller for ServiceEndpoints {
     type Key = ObjectKey;
 
     fn watches(watches: &mut Watches<Self>) {
-        watches.plans::<Service>();
-        watches.plans::<Endpoints>();
+        watches.on::<Service>(|this, change, trigger| {
+            let key = change.latest().metadata.key();
+            if change.new.is_some() {
+                this.outlived.remove(&key);
+            } else if trigger.cluster.get::<Endpoints>(&key).is_some() {
+                this.outlived.insert(key.clone());
+            }
+            trigger.queue(key);
+        });
+        watches.on::<Endpoints>(|this, change, trigger| {
+            let key = change.latest().metadata.key();
+            if change.old.is_none() || change.new.is_none() {
+                this.outlived.remove(&key);
+            }
+            trigger.queue(key);
+        });
         watches.owns::<Service, EndpointSlice>();
         watches.on::<PodView>(|_, change, trigger| {
             change.states().for_each(|pod| queue_services_of(pod, trigger))
@@ -63,11 +82,11 @@ impl Controller for ServiceEndpoints {
         let listing = cluster.get::<Endpoints>(key);
         match cluster.get::<Service>(key) {
             // Slices have the Service as their owner, and go with it.
-            None => Plan::idle().with(
-                listing.filter(|listing| subsets::is_ours(listing)).map(Write::delete_if_unchanged),
-                Why::Unneeded,
-            ),
-            Some(service) if service.metadata.is_deleting() => Plan::idle(),
+            None => {
+                let unneeded =
+                    listing.filter(|listing| subsets::is_ours(listing) || self.outlived.contains(key));
+                Plan::idle().with(unneeded.map(Write::delete_if_unchanged), Why::Unneeded)
+            }
             Some(service) => plan(service, listing, cluster),
         }
     }
@@ -109,6 +128,12 @@ fn queue_services_of(pod: &PodView, trigger: &mut Trigger<ObjectKey>) {
 
 fn selector(service: &Service) -> Option<Selector> {
     service.spec.selector.as_ref().filter(|labels| !labels.is_empty()).map(Selector::exactly)
+}
+
+/// A Service that a finalizer holds still gets traffic, so its listings are kept true. It gets no
+/// new ones, which would hold up its deletion.
+fn may_create_for(service: &Service) -> bool {
+    !service.metadata.is_deleting()
 }
 
 fn is_headless(service: &Service) -> bool {

@@ -83,7 +83,7 @@ pub fn add_controllers(
         ("statefulset", &|manager| manager.add(stateful_set::StatefulSets::default())),
         ("daemonset", &|manager| manager.add(daemon_set::DaemonSets::default())),
         ("job", &|manager| {
-            manager.add(job::Jobs);
+            manager.add(job::Jobs::default());
             manager.add(job::Untracker);
         }),
         ("ttl-after-finished", &|manager| manager.add(job::JobExpiry)),
@@ -95,7 +95,7 @@ pub fn add_controllers(
             manager.add(garbage_collector::GarbageCollector::default());
             manager.add(pod_collector::PodCollector::keeping(options.finished_pods_kept));
         }),
-        ("endpoints", &|manager| manager.add(endpoints::ServiceEndpoints)),
+        ("endpoints", &|manager| manager.add(endpoints::ServiceEndpoints::default())),
         ("service", &|manager| manager.add(load_balancer::LoadBalancers::new(options.load_balancer_range))),
         ("resourcequota", &|manager| manager.add(resource_quota::Quotas::default())),
         ("disruption", &|manager| manager.add(disruption::Budgets)),

@@ -12,7 +12,7 @@ use flyball_control_loop::{Plan, Write};
 use super::{
     Why,
     backends::{Backends, Shape},
-    labels,
+    labels, may_create_for,
 };
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
@@ -128,10 +128,8 @@ impl Draft<'_> {
                 labels: labels.clone(),
                 ..Meta::default()
             };
-            return Some(Write::create_for(
-                service,
-                EndpointSlice { metadata, address_type, endpoints, ports },
-            ));
+            let slice = EndpointSlice { metadata, address_type, endpoints, ports };
+            return may_create_for(service).then(|| Write::create_for(service, slice));
         };
         Write::update(existing, |slice| {
             (slice.metadata.labels, slice.ports, slice.endpoints) = (labels.clone(), ports, endpoints)

@@ -7,7 +7,7 @@ use flyball_api::{
 };
 use flyball_control_loop::Write;
 
-use super::{backends::Backends, is_headless, labels};
+use super::{backends::Backends, is_headless, labels, may_create_for};
 
 const MANAGED_BY: (&str, &str) = ("endpoints.kubernetes.io/managed-by", "endpoint-controller");
 const OVER_CAPACITY: &str = "endpoints.kubernetes.io/over-capacity";
@@ -40,7 +40,7 @@ pub fn publish(service: &Service, existing: Option<&Endpoints>, backends: &Backe
     }
     let mut listing = Endpoints { metadata: Meta::named(&service.metadata.key()), subsets: Vec::new() };
     fill(&mut listing);
-    Some(Write::create(&listing).while_alive(service))
+    may_create_for(service).then(|| Write::create(&listing).while_alive(service))
 }
 
 fn addresses(endpoints: &[Endpoint], ready: bool) -> Vec<SubsetAddress> {

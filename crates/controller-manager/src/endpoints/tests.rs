@@ -7,7 +7,7 @@ use super::*;
 use crate::testing::{merged, report, template};
 
 fn serving(spec: Value) -> Sandbox {
-    let mut sandbox = Sandbox::new(ServiceEndpoints);
+    let mut sandbox = Sandbox::new(ServiceEndpoints::default());
     sandbox.put::<Service>(
         "web",
         json!({"spec": merged(json!({"selector": {"app": "web"}, "ports": [{"port": 80}]}), spec)}),
@@ -136,4 +136,30 @@ fn without_a_selector_written_endpoints_are_kept_and_mirrored() {
     assert_eq!(published(&mut sandbox), "192.0.2.1:5432 | 192.0.2.1:5432");
     sandbox.delete::<Endpoints>("web");
     assert_eq!((published(&mut sandbox).as_str(), sandbox.list::<EndpointSlice>().len()), ("|", 0));
+}
+
+#[test]
+fn written_endpoints_may_precede_their_service_but_do_not_outlast_it() {
+    let mut sandbox = serving(json!({"selector": null}));
+    for name in ["web", "early"] {
+        sandbox.put::<Endpoints>(name, json!({}));
+    }
+    sandbox.delete::<Service>("web");
+    expect!["delete Endpoints web: Unneeded"].assert_eq(&sandbox.settle());
+    sandbox.put::<Endpoints>("web", json!({}));
+    assert_eq!(sandbox.settle(), "idle");
+}
+
+#[test]
+fn a_service_that_a_finalizer_holds_is_kept_true_but_gets_no_new_slice() {
+    let mut sandbox = serving(json!({}));
+    sandbox.put::<Service>("web", json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    add_pod(&mut sandbox, 1, json!({}));
+    sandbox.settle();
+    sandbox.delete::<Service>("web");
+    report(&mut sandbox, "p1", Phase::Running, false);
+    assert_eq!(published(&mut sandbox), "!10.0.0.1:80 | !10.0.0.1:80");
+    let slice = sandbox.list::<EndpointSlice>().remove(0);
+    sandbox.delete::<EndpointSlice>(&slice.metadata.name);
+    assert_eq!(sandbox.settle(), "idle");
 }
