@@ -80,8 +80,12 @@ impl Controller for Budgets {
             .selector()
             .map(|selector| cx.cluster.matching(&key.namespace, &selector))
             .unwrap_or_default();
-        let size =
-            if fixed_minimum(budget).is_some() { Ok(Ok(count(&pods))) } else { intended_size(&pods, cx) };
+        let size = match (&budget.spec.min_available, &budget.spec.max_unavailable) {
+            // A budget that states no limit spares nothing.
+            (None, None) => Ok(Ok(0)),
+            _ if fixed_minimum(budget).is_some() => Ok(Ok(count(&pods))),
+            _ => intended_size(&pods, cx),
+        };
         match size {
             Ok(expected) => plan(budget, &pods, expected, cx),
             Err(asking) => *asking,

@@ -140,7 +140,10 @@ impl Controller for LoadBalancers {
             Some(Ok(addresses)) => plan.write(publish(service, &addresses), Why::Assigned(addresses)),
             Some(Err(shortage)) => {
                 self.waiting.insert(key.clone());
-                plan.write(publish(service, &[]), Why::Released);
+                // When no node is ready, the last addresses are the best guess at where one will be.
+                if !matches!(shortage, Shortage::NoNodes) {
+                    plan.write(publish(service, &[]), Why::Released);
+                }
                 plan.wait(Why::Unavailable(shortage));
             }
             None => plan.write(publish(service, &[]), Why::Released),

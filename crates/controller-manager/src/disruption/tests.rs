@@ -38,6 +38,7 @@ fn a_number_counts_the_pods_and_a_share_counts_what_their_owner_wants() {
         (json!({"minAvailable": "50%"}), [5, 4, 3, 1]),
         (json!({"maxUnavailable": 1}), [5, 4, 4, 0]),
         (json!({"maxUnavailable": "21%"}), [5, 4, 3, 1]),
+        (json!({}), [0, 4, 0, 0]),
         (json!({"minAvailable": 0, "selector": null}), [0, 0, 0, 0]),
     ] {
         assert_eq!(counts(&mut protected::<ReplicaSet>(spec.clone())), expected, "{spec}");

@@ -64,6 +64,11 @@ fn without_a_range_the_ready_nodes_lend_their_addresses() {
         sandbox.put::<Node>(&format!("n{node}"), json!({"status": status}));
     }
     assert_eq!(assigned(&mut sandbox), "ours=10.0.0.1+10.0.0.3 theirs=");
+    for node in ["n1", "n3"] {
+        sandbox
+            .put::<Node>(node, json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}));
+        assert_eq!(assigned(&mut sandbox), "ours=10.0.0.3 theirs=", "the last address stays");
+    }
 }
 
 #[test]
