@@ -22,15 +22,24 @@ pub const LOCAL_NODE: &str = "flyball/node";
 pub const LOCAL_ROOT: &str = "flyball/volume-root";
 
 /// Whether the volume is of the claim's class and mode, large enough, and accessible as asked.
-/// That is all that is required where either of the two names the other.
+/// That is all that is required where the claim names the volume.
 pub fn satisfies(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
+    volume.class() == claim.class() && can_hold(volume, claim)
+}
+
+/// Whether the volume names the claim and can serve it. Its class is then no matter, so a claim
+/// that was given the default class still gets the data that was set aside for it.
+pub fn is_set_aside_for(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
+    is_reserved_for(volume, claim) && can_hold(volume, claim)
+}
+
+fn can_hold(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
     fn mode(mode: &Option<String>) -> &str {
         mode.as_deref().unwrap_or("Filesystem")
     }
     let (offer, wish) = (&volume.spec, &claim.spec);
     let offers = |access| offer.access_modes.iter().flatten().any(|offered| offered == access);
     !volume.metadata.is_deleting()
-        && volume.class() == claim.class()
         && mode(&offer.volume_mode) == mode(&wish.volume_mode)
         && offer.volume_attributes_class_name.as_deref().unwrap_or_default()
             == wish.volume_attributes_class_name.as_deref().unwrap_or_default()

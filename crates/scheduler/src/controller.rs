@@ -79,11 +79,11 @@ impl Controller for Scheduler {
     }
 
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
-        self.ledger.release(key, Until::PlannedAgain);
+        let kept = self.ledger.release(key, Until::PlannedAgain);
         let mut plan = Plan::idle();
         match cx.cluster.get(key).filter(|pod| self.is_responsible_for(pod)) {
             Some(pod) if pod.spec.scheduling_gates.is_empty() => {
-                plan = self.schedule(pod, cx.cluster, cx.now)
+                plan = self.schedule(pod, kept.as_deref(), cx.cluster, cx.now)
             }
             Some(_) => plan.wait(Why::Gated),
             None => {}
@@ -138,7 +138,7 @@ impl Scheduler {
         ledger::is_pending(pod) && pod.spec.scheduler_name == self.name
     }
 
-    fn schedule(&mut self, pod: &PodView, cluster: &Snapshot, now: Timestamp) -> Plan {
+    fn schedule(&mut self, pod: &PodView, kept: Option<&str>, cluster: &Snapshot, now: Timestamp) -> Plan {
         let resident = Arc::new(Resident::of(pod));
         let needs = Needs::of(pod, &resident, &self.ledger);
         if let Some(diagnosis) = self.waiting.precedent(&needs, self.ledger.edition()) {
@@ -146,7 +146,7 @@ impl Scheduler {
         }
         let world = World { cluster, ledger: &self.ledger, pledges: &self.pledges };
         let budgets = Budgets { cluster, spending: &self.spending };
-        match decision::decide(pod, &resident, &needs, world, budgets) {
+        match decision::decide(pod, &resident, &needs, kept, world, budgets) {
             Decision::Bind(host) => {
                 let plan = plans::bind(pod, host.name());
                 self.seat(Seat { node: host.name().clone(), pod: resident }, Until::Settled);

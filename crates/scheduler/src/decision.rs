@@ -38,17 +38,20 @@ pub enum Decision<'a> {
     Unschedulable(Diagnosis),
 }
 
+/// `kept` is the node that was chosen for the pod before its claims were bound.
 pub fn decide<'a>(
     pod: &PodView,
     resident: &Resident,
     needs: &'a Needs,
+    kept: Option<&str>,
     world: World<'a>,
     budgets: Budgets,
 ) -> Decision<'a> {
     let filters = Filters::new(needs, world);
     let fits = |host: &&Host| filters.admit(host, &[]);
     let nominated = needs.nomination.as_ref().and_then(|nomination| world.ledger.host(&nomination.node));
-    let best = nominated.filter(fits).or_else(|| {
+    let kept = kept.and_then(|node| world.ledger.host(node));
+    let best = kept.into_iter().chain(nominated).find(fits).or_else(|| {
         let sample = if score::is_choosy(pod, resident) { CHOOSY_SAMPLE } else { SAMPLE };
         let hosts: Vec<_> = candidates(needs, world.ledger).filter(fits).take(sample).collect();
         hosts.get(Contest { pod, resident, hosts: &hosts, world }.winner()).copied()

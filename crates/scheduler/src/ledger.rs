@@ -230,13 +230,13 @@ impl Ledger {
         self.occupy(seat);
     }
 
-    /// Ends the assumption about a pod, if it was to last until this moment.
-    pub fn release(&mut self, pod: &ObjectKey, moment: Until) {
-        if self.assumed.get(pod).is_some_and(|(_, until)| *until == moment)
-            && let Some((seat, _)) = self.assumed.remove(pod)
-        {
-            self.vacate(seat);
-        }
+    /// Ends the assumption about a pod, if it was to last until this moment, and returns its node.
+    pub fn release(&mut self, pod: &ObjectKey, moment: Until) -> Option<SmolStr> {
+        self.assumed.get(pod).filter(|(_, until)| *until == moment)?;
+        let (seat, _) = self.assumed.remove(pod)?;
+        let node = seat.node.clone();
+        self.vacate(seat);
+        Some(node)
     }
 
     /// Keeps a seat for the pod, against pods of its priority and below.

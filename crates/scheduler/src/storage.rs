@@ -179,8 +179,7 @@ impl<'a> Standing<'a> {
         let (key, wanted) = (claim.metadata.key(), claim.volume());
         let pledge = pledges.get(&key);
         let reserved = cluster.indexed(&BY_CLAIM, &key.to_string()).into_iter().find(|volume| {
-            volumes::is_reserved_for(volume, claim)
-                && volumes::satisfies(volume, claim)
+            volumes::is_set_aside_for(volume, claim)
                 && wanted.as_ref().is_none_or(|wanted| wanted.name == volume.metadata.name)
         });
         if let Some(volume) = reserved.or_else(|| cluster.get(pledge?.volume.as_ref()?)) {

@@ -30,10 +30,7 @@ static FREE_BY_CLASS: Index<Volume> =
     Index(|volume| Vec::from_iter(volumes::is_free(volume).then(|| volume.class().into())));
 pub(super) static BY_CLAIM: Index<Volume> =
     Index(|volume| Vec::from_iter(volume.claim().map(|claim| claim.to_string().into())));
-/// A pod that is on no node yet cannot get to use a deleted claim.
-static USERS: Index<PodView> = Index(|pod| {
-    pod.claims().filter(|_| pod.node().is_some()).map(|claim| claim.to_string().into()).collect()
-});
+static USERS: Index<PodView> = Index(|pod| in_use_by(pod).map(|claim| claim.to_string().into()).collect());
 
 #[derive(Clone, Default)]
 pub struct Claims {
@@ -95,8 +92,9 @@ impl Controller for Claims {
             queue_indexed(&UNBOUND_BY_CLASS, "", trigger);
         });
         watches.on::<PodView>(|_, change, trigger| {
-            trigger
-                .queue_all(change.old.filter(|_| change.new.is_none()).into_iter().flat_map(PodView::claims));
+            if change.affects(|pod| in_use_by(pod).count()) {
+                trigger.queue_all(change.old.into_iter().flat_map(in_use_by));
+            }
         });
     }
 
@@ -129,9 +127,7 @@ impl Claims {
     /// For a claim that names no volume.
     fn seek(&mut self, claim: &Claim, cluster: &Snapshot, plan: &mut Plan) {
         let mut reserved = cluster.indexed(&BY_CLAIM, &claim.metadata.key().to_string()).into_iter();
-        if let Some(volume) = reserved
-            .find(|volume| volumes::is_reserved_for(volume, claim) && volumes::satisfies(volume, claim))
-        {
+        if let Some(volume) = reserved.find(|volume| volumes::is_set_aside_for(volume, claim)) {
             return bind(claim, volume, plan);
         }
         let class = cluster.get::<StorageClass>(&ObjectKey::cluster_wide(claim.class()));
@@ -180,6 +176,16 @@ impl Claims {
             },
         }
     }
+}
+
+/// A pod that is on no node yet cannot get to use a deleted claim. One that its node has let go
+/// frees its ephemeral claims, since a deletion in the foreground makes it wait for them.
+fn in_use_by(pod: &PodView) -> impl Iterator<Item = ObjectKey> {
+    let is_let_go = pod.metadata.deletion_grace_period_seconds == Some(0);
+    let volumes = pod.spec.volumes.iter();
+    volumes
+        .filter(move |volume| pod.node().is_some() && !(is_let_go && volume.ephemeral.is_some()))
+        .filter_map(move |volume| volume.claim(&pod.metadata))
 }
 
 /// For a claim that names its volume.

@@ -185,3 +185,32 @@ fn an_ephemeral_volume_gets_a_claim_that_its_pod_owns() {
         sandbox.remove::<Claim>("my-pod-scratch");
     }
 }
+
+#[test]
+fn a_volume_that_was_set_aside_wins_over_the_claims_class() {
+    for (size, expected) in [("2Gi", "data=restored"), ("1Gi", "")] {
+        let mut sandbox = storage();
+        offer(&mut sandbox, "restored", size, json!({"claimRef": {"namespace": "default", "name": "data"}}));
+        claim(&mut sandbox, "data", json!({"storageClassName": "local"}));
+        assert_eq!(bindings(&mut sandbox), expected);
+    }
+}
+
+#[test]
+fn a_stopped_pod_that_waits_for_its_ephemeral_claim_does_not_hold_it() {
+    let mut sandbox = storage();
+    let volume = json!({"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": {}}}});
+    let metadata = json!({"finalizers": ["foregroundDeletion"]});
+    sandbox
+        .put::<PodView>("p", json!({"metadata": metadata, "spec": {"nodeName": "n1", "volumes": [volume]}}));
+    sandbox.settle();
+    claim(&mut sandbox, "p-scratch", json!({}));
+    sandbox.delete::<PodView>("p");
+    sandbox.delete::<Claim>("p-scratch");
+    sandbox.settle();
+    assert!(sandbox.find::<Claim>("p-scratch").is_some());
+
+    sandbox.put::<PodView>("p", json!({"metadata": {"deletionGracePeriodSeconds": 0}}));
+    sandbox.settle();
+    assert!(sandbox.find::<Claim>("p-scratch").is_none());
+}

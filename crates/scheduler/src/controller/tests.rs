@@ -84,7 +84,7 @@ fn unconfirmed_decisions_count() {
         let mut scheduler = Scheduler { ledger: Ledger::of(&cluster), ..Scheduler::default() };
         let plans = cluster
             .all::<PodView>()
-            .map(|pod| scheduler.schedule(pod, &cluster, Timestamp::UNIX_EPOCH).to_string());
+            .map(|pod| scheduler.schedule(pod, None, &cluster, Timestamp::UNIX_EPOCH).to_string());
         assert_eq!(
             plans.filter(|plan| plan.contains("Fits") || plan.contains("FirstConsumer")).count(),
             expected
@@ -224,4 +224,18 @@ fn a_claim_for_one_pod_passes_from_one_to_the_next() {
     sandbox.remove::<PodView>("p0");
     sandbox.settle();
     assert_eq!(placements(&sandbox), "n1");
+}
+
+#[test]
+fn a_pod_goes_to_the_node_that_its_volume_was_made_for_even_if_others_reach_it() {
+    let mut sandbox = sandbox(&["1", "1"]);
+    sandbox.put::<StorageClass>("fast", class("example.com/csi"));
+    sandbox.put::<PersistentVolumeClaim>("data", claim("fast", "1Gi"));
+    sandbox.put::<PodView>("a", pod("1").claiming(&["data"]));
+    sandbox.settle();
+    sandbox.put::<PersistentVolume>("disk", json!({}));
+    sandbox.put::<PersistentVolumeClaim>("data", bound_to("disk"));
+    sandbox.settle();
+    let claim = sandbox.get::<PersistentVolumeClaim>("data");
+    assert_eq!(Some(placements(&sandbox).as_str()), claim.metadata.annotation(volumes::SELECTED_NODE));
 }
