@@ -5,6 +5,7 @@
 
 mod daemon;
 mod folder;
+mod network;
 mod nodes;
 mod process;
 mod programs;
@@ -13,12 +14,16 @@ mod startup;
 
 use std::{path::PathBuf, time::Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use futures::future::join_all;
 use itertools::Itertools;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{daemon::Daemon, settings::Wishes, startup::Startup};
+use self::{
+    daemon::Daemon,
+    settings::{Runtime, Wishes},
+    startup::Startup,
+};
 pub use self::{folder::Folder, process::Process};
 use crate::terminal;
 
@@ -38,17 +43,20 @@ pub struct Up {
 impl Up {
     pub async fn run(self) -> Result<()> {
         let began = Instant::now();
+        programs::withhold_inherited_descriptors().context("cannot read /proc")?;
         let folder = Folder::at(&self.dir)?;
         folder.create()?;
         let _lock = folder.lock()?;
         let remembered = folder.settings()?;
-        let settings = self.wishes.settle(remembered.as_ref())?;
+        let mut settings = self.wishes.settle(remembered.as_ref())?;
+        let may_move = remembered.is_none() && settings.runtime == Runtime::Process;
+        let claim = may_move.then(|| settings.network.claim_or_move()).flatten();
 
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let startup = Startup::new(&folder, &settings);
         let outcome = tokio::select! {
-            outcome = startup.run(remembered) => outcome,
+            outcome = startup.run(remembered, claim) => outcome,
             _ = interrupt.recv() => Err(anyhow!("interrupted")),
             _ = terminate.recv() => Err(anyhow!("interrupted")),
         };

@@ -1,6 +1,6 @@
 //! Clears up after node agents, whose pods outlive them.
 
-use std::{fs, ops::Range};
+use std::{fs, io, ops::Range, path::Path};
 
 use anyhow::{Context, Result};
 use flyball_api::{
@@ -16,6 +16,7 @@ use super::{
     folder::{Folder, if_found},
     programs::{self, arguments},
 };
+use crate::terminal;
 
 const DELETIONS_AT_ONCE: usize = 32;
 
@@ -49,11 +50,25 @@ pub async fn remove(folder: &Folder, client: &Client, surplus: Range<u16>) -> Re
             delete(client, Pod::resource(), pod.key()).await?;
         }
         let state = folder.node_state(index);
-        if_found(fs::remove_dir_all(&state))
-            .map(drop)
-            .with_context(|| format!("cannot remove {}", state.display()))
+        let kept = clear_unless_it_has_volumes(&state);
+        if kept.with_context(|| format!("cannot remove {}", state.display()))? {
+            terminal::remark(format_args!("The volumes of {name} stay in {}", state.display()));
+        }
+        anyhow::Ok(())
     };
     stream::iter(surplus).map(Ok).try_for_each_concurrent(DELETIONS_AT_ONCE, remove).await
+}
+
+/// Says whether the folder stays. Claims are still bound to its volumes, and the node may come back.
+fn clear_unless_it_has_volumes(state: &Path) -> io::Result<bool> {
+    let volumes = if_found(fs::read_dir(state.join("volumes")))?;
+    for entry in volumes.into_iter().flatten() {
+        // The agent's own entries begin with a dot.
+        if !entry?.file_name().as_encoded_bytes().starts_with(b".") {
+            return Ok(true);
+        }
+    }
+    if_found(fs::remove_dir_all(state)).map(|_| false)
 }
 
 async fn delete(client: &Client, resource: &Resource, key: ObjectKey) -> Result<(), ApiError> {
@@ -64,5 +79,25 @@ async fn delete(client: &Client, resource: &Resource, key: ObjectKey) -> Result<
     {
         Err(error) if error.reason == ErrorReason::NotFound => Ok(()),
         outcome => outcome.map(drop),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_removed_node_keeps_its_volumes() {
+        let state = tempfile::tempdir().unwrap();
+        let (state, volume) = (state.path(), state.path().join("volumes/pvc-1"));
+        fs::create_dir_all(state.join("volumes/.disposable")).unwrap();
+        fs::create_dir(&volume).unwrap();
+        assert!(clear_unless_it_has_volumes(state).unwrap());
+
+        fs::remove_dir(volume).unwrap();
+        for _ in 0..2 {
+            assert!(!clear_unless_it_has_volumes(state).unwrap());
+            assert!(!state.exists());
+        }
     }
 }

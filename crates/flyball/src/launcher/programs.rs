@@ -7,6 +7,7 @@ use std::{
     io::{self, ErrorKind, Read, Seek, SeekFrom},
     iter,
     os::{
+        fd::{BorrowedFd, RawFd},
         linux::net::SocketAddrExt,
         unix::net::{self, SocketAddr},
     },
@@ -16,6 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
 use tokio::{
     net::UnixDatagram,
     process::{Child, Command},
@@ -29,12 +31,27 @@ use super::{
 
 const READY_PATIENCE: Duration = Duration::from_secs(120);
 const LOG_LINES_SHOWN: usize = 10;
+const STANDARD_ERROR: RawFd = 2;
 
 /// Makes a list of arguments out of texts and paths.
 macro_rules! arguments {
     ($($word:expr),* $(,)?) => { vec![$(std::ffi::OsString::from($word)),*] };
 }
 pub(super) use arguments;
+
+/// A lock or a pipe that our caller left open would otherwise be held for as long as any daemon or pod lives.
+pub fn withhold_inherited_descriptors() -> io::Result<()> {
+    for entry in fs::read_dir("/proc/self/fd")? {
+        let number = entry?.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok());
+        let Some(number) = number.filter(|&number| number > STANDARD_ERROR) else { continue };
+        #[allow(unsafe_code)]
+        // SAFETY: it was open when listed, and is used only to set a flag that all our own descriptors have.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
+        // This fails only if it has been closed since.
+        let _ = fcntl_setfd(descriptor, FdFlags::CLOEXEC);
+    }
+    Ok(())
+}
 
 /// Runs one of a program's subcommands to its end.
 pub async fn run(role: Role, arguments: Vec<OsString>) -> Result<()> {
@@ -61,6 +78,7 @@ impl Launch {
         folder: &Folder,
         daemon: Daemon,
         arguments: Vec<OsString>,
+        input: Stdio,
     ) -> Result<(Self, Option<Process>)> {
         let (log, pid_file) = (folder.log(daemon), folder.pid_file(daemon));
         let output = File::options().create(true).append(true).open(&log);
@@ -74,7 +92,7 @@ impl Launch {
         let notifications = UnixDatagram::from_std(socket)?;
 
         let mut command = command(daemon.role)?;
-        command.arg0(daemon.process_name()).args(arguments).current_dir(folder.path());
+        command.arg0(daemon.process_name()).args(arguments).current_dir(folder.path()).stdin(input);
         command.env("NOTIFY_SOCKET", format!("@{address}")).stdout(output.try_clone()?).stderr(output);
         #[allow(unsafe_code)]
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
@@ -139,5 +157,20 @@ fn cannot_run(role: Role, error: io::Error) -> anyhow::Error {
     match error.kind() {
         ErrorKind::NotFound => anyhow!("{} is neither beside this program nor on PATH", role.program()),
         _ => anyhow!("cannot run {}: {error}", role.program()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::{dup, fcntl_getfd};
+
+    use super::*;
+
+    #[test]
+    fn daemons_do_not_get_the_descriptors_of_our_caller() {
+        let inherited = dup(tempfile::tempfile().unwrap()).unwrap();
+        assert_eq!(fcntl_getfd(&inherited).unwrap(), FdFlags::empty());
+        withhold_inherited_descriptors().unwrap();
+        assert_eq!(fcntl_getfd(&inherited).unwrap(), FdFlags::CLOEXEC);
     }
 }

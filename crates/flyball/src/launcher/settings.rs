@@ -1,15 +1,19 @@
 //! What a cluster should look like: the flags of `up`, laid over what its folder remembers.
 
-use std::{fmt, num::NonZeroU8};
+use std::fmt;
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
-use super::daemon::{Daemon, Role};
+use super::{
+    daemon::{Daemon, Role},
+    network::Network,
+};
 
 /// Each takes a /24 from the lower half of the cluster's /16.
 const MAX_PROCESS_NODES: u16 = 128;
+const MAX_SIMULATED_NODES: u16 = 5000;
 
 #[derive(Default, clap::Args)]
 pub struct Wishes {
@@ -71,10 +75,6 @@ pub struct Settings {
     pub network: Network,
 }
 
-/// The X of the 127.X.0.0/16 from which the `process` runtime takes its addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Network(NonZeroU8);
-
 impl Wishes {
     pub fn settle(&self, remembered: Option<&Settings>) -> Result<Settings> {
         let base = remembered.cloned().unwrap_or_else(|| Settings {
@@ -85,7 +85,7 @@ impl Wishes {
             schedulers: 1,
             runtime: self.runtime.unwrap_or(Runtime::Process),
             store: self.store.unwrap_or(Store::Sled),
-            network: Network(NonZeroU8::MIN.saturating_add(fastrand::u8(..254))),
+            network: Network::random(),
         });
         ensure!(self.apiservers.is_none_or(|count| count == 1), "sled allows exactly one API server");
         ensure!(
@@ -98,6 +98,7 @@ impl Wishes {
             base.runtime != Runtime::Process || nodes <= MAX_PROCESS_NODES,
             "the process runtime has addresses for {MAX_PROCESS_NODES} nodes; use --runtime simulated for more"
         );
+        ensure!(nodes <= MAX_SIMULATED_NODES, "a cluster has at most {MAX_SIMULATED_NODES} nodes");
         Ok(Settings {
             port: self.port.unwrap_or(base.port),
             nodes,
@@ -122,16 +123,6 @@ impl Settings {
             (Role::NodeAgent, agents),
         ];
         counts.into_iter().flat_map(|(role, count)| (0..count).map(move |index| Daemon { role, index }))
-    }
-}
-
-impl Network {
-    pub fn pods(self, node: u16) -> String {
-        format!("127.{}.{node}.0/24", self.0)
-    }
-
-    pub fn services(self) -> String {
-        format!("127.{}.128.0/17", self.0)
     }
 }
 
@@ -170,5 +161,7 @@ mod tests {
         ] {
             assert!(wishes.settle(Some(&remembered)).unwrap_err().to_string().contains(cause));
         }
+        let wishes = Wishes { nodes: Some(5001), runtime: Some(Runtime::Simulated), ..Wishes::default() };
+        assert!(wishes.settle(None).unwrap_err().to_string().contains("at most 5000 nodes"));
     }
 }

@@ -6,6 +6,7 @@ use std::{
     io::ErrorKind,
     net::{Ipv4Addr, TcpListener},
     path::Path,
+    process::Stdio,
     time::Duration,
 };
 
@@ -17,6 +18,7 @@ use itertools::Itertools;
 use super::{
     daemon::{Daemon, Role},
     folder::Folder,
+    network::Claim,
     nodes,
     process::Process,
     programs::{self, Launch, arguments},
@@ -39,7 +41,7 @@ impl<'a> Startup<'a> {
     }
 
     /// Returns the API server's address, once every daemon is ready.
-    pub async fn run(&self, remembered: Option<Settings>) -> Result<String> {
+    pub async fn run(&self, remembered: Option<Settings>, claim: Option<Claim>) -> Result<String> {
         let Self { folder, settings, .. } = *self;
         let port = self.port_to_start_on().await?;
 
@@ -51,7 +53,7 @@ impl<'a> Startup<'a> {
             folder.remember(&provisional)?;
         }
 
-        let admin = self.ensure_server(port).await?;
+        let admin = self.ensure_server(port, claim).await?;
         let clients = settings.daemons().filter(|daemon| !daemon.is_server());
         try_join_all(clients.map(|daemon| self.ensure_client(daemon, &admin.server))).await?;
         self.remove_surplus(&admin).await?;
@@ -99,7 +101,7 @@ impl<'a> Startup<'a> {
     }
 
     /// Returns the administrator's kubeconfig.
-    async fn ensure_server(&self, port: Option<u16>) -> Result<Kubeconfig> {
+    async fn ensure_server(&self, port: Option<u16>, claim: Option<Claim>) -> Result<Kubeconfig> {
         let folder = self.folder;
         let Some(port) = port else {
             // It may be frozen, or left half started by an `up` that was killed.
@@ -118,10 +120,17 @@ impl<'a> Startup<'a> {
             "--kubeconfig-out",
             folder.kubeconfig()
         ]);
+        let (network, mut input) = (self.settings.network, Stdio::null());
         if self.settings.runtime == Runtime::Process {
-            arguments.extend(arguments!["--service-range", self.settings.network.services()]);
+            arguments.extend(arguments!["--service-range", network.services()]);
+            match claim.or_else(|| network.claim()) {
+                Some(claim) => input = claim.into(),
+                None => terminal::remark(format_args!(
+                    "warning: another running cluster also uses {network}, so their pods and Services may clash"
+                )),
+            }
         }
-        self.launch(Daemon::SERVER, arguments).await?;
+        self.launch(Daemon::SERVER, arguments, input).await?;
         Ok(Kubeconfig::load(&folder.kubeconfig())?)
     }
 
@@ -146,7 +155,7 @@ impl<'a> Startup<'a> {
         if daemon.role == Role::NodeAgent && self.settings.runtime == Runtime::Process {
             arguments.extend(arguments!["--state-dir", self.folder.node_state(daemon.index)]);
         }
-        self.launch(daemon, [arguments, flags].concat()).await
+        self.launch(daemon, [arguments, flags].concat(), Stdio::null()).await
     }
 
     /// The flags that hold no path, which another `up` may spell differently.
@@ -179,16 +188,20 @@ impl<'a> Startup<'a> {
         }
     }
 
-    async fn launch(&self, daemon: Daemon, arguments: Vec<OsString>) -> Result<()> {
-        let (launch, process) = Launch::begin(self.folder, daemon, arguments)?;
+    async fn launch(&self, daemon: Daemon, arguments: Vec<OsString>, input: Stdio) -> Result<()> {
+        let (launch, process) = Launch::begin(self.folder, daemon, arguments, input)?;
         self.started.borrow_mut().extend(process);
         launch.ready().await
     }
 
     async fn remove_surplus(&self, admin: &Kubeconfig) -> Result<()> {
         let Self { folder, settings, .. } = *self;
-        stop_all(folder, folder.daemons()?.into_iter().filter(|daemon| !settings.daemons().contains(daemon)))
-            .await?;
+        let surplus = folder.daemons()?.into_iter().filter(|daemon| !settings.daemons().contains(daemon));
+        let surplus = surplus.sorted().collect_vec();
+        stop_all(folder, surplus.iter().copied()).await?;
+        if !surplus.is_empty() {
+            terminal::say(format_args!("Stopped {}.", surplus.iter().format(", ")))?;
+        }
         if settings.nodes < settings.most_nodes {
             nodes::remove(folder, &Client::new(admin)?, settings.nodes..settings.most_nodes).await?;
         }
