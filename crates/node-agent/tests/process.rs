@@ -114,7 +114,7 @@ async fn a_program_gets_its_arguments_as_they_are_and_a_clean_environment() {
         node.finish(Launch { command: words(&["env"]), environment, attempt: 1, ..Launch::default() }).await;
     assert_eq!(
         variables.iter().map(|line| line.split_once('=').unwrap().0).collect::<Vec<_>>(),
-        ["GREETING", "HOME", "PATH"]
+        ["FLYBALL_OWNER", "GREETING", "HOME", "PATH"]
     );
 }
 
@@ -180,11 +180,33 @@ async fn a_later_agent_adopts_the_run_and_its_address() {
 #[tokio::test]
 async fn a_program_does_not_outlive_its_shim() {
     let node = Node::new(json!({})).await;
-    let run = node.start(shell("echo $PPID $$; exec sleep 600")).await;
+    let run = node.start(shell("setsid sh -c 'echo $0 $1 $$; exec sleep 600' $PPID $$ & wait")).await;
     let pids = node.first_line(&run).await;
     kill_process(Pid::from_raw(pids[0].parse().unwrap()).unwrap(), rustix::process::Signal::KILL).unwrap();
     assert_eq!(node.runtime.wait_container(&run.id).await.reason, "ContainerStatusUnknown");
-    eventually(async || (!is_alive(&pids[1])).then_some(())).await;
+    eventually(async || (!is_alive(&pids[1]) && !is_alive(&pids[2])).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_later_agent_ends_the_probes_that_were_under_way_and_nothing_else() {
+    let node = Node::new(json!({})).await;
+    let run = node.start(shell("echo $$ $HOME; exec sleep 600")).await;
+    let words = node.first_line(&run).await;
+    let command = ["sh", "-c", "sleep 600 & echo $! > pid; wait"].map(String::from);
+    let mut probe = node.runtime.exec(&run.id, &command);
+    let read_pid =
+        async || Some(fs::read_to_string(format!("{}/pid", words[1])).ok()?.strip_suffix('\n')?.to_owned());
+    let pid = tokio::select! {
+        _ = &mut probe => panic!("the probe ended"),
+        pid = eventually(read_pid) => pid,
+    };
+    // An agent that is killed runs no destructor.
+    std::mem::forget(probe);
+    drop(node.runtime);
+
+    let _later = node.state.open().await;
+    eventually(async || (!is_alive(&pid)).then_some(())).await;
+    assert!(is_alive(&words[0]));
 }
 
 #[tokio::test]

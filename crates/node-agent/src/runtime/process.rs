@@ -90,7 +90,7 @@ impl ProcessRuntime {
             volume_root: Some(state.join("volumes")),
         };
         let (pods, host) = (state.join("pods"), Host::this());
-        Ok(Self { pods, shim, machine, host, addresses: addresses.into(), _lock: lock(&state)? })
+        Ok(Self { pods, shim, machine, host, addresses: addresses.into(), _lock: take_over(&state)? })
     }
 
     fn pod_folder(&self, pod: &Uid) -> PathBuf {
@@ -111,7 +111,8 @@ pub async fn stop_pods(state: &Path) -> anyhow::Result<()> {
     if !state.exists() {
         return Ok(());
     }
-    let _lock = lock(state)?;
+    let state = state.canonicalize()?;
+    let _lock = take_over(&state)?;
     let stop = async |run: &RunFolder| {
         run.send(Order::ShutDown)?;
         if timeout(SHUTDOWN_GRACE, run.wait()).await.is_err() {
@@ -124,6 +125,11 @@ pub async fn stop_pods(state: &Path) -> anyhow::Result<()> {
         .await
         .into_iter()
         .collect::<io::Result<()>>()?)
+}
+
+/// Locks the state folder, and ends the probes and hooks of an agent that was killed.
+fn take_over(state: &Path) -> anyhow::Result<File> {
+    lock(state).inspect(|_| procfs::kill_owned(&state.join("pods")))
 }
 
 fn lock(state: &Path) -> anyhow::Result<File> {
@@ -212,7 +218,7 @@ impl Runtime for ProcessRuntime {
     }
 
     async fn exec(&self, run: &RunId, command: &[String]) -> io::Result<Executed> {
-        self.run_folder(run).program()?.exec(command).await
+        self.run_folder(run).program()?.exec(command, &self.pods).await
     }
 
     fn log_file(&self, run: &RunId) -> Option<PathBuf> {

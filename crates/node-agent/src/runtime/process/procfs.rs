@@ -1,6 +1,13 @@
 //! What the kernel says about the machine and its processes.
 
-use std::{collections::HashMap, fs, io, path::Path, thread, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    thread,
+    time::Duration,
+};
 
 use flyball_api::{Quantity, Resources};
 use itertools::Itertools;
@@ -11,6 +18,10 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::{Counters, Run, Sample};
+
+/// The variable by which processes are found after whoever was to end them has been killed. It names
+/// the run's folder for a container, and the folder of all pods for a probe or a hook.
+pub const OWNER: &str = "FLYBALL_OWNER";
 
 /// Tells a process from the earlier and later bearers of its id.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -38,6 +49,31 @@ impl Identity {
             let _ = kill_process_group(pid, Signal::KILL);
         }
     }
+}
+
+/// Kills the processes whose [`OWNER`] is `owner`, and any that they start meanwhile.
+pub fn kill_owned(owner: &Path) {
+    let mark = [OWNER.as_bytes(), b"=", owner.as_os_str().as_bytes()].concat();
+    let kill = |&pid: &i32| {
+        // Opened first, so that the signal cannot reach a later bearer of the id.
+        let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        environment.split(|&byte| byte == 0).find(|variable| *variable == mark)?;
+        pidfd_send_signal(handle, Signal::KILL).ok()
+    };
+    let mut killed = HashSet::new();
+    loop {
+        let found = pids().filter(|pid| !killed.contains(pid) && kill(pid).is_some()).collect_vec();
+        if found.is_empty() {
+            return;
+        }
+        killed.extend(found);
+    }
+}
+
+fn pids() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 pub fn children(parent: Pid) -> impl Iterator<Item = Pid> {
@@ -119,8 +155,7 @@ struct Process {
 
 impl Process {
     fn all() -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        entries.filter_map(|entry| Self::read(entry.file_name().to_str()?.parse().ok()?))
+        pids().filter_map(Self::read)
     }
 
     fn read(pid: i32) -> Option<Self> {

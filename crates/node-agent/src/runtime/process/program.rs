@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     env, io,
     os::{fd::OwnedFd, unix::process::CommandExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -15,7 +15,7 @@ use tokio::{
     net::unix::pipe,
 };
 
-use super::workplace::Workplace;
+use super::{procfs::OWNER, workplace::Workplace};
 use crate::{
     pod::{Container, MessagePolicy},
     runtime::{Executed, Launch},
@@ -55,12 +55,12 @@ impl Program {
     }
 
     /// Makes the leader of a new process group.
-    pub fn command(&self, arguments: &[String]) -> io::Result<Command> {
+    pub fn command(&self, arguments: &[String], owner: &Path) -> io::Result<Command> {
         let (program, arguments) =
             arguments.split_first().ok_or_else(|| io::Error::other("the command is empty"))?;
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(&self.environment).current_dir(&self.folder);
-        command.stdin(Stdio::null()).process_group(0);
+        command.env(OWNER, owner).stdin(Stdio::null()).process_group(0);
         if self.no_new_privileges {
             forbid_new_privileges(&mut command);
         }
@@ -68,10 +68,10 @@ impl Program {
     }
 
     /// Runs another command as the container's. Its process group ends with it, or when this is dropped.
-    pub async fn exec(&self, arguments: &[String]) -> io::Result<Executed> {
+    pub async fn exec(&self, arguments: &[String], owner: &Path) -> io::Result<Executed> {
         let (reading, writing) = io::pipe()?;
         let mut output = pipe::Receiver::from_owned_fd(OwnedFd::from(reading))?;
-        let spawned = tokio::process::Command::from(self.command(arguments)?)
+        let spawned = tokio::process::Command::from(self.command(arguments, owner)?)
             .stdout(writing.try_clone()?)
             .stderr(writing)
             .spawn();

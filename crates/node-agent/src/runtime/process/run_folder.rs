@@ -20,7 +20,11 @@ use serde::{Deserialize, Serialize};
 use tokio::{io::Interest, net::unix::pipe, time::sleep};
 use tracing::warn;
 
-use super::{procfs::Identity, program::Program, shim::Order};
+use super::{
+    procfs::{self, Identity},
+    program::Program,
+    shim::Order,
+};
 use crate::{
     files,
     runtime::{Exit, Run},
@@ -127,6 +131,7 @@ impl RunFolder {
         if let Some(processes) = self.processes() {
             processes.leader.kill_group();
         }
+        procfs::kill_owned(&self.0);
         let exit = Exit::lost(Timestamp::now());
         if let Err(error) = self.record_exit(&exit) {
             warn!(%error, folder = %self.0.display(), "cannot record a container's loss");

@@ -119,7 +119,8 @@ async fn supervise(folder: &RunFolder) -> io::Result<Exit> {
 
 fn start(program: &Program, folder: &RunFolder) -> io::Result<(Pid, [pipe::Receiver; 2])> {
     let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
-    let spawned = program.command(&program.arguments)?.stdout(stdout_end).stderr(stderr_end).spawn();
+    let spawned =
+        program.command(&program.arguments, &folder.0)?.stdout(stdout_end).stderr(stderr_end).spawn();
     let leader = Pid::from_child(&spawned.map_err(|error| explain(&program.arguments, &error))?);
     folder.record_processes(&Processes {
         shim: Identity::of(process::getpid())?,
