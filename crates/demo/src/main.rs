@@ -5,6 +5,7 @@ mod stage;
 use std::{
     fs,
     path::PathBuf,
+    process::ExitCode,
     time::{Duration, Instant},
 };
 
@@ -38,9 +39,18 @@ struct Flags {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let flags = Flags::parse();
-    let mut demo = Demo::start(&flags)?;
+async fn main() -> ExitCode {
+    match tour(&Flags::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn tour(flags: &Flags) -> Result<()> {
+    let mut demo = Demo::start(flags)?;
     let pods = demo.deploy().await?;
     demo.kill_a_pod(pods.first().context("hello has no pods")?).await?;
     demo.kill_the_leader().await?;
@@ -84,7 +94,7 @@ impl Demo {
         let began = Instant::now();
         let file = stage::shorten(&manifest());
         self.stage.flyball(&["apply", "-n", "default", "--force-conflicts", "-f", &file], "")?;
-        let pods = self.until("hello to be ready", async || rolled_out(&self.client).await).await?;
+        let pods = self.until("hello to be ready", async || self.serving().await).await?;
         self.stage.timed(format_args!("{} pods are ready", pods.len()), began);
         self.stage.step("Fetch a page from each");
         self.visit(&pods, "v1").await?;
@@ -124,7 +134,7 @@ impl Demo {
         self.stage.step("Roll out a new version: the same manifest, with VERSION set to v2");
         let next = fs::read_to_string(manifest())?.replace("value: v1", "value: v2");
         let began = Instant::now();
-        self.stage.flyball(&["apply", "-n", "default", "-f", "-"], &next)?;
+        self.stage.flyball(&["apply", "-n", "default", "--force-conflicts", "-f", "-"], &next)?;
         let pods = self.until("the rollout", async || rolled_out(&self.client).await).await?;
         self.stage.timed("Every pod is replaced, one at a time,", began);
         self.visit(&pods, "v2").await
@@ -147,6 +157,17 @@ impl Demo {
             format!("{grpcurl} -d {watch} {address} flyball.v1.Objects/Watch"),
             self.stage.command_line(&["down"]),
         ]);
+    }
+
+    /// Just after `down` and `up`, a pod's status may still say that it is ready.
+    async fn serving(&self) -> Result<Option<Vec<PodView>>> {
+        let Some(pods) = rolled_out(&self.client).await? else { return Ok(None) };
+        for pod in &pods {
+            if Page::fetch(pod).await.is_err() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(pods))
     }
 
     async fn visit(&self, pods: &[PodView], version: &str) -> Result<Vec<Page>> {
