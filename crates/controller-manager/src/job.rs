@@ -1,11 +1,12 @@
 //! Runs a Job's pods until enough have succeeded, or its rules say that it has failed.
 //!
-//! Each plan writes the status before it touches a pod, and the status and the pods hold all that the
-//! next plan needs. So a crash between any two writes loses no result and counts none twice.
+//! Each plan writes the status before it touches a pod, and the status and the pods hold all that is
+//! needed to count. So a crash between any two writes loses no result and counts none twice.
 
 mod expiry;
 mod failure_policy;
 mod ledger;
+mod retries;
 mod staffing;
 mod status;
 #[cfg(test)]
@@ -13,6 +14,8 @@ mod tests;
 mod tracking;
 mod verdict;
 mod worker;
+
+use std::collections::BTreeMap;
 
 use flyball_api::{
     ObjectKey, Selector,
@@ -22,7 +25,7 @@ use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Wat
 use jiff::Timestamp;
 
 pub use self::{expiry::JobExpiry, tracking::Untracker};
-use self::{ledger::Ledger, staffing::Staffing, verdict::Verdict};
+use self::{ledger::Ledger, retries::Streak, staffing::Staffing, verdict::Verdict};
 use crate::workload::{
     self, MOST_PODS_AT_ONCE,
     claim::{self, Claimant, claim},
@@ -31,8 +34,10 @@ use crate::workload::{
 /// The value of `spec.managedBy` that means this controller, as does none.
 const BUILT_IN_MANAGER: &str = "kubernetes.io/job-controller";
 
-#[derive(Clone)]
-pub struct Jobs;
+#[derive(Clone, Default)]
+pub struct Jobs {
+    streaks: BTreeMap<ObjectKey, Streak>,
+}
 
 #[derive(Debug)]
 enum Why {
@@ -63,6 +68,10 @@ impl Claimant for Job {
     fn selector(&self) -> Option<Selector> {
         Selector::try_from(self.spec.selector.as_ref()?).ok()
     }
+
+    fn finalizer(&self) -> Option<&'static str> {
+        Some(tracking::FINALIZER)
+    }
 }
 
 impl Controller for Jobs {
@@ -73,30 +82,35 @@ impl Controller for Jobs {
         watches.plans::<Job>();
         claim::watch::<_, Job, PodView>(watches);
         workload::retry_refused_pods(watches);
+        watches.on::<Job>(|this, change, _| {
+            if change.affects(|job| (&job.metadata.uid, is_over(job))) {
+                this.streaks.remove(&change.latest().metadata.key());
+            }
+        });
     }
 
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
         let job = cx.cluster.get::<Job>(key).filter(|job| !is_managed_elsewhere(job) && !is_over(job));
         let Some(job) = job else { return Plan::idle() };
         match claim(job, cx.cluster) {
-            Ok(pods) => plan(job, &pods, cx.now),
+            Ok(pods) => plan(job, &pods, self.streaks.entry(key.clone()).or_default(), cx.now),
             Err(claiming) => *claiming,
         }
     }
 }
 
-fn plan(job: &Job, pods: &[&PodView], now: Timestamp) -> Plan {
+fn plan(job: &Job, pods: &[&PodView], streak: &mut Streak, now: Timestamp) -> Plan {
     let ledger = Ledger::new(job, pods);
     let verdict = verdict::reach(job, pods, &ledger, now);
     let staffing = match verdict {
         Some(_) => Staffing::nobody(pods),
-        None => staffing::decide(job, pods, &ledger, now),
+        None => staffing::decide(job, pods, &ledger, streak.pause(job, pods), now),
     };
     let (mut status, on_record) = ledger.close(verdict.as_ref());
     let milestone = status::complete(&mut status, job, pods, verdict.as_ref(), now);
 
     let mut plan = Plan::about(job);
-    if let Some(deadline) = verdict::deadline(job).filter(|_| verdict.is_none()) {
+    if let Some(deadline) = verdict::deadline(job, now).filter(|_| verdict.is_none()) {
         plan.wake_at(deadline, Why::ActiveDeadline);
     }
     if let Some(time) = staffing.retry_at {

@@ -1,21 +1,17 @@
 //! Which pods a running Job keeps, dismisses and starts.
-//!
-//! The delay before a retry is read from the failed pods themselves, so a new leader keeps to it.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use flyball_api::kinds::{Job, Pod, PodView};
-use flyball_client::Backoff;
 use jiff::Timestamp;
 
 use super::{
     awaits_terminating_pods, index_count, is_suspended,
     ledger::Ledger,
+    retries::retry_time,
     worker::{self, Setbacks},
 };
 use crate::workload::{MOST_PODS_AT_ONCE, availability::Availability, surplus};
-
-const RETRY: Backoff = Backoff { first: Duration::from_secs(10), longest: Duration::from_secs(360) };
 
 #[derive(Default)]
 pub struct Staffing<'a> {
@@ -32,7 +28,13 @@ impl<'a> Staffing<'a> {
     }
 }
 
-pub fn decide<'a>(job: &Job, pods: &[&'a PodView], ledger: &Ledger, now: Timestamp) -> Staffing<'a> {
+pub fn decide<'a>(
+    job: &Job,
+    pods: &[&'a PodView],
+    ledger: &Ledger,
+    pause: Option<Timestamp>,
+    now: Timestamp,
+) -> Staffing<'a> {
     let active: Vec<_> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
     let wanted = wanted(job, ledger, active.len());
     let mut staffing = Staffing::default();
@@ -55,7 +57,7 @@ pub fn decide<'a>(job: &Job, pods: &[&'a PodView], ledger: &Ledger, now: Timesta
     taken.extend(awaited.iter().filter_map(|pod| worker::index(job, pod)));
     let vacancies = wanted.saturating_sub(active.len() + awaited.len()).min(MOST_PODS_AT_ONCE);
     if vacancies > 0 && staffing.dismissed.is_empty() {
-        staffing.retry_at = pause(job, pods).filter(|time| now < *time);
+        staffing.retry_at = pause.filter(|time| now < *time);
         match (staffing.retry_at, index_count(job)) {
             (Some(_), _) => {}
             (None, None) => staffing.hired = vec![worker::plain(job); vacancies],
@@ -105,19 +107,4 @@ fn wanted(job: &Job, ledger: &Ledger, active: usize) -> usize {
         None if ledger.succeeded > 0 => active,
         None => parallelism,
     }
-}
-
-/// Until when the failures since the last success hold up the whole Job.
-fn pause(job: &Job, pods: &[&PodView]) -> Option<Timestamp> {
-    if job.spec.backoff_limit_per_index.is_some() {
-        return None;
-    }
-    let last_success = pods.iter().filter(|pod| worker::has_succeeded(pod)).map(|pod| worker::end(pod)).max();
-    let failed = pods.iter().filter(|pod| worker::has_failed(job, pod) && !pod.metadata.is_deleting());
-    let ends: Vec<_> = failed.map(|pod| worker::end(pod)).filter(|end| Some(*end) > last_success).collect();
-    Some(retry_time(*ends.iter().max()?, ends.len().try_into().unwrap_or(u32::MAX)))
-}
-
-fn retry_time(last_failure: Timestamp, failures: u32) -> Timestamp {
-    last_failure.checked_add(RETRY.after(failures)).unwrap_or(Timestamp::MAX)
 }

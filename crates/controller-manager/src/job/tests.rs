@@ -10,7 +10,7 @@ use super::*;
 use crate::testing::{merged, owned_by, pod_names, report, template, workload};
 
 fn unplanned(spec: Value) -> Sandbox {
-    let mut sandbox = Sandbox::new(Jobs).and(Untracker).and(JobExpiry);
+    let mut sandbox = Sandbox::new(Jobs::default()).and(Untracker).and(JobExpiry);
     sandbox.put::<Job>("work", workload("v1", spec));
     sandbox
 }
@@ -128,8 +128,8 @@ fn a_work_queue_starts_nothing_after_a_success_and_waits_for_the_rest() {
 
 #[test]
 fn retries_wait_ever_longer_until_the_backoff_limit() {
-    let mut sandbox = sandbox(json!({"completions": 1, "backoffLimit": 7}));
-    for delay in [10, 20, 40, 80, 160, 320, 360] {
+    let mut sandbox = sandbox(json!({"completions": 1, "backoffLimit": 8}));
+    for delay in [10, 20, 40, 80, 160, 320, 600, 600] {
         exit_first(&mut sandbox, 1);
         sandbox.advance(delay - 1);
         assert_eq!(start(&mut sandbox).len(), 0, "{delay}");
@@ -139,9 +139,29 @@ fn retries_wait_ever_longer_until_the_backoff_limit() {
     exit_first(&mut sandbox, 1);
     assert_eq!(
         summary(&mut sandbox),
-        "8 failed, FailureTarget: BackoffLimitExceeded, Failed: BackoffLimitExceeded"
+        "9 failed, FailureTarget: BackoffLimitExceeded, Failed: BackoffLimitExceeded"
     );
     assert_eq!(status(&sandbox).completion_time, None);
+}
+
+#[test]
+fn pods_that_are_deleted_delay_their_successors_too() {
+    let evictions_are_free = json!({"podFailurePolicy": {"rules": [on_exit("Ignore", "In", 143)]}});
+    for spec in [json!({}), evictions_are_free] {
+        let mut sandbox = sandbox(spec.clone());
+        let mut evictions = Vec::new();
+        for second in 0..100 {
+            sandbox.settle();
+            if let Some(pod) = active(&sandbox).first() {
+                evictions.push(second);
+                report(&mut sandbox, pod, Phase::Running, true);
+                sandbox.delete::<PodView>(pod);
+                stop_terminating(&mut sandbox);
+            }
+            sandbox.advance(1);
+        }
+        assert_eq!(evictions, [0, 10, 30, 70], "{spec}");
+    }
 }
 
 #[test]
@@ -174,6 +194,12 @@ fn failure_is_final_only_when_the_last_pod_has_stopped() {
     assert_eq!(summary(&mut sandbox), "2 failed, FailureTarget: DeadlineExceeded, Failed: DeadlineExceeded");
     assert!(sandbox.events().last().unwrap().starts_with("work DeadlineExceeded:"));
     assert_eq!(sandbox.list::<PodView>(), []);
+}
+
+#[test]
+fn a_deadline_of_zero_starts_no_pod() {
+    let mut sandbox = unplanned(json!({"activeDeadlineSeconds": 0}));
+    assert_eq!(summary(&mut sandbox), "FailureTarget: DeadlineExceeded, Failed: DeadlineExceeded");
 }
 
 #[test]
@@ -231,8 +257,10 @@ fn the_replacement_policy_decides_when_a_deleted_pod_has_failed() {
     {
         let mut sandbox = sandbox(json!({"podReplacementPolicy": policy}));
         sandbox.delete::<PodView>("work-2");
+        sandbox.advance(10);
         assert_eq!(summary(&mut sandbox), meanwhile);
         stop_terminating(&mut sandbox);
+        sandbox.advance(10);
         assert_eq!(summary(&mut sandbox), "1 active, 1 failed");
     }
 }
@@ -244,6 +272,14 @@ fn an_adopted_pod_is_counted() {
     assert_eq!(start(&mut sandbox), ["orphan"]);
     exit_first(&mut sandbox, 0);
     assert_eq!(status(&sandbox).succeeded, 1);
+}
+
+#[test]
+fn a_pod_that_finished_before_its_adoption_is_counted() {
+    let mut sandbox = unplanned(json!({"completions": 2, "parallelism": 2}));
+    sandbox.put::<PodView>("orphan", template("v1"));
+    exit(&mut sandbox, "orphan", 0);
+    assert_eq!(summary(&mut sandbox), "1 active, 1 succeeded");
 }
 
 #[test]

@@ -57,7 +57,7 @@ pub fn is_tracked(pod: &PodView) -> bool {
     pod.metadata.has_finalizer(FINALIZER)
 }
 
-/// For a pod that was adopted, or was about to be dismissed and is wanted after all.
+/// For a pod that was about to be dismissed and is wanted after all.
 pub fn track(pod: &PodView) -> Write {
     set_finalizers(pod, Some(FINALIZER))
 }

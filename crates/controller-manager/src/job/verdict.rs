@@ -42,9 +42,10 @@ pub fn reach(job: &Job, pods: &[&PodView], ledger: &Ledger, now: Timestamp) -> O
 }
 
 /// The clock stands still while a Job is suspended, and starts anew when the status shows it resumed.
-pub fn deadline(job: &Job) -> Option<Timestamp> {
+pub fn deadline(job: &Job, now: Timestamp) -> Option<Timestamp> {
     let is_running = !is_suspended(job) && !job.status.conditions.is_true(SUSPENDED);
-    Some(after_seconds(job.status.start_time.filter(|_| is_running)?, job.spec.active_deadline_seconds?))
+    let allowed = job.spec.active_deadline_seconds.filter(|_| is_running)?;
+    Some(after_seconds(job.status.start_time.unwrap_or(now), allowed))
 }
 
 fn on_record(job: &Job) -> Option<Verdict> {
@@ -74,7 +75,7 @@ fn failure(job: &Job, pods: &[&PodView], ledger: &Ledger, now: Timestamp) -> Opt
         Ground::PodFailurePolicy.with(explanation)
     } else if ledger.failed > limit || restarts(pods) >= limit.max(1).into() {
         Ground::BackoffLimitExceeded.with("Job has reached the specified backoff limit")
-    } else if deadline(job).is_some_and(|deadline| deadline <= now) {
+    } else if deadline(job, now).is_some_and(|deadline| deadline <= now) {
         Ground::DeadlineExceeded.with("Job was active longer than specified deadline")
     } else if spec.max_failed_indexes.is_some_and(|most| failed_indexes > most.into()) {
         Ground::MaxFailedIndexesExceeded

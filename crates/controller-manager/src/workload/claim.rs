@@ -1,7 +1,7 @@
 //! An owner controls exactly what its selector matches: it adopts matching orphans, and releases
 //! what has stopped matching. It never takes from another controller.
 
-use flyball_api::{Kind, Meta, ObjectKey, OwnerReference, Selector};
+use flyball_api::{Kind, Meta, ObjectKey, OwnerReference, Selector, SmolStr};
 use flyball_control_loop::{Controller, Plan, Reason, Snapshot, Watches, Write};
 use serde_json::json;
 
@@ -9,6 +9,11 @@ use serde_json::json;
 pub trait Claimant: Kind {
     /// `None` if the spec's selector is missing or makes no sense, and then nothing is touched.
     fn selector(&self) -> Option<Selector>;
+
+    /// The finalizer that a dependent gets in the write that adopts it.
+    fn finalizer(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 #[derive(Debug)]
@@ -56,8 +61,14 @@ pub fn claim_if<'a, K: Kind>(
     let mut plan = Plan::about(owner);
     let set_owners = |object: &K, added: Option<OwnerReference>| {
         let others = object.meta().owner_references.iter().filter(|other| other.uid != owner.meta().uid);
-        let references: Vec<_> = others.cloned().chain(added).collect();
-        Write::patch(K::resource(), object.meta(), json!({"metadata": {"ownerReferences": references}}))
+        let finalizer =
+            owner.finalizer().filter(|ours| added.is_some() && !object.meta().has_finalizer(ours));
+        let mut metadata = json!({"ownerReferences": others.cloned().chain(added).collect::<Vec<_>>()});
+        if let Some(ours) = finalizer {
+            metadata["finalizers"] =
+                object.meta().finalizers.iter().map(SmolStr::as_str).chain([ours]).collect();
+        }
+        Write::patch(K::resource(), object.meta(), json!({"metadata": metadata}))
     };
     for object in strayed {
         plan.write(set_owners(object, None), Claim::Release);
