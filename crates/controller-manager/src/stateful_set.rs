@@ -142,11 +142,14 @@ impl StatefulSets {
         Ok(plan)
     }
 
-    /// Claims come first: a pod needs its own, and they must be the pod's before they can go with it.
+    /// Claims must have the right owner before any pod goes, and must exist before their own pod does.
+    /// A claim that is refused holds up no pod that has all of its own.
     fn act(&self, observed: &Observed, cx: &Context, plan: &mut Plan) {
         let set = observed.set;
-        let mut pod_writes = Vec::new();
-        let mut has_claim_writes = storage::apply_retention(observed, cx.cluster, plan);
+        if storage::apply_retention(observed, cx.cluster, plan) {
+            plan.then();
+        }
+        let (mut claims, mut lacking_claims) = (Vec::new(), Vec::new());
         for step in steps::next(observed) {
             match step {
                 Step::Create(ordinal) => {
@@ -156,27 +159,33 @@ impl StatefulSets {
                     } else if let Some(claim) = storage::departing(set, &key, cx.cluster) {
                         plan.wait(Why::ClaimIsGoing(claim.name));
                     } else {
-                        has_claim_writes |= storage::provide(set, &key, cx.cluster, plan);
-                        pod_writes.push((member::create(observed, ordinal), Why::Missing));
+                        let missing = storage::missing(set, &key, cx.cluster);
+                        if missing.is_empty() {
+                            plan.write(member::create(observed, ordinal), Why::Missing);
+                        } else {
+                            claims.extend(missing);
+                            lacking_claims.extend(member::create(observed, ordinal));
+                        }
                     }
                 }
                 Step::Mend(ordinal, pod) => {
-                    has_claim_writes |= storage::provide(set, &pod.metadata.key(), cx.cluster, plan);
-                    pod_writes.push((member::restore_identity(pod, ordinal), Why::Identity));
+                    claims.extend(storage::missing(set, &pod.metadata.key(), cx.cluster));
+                    plan.write(member::restore_identity(pod, ordinal), Why::Identity);
                 }
                 Step::Clear(pod) => {
                     match self.failures.paused_until(&set.metadata.key(), &pod.metadata.name, cx.now) {
                         Some(time) => plan.wake_at(time, Why::PodKeepsFailing),
-                        None => pod_writes.push((Some(Write::delete(pod)), Why::Ended)),
+                        None => plan.write(Write::delete(pod), Why::Ended),
                     }
                 }
-                Step::Delete(pod, why) => pod_writes.push((Some(Write::delete(pod)), why)),
+                Step::Delete(pod, why) => plan.write(Write::delete(pod), why),
             }
         }
-        if has_claim_writes && pod_writes.iter().any(|(write, _)| write.is_some()) {
+        claims.into_iter().for_each(|claim| plan.write(claim, Why::MissingClaim));
+        if !lacking_claims.is_empty() {
             plan.then();
         }
-        pod_writes.into_iter().for_each(|(write, why)| plan.write(write, why));
+        lacking_claims.into_iter().for_each(|pod| plan.write(pod, Why::Missing));
     }
 }
 

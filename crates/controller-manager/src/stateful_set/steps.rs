@@ -68,11 +68,13 @@ impl<'a> Observed<'a> {
     /// Replaces the unready pod that holds everything up, where its template is the likely cause.
     ///
     /// A pod that has been running the last good template may merely be recovering. It waits for its
-    /// turn, so that a bad new template cannot spread to it.
+    /// turn, so that a bad new template cannot spread to it. It does not wait for pods above it that
+    /// are outdated and unready as well, since those wait for it.
     fn unblock(&self, ordinal: u32) -> Option<Step<'a>> {
         let pod = self.pods.get(&ordinal).filter(|pod| !pod.is_ready())?;
         let mut above = self.pods.range(ordinal + 1..member::ordinals(self.set).end);
-        let has_turn = above.all(|(_, pod)| self.is_done(pod));
+        let has_turn =
+            above.all(|(_, pod)| self.is_done(pod) || !(pod.is_ready() || is_at(pod, self.update)));
         let is_unproven = !is_at(pod, self.current) || pod.status.phase == Phase::Pending;
         self.update(ordinal).filter(|_| has_turn || is_unproven)
     }

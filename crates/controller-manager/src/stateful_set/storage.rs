@@ -30,11 +30,10 @@ pub fn volumes(set: &StatefulSet, pod: &ObjectKey, mut own: Vec<Volume>) -> Vec<
     claimed.chain(own).collect()
 }
 
-/// Creates the claims that a pod lacks, and says whether there were any.
-pub fn provide(set: &StatefulSet, pod: &ObjectKey, cluster: &Snapshot, plan: &mut Plan) -> bool {
+/// The writes that create the claims that a pod lacks.
+pub fn missing(set: &StatefulSet, pod: &ObjectKey, cluster: &Snapshot) -> Vec<Write> {
     let is_missing = |template: &&_| cluster.get::<PersistentVolumeClaim>(&key(template, pod)).is_none();
-    let missing: Vec<_> = templates(set).filter(is_missing).collect();
-    for template in &missing {
+    let create = |template: &core::PersistentVolumeClaim| {
         let ObjectKey { namespace, name } = key(template, pod);
         let mut claim = PersistentVolumeClaim {
             metadata: Meta { namespace, name, ..template::metadata(Some(&template.metadata)) },
@@ -45,9 +44,9 @@ pub fn provide(set: &StatefulSet, pod: &ObjectKey, cluster: &Snapshot, plan: &mu
             claim.metadata.labels.insert(label, value);
         }
         claim.metadata.owner_references.extend(Retention::of(set).owner(set, None));
-        plan.write(Write::create(&claim).while_alive(set), Why::MissingClaim);
-    }
-    !missing.is_empty()
+        Write::create(&claim).while_alive(set)
+    };
+    templates(set).filter(is_missing).map(create).collect()
 }
 
 /// A claim that a new pod must not be given, because it is being deleted or was to go with the last one.

@@ -212,6 +212,28 @@ fn a_good_template_replaces_the_pod_that_a_bad_one_left_unready() {
 }
 
 #[test]
+fn a_set_whose_pods_all_broke_after_their_rollout_takes_a_new_template() {
+    for (image, images) in [("v2", "v2 v2 v2"), ("bad", "bad v1 v1")] {
+        let mut sandbox = running(json!({}));
+        for pod in ["db-0", "db-1", "db-2"] {
+            report(&mut sandbox, pod, Phase::Running, false);
+        }
+        assert_eq!(roll_out(&mut sandbox, image), images);
+    }
+}
+
+#[test]
+fn a_refused_claim_holds_up_no_other_pod() {
+    let spec = merged(with_claims(json!({})), json!({"replicas": 3, "podManagementPolicy": "Parallel"}));
+    let mut sandbox = sandbox("v1", spec);
+    sandbox.forbid(|write| write.key.name == "data-db-2");
+    sandbox.settle();
+    sandbox.advance(1);
+    sandbox.settle();
+    assert_eq!(pod_names(&sandbox, PodView::is_active), ["db-0", "db-1"]);
+}
+
+#[test]
 fn a_bad_template_does_not_spread_to_a_pod_that_is_merely_unready() {
     let mut sandbox = running(json!({}));
     roll_out(&mut sandbox, "bad");
