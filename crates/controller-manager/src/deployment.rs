@@ -114,8 +114,11 @@ fn plan(revisions: &Revisions, cx: &Context) -> Plan {
             }
             (_, None) => {}
         }
-        for (old, size) in revisions.old.iter().zip(sizes.old) {
-            resize(revisions, old, size, &mut plan);
+        // The new set may yet be refused, and then no pod is given up for it.
+        if created.is_none() {
+            for (old, size) in revisions.old.iter().zip(sizes.old) {
+                resize(revisions, old, size, &mut plan);
+            }
         }
     }
 

@@ -234,3 +234,12 @@ fn refusals_show_in_the_deployments_conditions() {
         assert_eq!(reason(&sandbox, condition), expected);
     }
 }
+
+#[test]
+fn no_pod_is_given_up_for_a_replica_set_that_is_refused() {
+    let mut sandbox = deployed(json!({"replicas": 4}));
+    sandbox.forbid(|write| matches!(write.verb, Verb::Create(_)));
+    edit(&mut sandbox, json!({"template": template("v2")}));
+    sandbox.settle();
+    assert_eq!(sizes(&sandbox), "v1=4");
+}
