@@ -117,7 +117,8 @@ impl Controller for Autoscalers {
             observed_generation: autoscaler.metadata.generation,
             ..autoscaler.status.clone()
         };
-        let mut look = Look { autoscaler, cx, status, plan: Plan::about(autoscaler) };
+        let mut look =
+            Look { autoscaler, cx, status, reported: autoscaler.clone(), plan: Plan::about(autoscaler) };
         match look.decide(self.histories.entry(key.clone()).or_default()) {
             Ok(()) => {}
             Err(Halt::Asking(plan)) => return *plan,
@@ -126,11 +127,9 @@ impl Controller for Autoscalers {
                 look.plan.wait(Why::Stuck(obstacle));
             }
         }
-        let Look { status, mut plan, .. } = look;
-        plan.wake_at(after_seconds(cx.now, self.period_seconds), Why::NextLook);
-        // The status is this controller's alone, and a conflict would cost a fresh set of metrics.
-        let report = Write::update_status(autoscaler, |autoscaler| autoscaler.status = status);
-        plan.with(report.map(Write::at_any_revision), Why::Status)
+        look.report();
+        look.plan.wake_at(after_seconds(cx.now, self.period_seconds), Why::NextLook);
+        look.plan
     }
 }
 
@@ -139,6 +138,8 @@ struct Look<'a> {
     autoscaler: &'a Autoscaler,
     cx: &'a Context<'a>,
     status: AutoscalerStatus,
+    /// The autoscaler as the plan so far leaves it.
+    reported: Autoscaler,
     plan: Plan,
 }
 
@@ -179,16 +180,26 @@ impl<'a> Look<'a> {
             history.rescaling(current, to, self.cx.now);
             let write =
                 Write::patch(resource, &scale.metadata, json!({"spec": {"replicas": to}})).through("scale");
-            self.plan.write(write, Why::Rescale { to, because });
-            if let Some(refusal) = self.cx.refusal {
+            if let Some(refusal) =
+                self.cx.refusal.filter(|last| matches!(last.reason(), Some(Why::Rescale { .. })))
+            {
                 self.set(ABLE_TO_SCALE, false, "FailedUpdateScale", &refusal.error.message);
-            } else {
-                self.plan.then();
-                self.set(ABLE_TO_SCALE, true, "SucceededRescale", &format!("The target was scaled to {to}."));
-                self.status.last_scale_time = Some(self.cx.now);
+                self.report();
             }
+            self.plan.write(write, Why::Rescale { to, because });
+            self.plan.then();
+            self.set(ABLE_TO_SCALE, true, "SucceededRescale", &format!("The target was scaled to {to}."));
+            self.status.last_scale_time = Some(self.cx.now);
         }
         Ok(())
+    }
+
+    /// At any revision: the status is this controller's alone, and a conflict would cost a fresh set of metrics.
+    fn report(&mut self) {
+        let write =
+            Write::update_status(&self.reported, |autoscaler| autoscaler.status = self.status.clone());
+        self.plan.write(write.map(Write::at_any_revision), Why::Status);
+        self.reported.status = self.status.clone();
     }
 
     fn target(&self) -> Result<(&'a Resource, Scale), Halt> {

@@ -11,7 +11,7 @@ mod tests;
 
 use flyball_api::{
     ObjectKey,
-    kinds::{ControllerRevision, DaemonSet, DaemonSetStatus, Node, PodView},
+    kinds::{ControllerRevision, DaemonSet, DaemonSetStatus, Node, Phase, PodView},
 };
 use flyball_control_loop::{
     Change, Context, Controller, Note, Outcome, Plan, Reason, Trigger, Watches, Write,
@@ -45,7 +45,8 @@ pub struct DaemonSets {
 #[derive(Debug)]
 enum Why {
     Missing,
-    Ended,
+    Failed,
+    Succeeded,
     Ineligible,
     Duplicate,
     Outdated,
@@ -57,10 +58,13 @@ impl Reason for Why {
     fn note(&self, outcome: Outcome) -> Option<Note> {
         match (self, outcome) {
             (Self::Missing, _) => workload::pod_creation_note(outcome),
-            (Self::Ended, Outcome::Done(pod)) => {
-                Some(Note::warning("FailedDaemonPod", format_args!("Pod {pod} has ended, and is replaced")))
+            (Self::Failed, Outcome::Done(pod)) => {
+                Some(Note::warning("FailedDaemonPod", format_args!("Pod {pod} has failed, and is replaced")))
             }
-            (Self::Ended | Self::Ineligible | Self::Duplicate | Self::Outdated, _) => {
+            (Self::Succeeded, Outcome::Done(pod)) => {
+                Some(Note::normal("SucceededDaemonPod", format_args!("Pod {pod} has ended, and is replaced")))
+            }
+            (Self::Failed | Self::Succeeded | Self::Ineligible | Self::Duplicate | Self::Outdated, _) => {
                 workload::pod_deletion_note(outcome)
             }
             (Self::PodKeepsFailing, _) => {
@@ -133,7 +137,10 @@ impl DaemonSets {
         for step in steps.into_iter().filter(|step| paused_until(step).is_none()).take(MOST_PODS_AT_ONCE) {
             match step {
                 Step::Create { node } => plan.write(create(set, node, mark), Why::Missing),
-                Step::Clear { pod, .. } => plan.write(Write::delete(pod), Why::Ended),
+                Step::Clear { pod, .. } => {
+                    let why = if pod.status.phase == Phase::Failed { Why::Failed } else { Why::Succeeded };
+                    plan.write(Write::delete(pod), why);
+                }
                 Step::Delete(pod, why) => plan.write(Write::delete(pod), why),
             }
         }

@@ -165,6 +165,8 @@ fn a_refused_change_is_reported_and_uses_up_no_allowance() {
     assert_eq!(condition(&sandbox, ABLE_TO_SCALE).reason, "FailedUpdateScale");
     sandbox.forbid(|_| false);
     assert_eq!(look(&mut sandbox), 2);
+    assert_eq!(condition(&sandbox, ABLE_TO_SCALE).reason, "SucceededRescale");
+    assert!(sandbox.get::<Autoscaler>("web").status.last_scale_time.is_some());
 }
 
 #[test]

@@ -159,6 +159,17 @@ fn a_deleted_pod_is_replaced_once_it_has_stopped() {
 }
 
 #[test]
+fn the_event_for_a_pod_that_has_ended_says_how() {
+    for (phase, reason) in [(Phase::Failed, "FailedDaemonPod"), (Phase::Succeeded, "SucceededDaemonPod")] {
+        let mut sandbox = running(1, json!({}));
+        let pod = pod_names(&sandbox, |_| true).remove(0);
+        report(&mut sandbox, &pod, phase, false);
+        sandbox.settle();
+        assert!(sandbox.events().iter().any(|event| event.contains(reason)), "{reason}");
+    }
+}
+
+#[test]
 fn a_node_that_fails_its_pods_backs_off_alone() {
     let mut sandbox = running(2, json!({}));
     let mut starts = Vec::new();
