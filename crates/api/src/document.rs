@@ -1,7 +1,8 @@
 //! Reads JSON and YAML as Kubernetes and kubectl do.
 //!
 //! Time and memory are linear in the text, whatever it holds, and no value that is returned nests
-//! deeper than [`MAX_DEPTH`].
+//! deeper than [`MAX_DEPTH`]. JSON that a user wrote is read here and never by `serde_json` directly,
+//! even when it sits inside an annotation or a Secret.
 
 mod json;
 mod scalar;
@@ -86,6 +87,23 @@ pub fn read_yaml(bytes: &[u8]) -> Result<Document, DocumentError> {
     }
 }
 
+/// Refuses a value that could not be read back from its JSON. What this module returns passes, but a
+/// patch or a protobuf body can make keys out of text.
+pub fn check_keys(value: &Value) -> Result<(), Fault> {
+    match value {
+        Value::Array(items) => items.iter().try_for_each(check_keys),
+        Value::Object(map) => map.iter().try_for_each(|(key, value)| check_key(key).and(check_keys(value))),
+        _ => Ok(()),
+    }
+}
+
+fn check_key(key: &str) -> Result<(), Fault> {
+    match key {
+        RESERVED_KEY => Err(Fault::malformed(format_args!("the key {key:?} is reserved"))),
+        _ => Ok(()),
+    }
+}
+
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text),
@@ -144,9 +162,7 @@ impl<'a> Place<'a> {
         (key, value): (String, Value),
         repeated: &mut Vec<RepeatedKey>,
     ) -> Result<(), Fault> {
-        if key == RESERVED_KEY {
-            return Err(Fault::malformed(format_args!("the key {key:?} is reserved")));
-        }
+        check_key(&key)?;
         match map.entry(key) {
             Entry::Vacant(entry) => drop(entry.insert(value)),
             Entry::Occupied(mut entry) => {

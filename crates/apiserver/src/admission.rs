@@ -119,6 +119,7 @@ const MUTATIONS: &[Step] = &[
     pod::apply_runtime_class,
     classes::choose_default,
     classes::protect_storage,
+    classes::date_volume_phase,
     service::allocate,
 ];
 

@@ -18,6 +18,7 @@ mod json;
 mod layout;
 mod listener;
 mod object;
+mod options;
 mod pki;
 mod registry;
 mod request;

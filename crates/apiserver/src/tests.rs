@@ -8,6 +8,7 @@ mod housekeeping;
 mod kinds;
 mod pods;
 mod quotas;
+mod readable;
 mod services;
 mod watches;
 mod writes;

@@ -146,16 +146,8 @@ impl Rules for Event {
         ]
     }
 
-    /// The paths are those of the stored form, and then those of this one.
     fn selectable_fields(&self) -> Vec<Selectable> {
-        let field = |core: &'static str, rest: &str| {
-            let (stored, shown) = ([core, rest].concat(), [self.name(core), rest].concat());
-            if stored == shown {
-                Selectable::at(&stored)
-            } else {
-                Selectable::at(&stored).or_at(&shown).named(&shown)
-            }
-        };
+        let field = |core: &'static str, rest: &str| Selectable::at(&[self.name(core), rest].concat());
         let about = [".kind", ".namespace", ".name", ".uid", ".apiVersion", ".resourceVersion", ".fieldPath"];
         let own = ["reason", "type", "reportingComponent"].map(|name| field(name, ""));
         let source = Selectable::at("source.component").or_at("reportingComponent").named("source");

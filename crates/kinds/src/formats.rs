@@ -2,7 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use flyball_api::document;
 use flyball_api::names::{self, Verdict};
+use serde_json::Value;
 
 pub fn require(holds: bool, expectation: &'static str) -> Verdict {
     if holds { Ok(()) } else { Err(expectation) }
@@ -85,4 +87,9 @@ pub fn prefix_of(format: crate::Format, prefix: &str) -> Verdict {
 /// Not empty, and only ASCII letters, digits and `punctuation`.
 fn is_made_of(text: &str, punctuation: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}
+
+/// The value of a field that holds JSON as text.
+pub fn json(text: impl AsRef<[u8]>) -> Option<Value> {
+    document::read_json(text.as_ref()).ok().map(|document| document.value)
 }

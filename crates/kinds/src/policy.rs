@@ -38,6 +38,7 @@ impl Rules for Budget {
 
     fn validate_status(&self, new: Field, _old: Field) {
         COUNTS.into_iter().for_each(|count| _ = new.get("status").get(count).non_negative());
+        new.at("status.disruptedPods").entries().for_each(|(_, time)| _ = time.required());
         for condition in new.at("status.conditions").unique("type").items() {
             condition.get("type").format(names::qualified_name);
             condition.get("status").one_of(&["False", "True", "Unknown"]);

@@ -8,7 +8,7 @@ mod wire;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flyball_api::ApiError;
+use flyball_api::{ApiError, document};
 use jiff::Timestamp;
 use prost::Message;
 use serde_json::{Map, Value};
@@ -68,7 +68,7 @@ fn value(node: &Node, payload: Payload, level: usize) -> Result<Value> {
         (Form::Quantity, Payload::Bytes(bytes)) => text(&unwrap(bytes)?)?.into(),
         (Form::Raw, Payload::Bytes(bytes)) => match unwrap(bytes)?.as_slice() {
             [] => Value::Null,
-            json => serde_json::from_slice(json).map_err(malformed)?,
+            json => document::read_json(json).map_err(malformed)?.value,
         },
         (Form::IntOrString, Payload::Bytes(bytes)) => match IntOrString::decode(bytes).map_err(malformed)? {
             IntOrString { is_string: true, text, .. } => text.into(),

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Review, Verdict, pod};
 use crate::Selection;
-use crate::json::{add_finalizer, text};
+use crate::json::{add_finalizer, text, time};
 use crate::registry::{PRIORITY_CLASSES, VOLUME_CLAIMS};
 
 const VOLUMES: ResourceId = ResourceId::from_static("persistentvolumes");
@@ -64,6 +64,19 @@ pub fn protect_storage(review: &mut Review) -> Verdict {
         add_finalizer(review.object, "kubernetes.io/pvc-protection");
     } else if review.creates(&VOLUMES) {
         add_finalizer(review.object, "kubernetes.io/pv-protection");
+    }
+    Ok(())
+}
+
+/// A volume's new phase begins now, unless its writer says when.
+pub fn date_volume_phase(review: &mut Review) -> Verdict {
+    const SINCE: &str = "lastPhaseTransitionTime";
+    let Some(old) = review.old.filter(|_| review.is(&VOLUMES) && review.subresource == "status") else {
+        return Ok(());
+    };
+    let (status, old) = (review.object.ensure("status"), &old["status"]);
+    if status["phase"] != old["phase"] && (status[SINCE].is_null() || status[SINCE] == old[SINCE]) {
+        status.set(SINCE, time(review.api.now()));
     }
     Ok(())
 }

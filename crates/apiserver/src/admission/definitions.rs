@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use flyball_api::{ApiError, ErrorReason, ObjectKey};
+use flyball_api::ObjectKey;
 use flyball_kinds::Edit;
 use flyball_store::Key;
 use serde_json::{Value, json};
@@ -39,8 +39,7 @@ pub fn guard_custom_object(review: &mut Review) -> Verdict {
     let definition =
         definition.filter(|_| served.resource() == review.resource).ok_or_else(no_such_resource)?;
     if definition.is_deleting() {
-        let message = "create not allowed while custom resource definition is terminating";
-        return Err(ApiError::new(ErrorReason::MethodNotAllowed, message).about(id, &review.key.name));
+        return Err(review.forbid("create not allowed while custom resource definition is terminating"));
     }
     require_live(cache, &definition, review.transaction);
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use flyball_api::{Resource, SmolStr};
+use flyball_api::{Resource, Scope, SmolStr};
 use flyball_kinds::Subresource;
 use parking_lot::Mutex;
 
@@ -118,6 +118,7 @@ fn entries(registry: &Registry) -> Vec<Entry> {
     });
     stored
         .chain(whole.into_iter().map(|action| unstored(action.resource.clone(), &["create"])))
+        .chain([unstored(Resource::new("v1", "Binding", "bindings", Scope::Namespaced), &["create"])])
         .chain(metrics::RESOURCES.iter().map(|resource| unstored(resource.clone(), &["get", "list"])))
         .collect()
 }

@@ -174,3 +174,19 @@ async fn only_a_node_that_is_not_ready_is_tainted() {
         assert_eq!(items(&node["spec"]["taints"]).len(), taints);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_notes_when_its_phase_changed() {
+    let cluster = Cluster::start().await;
+    cluster.create("persistentvolumes one", kinds::sample("persistentvolumes")).await.unwrap();
+    let stated = "2020-01-01T00:00:00Z";
+    for (status, since) in [
+        (json!({"message": "waiting"}), "2030-01-01T00:00:00Z"),
+        (json!({"phase": "Available"}), "2030-01-01T00:02:00Z"),
+        (json!({"phase": "Bound", "lastPhaseTransitionTime": stated}), stated),
+    ] {
+        pass(60).await;
+        let volume = cluster.patch("persistentvolumes one status", json!({"status": status})).await.unwrap();
+        assert_eq!(volume["status"]["lastPhaseTransitionTime"], since);
+    }
+}

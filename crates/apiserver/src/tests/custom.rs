@@ -115,10 +115,7 @@ async fn deleting_a_definition_removes_its_objects_and_then_ends_their_watches()
     let mut watch = cluster.watch([Selection::all(WIDGETS)], WatchStart::Now).await;
     cluster.delete(DEFINITION).await.unwrap();
     assert_eq!(story(&mut watch).await, ["Deleted free", "Modified held"]);
-    assert_eq!(
-        refusal(cluster.create("widgets.example.com late", json!({})).await),
-        ErrorReason::MethodNotAllowed
-    );
+    assert_eq!(refusal(cluster.create("widgets.example.com late", json!({})).await), ErrorReason::Forbidden);
     assert!(has_condition(&cluster.get(DEFINITION).await.unwrap(), "Terminating"));
 
     cluster.patch("widgets.example.com held", json!({"metadata": {"finalizers": null}})).await.unwrap();

@@ -73,6 +73,7 @@ async fn every_kind_goes_through_the_same_life() {
             listed.objects.iter().map(|it| it.to_value(Detail::Full)).collect::<Vec<_>>(),
             std::slice::from_ref(&created)
         );
+        select_by_each_field(&cluster, served, &selection, &created).await;
         update(&cluster, &path, created).await;
         assert_eq!(story(&mut watch).await, [format!("Added {name}"), format!("Modified {name}")]);
         delete(&cluster, &path).await;
@@ -88,6 +89,18 @@ async fn create(cluster: &Cluster, path: &str, sample: Value) -> Value {
     assert_eq!(cluster.get(path).await.unwrap(), created);
     assert_eq!(refusal(cluster.create(path, sample).await), ErrorReason::AlreadyExists);
     created
+}
+
+async fn select_by_each_field(cluster: &Cluster, served: &Served, selection: &Selection, object: &Value) {
+    let definition = &served.definition;
+    for (field, value) in definition.selectable_fields.iter().zip(definition.selectable_values(object)) {
+        for (wanted, count) in [(value.as_str(), 1), ("other", 0)] {
+            let mut selection = selection.clone();
+            selection.fields.0.extend(flyball_api::FieldSelector::equal(&field.name, wanted).0);
+            let listed = cluster.api.list(&user(), &selection, &ListOptions::default()).await.unwrap();
+            assert_eq!(listed.objects.len(), count, "{}={wanted}", field.name);
+        }
+    }
 }
 
 async fn update(cluster: &Cluster, path: &str, created: Value) {

@@ -136,3 +136,24 @@ async fn a_node_sleeps_through_the_changes_of_other_nodes_pods() {
         assert_eq!(woken.0.load(Ordering::Relaxed), wakes);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_eviction_takes_the_options_of_a_delete() {
+    let cluster = Cluster::start().await;
+    cluster.create("pods one", pod(json!({"nodeName": "a"}))).await.unwrap();
+    let evict = |options| cluster.create("pods one eviction", json!({"deleteOptions": options}));
+    for (options, reason) in [
+        (json!({"propagationPolicy": "Sideways"}), ErrorReason::Invalid),
+        (json!({"dryRun": ["Some"]}), ErrorReason::Invalid),
+        (json!({"preconditions": {"resourceVersion": "latest"}}), ErrorReason::BadRequest),
+        (json!({"preconditions": {"resourceVersion": "0"}}), ErrorReason::Conflict),
+        (json!({"preconditions": {"uid": ""}}), ErrorReason::Conflict),
+    ] {
+        assert_eq!(refusal(evict(options).await), reason);
+    }
+    evict(json!({"dryRun": ["All"], "gracePeriodSeconds": 0})).await.unwrap();
+    evict(json!({"propagationPolicy": "Orphan", "gracePeriodSeconds": 7})).await.unwrap();
+    let metadata = cluster.get("pods one").await.unwrap()["metadata"].take();
+    assert_eq!(metadata["finalizers"], json!(["orphan"]));
+    assert_eq!(metadata["deletionGracePeriodSeconds"], 7);
+}

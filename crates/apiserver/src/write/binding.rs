@@ -27,7 +27,7 @@ impl Write {
         check_identity(&mut binding, &self.target.key)?;
         let node =
             node_of(&binding).map_err(|error| ApiError::invalid(&BINDING, &self.target.key.name, error))?;
-        self.check_preconditions(&binding["metadata"], &old["metadata"])?;
+        self.check_meant_for(&binding["metadata"], &old["metadata"])?;
 
         let (name, bound_to) = (&self.target.key.name, text(&old["spec"]["nodeName"]));
         if !old["metadata"]["deletionTimestamp"].is_null() {

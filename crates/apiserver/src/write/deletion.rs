@@ -4,7 +4,7 @@
 use flyball_api::{ApiError, ResourceId};
 use flyball_kinds::Edit;
 use jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Write;
 use crate::json::{self, add_finalizer, items, remove_finalizer, text};
@@ -27,8 +27,7 @@ pub fn is_due(resource: &ResourceId, object: &Value) -> bool {
 
 impl Write {
     pub(super) fn mark_deleted(&self, old: &Value, deletion: &Deletion) -> Result<Value, ApiError> {
-        let stated = json!({"uid": deletion.if_uid, "resourceVersion": deletion.if_revision});
-        self.check_preconditions(&stated, &old["metadata"])?;
+        self.check_preconditions(deletion.if_uid.as_ref(), deletion.if_revision, &old["metadata"])?;
         let requested = deletion.grace_period_seconds.map(|seconds| if seconds < 0 { 1 } else { seconds });
         let mut object = old.clone();
         let (metadata, now) = (object.ensure("metadata"), self.api.now());

@@ -4,7 +4,7 @@
 //! revision that it saw, so it can never give back a disruption that it has not seen.
 
 use flyball_api::{
-    ApiError, Cause, ErrorReason, Kind, Uid,
+    ApiError, Cause, ErrorReason, Kind,
     kinds::{BudgetStatus, PodDisruptionBudget, PodView},
 };
 use flyball_kinds::Edit;
@@ -13,8 +13,9 @@ use futures::future::BoxFuture;
 use serde_json::{Value, json};
 
 use super::{Intent, Write, input::check_identity};
-use crate::json::{has_condition, items, set_condition, text};
+use crate::json::{has_condition, set_condition, text};
 use crate::object::Stored;
+use crate::options::DeleteOptions;
 use crate::{
     Action, ActionRoute, Api, Deletion, Detail, Object, Selection, Target, User, WriteOptions, layout,
 };
@@ -37,17 +38,9 @@ impl Action for Eviction {
     ) -> BoxFuture<'a, Result<Value, ApiError>> {
         Box::pin(async move {
             check_identity(&mut body, &target.key)?;
-            let asked = &body["deleteOptions"];
-            let deletion = Deletion {
-                grace_period_seconds: asked["gracePeriodSeconds"].as_i64(),
-                if_uid: asked["preconditions"]["uid"].as_str().map(Uid::from),
-                if_revision: text(&asked["preconditions"]["resourceVersion"]).parse().ok(),
-                propagation: None,
-            };
-            let options = WriteOptions {
-                dry_run: options.dry_run || !items(&asked["dryRun"]).is_empty(),
-                ..options.clone()
-            };
+            let asked = DeleteOptions::read(&body["deleteOptions"])?;
+            let options = WriteOptions { dry_run: asked.is_dry_run()? || options.dry_run, ..options.clone() };
+            let deletion = asked.into_deletion()?;
             // Evictions that share a budget would otherwise race each other for it.
             let _turn = api.0.queues.enter(format!("evictions/{}", target.key.namespace).into()).await;
             Write::new(api, user, target.clone().subresource(""), Intent::Evict(deletion), options)?

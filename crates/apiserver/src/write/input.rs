@@ -1,13 +1,13 @@
 //! Checking what a caller sent: its options, its type, and its fields against the schema.
 
-use flyball_api::{ApiError, ErrorReason, FieldError, ObjectKey, Problem, Resource, Scope};
+use flyball_api::{ApiError, ErrorReason, ObjectKey, Problem};
 use flyball_kinds::Edit;
 use flyball_schema::{Patch, Schema};
 use serde_json::Value;
 
 use super::Intent;
 use crate::json::text;
-use crate::{Body, FieldValidation, Served, Target, WriteOptions};
+use crate::{Body, FieldValidation, Served, Target, WriteOptions, options};
 
 const MAX_MANAGER_BYTES: usize = 128;
 /// The most unknown and repeated fields that an answer names.
@@ -126,6 +126,5 @@ fn check_manager(intent: &Intent, manager: &str) -> Result<(), ApiError> {
         Intent::Replace(_) => "UpdateOptions",
         _ => "CreateOptions",
     };
-    let options = Resource::new("meta.k8s.io/v1", kind, "options.meta.k8s.io", Scope::Cluster);
-    Err(ApiError::invalid(&options, "", FieldError::new("fieldManager", problem, why)))
+    Err(options::invalid(kind, "fieldManager", problem, why))
 }

@@ -1,7 +1,7 @@
 //! The steps of an attempt that need no other object: from the request and the live object to a proposal
 //! and, after admission has had its say, to a valid object.
 
-use flyball_api::{ApiError, ErrorReason, FieldError, Problem, Revision};
+use flyball_api::{ApiError, ErrorReason, FieldError, Problem, Revision, Uid, document};
 use flyball_kinds::{Edit, Part};
 use flyball_schema::{Patch, Scope, Writer};
 use flyball_store::Transaction;
@@ -71,7 +71,7 @@ impl Write {
         };
         check_identity(&mut object, &self.target.key)?;
         let (metadata, before) = (object.ensure("metadata"), &old["metadata"]);
-        self.check_preconditions(metadata, before)?;
+        self.check_meant_for(metadata, before)?;
         if text(&metadata["resourceVersion"]).is_empty()
             && !self.served.definition.rules.allows_unconditional_update()
         {
@@ -173,23 +173,32 @@ impl Write {
                 }
             }
         }
+        document::check_keys(object).map_err(ApiError::bad_request)?;
         draft.removes = deletion::is_due(&self.target.resource, object);
         Ok(())
     }
 
     /// A uid or a resourceVersion in a request says which object it was meant for.
-    pub(super) fn check_preconditions(&self, stated: &Value, live: &Value) -> Result<(), ApiError> {
-        let (uid, live_uid) = (text(&stated["uid"]), text(&live["uid"]));
-        if !uid.is_empty() && uid != live_uid {
+    pub(super) fn check_meant_for(&self, stated: &Value, live: &Value) -> Result<(), ApiError> {
+        let uid = stated["uid"].as_str().filter(|uid| !uid.is_empty()).map(Uid::from);
+        self.check_preconditions(uid.as_ref(), self.stated_revision(stated)?, live)
+    }
+
+    /// Even an empty uid or a revision of zero must match, so a blank in a script deletes nothing.
+    pub(super) fn check_preconditions(
+        &self,
+        uid: Option<&Uid>,
+        revision: Option<Revision>,
+        live: &Value,
+    ) -> Result<(), ApiError> {
+        let live_uid = text(&live["uid"]);
+        if let Some(uid) = uid.filter(|&uid| *uid != Uid::from(live_uid)) {
             let why = format_args!(
                 "Precondition failed: UID in precondition: {uid}, UID in object meta: {live_uid}"
             );
             return Err(self.conflict(why));
         }
-        if self
-            .stated_revision(stated)?
-            .is_some_and(|stated| Ok(stated) != text(&live["resourceVersion"]).parse())
-        {
+        if revision.is_some_and(|stated| Ok(stated) != text(&live["resourceVersion"]).parse()) {
             return Err(self.conflict(
                 "the object has been modified; please apply your changes to the latest version and try again",
             ));

@@ -44,7 +44,7 @@ impl Write {
             _ => self.edit(&input, Some(&of(paths, old)), warnings)?,
         };
         check_identity(&mut scale, &self.target.key)?;
-        self.check_preconditions(&scale["metadata"], &old["metadata"])?;
+        self.check_meant_for(&scale["metadata"], &old["metadata"])?;
         let replicas = &scale["spec"]["replicas"];
         if replicas.as_i64().is_some_and(i64::is_negative) {
             let error =

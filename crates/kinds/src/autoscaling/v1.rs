@@ -5,7 +5,7 @@ use flyball_api::Resource;
 use serde_json::{Value, json};
 
 use super::{SOURCES, cpu_target};
-use crate::{Column, Conversion, Document, Edit, Field, Part, Rules};
+use crate::{Column, Conversion, Document, Edit, Field, Part, Rules, formats};
 
 const METRICS: &str = "autoscaling.alpha.kubernetes.io/metrics";
 const BEHAVIOR: &str = "autoscaling.alpha.kubernetes.io/behavior";
@@ -117,7 +117,7 @@ fn to_stored(autoscaler: &mut Value) {
         (CONDITIONS, "status", "conditions"),
     ] {
         let text = autoscaler["metadata"]["annotations"][name].as_str();
-        let Some(value) = text.map(|text| serde_json::from_str(text).unwrap_or_default()) else { continue };
+        let Some(value) = text.map(|text| formats::json(text).unwrap_or_default()) else { continue };
         let value = match name {
             METRICS => nested(value, "target"),
             READINGS => nested(value, "current"),

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flyball_api::Problem;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::{Column, Edit, Field, Part, Rules, Selectable, formats};
 
@@ -126,7 +126,7 @@ fn validate_size(data: Field, bytes: usize) {
 
 fn validate_json(encoded: Field) {
     let bytes = BASE64_STANDARD.decode(encoded.required().str()).unwrap_or_default();
-    if !encoded.is_empty() && serde_json::from_slice::<Option<Map<_, _>>>(&bytes).is_err() {
+    if !encoded.is_empty() && !formats::json(bytes).is_some_and(|json| json.is_object() || json.is_null()) {
         encoded.report(Problem::Invalid, "must hold a JSON object");
     }
 }

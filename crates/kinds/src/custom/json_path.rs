@@ -10,6 +10,8 @@ use std::ptr;
 use itertools::Either::{Left, Right};
 use serde_json::Value;
 
+use crate::formats;
+
 const MAX_STEPS: usize = 64;
 
 pub struct JsonPath(Vec<Step>);
@@ -167,10 +169,7 @@ fn filter(test: &str) -> Option<Step> {
         .into_iter()
         .find_map(|(sign, wanted)| Some((wanted, rest.trim().strip_prefix(sign)?.trim())))?;
     let quoted = operand.strip_prefix('\'').and_then(|text| text.strip_suffix('\''));
-    Some(Step::Filter(
-        fields,
-        Some((wanted, quoted.map(Value::from).or_else(|| serde_json::from_str(operand).ok())?)),
-    ))
+    Some(Step::Filter(fields, Some((wanted, quoted.map(Value::from).or_else(|| formats::json(operand))?))))
 }
 
 #[cfg(test)]

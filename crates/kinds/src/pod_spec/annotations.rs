@@ -82,7 +82,7 @@ fn deletion_cost(text: &str) -> Verdict {
 
 fn tolerations(text: &str) -> Verdict {
     const EXPECTED: &str = "must be a JSON list of valid tolerations";
-    let list = Value::from(serde_json::from_str::<Option<Vec<Value>>>(text).map_err(|_| EXPECTED)?);
+    let list = formats::json(text).filter(|list| list.is_array() || list.is_null()).ok_or(EXPECTED)?;
     let document = Document::new(&list);
     validate_tolerations(document.root());
     formats::require(document.into_errors().is_empty(), EXPECTED)

@@ -55,7 +55,6 @@ fn volumes() {
         update(&stored(VOLUME), patch, Part::Status).unwrap()["status"]["lastPhaseTransitionTime"].clone()
     };
     assert_eq!(changed("status: {lastPhaseTransitionTime: null}"), "2025-01-01T00:00:00Z");
-    assert_ne!(changed("status: {phase: Available}"), "2025-01-01T00:00:00Z");
 }
 
 #[test]

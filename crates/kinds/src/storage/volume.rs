@@ -1,7 +1,6 @@
 //! PersistentVolumes.
 
 use flyball_api::names;
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::claim;
@@ -35,11 +34,7 @@ impl Rules for Volume {
     }
 
     fn prepare_update(&self, new: &mut Value, old: &Value, _part: Part) {
-        let (status, old) = (new.ensure("status"), &old["status"]);
-        status.or_insert(CHANGED_PHASE, old[CHANGED_PHASE].clone());
-        if status["phase"] != old["phase"] && status[CHANGED_PHASE] == old[CHANGED_PHASE] {
-            status.set(CHANGED_PHASE, format!("{:.0}", Timestamp::now()));
-        }
+        new.ensure("status").or_insert(CHANGED_PHASE, old["status"][CHANGED_PHASE].clone());
     }
 
     fn validate(&self, volume: Field) {

@@ -6,6 +6,7 @@
 use std::fmt::Write;
 use std::mem;
 
+use flyball_api::document;
 use serde_json::{Map, Value};
 
 const ITSELF: &str = ".";
@@ -139,8 +140,9 @@ fn write_step(path: &mut String, step: &str) -> std::fmt::Result {
     match step.split_once(':').unwrap_or_default() {
         ("f", name) => write!(path, ".{name}"),
         ("k", keys) => {
-            let keys: Steps = serde_json::from_str(keys).unwrap_or_default();
-            let keys: Vec<_> = keys.iter().map(|(name, value)| format!("{name}={value}")).collect();
+            let keys = document::read_json(keys.as_bytes()).map(|keys| keys.value).unwrap_or_default();
+            let keys = keys.as_object().into_iter().flatten();
+            let keys: Vec<_> = keys.map(|(name, value)| format!("{name}={value}")).collect();
             write!(path, "[{}]", keys.join(","))
         }
         (_, value) => write!(path, "[={value}]"),

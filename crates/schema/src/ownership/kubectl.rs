@@ -2,6 +2,7 @@
 //!
 //! Client-side apply keeps the last configuration in an annotation, and writes under another manager's name.
 
+use flyball_api::document;
 use serde_json::Value;
 
 use super::Writer;
@@ -19,7 +20,7 @@ const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 /// The fields that kubectl may take without conflict: those that are still as it applied them client-side.
 pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> FieldSet {
     let inherit = || {
-        let config: Value = serde_json::from_str(last_applied(live, writer)?).ok()?;
+        let config = document::read_json(last_applied(live, writer)?.as_bytes()).ok()?.value;
         let mut conformed = config.clone();
         schema.conform(&mut conformed).ok()?;
         let mut fields = named_fields(Place::root(schema), &config).fields;

@@ -4,7 +4,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use serde_json::{Value, json};
 
 use super::wire::{Envelope, TypeMeta};
-use super::{MAGIC, ProtobufError, decode};
+use super::{MAGIC, MAX_DEPTH, ProtobufError, decode};
 use crate::fixtures::{conformed, pod, seeded};
 
 fn number(field: u32, value: i64) -> Vec<u8> {
@@ -89,10 +89,11 @@ fn a_custom_schema_has_unions_and_raw_json() {
 #[test]
 fn nesting_is_limited() {
     let negations = (0..2000).fold(Vec::new(), |inner, _| text(28, inner));
-    let deep_default = message(8, &[text(1, "[".repeat(110) + &"]".repeat(110))]);
-    for fields in [negations, deep_default] {
+    let default = |levels| message(8, &[text(1, "[".repeat(levels) + &"]".repeat(levels))]);
+    for fields in [negations, default(MAX_DEPTH)] {
         assert!(matches!(decode_custom_schema(fields), Err(ProtobufError::TooDeep)));
     }
+    assert!(decode_custom_schema(default(MAX_DEPTH + 1)).unwrap_err().to_string().contains("levels deep"));
 }
 
 #[test]

@@ -1,39 +1,21 @@
 //! Request bodies: objects in JSON, YAML or protobuf, patches, and the options of a delete.
 
-use flyball_api::{ApiError, ErrorReason, Problem, Revision, Uid, document};
+use flyball_api::{ApiError, ErrorReason, Problem, Uid, document};
 use flyball_schema::protobuf;
 use http::header::CONTENT_TYPE;
-use serde::Deserialize;
 
 use super::{
     Call,
     media::{JSON, YAML, essence},
-    query::{invalid, is_dry_run},
 };
-use crate::{Body, Deletion, PatchType, Propagation, WriteOptions};
+use crate::options::{DeleteOptions, Preconditions, invalid, is_dry_run};
+use crate::{Body, Deletion, PatchType, WriteOptions};
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const JSON_PATCH: &str = "application/json-patch+json";
 const MERGE_PATCH: &str = "application/merge-patch+json";
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct DeleteOptions {
-    grace_period_seconds: Option<i64>,
-    propagation_policy: Option<String>,
-    orphan_dependents: Option<bool>,
-    preconditions: Option<Preconditions>,
-    dry_run: Option<Vec<String>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Preconditions {
-    uid: Option<Uid>,
-    resource_version: Option<Revision>,
-}
 
 impl Call {
     pub(super) fn decode_object(&self, bytes: &[u8]) -> Result<Body, ApiError> {
@@ -67,37 +49,12 @@ impl Call {
 
     /// From the body if there is one, or else from the query. A dry run counts from either.
     pub(super) fn decode_deletion(&self, bytes: &[u8]) -> Result<(Deletion, WriteOptions), ApiError> {
-        const KIND: &str = "DeleteOptions";
-        let asked =
-            if bytes.is_empty() { self.delete_options_in_query()? } else { self.delete_options_in(bytes)? };
-        let refuse = |problem, why| Err(invalid(KIND, "propagationPolicy", problem, why));
-        let propagation = match (asked.propagation_policy.as_deref(), asked.orphan_dependents) {
-            (None, None) => None,
-            (Some("Orphan"), None) | (None, Some(true)) => Some(Propagation::Orphan),
-            (Some("Background"), None) | (None, Some(false)) => Some(Propagation::Background),
-            (Some("Foreground"), None) => Some(Propagation::Foreground),
-            (Some(_), None) => {
-                return refuse(Problem::NotSupported, "expected Foreground, Background or Orphan");
-            }
-            (Some(_), Some(_)) => {
-                return refuse(Problem::Invalid, "it cannot be combined with orphanDependents");
-            }
+        let asked = match bytes {
+            [] => self.delete_options_in_query()?,
+            _ => DeleteOptions::read(&self.decode_object(bytes)?.value)?,
         };
-        let Preconditions { uid, resource_version } = asked.preconditions.unwrap_or_default();
-        let stages = asked.dry_run.iter().flatten().map(String::as_str).chain(self.query.all("dryRun"));
-        let deletion = Deletion {
-            grace_period_seconds: asked.grace_period_seconds,
-            propagation,
-            if_uid: uid,
-            if_revision: resource_version,
-        };
-        Ok((deletion, WriteOptions { dry_run: is_dry_run(KIND, stages)?, ..WriteOptions::default() }))
-    }
-
-    fn delete_options_in(&self, bytes: &[u8]) -> Result<DeleteOptions, ApiError> {
-        let options: Option<DeleteOptions> = serde_json::from_value(self.decode_object(bytes)?.value)
-            .map_err(|error| ApiError::bad_request(format_args!("cannot read the DeleteOptions: {error}")))?;
-        Ok(options.unwrap_or_default())
+        let dry_run = asked.is_dry_run()? | is_dry_run(DeleteOptions::KIND, self.query.all("dryRun"))?;
+        Ok((asked.into_deletion()?, WriteOptions { dry_run, ..WriteOptions::default() }))
     }
 
     fn delete_options_in_query(&self) -> Result<DeleteOptions, ApiError> {

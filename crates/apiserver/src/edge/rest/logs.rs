@@ -13,8 +13,8 @@ use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{Call, media, query::invalid};
-use crate::{Attributes, Detail, Target};
+use super::{Call, media};
+use crate::{Attributes, Detail, Target, options::invalid};
 
 const OPTIONS: &str = "PodLogOptions";
 

@@ -2,8 +2,9 @@
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
-use flyball_api::{ApiError, FieldError, FieldSelector, Problem, Resource, Revision, Scope};
+use flyball_api::{ApiError, FieldSelector, Problem, Revision};
 
+use crate::options::{invalid, is_dry_run};
 use crate::{FieldValidation, ListOptions, Moment, Selection, Target, WatchStart, WriteOptions};
 
 const MATCH: &str = "resourceVersionMatch";
@@ -142,20 +143,4 @@ impl Query {
             ..WriteOptions::default()
         })
     }
-}
-
-pub fn is_dry_run<'a>(
-    kind: &'static str,
-    mut stages: impl Iterator<Item = &'a str>,
-) -> Result<bool, ApiError> {
-    stages.try_fold(false, |_, stage| match stage {
-        "All" => Ok(true),
-        _ => Err(invalid(kind, "dryRun", Problem::NotSupported, "expected All")),
-    })
-}
-
-/// Refuses a field of the options of this `kind`.
-pub fn invalid(kind: &'static str, field: &str, problem: Problem, detail: &str) -> ApiError {
-    let options = Resource::new("meta.k8s.io/v1", kind, "options.meta.k8s.io", Scope::Cluster);
-    ApiError::invalid(&options, "", FieldError::new(field, problem, detail))
 }

@@ -19,22 +19,6 @@ const WARNINGS: usize = 50;
 const WARNING_CHARACTERS: usize = 512;
 const MANAGER_BYTES: usize = 128;
 
-/// Typed clients expect the object when one of these is removed, and a `Status` for any other.
-const RETURNED_WHEN_REMOVED: [&str; 12] = [
-    "csidrivers.storage.k8s.io",
-    "csinodes.storage.k8s.io",
-    "namespaces",
-    "persistentvolumeclaims",
-    "persistentvolumes",
-    "pods",
-    "podtemplates",
-    "resourcequotas",
-    "serviceaccounts",
-    "services",
-    "storageclasses.storage.k8s.io",
-    "volumeattachments.storage.k8s.io",
-];
-
 impl Call {
     pub(super) async fn write(&self, verb: Verb, target: Target, body: Body) -> Result<Response, ApiError> {
         let (api, user, style) = (&self.edge.api, &self.user, self.negotiate()?);
@@ -80,10 +64,9 @@ impl Call {
         let bytes = self.edge.limits.read(body).await?;
         let _seat = self.edge.limits.seat(&target.resource)?;
         let (deletion, options) = self.decode_deletion(&bytes)?;
-        let is_returned = RETURNED_WHEN_REMOVED.contains(&target.resource.as_str());
         let mut written = self.edge.api.delete(&self.user, target, deletion, options).await?;
-        if let (Effect::Removed, Answer::Object(object), false) =
-            (written.effect, &written.answer, is_returned)
+        if let (Effect::Removed, Answer::Object(object)) = (written.effect, &written.answer)
+            && !object.served().definition.rules.returns_deleted_object()
         {
             written.answer = Answer::Document(removal(object));
         }

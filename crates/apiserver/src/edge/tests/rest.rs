@@ -157,5 +157,7 @@ async fn the_older_route_binds_a_pod() {
     cluster.add_pod("one", "", json!({})).await;
     let binding = json!({"metadata": {"name": "one"}, "target": {"name": "a"}});
     cluster.admin.create("/api/v1/namespaces/default/bindings", binding).await;
+    let discovered = cluster.admin.get("/api/v1").await.json;
+    assert!(crate::json::items(&discovered["resources"]).iter().any(|it| it["name"] == "bindings"));
     assert_eq!(cluster.admin.get(&format!("{PODS}/one")).await.json["spec"]["nodeName"], "a");
 }
