@@ -1,9 +1,10 @@
 //! Secrets that ask for a ServiceAccount's token, and get one that never expires.
 //!
 //! They are filled in just after they are written, so the right to create a Secret alone reveals no token.
+//! They are deleted with their account.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flyball_api::{ApiError, FieldSelector, Revision};
+use flyball_api::{ApiError, FieldSelector, Revision, Uid};
 use serde_json::json;
 
 use super::{
@@ -12,8 +13,8 @@ use super::{
     unless_overtaken,
 };
 use crate::{
-    Api, ChangeKind, Detail, Object, Part, PatchType, Progress, Selection, Target, User, WatchStart,
-    json::text,
+    Api, ChangeKind, Deletion, Detail, Object, Part, PatchType, Progress, Selection, Target, User,
+    WatchStart, json::text,
 };
 
 const TYPE: &str = "kubernetes.io/service-account-token";
@@ -28,12 +29,19 @@ pub async fn keep_up(api: &Api, tokens: &Tokens, root_pem: &str) -> Result<(), A
     let mut watch = api.watch(&User::system(), selections, start, Progress::Never).await?;
     while let Some(batch) = watch.next().await.transpose()? {
         for change in batch.changes {
-            let affected = match (change.kind, change.object.served().resource().id == SECRETS) {
-                (ChangeKind::Added | ChangeKind::Modified, true) => vec![change.object],
-                (ChangeKind::Added, false) if batch.part == Part::Changes => api.cache().select(&Selection {
+            let beside = || {
+                api.cache().select(&Selection {
                     namespace: change.object.key().namespace.clone(),
                     ..secrets.clone()
-                }),
+                })
+            };
+            let affected = match (change.kind, change.object.served().resource().id == SECRETS) {
+                (ChangeKind::Added | ChangeKind::Modified, true) => vec![change.object.clone()],
+                (ChangeKind::Added, false) if batch.part == Part::Changes => beside(),
+                (ChangeKind::Deleted, false) => {
+                    delete_those_of(api, change.object.uid(), beside()).await?;
+                    continue;
+                }
                 _ => continue,
             };
             for secret in &affected {
@@ -52,6 +60,18 @@ pub async fn keep_up(api: &Api, tokens: &Tokens, root_pem: &str) -> Result<(), A
 
 pub fn holds(secret: &Object, token: &str) -> bool {
     secret.to_value(Detail::WithoutManagedFields)["data"]["token"] == BASE64_STANDARD.encode(token)
+}
+
+async fn delete_those_of(api: &Api, account: &Uid, mut secrets: Vec<Object>) -> Result<(), ApiError> {
+    secrets.retain(|secret| {
+        secret.to_value(Detail::Metadata)["metadata"]["annotations"][ACCOUNT_UID] == account.as_str()
+    });
+    for secret in secrets {
+        let deletion = Deletion { if_uid: Some(secret.uid().clone()), ..Deletion::default() };
+        let target = Target::new(SECRETS, secret.key().clone());
+        unless_overtaken(api.delete(&User::system(), target, deletion, own_write()).await.map(drop))?;
+    }
+    Ok(())
 }
 
 async fn fill_in(api: &Api, tokens: &Tokens, root_pem: &str, secret: &Object) -> Result<(), ApiError> {

@@ -78,4 +78,8 @@ async fn a_secret_gets_a_token_that_lasts_while_it_holds_it() {
     assert_eq!(robot.identity().await["username"], "system:serviceaccount:default:robot");
     cluster.admin.merge(&format!("{SECRETS}/key"), json!({"data": {"token": null}})).await;
     assert_eq!(robot.get("/api").await.code, 401);
+
+    cluster.admin.delete(&format!("{ACCOUNTS}/robot")).await;
+    while events.next().await.unwrap()["type"] != "DELETED" {}
+    assert_eq!(cluster.admin.get(&format!("{SECRETS}/key")).await.code, 404);
 }
