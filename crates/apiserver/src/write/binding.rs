@@ -41,7 +41,6 @@ impl Write {
         }
         let mut pod = old.clone();
         pod.ensure("spec").set("nodeName", node);
-        pod.ensure("status").unset("nominatedNodeName");
         for (key, value) in binding["metadata"]["annotations"].as_object().into_iter().flatten() {
             pod.ensure("metadata.annotations").set(key, value.clone());
         }
