@@ -44,7 +44,7 @@ impl Rules for StorageClass {
         let provisioner = class.get("provisioner");
         if provisioner.str().strip_prefix("kubernetes.io/").is_some_and(|plugin| plugin != "no-provisioner") {
             provisioner.warn(
-                "stored, but Flyball has no such volume plugin and provisions nothing; use a CSI driver",
+                "stored, but Flyball has no such volume plugin and provisions nothing; use the class `local`",
             );
         }
     }
