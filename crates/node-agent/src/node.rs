@@ -9,6 +9,7 @@ use flyball_api::{
     ApiError, Condition, ErrorReason, Kind, Meta, ObjectKey, OwnerReference, SmolStr,
     kinds::{Lease, Node, NodeStatus},
     proto::{PatchRequest, Target, WriteOptions},
+    volumes::LOCAL_ROOT,
 };
 use flyball_client::Client;
 use jiff::Timestamp;
@@ -27,7 +28,6 @@ use crate::{
 };
 
 pub const RUNTIME_LABEL: &str = "flyball/runtime";
-const VOLUME_ROOT_ANNOTATION: &str = "flyball/volume-root";
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 const HEARTBEATS_PER_LEASE: u64 = 4;
 /// Tools read the level of the API from a node's version.
@@ -70,6 +70,9 @@ impl Keeper {
             let mut node =
                 truthful(Node { metadata: Meta::named(&key), ..Node::default() }, machine, now).encode();
             node["status"]["nodeInfo"] = node_info(machine);
+            if let Some(range) = machine.pod_range {
+                node["spec"] = json!({"podCIDR": range, "podCIDRs": [range]});
+            }
             return context.create(Target::new(Node::resource(), &key), &node).await.map(drop);
         };
         let mut truth = truthful(seen.clone(), machine, now);
@@ -157,7 +160,7 @@ fn truthful(mut node: Node, machine: &Machine, now: Timestamp) -> Node {
         meta.labels.insert(key, value);
     }
     let volume_root = machine.volume_root.as_ref().map_or("/simulated".into(), |root| root.to_string_lossy());
-    meta.annotations.insert(VOLUME_ROOT_ANNOTATION.into(), volume_root.into());
+    meta.annotations.insert(LOCAL_ROOT.into(), volume_root.into());
 
     let NodeStatus { capacity, allocatable, conditions, addresses } = &mut node.status;
     machine.capacity.iter().for_each(|(name, &amount)| capacity.insert(name.clone(), amount));

@@ -14,6 +14,7 @@ use std::{
 
 use async_trait::async_trait;
 use flyball_api::{ObjectKey, Resources, SmolStr, Uid};
+use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +60,8 @@ pub trait Runtime: Send + Sync {
 pub struct Machine {
     pub runtime: &'static str,
     pub address: IpAddr,
+    /// Unset where nodes share their addresses, and the control plane gives each a range.
+    pub pod_range: Option<Ipv4Net>,
     pub capacity: Resources,
     pub kernel: String,
     /// Where `local` volumes are made. Unset if no program runs, so that nothing is mounted or probed.

@@ -8,8 +8,8 @@ mod demo;
 mod launcher;
 mod node_agent;
 mod recovery;
-mod virtual_time;
 mod services;
+mod virtual_time;
 mod workloads;
 
 use std::fs;

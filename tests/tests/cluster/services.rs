@@ -9,7 +9,7 @@ use std::{
 
 use flyball_api::{
     ObjectKey,
-    kinds::{Namespace, Service},
+    kinds::{Namespace, Node, PodView, Service},
     proto::{DiscoverRequest, Selection},
 };
 use flyball_tests::{Cluster, Run, eventually, until};
@@ -41,6 +41,10 @@ async fn a_services_address_spreads_requests_over_ready_pods_only() {
     cluster.apply(&(hello(3).replace("httpGet:\n              port: http", &probe) + &service("ClusterIP")));
     let mut pods: BTreeSet<_> =
         hello_pods(&cluster).await.iter().map(|pod| pod.metadata.name.to_string()).collect();
+    for pod in cluster.list::<PodView>().await {
+        let range = cluster.find::<Node>(pod.node().unwrap()).await.unwrap().spec.pod_cidr;
+        assert!(pod.status.pod_ip.unwrap().starts_with(range.trim_end_matches("0/24")), "outside {range}");
+    }
     let address = cluster.find::<Service>("hello").await.unwrap().spec.cluster_ip.unwrap();
     until("all three answer", async || answering(&address).as_ref() == Some(&pods)).await;
 

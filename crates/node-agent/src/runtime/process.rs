@@ -85,6 +85,7 @@ impl ProcessRuntime {
         let machine = Machine {
             runtime: "process",
             address: addresses.node(),
+            pod_range: Some(pod_range.trunc()),
             capacity: procfs::capacity(&state, addresses.capacity().min(MOST_PODS))?,
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             volume_root: Some(state.join("volumes")),

@@ -36,6 +36,7 @@ impl SimulatedRuntime {
         let machine = Machine {
             runtime: "simulated",
             address: addresses.node(),
+            pod_range: None,
             capacity: capacity.into_iter().collect(),
             kernel: String::new(),
             volume_root: None,

@@ -12,6 +12,7 @@ use anyhow::{Context, bail, ensure};
 use flyball_api::{
     ObjectKey, Selector, SmolStr,
     kinds::{PersistentVolume, PersistentVolumeClaim},
+    volumes::{LOCAL_NODE, LOCAL_PROVISIONER, PROVISIONED_BY},
 };
 use flyball_client::Client;
 use flyball_control_loop::{AnyChange, Informer, Interests, Snapshot};
@@ -24,9 +25,6 @@ use crate::{
     pod::{HostPath, Pod},
 };
 
-const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
-const PROVISIONER: &str = "flyball/local";
-const NODE_LABEL: &str = "flyball/node";
 /// Beside the volumes' folders, whose names never begin with a dot: a file for each that may be removed.
 const DISPOSABLE: &str = ".disposable";
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
@@ -49,7 +47,7 @@ impl Supplies {
 
     fn path_of(&self, volume: &PersistentVolume) -> anyhow::Result<HostPath> {
         let (path, type_) = match (&volume.spec.local, &volume.spec.host_path) {
-            (Some(local), _) if volume.metadata.annotation(PROVISIONED_BY) == Some(PROVISIONER) => {
+            (Some(local), _) if volume.metadata.annotation(PROVISIONED_BY) == Some(LOCAL_PROVISIONER) => {
                 let root = self.context.runtime.machine().volume_root.as_ref();
                 let is_ours =
                     root.is_some_and(|root| root.join(&volume.metadata.name) == Path::new(&local.path));
@@ -93,7 +91,7 @@ pub async fn host_path(HostPath { path, type_ }: HostPath) -> io::Result<PathBuf
 /// Removes each folder whose PersistentVolume is gone, if its policy was last seen to be Delete.
 pub async fn reclaim(client: Client, node: SmolStr, root: PathBuf) {
     let mut interests = Interests::default();
-    interests.select::<PersistentVolume>(|all| all.labels(Selector::exactly([(NODE_LABEL, node)])));
+    interests.select::<PersistentVolume>(|all| all.labels(Selector::exactly([(LOCAL_NODE, node)])));
     let mut informer = Informer::new(&client, interests);
     let mut changes = informer.next().await;
     loop {
