@@ -11,12 +11,12 @@ mod tests;
 use std::collections::BTreeMap;
 
 use flyball_api::{
-    ApiError, Condition, Kind, ObjectKey, Resource, Selector, SmolStr,
+    ApiError, Condition, Kind, ObjectKey, Resource, Selector,
     kinds::{AutoscalerStatus, HorizontalPodAutoscaler as Autoscaler, PodMetrics, PodView, Scale},
     proto::{Selection, Target},
 };
 use flyball_control_loop::{
-    Context, Controller, Index, Note, Outcome, Plan, Query, Reason, Watches, Write, after_seconds,
+    Context, Controller, Note, Outcome, Plan, Query, Reason, Watches, Write, after_seconds,
 };
 use serde_json::json;
 
@@ -25,12 +25,12 @@ use self::{behavior::History, metrics::Fleet};
 const ABLE_TO_SCALE: &str = "AbleToScale";
 const SCALING_ACTIVE: &str = "ScalingActive";
 
-static BY_TARGET: Index<Autoscaler> = Index(|autoscaler| vec![target_term(autoscaler)]);
-
 #[derive(Clone)]
 pub struct Autoscalers {
     period_seconds: u32,
     histories: BTreeMap<ObjectKey, History>,
+    /// The selector of each autoscaler's target, as of its last look.
+    selectors: BTreeMap<ObjectKey, Selector>,
 }
 
 #[derive(Debug)]
@@ -88,7 +88,7 @@ impl From<Obstacle> for Halt {
 
 impl Autoscalers {
     pub fn every(period_seconds: u32) -> Self {
-        Self { period_seconds, histories: BTreeMap::new() }
+        Self { period_seconds, histories: BTreeMap::new(), selectors: BTreeMap::new() }
     }
 }
 
@@ -104,6 +104,7 @@ impl Controller for Autoscalers {
             let key = change.latest().metadata.key();
             if change.affects(|autoscaler| &autoscaler.spec.scale_target_ref) {
                 this.histories.remove(&key);
+                this.selectors.remove(&key);
             }
             if change.affects(|autoscaler| &autoscaler.spec) {
                 trigger.queue(key);
@@ -117,8 +118,14 @@ impl Controller for Autoscalers {
             observed_generation: autoscaler.metadata.generation,
             ..autoscaler.status.clone()
         };
-        let mut look =
-            Look { autoscaler, cx, status, reported: autoscaler.clone(), plan: Plan::about(autoscaler) };
+        let mut look = Look {
+            autoscaler,
+            cx,
+            selectors: &mut self.selectors,
+            status,
+            reported: autoscaler.clone(),
+            plan: Plan::about(autoscaler),
+        };
         match look.decide(self.histories.entry(key.clone()).or_default()) {
             Ok(()) => {}
             Err(Halt::Asking(plan)) => return *plan,
@@ -137,6 +144,7 @@ impl Controller for Autoscalers {
 struct Look<'a> {
     autoscaler: &'a Autoscaler,
     cx: &'a Context<'a>,
+    selectors: &'a mut BTreeMap<ObjectKey, Selector>,
     status: AutoscalerStatus,
     /// The autoscaler as the plan so far leaves it.
     reported: Autoscaler,
@@ -233,11 +241,8 @@ impl<'a> Look<'a> {
         let selector = selector.ok_or_else(|| {
             Obstacle::inactive("InvalidSelector", "The target's scale has no usable selector.")
         })?;
-        if cluster.indexed(&BY_TARGET, &target_term(self.autoscaler)).len() > 1 {
-            return Err(
-                Obstacle::inactive("AmbiguousSelector", "Another autoscaler has the same target.").into()
-            );
-        }
+        let pods = cluster.matching(namespace, &selector);
+        self.require_sole_say(&selector, &pods)?;
 
         let answer = self.cx.ask(Query::List(
             Selection::all(PodMetrics::resource()).namespace(namespace).labels(&selector),
@@ -245,8 +250,7 @@ impl<'a> Look<'a> {
         let measured = answer.as_ref().map_err(ApiError::to_string);
         let measured =
             measured.map(|list| list.iter().filter_map(|json| PodMetrics::decode(json).ok()).collect());
-        let fleet =
-            Fleet::new(cluster.matching(namespace, &selector), measured, scale.spec.replicas, self.cx.now);
+        let fleet = Fleet::new(pods, measured, scale.spec.replicas, self.cx.now);
 
         let recommendation = fleet.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default());
         self.status.current_metrics = recommendation.statuses;
@@ -256,12 +260,26 @@ impl<'a> Look<'a> {
         Ok((replicas, format!("{metric} {side} target")))
     }
 
+    /// Two autoscalers that measure the same pods would undo each other's work.
+    fn require_sole_say(&mut self, selector: &Selector, pods: &[&PodView]) -> Result<(), Obstacle> {
+        let key = self.autoscaler.metadata.key();
+        self.selectors.insert(key.clone(), selector.clone());
+        let rival = self
+            .selectors
+            .range(key.sibling("")..)
+            .take_while(|(other, _)| other.namespace == key.namespace)
+            .find(|(other, theirs)| {
+                **other != key && pods.iter().any(|pod| theirs.matches(&pod.metadata.labels))
+            });
+        rival.map_or(Ok(()), |(other, _)| {
+            Err(Obstacle::inactive(
+                "AmbiguousSelector",
+                format_args!("The autoscaler {} measures the same pods.", other.name),
+            ))
+        })
+    }
+
     fn set(&mut self, condition: &str, holds: bool, reason: &str, message: &str) {
         self.status.conditions.set(Condition::new(condition, holds).because(reason, message), self.cx.now);
     }
-}
-
-fn target_term(autoscaler: &Autoscaler) -> SmolStr {
-    let target = &autoscaler.spec.scale_target_ref;
-    format!("{}/{}/{}", autoscaler.metadata.namespace, target.kind, target.name).into()
 }

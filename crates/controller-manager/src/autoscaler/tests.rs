@@ -177,3 +177,19 @@ fn a_missing_target_is_a_condition() {
         assert_eq!(condition(&sandbox, ABLE_TO_SCALE).reason, "FailedGetScale");
     }
 }
+
+#[test]
+fn autoscalers_whose_targets_share_pods_stand_still_until_one_goes() {
+    let mut sandbox = autoscaled(1, at_once());
+    sandbox.put::<Deployment>("twin", workload("v1", json!({"replicas": 1})));
+    let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "twin"});
+    sandbox.put::<Autoscaler>("twin", json!({"spec": {"scaleTargetRef": target, "maxReplicas": 9}}));
+    look(&mut sandbox);
+    set_pods(&mut sandbox, "100m");
+    assert_eq!(
+        (look(&mut sandbox), condition(&sandbox, SCALING_ACTIVE).reason.as_str()),
+        (1, "AmbiguousSelector")
+    );
+    sandbox.delete::<Autoscaler>("twin");
+    assert_eq!(look(&mut sandbox), 2);
+}
