@@ -31,7 +31,7 @@ enum Notation {
 pub enum QuantityError {
     #[error("quantities must be a number with an optional suffix, such as 2, 100m, 1.5Gi or 1e3")]
     Malformed,
-    #[error("quantities must be below 1e29, with at most 38 digits")]
+    #[error("quantities must be below 1.7e29, with at most 38 digits")]
     OutOfRange,
 }
 

@@ -114,6 +114,7 @@ impl Rules for Service {
             ("loadBalancerIP", is_headless, "the Service is headless"),
             ("sessionAffinityConfig", is_headless, "the Service is headless"),
             ("externalName", !is_alias, "the type is not ExternalName"),
+            ("trafficDistribution", true, "Flyball spreads traffic over all ready endpoints"),
         ] {
             if is_ignored && spec.has(name) {
                 spec.get(name).warn(format_args!("ignored, because {why}"));

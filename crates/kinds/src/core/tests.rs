@@ -110,6 +110,7 @@ fn a_service_sheds_what_its_new_type_cannot_have() {
         ports: [{port: 80, protocol: TCP, targetPort: 80}]}";
     assert_eq!((&alias["spec"], &alias["status"]), (&yaml(spec), &yaml("loadBalancer: {}")));
     assert!(warnings(&patched(&alias, "spec: {externalIPs: [10.0.0.1]}"))[0].contains("ignored"));
+    assert!(warnings(&patched(&alias, "spec: {trafficDistribution: PreferClose}"))[0].contains("ignored"));
 }
 
 #[test]
