@@ -72,7 +72,7 @@ impl Group {
         // With `--package` in place of `--workspace`, the dependencies would be built a second time.
         run_cargo(match self {
             Self::Store => "test --workspace --test power_cut -- --ignored",
-            Self::Clients => "test --workspace --test cluster -- --ignored clients::",
+            Self::Clients => "test --workspace --test cluster -- --ignored",
         })
     }
 }

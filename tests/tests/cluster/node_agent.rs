@@ -270,7 +270,7 @@ async fn a_busy_pod_is_measured() {
 }
 
 #[tokio::test]
-#[ignore = "needs kubectl"]
+#[ignore = "needs kubectl: cargo xtask e2e clients"]
 async fn kubectl_reads_and_follows_logs() {
     let cluster = Cluster::up("--nodes 1");
     let script = "echo first >&2; mkdir once && exit 1; until test -e out/go; do sleep 0.1; done; echo last";
