@@ -32,15 +32,25 @@ impl Catalog {
         Ok(Wanted::Named(itertools::iproduct!(resources, names.iter().map(String::as_str)).collect()))
     }
 
-    /// Finds `deployments`, `deployment`, `deploy` or `Deployment`, each with or without `.apps`.
-    fn by_name(&self, word: &str) -> Result<Resource> {
+    /// Reads `TYPE/NAME` or `TYPE NAME`.
+    pub fn one<'a>(&self, words: &'a [String]) -> Result<(Resource, &'a str)> {
+        match self.wanted(words)? {
+            Wanted::Named(mut named) if named.len() == 1 => Ok(named.remove(0)),
+            _ => bail!("name one object, as in deployment/web"),
+        }
+    }
+
+    /// Finds `deployments`, `deployment`, `deploy` or `Deployment`, each alone or with `.apps` or `.v1.apps`.
+    pub fn by_name(&self, word: &str) -> Result<Resource> {
         let (name, group) = word.split_once('.').map_or((word, None), |(name, group)| (name, Some(group)));
         let is_meant = |served: &&ServedResource| {
             let id = ResourceId::from(served.resource.as_str());
             let short_names = served.short_names.iter().map(String::as_str);
             let mut names = [id.plural(), &served.singular, &served.kind].into_iter().chain(short_names);
-            group.is_none_or(|group| group == id.group())
-                && names.any(|known| known.eq_ignore_ascii_case(name))
+            let version = served.api_version.rsplit('/').next().unwrap_or_default();
+            let is_own =
+                |group: &str| group == id.group() || group.split_once('.') == Some((version, id.group()));
+            group.is_none_or(is_own) && names.any(|known| known.eq_ignore_ascii_case(name))
         };
         let served = self.0.iter().find(is_meant);
         served.map(Resource::from).with_context(|| format!("the cluster has no resource type {word:?}"))
@@ -83,6 +93,7 @@ mod tests {
     fn read(line: &str) -> String {
         let served = |resource: &str, kind: &str, short: &str| ServedResource {
             resource: resource.into(),
+            api_version: "v1".into(),
             kind: kind.into(),
             short_names: vec![short.into()],
             ..Default::default()
@@ -106,6 +117,7 @@ mod tests {
             ("Event.events.k8s.io", "events.events.k8s.io"),
             ("deployment a b", "deployments.apps/a deployments.apps/b"),
             ("deployments.apps/a ev/b", "deployments.apps/a events/b"),
+            ("deployments.v1.apps/a", "deployments.apps/a"),
             ("deploy.batch", r#"the cluster has no resource type "deploy.batch""#),
             ("deploy ev/a", r#"expected either TYPE NAME... or TYPE/NAME..., and "deploy" does not fit"#),
             ("deploy ", "a name cannot be empty"),

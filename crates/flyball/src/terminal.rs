@@ -1,13 +1,92 @@
 //! Everything that the command line prints. Text from a cluster or a file cannot steer the terminal.
 
 use std::{
+    env,
     fmt::{Display, Write as _},
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, IsTerminal, Write},
+    process::ExitCode,
 };
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
+use serde::Serialize;
 use tabwriter::TabWriter;
+
+/// The `-o` flag of a command whose answer is a report.
+#[derive(clap::Args)]
+pub struct Output {
+    /// How to print the answer
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "text")]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Output {
+    /// Prints the report as JSON, or else what `text` makes of it, which must be escaped.
+    pub fn show(&self, report: &impl Serialize, text: impl FnOnce(Palette) -> String) -> Result<()> {
+        match self.format {
+            Format::Text => print(&text(Palette::for_stdout())),
+            Format::Json => print(&escape_json(&(serde_json::to_string_pretty(report)? + "\n"))),
+        }
+    }
+}
+
+/// Whether text is coloured. The default is that it is not.
+#[derive(Clone, Copy, Default)]
+pub struct Palette {
+    has_colour: bool,
+}
+
+/// What a piece of text means to its reader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Plain,
+    Good,
+    Warning,
+    Bad,
+    Strong,
+    Faint,
+}
+
+impl Palette {
+    fn for_stdout() -> Self {
+        let is_declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || env::var_os("TERM").is_some_and(|term| term == "dumb");
+        Self { has_colour: io::stdout().is_terminal() && !is_declined }
+    }
+
+    /// Escapes the text, line breaks included, and then colours it.
+    pub fn paint(self, tone: Tone, text: impl Display) -> String {
+        let text = escape(&text.to_string());
+        let code = match tone {
+            _ if !self.has_colour => return text,
+            Tone::Plain => return text,
+            Tone::Strong => 1,
+            Tone::Faint => 2,
+            Tone::Bad => 31,
+            Tone::Good => 32,
+            Tone::Warning => 33,
+        };
+        format!("\x1b[{code}m{text}\x1b[0m")
+    }
+}
+
+/// Ends a command that asks whether something is healthy: 0 for yes, 1 for no, 2 for no answer.
+pub fn verdict(is_healthy: Result<bool>) -> ExitCode {
+    match is_healthy {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            report(&error);
+            ExitCode::from(2)
+        }
+    }
+}
 
 /// Prints one line.
 pub fn say(line: impl Display) -> Result<()> {
@@ -44,7 +123,8 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Result<String> {
     Ok(text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect())
 }
 
-fn escape(text: &str) -> String {
+/// Spells out every character that could steer a terminal, line breaks included.
+pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         if steers(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
@@ -73,6 +153,12 @@ fn steers(c: char) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_palette_can_colour() {
+        assert_eq!(Palette::default().paint(Tone::Bad, "\x1b[32mok\n"), "\\u{1b}[32mok\\n");
+        assert_eq!(Palette { has_colour: true }.paint(Tone::Bad, "\x1b[0m"), "\x1b[31m\\u{1b}[0m\x1b[0m");
+    }
 
     #[test]
     fn cells_cannot_leave_their_place() {
