@@ -9,6 +9,7 @@
 mod backoff;
 mod failover;
 mod kubeconfig;
+mod logs;
 pub mod renewal;
 mod retry;
 mod transport;
@@ -28,6 +29,7 @@ use self::retry::Retry;
 pub use self::{
     backoff::Backoff,
     kubeconfig::{Kubeconfig, KubeconfigError, Origin},
+    logs::LogTail,
     transport::{Dial, Transport},
 };
 
