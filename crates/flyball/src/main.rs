@@ -5,6 +5,7 @@ mod backup;
 mod catalog;
 mod credentials;
 mod delete;
+mod diff;
 mod get;
 mod launcher;
 mod machine;
