@@ -19,6 +19,7 @@ pub mod proto;
 mod quantity;
 pub mod quota;
 mod resources;
+pub mod rollouts;
 pub mod schedule;
 mod selector;
 mod small_map;
