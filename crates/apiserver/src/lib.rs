@@ -40,7 +40,7 @@ pub use api::{Api, Config};
 pub use authorization::{AllowAll, Attributes, Authorizer, User};
 pub use cache::{Batch, Cache, Change, ChangeKind, Part, Watch};
 pub use edge::Certified;
-pub use object::{Answer, DecodeError, Detail, Object, Stored};
+pub use object::{Answer, DecodeError, Detail, Import, Object, Stored};
 pub use pki::new_key;
 pub use registry::{Registry, Served};
 pub use request::*;

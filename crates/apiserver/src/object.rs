@@ -1,6 +1,7 @@
 //! Stored objects as clients see them. An object is encoded once, when it is written; lists and watches
 //! copy those bytes, and splice in the version asked for and the revision.
 
+mod import;
 mod stored;
 
 use std::{fmt, io::Write, sync::Arc};
@@ -8,6 +9,7 @@ use std::{fmt, io::Write, sync::Arc};
 use flyball_api::{Labels, ObjectKey, Revision, Uid};
 use serde_json::{Value, json};
 
+pub use self::import::Import;
 pub use self::stored::{DecodeError, Stored};
 use crate::Served;
 

@@ -22,7 +22,7 @@ use smol_str::SmolStr;
 use super::IN_MEMORY;
 use crate::registry::PODS;
 
-const FORMAT: &str = "1";
+pub(super) const FORMAT: &str = "1";
 
 /// The store's bytes, shared with it, beside the few fields that selections and guards read.
 #[derive(Debug)]
