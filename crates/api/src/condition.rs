@@ -7,9 +7,9 @@ use k8s_openapi::schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::kinds::is_default;
+use crate::{SharedList, kinds::is_default};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Truth {
     True,
     False,
@@ -25,7 +25,7 @@ impl From<bool> for Truth {
 }
 
 /// Each kind uses some of the optional fields; the others stay unset.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     #[serde(rename = "type")]
@@ -61,8 +61,9 @@ impl Condition {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Conditions(pub Vec<Condition>);
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Conditions(pub SharedList<Condition>);
 
 impl Conditions {
     pub fn get(&self, type_: &str) -> Option<&Condition> {
@@ -89,13 +90,6 @@ impl Conditions {
 
     pub fn remove(&mut self, type_: &str) {
         self.0.retain(|condition| condition.type_ != type_);
-    }
-}
-
-/// Some kinds write an empty list as `null`.
-impl<'de> Deserialize<'de> for Conditions {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::kinds::null_as_default(deserializer).map(Self)
     }
 }
 

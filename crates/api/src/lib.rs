@@ -22,6 +22,7 @@ mod resources;
 pub mod rollouts;
 pub mod schedule;
 mod selector;
+mod shared;
 mod small_map;
 pub mod volumes;
 
@@ -34,5 +35,6 @@ pub use meta::{Labels, Meta, OwnerReference};
 pub use quantity::{Quantity, QuantityError};
 pub use resources::Resources;
 pub use selector::{FieldSelector, FieldTerm, Requirement, Selector, SelectorError, Test};
+pub use shared::SharedList;
 pub use small_map::SmallMap;
 pub use smol_str::SmolStr;

@@ -94,7 +94,7 @@ impl Needs {
             requests: resident.requests.clone(),
             ports: resident.ports.clone(),
             nodes: NodeRule::of(&pod.spec),
-            tolerations: pod.spec.tolerations.clone(),
+            tolerations: pod.spec.tolerations.to_vec(),
             attractions: resident.terms(Stance::Requires).map(attraction).collect(),
             aversions: resident.terms(Stance::Forbids).cloned().collect(),
             shunned_by: ledger.terms_against(resident),
@@ -125,7 +125,7 @@ impl Spread {
             let honors_taints = spec.node_taints_policy.as_deref() == Some("Honor");
             let terrain = Terrain {
                 nodes: if ignores_affinity { NodeRule::default() } else { NodeRule::of(&pod.spec) },
-                tolerations: honors_taints.then(|| pod.spec.tolerations.clone()),
+                tolerations: honors_taints.then(|| pod.spec.tolerations.to_vec()),
                 labels: specs.clone().map(|spec| spec.topology_key.as_str().into()).collect(),
             };
             let term = Term::of_spread(spec, &pod.metadata);

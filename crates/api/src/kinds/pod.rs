@@ -5,8 +5,8 @@ use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use super::{Toleration, null_as_default};
-use crate::{Conditions, Labels, Resources, kind};
+use super::Toleration;
+use crate::{Conditions, Labels, Resources, SharedList, kind, shared::snug};
 
 kind! {
     /// Takes tens of kilobytes. To cache many pods, use [`PodView`].
@@ -57,14 +57,15 @@ pub struct PodSpecView {
     pub preemption_policy: Option<PreemptionPolicy>,
     pub node_selector: Labels,
     pub affinity: Option<Box<core::Affinity>>,
-    pub tolerations: Vec<Toleration>,
+    pub tolerations: SharedList<Toleration>,
     pub topology_spread_constraints: Vec<core::TopologySpreadConstraint>,
-    #[serde(deserialize_with = "null_as_default")]
-    pub containers: Vec<ContainerView>,
+    pub containers: SharedList<ContainerView>,
+    #[serde(deserialize_with = "snug")]
     pub init_containers: Vec<ContainerView>,
     /// Amounts for the pod as a whole, which stand in for the sum of its containers'.
     pub resources: Requirements,
     pub overhead: Resources,
+    #[serde(deserialize_with = "snug")]
     pub volumes: Vec<VolumeView>,
     pub restart_policy: RestartPolicy,
     pub active_deadline_seconds: Option<i64>,
@@ -109,11 +110,12 @@ impl PodSpecView {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerView {
     pub name: SmolStr,
     pub resources: Requirements,
+    #[serde(deserialize_with = "snug")]
     pub ports: Vec<PortView>,
     pub restart_policy: Option<RestartPolicy>,
 }
@@ -125,14 +127,14 @@ impl ContainerView {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Requirements {
     pub requests: Resources,
     pub limits: Resources,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PortView {
     pub name: SmolStr,
@@ -161,7 +163,9 @@ pub struct PodStatusView {
     pub pod_ip: Option<SmolStr>,
     pub start_time: Option<Timestamp>,
     pub nominated_node_name: Option<SmolStr>,
+    #[serde(deserialize_with = "snug")]
     pub container_statuses: Vec<ContainerStatusView>,
+    #[serde(deserialize_with = "snug")]
     pub init_container_statuses: Vec<ContainerStatusView>,
 }
 
@@ -212,7 +216,7 @@ pub enum Phase {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum RestartPolicy {
     #[default]
     Always,

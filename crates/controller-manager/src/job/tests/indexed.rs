@@ -121,7 +121,7 @@ fn a_success_policy_ends_the_job_early() {
     ] {
         let mut sandbox = indexed(5, json!({"successPolicy": {"rules": [rule]}}));
         for &index in successes {
-            assert_eq!(status(&sandbox).conditions.0, [], "{rule}");
+            assert_eq!(*status(&sandbox).conditions.0, [], "{rule}");
             exit_at(&mut sandbox, index, 0);
         }
         assert!(summary(&mut sandbox).ends_with("SuccessCriteriaMet: SuccessPolicy"), "{rule}");
