@@ -2,7 +2,7 @@
 //!
 //! Every change to an existing object names its uid, so it never lands on a namesake.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use flyball_api::{
     ApiError, Kind, Meta, ObjectKey, OwnerReference, Resource,
@@ -42,8 +42,8 @@ pub struct Write {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Verb {
-    /// Posts this JSON.
-    Create(Value),
+    /// Posts this JSON, which the copies of a write share.
+    Create(Arc<Value>),
     /// A JSON merge patch.
     Patch(Value),
     /// Deletes one object.
@@ -55,7 +55,7 @@ pub enum Verb {
 impl Write {
     /// Creates `object`, with no owner but those that it names.
     pub fn create<K: Kind>(object: &K) -> Self {
-        Self::new(K::resource(), object.meta(), Verb::Create(object.encode()))
+        Self::new(K::resource(), object.meta(), Verb::Create(object.encode().into()))
     }
 
     /// Creates `object` beside `owner` and under its control, unless `owner` is on its way out.
@@ -70,7 +70,7 @@ impl Write {
 
     /// Posts `body` to a subresource of `object`, such as a pod's `binding`.
     pub fn post<K: Kind>(object: &K, subresource: &'static str, body: Value) -> Self {
-        Self { subresource, ..Self::new(K::resource(), object.meta(), Verb::Create(body)) }
+        Self { subresource, ..Self::new(K::resource(), object.meta(), Verb::Create(body.into())) }
     }
 
     /// Patches in what `edit` changes, provided that the object is still at the revision that was seen.
@@ -186,10 +186,10 @@ impl Write {
         let options = Some(proto::WriteOptions { live_owner, ..options });
         match verb {
             Verb::Create(body) => {
-                client.create(proto::CreateRequest { target, json: body.to_string(), options }).await
+                client.create(proto::CreateRequest { target, json: text(&body), options }).await
             }
             Verb::Patch(patch) => {
-                let json = patch.to_string();
+                let json = text(&patch);
                 client.patch(proto::PatchRequest { target, json, options, ..Default::default() }).await
             }
             Verb::Delete(deletion) => {
@@ -206,6 +206,11 @@ impl Write {
     pub(crate) fn new(resource: &Resource, meta: &Meta, verb: Verb) -> Self {
         Self { resource: resource.clone(), key: meta.key(), subresource: "", verb, live_owner: None }
     }
+}
+
+/// Several times as fast as `to_string`, which goes through a formatter.
+pub(crate) fn text(json: &Value) -> String {
+    serde_json::to_string(json).expect("a JSON value has text for its keys")
 }
 
 /// The merge patch that turns `old` into `new`.

@@ -74,7 +74,7 @@ impl Plan {
                     "metadata": {"name": name, "ownerReferences": [OwnerReference::controller(owner)]},
                 });
                 json_patch::merge(&mut body, &wanted);
-                let create = Write::new(resource, &Meta::named(&key), Verb::Create(body));
+                let create = Write::new(resource, &Meta::named(&key), Verb::Create(body.into()));
                 self.write(create.while_alive(owner), Upkeep::Missing(kind));
             }
         }

@@ -95,7 +95,7 @@ impl Objects {
                 if key.name.is_empty() {
                     key.name = format!("{}{}", meta(&body).generate_name, self.created + 1).into();
                 }
-                body
+                Value::clone(&body)
             }
             Verb::Patch(patch) => patch,
             Verb::Delete(deletion) => self.deletion(&resource, &key, &deletion, now),
@@ -146,15 +146,17 @@ impl Objects {
                 return Err(ApiError::conflict(id, name, "its owner is gone or going"));
             }
         }
+        let conditions = |body: &Value| {
+            let seen = meta(&json!({"metadata": {
+                "uid": body["metadata"]["uid"].as_str().unwrap_or_default(),
+                "resourceVersion": body["metadata"]["resourceVersion"].as_str().unwrap_or("0"),
+            }}));
+            (seen.uid.to_string(), seen.revision.0)
+        };
         let (uid, revision) = match &write.verb {
             Verb::DeleteCollection(_) => return Ok(()),
-            Verb::Create(body) | Verb::Patch(body) => {
-                let seen = meta(&json!({"metadata": {
-                    "uid": body["metadata"]["uid"].as_str().unwrap_or_default(),
-                    "resourceVersion": body["metadata"]["resourceVersion"].as_str().unwrap_or("0"),
-                }}));
-                (seen.uid.to_string(), seen.revision.0)
-            }
+            Verb::Create(body) => conditions(body),
+            Verb::Patch(patch) => conditions(patch),
             Verb::Delete(deletion) => (deletion.if_uid().to_owned(), deletion.if_revision()),
         };
         match (self.get(id, &write.key).map(meta), write.creates_object()) {
