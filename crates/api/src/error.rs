@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use crate::{FieldErrors, Resource, ResourceId, Revision, kinds::is_default};
+use crate::{FieldErrors, Resource, ResourceId, Revision, kinds::is_default, proto};
 
 const REASON_TRAILER: &str = "flyball-reason";
 const REVISION_TRAILER: &str = "flyball-revision";
@@ -234,6 +234,19 @@ impl From<tonic::Status> for ApiError {
                 Self::new(ErrorReason::Unreachable, format_args!("no answer from the API server: {cause}"))
             }
         }
+    }
+}
+
+impl From<ApiError> for proto::Refusal {
+    fn from(ApiError { reason, message, revision, .. }: ApiError) -> Self {
+        Self { reason: reason.as_str().into(), message, revision: revision.0 }
+    }
+}
+
+impl From<proto::Refusal> for ApiError {
+    fn from(proto::Refusal { reason, message, revision }: proto::Refusal) -> Self {
+        Self::new(ErrorReason::parse(&reason).unwrap_or(ErrorReason::Unreachable), message)
+            .at(Revision(revision))
     }
 }
 

@@ -9,8 +9,10 @@ use flyball_store::CommitError;
 type Timings<const N: usize> = Family<[(&'static str, &'static str); N], Histogram, fn() -> Histogram>;
 
 /// HTTP's methods, and those of the gRPC service for objects.
-const METHODS: [&str; 12] =
-    ["GET", "POST", "PUT", "PATCH", "DELETE", "Get", "List", "Watch", "Create", "Replace", "Patch", "Delete"];
+const METHODS: [&str; 13] = [
+    "GET", "POST", "PUT", "PATCH", "DELETE", "Get", "List", "Watch", "Create", "Replace", "Patch", "Delete",
+    "Batch",
+];
 
 static REQUESTS: LazyLock<Timings<2>> =
     LazyLock::new(|| timings("request_seconds", "The time from a request to the start of its answer"));
@@ -40,6 +42,24 @@ pub async fn time_request(request: Request, next: Next) -> Response {
         .get_or_create(&[("method", method), ("outcome", outcome)])
         .observe(start.elapsed().as_secs_f64());
     response
+}
+
+/// A write in a batch counts as the request that it stands for.
+pub async fn time_batched<T>(
+    method: &'static str,
+    call: impl Future<Output = Result<T, tonic::Status>>,
+) -> Result<T, tonic::Status> {
+    let start = Instant::now();
+    let reply = call.await;
+    let outcome = match reply.as_ref().map_err(tonic::Status::code) {
+        Ok(_) => "served",
+        Err(tonic::Code::DeadlineExceeded | tonic::Code::Internal | tonic::Code::Unavailable) => "failed",
+        Err(_) => "refused",
+    };
+    REQUESTS
+        .get_or_create(&[("method", method), ("outcome", outcome)])
+        .observe(start.elapsed().as_secs_f64());
+    reply
 }
 
 pub async fn time_commit<T>(commit: impl Future<Output = Result<T, CommitError>>) -> Result<T, CommitError> {

@@ -7,6 +7,7 @@
 //! Given several API servers, a client stays with one until that fails it, and then turns to the next.
 
 mod backoff;
+mod batch;
 mod failover;
 mod kubeconfig;
 mod logs;
@@ -19,25 +20,28 @@ use std::sync::Arc;
 use flyball_api::{
     ApiError, ErrorReason, Kind, ObjectKey,
     proto::{
-        self, elections_client::ElectionsClient, nodes_client::NodesClient, objects_client::ObjectsClient,
+        self, batched_write::Verb, elections_client::ElectionsClient, nodes_client::NodesClient,
+        objects_client::ObjectsClient,
     },
 };
 use tonic::{Response, Status, Streaming};
 use tower::{ServiceBuilder, ServiceExt};
 
-use self::retry::Retry;
 pub use self::{
     backoff::Backoff,
     kubeconfig::{Kubeconfig, KubeconfigError, Origin},
     logs::LogTail,
     transport::{Dial, Transport},
 };
+use self::{batch::Outbox, retry::Retry};
 
 /// Cheap to clone. Clones share one connection to each server, which is made on first use and made again when lost.
 #[derive(Clone)]
 pub struct Client {
     transport: Transport,
     servers: Arc<[Dial]>,
+    /// Unset where each write is a call of its own.
+    outbox: Option<Outbox>,
 }
 
 /// Defines the method for each call that has one request and one response.
@@ -53,7 +57,7 @@ impl Client {
     /// Credentials that are renewed in the kubeconfig's file are taken up as the client runs.
     pub fn new(config: &Kubeconfig) -> Result<Self, KubeconfigError> {
         let dials = config.servers().into_iter().map(|server| transport::over_tls(config, server));
-        dials.collect::<Result<_, _>>().map(Self::among)
+        dials.collect::<Result<_, _>>().map(|dials| Self::among(dials).batching())
     }
 
     /// A client on any transport, such as a server in this process. `dial` opens one connection.
@@ -63,7 +67,12 @@ impl Client {
 
     /// A client that starts with the first of `servers`, and fails over to the others.
     pub fn among(servers: Vec<Dial>) -> Self {
-        Self { transport: failover::among(&servers), servers: servers.into() }
+        Self { transport: failover::among(&servers), servers: servers.into(), outbox: None }
+    }
+
+    /// Has writes that are made at the same moment share a call. A client from [`new`](Self::new) does so.
+    pub fn batching(self) -> Self {
+        Self { outbox: Some(Outbox::default()), ..self }
     }
 
     /// For each API server, a client that talks to no other, on a connection of its own.
@@ -73,18 +82,27 @@ impl Client {
 
     /// The same client on a connection of its own, whose calls never queue behind this one's.
     pub fn separate(&self) -> Self {
-        Self::among(self.servers.to_vec())
+        Self { outbox: self.outbox.as_ref().map(|_| Outbox::default()), ..Self::among(self.servers.to_vec()) }
     }
 
     calls! {
         discover(DiscoverRequest) -> DiscoverResponse, read;
         get(GetRequest) -> Object, read;
         list(ListRequest) -> ListResponse, read;
-        create(CreateRequest) -> WriteResponse, write;
         replace(ReplaceRequest) -> WriteResponse, write;
-        patch(PatchRequest) -> WriteResponse, write;
-        delete(DeleteRequest) -> WriteResponse, write;
         delete_collection(DeleteCollectionRequest) -> WriteResponse, write;
+    }
+
+    pub async fn create(&self, request: proto::CreateRequest) -> Result<proto::WriteResponse, ApiError> {
+        self.write(Verb::Create(request)).await
+    }
+
+    pub async fn patch(&self, request: proto::PatchRequest) -> Result<proto::WriteResponse, ApiError> {
+        self.write(Verb::Patch(request)).await
+    }
+
+    pub async fn delete(&self, request: proto::DeleteRequest) -> Result<proto::WriteResponse, ApiError> {
+        self.write(Verb::Delete(request)).await
     }
 
     /// One attempt on each server, and no reconnection. An informer is the watch that lasts.
@@ -131,6 +149,21 @@ impl Client {
     fn objects(&self) -> ObjectsClient<Transport> {
         // The server bounds its own messages, and it is trusted.
         ObjectsClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    async fn write(&self, verb: Verb) -> Result<proto::WriteResponse, ApiError> {
+        let client = self.clone();
+        let send = move |write: proto::BatchedWrite| {
+            let (outbox, objects) = (client.outbox.clone(), client.objects());
+            async move {
+                match outbox {
+                    Some(outbox) => outbox.send(objects, write).await,
+                    None => Box::pin(batch::send_alone(objects, write)).await,
+                }
+            }
+        };
+        let service = ServiceBuilder::new().retry(Retry::write(self.servers.len())).service_fn(send);
+        service.oneshot(proto::BatchedWrite { verb: Some(verb) }).await
     }
 
     async fn call<Request: Clone, Reply, F: Future<Output = Result<Response<Reply>, Status>>>(

@@ -26,7 +26,7 @@ const PATIENCE_WITH_THE_ONLY_SERVER: Duration = Duration::from_secs(20);
 /// Short enough that a leader reaches another server before its Lease runs out.
 const PATIENCE_WITH_ONE_OF_SEVERAL: Duration = Duration::from_secs(4);
 /// Until the response's headers; a stream may then run for ever.
-const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a connection that is in use looks for renewed credentials.
 const RENEWAL_CHECK: Duration = Duration::from_secs(1);
 

@@ -1,5 +1,6 @@
 //! The gRPC services of `proto/`, with reflection and health.
 
+mod batch;
 mod elections;
 mod messages;
 mod nodes;

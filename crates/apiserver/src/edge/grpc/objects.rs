@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use tokio::sync::SemaphorePermit;
 use tonic::{Request, Response, Status};
 
-use super::{Replies, Service, endless, messages, open};
+use super::{Replies, Service, batch, endless, messages, open};
 use crate::{
     Answer, Body, ListOptions, PatchType, Progress, Served, Target, User, WatchStart, WriteOptions, Written,
     access::sealed,
@@ -28,6 +28,7 @@ type Reply<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl Objects for Service {
     type WatchStream = Replies<proto::WatchResponse>;
+    type BatchStream = Replies<proto::BatchResponse>;
 
     async fn discover(&self, request: Request<proto::DiscoverRequest>) -> Reply<proto::DiscoverResponse> {
         let (user, _) = open(request);
@@ -139,6 +140,11 @@ impl Objects for Service {
             (messages::deletion(request.deletion)?, request.options.unwrap_or_default());
         let deleted = self.0.api.delete_collection(&user, &selection, deletion, options.into()).await?;
         Ok(Response::new(proto::WriteResponse { revision: deleted.revision.0, ..Default::default() }))
+    }
+
+    async fn batch(&self, request: Request<proto::BatchRequest>) -> Reply<Self::BatchStream> {
+        let (user, request) = open(request);
+        Ok(Response::new(batch::perform(self, &user, request)?))
     }
 }
 

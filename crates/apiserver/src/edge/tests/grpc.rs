@@ -63,3 +63,26 @@ async fn a_campaign_needs_the_right_to_its_lease_and_its_term_fences_writes() {
     assert_eq!(create(earlier).await.unwrap_err().reason, ErrorReason::Deposed);
     create(term).await.unwrap();
 }
+
+#[tokio::test]
+async fn each_write_of_a_batch_has_its_own_outcome_and_needs_its_own_right() {
+    let cluster = Cluster::start().await;
+    let create_all = async |client: flyball_client::Client, names: [&str; 3]| {
+        let create = |name: &str| {
+            let target = Some(proto::Target::new(ConfigMap::resource(), &ObjectKey::new("default", name)));
+            client.create(proto::CreateRequest { target, json: named(name).to_string(), options: None })
+        };
+        let outcomes = futures::future::join_all(names.map(create)).await.into_iter();
+        Vec::from_iter(outcomes.map(|outcome| match outcome {
+            Ok(response) => response.object.unwrap().name,
+            Err(error) => error.reason.as_str().to_owned(),
+        }))
+    };
+    let admin = cluster.admin.grpc().batching();
+    assert_eq!(create_all(admin.clone(), ["a", "B!", "c"]).await, ["a", "Invalid", "c"]);
+    assert_eq!(create_all(admin, ["d", "e", "a"]).await, ["d", "e", "AlreadyExists"]);
+    assert_eq!(
+        create_all(cluster.user("nobody", &[]).grpc().batching(), ["x", "y", "z"]).await,
+        ["Forbidden"; 3]
+    );
+}
