@@ -35,6 +35,28 @@ pub fn program(name: &str) -> PathBuf {
     FOLDER.join(name)
 }
 
+/// Commits these paths of the working tree to a new git repository, and returns its URL. The same files
+/// make the same commit, which Cargo need not build again.
+pub fn publish(repository: &Path, paths: &[&str]) -> String {
+    drop(fs::remove_dir_all(repository));
+    fs::create_dir_all(repository).unwrap();
+    let tree = xtask::repository();
+    let git = |arguments: &[&str]| {
+        let mut git = Command::new("git");
+        git.args(arguments).current_dir(&tree);
+        git.env("GIT_DIR", repository).env("GIT_WORK_TREE", &tree).env("GIT_CONFIG_GLOBAL", "/dev/null");
+        for role in ["AUTHOR", "COMMITTER"] {
+            let facts = [("NAME", "Test"), ("EMAIL", "test@example.com"), ("DATE", "2000-01-01T00:00:00Z")];
+            git.envs(facts.map(|(fact, value)| (format!("GIT_{role}_{fact}"), value)));
+        }
+        git.succeeds();
+    };
+    git(&["init"]);
+    git(&[&["add"], paths].concat());
+    git(&["commit", "--message=Flyball"]);
+    format!("file://{}", repository.display())
+}
+
 /// Waits until `look` finds something, and returns it.
 pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;

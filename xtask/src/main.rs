@@ -3,12 +3,12 @@
 mod schema;
 mod soak;
 
-use std::{ffi::OsString, os::unix::process::CommandExt, process::Command};
+use std::{ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use xtask::{
-    build_programs, build_release_programs, cargo,
+    build_programs, build_programs_with, build_release_programs, cargo,
     package::{Compression, package},
     python, python_sources, run,
 };
@@ -82,8 +82,7 @@ fn main() -> Result<()> {
         Task::Down(forwarded) => forwarded.to("flyball", &["down"]),
         Task::Demo(forwarded) => forwarded.to("flyball-demo", &[]),
         Task::Simulate { debug, forwarded } => {
-            let program = xtask::build_programs_with(!debug)?.join("flyball-simulation");
-            Err(Command::new(program).args(forwarded.flags).exec()).context("cannot run the simulator")
+            forwarded.exec(&build_programs_with(!debug)?.join("flyball-simulation"), &[])
         }
         Task::Bench(forwarded) => forwarded.to("flyball-bench", &[]),
         Task::Check => {
@@ -110,8 +109,12 @@ fn main() -> Result<()> {
 impl Forwarded {
     /// Becomes the freshly built `program`.
     fn to(self, program: &str, subcommand: &[&str]) -> Result<()> {
-        let error = Command::new(build_programs()?.join(program)).args(subcommand).args(self.flags).exec();
-        Err(error).with_context(|| format!("cannot run {program}"))
+        self.exec(&build_programs()?.join(program), subcommand)
+    }
+
+    fn exec(self, program: &Path, subcommand: &[&str]) -> Result<()> {
+        let error = Command::new(program).args(subcommand).args(self.flags).exec();
+        Err(error).with_context(|| format!("cannot run {}", program.display()))
     }
 }
 

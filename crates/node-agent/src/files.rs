@@ -18,6 +18,11 @@ pub use self::{
     tree::{Size, detach_below, measure, remove_tree, share},
 };
 
+/// CRI and CSI carry paths as text.
+pub fn text(path: &Path) -> String {
+    path.to_string_lossy().into()
+}
+
 /// `path` without its `.` parts, provided that it is relative, names something and never goes up.
 pub fn confined(path: &str) -> io::Result<PathBuf> {
     let parts = || Path::new(path).components().filter(|part| *part != Component::CurDir);

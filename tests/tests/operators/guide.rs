@@ -6,11 +6,12 @@ use std::{
     process::Command,
 };
 
-use flyball_tests::{Cluster, Run, program, until};
+use flyball_tests::{Cluster, Run, program, publish, until};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+use xtask::repository;
 
-use crate::{NO_NODES, Running, source};
+use crate::{NO_NODES, Running};
 
 /// Stands for the repository in the guide.
 const URL: &str = "FLYBALL_REPOSITORY";
@@ -46,7 +47,7 @@ async fn the_guides_controller_builds_passes_its_test_and_runs() {
 
 /// All of the guide's code in one language.
 fn blocks(language: &str) -> String {
-    let guide = fs::read_to_string(source("docs/writing-a-controller.md")).unwrap();
+    let guide = fs::read_to_string(repository().join("docs/writing-a-controller.md")).unwrap();
     let fence = format!("```{language}\n");
     guide.split(&fence).skip(1).map(|rest| rest.split_once("```").unwrap().0).collect()
 }
@@ -55,34 +56,16 @@ fn blocks(language: &str) -> String {
 fn build(scratch: &Path) -> PathBuf {
     let (package, target) =
         (scratch.join("publisher"), program("flyball").ancestors().nth(2).unwrap().to_owned());
-    let ours = fs::read_to_string(source("Cargo.toml")).unwrap();
-    let manifest = blocks("toml").replace(URL, &publish()) + &ours[ours.find("\n[profile").unwrap()..];
+    let ours = fs::read_to_string(repository().join("Cargo.toml")).unwrap();
+    let url =
+        publish(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("kit.git"), &["Cargo.toml", "crates", "proto"]);
+    let manifest = blocks("toml").replace(URL, &url) + &ours[ours.find("\n[profile").unwrap()..];
     fs::create_dir_all(package.join("src")).unwrap();
     fs::write(package.join("Cargo.toml"), manifest).unwrap();
     fs::write(package.join("src/main.rs"), format!("#![deny(warnings)]\n{}", blocks("rust"))).unwrap();
-    fs::copy(source("Cargo.lock"), package.join("Cargo.lock")).unwrap();
+    fs::copy(repository().join("Cargo.lock"), package.join("Cargo.lock")).unwrap();
     let cargo = |task| xtask::cargo([task]).current_dir(&package).env("CARGO_TARGET_DIR", &target).succeeds();
     assert!(cargo("test").contains("1 passed"));
     cargo("build");
     target.join("debug/publisher")
-}
-
-/// Commits the working tree to a repository of its own, and returns its URL. The same files make the
-/// same commit, which Cargo need not build again.
-fn publish() -> String {
-    let repository = Path::new(env!("CARGO_TARGET_TMPDIR")).join("flyball.git");
-    drop(fs::remove_dir_all(&repository));
-    for arguments in ["init", "add Cargo.toml crates proto", "commit --message=Kit"] {
-        let mut git = Command::new("git");
-        git.args(arguments.split(' ')).current_dir(source("."));
-        git.env("GIT_DIR", &repository)
-            .env("GIT_WORK_TREE", source("."))
-            .env("GIT_CONFIG_GLOBAL", "/dev/null");
-        for role in ["AUTHOR", "COMMITTER"] {
-            let facts = [("NAME", "Test"), ("EMAIL", "test@example.com"), ("DATE", "2000-01-01T00:00:00Z")];
-            git.envs(facts.map(|(fact, value)| (format!("GIT_{role}_{fact}"), value)));
-        }
-        git.succeeds();
-    }
-    format!("file://{}", repository.display())
 }

@@ -10,18 +10,10 @@ mod memo;
 mod sample;
 mod webhooks;
 
-use std::{
-    path::{Path, PathBuf},
-    process::{Child, Command},
-};
+use std::process::{Child, Command};
 
 /// Flags of `up` for the tests that need no pod.
 const NO_NODES: &str = "--nodes 0 --managers 1 --schedulers 0";
-
-/// A file of this repository.
-fn source(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
-}
 
 /// A program that is killed when this is dropped.
 struct Running(Child);

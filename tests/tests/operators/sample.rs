@@ -13,8 +13,9 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
+use xtask::repository;
 
-use crate::{NO_NODES, Running, source};
+use crate::{NO_NODES, Running};
 
 const HOME: &str = "sample-controller";
 
@@ -26,7 +27,7 @@ async fn the_sample_controller_creates_repairs_and_removes_and_outlives_its_lead
     let deployments = Api::<Deployment>::new(&client, "default");
     // The controller comes first, and waits for its kind.
     for manifest in ["sample-controller/controller", "sample-controller/crd", "examples/website"] {
-        cluster.apply(&fs::read_to_string(source(&format!("deploy/{manifest}.yaml"))).unwrap());
+        cluster.apply(&fs::read_to_string(repository().join(format!("deploy/{manifest}.yaml"))).unwrap());
     }
     let site = ready(&cluster, 2).await;
     let pod = Api::<PodView>::new(&client, "default").list(&site.status.selector).await.unwrap().remove(0);

@@ -4,7 +4,7 @@ use std::{error::Error, io, iter, num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use flyball_api::{ObjectKey, ResourceId, Selector, document};
+use flyball_api::{ObjectKey, ResourceId, Selector, document, kinds::EndpointSlice};
 use http::{Request, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -166,7 +166,7 @@ fn backends(cache: &Cache, key: &ObjectKey, port: u16) -> Result<Vec<(String, u1
     let name = text(&offered.ok_or_else(|| format!("the Service {key} has no port {port}"))?["name"]);
     let slices = cache.select(&Selection {
         namespace: key.namespace.clone(),
-        labels: Selector::exactly([("kubernetes.io/service-name", key.name.clone())]),
+        labels: Selector::exactly([(EndpointSlice::SERVICE_NAME, key.name.clone())]),
         ..Selection::all(ENDPOINT_SLICES)
     });
     let in_slice = |slice: Value| {

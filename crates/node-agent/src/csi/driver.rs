@@ -16,6 +16,7 @@ use self::api::{
     volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
 };
 use super::ledger::Publication;
+use crate::files::text;
 
 #[allow(clippy::all)]
 mod api {
@@ -201,8 +202,4 @@ fn timed<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.set_timeout(CALL_PATIENCE);
     request
-}
-
-fn text(path: &Path) -> String {
-    path.to_string_lossy().into()
 }

@@ -159,8 +159,3 @@ pub async fn persist<F: Future<Output = io::Result<()>>>(what: &str, attempt: im
         sleep(RETRY.after(failures)).await;
     }
 }
-
-/// CRI carries paths as text.
-pub fn text(path: &Path) -> String {
-    path.to_string_lossy().into()
-}

@@ -173,7 +173,7 @@ impl CriRuntime {
             Propagation::Bidirectional => mount::Propagation::Bidirectional,
         };
         Ok(api::Mount {
-            container_path: api::text(&target),
+            container_path: files::text(&target),
             host_path: mount
                 .source
                 .to_str()
@@ -190,7 +190,7 @@ impl CriRuntime {
 fn device(device: &Mount) -> api::Device {
     api::Device {
         container_path: device.target.clone(),
-        host_path: api::text(&device.source),
+        host_path: files::text(&device.source),
         permissions: if device.read_only { "r" } else { "rwm" }.into(),
     }
 }

@@ -178,7 +178,7 @@ impl CriRuntime {
             } else {
                 full_name.unwrap_or(pod.hostname().into())
             },
-            log_directory: api::text(&self.log_root(&meta.uid)),
+            log_directory: files::text(&self.log_root(&meta.uid)),
             dns_config: None,
             port_mappings: port_mappings(pod),
             labels: own_labels.chain(self.labels(pod)).collect(),

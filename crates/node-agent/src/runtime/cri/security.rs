@@ -118,7 +118,7 @@ pub fn of_container(
     let seccomp = match context.seccomp_profile {
         Some(asked) => {
             let file = asked.localhost_profile.map(|file| files::confined(&file)).transpose()?;
-            profile(&asked.type_, file.map(|file| api::text(&seccomp_root.join(file))).unwrap_or_default())
+            profile(&asked.type_, file.map(|file| files::text(&seccomp_root.join(file))).unwrap_or_default())
         }
         None => profile("Unconfined", String::new()),
     };
