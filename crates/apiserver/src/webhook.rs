@@ -21,12 +21,14 @@ use self::caller::Caller;
 pub use self::conversion::ConversionWebhook;
 use self::hook::Hook;
 pub use self::subject::Verb;
-use crate::{Cache, Detail, Selection};
+use crate::registry::LEASES;
+use crate::{Api, Cache, Detail, Selection, Served, User};
 
 pub const MUTATING: ResourceId =
     ResourceId::from_static("mutatingwebhookconfigurations.admissionregistration.k8s.io");
 pub const VALIDATING: ResourceId =
     ResourceId::from_static("validatingwebhookconfigurations.admissionregistration.k8s.io");
+const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
 
 #[derive(Default)]
 pub struct Webhooks {
@@ -40,6 +42,20 @@ struct Configured {
     changed_at: [Revision; 2],
     mutating: Vec<Hook>,
     validating: Vec<Hook>,
+}
+
+impl Api {
+    /// Nothing if there are none, or if the request is exempt.
+    fn webhooks_for(&self, user: &User, served: &Served) -> Option<Arc<Configured>> {
+        let resource = served.resource();
+        if [LEASES, MUTATING, VALIDATING].contains(&resource.id) || REVIEW_GROUPS.contains(&resource.group())
+        {
+            return None;
+        }
+        let configured = self.0.webhooks.configured(self.cache());
+        let is_empty = configured.mutating.is_empty() && configured.validating.is_empty();
+        (!is_empty && *user != User::system()).then_some(configured)
+    }
 }
 
 impl Webhooks {

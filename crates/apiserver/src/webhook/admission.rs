@@ -4,12 +4,17 @@
 //! those that want it and have been overtaken by a change are asked a second and last time. Validating
 //! ones are asked all at once.
 
-use std::{borrow::Cow, collections::BTreeSet, sync::OnceLock};
+use std::{
+    borrow::Cow,
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+};
 
 use flyball_api::ApiError;
 use futures::future::{BoxFuture, try_join_all};
 use serde_json::Value;
 
+use super::Configured;
 use super::hook::Hook;
 use super::review::Phase;
 use super::subject::{Subject, Verb};
@@ -22,10 +27,9 @@ pub struct Step;
 impl Admission for Step {
     fn mutate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
         Box::pin(async {
-            let configured = review.api.0.webhooks.configured(review.api.cache());
-            if configured.mutating.is_empty() || review.is_judged {
+            let Some(configured) = concerned(review).filter(|it| !it.mutating.is_empty()) else {
                 return Ok(());
-            }
+            };
             let old = review.old.map(|old| shown(review, old));
             let (subject, mut rounds) = (subject(review, old.as_deref()), Rounds::over(&configured.mutating));
             if !mutate(&mut rounds, &subject, review).await? {
@@ -42,10 +46,9 @@ impl Admission for Step {
 
     fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
         Box::pin(async {
-            let configured = review.api.0.webhooks.configured(review.api.cache());
-            if configured.validating.is_empty() || review.is_judged {
+            let Some(configured) = concerned(review).filter(|it| !it.validating.is_empty()) else {
                 return Ok(());
-            }
+            };
             let old = review.old.map(|old| shown(review, old));
             let warnings =
                 validate(&configured.validating, &subject(review, old.as_deref()), &proposed(review)).await?;
@@ -66,8 +69,9 @@ impl Api {
         document: &mut Value,
         dry_run: bool,
     ) -> Result<Vec<String>, ApiError> {
-        let (configured, registry) = (self.0.webhooks.configured(self.cache()), self.registry());
+        let registry = self.registry();
         let Ok(served) = registry.find(&target.resource, &target.version) else { return Ok(Vec::new()) };
+        let Some(configured) = self.webhooks_for(user, served) else { return Ok(Vec::new()) };
         let Target { key, subresource, .. } = target;
         let other_versions = OnceLock::new();
         let subject =
@@ -79,6 +83,10 @@ impl Api {
         warnings.extend(validate(&configured.validating, &subject, document).await?);
         Ok(warnings)
     }
+}
+
+fn concerned(review: &Review) -> Option<Arc<Configured>> {
+    if review.is_judged { None } else { review.api.webhooks_for(review.user, review.served) }
 }
 
 /// One round for a write. Returns whether it changed the object.
@@ -98,7 +106,6 @@ async fn mutate(
 }
 
 async fn validate(hooks: &[Hook], subject: &Subject<'_>, object: &Value) -> Result<Vec<String>, ApiError> {
-    let hooks = if subject.is_exempt() { &[] } else { hooks };
     let consents =
         try_join_all(hooks.iter().map(|hook| hook.review(Phase::Validating, subject, object))).await?;
     Ok(consents.into_iter().flatten().flat_map(|consent| consent.warnings).collect())
@@ -124,7 +131,7 @@ impl<'a> Rounds<'a> {
         object: &mut Value,
         warnings: &mut Vec<String>,
     ) -> Result<bool, ApiError> {
-        let (hooks, mut has_changed) = (if subject.is_exempt() { &[] } else { self.hooks }, false);
+        let (hooks, mut has_changed) = (self.hooks, false);
         for (index, hook) in hooks.iter().enumerate() {
             if !self.is_first && !self.overtaken.contains(&index) {
                 continue;

@@ -3,7 +3,7 @@
 //! The cache holds objects as they are stored, so it never waits for a webhook. They are converted on their
 //! way out, and only if they are stored in another version than the one asked for.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use flyball_api::ApiError;
 use flyball_kinds::Edit;
@@ -143,11 +143,15 @@ fn needs_webhook(object: &Object) -> bool {
 
 impl Subject<'_> {
     /// A document of the request as a webhook that takes `version` sees it.
-    pub async fn convert(&self, document: &Value, version: &Served) -> Result<Value, ApiError> {
-        if self.is_own(document) {
-            self.api.convert(document.clone(), self.served, version).await
+    pub async fn convert<'d>(
+        &self,
+        document: &'d Value,
+        version: &Served,
+    ) -> Result<Cow<'d, Value>, ApiError> {
+        if version.resource() != self.served.resource() && self.is_own(document) {
+            self.api.convert(document.clone(), self.served, version).await.map(Cow::Owned)
         } else {
-            Ok(document.clone())
+            Ok(Cow::Borrowed(document))
         }
     }
 }

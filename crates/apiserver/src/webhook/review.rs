@@ -68,7 +68,7 @@ impl Hook {
             return Err(self.denial(response.status.unwrap_or_default()));
         }
         let patched = match response.patch() {
-            Some(patch) => self.patch(subject, &version, shown, object, patch).await?,
+            Some(patch) => self.patch(subject, &version, shown.into_owned(), object, patch).await?,
             None => None,
         };
         let warnings = response.warnings.into_iter().flatten().take(MAX_WARNINGS).collect();
@@ -86,11 +86,11 @@ impl Hook {
         let old = subject.convert(subject.old(), version).await?;
         let mut request = subject.describe(version, shown);
         let exchange = async {
-            if !self.meets_conditions([shown, &old, &request])? {
+            if !self.meets_conditions([shown, &*old, &request])? {
                 return Ok(None);
             }
             request["object"] = shown.clone();
-            request["oldObject"] = old;
+            request["oldObject"] = old.into_owned();
             let response =
                 self.endpoint.call(subject.api, "admission.k8s.io", "AdmissionReview", request).await?;
             Response::read(response, phase).map(Some)

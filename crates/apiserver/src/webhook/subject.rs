@@ -8,12 +8,10 @@ use flyball_schema::Schema;
 use serde_json::{Value, json};
 
 use super::hook::labels_of;
-use super::{MUTATING, VALIDATING};
 use crate::json::text;
-use crate::registry::{LEASES, NAMESPACES, no_such_resource};
+use crate::registry::{NAMESPACES, no_such_resource};
 use crate::{Api, Served, User};
 
-const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
 /// The metadata that is the server's to set, whatever a webhook's patch says.
 const PROTECTED_METADATA: [&str; 7] = [
     "uid",
@@ -72,13 +70,6 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    pub fn is_exempt(&self) -> bool {
-        let resource = self.served.resource();
-        [LEASES, MUTATING, VALIDATING].contains(&resource.id)
-            || REVIEW_GROUPS.contains(&resource.group())
-            || *self.user == User::system()
-    }
-
     pub fn old(&self) -> &Value {
         self.old.unwrap_or(&Value::Null)
     }
