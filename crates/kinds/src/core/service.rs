@@ -99,10 +99,6 @@ impl Rules for Service {
 
     fn validate_status(&self, new: Field, _old: Field) {
         validation::validate_status(new);
-        // Kubernetes lets the time be missing, but typed clients such as the daemons then cannot read the Service.
-        for condition in new.at("status.conditions").items() {
-            condition.get("lastTransitionTime").required();
-        }
     }
 
     fn warn(&self, service: Field) {

@@ -101,6 +101,13 @@ fn services() {
 }
 
 #[test]
+fn a_services_condition_needs_no_time() {
+    let service =
+        update(&stored(SERVICE), "status: {conditions: [{type: Up, status: 'True'}]}", Part::Status);
+    assert_eq!(service.unwrap()["status"]["conditions"][0]["type"], "Up");
+}
+
+#[test]
 fn a_service_sheds_what_its_new_type_cannot_have() {
     let balanced =
         update(&stored(SERVICE), "status: {loadBalancer: {ingress: [{ip: 10.0.0.1}]}}", Part::Status)
