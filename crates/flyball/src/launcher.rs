@@ -24,7 +24,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::programs::arguments;
 pub use self::{
-    containerd::Load, daemon::Role, folder::Folder, process::Process, programs::apiserver, restore::restore,
+    containerd::Load,
+    daemon::Role,
+    folder::Folder,
+    process::Process,
+    programs::{apiserver, run},
+    restore::restore,
     settings::Wishes,
 };
 use self::{daemon::Daemon, settings::Runtime, startup::Startup};

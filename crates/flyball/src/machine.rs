@@ -3,6 +3,7 @@
 //! | Path | Owner | Holds |
 //! |---|---|---|
 //! | `/etc/flyball/DAEMON.env` | root | The settings of each daemon that the machine runs |
+//! | `/etc/flyball/DAEMON.env.off` | root | Those of a daemon that it used to run, should that return |
 //! | `/etc/flyball/pki/` | flyball | A control plane's keys, and `admin.kubeconfig` |
 //! | `/var/lib/flyball/DAEMON/` | flyball, or root for the agent | The daemon's data and its `kubeconfig` |
 //!
@@ -31,7 +32,7 @@ use tokio::process::Command;
 use self::environment::Environment;
 pub use self::{init::Init, join::Join};
 use crate::{
-    launcher::{DEFAULT_FOLDER, Role},
+    launcher::{self, DEFAULT_FOLDER, Role, arguments},
     terminal,
 };
 
@@ -51,7 +52,8 @@ struct Installation {
     #[arg(long)]
     no_start: bool,
 
-    /// Set up a machine again. Its data stays, and so do the settings that no flag covers
+    /// Set up a machine again, and stop the daemons that these flags leave out. Its data stays, and so do
+    /// the settings that no flag covers
     #[arg(long)]
     force: bool,
 }
@@ -68,9 +70,7 @@ impl Installation {
             !machine.is_real() || rustix::process::geteuid().is_root(),
             "only root can set up this machine"
         );
-        if let Some(role) =
-            CONTROL_PLANE.into_iter().chain([Role::NodeAgent]).find(|&role| machine.runs(role))
-        {
+        if let Some(role) = machine.roles().next() {
             let file = machine.settings(role);
             ensure!(
                 self.force,
@@ -97,11 +97,12 @@ impl Installation {
         for (role, changes) in &plan {
             machine.configure(*role, changes)?;
         }
+        self.retire_others(machine, &plan).await?;
         let names = plan.iter().map(|(role, _)| role.name()).join(", ");
         if self.no_start {
             return terminal::say(format_args!("Set up {names}, and started nothing."));
         }
-        let units = plan.iter().map(|(role, _)| format!("{}.service", role.program())).collect_vec();
+        let units = plan.iter().map(|(role, _)| unit(*role)).collect_vec();
         let systemctl = async |verb: &str, units: &[String]| {
             run("systemctl", [verb].into_iter().chain(units.iter().map(String::as_str))).await
         };
@@ -112,6 +113,27 @@ impl Installation {
         }
         systemctl("start", &[TARGET.into()]).await?;
         terminal::say(format_args!("Started {names}."))
+    }
+
+    /// Takes away the daemons that the machine has and the plan has not. A node's pods go with its agent.
+    async fn retire_others(&self, machine: &Machine, plan: &Plan) -> Result<()> {
+        let others = machine.roles().filter(|role| plan.iter().all(|(kept, _)| kept != role)).collect_vec();
+        if others.is_empty() {
+            return Ok(());
+        }
+        // The API server goes last, so that the leaders can hand over.
+        for &role in others.iter().rev() {
+            if !self.no_start {
+                run("systemctl", ["disable", "--now", unit(role).as_str()]).await?;
+                if role == Role::NodeAgent {
+                    launcher::run(role, arguments!["stop-pods", "--state-dir", machine.data(role)]).await?;
+                }
+            }
+            machine.shelve(role)?;
+        }
+        let names = others.iter().map(|role| role.name()).join(", ");
+        let advice = if self.no_start { " Stop what still runs." } else { "" };
+        terminal::say(format_args!("This machine no longer has {names}. Data and keys stay.{advice}"))
     }
 }
 
@@ -140,12 +162,20 @@ impl Machine {
         self.root == Path::new("/")
     }
 
+    fn roles(&self) -> impl Iterator<Item = Role> {
+        CONTROL_PLANE.into_iter().chain([Role::NodeAgent]).filter(|&role| self.runs(role))
+    }
+
     fn runs(&self, role: Role) -> bool {
         self.settings(role).exists()
     }
 
     fn settings(&self, role: Role) -> PathBuf {
         self.root.join(format!("etc/flyball/{}.env", role.name()))
+    }
+
+    fn shelved_settings(&self, role: Role) -> PathBuf {
+        self.settings(role).with_extension("env.off")
     }
 
     fn pki(&self) -> PathBuf {
@@ -166,17 +196,32 @@ impl Machine {
         settings
     }
 
-    /// Empty for a daemon that is not set up.
+    /// Empty for a daemon that has never been set up.
+    fn latest_settings(&self, role: Role) -> Result<String> {
+        let file = if self.runs(role) { self.settings(role) } else { self.shelved_settings(role) };
+        Ok(files::find(&file)?.unwrap_or_default())
+    }
+
     fn environment(&self, role: Role) -> Result<Environment> {
-        let file = self.settings(role);
-        Environment::parse(&files::find(&file)?.unwrap_or_default())
-            .with_context(|| format!("cannot read {}", file.display()))
+        Environment::parse(&self.latest_settings(role)?)
+            .with_context(|| format!("cannot read {}", self.settings(role).display()))
     }
 
     fn configure(&self, role: Role, changes: &Environment) -> Result<()> {
-        let file = self.settings(role);
+        let (file, shelved) = (self.settings(role), self.shelved_settings(role));
         share(&file.with_file_name(""))?;
-        Ok(files::replace(&file, &changes.laid_over(&files::find(&file)?.unwrap_or_default())?)?)
+        files::replace(&file, &changes.laid_over(&self.latest_settings(role)?)?)?;
+        if shelved.exists() {
+            fs::remove_file(&shelved).with_context(|| format!("cannot remove {}", shelved.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the daemon from starting. Its settings are not thrown away, since they say where its data is.
+    fn shelve(&self, role: Role) -> Result<()> {
+        let file = self.settings(role);
+        fs::rename(&file, self.shelved_settings(role))
+            .with_context(|| format!("cannot rename {}", file.display()))
     }
 
     /// Gives the control plane's files to its user.
@@ -188,6 +233,10 @@ impl Machine {
         let flags = ["--recursive".into(), "--no-dereference".into(), format!("{USER}:").into()];
         run("chown", flags.into_iter().chain(folders)).await
     }
+}
+
+fn unit(role: Role) -> String {
+    format!("{}.service", role.program())
 }
 
 fn host_name() -> String {

@@ -6,10 +6,11 @@ use std::{
     net::TcpListener,
     os::unix::fs::PermissionsExt,
     path::PathBuf,
-    process::{Child, Command},
+    process::{Child, Command, Stdio},
     thread,
 };
 
+use flyball_api::kinds::Node;
 use flyball_tests::{Cluster, Run, program, until};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -133,6 +134,53 @@ async fn a_node_joins_with_the_line_that_init_prints_and_receives_pods() {
     assert!(!fs::read_to_string(first.path("apiserver")).unwrap().contains(signature));
 }
 
+#[tokio::test]
+async fn a_pod_range_belongs_to_one_node_and_does_not_change() {
+    let cluster = Cluster::up(SERVER_ONLY);
+    let line = cluster.flyball("token").succeeds();
+    let join = |machine: &Machine, name: &str, range: &str| {
+        machine.set_up(&format!("{} --force --node-name {name} --pod-range {range}", last_line(&line)))
+    };
+    let (first, second) = (Machine::new(), Machine::new());
+    join(&first, "a", "10.5.1.9/24").succeeds();
+    for range in ["10.5.1.0/24", "10.5.1.128/25", "10.5.0.0/16"] {
+        join(&second, "b", range).fails_with(r#"overlaps 10.5.1.0/24, which belongs to the node "a""#);
+    }
+    join(&second, "b", "10.96.7.0/24").fails_with("belongs to the Services");
+    assert!(cluster.find::<Node>("b").await.is_none() && !second.path("etc").exists());
+    join(&second, "b", "10.5.2.0/24").succeeds();
+    join(&first, "a", "10.5.1.0/24").succeeds();
+    join(&first, "a", "10.5.3.0/24").fails_with("keeps the pod range of its first join");
+
+    let rivals = ["c", "d", "e", "f"].map(|name| (name, Machine::new()));
+    let joins = rivals.each_ref().map(|(name, machine)| {
+        join(machine, name, "10.5.4.0/24").stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap()
+    });
+    let admitted = joins.map(|mut join| join.wait().unwrap()).iter().filter(|it| it.success()).count();
+    assert!(admitted <= 1);
+    assert_eq!(cluster.list::<Node>().await.len(), 2 + admitted);
+}
+
+#[tokio::test]
+async fn force_takes_away_a_role_and_keeps_its_settings_for_its_return() {
+    let (other, machine) = (Cluster::up(SERVER_ONLY), Machine::new());
+    let roles = || DAEMONS.map(|name| machine.path(&format!("etc/flyball/{name}.env")).exists());
+    let init = format!("init --force --node-name a {}", listen());
+    machine.set_up(&format!("{init} --service-range 10.7.0.0/24")).succeeds();
+
+    let said = machine
+        .set_up(last_line(&other.flyball("token").succeeds()))
+        .args(["--force", "--node-name", "a"])
+        .succeeds();
+    assert!(said.contains("no longer has apiserver, controller-manager, scheduler"), "{said}");
+    assert_eq!(roles(), [false, false, false, true]);
+
+    machine.flyball(&format!("{init} --no-node --no-start --root .")).succeeds();
+    assert_eq!(roles(), [true, true, true, false]);
+    assert!(fs::read_to_string(machine.path("etc/flyball/apiserver.env")).unwrap().contains("10.7.0.0/24"));
+    assert!(!machine.path("etc/flyball/apiserver.env.off").exists());
+}
+
 #[test]
 fn containers_behind_a_loopback_address_are_refused_before_anything_is_written() {
     let machine = Machine::new();
@@ -165,7 +213,7 @@ async fn each_bad_token_is_refused_in_its_own_words() {
     until("the token has expired", async || as_control_plane(&brief).contains("token expired at")).await;
     ours.flyball("token --control-plane").fails_with("on sled");
     assert!(!machine.path("etc").exists());
-    assert!(ours.list::<flyball_api::kinds::Node>().await.is_empty());
+    assert!(ours.list::<Node>().await.is_empty());
 }
 
 #[tokio::test]
