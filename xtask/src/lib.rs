@@ -29,9 +29,8 @@ pub fn build_programs_with(optimisation: bool) -> Result<PathBuf> {
 
 /// Builds the programs that are shipped, optimised, and returns the folder that holds them.
 pub fn build_release_programs() -> Result<PathBuf> {
-    let mut build = cargo(["build", "--release", "--locked"]);
-    build.args(package::PROGRAMS.iter().flat_map(|program| ["--package", program]));
-    folder_of_programs(build)
+    // Naming packages would change the dependencies' features, and so undo a plain `cargo build --release`.
+    folder_of_programs(cargo(["build", "--release", "--locked"]))
 }
 
 fn folder_of_programs(mut build: Command) -> Result<PathBuf> {

@@ -40,7 +40,7 @@ enum Task {
     CheckPython,
     /// Run the tests that need root or outside programs.
     E2e {
-        /// If none is named, every group but cargo-install.
+        /// If none is named, every group.
         group: Option<Group>,
     },
     /// Build the programs, optimised, and pack them into a .deb. Needs dpkg.
@@ -70,10 +70,9 @@ enum Group {
     Faults,
     /// Other people's controllers and webhooks. Needs kubectl, git and Python 3.
     Operators,
-    /// The package under systemd, and the manual's commands. Needs root and the packages in .ci/run.
+    /// The package under systemd, the manual's commands, and `cargo install`, which builds everything again.
+    /// Needs root, git, kubectl, grpcurl and the packages in .ci/run.
     Install,
-    /// `cargo install` from this repository, which builds everything five times. Runs only when it is named.
-    CargoInstall,
 }
 
 fn main() -> Result<()> {
@@ -92,10 +91,7 @@ fn main() -> Result<()> {
         }
         Task::CheckPython => check_python(),
         Task::E2e { group: Some(group) } => group.run(),
-        Task::E2e { group: None } => {
-            let mut groups = Group::value_variants().iter().filter(|it| !matches!(it, Group::CargoInstall));
-            groups.try_for_each(|group| group.run())
-        }
+        Task::E2e { group: None } => Group::value_variants().iter().try_for_each(|group| group.run()),
         Task::Package => {
             let programs = build_release_programs()?;
             println!("{}", package(&programs, &programs, Compression::Xz)?.display());
@@ -126,8 +122,8 @@ impl Group {
             Self::Store => "test --workspace --test power_cut --test contract -- --ignored",
             Self::Faults => "test --workspace --test faults -- --ignored",
             Self::Clients => "test --workspace --test cluster -- --ignored",
-            Self::Install => "test --workspace --test install -- --ignored --skip cargo_install",
-            Self::CargoInstall => "test --workspace --test install -- --ignored cargo_install",
+            // One by one, or the compiler would starve the clusters of the other tests.
+            Self::Install => "test --workspace --test install -- --ignored --test-threads 1",
             Self::Operators => "test --workspace --test operators -- --include-ignored",
         })
     }

@@ -11,8 +11,7 @@ use xshell::{Shell, cmd};
 
 use crate::repository;
 
-/// Each is also the name of its package.
-pub const PROGRAMS: [&str; 5] =
+const PROGRAMS: [&str; 5] =
     ["flyball", "flyball-apiserver", "flyball-controller-manager", "flyball-scheduler", "flyball-node-agent"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -57,9 +56,8 @@ fn stage_files(sh: &Shell, programs: &Path, root: &Path) -> Result<()> {
     let pages = share.join("man");
     cmd!(sh, "gzip --recursive --no-name --best {pages}").quiet().run()?;
     for (source, target) in [("deploy/systemd", "lib/systemd/system"), ("docs", "usr/share/doc/flyball")] {
-        for file in sh.read_dir(source)? {
-            sh.copy_file(file, folder(target)?)?;
-        }
+        let target = folder(target)?;
+        cmd!(sh, "cp --recursive --no-target-directory {source} {target}").quiet().run()?;
     }
     sh.copy_file("LICENSE", folder("usr/share/doc/flyball")?.join("copyright"))?;
     Ok(sh.copy_file("deploy/debian/sysusers.conf", folder("usr/lib/sysusers.d")?.join("flyball.conf"))?)

@@ -5,6 +5,7 @@ use std::{fs, path::Path, process::Command};
 use flyball_tests::{
     Run,
     namespaces::{Host, Network},
+    publish,
 };
 use xtask::repository;
 
@@ -47,16 +48,17 @@ fn the_readme_and_the_grpc_page_run() {
 }
 
 #[test]
-#[ignore = "builds every program again: cargo xtask e2e cargo-install"]
+#[ignore = "needs root, git and kubectl, and builds every program again: cargo xtask e2e install"]
 fn programs_from_cargo_install_run_a_deployment() {
     let network = Network::new();
     let install =
         commands("docs/install.md").into_iter().find(|line| line.starts_with("cargo install")).unwrap();
-    let install = install.replace("URL", "\"file://$CHECKOUT\"");
+    let install = install.replace("URL", "\"$URL\"");
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR"));
     // Unoptimised, and with one target folder for the five, so that it takes minutes and not an hour.
-    bash(Command::new("bash"), network.dir(), &format!("{install} --debug --root ."))
-        .env("CHECKOUT", repository())
-        .env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("installed"))
+    bash(Command::new("bash"), network.dir(), &format!("{install} --debug --root \"$PWD\""))
+        .env("URL", publish(&kept.join("flyball.git"), &["."]))
+        .env("CARGO_TARGET_DIR", kept.join("installed"))
         .succeeds();
 
     let host = network.host("laptop");
