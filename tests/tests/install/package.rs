@@ -1,6 +1,6 @@
 //! The .deb under a real systemd, on two machines.
 
-use std::{fs, process::Command};
+use std::{fs, num::NonZeroU32, process::Command};
 
 use flyball_tests::{
     Run, block_until,
@@ -56,13 +56,16 @@ fn two_bare_machines_become_a_cluster_that_lasts() {
     let first = Machine::boot(&network, "first");
     first.sh(INSTALL).succeeds();
     the_package_is_whole(&first);
-    let said = first.sh(&format!("flyball init --advertise {}", first.address)).succeeds();
+    let init = format!("flyball init --advertise {}", first.address);
+    let said = first.sh(&init).succeeds();
     every_daemon_is_ready(&first);
     kubectl(&first, "apply -f web.yaml").succeeds();
     answers(&first, "first");
 
     daemons_come_back_and_leave_pods_alone(&first);
     let objects = lasting_objects(&first);
+    an_upgrade_replaces_the_daemons_and_no_pod(&first);
+    assert_eq!(lasting_objects(&first), objects);
     first.reboot();
     every_daemon_is_ready(&first);
     answers(&first, "first");
@@ -82,6 +85,10 @@ fn two_bare_machines_become_a_cluster_that_lasts() {
     second.sh(join).succeeds();
     kubectl(&first, "scale deployment web --replicas 2").succeeds();
     answers(&first, "second");
+
+    first.sh(&format!("{init} --force --no-node")).succeeds();
+    assert_eq!(first.sh(endings).succeeds(), "active\ninactive\n");
+    assert_eq!(first.sh("ctr --namespace k8s.io tasks list --quiet").succeeds(), "");
 }
 
 fn the_package_is_whole(machine: &Machine) {
@@ -114,17 +121,64 @@ fn daemons_come_back_and_leave_pods_alone(machine: &Machine) {
     ] {
         assert!(metrics.contains(name), "no {name} in {metrics}");
     }
-    let containers = || machine.sh("ctr --namespace k8s.io tasks list | sort").succeeds();
-    let before = containers();
+    let before = containers(machine);
     for daemon in DAEMONS {
         machine.sh(&format!("systemctl kill --kill-whom=main --signal=KILL flyball-{daemon}")).succeeds();
         machine.until(&format!("systemctl show --property=NRestarts flyball-{daemon} | grep -v =0"));
     }
     every_daemon_is_ready(machine);
+    only_frozen_daemons_meet_the_watchdog(machine);
     machine.sh("systemctl stop flyball-node-agent").succeeds();
     answers(machine, "first");
     machine.sh("systemctl start flyball-node-agent").succeeds();
-    assert_eq!(containers(), before);
+    assert_eq!(containers(machine), before);
+}
+
+/// In two rounds, so that each daemon also lives through one, even without its API server.
+fn only_frozen_daemons_meet_the_watchdog(machine: &Machine) {
+    let timeouts = |daemon: &str| format!("journalctl --unit flyball-{daemon} | grep -c 'Watchdog timeout'");
+    for frozen in [&DAEMONS[..1], &DAEMONS[1..]] {
+        let pids =
+            frozen.iter().map(|daemon| main_pid(machine, daemon).to_string()).collect::<Vec<_>>().join(" ");
+        // One script waits, since starting thousands would load the machine.
+        let script = format!(
+            "kill -STOP {pids}
+            for pid in {pids}; do timeout 120 tail --pid $pid --follow /dev/null; done"
+        );
+        machine.sh(&script).succeeds();
+        every_daemon_is_ready(machine);
+    }
+    for daemon in DAEMONS {
+        assert_eq!(machine.sh(&timeouts(daemon)).succeeds(), "1\n", "{daemon}");
+    }
+}
+
+/// dpkg replaces a program's file even with one that is the same, so the new one can be told by its inode.
+fn an_upgrade_replaces_the_daemons_and_no_pod(machine: &Machine) {
+    let before = containers(machine);
+    for setting in ["disable", "enable"] {
+        let old = DAEMONS.map(|daemon| main_pid(machine, daemon));
+        machine.sh(&format!("systemctl {setting} flyball.target; {INSTALL}")).succeeds();
+        for (daemon, old) in DAEMONS.into_iter().zip(old) {
+            machine.until(&format!(
+                "pid=$(systemctl show --value --property=MainPID flyball-{daemon})
+                [ $pid != {old} ]; [ /proc/$pid/exe -ef /usr/bin/flyball-{daemon} ]"
+            ));
+        }
+        every_daemon_is_ready(machine);
+        answers(machine, "first");
+        assert_eq!(containers(machine), before);
+    }
+}
+
+fn main_pid(machine: &Machine, daemon: &str) -> NonZeroU32 {
+    let shown = machine.sh(&format!("systemctl show --value --property=MainPID flyball-{daemon}")).succeeds();
+    shown.trim().parse().expect("the daemon runs")
+}
+
+/// With their pids.
+fn containers(machine: &Machine) -> String {
+    machine.sh("ctr --namespace k8s.io tasks list | sort").succeeds()
 }
 
 fn bad_joins_are_refused(first: &Machine, second: &Machine, join: &str) {
