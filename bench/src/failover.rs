@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use flyball_api::{
     Kind, ObjectKey,
@@ -15,7 +15,7 @@ use flyball_api::{
     proto::{CreateRequest, Selection, Target, WatchRequest},
 };
 use flyball_client::Client;
-use flyball_tests::{Cluster, Run};
+use flyball_tests::{Cluster, Run, state};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -73,6 +73,10 @@ impl Leader {
 
         if signal == Signal::STOP {
             cluster.signal(&holder, Signal::KILL);
+        }
+        // `up` would hide the death of any other daemon.
+        for (daemon, pid) in cluster.daemons() {
+            ensure!(daemon == holder || state(pid).is_some(), "{daemon} has died");
         }
         cluster.flyball("up").succeeds();
         Ok(took)

@@ -1,46 +1,96 @@
 //! Benchmarks, one module each: `cargo xtask bench --help`.
 
+mod compare;
 mod failover;
 mod node;
+mod objects;
+mod peer;
+mod plan;
 mod report;
+mod scale;
+mod shapes;
+mod simulated;
+mod usage;
 
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
 
-/// Measures Flyball, beside Kubernetes where that applies.
+/// Measures Flyball. With no command, compares its control plane with that of Kubernetes 1.34.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Cli {
     /// The folder of Flyball's programs [default: a fresh release build]
     #[arg(long, global = true, value_name = "DIR")]
     programs: Option<PathBuf>,
+    /// The folder of Kubernetes' programs and etcd [default: a copy in target/, installed on first use]
+    #[arg(long, global = true, value_name = "DIR")]
+    kubernetes: Option<PathBuf>,
+    #[command(flatten)]
+    comparison: compare::Args,
     #[command(subcommand)]
-    benchmark: Benchmark,
+    benchmark: Option<Benchmark>,
 }
 
 #[derive(Subcommand)]
 enum Benchmark {
+    /// Redraw the chart and the table of docs/performance.md from bench/figures.json
+    Chart,
     /// How soon a standby acts after its leader is killed or frozen, on sled and on etcd
-    ///
-    /// Needs etcd on PATH.
     Failover(failover::Args),
     /// The node agent beside the kubelet and kube-proxy, on one containerd
     ///
-    /// Needs root, the packages in .ci/run, and etcd, kubectl and Kubernetes' five daemons on PATH.
+    /// Needs root and the packages in .ci/run.
     Node(node::Args),
+    /// How long `flyball plan` takes on a simulated cluster
+    Plan(plan::Args),
+    /// Hold 5,000 simulated nodes and 150,000 pods, and fail unless the cluster stays healthy
+    Scale(scale::Args),
+    /// Lopsided clusters at two sizes, to show costs that grow faster than the work
+    Shapes(shapes::Args),
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let Cli { programs, benchmark } = Cli::parse();
-    let programs = match programs {
-        Some(folder) => folder.canonicalize().with_context(|| format!("cannot find {}", folder.display()))?,
-        None => xtask::build_programs_with(true)?,
+fn main() -> Result<()> {
+    let Cli { programs, kubernetes, comparison, benchmark } = Cli::parse();
+    let programs = || match &programs {
+        Some(folder) => folder.canonicalize().with_context(|| format!("cannot find {}", folder.display())),
+        None => xtask::build_programs_with(true),
     };
+    let needs_peer = match &benchmark {
+        None => !comparison.alone,
+        Some(benchmark) => matches!(benchmark, Benchmark::Failover(_) | Benchmark::Node(_)),
+    };
+    if needs_peer {
+        let search_path = peer::search_path(kubernetes.map(path::absolute).transpose()?)?;
+        #[allow(unsafe_code)]
+        // SAFETY: this is still the only thread.
+        unsafe {
+            std::env::set_var("PATH", search_path)
+        };
+    }
     match benchmark {
-        Benchmark::Failover(args) => failover::run(&args, &programs).await,
-        Benchmark::Node(args) => node::run(&args, &programs),
+        None => compare::run(&comparison, &programs()?),
+        Some(_) if comparison != compare::Args::default() => {
+            bail!("--alone, --pods and --json belong to the comparison; a command's flags follow its name")
+        }
+        Some(Benchmark::Chart) => compare::chart(),
+        Some(Benchmark::Failover(args)) => until_stopped(failover::run(&args, &programs()?)),
+        Some(Benchmark::Node(args)) => node::run(&args, &programs()?),
+        Some(Benchmark::Plan(args)) => until_stopped(plan::run(&args, &programs()?)),
+        Some(Benchmark::Scale(args)) => until_stopped(scale::run(&args, &programs()?)),
+        Some(Benchmark::Shapes(args)) => until_stopped(shapes::run(&args, &programs()?)),
+    }
+}
+
+/// A signal drops the benchmark, which takes its cluster down.
+#[tokio::main(flavor = "current_thread")]
+async fn until_stopped(benchmark: impl Future<Output = Result<()>>) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        outcome = benchmark => outcome,
+        _ = interrupt.recv() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
     }
 }

@@ -4,12 +4,13 @@ mod api;
 mod kubernetes;
 mod workload;
 
-use std::{env, path::Path};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use clap::value_parser;
 use flyball_tests::{
     Run, block_until,
+    namespaces::Daemon,
     rig::{Options, Rig},
 };
 
@@ -27,23 +28,21 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, programs: &Path) -> Result<()> {
-    for program in kubernetes::PROGRAMS {
-        let path = env::var_os("PATH").unwrap_or_default();
-        let found = env::split_paths(&path).find(|folder| folder.join(program).is_file());
-        found.with_context(|| format!("{program} is not on PATH"))?;
-    }
     let rig = Rig::with(Options { nodes: 1, programs: Some(programs), ..Options::default() });
     let (node, samples, pods) = (&rig.nodes[0], args.samples, args.pods.max(2 * args.samples));
 
     eprintln!("Flyball:");
     let api = Api::open(&rig.control, Path::new("kubeconfig"), 8001);
     let ours = Workload { api, node, samples, pods }.measure(&[node.agent()])?;
+    let daemons = [node.agent(), &rig.scheduler, &rig.manager, &rig.apiserver];
+    ensure!(daemons.iter().all(|daemon| daemon.is_running()), "a daemon of Flyball has died");
     clear(&rig);
 
     eprintln!("Kubernetes:");
-    let daemons = kubernetes::start(&rig)?;
+    let (control_plane, on_node) = kubernetes::start(&rig)?;
     let api = Api::open(&rig.control, Path::new(kubernetes::KUBECONFIG), 8002);
-    let theirs = Workload { api, node, samples, pods }.measure(&daemons.each_ref())?;
+    let theirs = Workload { api, node, samples, pods }.measure(&on_node.each_ref())?;
+    ensure!(control_plane.iter().chain(&on_node).all(Daemon::is_running), "a daemon of Kubernetes has died");
 
     let memory = format!("Memory of the node's daemons at {pods} pods");
     let titles = [

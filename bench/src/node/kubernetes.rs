@@ -10,15 +10,6 @@ use flyball_tests::{
 };
 use serde_json::json;
 
-pub const PROGRAMS: [&str; 7] = [
-    "etcd",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-    "kubelet",
-    "kube-proxy",
-    "kubectl",
-];
 pub const KUBECONFIG: &str = "peer-kubeconfig";
 /// The port is open only to the rig's hosts.
 const TOKEN: &str = "benchmark";
@@ -33,8 +24,8 @@ const TUNABLES: [(&str, u32); 6] = [
     ("kernel/keys/root_maxbytes", 25_000_000),
 ];
 
-/// Returns the kubelet and kube-proxy, once the node is ready.
-pub fn start(rig: &Rig) -> Result<[Daemon; 2]> {
+/// Returns the control plane, and the kubelet and kube-proxy, once the node is ready.
+pub fn start(rig: &Rig) -> Result<([Daemon; 4], [Daemon; 2])> {
     write_credentials(rig)?;
     let (control, address) = (&rig.control, rig.control.address);
     let succeeds = |arguments: &str| {
@@ -43,7 +34,7 @@ pub fn start(rig: &Rig) -> Result<[Daemon; 2]> {
             .output()
             .is_ok_and(|ended| ended.status.success())
     };
-    spawn(control, "etcd", "--data-dir peer-etcd");
+    let etcd = spawn(control, "etcd", "--data-dir peer-etcd");
     let flags = format!(
         "--etcd-servers http://127.0.0.1:2379 --bind-address {address} --advertise-address {address}
         --tls-cert-file peer.crt --tls-private-key-file peer.key --token-auth-file peer-tokens
@@ -51,12 +42,17 @@ pub fn start(rig: &Rig) -> Result<[Daemon; 2]> {
         --service-account-issuer https://kubernetes.default.svc
         --service-account-key-file peer.crt --service-account-signing-key-file peer.key"
     );
-    spawn(control, "kube-apiserver", &flags).wait_for("Serving securely");
+    let apiserver = spawn(control, "kube-apiserver", &flags);
+    apiserver.wait_for("Serving securely");
     block_until("kube-apiserver is ready", || succeeds("get --raw /readyz"));
     let client = format!("--kubeconfig {KUBECONFIG} --secure-port 0");
-    spawn(control, "kube-scheduler", &client);
+    let scheduler = spawn(control, "kube-scheduler", &client);
     let keys = "--root-ca-file peer.crt --service-account-private-key-file peer.key";
-    spawn(control, "kube-controller-manager", &format!("{client} {keys} --flex-volume-plugin-dir /run/flex"));
+    let manager = spawn(
+        control,
+        "kube-controller-manager",
+        &format!("{client} {keys} --flex-volume-plugin-dir /run/flex"),
+    );
 
     let node = &rig.nodes[0];
     let kubelet = start_kubelet(rig, node)?;
@@ -68,7 +64,7 @@ pub fn start(rig: &Rig) -> Result<[Daemon; 2]> {
         assert!(kubelet.is_running(), "the kubelet has exited");
         succeeds(&format!("wait node/{} --for condition=Ready --timeout 5s", node.name))
     });
-    Ok([kubelet, proxy])
+    Ok(([etcd, apiserver, scheduler, manager], [kubelet, proxy]))
 }
 
 fn write_credentials(rig: &Rig) -> Result<()> {

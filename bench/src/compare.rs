@@ -1,0 +1,47 @@
+//! Starts the comparison of control planes, and draws its chart. Both are in `bench/python`, since the
+//! comparison's client must have nothing in common with either side.
+
+use std::{
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+
+const DEFAULT_PODS: u32 = 5000;
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "The comparison")]
+pub struct Args {
+    /// Skip Kubernetes, for profiling
+    #[arg(long)]
+    pub alone: bool,
+    /// The size of the burst, in whole hundreds, with a node for every 50 [default: 5000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(100..))]
+    pods: Option<u32>,
+    /// Also write the figures here
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+pub fn run(args: &Args, programs: &Path) -> Result<()> {
+    let mut compare = script("compare.py")?;
+    compare.arg(programs.join("flyball")).arg(format!("--pods={}", args.pods.unwrap_or(DEFAULT_PODS)));
+    compare.args(args.alone.then_some("--alone"));
+    if let Some(file) = &args.json {
+        compare.arg("--json").arg(file);
+    }
+    Err(compare.exec()).context("cannot run Python")
+}
+
+pub fn chart() -> Result<()> {
+    xtask::run(&mut script("chart.py")?)
+}
+
+fn script(name: &str) -> Result<Command> {
+    let mut python = Command::new(xtask::python()?);
+    python.arg("-B").arg(xtask::repository().join("bench/python").join(name));
+    Ok(python)
+}
