@@ -5,18 +5,24 @@
 
 mod series;
 
+use std::{iter, time::Duration};
+
 use flyball_api::{ErrorReason, Kind, Meta, ObjectKey, Resource, Uid, kinds::Event, proto};
 use flyball_client::Client;
 use futures::future::join_all;
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::sleep};
 use tracing::debug;
 
-use self::series::{Occurrence, Tally};
-use crate::Clock;
+use self::series::{Entry, Occurrence, Tally};
+use crate::{Clock, write::text};
 
-const MOST_QUEUED: usize = 16_384;
-const MOST_IN_FLIGHT: usize = 64;
+/// Room for one about each pod of the largest cluster.
+const MOST_QUEUED: usize = 200_000;
+/// As many as a daemon has of the writes that cause them, so that events keep up.
+const MOST_IN_FLIGHT: usize = 128;
+/// Events wait this long for each other, which also keeps them out of the way of the writes that come next.
+const GATHERING: Duration = Duration::from_millis(20);
 
 /// What an event says.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -105,24 +111,31 @@ async fn write_all(
 ) {
     let (mut tally, mut batch) = (Tally::new(), Vec::new());
     while occurrences.recv_many(&mut batch, MOST_IN_FLIGHT).await > 0 {
-        join_all(tally.count(batch.drain(..)).iter().map(|event| write(event, &client, &options))).await;
+        if batch.len() < MOST_IN_FLIGHT {
+            sleep(GATHERING).await;
+            let more = iter::from_fn(|| occurrences.try_recv().ok()).take(MOST_IN_FLIGHT - batch.len());
+            batch.extend(more);
+        }
+        join_all(tally.count(batch.drain(..)).iter().map(|entry| write(entry, &client, &options))).await;
     }
 }
 
-async fn write(event: &Event, client: &Client, options: &proto::WriteOptions) {
+async fn write(Entry { event, is_new }: &Entry, client: &Client, options: &proto::WriteOptions) {
     let (target, options) =
         (Some(proto::Target::new(Event::resource(), &event.metadata.key())), Some(options.clone()));
     let create = || {
         client.create(proto::CreateRequest {
             target: target.clone(),
-            json: event.encode().to_string(),
+            json: text(&event.encode()),
             options: options.clone(),
         })
     };
-    let written = if event.count == 1 {
+    let written = if *is_new {
         create().await
     } else {
-        let json = json!({"count": event.count, "lastTimestamp": event.last_timestamp}).to_string();
+        let json = text(
+            &json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message}),
+        );
         match client
             .patch(proto::PatchRequest {
                 target: target.clone(),
