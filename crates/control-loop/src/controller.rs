@@ -11,7 +11,8 @@ use crate::{Answer, Plan, Query, Reason, Snapshot, Trigger, Watches};
 ///
 /// A key is planned when a handler has queued it, when the wake-up of its last plan is due, or
 /// after a pause when that plan failed. It is never planned while its last plan is being performed,
-/// nor before the snapshot shows what that plan wrote.
+/// nor before the snapshot shows what that plan wrote. After a plan that has listed many objects it also
+/// rests, for 50 µs each and at most 2 s, so that one pass over them answers many changes.
 ///
 /// Each term of leadership starts with a fresh clone, which is told of every object as an addition.
 /// What a controller remembers therefore never outlives the term in which it learned it.

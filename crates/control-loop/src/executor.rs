@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// For all plans together. Writes that are in flight at once share a flush of the disk.
-const MOST_IN_FLIGHT: usize = 192;
+const MOST_IN_FLIGHT: usize = 128;
 const MOST_IN_FLIGHT_PER_PLAN: usize = 96;
 
 #[derive(Clone)]

@@ -4,6 +4,8 @@
 //! one revision and needs no lock. Dropping a running manager ends its term, which fences whatever
 //! it still had in flight.
 
+mod rest;
+
 use std::{future, path::PathBuf, pin::pin, time::Duration};
 
 use flyball_api::{ApiError, proto};
@@ -191,6 +193,7 @@ struct Errand {
     worker: usize,
     ticket: Ticket,
     began: Instant,
+    rests_until: Duration,
 }
 
 impl Office {
@@ -230,23 +233,28 @@ impl Office {
 
     fn plan(&mut self, cluster: &Snapshot) {
         let moment = self.moment(cluster);
+        let mut performances = Vec::new();
         for worker in 0..self.workers.len() {
             for _ in 0..PLANS_PER_TURN {
-                let began = Instant::now();
+                let (began, listed) = (Instant::now(), cluster.listed());
                 let Some((ticket, plan)) = self.workers[worker].plan_next(moment) else { break };
-                let errand = Errand { worker, ticket, began };
+                let rests_until = moment.uptime + rest::after(&plan, cluster.listed().wrapping_sub(listed));
+                let errand = Errand { worker, ticket, began, rests_until };
                 if plan.is_inert() {
                     self.finish(errand, Performance::default(), moment);
                 } else {
                     let (executor, source) = (self.executor.clone(), self.workers[worker].name());
-                    self.performing.spawn(async move { (errand, executor.perform(plan, source).await) });
+                    performances.push(async move { (errand, executor.perform(plan, source).await) });
                 }
             }
             self.meters[worker].queue_depth.set(self.workers[worker].queue_depth());
         }
+        // Begun together, their writes travel together.
+        self.performing.extend(performances);
     }
 
-    fn finish(&mut self, Errand { worker, ticket, began }: Errand, performance: Performance, moment: Moment) {
+    fn finish(&mut self, errand: Errand, performance: Performance, moment: Moment) {
+        let Errand { worker, ticket, began, rests_until } = errand;
         let (meters, worker) = (&self.meters[worker], &mut self.workers[worker]);
         meters.time(began.elapsed());
         match &performance.failure {
@@ -254,7 +262,7 @@ impl Office {
             failure if failure.is_some() || worker.has_panicked(ticket) => _ = meters.errors.inc(),
             _ => {}
         }
-        worker.finish(ticket, performance, moment);
+        worker.finish(ticket, Performance { rests_until, ..performance }, moment);
     }
 
     fn moment<'a>(&self, cluster: &'a Snapshot) -> Moment<'a> {

@@ -5,7 +5,14 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{any::Any, collections::BTreeMap, sync::Arc};
+use std::{
+    any::Any,
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use flyball_api::{
     Kind, Meta, Object, ObjectKey, OwnerReference, Resource, ResourceId, Revision, Selector, Uid,
@@ -33,6 +40,8 @@ pub struct Snapshot {
     pub(crate) revision: Revision,
     pub(crate) served: Vec<Resource>,
     tables: BTreeMap<ResourceId, Table>,
+    /// How many objects the listers have handed out, which measures what a plan has cost.
+    listed: AtomicUsize,
 }
 
 /// An object before and after. At least one of the two is there, and if both, they have one uid.
@@ -69,7 +78,11 @@ impl Snapshot {
 
     /// The objects of every namespace.
     pub fn all<K: Kind>(&self) -> impl Iterator<Item = &K> {
-        self.table::<K>().into_iter().flat_map(Table::all).filter_map(downcast)
+        self.table::<K>()
+            .into_iter()
+            .flat_map(Table::all)
+            .inspect(|_| self.count_listed())
+            .filter_map(downcast)
     }
 
     /// The objects of one namespace.
@@ -77,6 +90,7 @@ impl Snapshot {
         self.table::<K>()
             .into_iter()
             .flat_map(move |table| table.in_namespace(namespace))
+            .inspect(|_| self.count_listed())
             .filter_map(downcast)
     }
 
@@ -88,9 +102,10 @@ impl Snapshot {
         owned
     }
 
-    /// The objects of a namespace that nothing controls.
-    pub fn orphans<K: Kind>(&self, namespace: &str) -> Vec<&K> {
-        self.lookup(&index::OWNERS, index::NO_CONTROLLER, Some(namespace))
+    /// The objects of a namespace that nothing controls, and whose labels match.
+    pub fn orphans<K: Kind>(&self, namespace: &str, selector: &Selector) -> Vec<&K> {
+        let all = || self.lookup::<K>(&index::OWNERS, index::NO_CONTROLLER, Some(namespace));
+        self.select(&index::LABELS_OF_ORPHANS, namespace, selector, all)
     }
 
     /// The `K` that controls `dependent`.
@@ -102,16 +117,7 @@ impl Snapshot {
 
     /// The objects of a namespace whose labels match.
     pub fn matching<K: Kind>(&self, namespace: &str, selector: &Selector) -> Vec<&K> {
-        let terms: Vec<_> = selector.required_labels().map(|(key, value)| label_term(key, value)).collect();
-        let rarest = self
-            .table::<K>()
-            .and_then(|table| terms.iter().min_by_key(|term| table.count(&index::LABELS, term)));
-        let mut candidates = match rarest {
-            Some(term) => self.lookup::<K>(&index::LABELS, term, Some(namespace)),
-            None => self.in_namespace(namespace).collect(),
-        };
-        candidates.retain(|object| selector.matches(&object.meta().labels));
-        candidates
+        self.select(&index::LABELS, namespace, selector, || self.in_namespace(namespace).collect())
     }
 
     /// The pods that are bound to a node.
@@ -124,6 +130,35 @@ impl Snapshot {
         self.lookup(index, term, None)
     }
 
+    /// Whether `index` gives this term for any object.
+    pub fn has_indexed<K: Kind>(&self, index: &'static Index<K>, term: &str) -> bool {
+        self.table::<K>().is_some_and(|table| table.count(index, term) > 0)
+    }
+
+    /// A running count, which may wrap, of the objects that listers have handed out.
+    pub(crate) fn listed(&self) -> usize {
+        self.listed.load(Relaxed)
+    }
+
+    fn count_listed(&self) {
+        self.listed.fetch_add(1, Relaxed);
+    }
+
+    /// Goes by the rarest label that the selector requires, and through `all` if it requires none.
+    fn select<'a, K: Kind>(
+        &'a self,
+        by_label: &'static dyn index::Terms,
+        namespace: &str,
+        selector: &Selector,
+        all: impl FnOnce() -> Vec<&'a K>,
+    ) -> Vec<&'a K> {
+        let terms = selector.required_labels().map(|(key, value)| label_term(key, value));
+        let rarest = self.table::<K>().and_then(|table| terms.min_by_key(|term| table.count(by_label, term)));
+        let mut candidates = rarest.map_or_else(all, |term| self.lookup(by_label, &term, Some(namespace)));
+        candidates.retain(|object| selector.matches(&object.meta().labels));
+        candidates
+    }
+
     fn lookup<K: Kind>(
         &self,
         index: &'static dyn index::Terms,
@@ -131,7 +166,7 @@ impl Snapshot {
         namespace: Option<&str>,
     ) -> Vec<&K> {
         let found = self.table::<K>().map(|table| table.lookup(index, term, namespace));
-        found.into_iter().flatten().filter_map(downcast).collect()
+        found.into_iter().flatten().inspect(|_| self.count_listed()).filter_map(downcast).collect()
     }
 
     fn table<K: Kind>(&self) -> Option<&Table> {
@@ -163,12 +198,15 @@ impl Snapshot {
 
     /// Whatever names this uid as an owner, in any namespace.
     pub fn dependents(&self, owner: &Uid) -> impl Iterator<Item = (&ResourceId, &Meta)> {
-        self.tables.iter().flat_map(|(id, table)| {
-            table
-                .lookup(&index::OWNERS, owner.as_str(), None)
-                .into_iter()
-                .map(move |object| (id, object.meta()))
-        })
+        self.tables
+            .iter()
+            .flat_map(|(id, table)| {
+                table
+                    .lookup(&index::OWNERS, owner.as_str(), None)
+                    .into_iter()
+                    .map(move |object| (id, object.meta()))
+            })
+            .inspect(|_| self.count_listed())
     }
 
     /// Whether anything names this uid as an owner.
@@ -181,6 +219,7 @@ impl Snapshot {
         self.tables
             .iter()
             .flat_map(move |(id, table)| table.in_namespace(namespace).map(move |object| (id, object.meta())))
+            .inspect(|_| self.count_listed())
     }
 }
 

@@ -46,6 +46,8 @@ pub(crate) struct Performance {
     pub revision: Revision,
     pub failure: Option<Refusal>,
     pub answer: Option<(Query, Answer)>,
+    /// The uptime before which the key is not planned again.
+    pub rests_until: Duration,
 }
 
 /// A worker with its controller's type erased.
@@ -70,6 +72,8 @@ pub(crate) struct Worker<C: Controller> {
     under_way: BTreeMap<Ticket, Attempt<C::Key>>,
     /// Plans that are over, until the snapshot reaches their revision.
     unseen: BTreeSet<(Revision, Ticket)>,
+    /// Keys that are not planned again before an uptime, each with its own wake-up.
+    resting: BTreeMap<(Duration, C::Key), Option<Duration>>,
     failing: BTreeMap<C::Key, Streak>,
     answers: BTreeMap<C::Key, Vec<(Query, Answer)>>,
     /// Objects, each with the keys that wait for its next change.
@@ -80,6 +84,7 @@ pub(crate) struct Worker<C: Controller> {
 struct Attempt<Key> {
     key: Key,
     again: Option<Duration>,
+    rests_until: Duration,
     panicked: bool,
 }
 
@@ -97,6 +102,7 @@ impl<C: Controller> Worker<C> {
             queue: WorkQueue::new(),
             under_way: BTreeMap::new(),
             unseen: BTreeSet::new(),
+            resting: BTreeMap::new(),
             failing: BTreeMap::new(),
             answers: BTreeMap::new(),
             blocked: BTreeMap::new(),
@@ -123,8 +129,18 @@ impl<C: Controller> Worker<C> {
             && revision <= moment.cluster.revision()
         {
             self.unseen.pop_first();
-            let Some(Attempt { key, again, .. }) = self.under_way.remove(&ticket) else { continue };
+            let Some(Attempt { key, again, rests_until, .. }) = self.under_way.remove(&ticket) else {
+                continue;
+            };
             self.trigger(moment, |controller, _, trigger| controller.settled(&key, trigger));
+            if moment.uptime < rests_until {
+                self.resting.insert((rests_until, key), again);
+            } else {
+                self.queue.done(key, again, |key| self.controller.priority(key, moment.cluster));
+            }
+        }
+        while let Some(rested) = self.resting.first_entry().filter(|rest| rest.key().0 <= moment.uptime) {
+            let ((_, key), again) = rested.remove_entry();
             self.queue.done(key, again, |key| self.controller.priority(key, moment.cluster));
         }
     }
@@ -181,17 +197,20 @@ impl<C: Controller> Work for Worker<C> {
         let sleep = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
         let again = plan.wake_at.map(|time| uptime + sleep(time).min(LONGEST_SLEEP));
         self.tickets += 1;
-        self.under_way.insert(Ticket(self.tickets), Attempt { key, again, panicked });
+        self.under_way
+            .insert(Ticket(self.tickets), Attempt { key, again, rests_until: Duration::ZERO, panicked });
         Some((Ticket(self.tickets), plan))
     }
 
     fn finish(
         &mut self,
         ticket: Ticket,
-        Performance { revision, failure, answer }: Performance,
+        Performance { revision, failure, answer, rests_until }: Performance,
         moment: Moment,
     ) {
-        let Some(Attempt { key, again, panicked }) = self.under_way.get_mut(&ticket) else { return };
+        let Some(attempt) = self.under_way.get_mut(&ticket) else { return };
+        attempt.rests_until = rests_until;
+        let Attempt { key, again, panicked, .. } = attempt;
         if let Some(answer) = answer {
             self.answers.entry(key.clone()).or_default().push(answer);
             *again = Some(Duration::ZERO);
@@ -226,6 +245,10 @@ impl<C: Controller> Work for Worker<C> {
     }
 
     fn next_due(&self) -> Option<Duration> {
-        if self.queue.depth() > 0 && self.has_room() { Some(Duration::ZERO) } else { self.queue.next_timer() }
+        if self.queue.depth() > 0 && self.has_room() {
+            return Some(Duration::ZERO);
+        }
+        let rested = self.resting.first_key_value().map(|((until, _), _)| *until);
+        self.queue.next_timer().into_iter().chain(rested).min()
     }
 }

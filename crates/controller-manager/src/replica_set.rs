@@ -64,9 +64,14 @@ impl<Set: Replicated> Controller for Replicator<Set> {
 
     fn watches(watches: &mut Watches<Self>) {
         watches.plans::<Set>();
-        claim::watch::<_, Set, PodView>(watches);
+        claim::watch_orphans::<_, Set, PodView>(watches);
         workload::retry_refused_pods(watches);
         watches.on::<PodView>(|this, change, trigger| {
+            if change.affects(standing) {
+                let cluster = trigger.cluster;
+                let sets = change.states().filter_map(|pod| cluster.controller_of::<Set>(&pod.metadata));
+                trigger.queue_all(sets.map(|set| set.meta().key()));
+            }
             if failures::is_failure(&change)
                 && let Some(set) = trigger.cluster.controller_of::<Set>(&change.latest().metadata)
             {
@@ -88,6 +93,12 @@ impl<Set: Replicated> Controller for Replicator<Set> {
             Err(claiming) => *claiming,
         }
     }
+}
+
+/// All that decides whether a pod counts, and as what. A binding or a restart leaves it as it was.
+fn standing(pod: &PodView) -> impl PartialEq {
+    let meta = &pod.metadata;
+    (meta.controller(), &meta.labels, meta.is_deleting(), pod.is_finished(), pod.ready_since())
 }
 
 fn plan<Set: Replicated>(

@@ -42,6 +42,9 @@ pub(super) static OWNERS: Index<dyn Object> = Index(|object| {
 pub(super) static LABELS: Index<dyn Object> =
     Index(|object| object.meta().labels.iter().map(|(key, value)| label_term(key, value)).collect());
 
+pub(super) static LABELS_OF_ORPHANS: Index<dyn Object> =
+    Index(|object| if object.meta().controller().is_none() { LABELS.0(object) } else { Vec::new() });
+
 pub(super) static NODES: Index<PodView> = Index(|pod| pod.node().cloned().into_iter().collect());
 
 pub(super) fn label_term(key: &str, value: &str) -> SmolStr {

@@ -39,7 +39,9 @@ fn control_stays_within_a_namespace() {
     cluster.insert(pod("a", "orphan", |_| {}));
 
     assert_eq!(names(cluster.controlled(&owner.metadata)), ["a/owned"]);
-    assert_eq!(names(cluster.orphans("a")), ["a/orphan"]);
+    cluster.insert(pod("a", "web", |pod| pod.metadata.labels.insert("app", "web")));
+    assert_eq!(names(cluster.orphans("a", &Selector::default())), ["a/orphan", "a/web"]);
+    assert_eq!(names(cluster.orphans("a", &"app=web".parse().unwrap())), ["a/web"]);
     assert_eq!(cluster.dependents(&owner.metadata.uid).count(), 2);
 }
 

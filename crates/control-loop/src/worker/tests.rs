@@ -66,7 +66,7 @@ impl Bench {
             let (ticket, plan) = worker.plan_next(moment)?;
             worker.finish(
                 ticket,
-                Performance { revision: Revision(revision), failure, answer: None },
+                Performance { revision: Revision(revision), failure, ..Performance::default() },
                 moment,
             );
             Some(plan.to_string())
@@ -83,6 +83,20 @@ fn a_key_is_not_planned_again_until_the_snapshot_shows_its_writes() {
     assert!(bench.run(0, None).is_none());
     bench.cluster.revision = Revision(3);
     assert!(bench.run(0, None).is_some());
+}
+
+#[test]
+fn changes_during_a_rest_are_answered_by_one_plan_at_its_end() {
+    let (mut bench, rests_until) = (Bench::new(), Duration::from_secs(1));
+    bench.touch("a", 1);
+    bench.with(|worker, moment| {
+        let (ticket, _) = worker.plan_next(moment).unwrap();
+        worker.finish(ticket, Performance { rests_until, ..Performance::default() }, moment);
+    });
+    (2..10).for_each(|revision| bench.touch("a", revision));
+    assert_eq!((bench.run(0, None), bench.worker.next_due()), (None, Some(rests_until)));
+    bench.uptime = rests_until;
+    assert!(bench.run(0, None).is_some() && bench.run(0, None).is_none());
 }
 
 #[test]

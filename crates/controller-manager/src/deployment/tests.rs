@@ -216,7 +216,8 @@ fn a_template_that_admission_alters_still_gets_one_replica_set() {
     let mut sandbox = declared(json!({}));
     sandbox.admit(|write| {
         if let (Verb::Create(set), "ReplicaSet") = (&mut write.verb, write.resource.kind.as_str()) {
-            std::sync::Arc::make_mut(set)["spec"]["template"]["spec"]["priorityClassName"] = json!("injected");
+            std::sync::Arc::make_mut(set)["spec"]["template"]["spec"]["priorityClassName"] =
+                json!("injected");
         }
         Ok(())
     });

@@ -2,8 +2,10 @@
 //! what has stopped matching. It never takes from another controller.
 
 use flyball_api::{Kind, Meta, ObjectKey, OwnerReference, Selector, SmolStr};
-use flyball_control_loop::{Controller, Plan, Reason, Snapshot, Watches, Write};
+use flyball_control_loop::{Controller, Index, Plan, Reason, Snapshot, Watches, Write};
 use serde_json::json;
+
+use crate::label_index;
 
 /// A kind that finds its dependents by their labels.
 pub trait Claimant: Kind {
@@ -27,12 +29,19 @@ impl Reason for Claim {}
 /// Queues an `Owner` when a `K` that it controls changes, or when one that it could adopt appears.
 pub fn watch<C: Controller<Key = ObjectKey>, Owner: Claimant, K: Kind>(watches: &mut Watches<C>) {
     watches.owns::<Owner, K>();
+    watch_orphans::<C, Owner, K>(watches);
+}
+
+/// Queues an `Owner` when a `K` that it could adopt appears.
+pub fn watch_orphans<C: Controller<Key = ObjectKey>, Owner: Claimant, K: Kind>(watches: &mut Watches<C>) {
     watches.on::<K>(|_, change, trigger| {
         let is_news = change.affects(|object| (&object.meta().labels, is_adoptable(object.meta())));
         let Some(orphan) = change.new.map(K::meta).filter(|meta| is_news && is_adoptable(meta)) else {
             return;
         };
-        let owners = trigger.cluster.in_namespace::<Owner>(&orphan.namespace);
+        let by_selector =
+            const { &Index::<Owner>(|owner| label_index::terms(owner.meta(), owner.selector())) };
+        let owners = label_index::candidates(trigger.cluster, by_selector, orphan).into_iter();
         let suitors =
             owners.filter(|owner| owner.selector().is_some_and(|selector| selector.matches(&orphan.labels)));
         trigger.queue_all(suitors.map(|owner| owner.meta().key()));
@@ -73,7 +82,7 @@ pub fn claim_if<'a, K: Kind>(
     for object in strayed {
         plan.write(set_owners(object, None), Claim::Release);
     }
-    let orphans = cluster.orphans::<K>(&owner.meta().namespace).into_iter();
+    let orphans = cluster.orphans::<K>(&owner.meta().namespace, &selector).into_iter();
     for object in orphans.filter(|object| is_adoptable(object.meta())).filter(matches) {
         plan.write(
             set_owners(object, Some(OwnerReference::controller(owner))).while_alive(owner),
