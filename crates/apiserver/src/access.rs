@@ -27,12 +27,12 @@ use tracing::warn;
 
 pub use self::builtin::bootstrap;
 use self::{node::Node, policy::Policy, rules::Act, tokens::Tokens};
+use crate::registry::SECRETS;
 use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User};
 
 pub const MASTERS: &str = "system:masters";
 pub const AUTHENTICATED: &str = "system:authenticated";
 
-const SECRETS: ResourceId = ResourceId::from_static("secrets");
 const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
 const NODES: ResourceId = ResourceId::from_static("nodes");
 

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cache::Retention;
 use crate::following::{self, RevisionChecks};
+use crate::history::{Growth, HistoryLimits};
 use crate::webhook::Webhooks;
 use crate::write::{Eviction, KeyQueues, scale};
 use crate::{
@@ -39,6 +40,8 @@ pub struct Config {
     /// How long, and up to how many bytes for each resource, changes are kept for watches and pages.
     pub history_age: Duration,
     pub history_bytes: usize,
+    /// How much is kept of the record of who changed what.
+    pub record: HistoryLimits,
     pub clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
     pub random: fastrand::Rng,
     pub authorizer: Arc<dyn Authorizer>,
@@ -58,6 +61,7 @@ impl Default for Config {
             event_ttl: Duration::from_secs(3600),
             history_age: Duration::from_secs(120),
             history_bytes: 32 << 20,
+            record: HistoryLimits::default(),
             clock: Arc::new(Timestamp::now),
             // Seeded by the operating system, since uids must differ between runs.
             random: fastrand::Rng::with_seed(uuid::Uuid::new_v4().as_u64_pair().1),
@@ -82,6 +86,7 @@ pub(crate) struct Parts {
     pub revision_checks: RevisionChecks,
     /// How many of this server's commits have ended with their outcome unknown.
     pub doubtful_commits: AtomicU64,
+    pub history_growth: Growth,
     cache: Cache,
     failure: Arc<SetOnce<StoreError>>,
 }
@@ -111,6 +116,7 @@ impl Api {
             closing: CancellationToken::new(),
             revision_checks: RevisionChecks::default(),
             doubtful_commits: AtomicU64::new(0),
+            history_growth: Growth::default(),
             config,
             store,
             cache,

@@ -14,12 +14,19 @@ pub struct User {
     pub uid: SmolStr,
     pub groups: Vec<SmolStr>,
     pub extra: BTreeMap<String, Vec<String>>,
+    /// The name of whoever is acting as this user.
+    pub impersonator: Option<SmolStr>,
 }
 
 impl User {
+    pub(crate) const SYSTEM: &str = "system:apiserver";
+    /// The other daemons, node agents aside.
+    pub(crate) const DAEMONS: [&str; 3] =
+        ["system:kube-controller-manager", "system:kube-scheduler", "flyball:simulated-nodes"];
+
     /// The API server itself.
     pub fn system() -> Self {
-        Self { name: "system:apiserver".into(), groups: vec!["system:masters".into()], ..Self::default() }
+        Self { name: Self::SYSTEM.into(), groups: vec!["system:masters".into()], ..Self::default() }
     }
 
     pub fn is_in(&self, group: &str) -> bool {

@@ -31,7 +31,7 @@ use tracing::info;
 
 pub use self::join::Replication;
 use crate::{
-    Api,
+    Api, User,
     access::MASTERS,
     backup::Backup,
     pki::{self, Holder, Keys, Pki},
@@ -43,9 +43,6 @@ const REQUEST_TIME: Duration = Duration::from_secs(30);
 
 const NODE_PREFIX: &str = "system:node:";
 const NODES_GROUP: &str = "system:nodes";
-/// With the nodes, those whose certificates are renewed. A person's runs out.
-const DAEMONS: [&str; 3] =
-    ["system:kube-controller-manager", "system:kube-scheduler", "flyball:simulated-nodes"];
 
 pub struct ClusterService {
     pub api: Api,
@@ -145,7 +142,7 @@ impl Cluster for ClusterService {
     ) -> Result<Response<proto::RenewResponse>, Status> {
         let Holder { user, groups, public_key, expiry } = holder(&request)?;
         let is_node = user.starts_with(NODE_PREFIX) && groups.iter().any(|group| group == NODES_GROUP);
-        if !is_node && !DAEMONS.contains(&user.as_str()) {
+        if !is_node && !User::DAEMONS.contains(&user.as_str()) {
             return Err(forbidden("only the certificates of daemons and nodes are renewed").into());
         }
         let (certificate, expiry) = if self.pki.due_in(*expiry).is_zero() {

@@ -24,7 +24,7 @@ pub use self::{
     restore::{Inspect, Restore},
 };
 use crate::{
-    Config, Server, ServerConfig,
+    Config, HistoryLimits, Server, ServerConfig,
     cluster::ClusterService,
     encryption::Encrypted,
     listener::{self, Tls},
@@ -87,6 +87,14 @@ pub struct Serve {
     #[arg(long, env = "FLYBALL_EVENT_SECONDS", default_value_t = Config::default().event_ttl.as_secs() as u32, value_name = "N")]
     event_seconds: u32,
 
+    /// How long a change stays in the history; 0 keeps no history
+    #[arg(long, env = "FLYBALL_HISTORY_HOURS", default_value_t = (HistoryLimits::default().age.as_secs() / 3600) as u32, value_name = "N")]
+    history_hours: u32,
+
+    /// The most that the history takes, in memory and in the store
+    #[arg(long, env = "FLYBALL_HISTORY_MIB", default_value_t = (HistoryLimits::default().bytes >> 20) as u16, value_name = "N")]
+    history_mib: u16,
+
     /// The most requests that are served at one time, open streams and leases aside
     #[arg(long, env = "FLYBALL_REQUESTS_IN_FLIGHT", default_value_t = ServerConfig::REQUESTS_IN_FLIGHT, value_name = "N")]
     requests_in_flight: usize,
@@ -117,6 +125,10 @@ impl Serve {
                     own.find_map(|host| crate::housekeeping::advertisable(&host).ok())
                 }),
                 event_ttl: Duration::from_secs(self.event_seconds.into()),
+                record: HistoryLimits {
+                    age: Duration::from_secs(u64::from(self.history_hours) * 3600),
+                    bytes: usize::from(self.history_mib) << 20,
+                },
                 ..Config::default()
             },
             root_pem: pki.root_pem(),

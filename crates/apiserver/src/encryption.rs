@@ -1,4 +1,5 @@
-//! Secrets, encrypted on their way into a store and decrypted on their way out. Nothing above this knows.
+//! Secrets and their history, encrypted on their way into a store and decrypted on their way out. Nothing
+//! above this knows.
 //!
 //! Beside the Secrets the store holds a proof: an empty value, encrypted as they are. It shows that the
 //! cluster has keys, and which, so a server with none or the wrong ones is refused before it writes anything.
@@ -22,7 +23,7 @@ use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
 use tracing::{info, warn};
 
 pub use self::keyring::Keyring;
-use crate::layout::{ENCRYPTION_PROOF, SECRETS};
+use crate::layout::{ENCRYPTION_PROOF, SECRET_HISTORY, SECRETS};
 
 const REWRITES_AT_ONCE: usize = 64;
 
@@ -116,7 +117,7 @@ impl Store for Encrypted {
 
 /// Whether the value under this key is stored encrypted.
 pub fn is_secret(key: &str) -> bool {
-    key.starts_with(SECRETS) || key == ENCRYPTION_PROOF
+    key.starts_with(SECRETS) || key.starts_with(SECRET_HISTORY) || key == ENCRYPTION_PROOF
 }
 
 fn decrypt(keyring: &Keyring, key: &str, value: &mut Bytes) -> Result<(), StoreError> {

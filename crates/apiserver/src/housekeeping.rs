@@ -24,6 +24,7 @@ pub async fn start(api: &Api) -> Result<(), ApiError> {
     api.spawn(persist(api.clone(), "tend the custom resource definitions", definitions::tend));
     api.spawn(persist(api.clone(), "list the API servers as endpoints", endpoints::keep));
     api.spawn(persist(api.clone(), "expire events", events::expire));
+    api.spawn(persist(api.clone(), "trim the history", crate::history::keep_trimmed));
     Ok(())
 }
 

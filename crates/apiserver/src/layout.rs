@@ -7,17 +7,20 @@
 //! | `live/UID` | Nothing. The key goes when its object is deleted or marked for deletion |
 //! | `claims/POOL/ITEM` | The name of the object that holds an address, a port or a name of a custom kind |
 //! | `ledgers/NAMESPACE` | Which run of which server charges the namespace's quotas. Emptied when one changes |
+//! | `history/RESOURCE/NAMESPACE/NAME/ID` | The record of one change to an object. That of a Secret is encrypted |
 //! | `encryption` | Nothing, encrypted as Secrets are. It shows that the cluster has a key, and which |
 //!
 //! Only objects are visible to clients. Keys with other prefixes are kept and otherwise ignored.
 
 use std::fmt::Display;
 
-use flyball_api::{ObjectKey, ResourceId, Uid};
+use flyball_api::{ObjectKey, ResourceId, Revision, Uid};
 use flyball_store::Key;
 
 pub const CLAIMS: &str = "claims/";
 pub const ENCRYPTION_PROOF: &str = "encryption";
+pub const HISTORY: &str = "history/";
+pub const SECRET_HISTORY: &str = "history/secrets/";
 pub const SECRETS: &str = "objects/secrets/";
 pub const TERMS: &str = "terms/";
 
@@ -28,6 +31,23 @@ pub fn object(resource: &ResourceId, key: &ObjectKey) -> Key {
 pub fn parse_object(key: &str) -> Option<(ResourceId, ObjectKey)> {
     let (resource, rest) = key.strip_prefix("objects/")?.split_once('/')?;
     Some((resource.into(), parse_name(rest)?))
+}
+
+pub fn record(resource: &ResourceId, key: &ObjectKey, id: Revision) -> Key {
+    format!("{}{id}", records_of(resource, key)).into()
+}
+
+pub fn records_of(resource: &ResourceId, key: &ObjectKey) -> String {
+    format!("{HISTORY}{resource}/{}/{}/", key.namespace, key.name)
+}
+
+pub fn records_of_resource(resource: &ResourceId) -> String {
+    format!("{HISTORY}{resource}/")
+}
+
+pub fn parse_record(key: &str) -> Option<(ResourceId, ObjectKey)> {
+    let (resource, rest) = key.strip_prefix(HISTORY)?.split_once('/')?;
+    Some((resource.into(), parse_name(rest.rsplit_once('/')?.0)?))
 }
 
 pub fn term(lease: &ObjectKey) -> Key {

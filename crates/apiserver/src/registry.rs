@@ -22,6 +22,7 @@ pub const NAMESPACES: ResourceId = ResourceId::from_static("namespaces");
 pub const NODES: ResourceId = ResourceId::from_static("nodes");
 pub const PODS: ResourceId = ResourceId::from_static("pods");
 pub const PRIORITY_CLASSES: ResourceId = ResourceId::from_static("priorityclasses.scheduling.k8s.io");
+pub const SECRETS: ResourceId = ResourceId::from_static("secrets");
 pub const SERVICES: ResourceId = ResourceId::from_static("services");
 pub const VOLUME_CLAIMS: ResourceId = ResourceId::from_static("persistentvolumeclaims");
 

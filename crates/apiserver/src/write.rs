@@ -14,6 +14,7 @@ mod eviction;
 mod input;
 mod proposal;
 mod queues;
+mod recording;
 pub mod scale;
 
 use std::sync::Arc;
@@ -168,7 +169,7 @@ pub async fn delete_each(
     Ok(deleted.into_iter().flatten().collect())
 }
 
-async fn detach<T: Send + 'static>(
+pub async fn detach<T: Send + 'static>(
     work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
 ) -> Result<T, ApiError> {
     let interrupted =
@@ -224,6 +225,8 @@ pub struct Write {
     options: WriteOptions,
     /// Hidden keys that are written in the same commit, even if the object does not change.
     riders: Vec<flyball_store::Write>,
+    /// The id of the recorded change that it reverts.
+    undoes: Option<flyball_api::Revision>,
 }
 
 /// What an attempt has made of the object so far.
@@ -247,14 +250,32 @@ impl Write {
     ) -> Result<Self, ApiError> {
         let served = api.resolve(intent.verb(), &target)?;
         input::check_request(&served, &target, &intent, &options)?;
-        Ok(Self { api: api.clone(), user: user.clone(), served, target, intent, options, riders: Vec::new() })
+        Ok(Self {
+            api: api.clone(),
+            user: user.clone(),
+            served,
+            target,
+            intent,
+            options,
+            riders: Vec::new(),
+            undoes: None,
+        })
     }
 
     /// A write to an object from the cache, in the version in which it was read.
     pub fn of(api: &Api, user: &User, object: &Object, intent: Intent, options: WriteOptions) -> Self {
         let served = object.served().clone();
         let target = Target::new(served.resource().id.clone(), object.key().clone());
-        Self { api: api.clone(), user: user.clone(), served, target, intent, options, riders: Vec::new() }
+        Self {
+            api: api.clone(),
+            user: user.clone(),
+            served,
+            target,
+            intent,
+            options,
+            riders: Vec::new(),
+            undoes: None,
+        }
     }
 
     pub fn with_riders(self, riders: Vec<flyball_store::Write>) -> Self {

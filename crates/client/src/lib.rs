@@ -91,6 +91,8 @@ impl Client {
         list(ListRequest) -> ListResponse, read;
         replace(ReplaceRequest) -> WriteResponse, write;
         delete_collection(DeleteCollectionRequest) -> WriteResponse, write;
+        history(HistoryRequest) -> HistoryResponse, read;
+        undo(UndoRequest) -> UndoResponse, write;
     }
 
     pub async fn create(&self, request: proto::CreateRequest) -> Result<proto::WriteResponse, ApiError> {

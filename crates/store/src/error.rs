@@ -41,6 +41,9 @@ pub enum CommitError {
     /// Try again once there is room.
     #[error("the store's disk is nearly full: {available} bytes are free and this write needs {needed}")]
     DiskFull { available: u64, needed: u64 },
+    /// Try again once there is room. Commits that only delete are still taken.
+    #[error("the store is unavailable: {0}")]
+    OverQuota(String),
     /// Trying again cannot help.
     #[error("the {part} takes {bytes} bytes, and the store's limit is {limit}")]
     TooLarge { part: &'static str, bytes: usize, limit: usize },

@@ -36,6 +36,6 @@ impl Access {
                 .groups
                 .push(if disguise.name == ANONYMOUS { UNAUTHENTICATED } else { AUTHENTICATED }.into());
         }
-        Ok(disguise)
+        Ok(User { impersonator: Some(user.name.clone()), ..disguise })
     }
 }

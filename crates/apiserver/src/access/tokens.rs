@@ -124,6 +124,7 @@ impl Tokens {
             uid: binding.serviceaccount.uid.as_str().into(),
             groups,
             extra: binding.extra(&jti),
+            impersonator: None,
         };
         Ok(Bearer { user, audiences: aud })
     }

@@ -109,6 +109,20 @@ impl Stored {
         self.bytes.len()
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Whether another object's stored bytes have the same second line.
+    pub fn has_metadata_of(&self, other: &[u8]) -> bool {
+        other.split(|&byte| byte == b'\n').nth(1) == Some(self.metadata())
+    }
+
+    /// Whether another object's stored bytes have the same last line.
+    pub fn has_body_of(&self, other: &[u8]) -> bool {
+        other.strip_suffix(self.body()).is_some_and(|rest| rest.ends_with(b"\n"))
+    }
+
     pub fn metadata(&self) -> &[u8] {
         &self.bytes[self.starts[0]..self.starts[1] - 1]
     }

@@ -119,7 +119,7 @@ impl Subject<'_> {
             let resource = served.resource();
             json!({"group": resource.group(), "version": resource.version(), "resource": resource.id.plural()})
         };
-        let User { name, uid, groups, extra } = self.user;
+        let User { name, uid, groups, extra, .. } = self.user;
         let mut request = json!({
             "kind": kind(version), "resource": resource(version),
             "requestKind": kind(self.served), "requestResource": resource(self.served),

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::{Draft, Intent, Write, scale};
 use crate::object::Stored;
-use crate::{Answer, Api, Cache, Detail, Effect, Object, Operation, Written, layout, telemetry};
+use crate::{Answer, Api, Cache, Detail, Effect, Object, Operation, Written, history, layout, telemetry};
 
 /// The most that an object may take in the store, its `managedFields` included.
 const MAX_OBJECT_BYTES: usize = 3 << 20;
@@ -47,7 +47,7 @@ impl Api {
             self.0.doubtful_commits.fetch_add(1, Ordering::SeqCst);
             ApiError::new(ErrorReason::Timeout, why)
         };
-        let (revision, failed) = match telemetry::time_commit(self.0.store.commit(transaction)).await {
+        let (revision, failed) = match telemetry::time_commit(history::commit(self, transaction)).await {
             Ok(revision) => (Revision(revision), None),
             Err(CommitError::Conflict { condition, revision, .. }) => (Revision(revision), Some(condition)),
             Err(error @ (CommitError::TooLarge { .. } | CommitError::Refused(_))) => {
@@ -63,7 +63,7 @@ impl Api {
 }
 
 /// What a commit does to the object.
-enum Fate {
+pub(super) enum Fate {
     Kept(Object),
     Stored(Bytes),
     Removed(Object),
@@ -92,6 +92,7 @@ impl Write {
         {
             transaction = transaction.delete(layout::live(live.uid()));
         }
+        transaction.writes.extend(self.record(operation, live.as_ref(), &fate));
         if self.options.dry_run {
             transaction.writes.clear();
         }

@@ -139,8 +139,8 @@ impl Write {
 
     fn default_and_track(&self, old: Option<&Value>, object: &mut Value) {
         self.served.definition.rules.set_defaults(object);
-        // An apply has settled ownership already.
-        if !matches!(self.intent, Intent::Apply { .. }) {
+        // An apply has settled ownership already, and so has an undo.
+        if !matches!(self.intent, Intent::Apply { .. }) && self.undoes.is_none() {
             self.served.schema.track(old, object, &self.writer());
         }
     }

@@ -45,7 +45,7 @@ impl Committer {
     async fn require_room(&self) -> Result<(), CommitError> {
         if self.was_full.load(Relaxed) {
             if self.range.members.is_full().await.map_err(unavailable)? {
-                return Err(unavailable(Failure::Full));
+                return Err(CommitError::OverQuota(Failure::Full.to_string()));
             }
             self.was_full.store(false, Relaxed);
         }

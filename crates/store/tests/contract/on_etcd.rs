@@ -72,7 +72,7 @@ async fn a_full_etcd_is_read_refuses_writes_and_recovers() -> Outcome {
     // etcd may raise its alarm a moment after it has answered.
     while !etcd.control("alarm list")?.contains("NOSPACE") {}
     let next = store.commit(put("b", "")).await;
-    assert!(matches!(&next, Err(CommitError::Unavailable(why)) if why.contains("space quota")), "{next:?}");
+    assert!(matches!(&next, Err(CommitError::OverQuota(why)) if why.contains("space quota")), "{next:?}");
     assert_eq!(EtcdStore::open(&etcd.config).await?.subscribe().await?.0.entries.len(), 1);
 
     let revision = store.commit(Transaction::new().delete("a")).await?;

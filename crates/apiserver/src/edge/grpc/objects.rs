@@ -146,6 +146,20 @@ impl Objects for Service {
         let (user, request) = open(request);
         Ok(Response::new(batch::perform(self, &user, request)?))
     }
+
+    async fn history(&self, request: Request<proto::HistoryRequest>) -> Reply<proto::HistoryResponse> {
+        let (user, request) = open(request);
+        let _seat = self.0.limits.seat(&request.resource.as_str().into())?;
+        Ok(Response::new(self.0.api.history(&user, &request)?))
+    }
+
+    async fn undo(&self, request: Request<proto::UndoRequest>) -> Reply<proto::UndoResponse> {
+        let (user, request) = open(request);
+        let target = messages::target(request.target)?;
+        let _seat = self.0.limits.seat(&target.resource)?;
+        let id = Some(Revision(request.id)).filter(|id| !id.is_zero());
+        Ok(Response::new(self.0.api.undo(&user, target, id, request.dry_run).await?))
+    }
 }
 
 impl Service {

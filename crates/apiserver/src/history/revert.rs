@@ -1,0 +1,114 @@
+//! Taking one change out of an object that may have changed further since.
+
+use std::collections::{BTreeSet, HashMap};
+
+use flyball_kinds::Edit;
+use serde_json::Value;
+
+/// What the server sets, whatever a write says.
+const SERVER_METADATA: [&str; 6] =
+    ["uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp", "managedFields"];
+
+pub struct Reverted {
+    pub object: Value,
+    /// The fields that the change touched and that have changed again. They stay as they are.
+    pub overtaken: Vec<String>,
+}
+
+/// `live`, less the change that turned `before` into `after`.
+pub fn revert(mut before: Value, mut after: Value, live: &Value) -> Reverted {
+    for field in SERVER_METADATA {
+        before.ensure("metadata").copy_from(&live["metadata"], field);
+        after.ensure("metadata").copy_from(&live["metadata"], field);
+    }
+    let mut overtaken = Vec::new();
+    let object = merge("", [&before, &after, live], &mut overtaken);
+    Reverted { object, overtaken }
+}
+
+/// Null stands for a value that is absent.
+fn merge(path: &str, states: [&Value; 3], overtaken: &mut Vec<String>) -> Value {
+    let [before, after, live] = states;
+    if before == after || before == live {
+        return live.clone();
+    } else if after == live {
+        return before.clone();
+    }
+    let merged = match live {
+        Value::Object(_) => merge_fields(path, states, overtaken),
+        Value::Array(_) => merge_items(path, states, overtaken),
+        _ => None,
+    };
+    merged.unwrap_or_else(|| {
+        overtaken.push(path.into());
+        live.clone()
+    })
+}
+
+fn merge_fields(path: &str, states: [&Value; 3], overtaken: &mut Vec<String>) -> Option<Value> {
+    let [before, after, live] = states;
+    if !states.iter().all(|state| state.is_object() || state.is_null()) {
+        return None;
+    }
+    let names = [before, after].into_iter().filter_map(Value::as_object).flat_map(|fields| fields.keys());
+    let mut merged = live.clone();
+    for name in names.collect::<BTreeSet<_>>().into_iter().filter(|&name| before[name] != after[name]) {
+        let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
+        merged.set(name, merge(&path, states.map(|state| &state[name]), overtaken));
+    }
+    Some(merged)
+}
+
+/// An item is known by its name. An object without one is known by all of its contents. Nothing, for a list
+/// in which that does not tell items apart, or of plain values, such as arguments, where position matters.
+fn merge_items(path: &str, states: [&Value; 3], overtaken: &mut Vec<String>) -> Option<Value> {
+    let (before, after, live) = (Items::of(states[0])?, Items::of(states[1])?, Items::of(states[2])?);
+    let mut merge_item = |id: &Value| {
+        let states = [before.get(id), after.get(id), live.get(id)];
+        let path = format!("{path}[{}]", id.as_str().unwrap_or_default());
+        // Part of an item is no item.
+        if states.iter().any(|state| state.is_null()) && !all_but_one_agree(states) {
+            overtaken.push(path);
+            return states[2].clone();
+        }
+        merge(&path, states, overtaken)
+    };
+    // What the change removed comes back behind the item that it followed, since order may matter.
+    let (mut returning, mut anchor) = (HashMap::<Option<&Value>, Vec<&Value>>::new(), None);
+    for &id in &before.order {
+        if live.get(id).is_null() {
+            returning.entry(anchor).or_default().push(id);
+        } else {
+            anchor = Some(id);
+        }
+    }
+    let mut merged = Vec::new();
+    for anchor in [None].into_iter().chain(live.order.iter().copied().map(Some)) {
+        let ids = anchor.into_iter().chain(returning.remove(&anchor).unwrap_or_default());
+        merged.extend(ids.map(&mut merge_item).filter(|item| !item.is_null()));
+    }
+    Some(merged.into())
+}
+
+fn all_but_one_agree([a, b, c]: [&Value; 3]) -> bool {
+    a == b || b == c || a == c
+}
+
+struct Items<'a> {
+    order: Vec<&'a Value>,
+    by_id: HashMap<&'a Value, &'a Value>,
+}
+
+impl<'a> Items<'a> {
+    fn of(list: &'a Value) -> Option<Self> {
+        let items = if list.is_null() { &[][..] } else { list.as_array()?.as_slice() };
+        let order: Vec<&Value> =
+            items.iter().map(|item| if item["name"].is_string() { &item["name"] } else { item }).collect();
+        let by_id: HashMap<_, _> = order.iter().copied().zip(items).collect();
+        (by_id.len() == items.len() && items.iter().all(Value::is_object)).then_some(Self { order, by_id })
+    }
+
+    fn get(&self, id: &Value) -> &'a Value {
+        self.by_id.get(id).copied().unwrap_or(&Value::Null)
+    }
+}

@@ -1,0 +1,171 @@
+//! Reverting a recorded change. The server does it, so that a Secret's old values need not travel, but with
+//! ordinary writes in the caller's name: each is authorized, admitted and recorded as any other.
+
+use std::sync::Arc;
+
+use flyball_api::{ApiError, ErrorReason, Revision, proto};
+use flyball_kinds::Edit;
+use itertools::Itertools;
+use serde_json::Value;
+
+use super::reading::shown;
+use super::record::{Action, Entry, Record};
+use super::revert::{Reverted, revert};
+use crate::json::{items, text};
+use crate::write::{Intent, Write, detach, scale};
+use crate::{Api, Attributes, Detail, Object, Served, Stored, Target, User, WriteOptions, Written, layout};
+
+const FIELD_MANAGER: &str = "flyball-undo";
+/// How often an undo starts over because the object has changed under it, as its status may.
+const ATTEMPTS: usize = 16;
+
+impl Api {
+    /// Reverts the change of `target` that has this `id`, or else its last. It goes on if the caller leaves.
+    pub async fn undo(
+        &self,
+        user: &User,
+        target: Target,
+        id: Option<Revision>,
+        dry_run: bool,
+    ) -> Result<proto::UndoResponse, ApiError> {
+        let target = Target::new(target.resource, target.key);
+        self.authorize(user, &Attributes::of("get", &target))?;
+        self.resolve("get", &target)?;
+        let (record, is_last) = self.find_record(user, &target, id)?;
+        detach(Undo { api: self.clone(), user: user.clone(), record, is_last, dry_run }.run()).await
+    }
+
+    /// Also returns whether no record of the object follows it.
+    fn find_record(
+        &self,
+        user: &User,
+        target: &Target,
+        id: Option<Revision>,
+    ) -> Result<(Record, bool), ApiError> {
+        let entries = Entry::under(self.cache(), &layout::records_of(&target.resource, &target.key));
+        let mut records = entries.iter().filter_map(Entry::read).filter(|record| self.may_see(user, record));
+        let found = match id {
+            Some(id) => records.find(|record| record.id == id),
+            // What befell an object on its way out is part of its deletion.
+            None => records.find(|record| record.before().is_none_or(|before| !before.is_deleting)),
+        };
+        let record = found.ok_or_else(|| {
+            let which = id.map_or_else(|| "no change".to_owned(), |id| format!("no change {id}"));
+            let message = format!("the history has {which} of {} {:?}", target.resource, target.key.name);
+            ApiError::new(ErrorReason::NotFound, message)
+        })?;
+        let is_last = entries.first().is_some_and(|last| last.id == record.id);
+        Ok((record, is_last))
+    }
+}
+
+pub struct Undo {
+    pub api: Api,
+    pub user: User,
+    pub record: Record,
+    is_last: bool,
+    pub dry_run: bool,
+}
+
+impl Undo {
+    async fn run(self) -> Result<proto::UndoResponse, ApiError> {
+        let outcome = match self.record.header.action {
+            Action::Created => Err(self.refusal("that change created it, and undo deletes nothing")),
+            Action::Updated => self.revert_update().await,
+            Action::Deleted | Action::Evicted => self.revert_deletion().await,
+        };
+        Ok(proto::UndoResponse { undone: Some(self.record.to_message()), ..outcome? })
+    }
+
+    async fn revert_update(&self) -> Result<proto::UndoResponse, ApiError> {
+        let target = &self.record.target;
+        let served = self.api.resolve("update", target)?;
+        let before = self.past(&served, self.record.before()).await?;
+        let after = self.past(&served, self.record.after()).await?;
+        for _ in 0..ATTEMPTS {
+            let mut live = self.api.cache().get_as(&served, &target.key);
+            self.api.show(&mut live).await?;
+            let live = live.map(|live| live.to_value(Detail::Full));
+            let live = live.filter(|live| live["metadata"]["uid"] == before["metadata"]["uid"]);
+            let live = live.ok_or_else(|| self.refusal("the object has been deleted since"))?;
+            let Reverted { mut object, overtaken } = revert(before.clone(), after.clone(), &live);
+            if object == live {
+                return Err(self.refusal(match overtaken.as_slice() {
+                    [] => "it is undone already".to_owned(),
+                    fields => format!("all that it changed has changed again: {}", fields.join(", ")),
+                }));
+            }
+            // So that the next apply finds its fields as it had them.
+            if self.is_last {
+                object.ensure("metadata").copy_from(&before["metadata"], "managedFields");
+            }
+            let written = match self.replace(&served, &object).await {
+                Err(error) if error.reason == ErrorReason::Conflict => continue,
+                outcome => outcome?,
+            };
+            if let crate::Answer::Object(admitted) = &written.answer {
+                object = admitted.to_value(Detail::WithoutManagedFields);
+            }
+            let (before, after) = shown(&target.resource, live, object);
+            let kept = overtaken.iter().map(|field| format!("{field} has changed since, and stays as it is"));
+            let caveats = kept.chain(written.warnings).collect();
+            return Ok(proto::UndoResponse { before, after, caveats, ..Default::default() });
+        }
+        Err(self.refusal("the object keeps changing"))
+    }
+
+    /// Goes through the same subresource as the change did. `object` names the revision that it replaces.
+    async fn replace(&self, served: &Served, object: &Value) -> Result<Written, ApiError> {
+        let target = self.record.target.clone().subresource(&self.record.header.subresource);
+        let may = |verb: &str| self.api.authorize(&self.user, &Attributes::of(verb, &target));
+        may("patch").or_else(|_| may("update"))?;
+        let body = match &served.definition.scale {
+            Some(paths) if target.subresource == "scale" => scale::of(paths, object),
+            _ => object.clone(),
+        };
+        self.write(target, Intent::Replace(body.into()), self.record.id).await
+    }
+
+    /// Makes a write that the caller is authorized for, and that reverts the change `id`.
+    pub(super) async fn write(
+        &self,
+        target: Target,
+        intent: Intent,
+        id: Revision,
+    ) -> Result<Written, ApiError> {
+        let options =
+            WriteOptions { field_manager: FIELD_MANAGER.into(), dry_run: self.dry_run, ..Default::default() };
+        Write::new(&self.api, &self.user, target, intent, options)?.undoing(id).run().await
+    }
+
+    /// A recorded state, as the resource is served now.
+    pub(super) async fn past(&self, served: &Arc<Served>, state: Option<Stored>) -> Result<Value, ApiError> {
+        let state = state.ok_or_else(|| self.refusal("the object was too large for the history to keep"))?;
+        let mut object = Object::new(served.clone(), Arc::new(state));
+        self.api.show([&mut object]).await?;
+        Ok(object.to_value(Detail::Full))
+    }
+
+    /// Refuses if the deleted object's name is taken, by itself or by another.
+    pub(super) fn require_gone(&self) -> Result<(), ApiError> {
+        let Target { resource, key, .. } = &self.record.target;
+        let Some(live) = self.api.cache().get(resource, key) else { return Ok(()) };
+        if !live.is_deleting() {
+            return Err(self.refusal("an object of that name has been created since it was deleted"));
+        }
+        let finalizers = live.stored().field("metadata.finalizers").unwrap_or_default();
+        let held = match items(&finalizers) {
+            [] => String::new(),
+            names => format!(" (held by {})", names.iter().map(text).join(", ")),
+        };
+        Err(self.refusal(format_args!(
+            "it is still being deleted{held}, which cannot be called off; undo brings it back once it is gone"
+        )))
+    }
+
+    fn refusal(&self, why: impl std::fmt::Display) -> ApiError {
+        let (id, Target { resource, key, .. }) = (self.record.id, &self.record.target);
+        let message = format_args!("cannot undo change {id} of {resource} {:?}: {why}", key.name);
+        ApiError::new(ErrorReason::Conflict, message)
+    }
+}
