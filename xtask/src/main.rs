@@ -36,7 +36,7 @@ enum Task {
     Bench(Forwarded),
     /// Check the formatting, and run clippy and rustdoc with warnings denied.
     Check,
-    /// Run ruff and mypy on the tests' Python.
+    /// Run ruff and mypy on the Python of the tests and the benchmarks.
     CheckPython,
     /// Run the tests that need root or outside programs.
     E2e {
@@ -131,11 +131,14 @@ impl Group {
 
 fn check_python() -> Result<()> {
     let python = python()?;
-    ["ruff format --no-cache --check .", "ruff check --no-cache .", "mypy --cache-dir /dev/null ."]
-        .iter()
-        .try_for_each(|tool| {
-            run(Command::new(&python).arg("-m").args(tool.split(' ')).current_dir(python_sources()))
-        })
+    for folder in [python_sources(), xtask::repository().join("bench/python")] {
+        for tool in
+            ["ruff format --no-cache --check .", "ruff check --no-cache .", "mypy --cache-dir /dev/null ."]
+        {
+            run(Command::new(&python).arg("-m").args(tool.split(' ')).current_dir(&folder))?;
+        }
+    }
+    Ok(())
 }
 
 fn run_cargo(arguments: &str) -> Result<()> {
