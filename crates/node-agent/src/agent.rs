@@ -14,6 +14,7 @@ use itertools::Itertools;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
+    time::Instant,
 };
 use tracing::error;
 
@@ -29,6 +30,9 @@ use crate::{
     supplies, tunnel,
     worker::Worker,
 };
+
+/// The heartbeats of many nodes are spread over the period in groups, each of which shares a call and a flush.
+const NODES_PER_BEAT: usize = 100;
 
 pub struct Agent {
     pub client: Client,
@@ -124,13 +128,19 @@ impl Dispatcher {
     fn keep_nodes(&mut self, agent: &Agent, snapshot: &Snapshot) -> mpsc::Receiver<()> {
         let (pending, unregistered) = mpsc::channel(1);
         let (names, lease_client) = (agent.nodes.names(), agent.client.separate());
+        let start = Instant::now();
         for (number, name) in names.iter().enumerate() {
             let existing = snapshot.get::<Node>(&ObjectKey::cluster_wide(name.clone()));
             let (sender, updates) = watch::channel(existing.cloned().map(Arc::new));
             self.nodes.insert(name.clone(), sender);
             let keeper = Keeper { context: self.context.clone(), name: name.clone(), updates };
-            let offset = agent.heartbeat.mul_f64(number as f64 / names.len() as f64);
-            let heartbeat = keeper.clone().heartbeat(lease_client.clone(), agent.heartbeat, offset);
+            let offset =
+                agent.heartbeat.mul_f64((number - number % NODES_PER_BEAT) as f64 / names.len() as f64);
+            let heartbeat = keeper.clone().heartbeat(
+                lease_client.clone(),
+                agent.heartbeat,
+                start + (agent.heartbeat - offset),
+            );
             // As two tasks they would wake in a random order, which no simulation can replay.
             let both = futures::future::join(heartbeat, keeper.maintain(pending.clone()));
             self.tasks.spawn(async { both.await.0 });

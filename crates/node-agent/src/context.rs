@@ -21,7 +21,8 @@ use crate::{
 
 /// The name under which Kubernetes' tools expect a node's events and fields.
 const COMPONENT: &str = "kubelet";
-const MOST_WRITES_IN_FLIGHT: usize = 128;
+const MOST_POD_WRITES_IN_FLIGHT: usize = 128;
+const MOST_OTHER_WRITES_IN_FLIGHT: usize = 64;
 pub const WRITE_RETRY: Backoff =
     Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(3) };
 
@@ -37,7 +38,9 @@ pub struct Context {
     pub sources: Arc<Sources>,
     pub csi: Option<Arc<Csi>>,
     recorder: Recorder,
-    writes: Semaphore,
+    pod_writes: Semaphore,
+    /// Apart, so that a node's status never waits behind those of thousands of pods.
+    other_writes: Semaphore,
 }
 
 impl Context {
@@ -53,7 +56,8 @@ impl Context {
             sources: Arc::new(Sources::new(agent.client.clone())),
             csi: agent.csi.clone(),
             recorder: Recorder::spawn(agent.client.clone(), write_options(), agent.clock),
-            writes: Semaphore::new(MOST_WRITES_IN_FLIGHT),
+            pod_writes: Semaphore::new(MOST_POD_WRITES_IN_FLIGHT),
+            other_writes: Semaphore::new(MOST_OTHER_WRITES_IN_FLIGHT),
         }
     }
 
@@ -93,7 +97,7 @@ impl Context {
     }
 
     pub async fn create(&self, target: Target, object: &Value) -> Result<WriteResponse, ApiError> {
-        let _turn = self.writes.acquire().await;
+        let _turn = self.other_writes.acquire().await;
         let request =
             CreateRequest { target: Some(target), json: object.to_string(), options: Some(write_options()) };
         self.client.create(request).await
@@ -111,13 +115,13 @@ impl Context {
             ..PatchRequest::default()
         };
         drop(patch);
-        let _turn = self.writes.acquire().await;
+        let _turn = self.turns::<K>().acquire().await;
         flyball_client::decode(&self.client.patch(request).await?.object.unwrap_or_default())
     }
 
     /// Removes this very object at once. It is no error if it is gone already.
     pub async fn delete<K: Kind>(&self, meta: &Meta) -> Result<(), ApiError> {
-        let _turn = self.writes.acquire().await;
+        let _turn = self.turns::<K>().acquire().await;
         let if_uid = Some(meta.uid.to_string());
         let request = DeleteRequest {
             target: Some(Target::new(K::resource(), &meta.key())),
@@ -128,6 +132,10 @@ impl Context {
             Err(error) if !error.is_stale_view() => Err(error),
             _ => Ok(()),
         }
+    }
+
+    fn turns<K: Kind>(&self) -> &Semaphore {
+        if K::resource().id == Pod::resource().id { &self.pod_writes } else { &self.other_writes }
     }
 }
 

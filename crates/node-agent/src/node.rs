@@ -8,7 +8,7 @@ use std::{env::consts, sync::Arc, time::Duration};
 use flyball_api::{
     ApiError, Condition, ErrorReason, Kind, Meta, ObjectKey, OwnerReference, SmolStr,
     kinds::{Lease, Node, NodeStatus},
-    proto::{PatchRequest, Target, WriteOptions},
+    proto::{CreateRequest, PatchRequest, Target, WriteOptions},
     volumes::{LOCAL_ROOT, SIMULATED_ROOT},
 };
 use flyball_client::Client;
@@ -17,7 +17,7 @@ use k8s_openapi::{api::core::v1::NodeAddress, apimachinery::pkg::apis::meta::v1:
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, MissedTickBehavior, interval_at, sleep, timeout},
 };
 use tracing::{debug, warn};
 
@@ -94,23 +94,23 @@ impl Keeper {
         Ok(())
     }
 
-    /// `offset` spreads the heartbeats of many nodes over the period.
-    pub async fn heartbeat(mut self, client: Client, period: Duration, mut offset: Duration) {
-        let mut failures = 0_u32;
+    /// Renews the Lease at once, and then in each period from `first_beat` on.
+    pub async fn heartbeat(mut self, client: Client, period: Duration, first_beat: Instant) {
+        let (mut beats, mut failures) = (interval_at(first_beat, period), 0_u32);
+        beats.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
             let Ok(Some(node)) = self.updates.wait_for(Option::is_some).await.map(|node| node.clone()) else {
                 return;
             };
             let renewed = timeout(period, Box::pin(self.renew(&client, &node, period))).await;
-            let pause = if let Ok(Ok(())) = renewed {
+            if let Ok(Ok(())) = renewed {
                 failures = 0;
-                period - std::mem::take(&mut offset)
+                beats.tick().await;
             } else {
                 failures = failures.saturating_add(1);
                 debug!(node = %self.name, ?renewed, "cannot renew the lease");
-                WRITE_RETRY.after(failures).min(period)
-            };
-            sleep(pause).await;
+                sleep(WRITE_RETRY.after(failures).min(period)).await;
+            }
         }
     }
 
@@ -128,17 +128,11 @@ impl Keeper {
         lease.spec.holder_identity = Some(self.name.to_string());
         lease.spec.lease_duration_seconds = (period.as_secs() * HEARTBEATS_PER_LEASE).max(1).try_into().ok();
         lease.spec.renew_time = Some(MicroTime(self.context.clock.now()));
-        let target = Target::new(Lease::resource(), &key);
-        let request = PatchRequest {
-            target: Some(target.clone()),
-            json: lease.encode().to_string(),
-            options: Some(WriteOptions { quiet: true, ..write_options() }),
-            ..PatchRequest::default()
-        };
-        match client.patch(request).await {
-            Err(error) if error.reason == ErrorReason::NotFound => {
-                self.context.create(target, &lease.encode()).await
-            }
+        let (target, json) = (Some(Target::new(Lease::resource(), &key)), lease.encode().to_string());
+        let options = Some(WriteOptions { quiet: true, ..write_options() });
+        let create = CreateRequest { target: target.clone(), json: json.clone(), options: options.clone() };
+        match client.patch(PatchRequest { target, json, options, ..PatchRequest::default() }).await {
+            Err(error) if error.reason == ErrorReason::NotFound => client.create(create).await,
             patched => patched,
         }
         .map(drop)
