@@ -117,12 +117,18 @@ impl WaitingRoom {
         self.members.get(pod).map(|member| &member.report)
     }
 
-    /// Why a pod with these needs found no node, if one failed with nothing at all changed since.
+    /// Why a pod with these needs found no node, if one failed lately and nothing since could have helped.
     /// The edition does not cover claims, and a nominated pod has victims to look after.
     pub fn precedent(&self, needs: &Needs, edition: u64) -> Option<Arc<Diagnosis>> {
         let group = self.groups.get(self.ranks.get(needs)?)?;
-        let holds = group.edition == edition && needs.claims.is_empty() && needs.nomination.is_none();
-        holds.then(|| group.diagnosis.clone())
+        let changes = edition - group.edition;
+        let is_calm = !group.is_stirred
+            && !group.is_scouting
+            && group.node_changes == 0
+            && group.seen == self.openings.latest;
+        let holds =
+            changes == 0 || (is_calm && changes <= (group.diagnosis.node_count / NODES_PER_CHANGE) as u64);
+        (holds && needs.claims.is_empty() && needs.nomination.is_none()).then(|| group.diagnosis.clone())
     }
 
     pub fn hear(&mut self, news: &News, ledger: &Ledger) {

@@ -103,3 +103,26 @@ fn a_new_reason_is_reported_at_once_and_a_new_number_later() {
     sandbox.put::<Node>("n", json!({"spec": {"unschedulable": true}}));
     assert!(messages(&mut sandbox).iter().all(|message| message.ends_with("1 node(s) were unschedulable.")));
 }
+
+#[test]
+fn a_newcomer_takes_over_a_recent_diagnosis_but_never_misses_room() {
+    let mut sandbox = Sandbox::new(Scheduler::default());
+    for name in (0..30).map(|number| format!("n{number}")) {
+        sandbox.put::<Node>(&name, node(&name, "4"));
+        sandbox.put::<PodView>(&name, pod(if name == "n0" { "2" } else { "3" }).on(&name));
+    }
+    let join = |sandbox: &mut Sandbox, name: &str| {
+        sandbox.put::<PodView>(name, pod("4"));
+        sandbox.settle();
+        sandbox.get::<PodView>(name)
+    };
+    let first = join(&mut sandbox, "a");
+    sandbox.put::<PodView>("small", pod("1").on("n0"));
+    assert_eq!(join(&mut sandbox, "b").status.conditions, first.status.conditions);
+
+    sandbox.remove::<PodView>("n1");
+    sandbox.remove::<PodView>("n2");
+    sandbox.remove::<PodView>("n3");
+    join(&mut sandbox, "c");
+    assert!(["a", "b", "c"].iter().all(|name| sandbox.get::<PodView>(name).node().is_some()));
+}
