@@ -20,6 +20,8 @@ use xshell::{Shell, cmd};
 use self::{churn::Churn, usage::Sample};
 
 const EVENT_SECONDS: &str = "120";
+/// Small enough to fill early, so that its growth is not taken for a leak.
+const HISTORY_MIB: &str = "1";
 /// A third of this covers history and Events, and the sweeps that trim them.
 const LEAST_MINUTES_FOR_A_VERDICT: u32 = 15;
 const SAMPLE_PERIOD: Duration = Duration::from_secs(30);
@@ -53,6 +55,7 @@ pub fn run(args: Args) -> Result<()> {
     let (dir, flags) = (scratch.path(), &args.flags);
     cmd!(shell, "{flyball} up --port 0 --dir {dir} {flags...}")
         .env("FLYBALL_EVENT_SECONDS", EVENT_SECONDS)
+        .env("FLYBALL_HISTORY_MIB", HISTORY_MIB)
         .run()?;
     println!("If this is interrupted, `flyball down --dir {}` stops the cluster.\n", dir.display());
     let samples = soak(&args, &mut Churn::new(&shell, &flyball, dir));

@@ -5,6 +5,7 @@ mod custom;
 mod elections;
 mod formats;
 mod guards;
+mod history;
 mod housekeeping;
 mod kinds;
 mod pods;

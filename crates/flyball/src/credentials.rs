@@ -99,7 +99,7 @@ pub fn join_line(servers: &[&str], token: &str, control_plane: bool) -> Result<S
     Ok(shlex::try_join(words.chain(control_plane.then_some("--control-plane")))?)
 }
 
-fn seconds(text: &str) -> Result<u32> {
+pub fn seconds(text: &str) -> Result<u32> {
     let span: Span = text.parse().context("expected a time such as 90m, 12h or 30d")?;
     let seconds =
         span.to_duration(SpanRelativeTo::days_are_24_hours()).context("give it in days or less")?.as_secs();

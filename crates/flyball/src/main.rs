@@ -7,12 +7,14 @@ mod credentials;
 mod delete;
 mod diff;
 mod get;
+mod history;
 mod launcher;
 mod machine;
 mod manifest;
 mod session;
 mod status;
 mod terminal;
+mod undo;
 
 use std::process::ExitCode;
 
@@ -36,6 +38,10 @@ enum Command {
     Get(get::Get),
     /// Delete objects
     Delete(delete::Delete),
+    /// Show who changed what, and when
+    History(history::History),
+    /// Revert the last change to an object, or bring a deleted one back
+    Undo(undo::Undo),
     /// Save a running cluster, with its keys, in one file
     Backup(backup::Backup),
     /// Load a backup into a cluster that is stopped, or a new one
@@ -60,6 +66,8 @@ async fn main() -> ExitCode {
         Command::Apply(apply) => apply.run().await,
         Command::Get(get) => get.run().await,
         Command::Delete(delete) => delete.run().await,
+        Command::History(history) => history.run().await,
+        Command::Undo(undo) => undo.run().await,
         Command::Backup(backup) => backup.run().await,
         Command::Restore(restore) => restore.run().await,
         Command::Init(init) => init.run().await,

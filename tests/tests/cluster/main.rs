@@ -7,6 +7,7 @@ mod clients;
 mod command_line;
 mod credentials;
 mod demo;
+mod history;
 mod launcher;
 mod machines;
 mod node_agent;

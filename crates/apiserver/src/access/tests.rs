@@ -1,6 +1,7 @@
 //! Access control, as callers of both protocols meet it.
 
 mod daemons;
+mod history;
 mod roles;
 mod tokens;
 

@@ -99,6 +99,20 @@ async fn an_old_key_can_go_once_a_server_has_started_with_a_new_one_first() {
 }
 
 #[tokio::test]
+async fn a_secrets_history_is_encrypted_and_follows_a_new_key() {
+    let site = Site::new();
+    let name = flyball_api::ObjectKey::new("default", "a");
+    let record = crate::layout::record(&crate::registry::SECRETS, &name, flyball_api::Revision(7));
+    site.open().await.unwrap().commit(Transaction::new().put(record.clone(), PLAIN)).await.unwrap();
+    let (old, new) = (fs::read_to_string(&site.key_file).unwrap(), Keyring::generate().unwrap());
+    for text in [old.clone(), format!("{new}{old}"), new] {
+        fs::write(&site.key_file, text).unwrap();
+        assert_eq!(value(&site.open().await.unwrap(), &record).await, PLAIN);
+        assert!(!shows(&value(&*site.store, &record).await));
+    }
+}
+
+#[tokio::test]
 async fn a_value_that_was_moved_altered_or_cut_is_refused() {
     for tamper in 0..3 {
         let site = Site::with_a_secret().await;

@@ -1,0 +1,110 @@
+use flyball_api::{
+    ApiError, ErrorReason,
+    proto::{HistoryRequest, Record, Target, UndoRequest, UndoResponse},
+};
+
+use super::*;
+use crate::edge::tests::{CONFIGMAPS, SECRETS, named};
+
+async fn records(caller: &Caller) -> Vec<Record> {
+    caller.grpc().history(HistoryRequest::default()).await.unwrap().records
+}
+
+async fn names(caller: &Caller) -> Vec<String> {
+    records(caller).await.into_iter().map(|record| record.target.unwrap().name).collect()
+}
+
+async fn undo(
+    caller: &Caller,
+    resource: &str,
+    namespace: &str,
+    name: &str,
+) -> Result<UndoResponse, ApiError> {
+    let (resource, namespace, name) = (resource.into(), namespace.into(), name.into());
+    let target = Some(Target { resource, namespace, name, ..Default::default() });
+    caller.grpc().undo(UndoRequest { target, ..Default::default() }).await
+}
+
+#[tokio::test]
+async fn a_user_sees_only_what_they_may_read_now() {
+    let cluster = Cluster::start().await;
+    let ann = cluster.holder("ann", &[rule(&["get"], "", "configmaps")]).await;
+    cluster.admin.create(CONFIGMAPS, named("open")).await;
+    cluster.admin.delete(&format!("{CONFIGMAPS}/open")).await;
+    cluster.admin.create(SECRETS, named("closed")).await;
+    cluster.admin.create("/api/v1/namespaces/kube-system/configmaps", named("elsewhere")).await;
+    assert_eq!(names(&ann).await, ["open", "open"]);
+
+    let (resource, namespace, name) = ("secrets".into(), "default".into(), "closed".into());
+    let named = ann.grpc().history(HistoryRequest { resource, namespace, name, ..Default::default() }).await;
+    assert_eq!(named.unwrap_err().reason, ErrorReason::Forbidden);
+    assert_eq!(undo(&ann, "configmaps", "default", "open").await.unwrap_err().reason, ErrorReason::Forbidden);
+
+    cluster.admin.delete(&format!("{}/ann-ann", in_default("rolebindings"))).await;
+    assert_eq!(names(&ann).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_new_namespace_does_not_inherit_the_past_of_its_name() {
+    const SHOP: &str = "/api/v1/namespaces/shop";
+    let cluster = Cluster::start().await;
+    let (admin, tenant) = (&cluster.admin, cluster.user("tenant", &[]));
+    admin.create("/api/v1/namespaces", named("shop")).await;
+    admin.create(&format!("{SHOP}/secrets"), named("old")).await;
+    admin.delete(&format!("{SHOP}/secrets/old")).await;
+    let mut namespace = admin.delete(SHOP).await.json;
+    namespace["spec"]["finalizers"] = json!([]);
+    admin.send("PUT", &format!("{SHOP}/finalize"), namespace.to_string()).await;
+
+    admin.create("/api/v1/namespaces", named("shop")).await;
+    let grant = binding("ClusterRole", "cluster-admin", "tenant");
+    admin.create(&format!("{RBAC}/namespaces/shop/rolebindings"), grant).await;
+    assert!(!names(&tenant).await.contains(&"old".to_owned()));
+    assert_eq!(undo(&tenant, "secrets", "shop", "old").await.unwrap_err().reason, ErrorReason::NotFound);
+    undo(admin, "secrets", "shop", "old").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_secret_is_undone_without_showing_its_values() {
+    let cluster = Cluster::start().await;
+    let secret = |value: &str| {
+        let copy = json!({"kubectl.kubernetes.io/last-applied-configuration": value});
+        json!({"metadata": {"name": "a", "annotations": copy}, "data": {"key": value, "same": "c2FtZQ=="}})
+    };
+    let url = format!("{SECRETS}/a");
+    cluster.admin.create(SECRETS, secret("b2xk")).await;
+    cluster.admin.merge(&url, secret("bmV3")).await;
+
+    let reader = cluster.holder("reader", &[rule(&["get"], "", "secrets")]).await;
+    let writer = cluster.holder("writer", &[rule(&["patch", "update"], "", "secrets")]).await;
+    for caller in [&reader, &writer] {
+        assert_eq!(undo(caller, "secrets", "default", "a").await.unwrap_err().reason, ErrorReason::Forbidden);
+    }
+    let both = cluster.holder("both", &[rule(&["get", "update"], "", "secrets")]).await;
+    let undone = undo(&both, "secrets", "default", "a").await.unwrap();
+    assert_eq!(cluster.admin.get(&url).await.json["data"]["key"], "b2xk");
+
+    let shown = format!("{undone:?} {:?}", records(&cluster.admin).await);
+    assert!(["b2xk", "bmV3", "c2FtZQ"].iter().all(|value| !shown.contains(value)), "{shown}");
+    let after: Value = undone.after.parse().unwrap();
+    assert_eq!(after["data"], json!({"key": "(hidden, new)", "same": "(hidden)"}));
+}
+
+#[tokio::test]
+async fn an_undo_grants_nothing_that_its_caller_could_not() {
+    let cluster = Cluster::start().await;
+    let ann = cluster.holder("ann", &[rule(&["get", "create"], RBAC_GROUP, "roles")]).await;
+    cluster.admin.create(&in_default("roles"), role("mighty", &[rule(&["get"], "", "secrets")])).await;
+    cluster.admin.delete(&format!("{}/mighty", in_default("roles"))).await;
+    let refusal = undo(&ann, &format!("roles.{RBAC_GROUP}"), "default", "mighty").await.unwrap_err();
+    assert_eq!(refusal.reason, ErrorReason::Forbidden);
+}
+
+#[tokio::test]
+async fn whoever_acts_as_another_is_named_even_behind_a_daemon() {
+    let cluster = Cluster::start().await;
+    let disguised = cluster.admin.with("impersonate-user", "system:kube-scheduler");
+    disguised.with("impersonate-group", "system:masters").create(CONFIGMAPS, named("a")).await;
+    let record = records(&cluster.admin).await.remove(0);
+    assert_eq!([record.user, record.impersonator], ["system:kube-scheduler", "admin"]);
+}
