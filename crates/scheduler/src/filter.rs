@@ -102,7 +102,10 @@ impl<'a> Site<'a> {
     }
 
     /// By how much the comings and goings change a total over the host's pods.
-    fn shift<T: Sum + Sub<Output = T>>(&self, share: impl Fn(&Resident) -> T) -> T {
+    fn shift<T: Default + Sum + Sub<Output = T>>(&self, share: impl Fn(&Resident) -> T) -> T {
+        if self.coming.is_empty() && self.going.is_empty() {
+            return T::default();
+        }
         let total = |pods: &[&Resident]| pods.iter().map(|pod| share(pod)).sum::<T>();
         total(&self.coming) - total(self.going)
     }

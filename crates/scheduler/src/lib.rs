@@ -10,6 +10,7 @@
 //! builds the ledger from a snapshot that shows every binding of earlier terms, so no node is ever
 //! given more than it has room for. [`explain`] says what keeps a pod off each node.
 
+mod amounts;
 mod controller;
 mod decision;
 mod diagnosis;

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use flyball_api::{
-    ObjectKey, Resources, SmolStr, Uid,
+    ObjectKey, SmolStr, Uid,
     kinds::{Node, PodView, PreemptionPolicy, TaintEffect, Toleration, VolumeView},
     placement::{self, NodeRule},
 };
 use k8s_openapi::api::core::v1::TopologySpreadConstraint;
 
 use crate::{
+    amounts::Amounts,
     ledger::Ledger,
     peers::Term,
     resident::{HostPort, Resident, Stance},
@@ -23,7 +24,7 @@ pub struct Needs {
     pub priority: i32,
     pub may_preempt: bool,
     pub nomination: Option<Nomination>,
-    pub requests: Resources,
+    pub requests: Amounts,
     pub ports: Vec<HostPort>,
     pub nodes: NodeRule,
     pub tolerations: Vec<Toleration>,

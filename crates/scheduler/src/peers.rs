@@ -75,8 +75,13 @@ impl Term {
         Arc::new(Self { peers, namespaces, more_namespaces: None, topology: topology.into() })
     }
 
+    /// A scan beats a search here, since most keys differ in their length.
     pub(crate) fn domain<'a>(&self, node: &'a Node) -> Option<&'a SmolStr> {
-        node.metadata.labels.get(&self.topology)
+        node.metadata
+            .labels
+            .iter()
+            .find(|(key, _)| key.as_str() == self.topology.as_str())
+            .map(|(_, value)| value)
     }
 
     pub(crate) fn includes(&self, pod: &Resident, namespaces: &Namespaces) -> bool {

@@ -3,13 +3,13 @@
 use std::{fmt, sync::Arc};
 
 use flyball_api::{
-    Labels, Meta, ObjectKey, Quantity, Resources, SmolStr, Uid,
+    Labels, Meta, ObjectKey, Quantity, SmolStr, Uid,
     kinds::{PodView, PortView, Protocol},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Affinity, PodAffinityTerm, WeightedPodAffinityTerm};
 
-use crate::peers::Term;
+use crate::{amounts::Amounts, peers::Term};
 
 /// The resource of which every pod takes one.
 pub const PODS: &str = "pods";
@@ -24,7 +24,7 @@ pub struct Resident {
     pub priority: i32,
     pub created: Timestamp,
     pub is_leaving: bool,
-    pub requests: Resources,
+    pub requests: Amounts,
     pub ports: Vec<HostPort>,
     pub claims: Vec<ObjectKey>,
     pub stances: Vec<(Stance, Arc<Term>)>,
@@ -42,9 +42,8 @@ pub enum Stance {
 impl Resident {
     pub fn of(pod: &PodView) -> Self {
         let (meta, spec) = (&pod.metadata, &pod.spec);
-        let asked = spec.requests();
-        let asked = asked.iter().filter(|(_, amount)| !amount.is_zero());
-        let asked = asked.map(|(name, &amount)| (name.clone(), amount));
+        let mut requests = spec.requests();
+        requests.insert(PODS, Quantity::from_units(1));
         Self {
             key: meta.key(),
             uid: meta.uid.clone(),
@@ -53,7 +52,7 @@ impl Resident {
             priority: spec.priority,
             created: meta.creation_timestamp,
             is_leaving: meta.is_deleting(),
-            requests: asked.chain([(PODS.into(), Quantity::from_units(1))]).collect(),
+            requests: Amounts::of(&requests),
             ports: spec.lasting_containers().flat_map(|it| &it.ports).filter_map(HostPort::of).collect(),
             claims: pod.claims().collect(),
             stances: spec.affinity.as_ref().map(|affinity| stances(affinity, meta)).unwrap_or_default(),

@@ -1,19 +1,18 @@
 //! The node must have enough left of each resource, and the pod's host ports to spare.
 
-use flyball_api::Resources;
-
 use super::{Filter, Site};
 use crate::{
+    amounts::Amounts,
     diagnosis::{Misfit, Obstacle},
     resident::HostPort,
 };
 
-impl Filter for Resources {
+impl Filter for Amounts {
     fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        for (resource, &requested) in self.iter() {
-            let free = site.host.free.amount(resource) - site.shift(|pod| pod.requests.amount(resource));
+        for (ware, requested) in self.iter() {
+            let free = site.host.free.get(ware) - site.shift(|pod| pod.requests.get(ware));
             if requested > free {
-                let obstacle = Obstacle::Insufficient { resource: resource.clone(), requested };
+                let obstacle = Obstacle::Insufficient { resource: ware.name(), requested };
                 misfits.push(Misfit { obstacle, shortfall: requested - free });
             }
         }

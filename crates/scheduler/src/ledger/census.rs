@@ -3,13 +3,10 @@
 //! A tally is taken when a decision first asks for it, and kept up from then on. Tallies can be
 //! forgotten at any time. Stakes are always complete.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
 use flyball_api::{Labels, SmolStr, kinds::Node};
+use fnv::FnvHashMap;
 use itertools::Itertools;
 
 use crate::{
@@ -40,7 +37,7 @@ struct Remembered {
 
 /// A number for each domain. Those at zero have no entry.
 #[derive(Clone, Default, PartialEq)]
-pub struct Tally(HashMap<SmolStr, i64>);
+pub struct Tally(FnvHashMap<SmolStr, i64>);
 
 /// What the pods that hold one term think of the pods that it includes.
 #[derive(Clone, Default, PartialEq)]

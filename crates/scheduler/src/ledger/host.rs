@@ -3,11 +3,14 @@
 use std::{array, collections::BTreeMap, sync::Arc};
 
 use flyball_api::{
-    Meta, Resources, SmolStr, Truth, Uid,
+    Meta, SmolStr, Truth, Uid,
     kinds::{Node, NodeSpec, NodeStatus, PodView, Taint, TaintEffect},
 };
 
-use crate::resident::{HostPort, Resident};
+use crate::{
+    amounts::{Amounts, Ware},
+    resident::{HostPort, Resident},
+};
 
 #[derive(Clone, Default)]
 pub struct Host {
@@ -15,7 +18,7 @@ pub struct Host {
     /// Only the [`essentials`]. Blank for a node that does not exist.
     pub node: Node,
     /// Negative where the node holds more than it offers.
-    pub free: Resources,
+    pub free: Amounts,
     pub ports: Vec<HostPort>,
     pub capacity: Load,
     pub load: Load,
@@ -50,10 +53,11 @@ impl Host {
     }
 
     pub(super) fn set_node(&mut self, node: Option<Node>) {
-        self.free.subtract(&self.node.status.allocatable);
+        self.free.subtract(&Amounts::of(&self.node.status.allocatable));
         (self.exists, self.node) = (node.is_some(), node.unwrap_or_default());
-        self.free.add(&self.node.status.allocatable);
-        self.capacity = Load::of(&self.node.status.allocatable, [0.0; 2]);
+        let allocatable = Amounts::of(&self.node.status.allocatable);
+        self.free.add(&allocatable);
+        self.capacity = Load::of(&allocatable, [0.0; 2]);
     }
 
     pub(super) fn add(&mut self, pod: Arc<Resident>) {
@@ -117,10 +121,11 @@ impl Load {
         Self::of(&pod.requests, [100.0, 200.0 * 1024.0 * 1024.0])
     }
 
-    fn of(amounts: &Resources, [no_cpu, no_memory]: [f64; 2]) -> Self {
+    fn of(amounts: &Amounts, [no_cpu, no_memory]: [f64; 2]) -> Self {
+        let given = |ware| Some(amounts.get(ware)).filter(|amount| !amount.is_zero());
         Self([
-            amounts.get("cpu").map_or(no_cpu, |cpu| cpu.millis() as f64),
-            amounts.get("memory").map_or(no_memory, |memory| memory.units() as f64),
+            given(Ware::CPU).map_or(no_cpu, |cpu| cpu.millis() as f64),
+            given(Ware::MEMORY).map_or(no_memory, |memory| memory.units() as f64),
         ])
     }
 
