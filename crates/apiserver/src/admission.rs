@@ -12,6 +12,7 @@ mod namespace;
 mod node;
 mod pod;
 mod quota;
+mod rollouts;
 pub(crate) mod service;
 mod service_account;
 
@@ -62,6 +63,8 @@ pub struct Review<'a> {
     pub removes: bool,
     /// Whether webhooks have seen this write already, as the `Binding` or `Eviction` that asked for it.
     pub(crate) is_judged: bool,
+    /// What was sent, if that is a patch other than an apply.
+    pub(crate) patch: Option<&'a flyball_schema::Patch>,
     pub warnings: &'a mut Vec<String>,
     /// Joins the commit. If one of its conditions fails, the write is attempted afresh.
     pub transaction: &'a mut Transaction,
@@ -137,8 +140,13 @@ const DEFAULTS: &[Step] = &[
     classes::choose_default,
 ];
 
-const LAST_WORDS: &[Step] =
-    &[definitions::hold_for_cleanup, classes::protect_storage, classes::date_volume_phase, service::allocate];
+const LAST_WORDS: &[Step] = &[
+    definitions::hold_for_cleanup,
+    classes::protect_storage,
+    classes::date_volume_phase,
+    service::allocate,
+    rollouts::look_after,
+];
 
 const VALIDATIONS: &[Step] = &[
     definitions::accept_names,

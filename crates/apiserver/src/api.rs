@@ -42,6 +42,9 @@ pub struct Config {
     pub history_bytes: usize,
     /// How much is kept of the record of who changed what.
     pub record: HistoryLimits,
+    /// Keys the digests of Secrets that workloads carry. The servers of a store share it. It may be empty
+    /// only for a cluster that nobody else can read.
+    pub digest_key: Vec<u8>,
     pub clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
     pub random: fastrand::Rng,
     pub authorizer: Arc<dyn Authorizer>,
@@ -62,6 +65,7 @@ impl Default for Config {
             history_age: Duration::from_secs(120),
             history_bytes: 32 << 20,
             record: HistoryLimits::default(),
+            digest_key: Vec::new(),
             clock: Arc::new(Timestamp::now),
             // Seeded by the operating system, since uids must differ between runs.
             random: fastrand::Rng::with_seed(uuid::Uuid::new_v4().as_u64_pair().1),

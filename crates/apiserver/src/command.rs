@@ -129,6 +129,7 @@ impl Serve {
                     age: Duration::from_secs(u64::from(self.history_hours) * 3600),
                     bytes: usize::from(self.history_mib) << 20,
                 },
+                digest_key: token_key.serialize_der(),
                 ..Config::default()
             },
             root_pem: pki.root_pem(),

@@ -331,6 +331,7 @@ impl Write {
             object: &mut draft.object,
             removes: draft.removes,
             is_judged: matches!(self.intent, Intent::Bind(_) | Intent::Evict(_)),
+            patch: if let Intent::Patch { patch, .. } = &self.intent { Some(patch) } else { None },
             warnings: &mut draft.warnings,
             transaction: &mut draft.transaction,
             holds: &mut draft.holds,

@@ -16,6 +16,10 @@ use flyball_api::{
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
 
 use self::{revisions::Revisions, sizes::Strategy};
+pub use self::{
+    revisions::{HASH_LABEL, number_of},
+    status::has_timed_out,
+};
 use crate::{
     replica_set::Replicated,
     workload::claim::{self, Claimant, claim},

@@ -17,6 +17,7 @@ mod pod_collector;
 mod pod_status;
 mod replica_set;
 mod resource_quota;
+mod rollouts;
 mod selection;
 mod service_account;
 mod stateful_set;
@@ -82,6 +83,8 @@ pub fn add_controllers(
         ("deployment", &|manager| manager.add(deployment::Deployments)),
         ("statefulset", &|manager| manager.add(stateful_set::StatefulSets::default())),
         ("daemonset", &|manager| manager.add(daemon_set::DaemonSets::default())),
+        ("restart-on-config-change", &rollouts::add_restarts),
+        ("auto-rollback", &rollouts::add_rollbacks),
         ("job", &|manager| {
             manager.add(job::Jobs::default());
             manager.add(job::Untracker);

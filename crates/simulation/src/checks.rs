@@ -7,6 +7,7 @@
 mod limits;
 mod ownership;
 mod pods;
+mod rollouts;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,10 @@ pub fn add(simulation: Simulation) -> Simulation {
         .check("no address is given twice", uniqueness::addresses)
         .check("nothing is deleted that has a living owner", ownership::deletions)
         .check("nothing is made or adopted for a departed owner", ownership::acquisitions)
+        .check("no restart is doubled", remembering(rollouts::Restarts::none_is_doubled))
+        .check("no rollback without cause", remembering(rollouts::Rollbacks::check))
+        .debt("no restart is lost", remembering(rollouts::Restarts::none_is_owed))
+        .goal("no rollout is endless", rollouts::no_trial_is_open)
 }
 
 fn remembering<Memory: Clone + Default>(

@@ -9,13 +9,14 @@ mod process;
 mod server;
 
 use std::{
+    collections::BTreeSet,
     ops::Range,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use fastrand::Rng;
-use flyball_api::Resource;
+use flyball_api::{Resource, SmolStr};
 use flyball_client::Client;
 use flyball_control_loop::Clock;
 use flyball_node_agent::runtime::SimulatedRuntime;
@@ -65,6 +66,8 @@ pub struct World {
     servers: Vec<Arc<Replica>>,
     processes: OnceLock<Vec<Arc<Process>>>,
     weather: Mutex<Weather>,
+    /// The pods whose containers fail whenever they start, also once the faults are over.
+    doomed: Mutex<BTreeSet<SmolStr>>,
 }
 
 struct Weather {
@@ -107,6 +110,7 @@ impl World {
             servers: (0..servers).map(|number| Arc::new(Replica::new(number, store.clone()))).collect(),
             processes: OnceLock::new(),
             weather: weather.into(),
+            doomed: Mutex::default(),
         });
         for server in &world.servers {
             tokio::spawn(server.clone().supervise(world.clone()));
@@ -162,6 +166,9 @@ impl World {
 
     /// When a container that starts now exits by itself, and with which code.
     fn ending(&self, pod: &str, is_server: bool) -> Option<(Duration, i32)> {
+        if self.doomed.lock().contains(pod) {
+            return Some((self.time(0..LONGEST_RUN_MILLIS), 1));
+        }
         let fails = {
             let Weather { random, enabled, is_stormy, .. } = &mut *self.weather.lock();
             *is_stormy && enabled.contains(&Fault::FailingContainer) && random.u8(..5) == 0
@@ -172,6 +179,10 @@ impl World {
             return Some((after, 1));
         }
         (!is_server).then(|| (self.time(0..LONGEST_RUN_MILLIS), 0))
+    }
+
+    pub fn doom(&self, pods: BTreeSet<SmolStr>) {
+        *self.doomed.lock() = pods;
     }
 
     pub fn begin_faults(&self) {

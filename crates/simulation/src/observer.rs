@@ -1,6 +1,12 @@
 //! Follows the store, and puts every commit to the checks before virtual time moves on.
 
-use std::{cell::Cell, panic, pin::pin, sync::Once, time::Duration};
+use std::{
+    cell::Cell,
+    panic,
+    pin::pin,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use flyball_control_loop::Clock;
 use flyball_store::Feed;
@@ -8,7 +14,11 @@ use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Commit, Simulation, State, faults::author_of, simulation::Check, situations::Situation, trace::Journal,
+    Commit, Object, Simulation, State,
+    faults::{World, author_of},
+    simulation::Check,
+    situations::Situation,
+    state::PODS,
 };
 
 /// A few hundred are usual.
@@ -22,27 +32,34 @@ pub struct Observer {
     /// When the last commit was made that was no heartbeat.
     pub last_write: Instant,
     pub demands_silence: bool,
+    /// The first debt that the last commit left open.
+    pub owed: Result<(), Breach>,
+    debts: Vec<(&'static str, Check)>,
+    is_doomed: fn(&Object, &State) -> bool,
+    world: Arc<World>,
     feed: Feed,
     checks: Vec<(&'static str, Check)>,
     commits: u32,
     clock: Clock,
-    journal: Journal,
 }
 
 impl Observer {
     /// `feed` has the commits that follow `state`.
-    pub fn new(simulation: &Simulation, state: State, feed: Feed, clock: Clock, journal: Journal) -> Self {
+    pub fn new(simulation: &Simulation, state: State, feed: Feed, clock: Clock, world: Arc<World>) -> Self {
         listen_for_panics();
         let checks = simulation.checks.iter().map(|(name, new)| (*name, new())).collect();
         Self {
             state,
             last_write: Instant::now(),
             demands_silence: false,
+            owed: Ok(()),
+            debts: simulation.debts.iter().map(|(name, new)| (*name, new())).collect(),
+            is_doomed: simulation.is_doomed,
+            world,
             feed,
             checks,
             commits: 0,
             clock,
-            journal,
         }
     }
 
@@ -69,9 +86,9 @@ impl Observer {
         let changes =
             writes.filter_map(|write| self.state.store(write.key(), write.value(), revision)).collect();
         let commit = Commit { revision, time: self.clock.now(), author: author_of(stored), changes };
-        Situation::of_commit(&commit, &self.state).into_iter().for_each(|it| self.journal.count(it));
+        Situation::of_commit(&commit, &self.state).into_iter().for_each(|it| self.world.journal.count(it));
         let verdict = self.verdict(&commit);
-        self.journal.commit(stored, commit);
+        self.world.journal.commit(stored, commit);
         verdict
     }
 
@@ -82,6 +99,13 @@ impl Observer {
         if commit.is_heartbeat() {
             return Ok(());
         }
+        self.owed = Ok(());
+        for (name, debt) in &mut self.debts {
+            let verdict = debt(commit, &self.state).map_err(|why| (*name, why));
+            self.owed = self.owed.clone().and(verdict);
+        }
+        let doomed = self.state.all(PODS).filter(|pod| (self.is_doomed)(pod, &self.state));
+        self.world.doom(doomed.map(|pod| pod.meta.name.clone()).collect());
         (self.last_write, self.commits) = (Instant::now(), self.commits + 1);
         if self.demands_silence {
             return Err(("a settled cluster is silent", format!("#{} is no heartbeat", commit.revision)));

@@ -64,8 +64,8 @@ pub fn run(simulation: &Simulation, seed: u64) -> Result<Report, Box<Failure>> {
         let (store, mut random) = (Arc::new(MemoryStore::from(snapshot)), Rng::with_seed(seed));
         let (clock, journal) = (Clock::starting_at(START), Journal::new());
         let (_, feed) = store.subscribe().await.expect("a store in memory stays open");
-        let observer = Observer::new(simulation, state, feed, clock, journal.clone());
         let world = World::start(simulation, store, clock, random.fork(), journal.clone());
+        let observer = Observer::new(simulation, state, feed, clock, world.clone());
         let user = User::new(world.clone());
         let outcome = Run { simulation, world, user, observer, random }.play().await;
         let report = journal.close();
@@ -102,6 +102,8 @@ impl Run<'_> {
             let edits = workload.edit(&mut self.random, &self.observer.state);
             edits.iter().for_each(|_| self.world.journal.count(Situation::Edit));
             self.observer.during(join_all(edits.iter().map(|edit| self.user.make(edit)))).await?;
+            let lull = workload.lull(&mut self.random);
+            self.observer.pass(lull).await?;
         }
         self.observer.pass(Duration::from_millis(100)).await?;
         self.observer.during(sleep_until(self.world.end_faults())).await?;
@@ -155,7 +157,8 @@ impl Run<'_> {
                 if state.all(PODS).all(|pod| pod.node().is_some()) { QUIET } else { QUIET_WHILE_PODS_WAIT };
             let is_quiet = self.observer.last_write.elapsed() >= quiet;
             let mut goals = self.simulation.goals.iter();
-            match goals.try_for_each(|(name, goal)| goal(state).map_err(|why| (*name, why))) {
+            let reached = goals.try_for_each(|(name, goal)| goal(state).map_err(|why| (*name, why)));
+            match self.observer.owed.clone().and(reached) {
                 Ok(()) if is_quiet => {
                     self.world.journal.note("the cluster has settled");
                     return Ok(());

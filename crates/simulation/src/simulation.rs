@@ -1,13 +1,13 @@
 //! What to simulate: the controllers, what the user does, and what must hold.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use flyball_control_loop::Manager;
 use serde_json::Value;
 
 use crate::{
-    Commit, Edit, Failure, Report, Safeguard, State, checks, cluster::Daemon, goals, run, workloads,
+    Commit, Edit, Failure, Object, Report, Safeguard, State, checks, cluster::Daemon, goals, run, workloads,
 };
 
 /// Nothing, or what is wrong.
@@ -25,6 +25,11 @@ pub trait Workload: Send + Sync + 'static {
     /// The next edits, which are sent all at once. The API server may refuse any of them.
     fn edit(&self, random: &mut Rng, state: &State) -> Vec<Edit>;
 
+    /// How much longer than usual the user waits after each of these edits.
+    fn lull(&self, _random: &mut Rng) -> Duration {
+        Duration::ZERO
+    }
+
     /// Once the faults are over: undoes what would keep the cluster from its goals, such as a suspension.
     fn finish(&self, _state: &State) -> Vec<Edit> {
         Vec::new()
@@ -39,14 +44,27 @@ pub struct Simulation {
     pub(crate) workloads: Vec<(f64, Arc<dyn Workload>)>,
     pub(crate) checks: Vec<(&'static str, NewCheck)>,
     pub(crate) goals: Vec<(&'static str, Goal)>,
+    pub(crate) debts: Vec<(&'static str, NewCheck)>,
+    /// Whether a pod's containers fail whenever they start.
+    pub(crate) is_doomed: fn(&Object, &State) -> bool,
     pub(crate) removed: Option<Safeguard>,
 }
 
 impl Simulation {
     /// The built-in daemons with their checks and goals, and no workload.
     pub fn new() -> Self {
-        let (daemons, objects, workloads, checks, goals) = Default::default();
-        goals::add(checks::add(Self { daemons, objects, workloads, checks, goals, removed: None }))
+        let (daemons, objects, workloads, checks, goals, debts) = Default::default();
+        let empty = Self {
+            daemons,
+            objects,
+            workloads,
+            checks,
+            goals,
+            debts,
+            is_doomed: |_, _| false,
+            removed: None,
+        };
+        goals::add(checks::add(empty))
     }
 
     /// The test of Flyball itself: each seed picks a few workloads of the built-in kinds.
@@ -99,6 +117,17 @@ impl Simulation {
         goal: impl Fn(&State) -> Verdict + Send + Sync + 'static,
     ) -> Self {
         self.goals.push((name, Box::new(goal)));
+        self
+    }
+
+    /// Adds a goal that depends on history. It sees every commit, as a check does, but only its last verdict counts.
+    #[must_use]
+    pub fn debt(
+        mut self,
+        name: &'static str,
+        debt: impl FnMut(&Commit, &State) -> Verdict + Clone + Send + Sync + 'static,
+    ) -> Self {
+        self.debts.push((name, Box::new(move || Box::new(debt.clone()))));
         self
     }
 

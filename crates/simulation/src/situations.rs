@@ -1,11 +1,17 @@
 //! The situations that give the checks something to judge. A check that never meets its own proves nothing.
 
-use flyball_api::{ApiError, ErrorReason};
+use flyball_api::{
+    ApiError, ErrorReason,
+    rollouts::{LAST_AVAILABLE, RESTARTED},
+};
 
 use crate::{
     Change, Commit, State,
     report::tallied,
-    state::{CLAIMS, JOBS, LEASES, NAMESPACES, NODES, PODS, REPLICA_SETS, SERVICES, STATEFUL_SETS, items},
+    state::{
+        CLAIMS, JOBS, LEASES, NAMESPACES, NODES, PODS, REPLICA_SETS, ROLLING, SERVICES, STATEFUL_SETS, items,
+        text,
+    },
 };
 
 tallied! {
@@ -31,6 +37,9 @@ tallied! {
         AddressGiven: "addresses given to Services",
         Adoption: "objects adopted",
         Collection: "objects collected",
+        Restart: "restarts for a change of configuration",
+        TemplateRecorded: "templates recorded as available",
+        Rollback: "rollbacks to another image",
         NodeGivenUp: "nodes given up",
         NamespaceRemoved: "namespaces removed",
     }
@@ -89,6 +98,17 @@ impl Situation {
             (Self::Collection, _) => {
                 let owners = &object.meta.owner_references;
                 change.deleted().is_some() && owners.iter().any(|owner| state.by_uid(&owner.uid).is_none())
+            }
+            (Self::Restart, resource) if ROLLING.contains(&resource) => {
+                let restart = text(&object["spec"]["template"]["metadata"]["annotations"][RESTARTED]);
+                let is_fresh = restart.starts_with(&format!("generation {}:", object.meta.generation));
+                is_update && is_fresh && change.alters(|it| it.meta.generation)
+            }
+            (Self::TemplateRecorded, _) => {
+                is_update && change.alters(|it| it.meta.annotation(LAST_AVAILABLE))
+            }
+            (Self::Rollback, _) => {
+                is_update && commit.lease().is_some() && change.alters(|it| &it["spec"]["template"]["spec"])
             }
             (Self::NodeGivenUp, NODES) => gains(|node| {
                 let is_final = |taint: &serde_json::Value| {

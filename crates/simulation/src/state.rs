@@ -5,7 +5,9 @@
 use std::{collections::BTreeMap, fmt, ops::Index, sync::Arc};
 
 use bytes::Bytes;
-use flyball_api::{Kind, Meta, ObjectKey, Quantity, ResourceId, Revision, SmolStr, Uid};
+use flyball_api::{
+    Kind, Meta, ObjectKey, Quantity, ResourceId, Revision, SmolStr, Uid, rollouts::template_hash,
+};
 use flyball_apiserver::Stored;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,7 @@ use serde_json::{Value, json};
 
 pub(crate) const BUDGETS: &str = "poddisruptionbudgets.policy";
 pub(crate) const CLAIMS: &str = "persistentvolumeclaims";
+pub(crate) const CONFIG_MAPS: &str = "configmaps";
 pub(crate) const DAEMON_SETS: &str = "daemonsets.apps";
 pub(crate) const DEPLOYMENTS: &str = "deployments.apps";
 pub(crate) const JOBS: &str = "jobs.batch";
@@ -22,9 +25,12 @@ pub(crate) const NODES: &str = "nodes";
 pub(crate) const PODS: &str = "pods";
 pub(crate) const QUOTAS: &str = "resourcequotas";
 pub(crate) const REPLICA_SETS: &str = "replicasets.apps";
+pub(crate) const SECRETS: &str = "secrets";
 pub(crate) const SERVICES: &str = "services";
 pub(crate) const STATEFUL_SETS: &str = "statefulsets.apps";
 pub(crate) const VOLUMES: &str = "persistentvolumes";
+/// The kinds that roll out.
+pub(crate) const ROLLING: [&str; 3] = [DEPLOYMENTS, STATEFUL_SETS, DAEMON_SETS];
 
 /// The cluster at one revision. A resource is named by its plural and group: `pods`, `deployments.apps`.
 #[derive(Clone, Default)]
@@ -71,6 +77,12 @@ impl State {
         neighbour: &'a Object,
     ) -> impl Iterator<Item = &'a Object> + use<'a> {
         self.all(resource).filter(|object| object.meta.namespace == neighbour.meta.namespace)
+    }
+
+    /// The workloads that stay, and have turned this annotation on.
+    pub(crate) fn asking_for<'a>(&'a self, annotation: &'a str) -> impl Iterator<Item = &'a Object> {
+        let all = ROLLING.into_iter().flat_map(|resource| self.all(resource));
+        all.filter(|app| app.asks_for(annotation) && !app.meta.is_deleting())
     }
 
     /// The pods that take up room on a node.
@@ -134,6 +146,19 @@ impl Object {
 
     pub(crate) fn condition(&self, type_: &str) -> Option<&Value> {
         items(&self["status"]["conditions"]).iter().find(|condition| condition["type"] == type_)
+    }
+}
+
+/// What the checks read from a workload.
+impl Object {
+    /// A Deployment's ReplicaSets, and the others' revisions, have copies of its annotations.
+    pub(crate) fn asks_for(&self, annotation: &str) -> bool {
+        ROLLING.contains(&self.resource.as_str()) && self.meta.annotation(annotation) == Some("true")
+    }
+
+    /// The name by which the cluster records its template.
+    pub(crate) fn template_id(&self) -> Option<String> {
+        Some(template_hash(&Deserialize::deserialize(&self["spec"]["template"]).ok()?, None))
     }
 }
 

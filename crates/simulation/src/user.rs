@@ -20,6 +20,7 @@ pub struct Edit(Request);
 #[derive(Clone, Debug)]
 enum Request {
     Create(Value),
+    Replace(proto::Target, Value),
     Patch(proto::Target, Value),
     Delete(proto::Target, Propagation),
     Evict(proto::Target),
@@ -29,6 +30,11 @@ impl Edit {
     /// Creates an object from its manifest. One that needs a namespace and names none goes into `default`.
     pub fn create(object: Value) -> Self {
         Self(Request::Create(object))
+    }
+
+    /// Puts a manifest in the place of whatever has this object's name by then.
+    pub fn replace(object: &Object, manifest: Value) -> Self {
+        Self(Request::Replace(target_of(object), manifest))
     }
 
     /// Sends a JSON merge patch to whatever has this object's name by then.
@@ -89,6 +95,10 @@ impl User {
             Request::Create(object) => {
                 let target = Some(self.collection_for(&object)?);
                 client.create(proto::CreateRequest { target, json: object.to_string(), options }).await
+            }
+            Request::Replace(target, manifest) => {
+                let (target, json) = (Some(target), manifest.to_string());
+                client.replace(proto::ReplaceRequest { target, json, options }).await
             }
             Request::Patch(target, patch) => {
                 let (target, json) = (Some(target), patch.to_string());

@@ -4,6 +4,7 @@
 mod administration;
 mod apps;
 mod objects;
+mod rollouts;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -12,6 +13,7 @@ use self::{
     administration::{NamespaceDeletions, NodeRepairs, Quota},
     apps::{App, Pods},
     objects::{Owners, Services, Volumes},
+    rollouts::Tended,
 };
 use crate::{Edit, Object, Propagation, Simulation, State};
 
@@ -22,7 +24,7 @@ pub fn add(simulation: Simulation) -> Simulation {
     let priority = json!({
         "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": URGENT}, "value": 100,
     });
-    simulation
+    Simulation { is_doomed: rollouts::is_doomed, ..simulation }
         .object(namespace())
         .object(priority)
         .sometimes(0.25, App::Deployment)
@@ -30,6 +32,9 @@ pub fn add(simulation: Simulation) -> Simulation {
         .sometimes(0.2, App::StatefulSet)
         .sometimes(0.1, App::DaemonSet)
         .sometimes(0.25, App::Job)
+        .sometimes(0.1, Tended::Deployment)
+        .sometimes(0.1, Tended::StatefulSet)
+        .sometimes(0.05, Tended::DaemonSet)
         .sometimes(0.2, Pods)
         .sometimes(0.15, Services)
         .sometimes(0.15, Volumes)

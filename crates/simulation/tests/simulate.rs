@@ -60,6 +60,16 @@ fn a_lack_of_the_owner_precondition_is_caught() {
     is_caught(Safeguard::OwnerPrecondition, "nothing is made or adopted for a departed owner");
 }
 
+#[test]
+fn a_lost_restart_is_caught() {
+    is_caught(Safeguard::ConfigCheck, "no restart is lost");
+}
+
+#[test]
+fn a_rollout_that_is_never_taken_back_is_caught() {
+    is_caught(Safeguard::Rollback, "no rollout is endless");
+}
+
 /// Stamps the time on each Service this often, and panics if that is never.
 #[derive(Clone)]
 struct Restless(Option<i64>);

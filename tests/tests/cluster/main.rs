@@ -12,6 +12,7 @@ mod launcher;
 mod machines;
 mod node_agent;
 mod recovery;
+mod rollouts;
 mod services;
 mod streams;
 mod virtual_time;

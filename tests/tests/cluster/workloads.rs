@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 /// A workload `work`, whose pods run `script` with `$SHARED` naming the cluster's folder.
-fn workload(cluster: &Cluster, api_version: &str, kind: &str, script: &str) -> Value {
+pub fn workload(cluster: &Cluster, api_version: &str, kind: &str, script: &str) -> Value {
     let container = json!({
         "name": "main", "image": "none", "command": ["sh", "-c", script],
         "env": [{"name": "SHARED", "value": cluster.dir()}], "resources": {"requests": {"cpu": "20m"}},

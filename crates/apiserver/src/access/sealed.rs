@@ -13,7 +13,7 @@ use crate::{
     json::{items, text},
 };
 
-const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
+pub const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
 /// Where `kubectl apply` leaves a copy of the whole object.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 

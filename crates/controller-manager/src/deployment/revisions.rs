@@ -5,6 +5,7 @@ use flyball_api::{
     Meta,
     kinds::{Deployment, ReplicaSet},
     names::SUBDOMAIN_MAX,
+    rollouts::{CONFIG_DIGESTS, LAST_AVAILABLE},
 };
 use flyball_control_loop::Write;
 use k8s_openapi::api::{apps::v1::ReplicaSetSpec, core::v1::PodTemplateSpec};
@@ -12,6 +13,7 @@ use k8s_openapi::api::{apps::v1::ReplicaSetSpec, core::v1::PodTemplateSpec};
 use super::{desired, sizes::Strategy};
 use crate::{
     replica_set::Replicated,
+    rollouts::is_last_available,
     workload::template::{self, HASH_LENGTH},
 };
 
@@ -22,14 +24,16 @@ const EARLIER_REVISIONS: &str = "deployment.kubernetes.io/revision-history";
 const DESIRED_REPLICAS: &str = "deployment.kubernetes.io/desired-replicas";
 const MAX_REPLICAS: &str = "deployment.kubernetes.io/max-replicas";
 /// A Deployment's other annotations pass to its current ReplicaSet.
-const NOT_INHERITED: [&str; 5] = [
+const NOT_INHERITED: [&str; 7] = [
+    CONFIG_DIGESTS,
+    LAST_AVAILABLE,
     REVISION,
     EARLIER_REVISIONS,
     DESIRED_REPLICAS,
     MAX_REPLICAS,
     "kubectl.kubernetes.io/last-applied-configuration",
 ];
-const HASH_LABEL: &str = "pod-template-hash";
+pub const HASH_LABEL: &str = "pod-template-hash";
 const EARLIER_REVISIONS_KEPT: usize = 100;
 
 pub struct Revisions<'a> {
@@ -117,7 +121,8 @@ impl<'a> Revisions<'a> {
         let kept_or_not = self.old.iter().copied().rev().filter(|set| !set.metadata.is_deleting());
         let is_empty =
             |set: &&ReplicaSet| set.replicas() == 0 && set.status.replicas == 0 && is_observed(set);
-        kept_or_not.skip(limit.unwrap_or(usize::MAX)).filter(is_empty)
+        let beyond = kept_or_not.skip(limit.unwrap_or(usize::MAX));
+        beyond.filter(is_empty).filter(|set| !is_last_available(self.deployment, set))
     }
 
     fn mark_current(&self, set: &mut ReplicaSet) {

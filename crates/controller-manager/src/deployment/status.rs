@@ -67,6 +67,10 @@ pub fn report(revisions: &Revisions, created: Option<SmolStr>, cx: &Context) -> 
     Report { write, deadline, is_at_rest }
 }
 
+pub fn has_timed_out(deployment: &Deployment) -> bool {
+    deployment.status.conditions.get(PROGRESSING).is_some_and(|condition| condition.reason == TIMED_OUT)
+}
+
 fn counts(revisions: &Revisions) -> DeploymentStatus {
     let total = |count: fn(&ReplicaSet) -> i32| sum(revisions.all().map(count));
     let available_replicas = total(|set| set.status.available_replicas);

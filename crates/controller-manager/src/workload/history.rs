@@ -21,6 +21,7 @@ use super::{
     claim::claim,
     template::{self, HASH_LENGTH},
 };
+use crate::rollouts::{Revised, is_last_available};
 
 /// On a pod: the [`mark`](Versioned::mark) of the revision that it was made from.
 pub const REVISION_LABEL: &str = "controller-revision-hash";
@@ -91,7 +92,7 @@ impl<'a> History<'a> {
     }
 
     /// Deletes the oldest revisions beyond the owner's limit. Those with a mark `in_use` stay, and do not count.
-    pub fn trim<'m, Owner: Versioned>(
+    pub fn trim<'m, Owner: Versioned + Revised<Revision = ControllerRevision>>(
         &self,
         owner: &Owner,
         in_use: impl Iterator<Item = &'m str>,
@@ -105,7 +106,8 @@ impl<'a> History<'a> {
         let is_idle = |revision: &&ControllerRevision| {
             !in_use.contains(Owner::mark(revision)) && !revision.metadata.is_deleting()
         };
-        for revision in self.earlier.iter().copied().rev().filter(is_idle).skip(limit) {
+        let beyond = self.earlier.iter().copied().rev().filter(is_idle).skip(limit);
+        for revision in beyond.filter(|revision| !is_last_available(owner, revision)) {
             plan.write(Write::delete_if_unchanged(revision), Why::BeyondHistoryLimit);
         }
     }

@@ -1,5 +1,7 @@
 //! Each check is shown a history that is fine up to its last commit, which it must refuse.
 
+mod rollouts;
+
 use flyball_api::{Meta, Revision};
 use flyball_controller_manager::LEASE;
 use jiff::Timestamp;
@@ -18,7 +20,8 @@ struct History {
 
 impl History {
     fn judged_by(name: &str) -> Self {
-        let (_, new) = Simulation::new().checks.into_iter().find(|(known, _)| *known == name).unwrap();
+        let Simulation { checks, debts, .. } = Simulation::new();
+        let (_, new) = checks.into_iter().chain(debts).find(|(known, _)| *known == name).unwrap();
         Self { check: new(), state: State::default(), revision: 0, author: None, verdicts: Vec::new() }
     }
 

@@ -8,6 +8,9 @@ use flyball_api::proto::{
     WriteOptions, WriteResponse,
 };
 use prost::Message;
+use serde_json::Value;
+
+use crate::state::ROLLING;
 
 /// A flag and a length come before each gRPC message.
 const PREFIX_BYTES: usize = 5;
@@ -21,6 +24,12 @@ pub enum Safeguard {
     ReadYourWrites,
     /// A create or an adoption requires a living owner. The network strips that.
     OwnerPrecondition,
+    /// A workload is checked when its configuration may have changed. The network makes that a dry run.
+    ConfigCheck,
+    /// A rollout that fails is taken back. The network makes that a dry run.
+    Rollback,
+    /// A rollback names the revision of the workload that has failed. The network strips that.
+    RollbackPrecondition,
 }
 
 pub enum Write {
@@ -61,9 +70,34 @@ impl Write {
         match removed {
             Some(Safeguard::Fencing) => self.options().term = None,
             Some(Safeguard::OwnerPrecondition) => self.options().live_owner = None,
+            Some(Safeguard::ConfigCheck) => {
+                self.options().dry_run |=
+                    self.patch_of_workload().is_some_and(|patch| patch["spec"].is_null());
+            }
+            Some(Safeguard::Rollback) => {
+                self.options().dry_run |=
+                    self.patch_of_workload().is_some_and(|patch| patch["spec"].is_object());
+            }
+            Some(Safeguard::RollbackPrecondition) => {
+                if let (Some(mut patch), Self::Patch(request)) = (self.patch_of_workload(), &mut *self) {
+                    patch["metadata"].as_object_mut().and_then(|metadata| metadata.remove("resourceVersion"));
+                    request.json = patch.to_string();
+                }
+            }
             Some(Safeguard::ReadYourWrites) | None => {}
         }
         with_request!(self, request => frame(request))
+    }
+
+    /// What a leader patches into a Deployment, StatefulSet or DaemonSet, unless it only collects garbage.
+    fn patch_of_workload(&self) -> Option<Value> {
+        let Self::Patch(PatchRequest { target: Some(target), options: Some(options), json, .. }) = self
+        else {
+            return None;
+        };
+        let is_workload = ROLLING.contains(&target.resource.as_str()) && target.subresource.is_empty();
+        let is_collection = json.contains("finalizers") || json.contains("ownerReferences");
+        serde_json::from_str(json).ok().filter(|_| is_workload && options.term.is_some() && !is_collection)
     }
 
     pub fn options(&mut self) -> &mut WriteOptions {

@@ -1,5 +1,6 @@
 //! Each workload has the pods that it asks for, from its latest template, and says so.
 
+use flyball_api::rollouts::RESTARTED;
 use itertools::Itertools;
 
 use crate::{
@@ -52,6 +53,10 @@ fn has_pods(owner: &Object, pods: &[&Object], wanted: i64, ready_field: &str) ->
 
 fn is_rolled_out(owner: &Object, pods: &[&Object]) -> Verdict {
     let image = &owner["spec"]["template"]["spec"]["containers"][0]["image"];
+    let restart = owner["spec"]["template"]["metadata"]["annotations"][RESTARTED].as_str();
+    if let Some(pod) = pods.iter().find(|pod| pod.meta.annotation(RESTARTED) != restart) {
+        return Err(format!("{pod} of {owner} is from another restart than {restart:?}"));
+    }
     match pods.iter().find(|pod| pod["spec"]["containers"][0]["image"] != *image) {
         Some(pod) => Err(format!("{pod} of {owner} does not run {image}")),
         None => Ok(()),

@@ -1,0 +1,123 @@
+//! The part of `flyball/restart-on-config-change` and `flyball/auto-rollback` that must be atomic with a
+//! write to the workload.
+//!
+//! A restart and the record of what it was for are one write, so none is lost or made twice, and no
+//! controller needs to read a Secret. The records belong to the server: no manifest drops or forges them.
+
+mod digests;
+#[cfg(test)]
+mod tests;
+
+use flyball_api::{
+    kinds::{DaemonSet, Deployment, StatefulSet},
+    rollouts::{
+        AUTO_ROLLBACK, CONFIG_DIGESTS, LAST_AVAILABLE, RESTART_ON_CONFIG_CHANGE, RESTARTED, Restart, Source,
+        Workload,
+    },
+};
+use flyball_kinds::Edit;
+use flyball_schema::Patch;
+use serde_json::{Value, json};
+
+use self::digests::Digests;
+use super::{Review, Verdict};
+use crate::{access::sealed::CONTROLLER_MANAGER, json::at};
+
+const OWN: &str = "metadata.annotations";
+const TEMPLATE: &str = "spec.template.metadata.annotations";
+
+pub fn look_after(review: &mut Review) -> Verdict {
+    look_after_a::<Deployment>(review);
+    look_after_a::<StatefulSet>(review);
+    look_after_a::<DaemonSet>(review);
+    Ok(())
+}
+
+fn look_after_a<K: Workload>(review: &mut Review) {
+    if !review.writes(&K::resource().id) {
+        return;
+    }
+    keep_last_restart(review);
+    let restarts = keep_record(review, RESTART_ON_CONFIG_CHANGE, CONFIG_DIGESTS);
+    let rolls_back = keep_record(review, AUTO_ROLLBACK, LAST_AVAILABLE);
+    if !restarts && !rolls_back {
+        return;
+    }
+    let decode = |object: &Value| K::decode(&object.to_string()).ok();
+    // Validation refuses what does not decode.
+    let Some(new) = decode(review.object) else { return };
+    let old = review.old.and_then(decode);
+    if let Some(old) = old.as_ref().filter(|_| rolls_back) {
+        record_availability(review, old, &new);
+        leave_fields_to_their_managers(review);
+    }
+    if restarts {
+        restart_if_changed(review, &new, old.map_or(0, |old| old.meta().generation));
+    }
+}
+
+/// A manifest knows nothing of restarts, and to drop the last one from the template would start a rollout.
+/// A patch that means every word may do so: that is how a rollout is undone.
+fn keep_last_restart(review: &mut Review) {
+    let is_literal = match review.patch {
+        Some(Patch::Json(_) | Patch::Merge(_)) => true,
+        Some(Patch::Strategic(patch)) => at(patch, "spec.template.$patch") == "replace",
+        None => false,
+    };
+    if let Some(restart) = review.old.and_then(|old| at(old, TEMPLATE).get(RESTARTED)).filter(|_| !is_literal)
+    {
+        annotate(review.object, TEMPLATE, RESTARTED, restart.clone());
+    }
+}
+
+/// Leaves `record` as it was if the workload has `wish`, and drops it otherwise. Returns whether it has.
+fn keep_record(review: &mut Review, wish: &str, record: &str) -> bool {
+    let is_wished = at(review.object, OWN)[wish] == "true";
+    let kept = review.old.filter(|_| is_wished).map(|old| at(old, OWN)[record].clone());
+    annotate(review.object, OWN, record, kept.unwrap_or_default());
+    is_wished
+}
+
+/// The controller records a template once it has stayed available for a while. This covers the user who
+/// moves on sooner, or who asks for rollbacks in the very edit that fails.
+fn record_availability<K: Workload>(review: &mut Review, old: &K, new: &K) {
+    let is_due = || match new.meta().annotation(LAST_AVAILABLE) {
+        None => true,
+        Some(last) => old.pod_template() != new.pod_template() && new.template_id() != last,
+    };
+    if old.is_fully_available() && is_due() {
+        annotate(review.object, OWN, LAST_AVAILABLE, old.template_id().into());
+    }
+}
+
+/// If a rollback took over the fields that it restores, the next server-side apply would end in a conflict.
+fn leave_fields_to_their_managers(review: &mut Review) {
+    if let Some(old) = review.old.filter(|_| review.user.name == CONTROLLER_MANAGER) {
+        review.object.ensure("metadata").copy_from(&old["metadata"], "managedFields");
+    }
+}
+
+fn restart_if_changed<K: Workload>(review: &mut Review, workload: &K, generation: i64) {
+    let (digests, changed) = Digests::renew(review.api, workload, &review.key.namespace);
+    annotate(review.object, OWN, CONFIG_DIGESTS, json!(digests).to_string().into());
+    if let Some(cause) = cause(&changed) {
+        let restart = Restart { generation: generation.saturating_add(1), cause: &cause };
+        annotate(review.object, TEMPLATE, RESTARTED, restart.to_string().into());
+    }
+}
+
+fn cause(changed: &[Source]) -> Option<String> {
+    Some(match changed {
+        [] => return None,
+        [only] => format!("{only} changed"),
+        [first, second] => format!("{first} and {second} changed"),
+        [first, others @ ..] => format!("{first} and {} others changed", others.len()),
+    })
+}
+
+/// Null removes the annotation.
+fn annotate(object: &mut Value, path: &str, key: &str, value: Value) {
+    if at(object, path)[key] != value && *object.ensure(path).set(key, value) == json!({}) {
+        object.unset(path);
+    }
+}

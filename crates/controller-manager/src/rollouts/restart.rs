@@ -1,0 +1,139 @@
+//! `flyball/restart-on-config-change`: has the API server look at a workload whenever a ConfigMap or
+//! Secret of its pods may have changed.
+//!
+//! This controller sees only metadata. It sends an empty patch, and the server, which compares the data on
+//! every write to such a workload, makes of it a restart or nothing. So asking too often does no harm, and
+//! a new leader asks once for each workload.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    marker::PhantomData,
+};
+
+use flyball_api::{
+    Meta, ObjectKey,
+    kinds::{ConfigMap, Secret},
+    rollouts::{CONFIG_DIGESTS, RESTART_ON_CONFIG_CHANGE, Restart, SourceKind, sources},
+};
+use flyball_control_loop::{
+    Change, Context, Controller, Note, Outcome, Plan, Reason, Trigger, Watches, Write, after_seconds,
+};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::revised::Revised;
+
+/// Long enough for the objects of one `kubectl apply` to share a rollout.
+const GATHERING_SECONDS: i64 = 1;
+
+#[derive(Clone, Default)]
+pub struct Restarts<K> {
+    /// Each source with the workloads that restart for it.
+    users: BTreeMap<(SourceKind, ObjectKey), BTreeSet<ObjectKey>>,
+    gathering_until: BTreeMap<ObjectKey, Timestamp>,
+    /// The causes of the restarts that have had no event yet.
+    untold: BTreeMap<ObjectKey, String>,
+    kind: PhantomData<K>,
+}
+
+#[derive(Debug)]
+enum Why {
+    ConfigMayHaveChanged,
+    MoreMayChange,
+    Restarted(String),
+}
+
+impl Reason for Why {
+    fn note(&self, outcome: Outcome) -> Option<Note> {
+        match (self, outcome) {
+            (Self::Restarted(cause), _) => Some(Note::normal(
+                "ConfigChanged",
+                format_args!("The pods have a new template, because {cause}"),
+            )),
+            (Self::ConfigMayHaveChanged, Outcome::Refused(error)) => {
+                Some(Note::warning("FailedRestart", format_args!("Cannot follow the configuration: {error}")))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl<K: Revised> Controller for Restarts<K> {
+    const NAME: &'static str = K::RESTART_CONTROLLER;
+    type Key = ObjectKey;
+
+    fn watches(watches: &mut Watches<Self>) {
+        watches.on::<K>(|this, change, trigger| this.notice_workload(&change, trigger));
+        watches.on_metadata::<ConfigMap>(|this, change, trigger| {
+            this.notice_source(SourceKind::ConfigMap, change.new, trigger)
+        });
+        watches.on_metadata::<Secret>(|this, change, trigger| {
+            this.notice_source(SourceKind::Secret, change.new, trigger)
+        });
+    }
+
+    fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
+        let (until, untold) = (self.gathering_until.remove(key), self.untold.remove(key));
+        let Some(workload) = cx.cluster.get::<K>(key).filter(|workload| restarts(*workload)) else {
+            return Plan::idle();
+        };
+        let mut plan = Plan::about(workload);
+        if let Some(cause) = untold {
+            plan.wait(Why::Restarted(cause));
+        }
+        if let Some(until) = until.filter(|until| cx.now < *until) {
+            self.gathering_until.insert(key.clone(), until);
+            plan.wake_at(until, Why::MoreMayChange);
+            return plan;
+        }
+        let empty = Write::patch(K::resource(), workload.meta(), json!({})).at_any_revision();
+        plan.with(empty, Why::ConfigMayHaveChanged)
+    }
+}
+
+impl<K: Revised> Restarts<K> {
+    /// The digests name the sources. New ones are checked again, since a source may have changed between
+    /// the server's look at it and this controller's hearing that it is used.
+    fn notice_workload(&mut self, change: &Change<K>, trigger: &mut Trigger<ObjectKey>) {
+        let [old, new] = [change.old, change.new].map(|state| state.filter(|workload| restarts(*workload)));
+        let followed = Change { old, new };
+        if !followed.affects(|workload| workload.meta().annotation(CONFIG_DIGESTS)) {
+            return;
+        }
+        let key = change.latest().meta().key();
+        for source in old.into_iter().flat_map(source_keys) {
+            if self.users.get_mut(&source).is_some_and(|users| users.remove(&key) && users.is_empty()) {
+                self.users.remove(&source);
+            }
+        }
+        for source in new.into_iter().flat_map(source_keys) {
+            self.users.entry(source).or_default().insert(key.clone());
+        }
+        if let Some((old, new)) = old.zip(new)
+            && let Some(restart) = Restart::of(new.pod_template())
+            && restart.generation > old.meta().generation
+        {
+            self.untold.insert(key.clone(), restart.cause.into());
+        }
+        trigger.queue(key);
+    }
+
+    fn notice_source(&mut self, kind: SourceKind, source: Option<&Meta>, trigger: &mut Trigger<ObjectKey>) {
+        for user in source.and_then(|source| self.users.get(&(kind, source.key()))).into_iter().flatten() {
+            self.gathering_until.entry(user.clone()).or_insert(after_seconds(trigger.now, GATHERING_SECONDS));
+            trigger.queue(user.clone());
+        }
+    }
+}
+
+fn restarts(workload: &impl Revised) -> bool {
+    workload.asks_for(RESTART_ON_CONFIG_CHANGE) && !workload.meta().is_deleting()
+}
+
+fn source_keys<K: Revised>(workload: &K) -> Vec<(SourceKind, ObjectKey)> {
+    let key = workload.meta().key();
+    sources(workload.pod_template())
+        .into_keys()
+        .map(|source| (source.kind, key.sibling(source.name)))
+        .collect()
+}
