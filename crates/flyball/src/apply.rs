@@ -20,7 +20,7 @@ use crate::{
     terminal,
 };
 
-static DEFINITIONS: Resource = Resource::new(
+pub static DEFINITIONS: Resource = Resource::new(
     "apiextensions.k8s.io/v1",
     "CustomResourceDefinition",
     "customresourcedefinitions.apiextensions.k8s.io",
@@ -34,35 +34,35 @@ const ESTABLISH_PATIENCE: Duration = Duration::from_secs(30);
 #[command(mut_arg("files", |files| files.required(true)))]
 pub struct Apply {
     #[command(flatten)]
-    sources: Sources,
+    flags: BatchFlags,
+}
+
+#[derive(clap::Args)]
+pub struct BatchFlags {
+    #[command(flatten)]
+    pub sources: Sources,
 
     /// Take over fields that another client has set
     #[arg(long)]
     force_conflicts: bool,
 
     #[command(flatten)]
-    scope: Scope,
+    pub scope: Scope,
 }
 
 impl Apply {
     pub async fn run(self) -> Result<()> {
-        let mut manifests = self.sources.read()?;
-        manifests.sort_by_key(|it| !it.is_a(&DEFINITIONS) && !it.is_a(Namespace::resource()));
-        let mut session = Session::open(&self.scope).await?;
-        let definitions = manifests.iter().filter(|manifest| manifest.is_a(&DEFINITIONS));
-        let defined = definitions.map(|definition| session.catalog.anticipate(&definition.object)).collect();
-        let namespaces = manifests.iter().filter(|it| it.is_a(Namespace::resource())).map(Manifest::name);
-        let batch = Batch { session, defined, namespaces: namespaces.collect(), flags: &self };
-
-        let checks = manifests.iter().enumerate().map(async |(index, manifest)| {
-            batch.check(manifest, index > 0).await.with_context(|| manifest.to_string()).err()
-        });
-        let refusals: Vec<_> = stream::iter(checks).buffered(CHECKS_AT_ONCE).collect().await;
-        let refused = refusals.into_iter().flatten().inspect(terminal::report).count();
-        ensure!(refused == 0, "nothing was applied");
+        let manifests = self.flags.sources.read()?;
+        let batch = Batch::new(Session::open(&self.flags.scope).await?, manifests, &self.flags);
+        let refusals = batch
+            .manifests
+            .iter()
+            .zip(batch.check_all().await)
+            .filter_map(|(manifest, trial)| trial.with_context(|| manifest.to_string()).err());
+        ensure!(refusals.inspect(terminal::report).count() == 0, "nothing was applied");
 
         let mut failed = 0;
-        for manifest in &manifests {
+        for manifest in &batch.manifests {
             match batch.write(manifest).await {
                 Ok(outcome) => terminal::say(outcome)?,
                 Err(error) => {
@@ -71,33 +71,67 @@ impl Apply {
                 }
             }
         }
-        ensure!(failed == 0, "{failed} of {} objects could not be applied", manifests.len());
+        ensure!(failed == 0, "{failed} of {} objects could not be applied", batch.manifests.len());
         Ok(())
     }
 }
 
-struct Batch<'a> {
-    session: Session,
+/// Manifests on their way to a cluster.
+pub struct Batch<'a> {
+    pub session: Session,
+    /// In the order in which they are written.
+    pub manifests: Vec<Manifest>,
     /// The resources whose definitions are in the batch.
     defined: HashSet<ResourceId>,
     /// The namespaces that are in the batch.
-    namespaces: HashSet<&'a str>,
-    flags: &'a Apply,
+    namespaces: HashSet<String>,
+    flags: &'a BatchFlags,
 }
 
-impl Batch<'_> {
-    async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<()> {
-        let (resource, key) = manifest.locate(&self.session, &self.flags.scope)?;
+/// What came of a dry run that does not stop the batch.
+pub enum Trial {
+    Passed(WriteResponse),
+    /// An earlier object may change that.
+    Forbidden(ApiError),
+    /// Its definition or its namespace is yet to be written.
+    Premature,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(mut session: Session, mut manifests: Vec<Manifest>, flags: &'a BatchFlags) -> Self {
+        manifests.sort_by_key(|it| !it.is_a(&DEFINITIONS) && !it.is_a(Namespace::resource()));
+        let definitions = manifests.iter().filter(|manifest| manifest.is_a(&DEFINITIONS));
+        let defined = definitions.map(|definition| session.catalog.anticipate(&definition.object)).collect();
+        let namespaces = manifests.iter().filter(|it| it.is_a(Namespace::resource()));
+        let namespaces = namespaces.map(|namespace| namespace.name().into()).collect();
+        Self { session, manifests, defined, namespaces, flags }
+    }
+
+    pub fn locate(&self, manifest: &Manifest) -> Result<(Resource, ObjectKey)> {
+        manifest.locate(&self.session, &self.flags.scope)
+    }
+
+    /// Tries each manifest in a dry run. After one error, none of them may be written.
+    pub async fn check_all(&self) -> Vec<Result<Trial>> {
+        let checks =
+            self.manifests.iter().enumerate().map(|(index, manifest)| self.check(manifest, index > 0));
+        stream::iter(checks).buffered(CHECKS_AT_ONCE).collect().await
+    }
+
+    async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<Trial> {
+        let (resource, key) = self.locate(manifest)?;
         if self.defined.contains(&resource.id) {
-            return Ok(());
+            return Ok(Trial::Premature);
         }
-        match self.patch(manifest, &resource, &key, true).await {
-            Ok(_) => Ok(()),
-            Err(error) if error.reason == ErrorReason::Forbidden && follows_others => Ok(()),
+        match self.session.client.patch(self.request(manifest, &resource, &key, true)).await {
+            Ok(reply) => Ok(Trial::Passed(reply)),
+            Err(error) if error.reason == ErrorReason::Forbidden && follows_others => {
+                Ok(Trial::Forbidden(error))
+            }
             Err(error)
                 if error.reason == ErrorReason::NotFound && self.namespaces.contains(&*key.namespace) =>
             {
-                self.check_elsewhere(manifest, &resource, &key).await
+                self.check_elsewhere(manifest, &resource, &key).await.map(|()| Trial::Premature)
             }
             Err(error) => Err(explain(error, &resource)),
         }
@@ -118,11 +152,11 @@ impl Batch<'_> {
     }
 
     /// Returns the line to print.
-    async fn write(&self, manifest: &Manifest) -> Result<String> {
-        let (resource, key) = manifest.locate(&self.session, &self.flags.scope)?;
+    pub async fn write(&self, manifest: &Manifest) -> Result<String> {
+        let (resource, key) = self.locate(manifest)?;
         let before = self.session.find(&resource, &key).await?;
-        let reply =
-            self.patch(manifest, &resource, &key, false).await.map_err(|error| explain(error, &resource))?;
+        let reply = self.session.client.patch(self.request(manifest, &resource, &key, false)).await;
+        let reply = reply.map_err(|error| explain(error, &resource))?;
         for warning in &reply.warnings {
             terminal::remark(format_args!("warning: {manifest}: {warning}"));
         }
@@ -140,21 +174,20 @@ impl Batch<'_> {
         Ok(format!("{} {outcome}", title(&resource, &key.name)))
     }
 
-    async fn patch(
+    pub fn request(
         &self,
         manifest: &Manifest,
         resource: &Resource,
         key: &ObjectKey,
         dry_run: bool,
-    ) -> Result<WriteResponse, ApiError> {
-        let request = PatchRequest {
+    ) -> PatchRequest {
+        PatchRequest {
             target: Some(Target::new(resource, key)),
             r#type: patch_request::Type::Apply.into(),
             json: body(manifest, key),
             force: self.flags.force_conflicts,
             options: options(dry_run),
-        };
-        self.session.client.patch(request).await
+        }
     }
 }
 
@@ -184,13 +217,13 @@ fn without_metadata(mut object: Value, fields: &[&str]) -> Value {
     object
 }
 
-fn is_established(definition: &Value) -> bool {
+pub fn is_established(definition: &Value) -> bool {
     let mut conditions = definition["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Established" && condition["status"] == "True")
 }
 
 /// Adds what the server's own words leave out.
-fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
+pub fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
     match error.reason {
         ErrorReason::Conflict if error.message.starts_with("Apply failed") => {
             anyhow!("{error}\n--force-conflicts takes these fields over")

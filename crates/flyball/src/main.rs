@@ -11,6 +11,7 @@ mod history;
 mod launcher;
 mod machine;
 mod manifest;
+mod plan;
 mod session;
 mod status;
 mod terminal;
@@ -34,6 +35,8 @@ enum Command {
     Status(status::Status),
     /// Create or update the objects in manifests
     Apply(apply::Apply),
+    /// Show what applying manifests or draining a node would do, and change nothing
+    Plan(plan::Plan),
     /// Show objects
     Get(get::Get),
     /// Delete objects
@@ -64,6 +67,7 @@ async fn main() -> ExitCode {
         Command::Load(load) => load.run().await,
         Command::Status(status) => status.run().await,
         Command::Apply(apply) => apply.run().await,
+        Command::Plan(plan) => return terminal::verdict(plan.run().await),
         Command::Get(get) => get.run().await,
         Command::Delete(delete) => delete.run().await,
         Command::History(history) => history.run().await,

@@ -37,7 +37,7 @@ pub struct Sources {
 /// One object, which has an `apiVersion`, a `kind` and a name.
 pub struct Manifest {
     /// Such as `web.yaml, line 12`.
-    origin: String,
+    pub origin: String,
     pub object: Value,
 }
 

@@ -4,6 +4,7 @@
 //! [`Simulation`] runs one from a seed: a user edits objects at random while daemons crash and freeze
 //! and the network fails them. Its checks judge every commit. When the faults stop, the cluster must
 //! reach its goals and then write nothing but heartbeats. The same seed gives the same run.
+//! A [`forecast`] runs one on a copy of a real cluster, to see what a change would do.
 //!
 //! To test a controller of your own, give the simulation the controller, a [`Workload`] for it, and
 //! what must be true:
@@ -75,6 +76,7 @@ macro_rules! require {
 mod checks;
 pub mod cluster;
 mod faults;
+pub mod forecast;
 mod goals;
 mod observer;
 mod report;

@@ -11,6 +11,7 @@ mod history;
 mod launcher;
 mod machines;
 mod node_agent;
+mod plan;
 mod recovery;
 mod rollouts;
 mod services;

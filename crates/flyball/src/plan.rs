@@ -1,0 +1,218 @@
+//! `flyball plan`: what `flyball apply` or a drain would do.
+//!
+//! The real cluster hears reads, and the dry runs with which `apply` begins. Those give the changed fields
+//! and most refusals. All that follows from them is found in a copy, by `flyball_simulation::forecast`.
+
+#[cfg(test)]
+mod tests;
+mod text;
+
+use anyhow::{Error, Result};
+use flyball_api::{ApiError, ErrorReason, SmolStr};
+use flyball_simulation::forecast::{Application, Capture, Fate, Gap, Proposal, Workload};
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{
+    apply::{self, Batch, BatchFlags, Trial},
+    diff,
+    manifest::Manifest,
+    session::{self, Session},
+    terminal::Output,
+};
+
+const READS_AT_ONCE: usize = 16;
+const ASSUMPTIONS: &[&str] = &[
+    "new pods become ready, or succeed, unless a ConfigMap, Secret or claim is missing",
+    "existing pods and nodes stay as they are",
+    "CronJobs, autoscalers and operators stand still, and no webhook judges a controller's pods",
+];
+
+#[derive(clap::Args)]
+pub struct Plan {
+    /// Cordon this node and evict its pods, after any manifests; may be repeated
+    #[arg(long, value_name = "NODE", required_unless_present = "files")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    drain: Vec<String>,
+
+    #[command(flatten)]
+    output: Output,
+
+    #[command(flatten)]
+    flags: BatchFlags,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    healthy: bool,
+    /// A dry run has failed, after which `apply` writes nothing.
+    stops_before_writing: bool,
+    objects: Vec<Object>,
+    drained: Vec<String>,
+    workloads: Vec<Workload>,
+    unread: Vec<Gap>,
+    assumptions: &'static [&'static str],
+}
+
+/// What becomes of one manifest.
+#[derive(Serialize)]
+struct Object {
+    /// Such as `deployment.apps/web`.
+    name: String,
+    namespace: SmolStr,
+    /// The file and line.
+    source: String,
+    #[serde(flatten)]
+    outcome: Outcome,
+    warnings: Vec<String>,
+}
+
+#[derive(Clone, Serialize)]
+#[serde(tag = "outcome", rename_all = "camelCase")]
+enum Outcome {
+    Created,
+    Configured { changes: Vec<diff::Change> },
+    Unchanged,
+    Refused { reason: String },
+}
+
+impl Plan {
+    /// Returns whether the result would be healthy.
+    pub async fn run(self) -> Result<bool> {
+        let sources = &self.flags.sources;
+        let manifests = if sources.files.is_empty() { Vec::new() } else { sources.read()? };
+        let batch = Batch::new(Session::open(&self.flags.scope).await?, manifests, &self.flags);
+        let report = foresee(&batch, &self.drain, Timestamp::now()).await?;
+        self.output.show(&report, |palette| text::render(&report, &batch.session.namespace, palette))?;
+        Ok(report.healthy)
+    }
+}
+
+async fn foresee(batch: &Batch<'_>, drained: &[String], now: Timestamp) -> Result<Report> {
+    let trials = batch.check_all().await;
+    let stops_before_writing = trials.iter().any(Result::is_err);
+    let tried =
+        batch.manifests.iter().zip(trials).map(|(manifest, trial)| Tried::new(batch, manifest, trial));
+    let tried: Vec<_> = stream::iter(tried).buffered(READS_AT_ONCE).try_collect().await?;
+    if stops_before_writing {
+        let objects = tried.into_iter().filter_map(|it| Some(it.describe(it.outcome.clone()?))).collect();
+        return Ok(Report { stops_before_writing, objects, ..Report::default() });
+    }
+
+    let proposal = Proposal {
+        applications: tried.iter().map(Tried::application).collect::<Result<_>>()?,
+        drained: drained.to_vec(),
+        namespace: batch.session.namespace.as_str().into(),
+    };
+    let forecast = Capture::read(&batch.session.client, &proposal).await?.foresee(&proposal, now)?;
+    let fates = forecast.fates.into_iter().zip(&proposal.applications);
+    let objects = tried.iter().zip(fates).map(|(it, (fate, application))| it.conclude(fate, application));
+    let mut report = Report {
+        objects: objects.collect(),
+        drained: proposal.drained.clone(),
+        workloads: forecast.workloads,
+        unread: forecast.gaps,
+        assumptions: ASSUMPTIONS,
+        ..Report::default()
+    };
+    report.healthy = report.problems() == 0;
+    Ok(report)
+}
+
+impl Report {
+    fn problems(&self) -> usize {
+        let refused = self.objects.iter().filter(|object| matches!(object.outcome, Outcome::Refused { .. }));
+        refused.count() + self.workloads.iter().map(|workload| workload.problems.len()).sum::<usize>()
+    }
+}
+
+/// A manifest, and what the real cluster has said of it.
+struct Tried<'a> {
+    batch: &'a Batch<'a>,
+    manifest: &'a Manifest,
+    outcome: Option<Outcome>,
+    objection: Option<ApiError>,
+    warnings: Vec<String>,
+}
+
+impl<'a> Tried<'a> {
+    async fn new(batch: &'a Batch<'a>, manifest: &'a Manifest, trial: Result<Trial>) -> Result<Self> {
+        let mut tried = Self { batch, manifest, outcome: None, objection: None, warnings: Vec::new() };
+        match trial {
+            Ok(Trial::Passed(reply)) => {
+                let (resource, key) = batch.locate(manifest)?;
+                let before = batch.session.find(&resource, &key).await?.unwrap_or_default();
+                let after = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
+                (tried.outcome, tried.warnings) = (Some(Outcome::between(&before, &after)), reply.warnings);
+            }
+            Ok(Trial::Forbidden(error)) => tried.objection = Some(error),
+            Ok(Trial::Premature) => {}
+            Err(error) if is_no_verdict(&error) => return Err(error.context(manifest.to_string())),
+            Err(error) => tried.outcome = Some(Outcome::refused(&error)),
+        }
+        Ok(tried)
+    }
+
+    fn application(&self) -> Result<Application> {
+        let (resource, key) = self.batch.locate(self.manifest)?;
+        let request = self.batch.request(self.manifest, &resource, &key, false);
+        Ok(Application { resource, key, request, objection: self.objection.clone() })
+    }
+
+    /// The copy knows what the earlier manifests do to this one, and the real cluster what webhooks do.
+    fn conclude(&self, fate: Fate, Application { resource, .. }: &Application) -> Object {
+        self.describe(match (fate, self.outcome.clone()) {
+            (Fate::Refused(error), _) => Outcome::refused(&apply::explain(error, resource)),
+            (Fate::Written { after, .. }, _)
+                if self.manifest.is_a(&apply::DEFINITIONS) && !apply::is_established(&after) =>
+            {
+                Outcome::Refused { reason: "its names are in use, so it would never be established".into() }
+            }
+            (_, Some(outcome)) => outcome,
+            (Fate::Written { before, after }, None) => Outcome::between(&before, &after),
+            (Fate::Untried, None) => Outcome::Created,
+        })
+    }
+
+    fn describe(&self, outcome: Outcome) -> Object {
+        let (name, namespace) = match self.batch.locate(self.manifest) {
+            Ok((resource, key)) => (session::title(&resource, &key.name), key.namespace),
+            Err(_) => (self.manifest.name().into(), SmolStr::default()),
+        };
+        Object {
+            name,
+            namespace,
+            source: self.manifest.origin.clone(),
+            outcome,
+            warnings: self.warnings.clone(),
+        }
+    }
+}
+
+impl Outcome {
+    fn between(before: &Value, after: &Value) -> Self {
+        if before.is_null() {
+            return Self::Created;
+        }
+        match diff::between(before, after) {
+            changes if changes.is_empty() => Self::Unchanged,
+            changes => Self::Configured { changes },
+        }
+    }
+
+    fn refused(error: &Error) -> Self {
+        Self::Refused { reason: format!("{error:#}") }
+    }
+}
+
+/// Whether a dry run failed without the cluster having judged the manifest.
+fn is_no_verdict(error: &Error) -> bool {
+    use ErrorReason::{ServiceUnavailable, TooManyRequests, Unauthorized};
+    error.downcast_ref::<ApiError>().is_some_and(|error| {
+        error.is_outcome_unknown()
+            || matches!(error.reason, ServiceUnavailable | TooManyRequests | Unauthorized)
+    })
+}

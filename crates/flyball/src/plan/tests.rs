@@ -1,0 +1,287 @@
+mod random;
+mod world;
+
+use std::time::Duration;
+
+use expect_test::expect;
+use flyball_simulation::cluster::Identity;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use self::world::{IMAGE, World, budget, object, pod_spec, quota, urgent_class, with, workload};
+
+#[track_caller]
+fn assert_says(said: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(said.contains(phrase), "expected {phrase:?} in:\n{said}");
+    }
+}
+
+fn config_map(name: &str, data: Value) -> Value {
+    object("v1", "ConfigMap", name, json!({"data": data}))
+}
+
+fn secret(name: &str, value: &str) -> Value {
+    object("v1", "Secret", name, json!({"stringData": {"password": value}}))
+}
+
+fn using(app: Value, reference: &str, name: &str, key: &str) -> Value {
+    let variable = json!({"name": "A", "valueFrom": {reference: {"name": name, "key": key}}});
+    with(app, "spec.template.spec.containers.0.env", json!([variable]))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollout_is_followed_to_its_end_or_to_where_it_stops() {
+    let (world, web) = (World::start(1, 0).await, workload("Deployment", "web", 2, 10));
+    world.apply(std::slice::from_ref(&web)).await;
+    let slow = with(with(with(web.clone(), IMAGE, "app:2"), "spec.replicas", 3), "spec.minReadySeconds", 400);
+    expect![[r#"
+        deployment.apps/web configured
+            + spec.minReadySeconds: 400
+            ~ spec.replicas: 2 -> 3
+            ~ spec.template.spec.containers[main].image: app:1 -> app:2
+
+        deployment.apps/web: 2 pods replaced, 1 created; ready 2/2 -> 3/3
+            3 placed on node-0 (3)
+            2 removed from node-0 (2)
+
+        Healthy.
+    "#]]
+    .assert_eq(&world.said(&[slow], "").await);
+
+    let said = world.said(&[workload("Deployment", "web", 2, 50)], "").await;
+    assert_says(&said, &["1 unschedulable: 0/1 nodes", "needs 50, at most 44 free", "2 still to replace"]);
+    let said = world.said(&[quota(json!({"pods": 2})), with(web, IMAGE, "app:2")], "").await;
+    assert_says(&said, &["refused: pods", "exceeded quota: limits", "Not healthy: 2 problems."]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn refusals_come_when_they_would_for_apply() {
+    let (world, web) = (World::start(1, 0).await, workload("Deployment", "web", 1, 1));
+    world.apply(&[web.clone(), quota(json!({"count/deployments.apps": 1}))]).await;
+    let relabelled = with(web, "spec.template.metadata.labels.tier", "a");
+    let reselected = with(relabelled, "spec.selector.matchLabels.tier", "a");
+    let said = world.said(&[config_map("a", json!({})), reselected], "").await;
+    assert_says(&said, &["deployment.apps/web refused (file)", "immutable", "Nothing would be applied"]);
+
+    let [second, third] = ["second", "third"].map(|name| workload("Deployment", name, 1, 1));
+    let said = world.said(&[quota(json!({"count/deployments.apps": 2})), second, third], "").await;
+    assert_says(
+        &said,
+        &["second created", "second: 1 pod created", "third refused", "Not healthy: 1 problem.\n"],
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn preemption_names_its_victims() {
+    let world = World::start(1, 0).await;
+    world.apply(&[urgent_class(), workload("Deployment", "web", 2, 30)]).await;
+    let db = with(workload("StatefulSet", "db", 1, 30), "spec.template.spec.priorityClassName", "urgent");
+    let said = world.said(&[db], "").await;
+    assert_says(&said, &["ready 2/2 -> 1/2", "1 preempted by default/db-0 on node-0", "1 unschedulable"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_moves_what_it_can() {
+    let world = World::start(2, 0).await;
+    let bare = object("v1", "Pod", "bare", json!({"spec": with(pod_spec(1), "nodeName", "node-0")}));
+    let on_first = |app| {
+        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node-0"]}]});
+        let path = "spec.template.spec.affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution";
+        with(app, path, json!([{"weight": 100, "preference": term}]))
+    };
+    let apps =
+        [("StatefulSet", "db", 1), ("Deployment", "web", 2), ("Job", "slow", 1), ("DaemonSet", "agent", 0)];
+    world.apply(&apps.map(|(kind, name, replicas)| on_first(workload(kind, name, replicas, 1)))).await;
+    world.apply(&[bare, budget("db", 1), budget("web", 1)]).await;
+    expect![[r#"
+        node/node-0 drained
+
+        deployment.apps/web: 2 pods replaced; ready 2/2
+            2 placed on node-1 (2)
+            2 evicted from node-0 (2)
+        job.batch/slow: 1 pod replaced
+            1 placed on node-1
+            1 evicted from node-0
+        pod/bare: 1 pod deleted
+            1 evicted from node-0
+            lost: it has no controller to replace it
+        statefulset.apps/db: no pod changes; ready 1/1
+            db-0 cannot be evicted: The disruption budget db needs 1 healthy pods and has 1 currently
+
+        Not healthy: 2 problems.
+    "#]]
+    .assert_eq(&world.said(&[], "--drain node-0").await);
+    let unknown = world.plan(&[], "--drain node-9").await.err().unwrap();
+    assert_eq!(unknown.to_string(), r#"nodes "node-9" not found"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn old_trouble_and_timers_are_not_blamed_on_the_change() {
+    let world = World::start(3, 0).await;
+    let doomed = with(workload("Job", "slow", 1, 1), "spec.activeDeadlineSeconds", 200);
+    let job = json!({"spec": workload("Job", "tick", 1, 1)["spec"]});
+    let cron =
+        object("batch/v1", "CronJob", "tick", json!({"spec": {"schedule": "@hourly", "jobTemplate": job}}));
+    let (crash, huge) = (workload("Deployment", "crash", 1, 1), workload("Deployment", "huge", 1, 99));
+    let troubled = [doomed, cron, crash, huge, workload("Deployment", "spread", 3, 1)];
+    world.apply(&troubled).await;
+    world.agents[2].abort();
+    sleep(Duration::from_secs(70)).await;
+
+    assert_says(&world.said(&troubled, "").await, &["Healthy. No pod would change."]);
+    let patient = with(workload("StatefulSet", "db", 3, 1), "spec.minReadySeconds", 3600);
+    let report = world.plan(&[patient], "").await.unwrap();
+    let affected: Vec<_> =
+        report.workloads.iter().map(|it| (it.id.name.as_str(), it.created.len())).collect();
+    assert_eq!((affected, report.healthy), (vec![("db", 3)], true));
+
+    let said = world.said(&[workload("Deployment", "crash", 2, 1)], "").await;
+    assert_says(&said, &["ready 0/1 -> 1/2", "stalled: pods that are not ready now stay so"]);
+    assert_says(&world.said(&[], "--drain node-2").await, &["left terminating: node node-2 is not ready"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_pod_needs_what_it_names() {
+    let (world, web) = (World::start(1, 0).await, workload("Deployment", "web", 1, 1));
+    world.apply(&[config_map("settings", json!({"colour": "red"})), secret("login", "hunter2")]).await;
+    let claim = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    for (app, expected) in [
+        (using(web.clone(), "configMapKeyRef", "settings", "colour"), "\nHealthy."),
+        (using(web.clone(), "secretKeyRef", "login", "password"), "\nHealthy."),
+        (
+            using(web.clone(), "configMapKeyRef", "other", "a"),
+            "1 cannot start: ConfigMap other does not exist",
+        ),
+        (using(web.clone(), "secretKeyRef", "other", "a"), "1 cannot start: Secret other does not exist"),
+        (using(web.clone(), "secretKeyRef", "login", "user"), "1 cannot start: Secret login has no key user"),
+        (with(web.clone(), "spec.template.spec.volumes", claim), r#""data" not found"#),
+    ] {
+        assert_says(&world.said(&[app], "").await, &[expected]);
+    }
+    let late = [using(web, "configMapKeyRef", "late", "a"), config_map("late", json!({"a": ""}))];
+    assert_says(&world.said(&late, "").await, &["\nHealthy."]);
+
+    let report = world.plan(&[secret("login", "correct-horse")], "").await.unwrap();
+    let changes = json!([{"path": "data.password", "before": "(hidden)", "after": "(hidden)"}]);
+    assert_eq!(json!(report)["objects"][0]["changes"], changes);
+}
+
+#[tokio::test(start_paused = true)]
+async fn claims_get_volumes_from_any_provisioner() {
+    let world = World::start(1, 0).await;
+    world
+        .apply(&[object(
+            "storage.k8s.io/v1",
+            "StorageClass",
+            "far",
+            json!({"provisioner": "example.com/far"}),
+        )])
+        .await;
+    let with_claim = |class: &str| {
+        let resources = json!({"requests": {"storage": "1Gi"}});
+        let spec =
+            json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": resources});
+        let claims = json!([{"metadata": {"name": "data"}, "spec": spec}]);
+        with(workload("StatefulSet", class, 2, 1), "spec.volumeClaimTemplates", claims)
+    };
+    let said = world.said(&["local", "far", "none"].map(with_claim), "").await;
+    assert_says(&said, &["local: 2 pods created; ready 2/2", "far: 2 pods created; ready 2/2", "1 problem"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_configuration_restarts_those_that_ask_for_it() {
+    let world = World::start(1, 0).await;
+    let asking = |name, reference, source, key| {
+        let app = using(workload("Deployment", name, 1, 1), reference, source, key);
+        with(app, "metadata.annotations", json!({"flyball/restart-on-config-change": "true"}))
+    };
+    let (web, api) =
+        (asking("web", "configMapKeyRef", "map", "a"), asking("api", "secretKeyRef", "login", "password"));
+    let all = [config_map("map", json!({"a": "1"})), secret("login", "one"), web, api];
+    world.apply(&all).await;
+    assert_says(&world.said(&all, "").await, &["No pod would change"]);
+    for (change, restarted) in
+        [(config_map("map", json!({"a": "2"})), "web"), (secret("login", "two"), "api")]
+    {
+        let report = world.plan(&[change], "").await.unwrap();
+        let affected: Vec<_> =
+            report.workloads.iter().map(|it| (it.id.name.as_str(), it.deleted.len())).collect();
+        assert_eq!(affected, [(restarted, 1)]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_user_is_told_what_they_may_not_see_or_do() {
+    let mut world = World::start(1, 0).await;
+    let inside = |namespace: &str, object| with(object, "metadata.namespace", namespace);
+    let web = with(workload("Deployment", "web", 1, 1), "spec.template.spec.priorityClassName", "urgent");
+    let edit = json!({"roleRef": {"kind": "ClusterRole", "name": "edit"}, "subjects": [{"kind": "User", "name": "ada"}]});
+    let edit = object("rbac.authorization.k8s.io/v1", "RoleBinding", "ada", edit);
+    let shop = object("v1", "Namespace", "shop", json!({}));
+    world.apply(&[shop, urgent_class(), web.clone(), inside("shop", edit.clone()), edit]).await;
+    world.user = world.cluster.client(Identity::new("ada", &[]));
+
+    let said = world.said(&[with(web.clone(), IMAGE, "app:2"), inside("shop", web.clone())], "").await;
+    assert_says(
+        &said,
+        &[
+            "web: 1 pod replaced; ready 1/1",
+            "web in shop: 1 pod created; ready 1/1",
+            "You may not watch pods of other namespaces, so",
+            "so every pod is taken to find a node",
+            "\nHealthy.",
+        ],
+    );
+    let said = world.said(&[web, quota(json!({"pods": 9}))], "").await;
+    assert_says(&said, &["resourcequota/limits refused", r#"User "ada" cannot patch"#]);
+    for (objects, flags) in [(vec![workload("DaemonSet", "agent", 0, 1)], ""), (Vec::new(), "--drain node-0")]
+    {
+        assert_says(
+            &world.plan(&objects, flags).await.err().unwrap().to_string(),
+            &["needs the right", "nodes"],
+        );
+    }
+}
+
+/// The copy's runtime has no I/O, so a call from there would fail the write.
+#[tokio::test(start_paused = true)]
+async fn the_copy_calls_no_webhook() {
+    let world = World::start(1, 0).await;
+    let client_config = json!({"service": {"namespace": "default", "name": "absent"}});
+    let rules =
+        json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["*"], "resources": ["pods"]}]);
+    let hook = json!({"name": "pods.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "clientConfig": client_config, "rules": rules});
+    let hooks = |name| {
+        object(
+            "admissionregistration.k8s.io/v1",
+            "ValidatingWebhookConfiguration",
+            name,
+            json!({"webhooks": [hook]}),
+        )
+    };
+    world.apply(&[hooks("old")]).await;
+    let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"hue": {"type": "integer"}}}});
+    let version = |name| json!({"name": name, "served": true, "storage": name == "v1", "schema": schema});
+    let conversion = json!({"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": client_config}});
+    let spec = json!({"group": "example.com", "scope": "Namespaced", "names": {"kind": "Colour", "plural": "colours"},
+        "versions": [version("v1"), version("v2")], "conversion": conversion});
+    let objects = [
+        object(
+            "apiextensions.k8s.io/v1",
+            "CustomResourceDefinition",
+            "colours.example.com",
+            json!({"spec": spec}),
+        ),
+        object("example.com/v2", "Colour", "red", json!({"hue": 0})),
+        object("example.com/v2", "Colour", "odd", json!({"hue": "none"})),
+        hooks("new"),
+        workload("Deployment", "web", 1, 1),
+    ];
+    let said = world.said(&objects, "").await;
+    assert_says(
+        &said,
+        &["red created", "odd refused", "new created", "1 pod created; ready 1/1", "1 problem"],
+    );
+}

@@ -1,0 +1,181 @@
+//! A plan as people read it: the objects, then the pods of each workload, then the verdict.
+
+use flyball_simulation::forecast::{Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId};
+use itertools::Itertools;
+
+use super::{Object, Outcome, Report};
+use crate::{
+    diff,
+    terminal::{Palette, Tone},
+};
+
+/// Of nodes or pods in one line. JSON output has them all.
+const MOST_NAMES: usize = 5;
+const INDENT: &str = "    ";
+
+/// `home` is the namespace that goes without saying.
+pub fn render(report: &Report, home: &str, palette: Palette) -> String {
+    let page = Page { home, palette };
+    let cordons = report.drained.iter().map(|node| page.line(Tone::Strong, format!("node/{node} drained")));
+    let sections = [
+        report.objects.iter().map(|object| page.object(object)).chain(cordons).collect(),
+        report.workloads.iter().map(|workload| page.workload(workload)).collect(),
+        page.conclusion(report),
+    ];
+    sections.iter().filter(|section| !section.is_empty()).join("\n")
+}
+
+struct Page<'a> {
+    home: &'a str,
+    palette: Palette,
+}
+
+impl Page<'_> {
+    fn object(&self, Object { name, namespace, source, outcome, warnings }: &Object) -> String {
+        let title = self.title(name, namespace);
+        let heading = |verb| self.line(Tone::Strong, format!("{title} {verb}"));
+        let mut text = match outcome {
+            Outcome::Created => heading("created"),
+            Outcome::Configured { changes } => {
+                heading("configured") + &diff::render(changes, INDENT, self.palette)
+            }
+            Outcome::Unchanged => self.line(Tone::Faint, format!("{title} unchanged")),
+            Outcome::Refused { reason } => {
+                let reasons: String = reason.lines().map(|line| self.detail(Tone::Bad, line)).collect();
+                self.line(Tone::Strong, format!("{title} refused ({source})")) + &reasons
+            }
+        };
+        text.extend(
+            warnings.iter().map(|warning| self.detail(Tone::Warning, &format!("warning: {warning}"))),
+        );
+        text
+    }
+
+    fn workload(&self, workload: &Workload) -> String {
+        let WorkloadId { namespace, kind, name, api_version } = &workload.id;
+        let group = api_version.split_once('/').map(|(group, _)| format!(".{group}")).unwrap_or_default();
+        let title = self.title(&format!("{}{group}/{name}", kind.to_lowercase()), namespace);
+        let mut text = self.line(Tone::Strong, format!("{title}: {}", summary(workload)));
+        text += &self.places("placed on", workload.created.iter().chain(&workload.started));
+        let departures = workload.deleted.iter().into_group_map_by(|departure| &departure.cause);
+        for (cause, departures) in departures.into_iter().sorted_by_key(|(cause, _)| *cause) {
+            let what = match cause {
+                Cause::Retired => "removed from".into(),
+                Cause::Drained => "evicted from".into(),
+                Cause::Tainted => "evicted by a taint from".into(),
+                Cause::Preempted { by } => format!("preempted by {by} on"),
+            };
+            text += &self.places(&what, departures.iter().map(|departure| &departure.placement));
+        }
+        text.extend(workload.problems.iter().map(|problem| self.detail(Tone::Bad, &describe(problem))));
+        text
+    }
+
+    /// Such as `3 placed on node-0 (2), node-1`. Pods that have no node are left out.
+    fn places<'a>(&self, what: &str, pods: impl Iterator<Item = &'a Placement>) -> String {
+        let counts = pods.filter_map(|placement| placement.node.as_ref()).counts();
+        let total: usize = counts.values().sum();
+        let nodes = counts.into_iter().sorted_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(b.0)));
+        let nodes =
+            nodes.map(|(node, count)| if count > 1 { format!("{node} ({count})") } else { node.to_string() });
+        match total {
+            0 => String::new(),
+            _ => self.detail(Tone::Plain, &format!("{total} {what} {}", some_of(nodes.collect()))),
+        }
+    }
+
+    fn conclusion(&self, report: &Report) -> String {
+        let mut text = String::new();
+        for gap in &report.unread {
+            let line = format!("You may not watch {}, so {}.", gap.unread.join(", "), gap.consequence);
+            text += &self.line(Tone::Warning, line);
+        }
+        if !report.workloads.is_empty() {
+            text.extend(
+                report.assumptions.iter().map(|it| self.line(Tone::Faint, format!("Assumes that {it}."))),
+            );
+        }
+        let problems = plural(report.problems(), "problem");
+        text + &match (report.healthy, report.stops_before_writing) {
+            (true, _) if report.workloads.is_empty() => {
+                self.line(Tone::Good, "Healthy. No pod would change.".into())
+            }
+            (true, _) => self.line(Tone::Good, "Healthy.".into()),
+            (false, true) => {
+                self.line(Tone::Bad, format!("Not healthy: {problems}. Nothing would be applied."))
+            }
+            (false, false) => self.line(Tone::Bad, format!("Not healthy: {problems}.")),
+        }
+    }
+
+    fn title(&self, name: &str, namespace: &str) -> String {
+        if namespace.is_empty() || namespace == self.home {
+            name.into()
+        } else {
+            format!("{name} in {namespace}")
+        }
+    }
+
+    fn line(&self, tone: Tone, text: String) -> String {
+        self.palette.paint(tone, text) + "\n"
+    }
+
+    fn detail(&self, tone: Tone, text: &str) -> String {
+        format!("{INDENT}{}\n", self.palette.paint(tone, text))
+    }
+}
+
+/// Such as `3 pods replaced, 1 created; ready 3/3 -> 4/4`.
+fn summary(workload: &Workload) -> String {
+    let (created, deleted) = (workload.created.len(), workload.deleted.len());
+    let replaced = created.min(deleted);
+    let counts = [
+        (replaced, "replaced"),
+        (created - replaced, "created"),
+        (deleted - replaced, "deleted"),
+        (workload.started.len(), "started"),
+    ];
+    let counts = counts.into_iter().filter(|(count, _)| *count > 0).enumerate();
+    let pods = counts.map(|(index, (count, verb))| match index {
+        0 => format!("{} {verb}", plural(count, "pod")),
+        _ => format!("{count} {verb}"),
+    });
+    let share = |count: Count| format!("{}/{}", count.ready, count.wanted);
+    let readiness = match (workload.before, workload.after) {
+        _ if matches!(workload.id.kind.as_str(), "Job" | "Pod") => String::new(),
+        (Some(before), Some(after)) if before != after => {
+            format!("ready {} -> {}", share(before), share(after))
+        }
+        (_, Some(after)) => format!("ready {}", share(after)),
+        (Some(_), None) => String::new(),
+        (None, None) => "its own controller is not part of the plan".into(),
+    };
+    let pods = Some(pods.collect_vec().join(", ")).filter(|pods| !pods.is_empty());
+    [pods.unwrap_or("no pod changes".into()), readiness].iter().filter(|part| !part.is_empty()).join("; ")
+}
+
+fn describe(Problem { kind, message, pods }: &Problem) -> String {
+    let count = pods.len();
+    match kind {
+        ProblemKind::Refused => format!("refused: {message}"),
+        ProblemKind::Unschedulable => format!("{count} unschedulable: {message}"),
+        ProblemKind::Unstartable => format!("{count} cannot start: {message}"),
+        ProblemKind::Blocked => format!("{} cannot be evicted: {message}", some_of(pods.clone())),
+        ProblemKind::Lost => format!("lost: {message}"),
+        ProblemKind::Terminating => format!("{count} left terminating: {message}"),
+        ProblemKind::Stalled => format!("stalled: {message}"),
+        ProblemKind::Failed => format!("fails: {message}"),
+    }
+}
+
+fn some_of(names: Vec<impl std::fmt::Display>) -> String {
+    let shown = names.iter().take(MOST_NAMES).join(", ");
+    match names.len().saturating_sub(MOST_NAMES) {
+        0 => shown,
+        rest => format!("{shown} and {rest} more"),
+    }
+}
+
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,188 @@
+//! What a change would do to a cluster, found by making it in a copy.
+//!
+//! A [`Capture`] is the real cluster at one revision. [`Capture::foresee`] loads it into a
+//! [`cluster`](crate::cluster) in memory, lets the real controllers and scheduler finish what they were
+//! doing, makes the [`Proposal`], and compares the two quiet states. Nothing here writes to the real cluster
+//! or calls a webhook, and every run ends.
+
+mod capture;
+mod comparison;
+mod coverage;
+mod needs;
+mod rehearsal;
+mod stand_ins;
+mod standing;
+mod supposition;
+
+use std::{collections::BTreeSet, panic, thread};
+
+use anyhow::Result;
+use flyball_api::{ApiError, ObjectKey, Resource, SmolStr, proto::PatchRequest};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+
+use self::rehearsal::Rehearsal;
+pub use self::{capture::Capture, coverage::Gap, standing::Count};
+
+/// The objects are applied in order, and the nodes drained after that.
+#[derive(Default)]
+pub struct Proposal {
+    pub applications: Vec<Application>,
+    pub drained: Vec<String>,
+    /// Where to look, beside the objects' own namespaces, for a user who may not look everywhere.
+    pub namespace: SmolStr,
+}
+
+/// One server-side apply.
+pub struct Application {
+    pub resource: Resource,
+    pub key: ObjectKey,
+    pub request: PatchRequest,
+    /// Why the real cluster forbade it in a dry run. That stands, unless the copy knows the cause, which
+    /// the applications before this one may then remove.
+    pub objection: Option<ApiError>,
+}
+
+pub struct Forecast {
+    /// One for each application.
+    pub fates: Vec<Fate>,
+    /// Those that the proposal affects.
+    pub workloads: Vec<Workload>,
+    pub gaps: Vec<Gap>,
+}
+
+pub enum Fate {
+    /// `before` is null for a new object.
+    Written {
+        before: Value,
+        after: Value,
+    },
+    Refused(ApiError),
+    /// The copy holds no objects of this kind.
+    Untried,
+}
+
+/// What becomes of one controller's pods, or of a pod that has none.
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Workload {
+    #[serde(flatten)]
+    pub id: WorkloadId,
+    /// Unset where it does not exist, and for a kind whose controller the copy does not run.
+    pub before: Option<Count>,
+    pub after: Option<Count>,
+    pub created: Vec<Placement>,
+    /// Pods that are waiting now, and would run.
+    pub started: Vec<Placement>,
+    pub deleted: Vec<Departure>,
+    /// What the proposal is to blame for.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadId {
+    pub namespace: SmolStr,
+    pub kind: SmolStr,
+    pub name: SmolStr,
+    pub api_version: SmolStr,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Placement {
+    /// The real pod will have another name, if this one was generated.
+    pub pod: SmolStr,
+    pub node: Option<SmolStr>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Departure {
+    #[serde(flatten)]
+    pub placement: Placement,
+    #[serde(flatten)]
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(tag = "cause", rename_all = "camelCase")]
+pub enum Cause {
+    /// Its controller has no more use for it.
+    Retired,
+    Drained,
+    /// It does not tolerate a taint of its node.
+    Tainted,
+    Preempted {
+        by: String,
+    },
+}
+
+#[derive(Debug, Serialize)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub message: String,
+    /// Empty if it is about the workload as a whole.
+    pub pods: Vec<SmolStr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ProblemKind {
+    /// The API server refuses what the controller creates.
+    Refused,
+    Unschedulable,
+    Unstartable,
+    /// The pod's eviction is refused.
+    Blocked,
+    /// The pod is deleted, and nothing replaces it.
+    Lost,
+    /// The pod is deleted, and does not go.
+    Terminating,
+    Stalled,
+    Failed,
+}
+
+impl Capture {
+    /// Blocks for the length of the run, which has a thread and a clock of its own that starts at `now`.
+    pub fn foresee(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
+        let run = thread::scope(|scope| scope.spawn(|| self.compare_futures(proposal, now)).join());
+        run.unwrap_or_else(|failure| panic::resume_unwind(failure))
+    }
+
+    fn compare_futures(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
+        let (fates, mut workloads, elapsed) = Rehearsal::run(self, proposal, now, async |rehearsal| {
+            let fates = rehearsal.apply(&proposal.applications).await?;
+            rehearsal.settle().await;
+            rehearsal.drain(&proposal.drained).await?;
+            Ok((fates, rehearsal.workloads(), rehearsal.elapsed()))
+        })?;
+
+        // Time has passed, and timers have rung that would ring in any case. A second copy shows which.
+        let applied: BTreeSet<_> =
+            proposal.applications.iter().map(|it| WorkloadId::new(&it.resource, &it.key)).collect();
+        let is_bystander = |workload: &Workload| !applied.contains(&workload.id) && !workload.is_drained();
+        if workloads.iter().any(is_bystander) {
+            let anyway: BTreeSet<_> = Rehearsal::run(self, proposal, now, async |rehearsal| {
+                tokio::time::sleep(elapsed).await;
+                Ok(rehearsal.workloads().into_iter().map(|workload| workload.id).collect())
+            })?;
+            workloads.retain(|workload| !(is_bystander(workload) && anyway.contains(&workload.id)));
+        }
+        Ok(Forecast { fates, workloads, gaps: self.coverage.gaps() })
+    }
+}
+
+impl Workload {
+    fn is_drained(&self) -> bool {
+        self.deleted.iter().any(|departure| departure.cause == Cause::Drained)
+            || self.problems.iter().any(|problem| problem.kind == ProblemKind::Blocked)
+    }
+}
+
+impl WorkloadId {
+    fn new(resource: &Resource, key: &ObjectKey) -> Self {
+        let (ObjectKey { namespace, name }, Resource { kind, api_version, .. }) =
+            (key.clone(), resource.clone());
+        Self { namespace, kind, name, api_version }
+    }
+}

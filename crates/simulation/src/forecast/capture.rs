@@ -1,0 +1,251 @@
+//! Reads a real cluster, as one user sees it at one revision, into the contents of a store.
+//!
+//! Secrets come as metadata alone. Those that the proposal's pods name also have their keys, and only those
+//! that it writes have their values.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail};
+use flyball_api::{
+    ApiError, ErrorReason, Kind, ObjectKey, OwnerReference, Resource, Revision,
+    kinds::{Secret, Service},
+    proto::{self, Selection, WatchRequest, change, watch_response::Part},
+    rollouts::{CONFIG_DIGESTS, SourceKind, sources},
+};
+use flyball_apiserver::Import;
+use flyball_client::Client;
+use flyball_store::{Entry, Snapshot};
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use itertools::Itertools;
+use serde_json::{Value, value::to_raw_value};
+
+use super::{
+    Proposal,
+    coverage::{Coverage, DEFINITIONS, Reach, SECRETS, WORKLOADS},
+    needs,
+};
+
+/// For a reading that a change to one of its Secrets has overtaken.
+const ATTEMPTS: usize = 5;
+const REQUESTS_AT_ONCE: usize = 16;
+/// Begins the group of an owner that is not copied. The garbage collector then takes it to be alive.
+pub const UNSEEN: &str = "unseen.";
+
+/// A cluster at one revision.
+pub struct Capture {
+    pub(super) snapshot: Snapshot,
+    pub(super) coverage: Coverage,
+    /// The Secrets whose keys are known.
+    pub(super) opened: BTreeSet<ObjectKey>,
+    pub(super) has_v6_services: bool,
+}
+
+impl Capture {
+    /// Reads what a forecast of `proposal` needs, and does without what the client's user may not watch.
+    pub async fn read(client: &Client, proposal: &Proposal) -> Result<Self> {
+        let served = client.discover(Default::default()).await?.resources;
+        let mut coverage = Coverage::wanted(served.iter().map(Resource::from), proposal);
+        if !may_watch(client, selections(&coverage, Reach::Everywhere, "")).await? {
+            let resources = coverage.resources.values();
+            let reaches = try_join_all(resources.map(|(it, _)| reach(client, it, &coverage))).await?;
+            coverage.narrow(reaches);
+        }
+        coverage.check(proposal)?;
+        let own_service =
+            client.find::<Service>(&ObjectKey::new("default", "kubernetes")).await.ok().flatten();
+        let has_v6_services =
+            own_service.and_then(|it| it.spec.cluster_ip).is_some_and(|it| it.contains(':'));
+        for _ in 0..ATTEMPTS {
+            let secrets = open_secrets(client, proposal).await?;
+            let applied = proposal.applications.iter().map(|it| (it.resource.id.as_str(), it.key.clone()));
+            let mut loader =
+                Loader { coverage: &coverage, applied: applied.collect(), entries: BTreeMap::new() };
+            let revision = loader.read(client).await?;
+            if secrets.iter().all(|secret| loader.agrees_with(secret)) {
+                secrets.iter().try_for_each(|secret| loader.put(secret))?;
+                let entries = loader.entries.into_values().sorted_by(|a, b| a.key.cmp(&b.key)).collect();
+                let opened = secrets.iter().map(proto::Object::key).collect();
+                return Ok(Self {
+                    snapshot: Snapshot { revision, entries },
+                    coverage,
+                    opened,
+                    has_v6_services,
+                });
+            }
+        }
+        bail!("a Secret that the manifests use has changed during each of {ATTEMPTS} readings")
+    }
+}
+
+fn selection(resource: &Resource, namespace: &str) -> Selection {
+    Selection {
+        metadata_only: resource.id.as_str() == SECRETS,
+        ..Selection::all(resource).namespace(namespace)
+    }
+}
+
+fn selections(coverage: &Coverage, wanted: Reach, namespace: &str) -> Vec<Selection> {
+    let resources = coverage.resources.values().filter(|(_, reach)| *reach == wanted);
+    resources.map(|(resource, _)| selection(resource, namespace)).collect()
+}
+
+async fn reach(client: &Client, resource: &Resource, coverage: &Coverage) -> Result<Reach> {
+    if may_watch(client, vec![selection(resource, "")]).await? {
+        return Ok(Reach::Everywhere);
+    }
+    for namespace in &coverage.namespaces {
+        if !resource.is_namespaced() || !may_watch(client, vec![selection(resource, namespace)]).await? {
+            return Ok(Reach::Nowhere);
+        }
+    }
+    Ok(Reach::Namespaces)
+}
+
+/// A watch that resumes has no snapshot to send, and is authorized as any other.
+async fn may_watch(client: &Client, selections: Vec<Selection>) -> Result<bool> {
+    match client.watch(WatchRequest { selections, resume_after: 1, ..Default::default() }).await {
+        Err(error) if error.reason == ErrorReason::Forbidden => Ok(false),
+        Err(error) if error.reason != ErrorReason::Expired => Err(error.into()),
+        _ => Ok(true),
+    }
+}
+
+async fn open_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto::Object>> {
+    let (mut written, mut named) = (BTreeSet::new(), BTreeSet::new());
+    for application in &proposal.applications {
+        if application.resource.id.as_str() == SECRETS {
+            written.insert(application.key.clone());
+        } else if let Some(template) = needs::template(&serde_json::from_str(&application.request.json)?) {
+            let secrets = sources(&template).into_keys().filter(|source| source.kind == SourceKind::Secret);
+            named.extend(secrets.map(|secret| application.key.sibling(secret.name)));
+        }
+    }
+    let reads = written.union(&named).map(|key| open_secret(client, key, written.contains(key)));
+    let secrets: Vec<_> = stream::iter(reads).buffered(REQUESTS_AT_ONCE).try_collect().await?;
+    Ok(secrets.into_iter().flatten().collect())
+}
+
+async fn open_secret(client: &Client, key: &ObjectKey, with_values: bool) -> Result<Option<proto::Object>> {
+    let target = Some(proto::Target::new(Secret::resource(), key));
+    match client.get(proto::GetRequest { target, with_managed_fields: true, as_table: false }).await {
+        Ok(object) if with_values => Ok(Some(object)),
+        Ok(object) => {
+            let mut secret = Secret::decode(&object.json).ok().context("a Secret cannot be read")?;
+            secret.metadata.annotations.clear();
+            secret.data.values_mut().for_each(|value| value.0.clear());
+            Ok(Some(proto::Object { json: secret.encode().to_string(), ..object }))
+        }
+        Err(error) if error.is_outcome_unknown() => Err(error.into()),
+        Err(_) => Ok(None),
+    }
+}
+
+struct Loader<'a> {
+    coverage: &'a Coverage,
+    applied: BTreeSet<(&'a str, ObjectKey)>,
+    entries: BTreeMap<(String, ObjectKey), Entry>,
+}
+
+impl Loader<'_> {
+    /// Each namespace takes a watch of its own, so those that began early are followed up to the last.
+    async fn read(&mut self, client: &Client) -> Result<u64> {
+        let coverage = self.coverage;
+        let local = coverage.namespaces.iter().map(|name| selections(coverage, Reach::Namespaces, name));
+        let mut streams = Vec::new();
+        for selections in
+            local.chain([selections(coverage, Reach::Everywhere, "")]).filter(|it| !it.is_empty())
+        {
+            let request = WatchRequest {
+                selections,
+                report_progress: true,
+                with_managed_fields: true,
+                ..Default::default()
+            };
+            let (index, watch) = (streams.len(), client.separate().watch(request).await?);
+            let ending = stream::iter([Err(ApiError::internal("the API server ended the watch"))]);
+            streams.push(watch.map_err(ApiError::from).chain(ending).map_ok(move |message| (index, message)));
+        }
+        let (mut reached, mut goal, mut later) = (vec![None; streams.len()], 0, Vec::new());
+        let mut messages = stream::select_all(streams);
+        while reached.iter().any(|revision| *revision < Some(goal))
+            && let Some((index, message)) = messages.try_next().await?
+        {
+            if message.part() != Part::Snapshot {
+                reached[index] = Some(message.revision);
+            }
+            if message.part() == Part::Changes {
+                later.extend(message.changes);
+            } else {
+                goal = goal.max(message.revision);
+                message.changes.iter().try_for_each(|change| self.take(change, u64::MAX))?;
+            }
+        }
+        later.iter().try_for_each(|change| self.take(change, goal))?;
+        Ok(goal)
+    }
+
+    fn take(&mut self, change: &proto::Change, until: u64) -> Result<()> {
+        match change.object.as_ref().filter(|object| object.revision <= until) {
+            Some(gone) if change.r#type() == change::Type::Deleted => {
+                self.entries.remove(&(gone.resource.clone(), gone.key()));
+                Ok(())
+            }
+            Some(object) => self.put(object),
+            None => Ok(()),
+        }
+    }
+
+    fn put(&mut self, object: &proto::Object) -> Result<()> {
+        let (id, key) = (object.resource.as_str(), object.key());
+        let is_applied = self.applied.contains(&(id, key.clone()));
+        let Some((resource, _)) = self.coverage.resources.get(id).filter(|_| is_applied || id != DEFINITIONS)
+        else {
+            return Ok(());
+        };
+        let edited = edited(object)?;
+        let owners;
+        let mut import = Import::parse(edited.as_ref().unwrap_or(&object.json))?;
+        if !is_applied {
+            import.metadata.remove("managedFields");
+        }
+        if let Some(references) = import.metadata.get("ownerReferences") {
+            let mut references: Vec<OwnerReference> = serde_json::from_str(references.get())?;
+            for owner in references.iter_mut().filter(|it| !self.coverage.covers_owner(it, &key.namespace)) {
+                let group = if owner.api_version.contains('/') { "" } else { "/" };
+                owner.api_version = format!("{UNSEEN}{group}{}", owner.api_version).into();
+            }
+            owners = to_raw_value(&references)?;
+            import.metadata.insert("ownerReferences".into(), &owners);
+        }
+        let entry = import.into_entry(resource, &key, Revision(object.revision));
+        self.entries.insert((id.into(), key), entry);
+        Ok(())
+    }
+
+    fn agrees_with(&self, secret: &proto::Object) -> bool {
+        let listed = self.entries.get(&(SECRETS.to_owned(), secret.key()));
+        !self.coverage.covers(SECRETS, &secret.namespace)
+            || listed.is_some_and(|listed| listed.revision == secret.revision)
+    }
+}
+
+/// The JSON of the few objects that cannot go into the copy as they are.
+fn edited(object: &proto::Object) -> Result<Option<String>> {
+    let has_digests = WORKLOADS.contains(&object.resource.as_str()) && object.json.contains(CONFIG_DIGESTS);
+    if !has_digests && object.resource != DEFINITIONS {
+        return Ok(None);
+    }
+    let mut value: Value = serde_json::from_str(&object.json)?;
+    adapt(&object.resource, &mut value);
+    Ok(Some(value.to_string()))
+}
+
+/// Takes out what holds only for the real cluster: digests under its key, and the way to a webhook.
+pub fn adapt(resource: &str, object: &mut Value) {
+    if let Some(Value::Object(annotations)) = object.pointer_mut("/metadata/annotations") {
+        annotations.remove(CONFIG_DIGESTS);
+    }
+    if let Some(conversion) = object.pointer_mut("/spec/conversion").filter(|_| resource == DEFINITIONS) {
+        *conversion = serde_json::json!({"strategy": "None"});
+    }
+}

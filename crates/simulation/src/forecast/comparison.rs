@@ -1,0 +1,274 @@
+//! What sets two quiet states of the copy apart, workload by workload. Only what has changed is decoded.
+
+use std::collections::BTreeMap;
+
+use flyball_api::{
+    ApiError, Kind, Meta, Revision, SmolStr, Uid,
+    kinds::{Deployment, Event, PartialObject, Phase, PodView},
+};
+use flyball_apiserver::{Cache, Detail, Object, Selection};
+
+use super::{
+    Cause, Departure, Placement, Problem, ProblemKind, Workload, WorkloadId,
+    capture::UNSEEN,
+    coverage::{PODS, WORKLOADS},
+    needs::Supplies,
+    standing::Standing,
+};
+
+/// The pods that a drain has tried to evict, each with the refusal if it has not gone.
+pub type Evictions = BTreeMap<Uid, Option<ApiError>>;
+
+/// The pods and workloads at one revision.
+#[derive(Default)]
+pub struct Census {
+    pub revision: Revision,
+    pods: BTreeMap<Uid, Object>,
+    workloads: BTreeMap<Uid, Object>,
+}
+
+impl Census {
+    pub fn of(cache: &Cache) -> Self {
+        let by_uid = |resources: &[&str]| {
+            let objects = resources.iter().flat_map(|resource| cache.select(&Selection::all(*resource)));
+            objects.map(|object| (object.uid().clone(), object)).collect()
+        };
+        Self { revision: cache.revision(), pods: by_uid(&[PODS]), workloads: by_uid(&WORKLOADS) }
+    }
+
+    fn standing(&self, uid: &Uid) -> Option<Standing> {
+        self.workloads.get(uid).or(self.pods.get(uid)).map(Standing::of)
+    }
+}
+
+pub fn compare(before: &Census, after: &Census, evictions: &Evictions, supplies: &Supplies) -> Vec<Workload> {
+    let events = supplies.cache.select(&Selection::all(Event::resource().id.clone()));
+    let mut events: Vec<Event> = events.iter().filter_map(decode).collect();
+    events.sort_by_key(|event| event.metadata.revision);
+    let mut comparison = Comparison { before, after, supplies, accounts: BTreeMap::new() };
+    let mut causes = BTreeMap::new();
+    for event in &events {
+        let subject = Uid::from(event.involved_object.uid.as_deref().unwrap_or_default());
+        match event.reason.as_str() {
+            "Preempted" => _ = causes.insert(subject, Cause::Preempted { by: preemptor(event) }),
+            "TaintManagerEviction" => _ = causes.insert(subject, Cause::Tainted),
+            reason if event.type_ == "Warning" && reason.contains("Create") => {
+                comparison.note_refusal(&subject, &event.message);
+            }
+            _ => {}
+        }
+    }
+    for (uid, refusal) in evictions {
+        match refusal {
+            Some(refusal) => comparison.note_blocked(uid, refusal),
+            None => _ = causes.insert(uid.clone(), Cause::Drained),
+        }
+    }
+    for (uid, old, new) in differences(&before.pods, &after.pods) {
+        comparison.note_pod(old.and_then(decode), new.and_then(decode), causes.remove(uid));
+    }
+    for (_, old, new) in differences(&before.workloads, &after.workloads) {
+        new.or(old).into_iter().for_each(|workload| _ = comparison.account_of_workload(workload));
+    }
+    let accounts = comparison.accounts.into_iter();
+    let mut workloads: Vec<_> =
+        accounts.filter_map(|(uid, it)| it.close(before.standing(&uid), after.standing(&uid))).collect();
+    workloads.sort_by(|a, b| a.id.cmp(&b.id));
+    workloads
+}
+
+fn differences<'a>(
+    old: &'a BTreeMap<Uid, Object>,
+    new: &'a BTreeMap<Uid, Object>,
+) -> impl Iterator<Item = (&'a Uid, Option<&'a Object>, Option<&'a Object>)> {
+    let uids = old.keys().chain(new.keys().filter(|uid| !old.contains_key(*uid)));
+    let pairs = uids.map(|uid| (uid, old.get(uid), new.get(uid)));
+    pairs.filter(|(_, old, new)| old.map(Object::revision) != new.map(Object::revision))
+}
+
+fn decode<K: Kind>(object: &Object) -> Option<K> {
+    K::decode(&object.to_json(Detail::WithoutManagedFields)).ok()
+}
+
+fn metadata(object: &Object) -> Meta {
+    PartialObject::decode(&object.to_json(Detail::MetadataWithoutManagedFields)).unwrap_or_default().metadata
+}
+
+/// From `Preempted by pod shop/web on node a`.
+fn preemptor(event: &Event) -> String {
+    event.message.split(' ').find(|word| word.contains('/')).unwrap_or(&event.message).into()
+}
+
+struct Comparison<'a> {
+    before: &'a Census,
+    after: &'a Census,
+    supplies: &'a Supplies,
+    /// By the uid of the workload.
+    accounts: BTreeMap<Uid, Account>,
+}
+
+/// One workload's part, as it is gathered.
+#[derive(Default)]
+struct Account {
+    workload: Workload,
+    troubled_pods: BTreeMap<(ProblemKind, String), Vec<SmolStr>>,
+    /// The last that its controller heard.
+    refusal: Option<String>,
+}
+
+impl Comparison<'_> {
+    fn note_refusal(&mut self, subject: &Uid, message: &str) {
+        let after = self.after;
+        if let Some(workload) = after.workloads.get(subject).filter(|it| Standing::of(it).lacks_pods) {
+            let message = message.strip_prefix("Error creating: ").unwrap_or(message);
+            self.account_of_workload(workload).refusal = Some(message.into());
+        }
+    }
+
+    fn note_blocked(&mut self, pod: &Uid, refusal: &ApiError) {
+        let Some(pod) = self.after.pods.get(pod).map(metadata) else { return };
+        let cause = refusal.details.as_ref().and_then(|details| details.causes.first());
+        let message = cause.map_or(&refusal.message, |cause| &cause.message).clone();
+        self.account_of_pod(&pod).trouble(&pod, ProblemKind::Blocked, message);
+    }
+
+    fn note_pod(&mut self, old: Option<PodView>, new: Option<PodView>, cause: Option<Cause>) {
+        let Some(pod) = new.as_ref().or(old.as_ref()) else { return };
+        let (meta, supplies) = (&pod.metadata, self.supplies);
+        let placement = Placement { pod: meta.name.clone(), node: pod.node().cloned() };
+        let account = self.account_of_pod(meta);
+        match (&old, new.as_ref().filter(|new| !new.metadata.is_deleting())) {
+            (None, Some(new)) => {
+                account.workload.created.push(placement);
+                if let Some((kind, message)) = hindrance(new, supplies) {
+                    account.trouble(meta, kind, message);
+                }
+            }
+            (Some(old), Some(new)) if !is_well(old) && is_well(new) => {
+                account.workload.started.push(placement)
+            }
+            (Some(old), None) if !old.metadata.is_deleting() => {
+                account
+                    .workload
+                    .deleted
+                    .push(Departure { placement, cause: cause.unwrap_or(Cause::Retired) });
+                if meta.controller().is_none() && !old.is_finished() {
+                    account.trouble(meta, ProblemKind::Lost, "it has no controller to replace it".into());
+                }
+                if new.is_some() {
+                    account.trouble(meta, ProblemKind::Terminating, hold(pod));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn account_of_pod(&mut self, pod: &Meta) -> &mut Account {
+        let Some(owner) = pod.controller() else {
+            return self.account(&pod.uid, WorkloadId::new(PodView::resource(), &pod.key()));
+        };
+        let (before, after) = (self.before, self.after);
+        if let Some(workload) = after.workloads.get(&owner.uid).or(before.workloads.get(&owner.uid)) {
+            return self.account_of_workload(workload);
+        }
+        let api_version = owner.api_version.trim_start_matches(UNSEEN).trim_start_matches('/').into();
+        let (namespace, kind, name) = (pod.namespace.clone(), owner.kind.clone(), owner.name.clone());
+        self.account(&owner.uid, WorkloadId { namespace, kind, name, api_version })
+    }
+
+    /// A ReplicaSet's doings count as its Deployment's.
+    fn account_of_workload(&mut self, workload: &Object) -> &mut Account {
+        let meta = metadata(workload);
+        match meta.controller().filter(|owner| owner.is_a(Deployment::resource())) {
+            Some(owner) => self.account(
+                &owner.uid,
+                WorkloadId::new(Deployment::resource(), &meta.key().sibling(&*owner.name)),
+            ),
+            None => self.account(&meta.uid, WorkloadId::new(workload.served().resource(), workload.key())),
+        }
+    }
+
+    fn account(&mut self, uid: &Uid, id: WorkloadId) -> &mut Account {
+        let open = || Account { workload: Workload { id, ..Workload::default() }, ..Account::default() };
+        self.accounts.entry(uid.clone()).or_insert_with(open)
+    }
+}
+
+impl Account {
+    fn trouble(&mut self, pod: &Meta, kind: ProblemKind, message: String) {
+        self.troubled_pods.entry((kind, message)).or_default().push(pod.name.clone());
+    }
+
+    /// Nothing, if the workload is as it was.
+    fn close(self, before: Option<Standing>, after: Option<Standing>) -> Option<Workload> {
+        let Self { mut workload, troubled_pods, refusal } = self;
+        let about_pods = troubled_pods.into_iter().map(|((kind, message), mut pods)| {
+            pods.sort();
+            Problem { kind, message, pods }
+        });
+        workload.problems = about_pods.collect();
+        [workload.before, workload.after] = [&before, &after].map(|it| it.as_ref().map(|it| it.count));
+        if let Some(after) = &after {
+            let verdicts =
+                verdicts(&before.unwrap_or_default(), after, refusal, !workload.problems.is_empty());
+            let verdicts =
+                verdicts.into_iter().map(|(kind, message)| Problem { kind, message, pods: Vec::new() });
+            workload.problems.extend(verdicts);
+        }
+        workload.created.sort_by(|a, b| a.pod.cmp(&b.pod));
+        workload.started.sort_by(|a, b| a.pod.cmp(&b.pod));
+        workload.deleted.sort_by(|a, b| a.placement.pod.cmp(&b.placement.pod));
+        let events = workload.created.len() + workload.started.len() + workload.deleted.len();
+        (events > 0 || !workload.problems.is_empty() || workload.before != workload.after).then_some(workload)
+    }
+}
+
+/// A workload that is short is blamed on the proposal if that has changed its spec, or made matters worse.
+fn verdicts(
+    before: &Standing,
+    after: &Standing,
+    refusal: Option<String>,
+    is_explained: bool,
+) -> Vec<(ProblemKind, String)> {
+    if let Some(failure) = after.failure.as_ref().filter(|_| before.failure.is_none()) {
+        return vec![(ProblemKind::Failed, failure.clone())];
+    }
+    let is_worse = after.count.shortfall() > before.count.shortfall() || after.outdated > before.outdated;
+    if after.is_whole() || !(is_worse || after.generation != before.generation) {
+        return Vec::new();
+    }
+    let mut verdicts = Vec::from_iter(refusal.map(|message| (ProblemKind::Refused, message)));
+    if after.outdated > 0 {
+        verdicts.push((
+            ProblemKind::Stalled,
+            format!("the rollout stops with {} still to replace", after.outdated),
+        ));
+    } else if verdicts.is_empty() && !is_explained {
+        verdicts.push((ProblemKind::Stalled, "pods that are not ready now stay so".into()));
+    }
+    verdicts
+}
+
+fn is_well(pod: &PodView) -> bool {
+    pod.is_ready() || pod.status.phase == Phase::Succeeded
+}
+
+/// What keeps a new pod from running.
+fn hindrance(pod: &PodView, supplies: &Supplies) -> Option<(ProblemKind, String)> {
+    if is_well(pod) {
+        return None;
+    }
+    if let Some(unscheduled) = pod.status.conditions.get("PodScheduled").filter(|it| !it.is_true()) {
+        return Some((ProblemKind::Unschedulable, unscheduled.message.clone()));
+    }
+    let node_is_down = || format!("node {} is not ready", pod.node().cloned().unwrap_or_default());
+    Some((ProblemKind::Unstartable, supplies.lack(pod).unwrap_or_else(node_is_down)))
+}
+
+/// What keeps a deleted pod from going.
+fn hold(pod: &PodView) -> String {
+    match (pod.metadata.deletion_grace_period_seconds, pod.metadata.finalizers.first()) {
+        (Some(0), Some(finalizer)) => format!("it waits for the finalizer {finalizer}"),
+        _ => format!("node {} is not ready, and cannot stop it", pod.node().cloned().unwrap_or_default()),
+    }
+}

@@ -1,0 +1,276 @@
+//! One copy of the cluster at work: its API server, controllers and scheduler, on a virtual clock.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use fastrand::Rng;
+use flyball_api::{
+    ApiError, FieldSelector, Kind, Meta, ObjectKey, Revision,
+    kinds::{DaemonSet, Lease, PodView},
+    proto::{self, Candidacy},
+};
+use flyball_apiserver::{
+    Cache, Config, Detail, HistoryLimits, Object, PatchType, Selection, Target, User, WriteOptions,
+};
+use flyball_client::Client;
+use flyball_control_loop::{Clock, Manager};
+use flyball_controller_manager::{Options, add_controllers};
+use flyball_scheduler::Scheduler;
+use flyball_store::{MemoryStore, Store};
+use futures::StreamExt;
+use ipnet::{Ipv4Net, Ipv6Net};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Application, Capture, Fate, Proposal, Workload, capture,
+    comparison::{self, Census, Evictions},
+    coverage::{self, CONFIG_MAPS, NODES, PODS, SECRETS, WORKLOADS},
+    needs::Supplies,
+    stand_ins::{Agents, Provisioners},
+    standing::Standing,
+    supposition,
+};
+use crate::cluster::{Cluster, Identity, controller_options, in_virtual_time};
+
+const NAME: &str = "forecast";
+/// Nobody competes for the Lease, and each renewal is a write.
+const LEASE_SECONDS: u32 = 86_400;
+/// Longer than the first few pauses after a refused write.
+const QUIET: Duration = Duration::from_secs(3);
+/// A run is given up after this many writes, and some more for each object that it began with.
+const MOST_WRITES: usize = 50_000;
+const WRITES_PER_OBJECT: usize = 10;
+
+pub struct Rehearsal {
+    cluster: Cluster,
+    client: Client,
+    supplies: Arc<Supplies>,
+    /// The copy once it had come to rest, and when that was.
+    before: Census,
+    began: Instant,
+    evictions: Evictions,
+}
+
+impl Rehearsal {
+    /// Starts a copy, lets it come to rest, and hands it to `play`.
+    pub fn run<T>(
+        capture: &Capture,
+        proposal: &Proposal,
+        now: Timestamp,
+        play: impl AsyncFnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let most_writes = MOST_WRITES + WRITES_PER_OBJECT * capture.snapshot.entries.len();
+        in_virtual_time(async {
+            let store = Arc::new(MemoryStore::from(capture.snapshot.clone()));
+            let mut too_many = store.subscribe().await?.1.skip(most_writes);
+            let whole = async { play(&mut Self::start(store, capture, proposal, now).await?).await };
+            tokio::select! {
+                biased;
+                _ = too_many.next() => bail!("the copy had not come to rest after {most_writes} writes, which is the limit"),
+                outcome = whole => outcome,
+            }
+        })
+    }
+
+    async fn start(
+        store: Arc<MemoryStore>,
+        capture: &Capture,
+        proposal: &Proposal,
+        now: Timestamp,
+    ) -> Result<Self> {
+        let clock = Clock::starting_at(now);
+        let cluster = Cluster::start(store, clock, config(capture)).await.context("cannot load the copy")?;
+        let client = cluster.client(Identity::administrator(NAME));
+        let written = proposal.applications.iter().filter(|it| it.resource.id.as_str() == SECRETS);
+        let supplies = Arc::new(Supplies {
+            cache: cluster.api().cache().clone(),
+            coverage: capture.coverage.clone(),
+            opened: capture.opened.iter().chain(written.map(|it| &it.key)).cloned().collect(),
+        });
+        let (before, evictions) = Default::default();
+        let mut this = Self { cluster, client, supplies, before, began: Instant::now(), evictions };
+        supposition::supply(this.cluster.api(), &capture.coverage, proposal).await?;
+        tokio::spawn(this.manager(clock, Revision(capture.snapshot.revision))?.run(|| ()));
+        this.settle().await;
+        (this.before, this.began) = (Census::of(this.cache()), Instant::now());
+        Ok(this)
+    }
+
+    /// One manager for all, so that each pod is decoded once.
+    fn manager(&self, clock: Clock, captured: Revision) -> Result<Manager> {
+        let coverage = &self.supplies.coverage;
+        let candidacy = Candidacy {
+            namespace: "kube-system".into(),
+            lease: NAME.into(),
+            identity: NAME.into(),
+            duration_seconds: LEASE_SECONDS,
+        };
+        // No node sends heartbeats, and none may be given up for that.
+        let options = Options {
+            controllers: coverage.controllers(),
+            node_grace_seconds: u32::MAX,
+            ..controller_options()
+        };
+        let mut bundles = self.all(CONFIG_MAPS).into_iter().filter(|it| it.key().name == "kube-root-ca.crt");
+        let bundle = bundles.next().map(|it| it.to_value(Detail::WithoutManagedFields)).unwrap_or_default();
+        let mut manager = Manager::new(self.client.clone(), candidacy, clock);
+        add_controllers(&mut manager, &options, bundle["data"]["ca.crt"].as_str().unwrap_or_default())?;
+        manager.add(Agents::new(self.supplies.clone()));
+        if coverage.can_schedule() {
+            manager.add(Scheduler::default());
+            manager.add(Provisioners { captured });
+        }
+        Ok(manager)
+    }
+
+    pub async fn apply(&self, applications: &[Application]) -> Result<Vec<Fate>> {
+        let mut objections = Vec::new();
+        for application in applications {
+            objections.push(self.unexplained_objection(application).await?);
+        }
+        let mut fates = Vec::new();
+        for (application, objection) in applications.iter().zip(objections) {
+            fates.push(match objection {
+                Some(error) => Fate::Refused(error),
+                None if self.holds(application) => self.write(application).await?,
+                None => Fate::Untried,
+            });
+        }
+        Ok(fates)
+    }
+
+    fn holds(&self, Application { resource, .. }: &Application) -> bool {
+        coverage::is_copied(resource) && self.cluster.api().registry().find(&resource.id, "").is_ok()
+    }
+
+    /// The real cluster's objection, unless the untouched copy makes the same, give or take its figures.
+    async fn unexplained_objection(&self, application: &Application) -> Result<Option<ApiError>> {
+        let Some(objection) = &application.objection else { return Ok(None) };
+        let mut request = request_for_copy(application)?;
+        request.options.get_or_insert_default().dry_run = true;
+        let gist = |error: &ApiError| error.message.split(',').next().map(str::to_owned);
+        let is_shared = self.holds(application)
+            && self.client.patch(request).await.is_err_and(|error| gist(&error) == gist(objection));
+        Ok((!is_shared).then(|| objection.clone()))
+    }
+
+    async fn write(&self, application: &Application) -> Result<Fate> {
+        let request = request_for_copy(application)?;
+        let before =
+            self.client.get(proto::GetRequest { target: request.target.clone(), ..Default::default() });
+        let before = before.await.map_or(Ok(Value::Null), |object| serde_json::from_str(&object.json))?;
+        let after: Value = match self.client.patch(request).await {
+            Ok(reply) => serde_json::from_str(&reply.object.unwrap_or_default().json)?,
+            Err(error) => return Ok(Fate::Refused(error)),
+        };
+        Ok(Fate::Written { before, after })
+    }
+
+    /// As `kubectl drain --ignore-daemonsets --force` does: evicts again for as long as that leads anywhere.
+    pub async fn drain(&mut self, nodes: &[String]) -> Result<()> {
+        for node in nodes {
+            let target = Target::new(NODES, ObjectKey::cluster_wide(node));
+            let cordon = json!({"spec": {"unschedulable": true}}).into();
+            self.cluster.api().patch(&User::system(), target, PatchType::Merge, cordon, own()).await?;
+        }
+        let mut waiting: Vec<Meta> = Vec::new();
+        for node in nodes.iter().collect::<BTreeSet<_>>() {
+            let fields = FieldSelector::equal("spec.nodeName", node);
+            for pod in self.cache().select(&Selection { fields, ..Selection::all(PODS) }) {
+                let pod = PodView::decode(&pod.to_json(Detail::WithoutManagedFields))?.metadata;
+                let is_daemon = pod.controller().is_some_and(|owner| owner.is_a(DaemonSet::resource()));
+                waiting.extend((!is_daemon).then_some(pod));
+            }
+        }
+        let mut left = usize::MAX;
+        while !waiting.is_empty() && waiting.len() < left {
+            left = waiting.len();
+            for pod in std::mem::take(&mut waiting) {
+                let refusal = self.evict(&pod).await.err().filter(|error| !error.is_stale_view());
+                self.evictions.insert(pod.uid.clone(), refusal.clone());
+                waiting.extend(refusal.map(|_| pod));
+            }
+            self.settle().await;
+        }
+        Ok(())
+    }
+
+    async fn evict(&self, pod: &Meta) -> Result<(), ApiError> {
+        let eviction = json!({
+            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        });
+        let target = Target::new(PODS, pod.key()).subresource("eviction");
+        self.cluster.api().create(&User::system(), target, eviction.into(), own()).await.map(drop)
+    }
+
+    /// Lets time pass until nothing has changed for a while, and no workload that has moved waits for a timer.
+    pub async fn settle(&self) {
+        let (mut seen, mut still, mut patience) = (self.last_change(), Duration::ZERO, QUIET);
+        while still < patience {
+            let step = still.max(QUIET).min(patience - still);
+            sleep(step).await;
+            if self.last_change() != seen {
+                (seen, still, patience) = (self.last_change(), Duration::ZERO, QUIET);
+                continue;
+            }
+            if still.is_zero() && !self.before.revision.is_zero() {
+                let workloads = WORKLOADS.iter().flat_map(|resource| self.all(resource));
+                let moved = workloads.filter(|workload| workload.revision() > self.before.revision);
+                patience += moved.map(|workload| Standing::of(&workload).pause).max().unwrap_or_default();
+            }
+            still += step;
+        }
+    }
+
+    /// What has become of the workloads since the copy first came to rest.
+    pub fn workloads(&self) -> Vec<Workload> {
+        comparison::compare(&self.before, &Census::of(self.cache()), &self.evictions, &self.supplies)
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    fn last_change(&self) -> Option<Revision> {
+        let resources = self.supplies.coverage.resources.values().map(|(resource, _)| &resource.id);
+        resources.filter(|id| **id != Lease::resource().id).map(|id| self.cache().last_change(id)).max()
+    }
+
+    fn cache(&self) -> &Cache {
+        &self.supplies.cache
+    }
+
+    fn all(&self, resource: &str) -> Vec<Object> {
+        self.cache().select(&Selection::all(resource))
+    }
+}
+
+/// The real cluster has judged addresses and ports, in its own ranges, so the copy takes any of its family.
+fn config(capture: &Capture) -> Config {
+    Config {
+        service_range: if capture.has_v6_services {
+            Ipv6Net::default().into()
+        } else {
+            Ipv4Net::default().into()
+        },
+        node_ports: 1..=u16::MAX,
+        record: HistoryLimits { age: Duration::ZERO, bytes: 0 },
+        random: Rng::with_seed(capture.snapshot.revision),
+        ..Config::default()
+    }
+}
+
+/// The copy's revisions have moved on, and the real cluster has judged the one that a manifest states.
+fn request_for_copy(application: &Application) -> Result<proto::PatchRequest> {
+    let mut object: Value = serde_json::from_str(&application.request.json)?;
+    object["metadata"].as_object_mut().and_then(|metadata| metadata.remove("resourceVersion"));
+    capture::adapt(application.resource.id.as_str(), &mut object);
+    Ok(proto::PatchRequest { json: object.to_string(), ..application.request.clone() })
+}
+
+pub fn own() -> WriteOptions {
+    WriteOptions { field_manager: NAME.into(), ..WriteOptions::default() }
+}
