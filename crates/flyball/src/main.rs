@@ -16,6 +16,7 @@ mod session;
 mod status;
 mod terminal;
 mod undo;
+mod why;
 
 use std::process::ExitCode;
 
@@ -41,6 +42,8 @@ enum Command {
     Get(get::Get),
     /// Delete objects
     Delete(delete::Delete),
+    /// Say what keeps an object from being healthy, and what would fix it
+    Why(why::Why),
     /// Show who changed what, and when
     History(history::History),
     /// Revert the last change to an object, or bring a deleted one back
@@ -70,6 +73,7 @@ async fn main() -> ExitCode {
         Command::Plan(plan) => return terminal::verdict(plan.run().await),
         Command::Get(get) => get.run().await,
         Command::Delete(delete) => delete.run().await,
+        Command::Why(why) => return terminal::verdict(why.run().await),
         Command::History(history) => history.run().await,
         Command::Undo(undo) => undo.run().await,
         Command::Backup(backup) => backup.run().await,

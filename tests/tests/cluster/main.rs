@@ -17,6 +17,7 @@ mod rollouts;
 mod services;
 mod streams;
 mod virtual_time;
+mod why;
 mod workloads;
 
 use std::fs;

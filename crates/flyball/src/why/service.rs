@@ -1,0 +1,231 @@
+//! A Service is healthy when each of its ports has a ready endpoint. Its pods are listed only if not.
+
+use std::collections::BTreeSet;
+
+use flyball_api::{
+    Kind, Selector,
+    kinds::{DaemonSet, Deployment, Endpoint, EndpointSlice, PortView, Service, StatefulSet},
+};
+use itertools::Itertools;
+use k8s_openapi::{
+    api::core::v1::{PodTemplateSpec, ServicePort},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+
+use super::{
+    Evidence, Finding, Gap, daemons,
+    finding::or_gap,
+    pod::{self, PodState},
+    words, workload,
+};
+
+pub fn judge(evidence: &Evidence, service: &Service) -> Finding {
+    if service.spec.type_.as_deref() == Some("ExternalName") {
+        let name = service.spec.external_name.as_deref().unwrap_or_default();
+        return Finding::state(true, format!("it is another name for {name}"));
+    }
+    let own = Selector::exactly([(EndpointSlice::SERVICE_NAME, service.metadata.name.as_str())]);
+    let finding = match evidence.list::<EndpointSlice>(&service.metadata.namespace, |all| all.labels(own)) {
+        Ok(slices) => by_endpoints(evidence, service, &slices),
+        Err(gap) if gap.is_open() => gap.into(),
+        Err(gap) => Finding::state(true, "its endpoints are not known")
+            .because([Finding::from(gap)])
+            .because(or_gap(backends(evidence, service, &ports(service).collect_vec()))),
+    };
+    finding.because(no_address(evidence, service))
+}
+
+fn by_endpoints(evidence: &Evidence, service: &Service, slices: &[&EndpointSlice]) -> Finding {
+    let is_served = |port: &ServicePort| {
+        let name = port.name.as_deref().unwrap_or_default();
+        slices
+            .iter()
+            .any(|it| it.ports.iter().any(|known| known.name == name) && it.endpoints.iter().any(is_ready))
+    };
+    let unserved: Vec<&ServicePort> = ports(service).filter(|port| !is_served(port)).collect();
+    let endpoints: Vec<&Endpoint> = slices.iter().flat_map(|slice| &slice.endpoints).collect();
+    let ready: Vec<&Endpoint> = endpoints.iter().copied().filter(|it| is_ready(it)).collect();
+    if let (Some(sample), []) = (ready.first(), unserved.as_slice()) {
+        let summary = format!("{} of {} ready", ready.len(), words::count(endpoints.len(), "endpoint"));
+        return Finding::state(true, summary).because(undeclared(evidence, service, sample));
+    }
+    let summary = match ready.len() {
+        0 => "it has no ready endpoints".into(),
+        _ => {
+            format!("it has no ready endpoints for port {}", unserved.iter().map(|port| port.port).join(", "))
+        }
+    };
+    let mut causes = or_gap(backends(evidence, service, &unserved));
+    if selector(service).is_empty() {
+        causes.push(
+            Finding::fault("NoSelector", "it has no selector, so no endpoints are found for it")
+                .fix("add a selector, or write an EndpointSlice for it"),
+        );
+    } else if causes.is_empty() {
+        causes.extend(daemons::no_controller_manager(evidence));
+    }
+    Finding::state(false, summary).because(causes)
+}
+
+/// What keeps the selected pods from serving these ports.
+fn backends(evidence: &Evidence, service: &Service, unserved: &[&ServicePort]) -> Result<Vec<Finding>, Gap> {
+    let labels = selector(service);
+    if labels.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut pods = evidence.list::<PodState>(&service.metadata.namespace, |all| all.labels(&labels))?;
+    pods.retain(|pod| !pod.is_finished());
+    if pods.is_empty() {
+        return Ok(vec![selects_nothing(evidence, service, &labels)]);
+    }
+    let mut findings = Vec::new();
+    let mut could_serve = BTreeSet::new();
+    for port in unserved {
+        let offering =
+            pods.iter().filter(|pod| offers(pod, port)).map(|pod| &pod.metadata.name).collect_vec();
+        if offering.is_empty() {
+            findings.push(unknown_target(port, &pods));
+        }
+        could_serve.extend(offering);
+    }
+    if pods.iter().any(|pod| pod.is_ready() && pod.is_active()) {
+        pods.retain(|pod| could_serve.contains(&pod.metadata.name) && !pod.is_ready());
+    }
+    findings.extend(pod::faults(evidence, pods));
+    Ok(findings)
+}
+
+/// Goes on to a workload that should be making such pods, or else shows the labels that come nearest.
+fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) -> Finding {
+    let namespace = service.metadata.namespace.as_str();
+    let finding = Finding::fault(
+        "SelectsNothing",
+        format!("its selector {labels} matches no pod in namespace {namespace}"),
+    );
+    let makers = makers(evidence, namespace, labels);
+    if makers.iter().any(Finding::is_fault) {
+        return finding.because(makers);
+    }
+    let mut nearby = BTreeSet::new();
+    for (key, _) in labels.required_labels() {
+        let relatives = evidence.list::<PodState>(namespace, |all| all.labels(key)).unwrap_or_default();
+        for pod in relatives {
+            let values = labels
+                .required_labels()
+                .filter_map(|(key, _)| Some((key.as_str(), pod.metadata.label(key)?)));
+            nearby.insert(Selector::exactly(values).to_string());
+        }
+    }
+    let hint = if nearby.is_empty() {
+        String::new()
+    } else {
+        format!(" (pods here have {})", words::some_of(&nearby))
+    };
+    finding.fix(format!("correct the selector, or start pods with those labels{hint}")).because(makers)
+}
+
+/// The workloads whose template has these labels. One that is healthy has been scaled to nothing.
+fn makers(evidence: &Evidence, namespace: &str, labels: &Selector) -> Vec<Finding> {
+    fn of_kind<K: Kind>(
+        (evidence, namespace, labels): (&Evidence, &str, &Selector),
+        template: fn(&K) -> &PodTemplateSpec,
+        judge: fn(&Evidence, &K) -> Finding,
+    ) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for maker in evidence.list::<K>(namespace, |all| all).unwrap_or_default() {
+            let given = template(maker).metadata.as_ref().and_then(|metadata| metadata.labels.as_ref());
+            if labels.matches(&given.into_iter().flatten().collect()) {
+                findings.push(judge(evidence, maker).of::<K>(maker.meta()));
+            }
+        }
+        findings
+    }
+    let wanted = (evidence, namespace, labels);
+    [
+        of_kind::<Deployment>(wanted, |it| &it.spec.template, workload::deployment),
+        of_kind::<StatefulSet>(wanted, |it| &it.spec.template, workload::stateful_set),
+        of_kind::<DaemonSet>(wanted, |it| &it.spec.template, workload::daemon_set),
+    ]
+    .concat()
+}
+
+fn unknown_target(port: &ServicePort, pods: &[&PodState]) -> Finding {
+    let names: BTreeSet<&str> =
+        pods.iter().flat_map(|pod| declared(pod)).map(|it| it.name.as_str()).collect();
+    let names = words::some_of(names.into_iter().filter(|name| !name.is_empty()));
+    let protocol = port.protocol.as_deref().unwrap_or("TCP");
+    let summary = format!(
+        "no selected pod has a {protocol} port named {} (their named ports: {})",
+        target_name(port).unwrap_or_default(),
+        if names.is_empty() { "none" } else { names.as_str() },
+    );
+    Finding::fault("UnknownTargetPort", summary)
+        .about(format!("port {}", port.port))
+        .fix("correct targetPort, or give a container's port that name")
+}
+
+/// A program may listen on a port that its container does not declare, so this is only a hint.
+fn undeclared(evidence: &Evidence, service: &Service, sample: &Endpoint) -> Vec<Finding> {
+    let target = sample.target_ref.as_ref().filter(|target| target.kind == "Pod");
+    let pod = target
+        .and_then(|it| evidence.get::<PodState>(&service.metadata.key().sibling(it.name.clone())).ok()?);
+    let numbers: Vec<i32> =
+        pod.into_iter().flat_map(declared).map(|port| port.container_port.into()).collect();
+    let note = |port: &ServicePort| match port.target_port {
+        Some(IntOrString::Int(number)) if !numbers.is_empty() && !numbers.contains(&number) => {
+            let summary =
+                format!("its targetPort is {number}, and the pods declare only {}", words::some_of(&numbers));
+            let note = Finding::note("UndeclaredTargetPort", summary).about(format!("port {}", port.port));
+            Some(note.fix("correct targetPort, unless the program does listen there"))
+        }
+        _ => None,
+    };
+    ports(service).filter_map(note).collect()
+}
+
+fn no_address(evidence: &Evidence, service: &Service) -> Option<Finding> {
+    let addresses =
+        service.status.load_balancer.as_ref().and_then(|it| it.ingress.as_deref()).unwrap_or_default();
+    if service.spec.type_.as_deref() != Some("LoadBalancer") || !addresses.is_empty() {
+        return None;
+    }
+    let finding = Finding::fault("NoAddress", "its load balancer has no address");
+    if let Some(class) = &service.spec.load_balancer_class {
+        return Some(
+            finding.fix(format!("run the controller of the class {class}, or remove loadBalancerClass")),
+        );
+    }
+    let failure =
+        evidence.latest_event(&service.metadata, Default::default(), |it| it.reason == "AllocationFailed");
+    let finding = finding.fix("have a node ready, or an address free in --load-balancer-range");
+    Some(match failure {
+        Ok(event) => finding.quoting(event.map_or("", |event| event.message.as_str())),
+        Err(gap) => finding.because([Finding::from(gap)]),
+    })
+}
+
+fn selector(service: &Service) -> Selector {
+    Selector::exactly(service.spec.selector.iter().flatten())
+}
+
+fn ports(service: &Service) -> impl Iterator<Item = &ServicePort> {
+    service.spec.ports.iter().flatten()
+}
+
+fn is_ready(endpoint: &Endpoint) -> bool {
+    endpoint.conditions.ready != Some(false)
+}
+
+fn declared(pod: &PodState) -> impl Iterator<Item = &PortView> {
+    pod.spec.lasting_containers().flat_map(|container| &container.ports)
+}
+
+fn target_name(port: &ServicePort) -> Option<&str> {
+    if let Some(IntOrString::String(name)) = &port.target_port { Some(name) } else { None }
+}
+
+fn offers(pod: &PodState, port: &ServicePort) -> bool {
+    let protocol = port.protocol.as_deref().unwrap_or("TCP");
+    let has_protocol = |it: &PortView| format!("{:?}", it.protocol).eq_ignore_ascii_case(protocol);
+    target_name(port).is_none_or(|name| declared(pod).any(|it| it.name == name && has_protocol(it)))
+}

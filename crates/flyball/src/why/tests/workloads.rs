@@ -1,0 +1,128 @@
+use expect_test::expect;
+
+use super::Cluster;
+
+const READY: &str = "ready: true, state: {running: {}}";
+const NO_IMAGE: &str = "state: {waiting: {reason: ErrImagePull, message: no such tag}}";
+
+/// `Kind/name` that wants this many pods of a template's spec.
+fn workload(cluster: Cluster, title: &str, replicas: usize, spec: &str) -> Cluster {
+    let template = format!("{{metadata: {{labels: {{app: web}}}}, spec: {spec}}}");
+    let yaml = format!(
+        "spec: {{replicas: {replicas}, selector: {{matchLabels: {{app: web}}}}, template: {template}}}"
+    );
+    cluster.with(title, &yaml)
+}
+
+fn deployment(replicas: usize, spec: &str) -> Cluster {
+    let cluster = workload(Cluster::new(), "Deployment/web", replicas, spec);
+    workload(cluster, "ReplicaSet/web-1", replicas, spec).owned("ReplicaSet/web-1", "Deployment/web")
+}
+
+fn with_member(cluster: Cluster, name: &str, owner: &str, status: &str) -> Cluster {
+    cluster.with_pod(name, "", status).owned(&format!("Pod/{name}"), owner)
+}
+
+#[test]
+fn a_thousand_pods_with_one_cause_take_one_branch_and_a_few_reads() {
+    let mut cluster = with_member(deployment(1001, "{containers: []}"), "sound", "ReplicaSet/web-1", READY);
+    cluster = with_member(cluster, "web-0", "ReplicaSet/web-1", NO_IMAGE);
+    let pod = cluster.objects.last().unwrap().clone();
+    for index in 1..1000 {
+        cluster.objects.push(pod.clone());
+        cluster.objects.last_mut().unwrap()["metadata"]["name"] = format!("web-{index}").into();
+    }
+    expect![[""]].assert_eq(&cluster.why("Deployment/web"));
+    assert!(cluster.reads.borrow().len() < 10, "{:?}", cluster.reads);
+}
+
+#[test]
+fn all_that_stands_before_the_first_pod_is_named_at_once() {
+    let spec =
+        "{serviceAccountName: robot, containers: [{name: app, envFrom: [{configMapRef: {name: settings}}]}]}";
+    let cluster = deployment(3, spec)
+        .with("LimitRange/defaults", "spec: {limits: [{type: Container, defaultRequest: {cpu: 500m}}]}")
+        .with("ResourceQuota/team", "{spec: {hard: {requests.cpu: '2', limits.memory: 1Gi, pods: '9'}}, status: {used: {requests.cpu: 1800m}}}")
+        .with_event("web-1", "00:10:00", "FailedCreate", "error looking up service account shop/robot");
+    expect![[""]].assert_eq(&cluster.why("Deployment/web"));
+}
+
+#[test]
+fn a_refusal_is_quoted_until_a_pod_has_been_made_since() {
+    let refused = || {
+        deployment(2, "{containers: []}").with_event("web-1", "00:10:00", "FailedCreate", "webhook says no")
+    };
+    expect![[""]].assert_eq(&refused().why("ReplicaSet/web-1"));
+    let since = with_member(refused(), "a", "ReplicaSet/web-1", READY)
+        .with("Pod/a", "metadata: {creationTimestamp: '2030-01-01T00:20:00Z'}");
+    assert!(!since.why("ReplicaSet/web-1").contains("webhook"));
+}
+
+#[test]
+fn what_cannot_be_read_is_never_called_healthy() {
+    let counts = "status: {replicas: 1, updatedReplicas: 1, readyReplicas: 1, availableReplicas: 1}";
+    let cluster = with_member(deployment(1, "{containers: []}"), "a", "ReplicaSet/web-1", READY)
+        .with("Deployment/web", counts)
+        .with("ReplicaSet/web-1", counts)
+        .with_pod("old", "", NO_IMAGE)
+        .owned("Pod/old", "ReplicaSet/web-1")
+        .with("Pod/old", "status: {phase: Failed, reason: Evicted}");
+    expect![[""]].assert_eq(&cluster.why("Deployment/web"));
+    let cluster = cluster.forbidding(&["pods"]);
+    expect![[""]].assert_eq(&cluster.why("Deployment/web"));
+    expect![[""]].assert_eq(&cluster.why("Pod/a"));
+    expect![[""]].assert_eq(&cluster.why("Deployment/other"));
+}
+
+#[test]
+fn a_stateful_set_waits_for_its_first_pod_and_that_for_its_claim() {
+    let cluster = workload(Cluster::new(), "StatefulSet/db", 3, "{containers: []}")
+        .with("Pod/db-0", "spec: {volumes: [{name: data, persistentVolumeClaim: {claimName: data-db-0}}]}")
+        .owned("Pod/db-0", "StatefulSet/db")
+        .with(
+            "PersistentVolumeClaim/data-db-0",
+            "spec: {storageClassName: fast, resources: {requests: {storage: 1Gi}}}",
+        );
+    expect![[""]].assert_eq(&cluster.why("StatefulSet/db"));
+}
+
+#[test]
+fn a_cron_job_answers_for_its_last_run_and_its_next() {
+    let cron = "{spec: {schedule: '30 * * * *', jobTemplate: {}}, status: {lastScheduleTime: '2030-01-01T00:30:00Z'}}";
+    let failed =
+        "status: {failed: 2, conditions: [{type: Failed, status: 'True', reason: BackoffLimitExceeded}]}";
+    let cluster = Cluster::new()
+        .with("CronJob/report", cron)
+        .with("Job/first", failed)
+        .owned("Job/first", "CronJob/report");
+    expect![[""]].assert_eq(&cluster.why("CronJob/report"));
+    let complete = "{metadata: {creationTimestamp: '2030-01-01T00:30:00Z'}, status: {conditions: [{type: Complete, status: 'True'}]}}";
+    let cluster = cluster.with("Job/second", complete).owned("Job/second", "CronJob/report");
+    expect![[""]].assert_eq(&cluster.why("CronJob/report"));
+    let blocked =
+        "{spec: {schedule: '*/15 * * * *', concurrencyPolicy: Forbid}, status: {active: [{name: third}]}}";
+    expect![[""]].assert_eq(&cluster.with("CronJob/report", blocked).why("CronJob/report"));
+}
+
+#[test]
+fn a_service_and_an_autoscaler_lead_to_the_workload_that_has_no_pods() {
+    let autoscaler =
+        "spec: {maxReplicas: 3, scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: web}}
+status: {conditions: [{type: ScalingActive, status: 'False', reason: FailedGetResourceMetric}]}";
+    let cluster = deployment(1, "{serviceAccountName: robot, containers: []}")
+        .with("Service/web", "spec: {selector: {app: web}, ports: [{port: 80}]}")
+        .with("HorizontalPodAutoscaler/web", autoscaler);
+    expect![[""]].assert_eq(&cluster.why("Service/web"));
+    assert!(cluster.why("HorizontalPodAutoscaler/web").contains("serviceaccount/robot: it does not exist"));
+}
+
+#[test]
+fn a_custom_object_is_judged_by_its_conditions_and_its_workloads() {
+    let conditions = "status: {conditions: [
+  {type: Ready, status: 'False', reason: Waiting, message: no replicas, lastTransitionTime: soon},
+  {type: Degraded, status: 'False'}, {type: Paused, status: 'False'}]}";
+    let cluster = with_member(deployment(1, "{containers: []}"), "a", "ReplicaSet/web-1", NO_IMAGE);
+    let cluster = cluster.with("Website/home", conditions).owned("Deployment/web", "Website/home");
+    expect![[""]].assert_eq(&cluster.why("Website/home"));
+    assert!(cluster.why("Pod/a").contains("it is made by website.example.com/home"));
+}
