@@ -53,7 +53,7 @@ async fn history_survives_a_kill_and_a_restore_and_shows_each_user_their_part() 
     assert_eq!(cluster.flyball("history --since 1h").succeeds(), everything);
     assert_eq!(
         story(&mut cluster.flyball("history secret/login --limit 1")),
-        ["admin updated secret/login in default (flyball)", "~ data.key: (hidden)"]
+        ["flyball-admin updated secret/login in default (flyball)", "~ data.key: (hidden)"]
     );
     assert!(!cluster.flyball("history -A -o json").succeeds().contains(OLD));
 
@@ -63,9 +63,9 @@ async fn history_survives_a_kill_and_a_restore_and_shows_each_user_their_part() 
         command
     };
     let visible = [
-        "admin updated configmap/a in default (flyball)",
+        "flyball-admin updated configmap/a in default (flyball)",
         "~ data.key: first-value -> second-value",
-        "admin created configmap/a in default (flyball)",
+        "flyball-admin created configmap/a in default (flyball)",
     ];
     assert_eq!(story(&mut as_ada("history -A")), visible);
     as_ada("history secret/login").fails_with(r#"User "ada" cannot get"#);
