@@ -6,6 +6,10 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use flyball_apiserver::command::{Inspect, Invite, Issue, Restore, Serve};
 use flyball_daemon::LogOptions;
 
+/// A write makes and drops thousands of small values, on which glibc's allocator spent a third of the time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Flyball's API server: the Kubernetes API and gRPC on one TLS port
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]

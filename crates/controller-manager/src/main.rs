@@ -20,7 +20,7 @@ struct Flags {
 
 fn main() -> ExitCode {
     let flags: Flags = flyball_daemon::manual::parse();
-    flyball_daemon::run(&flags.log, async |shutdown| {
+    flyball_daemon::run_on_one_thread(&flags.log, async |shutdown| {
         let config = Kubeconfig::load(&flags.manager.kubeconfig)?;
         tokio::spawn(renewal::keep_renewed(flags.manager.kubeconfig.clone()));
         let candidacy = flags.manager.candidacy("kube-system", LEASE);

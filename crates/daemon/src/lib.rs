@@ -8,7 +8,10 @@ mod supervisor;
 
 use std::{io, net::SocketAddr, process::ExitCode, time::Duration};
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    runtime::Builder,
+    signal::unix::{SignalKind, signal},
+};
 pub use tokio_util::sync::CancellationToken;
 use tracing::{info, level_filters::LevelFilter};
 
@@ -40,8 +43,28 @@ pub fn run<F>(options: &LogOptions, daemon: impl FnOnce(CancellationToken) -> F)
 where
     F: Future<Output = anyhow::Result<()>>,
 {
+    run_on(Builder::new_multi_thread(), options, daemon)
+}
+
+/// Like [`run`], for a daemon that does its work in one task. Handing messages to other threads would
+/// cost it more than they could take off it.
+pub fn run_on_one_thread<F>(options: &LogOptions, daemon: impl FnOnce(CancellationToken) -> F) -> ExitCode
+where
+    F: Future<Output = anyhow::Result<()>>,
+{
+    run_on(Builder::new_current_thread(), options, daemon)
+}
+
+fn run_on<F>(
+    mut threads: Builder,
+    options: &LogOptions,
+    daemon: impl FnOnce(CancellationToken) -> F,
+) -> ExitCode
+where
+    F: Future<Output = anyhow::Result<()>>,
+{
     logging::start(options.log_level, options.log_format);
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+    let outcome = threads.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(async {
             let shutdown = cancelled_by_signal()?;
             if let Some(address) = options.monitor_listen {

@@ -26,7 +26,7 @@ struct Options {
 
 fn main() -> ExitCode {
     let Options { manager: options, scheduler_name, log } = flyball_daemon::manual::parse();
-    flyball_daemon::run(&log, |shutdown| async move {
+    flyball_daemon::run_on_one_thread(&log, |shutdown| async move {
         let client = Client::new(&Kubeconfig::load(&options.kubeconfig)?)?;
         tokio::spawn(renewal::keep_renewed(options.kubeconfig.clone()));
         let scheduler = Scheduler::named(&scheduler_name);
