@@ -1,10 +1,12 @@
-//! The default store: a sled database in a folder of its own, behind one writer thread.
+//! The default store: a sled database and its journal in a folder of their own, behind one writer thread.
 //!
 //! What was acknowledged survives a kill or a power cut at any moment, start-up included. The contents
 //! are read once, when the store opens, and are served from memory from then on.
 
 mod database;
+mod disk;
 mod folder;
+mod journal;
 mod record;
 mod restore;
 mod room;
@@ -19,7 +21,7 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
 
-use self::database::Database;
+use self::disk::Disk;
 pub(crate) use self::folder::FORMAT;
 use self::folder::Folder;
 pub(crate) use self::restore::restore;
@@ -39,8 +41,8 @@ impl SledStore {
     /// Blocks while it reads the contents, and for a few seconds if another process holds the folder.
     pub fn open(folder: &Path) -> Result<Self, OpenError> {
         let failed = |cause| OpenError::from_io(folder, cause);
-        let (database, contents) = Database::open(Folder::claim(folder)?).map_err(failed)?;
-        let writer = Writer::new(database, contents.into());
+        let (disk, table) = Disk::open(Folder::claim(folder)?).map_err(failed)?;
+        let writer = Writer::new(disk, table);
         let (requests, queue) = mpsc::channel();
         let thread = thread::Builder::new().name("store".into()).spawn(move || writer.run(&queue));
         Ok(Self { requests, _writer: JoinOnDrop(Some(thread.map_err(failed)?)) })

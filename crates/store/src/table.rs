@@ -13,9 +13,9 @@ pub(crate) struct Table {
     rows: BTreeMap<Key, Row>,
 }
 
-struct Row {
-    value: Bytes,
-    revision: Revision,
+pub(crate) struct Row {
+    pub value: Bytes,
+    pub revision: Revision,
 }
 
 impl Default for Table {
@@ -56,6 +56,14 @@ impl Table {
 
     pub fn revision(&self) -> Revision {
         self.revision
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Row> {
+        self.rows.get(key)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
     }
 
     pub fn snapshot(&self) -> Snapshot {

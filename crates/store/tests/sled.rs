@@ -132,6 +132,15 @@ async fn a_lost_database_is_not_taken_for_an_empty_one() -> Outcome {
 }
 
 #[tokio::test]
+async fn a_lost_journal_is_not_taken_for_an_empty_one() -> Outcome {
+    let (folder, _) = used_folder().await?;
+    // Closing has left everything in sled.
+    fs::remove_dir(folder.path().join("journal"))?;
+    assert!(refusal(folder.path()).to_string().contains("is damaged: `journal` is missing"));
+    Ok(())
+}
+
+#[tokio::test]
 async fn missing_chunks_are_noticed() -> Outcome {
     // Slot 0 holds the three chunks of "large", and slot 1 the only one of "small".
     for (slot, chunk) in [(0, 0), (0, 1), (0, 2), (1, 0)] {

@@ -8,9 +8,9 @@ use std::panic::{self, AssertUnwindSafe};
 use super::damaged;
 use super::folder::Folder;
 use super::record::{self, Head, Place};
-use super::room::{Demand, Room};
-use crate::table::FIRST_REVISION;
-use crate::{Commit, CommitError, Key, Revision, Snapshot, Write};
+use super::room::Room;
+use crate::table::{FIRST_REVISION, Row};
+use crate::{Key, Revision, Snapshot};
 
 /// Only writes go through sled's cache, to find the pages that they change.
 const CACHE_BYTES: u64 = 4 << 20;
@@ -24,21 +24,6 @@ pub struct Database {
     next_slot: u64,
     // Last, so that the folder stays locked until sled has stopped writing.
     folder: Folder,
-}
-
-/// Commits on their way to the disk together.
-#[derive(Default)]
-pub struct Batch {
-    chunks: sled::Batch,
-    /// That of the last commit, if there is any.
-    revision: Option<Revision>,
-    room: Room,
-}
-
-impl Batch {
-    pub fn is_full(&self) -> bool {
-        self.room.is_flush_due()
-    }
 }
 
 impl Database {
@@ -63,28 +48,23 @@ impl Database {
         &self.folder
     }
 
-    pub fn begin(&self) -> io::Result<Batch> {
-        let room = Room::new(self.folder.available()?).with_log(self.log.metadata()?.len(), self.chunks);
-        Ok(Batch { room, ..Batch::default() })
+    pub fn room(&self) -> io::Result<Room> {
+        Ok(Room::new(self.folder.available()?).with_log(self.log.metadata()?.len(), self.chunks))
     }
 
-    /// Adds `commit` to `batch`, which must then be written. A refusal changes nothing.
-    pub fn stage(&mut self, commit: &Commit, batch: &mut Batch) -> Result<(), CommitError> {
-        let chunks = commit.writes.iter().map(|write| self.chunks_before_and_after(write));
-        batch.room.take(&chunks.fold(Demand::default(), Demand::and))?;
-        for write in &commit.writes {
-            self.stage_write(write, commit.revision, &mut batch.chunks);
-        }
-        batch.revision = Some(commit.revision);
-        Ok(())
-    }
-
+    /// Stores or removes each row, and moves the head to `revision`.
+    ///
     /// After an error the database must not be used again: sled would serve what it failed to write.
-    pub fn write(&self, Batch { mut chunks, revision, .. }: Batch) -> io::Result<()> {
-        let Some(revision) = revision else { return Ok(()) };
-        chunks.insert(Head::KEY, Head { revision, entries: self.places.len() as u64 }.encode());
+    pub fn write<'a>(
+        &mut self,
+        rows: impl Iterator<Item = (&'a Key, Option<&'a Row>)>,
+        revision: Revision,
+    ) -> io::Result<()> {
+        let mut batch = sled::Batch::default();
+        rows.for_each(|(key, row)| self.stage(key, row, &mut batch));
+        batch.insert(Head::KEY, Head { revision, entries: self.places.len() as u64 }.encode());
         contain_panic(|| {
-            self.sled.apply_batch(chunks)?;
+            self.sled.apply_batch(batch)?;
             self.sync()
         })
     }
@@ -114,17 +94,11 @@ impl Database {
         Ok(Snapshot { revision: head.revision, entries })
     }
 
-    fn chunks_before_and_after(&self, write: &Write) -> (u16, u16) {
-        let before = self.places.get(write.key()).map_or(0, |place| place.chunks);
-        (before, write.value().map_or(0, |value| record::chunk_count(write.key().len(), value.len())))
-    }
-
-    fn stage_write(&mut self, write: &Write, revision: Revision, batch: &mut sled::Batch) {
-        let Place { slot, chunks: before } =
-            self.places.remove(write.key()).unwrap_or_else(|| self.new_place());
+    fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) {
+        let Place { slot, chunks: before } = self.places.remove(key).unwrap_or_else(|| self.new_place());
         let mut chunks = 0;
-        if let Write::Put { key, value } = write {
-            for chunk in record::encode(key, value, revision) {
+        if let Some(Row { value, revision }) = row {
+            for chunk in record::encode(key, value, *revision) {
                 batch.insert(record::chunk_key(slot, chunks), chunk);
                 chunks += 1;
             }

@@ -5,6 +5,7 @@
 //! | `format` | The format's number, in decimal |
 //! | `format.new` | Stands in its place until the first start is complete |
 //! | `sled/` | The database |
+//! | `journal/` | The latest commits, which the database may lack |
 //! | `restoring` | A restore is unfinished. Holds the revision that it gives the store |
 //!
 //! Only a restore removes anything that may hold an acknowledged commit.
@@ -65,8 +66,10 @@ impl Folder {
         fs::write(&marker, revision.to_string())?;
         sync(&marker)?;
         folder.handle.sync_all()?;
-        if folder.sled().try_exists()? {
-            fs::remove_dir_all(folder.sled())?;
+        for part in [folder.sled(), folder.journal()] {
+            if part.try_exists()? {
+                fs::remove_dir_all(part)?;
+            }
         }
         folder.begin_creation()?;
         Ok((folder, revision))
@@ -84,6 +87,10 @@ impl Folder {
 
     pub fn sled(&self) -> PathBuf {
         self.path.join("sled")
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.path.join("journal")
     }
 
     /// Opens the file to which sled writes all its pages.
@@ -110,19 +117,24 @@ impl Folder {
 
     fn begin_creation(&self) -> io::Result<()> {
         let unfinished = self.path.join(UNFINISHED_FORMAT_FILE);
+        let has_data = self.sled().try_exists()? || self.journal().try_exists()?;
+        if has_data && !unfinished.try_exists()? {
+            return Err(damaged("it has a database but no `format` file"));
+        }
         if self.sled().try_exists()? {
-            if !unfinished.try_exists()? {
-                return Err(damaged("it has a database but no `format` file"));
-            }
             // The first start was interrupted, so this database never took a commit.
             fs::remove_dir_all(self.sled())?;
         }
         fs::write(&unfinished, format!("{FORMAT}\n"))?;
         sync(&unfinished)?;
-        self.handle.sync_all()
+        self.handle.sync_all()?;
+        fs::create_dir_all(self.journal())
     }
 
     fn prepare_recovery(&self) -> io::Result<()> {
+        if !self.journal().try_exists()? {
+            return Err(damaged("`journal` is missing"));
+        }
         let log = self.open_log().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged("`sled/db` is missing"),
             _ => error,

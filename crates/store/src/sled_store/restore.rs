@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use super::database::Database;
+use super::disk::Disk;
 use super::folder::Folder;
-use crate::table::FIRST_REVISION;
-use crate::{Commit, Existing, Image, OpenError, RestoreError, Revision, Write};
+use super::record;
+use super::room::Demand;
+use crate::table::{FIRST_REVISION, Row};
+use crate::{Existing, Image, OpenError, RestoreError, Revision};
 
 pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision, RestoreError> {
     let failed = |cause| OpenError::from_io(path, cause);
-    let used = match Folder::claim(path).and_then(|folder| Database::open(folder).map_err(failed)) {
-        Ok((_, held)) if held.entries.is_empty() || existing == Existing::Replace => held.revision,
+    let used = match Folder::claim(path).and_then(|folder| Disk::open(folder).map_err(failed)) {
+        Ok((_, held)) if held.is_empty() || existing == Existing::Replace => held.revision(),
         Err(OpenError::Damaged { .. }) if existing == Existing::Replace => FIRST_REVISION,
         Ok(_) | Err(OpenError::Damaged { .. }) => {
             return Err(RestoreError::Occupied { place: format!("the data folder {path:?}") });
@@ -20,17 +23,19 @@ pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision
     };
     let (folder, revision) = Folder::clear(path, used.max(image.beyond) + 1).map_err(failed)?;
     let (mut database, _) = Database::open(folder).map_err(failed)?;
-    let mut batch = database.begin().map_err(failed)?;
-    for (key, value) in image.entries {
-        database.stage(&Commit { revision, writes: vec![Write::Put { key, value }] }, &mut batch)?;
-        if batch.is_full() {
-            database.write(batch).map_err(failed)?;
-            batch = database.begin().map_err(failed)?;
+    let mut entries = image.entries.into_iter().peekable();
+    // At least once, since an image without entries moves the revision too.
+    loop {
+        let (mut room, mut rows) = (database.room().map_err(failed)?, Vec::new());
+        while let Some((key, value)) = entries.next_if(|_| !room.is_flush_due()) {
+            room.take(&Demand::default().and((0, record::chunk_count(key.len(), value.len()))))?;
+            rows.push((key, Row { value, revision }));
+        }
+        database.write(rows.iter().map(|(key, row)| (key, Some(row))), revision).map_err(failed)?;
+        if entries.peek().is_none() {
+            break;
         }
     }
-    // An image without entries moves the revision too.
-    database.stage(&Commit { revision, writes: Vec::new() }, &mut batch)?;
-    database.write(batch).map_err(failed)?;
     database.folder().finish_restore().map_err(failed)?;
     Ok(revision)
 }

@@ -3,8 +3,9 @@
 //! Commits that add data are refused first. That leaves room for those that keep a cluster alive and
 //! let its users clean up: deletions, and updates of about the same size.
 
-use super::record::CHUNK_BYTES;
-use crate::CommitError;
+use super::record::{CHUNK_BYTES, chunk_count};
+use crate::table::Table;
+use crate::{Commit, CommitError};
 
 /// What must stay free after a commit that adds data.
 const RESERVE: u64 = 64 << 20;
@@ -20,12 +21,21 @@ const BYTES_PER_FLUSH: u64 = 32 << 20;
 /// What a commit does to the database.
 #[derive(Default)]
 pub struct Demand {
-    touched_chunks: u64,
+    pub touched_chunks: u64,
     added_chunks: i64,
     added_keys: i64,
 }
 
 impl Demand {
+    /// That of the commit that follows `table`.
+    pub fn of(commit: &Commit, table: &Table) -> Self {
+        let chunks = commit.writes.iter().map(|write| {
+            let sides = [table.get(write.key()).map(|row| &row.value), write.value()];
+            sides.map(|value| value.map_or(0, |value| chunk_count(write.key().len(), value.len()))).into()
+        });
+        chunks.fold(Self::default(), Self::and)
+    }
+
     /// Counts a write by the chunks of its record before and after; an absent key has none.
     pub fn and(self, (before, after): (u16, u16)) -> Self {
         Self {
@@ -61,6 +71,21 @@ impl Room {
             reusable: log_bytes.saturating_sub(live_chunks * CHUNK_BYTES as u64 * LOG_AMPLIFICATION),
             ..self
         }
+    }
+
+    /// Sets aside what sled will need for chunks that are only in the journal so far.
+    pub fn less(self, chunks: u64) -> Self {
+        Self { available: self.available.saturating_sub(chunks * BYTES_PER_CHUNK), ..self }
+    }
+
+    /// How many chunks can be set aside without any flush being refused for it.
+    pub fn spare_chunks(&self) -> u64 {
+        self.available.saturating_sub(RESERVE + BYTES_PER_FLUSH) / BYTES_PER_CHUNK
+    }
+
+    /// Whether sled can safely be given that many chunks.
+    pub fn holds(&self, chunks: u64) -> bool {
+        chunks * BYTES_PER_CHUNK + LAST_RESERVE / 2 <= self.available
     }
 
     pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {

@@ -5,8 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::{io, iter};
 
 use futures::channel::oneshot;
+use tracing::warn;
 
-use super::database::{Batch, Database};
+use super::disk::Disk;
+use super::room::Room;
 use crate::feed::Subscribers;
 use crate::table::Table;
 use crate::{Commit, CommitError, Feed, Revision, Snapshot, StoreError, Transaction};
@@ -30,15 +32,15 @@ enum Answer {
 }
 
 pub struct Writer {
-    database: Database,
+    disk: Disk,
     /// Ahead of the disk while a group is under way.
     table: Table,
     subscribers: Subscribers,
 }
 
 impl Writer {
-    pub fn new(database: Database, table: Table) -> Self {
-        Self { database, table, subscribers: Subscribers::default() }
+    pub fn new(disk: Disk, table: Table) -> Self {
+        Self { disk, table, subscribers: Subscribers::default() }
     }
 
     /// Serves until the queue closes or the disk fails.
@@ -50,6 +52,12 @@ impl Writer {
                 return self.fail(answers, StoreError::Failed(Arc::new(error)));
             }
             answers.into_iter().for_each(|answer| self.deliver(answer));
+            if let Err(error) = self.disk.keep_up(&self.table) {
+                return self.fail(Vec::new(), StoreError::Failed(Arc::new(error)));
+            }
+        }
+        if let Err(error) = self.disk.close(&self.table) {
+            warn!(%error, "the latest commits stay in the journal");
         }
     }
 
@@ -58,26 +66,29 @@ impl Writer {
         mut waiting: impl Iterator<Item = Request>,
         answers: &mut Vec<Answer>,
     ) -> io::Result<()> {
-        let mut batch = self.database.begin()?;
-        while !batch.is_full()
+        let mut room = self.disk.begin(&self.table)?;
+        while !room.is_flush_due()
             && let Some(request) = waiting.next()
         {
             answers.push(match request {
                 Request::Subscribe(reply) => Answer::Subscribed(self.table.snapshot(), reply),
-                Request::Commit(transaction, reply) => match self.stage(transaction, &mut batch) {
+                Request::Commit(transaction, reply) => match self.stage(transaction, &mut room) {
                     Ok(Some(commit)) => Answer::Changed(commit, reply),
                     Ok(None) => Answer::Unchanged(Ok(self.table.revision()), reply),
                     Err(refusal) => Answer::Unchanged(Err(refusal), reply),
                 },
             });
         }
-        self.database.write(batch)
+        self.disk.flush(answers.iter().filter_map(|answer| match answer {
+            Answer::Changed(commit, _) => Some(commit),
+            Answer::Unchanged(..) | Answer::Subscribed(..) => None,
+        }))
     }
 
-    fn stage(&mut self, transaction: Transaction, batch: &mut Batch) -> Result<Option<Commit>, CommitError> {
+    fn stage(&mut self, transaction: Transaction, room: &mut Room) -> Result<Option<Commit>, CommitError> {
         let commit = self.table.judge(transaction)?;
         if let Some(commit) = &commit {
-            self.database.stage(commit, batch)?;
+            self.disk.stage(commit, &self.table, room)?;
             self.table.apply(commit);
         }
         Ok(commit)

@@ -20,7 +20,7 @@ use futures::future::try_join_all;
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 const LANES: usize = 6;
-const KEYS_PER_LANE: u32 = 12;
+const KEYS_PER_LANE: u32 = 40;
 const FOLDER_VARIABLE: &str = "FLYBALL_TEST_WRITER_FOLDER";
 const LARGEST_VALUE: usize = 1 << 20;
 
@@ -66,7 +66,8 @@ impl Writer {
 
     /// Kills the writer at a random moment after it has made some progress.
     pub fn kill_while_writing(mut self, progress: &mut Progress) -> Outcome {
-        for _ in 0..fastrand::u32(1..120) {
+        // After about 150 commits, sled begins to take over from the journal.
+        for _ in 0..fastrand::u32(1..400) {
             progress.note(&self.lines.next().ok_or("the writer stopped by itself")??)?;
         }
         self.kill_within(Duration::from_millis(50), progress)

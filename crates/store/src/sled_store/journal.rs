@@ -1,0 +1,185 @@
+//! The commits that sled may not have yet. A flush is one write to a file here, and one `fdatasync`.
+//!
+//! Each file is named after the revision of its first commit, and holds a frame for each flush. Every
+//! number is big-endian.
+//!
+//! | Part | Layout |
+//! |---|---|
+//! | Frame | Length of the commits (4 bytes), their CRC-32 (4), commits |
+//! | Commit | Revision (8), number of writes (4), writes |
+//! | Write | Key length (2), value length (4, all ones for a deletion), key, value |
+//!
+//! A file is never appended to after a restart, so all that can follow a torn frame is zeros.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::damaged;
+use crate::{Commit, Revision, Write};
+
+const FILE_BYTES: u64 = 2 << 20;
+/// Zeros written ahead. A flush that lands on them changes no metadata, which halves its time.
+const PADDING_BYTES: usize = 128 << 10;
+const FRAME_HEADER_BYTES: usize = 8;
+const DELETION: u32 = u32::MAX;
+
+pub struct Journal {
+    folder: PathBuf,
+    /// The first revision of each file, in order.
+    files: VecDeque<Revision>,
+    tail: Option<Tail>,
+    last: Revision,
+}
+
+/// The file that takes the next frame.
+struct Tail {
+    file: File,
+    used: u64,
+    length: u64,
+}
+
+impl Journal {
+    /// Returns the commits that follow `after`. They are durable from now on, even if they were not before.
+    pub fn open(folder: PathBuf, after: Revision) -> io::Result<(Self, Vec<Commit>)> {
+        let mut files = Vec::new();
+        for entry in fs::read_dir(&folder)? {
+            files.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Revision>().ok()));
+        }
+        files.sort_unstable();
+        let mut journal = Self { folder, files: files.into(), tail: None, last: after };
+        let mut commits = Vec::new();
+        for &first in &journal.files {
+            if first > journal.last + 1 {
+                return Err(damaged(format!(
+                    "the commits from {} to {} are lost",
+                    journal.last + 1,
+                    first - 1
+                )));
+            }
+            commits.extend(journal.read(first)?.into_iter().filter(|commit| commit.revision > after));
+            journal.last = commits.last().map_or(after, |commit| commit.revision);
+        }
+        File::open(&journal.folder)?.sync_all()?;
+        Ok((journal, commits))
+    }
+
+    /// Makes all of `commits` durable, or none. After an error the journal must not be used again.
+    pub fn append<'a>(&mut self, commits: impl Iterator<Item = &'a Commit> + Clone) -> io::Result<()> {
+        let Some(last) = commits.clone().last() else { return Ok(()) };
+        let mut tail = match self.tail.take().filter(|tail| tail.used < FILE_BYTES) {
+            Some(tail) => tail,
+            None => self.begin_file()?,
+        };
+        let mut frame = encode(commits);
+        let start = tail.used;
+        tail.used += frame.len() as u64;
+        if tail.used > tail.length {
+            frame.put_bytes(0, PADDING_BYTES);
+            tail.length = start + frame.len() as u64;
+        }
+        tail.file.write_all_at(&frame, start)?;
+        tail.file.sync_data()?;
+        (self.tail, self.last) = (Some(tail), last.revision);
+        Ok(())
+    }
+
+    /// Removes the files that hold nothing later than `revision`.
+    pub fn forget_through(&mut self, revision: Revision) -> io::Result<()> {
+        while let Some(&oldest) = self.files.front()
+            && self.files.get(1).map_or(self.last, |next| next - 1) <= revision
+        {
+            fs::remove_file(self.path(oldest))?;
+            self.files.pop_front();
+        }
+        self.tail.take_if(|_| self.files.is_empty());
+        Ok(())
+    }
+
+    /// If a file has that name already, it holds no whole frame.
+    fn begin_file(&mut self) -> io::Result<Tail> {
+        let first = self.last + 1;
+        let file = File::create(self.path(first))?;
+        File::open(&self.folder)?.sync_all()?;
+        if self.files.back() != Some(&first) {
+            self.files.push_back(first);
+        }
+        Ok(Tail { file, used: 0, length: 0 })
+    }
+
+    fn read(&self, first: Revision) -> io::Result<Vec<Commit>> {
+        let (mut file, mut bytes) = (File::open(self.path(first))?, Vec::new());
+        file.sync_data()?;
+        file.read_to_end(&mut bytes)?;
+        let broken = || damaged(format!("`journal/{first:020}` is corrupt"));
+        let (mut unread, mut commits) = (&bytes[..], Vec::new());
+        while let Some(Frame { mut payload, is_whole }) = Frame::take(&mut unread) {
+            if !is_whole {
+                let is_followed = Frame::take(&mut unread).is_some_and(|next| next.is_whole);
+                return if is_followed { Err(broken()) } else { Ok(commits) };
+            }
+            while !payload.is_empty() {
+                let due = first + commits.len() as u64;
+                commits
+                    .push(decode(&mut payload).filter(|commit| commit.revision == due).ok_or_else(broken)?);
+            }
+        }
+        Ok(commits)
+    }
+
+    fn path(&self, first: Revision) -> PathBuf {
+        self.folder.join(format!("{first:020}"))
+    }
+}
+
+struct Frame<'a> {
+    payload: &'a [u8],
+    is_whole: bool,
+}
+
+impl<'a> Frame<'a> {
+    fn take(bytes: &mut &'a [u8]) -> Option<Self> {
+        let (length, checksum) = (bytes.try_get_u32().ok()?, bytes.try_get_u32().ok()?);
+        let payload = bytes.split_off(..length as usize).filter(|payload| !payload.is_empty())?;
+        Some(Self { payload, is_whole: crc32fast::hash(payload) == checksum })
+    }
+}
+
+/// The limits on keys, values and flushes keep the narrowing casts exact.
+fn encode<'a>(commits: impl Iterator<Item = &'a Commit>) -> Vec<u8> {
+    let mut frame = vec![0; FRAME_HEADER_BYTES];
+    for Commit { revision, writes } in commits {
+        frame.put_u64(*revision);
+        frame.put_u32(writes.len() as u32);
+        for write in writes {
+            frame.put_u16(write.key().len() as u16);
+            frame.put_u32(write.value().map_or(DELETION, |value| value.len() as u32));
+            frame.put_slice(write.key().as_bytes());
+            frame.put_slice(write.value().map_or(&[], |value| value));
+        }
+    }
+    let (mut header, payload) = frame.split_at_mut(FRAME_HEADER_BYTES);
+    header.put_u32(payload.len() as u32);
+    header.put_u32(crc32fast::hash(payload));
+    frame
+}
+
+fn decode(bytes: &mut &[u8]) -> Option<Commit> {
+    let (revision, count) = (bytes.try_get_u64().ok()?, bytes.try_get_u32().ok()?);
+    let writes = (0..count).map(|_| {
+        let (key_bytes, value_bytes) = (bytes.try_get_u16().ok()?, bytes.try_get_u32().ok()?);
+        let key = str::from_utf8(bytes.split_off(..usize::from(key_bytes))?).ok()?.into();
+        Some(match value_bytes {
+            DELETION => Write::Delete { key },
+            length => Write::Put { key, value: Bytes::copy_from_slice(bytes.split_off(..length as usize)?) },
+        })
+    });
+    Some(Commit { revision, writes: writes.collect::<Option<_>>()? })
+}

@@ -1,0 +1,76 @@
+use std::{iter, ops::RangeInclusive, path::Path};
+
+use tempfile::{TempDir, tempdir};
+
+use super::*;
+
+fn commit(revision: Revision, value_bytes: usize) -> Commit {
+    let put = Write::Put { key: "put".into(), value: vec![revision as u8; value_bytes].into() };
+    Commit { revision, writes: vec![Write::Delete { key: "gone".into() }, put] }
+}
+
+/// Opens the journal of a store whose sled has revision 1, and flushes each of `revisions` by itself.
+fn extend(folder: &Path, revisions: RangeInclusive<Revision>, value_bytes: usize) -> Journal {
+    let (mut journal, _) = Journal::open(folder.into(), 1).unwrap();
+    revisions.for_each(|revision| journal.append(iter::once(&commit(revision, value_bytes))).unwrap());
+    journal
+}
+
+fn replayed(folder: &TempDir, after: Revision) -> Result<Vec<Revision>, String> {
+    let (_, commits) = Journal::open(folder.path().into(), after).map_err(|error| error.to_string())?;
+    Ok(commits.iter().map(|commit| commit.revision).collect())
+}
+
+fn flip(file: &Path, position: usize) {
+    let mut bytes = fs::read(file).unwrap();
+    bytes[position] ^= 1;
+    fs::write(file, bytes).unwrap();
+}
+
+#[test]
+fn commits_come_back_as_they_were_written() {
+    let folder = tempdir().unwrap();
+    let commits = [commit(2, 0), commit(3, 1), commit(4, 300_000)];
+    Journal::open(folder.path().into(), 1).unwrap().0.append(commits.iter()).unwrap();
+    assert!(Journal::open(folder.path().into(), 1).unwrap().1 == commits);
+    assert_eq!(replayed(&folder, 3), Ok(vec![4]));
+}
+
+#[test]
+fn a_torn_frame_is_dropped_and_its_revision_is_used_again() {
+    let frame = encode(iter::once(&commit(2, 10))).len();
+    for cut in 0..2 * frame {
+        let folder = tempdir().unwrap();
+        let file = extend(folder.path(), 2..=3, 10).path(2);
+        File::options().write(true).open(file).unwrap().set_len(cut as u64).unwrap();
+        let torn = 2 + (cut / frame) as Revision;
+        assert_eq!(replayed(&folder, 1), Ok((2..torn).collect()));
+        extend(folder.path(), torn..=4, 5);
+        assert_eq!(replayed(&folder, 1), Ok(vec![2, 3, 4]));
+    }
+}
+
+#[test]
+fn a_bad_frame_is_torn_only_if_it_is_the_last() {
+    let (folder, frame) = (tempdir().unwrap(), encode(iter::once(&commit(2, 10))).len());
+    let file = extend(folder.path(), 2..=4, 10).path(2);
+    flip(&file, 3 * frame - 1);
+    assert_eq!(replayed(&folder, 1), Ok(vec![2, 3]));
+    flip(&file, frame - 1);
+    assert_eq!(replayed(&folder, 1), Err("`journal/00000000000000000002` is corrupt".into()));
+}
+
+#[test]
+fn files_go_once_sled_has_all_of_their_commits() {
+    let folder = tempdir().unwrap();
+    let mut journal = extend(folder.path(), 2..=7, FILE_BYTES as usize / 2);
+    assert_eq!(journal.files, [2, 4, 6]);
+    journal.forget_through(4).unwrap();
+    assert_eq!(replayed(&folder, 4), Ok(vec![5, 6, 7]));
+    assert_eq!(replayed(&folder, 1), Err("the commits from 2 to 3 are lost".into()));
+
+    journal.forget_through(7).unwrap();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    journal.append(iter::once(&commit(8, 1))).unwrap();
+    assert_eq!(replayed(&folder, 7), Ok(vec![8]));
+}
