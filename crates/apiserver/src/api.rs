@@ -38,6 +38,7 @@ pub struct Config {
     /// How long an Event is kept after its last write.
     pub event_ttl: Duration,
     /// How long, and up to how many bytes for each resource, changes are kept for watches and pages.
+    /// A large resource gets more bytes.
     pub history_age: Duration,
     pub history_bytes: usize,
     /// How much is kept of the record of who changed what.
@@ -63,7 +64,7 @@ impl Default for Config {
             advertise_address: None,
             event_ttl: Duration::from_secs(3600),
             history_age: Duration::from_secs(120),
-            history_bytes: 32 << 20,
+            history_bytes: 16 << 20,
             record: HistoryLimits::default(),
             digest_key: Vec::new(),
             clock: Arc::new(Timestamp::now),

@@ -205,6 +205,16 @@ impl Intent {
         Self::Patch { patch, duplicates: body.duplicates }
     }
 
+    /// Whether every field keeps its manager.
+    fn keeps_owners(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::Delete(_) | Self::Evict(_))
+    }
+
+    /// Whether webhooks have seen the document that asked for it, and so do not see the write.
+    fn is_judged(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::Evict(_))
+    }
+
     fn verb(&self) -> &'static str {
         match self {
             Self::Create(_) | Self::Bind(_) => "create",
@@ -302,7 +312,7 @@ impl Write {
         let live = self.api.cache().get_as(&self.served, &self.target.key);
         let mut old = live.clone().filter(|_| !matches!(self.intent, Intent::Create(_)));
         self.api.show(&mut old).await?;
-        let old = old.map(|object| object.to_value(Detail::Full));
+        let old = old.map(|object| object.to_value(self.detail()));
         let mut draft = self.propose(old.as_ref())?;
         for step in &self.api.0.admission {
             step.mutate(&mut self.review(&mut draft, old.as_ref())).await?;
@@ -315,6 +325,13 @@ impl Write {
             return Err(ApiError::already_exists(&self.target.resource, &self.target.key.name));
         }
         self.commit(draft, live.zip(old)).await
+    }
+
+    /// Half of a pod is its `managedFields`, so they stay unparsed when nothing changes or reads them.
+    fn detail(&self) -> Detail {
+        let is_unread =
+            || self.intent.is_judged() || self.api.webhooks_for(&self.user, &self.served).is_none();
+        if self.intent.keeps_owners() && is_unread() { Detail::WithoutManagedFields } else { Detail::Full }
     }
 
     fn review<'a>(&'a self, draft: &'a mut Draft, old: Option<&'a Value>) -> Review<'a> {
@@ -330,7 +347,7 @@ impl Write {
             old,
             object: &mut draft.object,
             removes: draft.removes,
-            is_judged: matches!(self.intent, Intent::Bind(_) | Intent::Evict(_)),
+            is_judged: self.intent.is_judged(),
             patch: if let Intent::Patch { patch, .. } = &self.intent { Some(patch) } else { None },
             warnings: &mut draft.warnings,
             transaction: &mut draft.transaction,

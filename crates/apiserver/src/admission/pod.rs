@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::node::NOT_READY;
 use super::{Review, Verdict};
-use crate::Selection;
 use crate::json::{items, list_mut, text};
 use crate::registry::{PODS, PRIORITY_CLASSES};
+use crate::{Detail, Selection};
 
 const RUNTIME_CLASSES: ResourceId = ResourceId::from_static("runtimeclasses.node.k8s.io");
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
@@ -45,8 +45,11 @@ pub fn resolve_priority(review: &mut Review) -> Verdict {
 
 /// Of several, which a race can leave, the lowest.
 pub fn default_priority_class(review: &Review) -> Option<Value> {
-    let classes = review.all(&Selection::all(PRIORITY_CLASSES)).into_iter();
-    classes.filter(|class| class["globalDefault"] == true).min_by_key(|class| class["value"].as_i64())
+    let classes = review.api.cache().select(&Selection::all(PRIORITY_CLASSES)).into_iter();
+    let defaults = classes.filter(|class| class.stored().field("globalDefault") == Some(true.into()));
+    defaults
+        .map(|class| class.to_value(Detail::WithoutManagedFields))
+        .min_by_key(|class| class["value"].as_i64())
 }
 
 /// Keeps a pod in place through five minutes of trouble with its node, unless it says otherwise.

@@ -23,6 +23,7 @@ pub enum Topic {
 pub struct Contents {
     objects: OrdMap<ObjectKey, Arc<Stored>>,
     by_node: OrdSet<(SmolStr, ObjectKey)>,
+    bytes: usize,
 }
 
 impl Contents {
@@ -34,13 +35,19 @@ impl Contents {
         self.objects.is_empty()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Stores or removes an object, and returns what was there.
     pub fn set(&mut self, key: &ObjectKey, object: Option<Arc<Stored>>) -> Option<Arc<Stored>> {
         let node = object.as_ref().and_then(|object| object.node.clone());
+        self.bytes += object.as_ref().map_or(0, |object| object.size());
         let previous = match object {
             Some(object) => self.objects.insert(key.clone(), object),
             None => self.objects.remove(key),
         };
+        self.bytes -= previous.as_ref().map_or(0, |previous| previous.size());
         let previous_node = previous.as_ref().and_then(|previous| previous.node.clone());
         if previous_node != node {
             if let Some(node) = previous_node {

@@ -48,11 +48,14 @@ pub struct History {
     last_change: Revision,
     by_topic: HashMap<Topic, VecDeque<Arc<Transition>>>,
     bytes: usize,
+    /// What the resource has shrunk by. History may take that memory over, so that a mass deletion, which
+    /// is quicker than any client, ends no watch.
+    vacated_bytes: usize,
 }
 
 impl History {
     pub fn starting_after(floor: Revision) -> Self {
-        Self { floor, last_change: floor, by_topic: HashMap::new(), bytes: 0 }
+        Self { floor, last_change: floor, by_topic: HashMap::new(), bytes: 0, vacated_bytes: 0 }
     }
 
     pub fn floor(&self) -> Revision {
@@ -82,8 +85,11 @@ impl History {
     }
 
     pub fn record(&mut self, change: &Arc<Transition>, max_bytes: usize) {
+        let [before, after] = [&change.before, &change.after]
+            .map(|side| side.as_ref().map_or(0, |it| CHANGE_BYTES + it.size()));
+        self.vacated_bytes = (self.vacated_bytes + before).saturating_sub(after);
         // Trimming first keeps even a change that is larger than the cap, until the next one.
-        while self.bytes > max_bytes {
+        while self.bytes > max_bytes + self.vacated_bytes {
             self.forget_oldest();
         }
         self.last_change = change.revision;
@@ -97,6 +103,7 @@ impl History {
         while self.oldest().is_some_and(|change| is_old(change.at)) {
             self.forget_oldest();
         }
+        self.vacated_bytes = self.vacated_bytes.min(self.bytes);
         self.by_topic.shrink_to(self.by_topic.len() * 2);
     }
 

@@ -54,6 +54,10 @@ impl Scope {
         }
     }
 
+    pub fn shows_whole(&self, resource: &ResourceId) -> bool {
+        self.named.get(resource).is_some_and(|filter| !filter.selection.metadata_only)
+    }
+
     pub fn filter(&self, resource: &ResourceId, registry: &Registry) -> Option<Arc<Filter>> {
         self.topic(resource)?;
         self.named.get(resource).cloned().or_else(|| {

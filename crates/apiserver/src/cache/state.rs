@@ -23,6 +23,11 @@ pub struct Retention {
 }
 
 impl Retention {
+    /// The more there is to list again, the further a watcher may fall behind before it has to.
+    fn bytes_beside(self, contents: &Contents) -> usize {
+        self.bytes + contents.bytes() / 8
+    }
+
     /// Each sweep also prompts bookmarks, so several must pass before a change is forgotten.
     pub fn sweep_period(self) -> Duration {
         (self.age / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
@@ -113,11 +118,11 @@ impl State {
             };
         }
         for (resource, key, after) in objects {
-            let max_bytes = self.retention.bytes;
+            let retention = self.retention;
             let table = self.table(&resource);
             let before = table.contents.set(&key, after.clone());
             let change = Arc::new(Transition { revision, at: Instant::now(), before, after });
-            table.history.record(&change, max_bytes);
+            table.history.record(&change, retention.bytes_beside(&table.contents));
             self.audience.announce(&resource, &change);
         }
         if let Some(registry) = registry {

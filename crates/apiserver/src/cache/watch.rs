@@ -4,9 +4,10 @@
 //! watch that cannot keep that promise, because history was trimmed before it read it, ends with Expired.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, ErrorReason, ObjectKey, Revision};
+use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
 use super::audience::{Cursor, Interest, Seat};
@@ -20,6 +21,8 @@ use crate::{Object, Progress, Registry, Selection, WatchStart};
 const BATCH_BYTES: usize = 1 << 20;
 /// The most changes of one resource that a watch takes from history at a time.
 const CHANGES_AT_ONCE: usize = 256;
+/// A watcher that follows every commit hears of mere progress and metadata at most this often.
+const PACE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug)]
 pub struct Batch {
@@ -71,6 +74,7 @@ pub struct Watch {
     backlog: VecDeque<Change>,
     read: Revision,
     reported: Revision,
+    reported_at: Instant,
     reported_registry: Option<Arc<Registry>>,
     sweeps_seen: u64,
     interruptions_seen: u64,
@@ -129,6 +133,7 @@ impl Cache {
             backlog: VecDeque::new(),
             read,
             reported: read,
+            reported_at: Instant::now(),
             reported_registry: None,
             sweeps_seen: state.sweeps,
             interruptions_seen: state.interruptions,
@@ -158,11 +163,21 @@ impl Watch {
             if self.cursor.unread.lock().is_empty() {
                 self.has_ended = self.is_obsolete();
                 if !self.has_ended {
-                    self.cursor.wake.notified().await;
+                    self.wait_for_news().await;
                 }
             }
         }
         None
+    }
+
+    async fn wait_for_news(&self) {
+        let is_pressing =
+            || self.cursor.unread.lock().keys().any(|resource| self.scope.shows_whole(resource));
+        self.cursor.wake.notified().await;
+        let due = self.reported_at + PACE;
+        while self.progress == Progress::Always && !is_pressing() && Instant::now() < due {
+            timeout_at(due, self.cursor.wake.notified()).await.ok();
+        }
     }
 
     fn snapshot_chunk(&mut self) -> Batch {
@@ -241,7 +256,7 @@ impl Watch {
         if changes.is_empty() && served.is_none() && !self.is_progress_due(revision) {
             return None;
         }
-        self.reported = revision;
+        (self.reported, self.reported_at) = (revision, Instant::now());
         Some(Batch { part: Part::Changes, revision, changes, served })
     }
 

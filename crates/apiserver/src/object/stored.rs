@@ -23,6 +23,8 @@ use super::IN_MEMORY;
 use crate::registry::PODS;
 
 pub(super) const FORMAT: &str = "1";
+/// Enough for a running pod.
+const TYPICAL_BYTES: usize = 8 << 10;
 
 /// The store's bytes, shared with it, beside the few fields that selections and guards read.
 #[derive(Debug)]
@@ -59,14 +61,28 @@ struct Header {
 
 impl Stored {
     pub fn encode(object: &Value, api_version: &str, now: Timestamp) -> Bytes {
-        let metadata = &object["metadata"];
-        let mut text = Vec::with_capacity(4096);
+        let managed = object["metadata"]["managedFields"].as_array().filter(|entries| !entries.is_empty());
+        Self::encode_around(object, api_version, now, |text| {
+            managed.iter().for_each(|entries| serde_json::to_writer(&mut *text, entries).expect(IN_MEMORY));
+        })
+    }
+
+    /// Encodes the next state of this object with the `managedFields` that it has now.
+    pub fn encode_successor(&self, object: &Value, api_version: &str, now: Timestamp) -> Bytes {
+        Self::encode_around(object, api_version, now, |text| text.extend_from_slice(self.managed_fields()))
+    }
+
+    fn encode_around(
+        object: &Value,
+        api_version: &str,
+        now: Timestamp,
+        write_managed_fields: impl FnOnce(&mut Vec<u8>),
+    ) -> Bytes {
+        let mut text = Vec::with_capacity(TYPICAL_BYTES);
         writeln!(text, "{FORMAT} {} {api_version}", now.as_second()).expect(IN_MEMORY);
-        write_fields(metadata, &["managedFields", "resourceVersion"], &mut text);
+        write_fields(&object["metadata"], &["managedFields", "resourceVersion"], &mut text);
         text.push(b'\n');
-        if let Some(managed) = metadata["managedFields"].as_array().filter(|entries| !entries.is_empty()) {
-            serde_json::to_writer(&mut text, managed).expect(IN_MEMORY);
-        }
+        write_managed_fields(&mut text);
         text.push(b'\n');
         write_fields(object, &["apiVersion", "kind", "metadata"], &mut text);
         Bytes::copy_from_slice(&text)

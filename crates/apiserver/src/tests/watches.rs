@@ -102,6 +102,29 @@ async fn a_slow_watcher_expires_while_narrow_and_quiet_ones_go_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_mass_deletion_leaves_no_watcher_behind() {
+    let cluster = Cluster::with(Config { history_bytes: 10_000, ..config() }).await;
+    create_many(&cluster, "configmaps", 100, json!({})).await;
+    let all = Selection { namespace: "default".into(), ..Selection::all("configmaps") };
+    let mut slow = cluster.watch([all.clone()], WatchStart::Now).await;
+    cluster.api.delete_collection(&user(), &all, Default::default(), Default::default()).await.unwrap();
+    assert_eq!(story(&mut slow).await.len(), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn progress_is_paced_and_whole_objects_are_not() {
+    let cluster = Cluster::start().await;
+    let selections = vec![Selection::all("configmaps")];
+    let mut watch = cluster.api.watch(&user(), selections, WatchStart::Now, Progress::Always).await.unwrap();
+    for (written, delay) in [("secrets unwatched", 20), ("configmaps watched", 0)] {
+        let start = tokio::time::Instant::now();
+        let (batch, _) = tokio::join!(biased; watch.next(), cluster.create(written, json!({})));
+        assert_eq!(batch.unwrap().unwrap().revision, cluster.revision());
+        assert_eq!(start.elapsed().as_millis(), delay, "{written}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn bookmarks_keep_a_watch_resumable_while_history_is_trimmed() {
     let cluster = Cluster::start().await;
     let (start, selection) = (cluster.revision(), labelled("configmaps", "never"));

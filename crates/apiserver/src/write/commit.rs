@@ -82,10 +82,12 @@ impl Write {
             (Some(live), _) if removes && operation == Operation::Delete => Fate::Removed(live.clone()),
             // Whoever lifts the last finalizer expects to see it gone in the answer.
             (Some(live), _) if removes => {
-                Fate::Removed(self.decode(self.encode(object).await?, live.revision())?)
+                Fate::Removed(self.decode(self.encode(object, Some(live)).await?, live.revision())?)
             }
             (Some(live), Some(old)) if self.changes_nothing(live, &old, &object) => Fate::Kept(live.clone()),
-            _ => Fate::Stored(check_size(self.encode(object).await?, operation, live.as_ref())?),
+            _ => {
+                Fate::Stored(check_size(self.encode(object, live.as_ref()).await?, operation, live.as_ref())?)
+            }
         };
         let mut transaction = self.transaction(admitted, live.as_ref(), &fate)?;
         if let Some(live) = live.as_ref().filter(|live| operation == Operation::Delete && !live.is_deleting())
@@ -162,9 +164,13 @@ impl Write {
         live.stored().api_version == self.served.storage_version() && flyball_schema::is_unchanged(old, new)
     }
 
-    async fn encode(&self, object: Value) -> Result<Bytes, ApiError> {
+    async fn encode(&self, object: Value, live: Option<&Object>) -> Result<Bytes, ApiError> {
         let object = self.api.to_storage(object, &self.served).await?;
-        Ok(Stored::encode(&object, self.served.storage_version(), self.api.now()))
+        let (version, now) = (self.served.storage_version(), self.api.now());
+        Ok(match live.filter(|_| self.intent.keeps_owners()) {
+            Some(live) => live.stored().encode_successor(&object, version, now),
+            None => Stored::encode(&object, version, now),
+        })
     }
 
     async fn answer(

@@ -60,7 +60,10 @@ impl FieldSet {
 
     pub fn add(&mut self, other: Self) {
         for (step, theirs) in other.0 {
-            let (mut member, mut below) = self.0.remove(&step).map(Self::open).unwrap_or_default();
+            let Some((mut member, mut below)) = self.0.remove(&step).map(Self::open) else {
+                self.0.insert(step, theirs);
+                continue;
+            };
             let (their_member, their_below) = Self::open(theirs);
             member |= their_member;
             below.add(their_below);
