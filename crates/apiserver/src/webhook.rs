@@ -45,6 +45,10 @@ struct Configured {
 }
 
 impl Api {
+    pub(crate) fn has_webhooks_for(&self, user: &User, served: &Served) -> bool {
+        self.webhooks_for(user, served).is_some()
+    }
+
     /// Nothing if there are none, or if the request is exempt.
     fn webhooks_for(&self, user: &User, served: &Served) -> Option<Arc<Configured>> {
         let resource = served.resource();

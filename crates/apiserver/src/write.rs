@@ -329,8 +329,7 @@ impl Write {
 
     /// Half of a pod is its `managedFields`, so they stay unparsed when nothing changes or reads them.
     fn detail(&self) -> Detail {
-        let is_unread =
-            || self.intent.is_judged() || self.api.webhooks_for(&self.user, &self.served).is_none();
+        let is_unread = || self.intent.is_judged() || !self.api.has_webhooks_for(&self.user, &self.served);
         if self.intent.keeps_owners() && is_unread() { Detail::WithoutManagedFields } else { Detail::Full }
     }
 
