@@ -2,6 +2,7 @@
 //! call for each.
 //!
 //! No write waits for company, nor for the outcome of another. Each succeeds or fails by itself.
+//! A call that all its writers have stopped waiting for is dropped, so it is not made once a server is back.
 
 use std::{iter, mem, sync::Arc};
 
@@ -51,9 +52,13 @@ impl Outbox {
         let batches = iter::repeat_with(|| Vec::from_iter(wanted.by_ref().take(MOST_WRITES)));
         for batch in batches.take_while(|batch| !batch.is_empty()) {
             match <[_; 1]>::try_from(batch) {
-                Ok([(write, reply)]) => {
+                Ok([(write, mut reply)]) => {
                     let sent = send_alone(objects.clone(), write);
-                    tokio::spawn(async move { drop(reply.send(sent.await)) });
+                    tokio::spawn(async move {
+                        if let Some(outcome) = while_wanted(vec![&mut reply], sent).await {
+                            drop(reply.send(outcome));
+                        }
+                    });
                 }
                 Err(batch) => {
                     drop(tokio::spawn(timeout(CALL_TIMEOUT, send_together(objects.clone(), batch))))
@@ -76,7 +81,9 @@ pub async fn send_alone(mut objects: Objects, write: proto::BatchedWrite) -> Out
 async fn send_together(mut objects: Objects, batch: Vec<(proto::BatchedWrite, oneshot::Sender<Outcome>)>) {
     let (writes, mut replies): (Vec<_>, Vec<_>) =
         batch.into_iter().map(|(write, reply)| (write, Some(reply))).unzip();
-    let mut stream = match objects.batch(proto::BatchRequest { writes }).await {
+    let call = objects.batch(proto::BatchRequest { writes });
+    let Some(response) = while_wanted(replies.iter_mut().flatten().collect(), call).await else { return };
+    let mut stream = match response {
         Ok(response) => response.into_inner(),
         Err(status) => {
             let error = ApiError::from(status);
@@ -97,6 +104,52 @@ async fn send_together(mut objects: Objects, batch: Vec<(proto::BatchedWrite, on
     }
 }
 
+async fn while_wanted<F: Future>(replies: Vec<&mut oneshot::Sender<Outcome>>, call: F) -> Option<F::Output> {
+    let abandoned = async {
+        for reply in replies {
+            reply.closed().await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = abandoned => None,
+        outcome = call => Some(outcome),
+    }
+}
+
 fn unanswered() -> ApiError {
     ApiError::new(ErrorReason::Unreachable, "no answer from the API server")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{future::pending, time::Duration};
+
+    use tokio::{sync::mpsc, task::JoinSet};
+
+    use super::*;
+    use crate::Client;
+
+    #[tokio::test(start_paused = true)]
+    async fn writes_made_together_share_a_call_which_ends_when_nobody_waits_for_it() {
+        for (writes, method) in [(1, "Create"), (3, "Batch")] {
+            let (report, mut calls) = mpsc::unbounded_channel();
+            let silent = tower::service_fn(move |request: http::Request<_>| {
+                let (under_way, ended) = oneshot::channel::<()>();
+                report.send((request.uri().path().to_owned(), ended)).unwrap();
+                async move {
+                    let _under_way = under_way;
+                    pending().await
+                }
+            });
+            let client = Client::over(move || Transport::new(silent.clone())).batching();
+            let create = |client: Client| async move { client.create(Default::default()).await };
+            let writers = JoinSet::from_iter(iter::repeat_n(client, writes).map(create));
+            let (path, ended) = calls.recv().await.unwrap();
+            assert!(path.ends_with(method), "{path}");
+            drop(writers);
+            assert!(timeout(Duration::from_secs(1), ended).await.is_ok());
+            assert!(calls.try_recv().is_err());
+        }
+    }
 }
