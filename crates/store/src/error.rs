@@ -12,7 +12,7 @@ pub enum OpenError {
     )]
     InUse { folder: PathBuf },
     #[error(
-        "the data folder {folder:?} has format {found}, and this version of Flyball reads format {FORMAT}; \
+        "the data folder {folder:?} has format {found}, and this version of Flyball reads formats up to {FORMAT}; \
          use the newer version that wrote it"
     )]
     NewerFormat { folder: PathBuf, found: u32 },

@@ -72,6 +72,30 @@ async fn a_full_disk_refuses_additions_allows_deletions_and_recovers() -> Outcom
     Ok(())
 }
 
+#[tokio::test]
+#[ignore = "needs root: cargo xtask e2e store"]
+async fn a_disk_that_fills_before_sled_has_caught_up_loses_nothing() -> Outcome {
+    for free in [1 << 20, 16 << 20] {
+        let disk = Disk::new()?;
+        let store = SledStore::open(&disk.store())?;
+        for key in 0..40 {
+            store.commit(Transaction::new().put(key.to_string(), vec![key; 100_000])).await?;
+        }
+        let (written, _) = store.subscribe().await?;
+        let filler = disk.fill_up_to(free)?;
+        let refusal = store.commit(Transaction::new().put("late", "")).await;
+        assert!(matches!(refusal, Err(CommitError::DiskFull { .. })), "{refusal:?}");
+        drop(store);
+        assert!(SledStore::open(&disk.store())?.subscribe().await?.0 == written);
+        drop(filler);
+        let disk = disk.after_power_cut()?;
+        let store = SledStore::open(&disk.store())?;
+        assert!(store.subscribe().await?.0 == written);
+        store.commit(Transaction::new().put("late", "")).await?;
+    }
+    Ok(())
+}
+
 /// A mounted image. Dropping it unmounts it, which also detaches its loop device.
 struct Disk(TempDir);
 

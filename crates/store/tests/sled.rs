@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 
 use flyball_store::{MAX_KEY_BYTES, MAX_VALUE_BYTES, OpenError, SledStore, Snapshot, Store, Transaction};
 use futures::future::try_join_all;
@@ -21,6 +22,22 @@ async fn used_folder() -> Outcome<(TempDir, Snapshot)> {
     store.commit(Transaction::new().put("small", "value").put("large", vec![1; 10_000])).await?;
     let (snapshot, _) = store.subscribe().await?;
     Ok((folder, snapshot))
+}
+
+/// Closing the store moves every commit from the journal into sled.
+async fn commit_to_sled(folder: &Path, transactions: impl IntoIterator<Item = Transaction>) -> Outcome {
+    let store = SledStore::open(folder)?;
+    try_join_all(transactions.into_iter().map(|transaction| store.commit(transaction))).await?;
+    drop(store);
+    assert_eq!(folder.join("journal").read_dir()?.count(), 0);
+    Ok(())
+}
+
+/// What a kill would leave of a store that is at rest.
+async fn copy_of(store: &SledStore, folder: &Path) -> Outcome<(TempDir, Snapshot)> {
+    let (copy, (snapshot, _)) = (tempdir()?, store.subscribe().await?);
+    assert!(Command::new("cp").arg("-RT").args([folder, copy.path()]).status()?.success());
+    Ok((copy, snapshot))
 }
 
 fn refusal(folder: &Path) -> OpenError {
@@ -59,7 +76,7 @@ async fn the_revision_outlives_the_keys() -> Outcome {
 #[tokio::test]
 async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
     let folder = tempdir()?;
-    let store = SledStore::open(folder.path())?;
+    drop(SledStore::open(folder.path())?);
     // A blob may be gone again by the end, but it would have changed this time.
     let last_blob = || folder.path().join("sled/blobs").metadata()?.modified();
     let untouched = last_blob()?;
@@ -67,10 +84,10 @@ async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
     let mut keys: Vec<_> = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).collect();
     keys.push("k".repeat(MAX_KEY_BYTES));
     let puts = keys.iter().map(|key| Transaction::new().put(&**key, vec![0; 14_000]));
-    try_join_all(puts.map(|put| store.commit(put))).await?;
-    store.commit(Transaction::new().put("large", vec![0; MAX_VALUE_BYTES])).await?;
+    let large = Transaction::new().put("large", vec![0; MAX_VALUE_BYTES]);
+    commit_to_sled(folder.path(), puts.chain([large])).await?;
     fastrand::shuffle(&mut keys);
-    try_join_all(keys.into_iter().map(|key| store.commit(Transaction::new().delete(key)))).await?;
+    commit_to_sled(folder.path(), keys.into_iter().map(|key| Transaction::new().delete(key))).await?;
     assert_eq!(last_blob()?, untouched);
     Ok(())
 }
@@ -101,9 +118,9 @@ async fn a_folder_in_use_is_refused_and_its_holder_goes_on() -> Outcome {
 async fn a_format_that_is_not_ours_is_refused_and_nothing_is_lost() -> Outcome {
     let (folder, written) = used_folder().await?;
     let format = folder.path().join("format");
-    assert_eq!(fs::read_to_string(&format)?, "1\n");
+    assert_eq!(fs::read_to_string(&format)?, "2\n");
     for (text, message) in [
-        (Some("2\n"), "has format 2, and this version of Flyball reads format 1"),
+        (Some("3\n"), "has format 3, and this version of Flyball reads formats up to 2"),
         (Some("one"), "is damaged: its `format` file holds no number"),
         (None, "is damaged: it has a database but no `format` file"),
     ] {
@@ -111,7 +128,7 @@ async fn a_format_that_is_not_ours_is_refused_and_nothing_is_lost() -> Outcome {
         let refusal = refusal(folder.path()).to_string();
         assert!(refusal.contains(message), "{refusal}");
     }
-    fs::write(&format, "1\n")?;
+    fs::write(&format, "2\n")?;
     assert_eq!(contents(folder.path()).await?, written);
     Ok(())
 }
@@ -137,6 +154,43 @@ async fn a_lost_journal_is_not_taken_for_an_empty_one() -> Outcome {
     // Closing has left everything in sled.
     fs::remove_dir(folder.path().join("journal"))?;
     assert!(refusal(folder.path()).to_string().contains("is damaged: `journal` is missing"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn sled_is_not_served_without_the_journal_files_that_complete_it() -> Outcome {
+    let folder = tempdir()?;
+    let store = SledStore::open(folder.path())?;
+    // Enough for sled to take the first commits, but none of the values, which are all replaced.
+    for round in 0..6 {
+        store.commit(Transaction::new().put("large", vec![round; MAX_VALUE_BYTES])).await?;
+    }
+    let (copy, written) = copy_of(&store, folder.path()).await?;
+    assert!(contents(copy.path()).await? == written);
+
+    let (copy, _) = copy_of(&store, folder.path()).await?;
+    fs::remove_file(copy.path().join(format!("journal/{:020}", written.revision)))?;
+    let refusal = refusal(copy.path()).to_string();
+    assert!(refusal.contains("is damaged: `journal` has lost the commits from 7 to 7"), "{refusal}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_folder_of_format_1_opens_whole_and_is_then_closed_to_older_versions() -> Outcome {
+    for was_interrupted in [false, true] {
+        let (folder, written) = used_folder().await?;
+        let format = folder.path().join("format");
+        fs::write(&format, "1\n")?;
+        if !was_interrupted {
+            fs::remove_dir(folder.path().join("journal"))?;
+        }
+        let store = SledStore::open(folder.path())?;
+        assert_eq!(store.subscribe().await?.0, written);
+        assert_eq!(fs::read_to_string(&format)?, "2\n");
+        store.commit(Transaction::new().put("later", "")).await?;
+        let (copy, written) = copy_of(&store, folder.path()).await?;
+        assert_eq!(contents(copy.path()).await?, written);
+    }
     Ok(())
 }
 

@@ -26,13 +26,20 @@ pub struct Database {
     folder: Folder,
 }
 
+pub struct Contents {
+    pub snapshot: Snapshot,
+    /// See [`Head::journaled`].
+    pub journaled: Revision,
+}
+
 impl Database {
-    pub fn open(folder: Folder) -> io::Result<(Self, Snapshot)> {
+    pub fn open(folder: Folder) -> io::Result<(Self, Contents)> {
         contain_panic(|| {
             let config = sled::Config::new().path(folder.sled()).cache_capacity(CACHE_BYTES);
             let sled = config.flush_every_ms(None).open()?;
             if folder.is_new() {
-                sled.insert(Head::KEY, Head { revision: FIRST_REVISION, entries: 0 }.encode())?;
+                let head = Head { revision: FIRST_REVISION, entries: 0, journaled: FIRST_REVISION };
+                sled.insert(Head::KEY, head.encode())?;
             }
             let log = folder.open_log()?;
             let mut database = Self { sled, log, places: HashMap::new(), chunks: 0, next_slot: 0, folder };
@@ -52,17 +59,18 @@ impl Database {
         Ok(Room::new(self.folder.available()?).with_log(self.log.metadata()?.len(), self.chunks))
     }
 
-    /// Stores or removes each row, and moves the head to `revision`.
+    /// Stores or removes each row, as it is at `journaled`, and moves the head to `revision`.
     ///
     /// After an error the database must not be used again: sled would serve what it failed to write.
     pub fn write<'a>(
         &mut self,
         rows: impl Iterator<Item = (&'a Key, Option<&'a Row>)>,
         revision: Revision,
+        journaled: Revision,
     ) -> io::Result<()> {
         let mut batch = sled::Batch::default();
         rows.for_each(|(key, row)| self.stage(key, row, &mut batch));
-        batch.insert(Head::KEY, Head { revision, entries: self.places.len() as u64 }.encode());
+        batch.insert(Head::KEY, Head { revision, entries: self.places.len() as u64, journaled }.encode());
         contain_panic(|| {
             self.sled.apply_batch(batch)?;
             self.sync()
@@ -75,7 +83,7 @@ impl Database {
         self.log.sync_data()
     }
 
-    fn read(&mut self) -> io::Result<Snapshot> {
+    fn read(&mut self) -> io::Result<Contents> {
         let mut pairs = scan(&self.sled);
         let head = pairs.next().transpose()?.filter(|(key, _)| key == Head::KEY);
         let head = head.and_then(|(_, head)| Head::decode(&head));
@@ -91,7 +99,7 @@ impl Database {
             return Err(damaged(format!("the database holds {} of {} entries", entries.len(), head.entries)));
         }
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        Ok(Snapshot { revision: head.revision, entries })
+        Ok(Contents { snapshot: Snapshot { revision: head.revision, entries }, journaled: head.journaled })
     }
 
     fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) {

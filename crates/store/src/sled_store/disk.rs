@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use super::database::Database;
+use super::database::{Contents, Database};
 use super::folder::Folder;
 use super::journal::Journal;
 use super::room::{Demand, Room};
@@ -37,13 +37,14 @@ struct Pending {
 
 impl Disk {
     pub fn open(folder: Folder) -> io::Result<(Self, Table)> {
-        let (database, contents) = Database::open(folder)?;
-        let (journal, commits) = Journal::open(database.folder().journal(), contents.revision)?;
+        let (database, Contents { snapshot, journaled }) = Database::open(folder)?;
+        let (journal, commits) = Journal::open(database.folder().journal(), snapshot.revision)?;
+        journal.require_through(journaled)?;
         let mut disk = Self { journal, backlog: VecDeque::new(), backlog_chunks: 0, database };
-        let mut table = Table::from(contents);
-        for commit in &commits {
-            disk.remember(commit, &Demand::of(commit, &table));
-            table.apply(commit);
+        let mut table = Table::from(snapshot);
+        for commit in commits {
+            disk.remember(&commit, &Demand::of(&commit, &table));
+            table.apply(&commit);
         }
         Ok((disk, table))
     }
@@ -55,7 +56,7 @@ impl Disk {
             self.write_behind(table, 0)?;
             room = self.database.room()?;
         }
-        Ok(room.less(self.backlog_chunks))
+        Ok(room.with_backlog(self.backlog_chunks))
     }
 
     /// Admits the commit that follows `table`, which must then be flushed. A refusal changes nothing.
@@ -82,8 +83,10 @@ impl Disk {
 
     fn remember(&mut self, commit: &Commit, demand: &Demand) {
         let keys = commit.writes.iter().map(|write| write.key().clone()).collect();
-        self.backlog.push_back(Pending { revision: commit.revision, keys, chunks: demand.touched_chunks });
-        self.backlog_chunks += demand.touched_chunks;
+        // A deletion that is replayed may find its key gone, and still has to move the head.
+        let chunks = demand.touched_chunks.max(1);
+        self.backlog.push_back(Pending { revision: commit.revision, keys, chunks });
+        self.backlog_chunks += chunks;
     }
 
     /// Gives sled the oldest commits, until `chunks_left` remain or the disk is full. All of `table` is flushed.
@@ -101,7 +104,7 @@ impl Disk {
                 let rows = keys.iter().map(|key| (key, table.get(key)));
                 rows.filter(move |(_, row)| row.is_none_or(|row| row.revision == *revision))
             });
-            self.database.write(rows, revision)?;
+            self.database.write(rows, revision, table.revision())?;
             self.backlog_chunks -= chunks;
             self.journal.forget_through(revision)?;
         }

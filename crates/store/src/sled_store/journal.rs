@@ -9,7 +9,7 @@
 //! | Commit | Revision (8), number of writes (4), writes |
 //! | Write | Key length (2), value length (4, all ones for a deletion), key, value |
 //!
-//! A file is never appended to after a restart, so all that can follow a torn frame is zeros.
+//! A file is never appended to after a restart, so no frame follows a torn one. If one does, that is damage.
 
 #[cfg(test)]
 mod tests;
@@ -57,18 +57,25 @@ impl Journal {
         let mut journal = Self { folder, files: files.into(), tail: None, last: after };
         let mut commits = Vec::new();
         for &first in &journal.files {
-            if first > journal.last + 1 {
-                return Err(damaged(format!(
-                    "the commits from {} to {} are lost",
-                    journal.last + 1,
-                    first - 1
-                )));
+            journal.require_through(first.saturating_sub(1))?;
+            if first <= journal.last && !commits.is_empty() {
+                return Err(corrupt(first));
             }
             commits.extend(journal.read(first)?.into_iter().filter(|commit| commit.revision > after));
             journal.last = commits.last().map_or(after, |commit| commit.revision);
         }
         File::open(&journal.folder)?.sync_all()?;
         Ok((journal, commits))
+    }
+
+    pub fn require_through(&self, revision: Revision) -> io::Result<()> {
+        if self.last < revision {
+            return Err(damaged(format!(
+                "`journal` has lost the commits from {} to {revision}",
+                self.last + 1
+            )));
+        }
+        Ok(())
     }
 
     /// Makes all of `commits` durable, or none. After an error the journal must not be used again.
@@ -85,8 +92,11 @@ impl Journal {
             frame.put_bytes(0, PADDING_BYTES);
             tail.length = start + frame.len() as u64;
         }
-        tail.file.write_all_at(&frame, start)?;
-        tail.file.sync_data()?;
+        if let Err(error) = tail.file.write_all_at(&frame, start).and_then(|()| tail.file.sync_data()) {
+            // Linux keeps serving pages that it failed to write, and the next start would build on them.
+            let _ = tail.file.set_len(start);
+            return Err(error);
+        }
         (self.tail, self.last) = (Some(tail), last.revision);
         Ok(())
     }
@@ -118,20 +128,17 @@ impl Journal {
         let (mut file, mut bytes) = (File::open(self.path(first))?, Vec::new());
         file.sync_data()?;
         file.read_to_end(&mut bytes)?;
-        let broken = || damaged(format!("`journal/{first:020}` is corrupt"));
         let (mut unread, mut commits) = (&bytes[..], Vec::new());
-        while let Some(Frame { mut payload, is_whole }) = Frame::take(&mut unread) {
-            if !is_whole {
-                let is_followed = Frame::take(&mut unread).is_some_and(|next| next.is_whole);
-                return if is_followed { Err(broken()) } else { Ok(commits) };
-            }
+        let mut due = first;
+        while let Some((mut payload, rest)) = split_frame(unread) {
             while !payload.is_empty() {
-                let due = first + commits.len() as u64;
-                commits
-                    .push(decode(&mut payload).filter(|commit| commit.revision == due).ok_or_else(broken)?);
+                let commit = decode(&mut payload).filter(|commit| commit.revision == due);
+                commits.push(commit.ok_or_else(|| corrupt(first))?);
+                due += 1;
             }
+            unread = rest;
         }
-        Ok(commits)
+        if has_frame_after(unread, due) { Err(corrupt(first)) } else { Ok(commits) }
     }
 
     fn path(&self, first: Revision) -> PathBuf {
@@ -139,17 +146,24 @@ impl Journal {
     }
 }
 
-struct Frame<'a> {
-    payload: &'a [u8],
-    is_whole: bool,
+fn corrupt(file: Revision) -> io::Error {
+    damaged(format!("`journal/{file:020}` is corrupt"))
 }
 
-impl<'a> Frame<'a> {
-    fn take(bytes: &mut &'a [u8]) -> Option<Self> {
-        let (length, checksum) = (bytes.try_get_u32().ok()?, bytes.try_get_u32().ok()?);
-        let payload = bytes.split_off(..length as usize).filter(|payload| !payload.is_empty())?;
-        Some(Self { payload, is_whole: crc32fast::hash(payload) == checksum })
-    }
+/// If `bytes` begin with a whole frame: its commits, and what follows them.
+fn split_frame(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, checksum) = (bytes.try_get_u32().ok()?, bytes.try_get_u32().ok()?);
+    let (payload, rest) = bytes.split_at_checked(length as usize)?;
+    (!payload.is_empty() && crc32fast::hash(payload) == checksum).then_some((payload, rest))
+}
+
+/// Looks at every position, since the length of a bad frame cannot be trusted.
+fn has_frame_after(bytes: &[u8], revision: Revision) -> bool {
+    let plausible = revision + 1..revision + bytes.len() as u64;
+    let revisions = bytes.get(FRAME_HEADER_BYTES..).unwrap_or_default().array_windows();
+    revisions.enumerate().any(|(start, first)| {
+        plausible.contains(&Revision::from_be_bytes(*first)) && split_frame(&bytes[start..]).is_some()
+    })
 }
 
 /// The limits on keys, values and flushes keep the narrowing casts exact.

@@ -7,7 +7,7 @@
 //!
 //! | sled key | sled value |
 //! |---|---|
-//! | empty | The head: the store's revision (8 bytes), the number of entries (8) |
+//! | empty | The head: the revision (8 bytes), the number of entries (8), the journal's revision (8, not in format 1) |
 //! | slot (8), chunk number (2) | The next 4 KiB of: revision (8), key length (2), value length (4), key, value |
 
 use std::io;
@@ -29,6 +29,8 @@ const _: () = assert!(HEADER_BYTES + MAX_KEY_BYTES + MAX_VALUE_BYTES <= CHUNK_BY
 pub struct Head {
     pub revision: Revision,
     pub entries: u64,
+    /// How far the journal had come. The entries are whole only once it has been replayed that far.
+    pub journaled: Revision,
 }
 
 /// Where an entry's record is.
@@ -42,11 +44,12 @@ impl Head {
     pub const KEY: &[u8] = b"";
 
     pub fn encode(&self) -> Vec<u8> {
-        [self.revision.to_be_bytes(), self.entries.to_be_bytes()].concat()
+        [self.revision, self.entries, self.journaled].map(u64::to_be_bytes).concat()
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        Some(Self { revision: bytes.try_get_u64().ok()?, entries: bytes.try_get_u64().ok()? })
+        let (revision, entries) = (bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?);
+        Some(Self { revision, entries, journaled: bytes.try_get_u64().unwrap_or(revision) })
     }
 }
 

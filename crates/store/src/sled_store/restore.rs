@@ -31,7 +31,7 @@ pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision
             room.take(&Demand::default().and((0, record::chunk_count(key.len(), value.len()))))?;
             rows.push((key, Row { value, revision }));
         }
-        database.write(rows.iter().map(|(key, row)| (key, Some(row))), revision).map_err(failed)?;
+        database.write(rows.iter().map(|(key, row)| (key, Some(row))), revision, revision).map_err(failed)?;
         if entries.peek().is_none() {
             break;
         }

@@ -5,7 +5,7 @@
 
 use super::record::{CHUNK_BYTES, chunk_count};
 use crate::table::Table;
-use crate::{Commit, CommitError};
+use crate::{Commit, CommitError, MAX_TRANSACTION_BYTES};
 
 /// What must stay free after a commit that adds data.
 const RESERVE: u64 = 64 << 20;
@@ -13,10 +13,14 @@ const RESERVE: u64 = 64 << 20;
 const LAST_RESERVE: u64 = 8 << 20;
 /// What changing a chunk may append to sled's log, with the pages that it splits, merges and moves.
 const BYTES_PER_CHUNK: u64 = 32 << 10;
+/// That, and what the chunk takes in the journal meanwhile.
+const BYTES_PER_COMMITTED_CHUNK: u64 = BYTES_PER_CHUNK + CHUNK_BYTES as u64;
 /// How many times larger than its live chunks sled's log grows under steady updates.
 const LOG_AMPLIFICATION: u64 = 4;
 /// Bounds the memory that one flush takes, and how long its first commit waits for its last.
 const BYTES_PER_FLUSH: u64 = 32 << 20;
+/// What a commit of the largest size takes, by which the last of a flush may exceed that bound.
+const BYTES_PER_COMMIT: u64 = (MAX_TRANSACTION_BYTES / CHUNK_BYTES) as u64 * BYTES_PER_COMMITTED_CHUNK;
 
 /// What a commit does to the database.
 #[derive(Default)]
@@ -57,6 +61,7 @@ pub struct Room {
     available: u64,
     /// An estimate, so it never counts towards [`LAST_RESERVE`].
     reusable: u64,
+    backlog: u64,
     taken: u64,
 }
 
@@ -74,13 +79,13 @@ impl Room {
     }
 
     /// Sets aside what sled will need for chunks that are only in the journal so far.
-    pub fn less(self, chunks: u64) -> Self {
-        Self { available: self.available.saturating_sub(chunks * BYTES_PER_CHUNK), ..self }
+    pub fn with_backlog(self, chunks: u64) -> Self {
+        Self { backlog: chunks * BYTES_PER_CHUNK, ..self }
     }
 
     /// How many chunks can be set aside without any flush being refused for it.
     pub fn spare_chunks(&self) -> u64 {
-        self.available.saturating_sub(RESERVE + BYTES_PER_FLUSH) / BYTES_PER_CHUNK
+        self.available.saturating_sub(RESERVE + BYTES_PER_FLUSH + BYTES_PER_COMMIT) / BYTES_PER_CHUNK
     }
 
     /// Whether sled can safely be given that many chunks.
@@ -89,9 +94,9 @@ impl Room {
     }
 
     pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {
-        let taken = self.taken + demand.touched_chunks * BYTES_PER_CHUNK;
+        let taken = self.taken + demand.touched_chunks * BYTES_PER_COMMITTED_CHUNK;
         let reserve = if demand.adds_data() { RESERVE.saturating_sub(self.reusable) } else { 0 };
-        let needed = taken + reserve.max(LAST_RESERVE);
+        let needed = self.backlog + taken + reserve.max(LAST_RESERVE);
         if needed > self.available {
             return Err(CommitError::DiskFull { available: self.available, needed });
         }
@@ -141,8 +146,21 @@ mod tests {
     }
 
     #[test]
+    fn sled_has_room_for_whatever_the_journal_took() {
+        let update = demand(&[(1024, 1024), (1024, 1024)]);
+        let Err(CommitError::DiskFull { needed, .. }) = Room::new(0).take(&update) else { panic!("it fits") };
+        assert!(Room::new(needed - MAX_TRANSACTION_BYTES as u64).holds(update.touched_chunks));
+    }
+
+    #[test]
+    fn a_refusal_for_the_sake_of_the_backlog_names_what_is_really_free() {
+        let refusal = Room::new(RESERVE).with_backlog(4096).take(&demand(&[(1, 0)]));
+        assert!(matches!(refusal, Err(CommitError::DiskFull { available: RESERVE, .. })), "{refusal:?}");
+    }
+
+    #[test]
     fn the_commits_of_a_flush_share_its_room() {
-        let mut room = Room::new(RESERVE + 3 * BYTES_PER_CHUNK);
+        let mut room = Room::new(RESERVE + 3 * BYTES_PER_COMMITTED_CHUNK);
         assert_eq!(
             [2, 2, 1, 1].map(|chunks| room.take(&demand(&[(0, chunks)])).is_ok()),
             [true, false, true, false]

@@ -54,10 +54,34 @@ fn a_torn_frame_is_dropped_and_its_revision_is_used_again() {
 fn a_bad_frame_is_torn_only_if_it_is_the_last() {
     let (folder, frame) = (tempdir().unwrap(), encode(iter::once(&commit(2, 10))).len());
     let file = extend(folder.path(), 2..=4, 10).path(2);
-    flip(&file, 3 * frame - 1);
-    assert_eq!(replayed(&folder, 1), Ok(vec![2, 3]));
-    flip(&file, frame - 1);
-    assert_eq!(replayed(&folder, 1), Err("`journal/00000000000000000002` is corrupt".into()));
+    File::options().write(true).open(&file).unwrap().set_len(4 * frame as u64).unwrap();
+    let corrupt = Err("`journal/00000000000000000002` is corrupt".into());
+    for position in 0..3 * frame {
+        flip(&file, position);
+        let expected = if position < 2 * frame { corrupt.clone() } else { Ok(vec![2, 3]) };
+        assert_eq!(replayed(&folder, 1), expected, "byte {position}");
+        flip(&file, position);
+    }
+}
+
+#[test]
+fn a_frame_is_torn_whichever_of_its_sectors_missed_the_disk() {
+    let frame = encode(iter::once(&commit(2, 2000))).len() as u64;
+    for sector in (frame..2 * frame).step_by(512) {
+        let folder = tempdir().unwrap();
+        let file = extend(folder.path(), 2..=3, 2000).path(2);
+        File::options().write(true).open(file).unwrap().write_all_at(&[0; 512], sector).unwrap();
+        assert_eq!(replayed(&folder, 1), Ok(vec![2]));
+    }
+}
+
+#[test]
+fn files_that_overlap_are_refused() {
+    let (folder, other) = (tempdir().unwrap(), tempdir().unwrap());
+    extend(folder.path(), 2..=2, 10);
+    extend(folder.path(), 3..=3, 10);
+    fs::copy(extend(other.path(), 2..=3, 10).path(2), folder.path().join("00000000000000000002")).unwrap();
+    assert_eq!(replayed(&folder, 1), Err("`journal/00000000000000000003` is corrupt".into()));
 }
 
 #[test]
@@ -67,7 +91,7 @@ fn files_go_once_sled_has_all_of_their_commits() {
     assert_eq!(journal.files, [2, 4, 6]);
     journal.forget_through(4).unwrap();
     assert_eq!(replayed(&folder, 4), Ok(vec![5, 6, 7]));
-    assert_eq!(replayed(&folder, 1), Err("the commits from 2 to 3 are lost".into()));
+    assert_eq!(replayed(&folder, 1), Err("`journal` has lost the commits from 2 to 3".into()));
 
     journal.forget_through(7).unwrap();
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
