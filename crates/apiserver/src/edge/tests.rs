@@ -156,14 +156,18 @@ impl Caller {
     }
 
     pub fn grpc(&self) -> Client {
+        let transport = self.transport();
+        Client::over(move || transport.clone())
+    }
+
+    pub fn transport(&self) -> Transport {
         let Self { router, headers } = self.clone();
         let service = router.into_service().map_request(move |mut request: Request<tonic::body::Body>| {
             request.headers_mut().extend(headers.clone());
             request
         });
         let service = service.map_response(|response: Response| response.map(tonic::body::Body::new));
-        let transport = Transport::new(service.map_err(|never| match never {}));
-        Client::over(move || transport.clone())
+        Transport::new(service.map_err(|never| match never {}))
     }
 }
 

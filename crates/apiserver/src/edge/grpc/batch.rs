@@ -7,6 +7,7 @@ use flyball_api::{
     proto::{self, batched_write::Verb, objects_server::Objects, write_outcome},
 };
 use futures::{StreamExt, stream};
+use prost::Message;
 use tokio::task::{JoinSet, yield_now};
 use tonic::{Request, Status};
 
@@ -14,6 +15,8 @@ use super::{Replies, Service};
 use crate::{User, telemetry};
 
 const MOST_WRITES: usize = 256;
+/// With the largest object on top, a message is still within the 4 MiB that gRPC's clients take by default.
+const FULL_MESSAGE_BYTES: usize = 512 << 10;
 
 struct Progress {
     writes: JoinSet<(u32, Result<proto::WriteResponse, ApiError>)>,
@@ -56,14 +59,14 @@ async fn perform_one(
 }
 
 impl Progress {
-    /// Waits for one more write to end, and reports all that have.
+    /// Waits for one more write to end, and reports as many of those that have as fill a message.
     async fn report(mut self) -> Result<Option<(proto::BatchResponse, Self)>, Status> {
         let Some(first) = self.writes.join_next().await else {
             return self.failure.map_or(Ok(None), |failure| Err(failure.into()));
         };
         // Those that shared its flush are about to end too.
         yield_now().await;
-        let mut outcomes = Vec::new();
+        let (mut outcomes, mut bytes) = (Vec::new(), 0);
         for ended in iter::once(first).chain(iter::from_fn(|| self.writes.try_join_next())) {
             let (position, written) = ended.map_err(ApiError::internal)?;
             let result = match written {
@@ -75,7 +78,12 @@ impl Progress {
                     write_outcome::Result::Refused(error.into())
                 }
             };
-            outcomes.push(proto::WriteOutcome { position, result: Some(result) });
+            let outcome = proto::WriteOutcome { position, result: Some(result) };
+            bytes += outcome.encoded_len();
+            outcomes.push(outcome);
+            if bytes >= FULL_MESSAGE_BYTES {
+                break;
+            }
         }
         Ok(Some((proto::BatchResponse { outcomes }, self)))
     }

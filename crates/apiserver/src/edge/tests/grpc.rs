@@ -86,3 +86,21 @@ async fn each_write_of_a_batch_has_its_own_outcome_and_needs_its_own_right() {
         ["Forbidden"; 3]
     );
 }
+
+#[tokio::test]
+async fn the_answers_to_a_batch_fit_the_default_limit_of_a_client() {
+    let cluster = Cluster::start().await;
+    let large = serde_json::json!({"metadata": {"name": "one"}, "data": {"a": "a".repeat(900_000)}});
+    let client = cluster.admin.grpc();
+    client
+        .create(proto::CreateRequest { target: target(), json: large.to_string(), options: None })
+        .await
+        .unwrap();
+    let options = Some(proto::WriteOptions { dry_run: true, ..Default::default() });
+    let delete = proto::DeleteRequest { target: target(), deletion: None, options };
+    let writes = vec![proto::BatchedWrite { verb: Some(proto::batched_write::Verb::Delete(delete)) }; 12];
+    let mut objects = proto::objects_client::ObjectsClient::new(cluster.admin.transport());
+    let answers = objects.batch(proto::BatchRequest { writes }).await.unwrap().into_inner();
+    let counts: Vec<_> = answers.map(|answer| answer.unwrap().outcomes.len()).collect().await;
+    assert_eq!(counts, [1; 12]);
+}
