@@ -27,6 +27,31 @@ async fn a_pod_is_bound_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_binding_a_graceful_delete_and_an_eviction_keep_the_managed_fields() {
+    let cluster = Cluster::start().await;
+    let owners = |pod: Outcome| pod.unwrap()["metadata"]["managedFields"].take();
+    for name in ["deleted", "evicted"] {
+        let path = format!("pods {name}");
+        cluster.create(&path, pod(json!({}))).await.unwrap();
+        let running = json!({"status": {"phase": "Running"}});
+        let before = owners(cluster.patch(&format!("{path} status"), running).await);
+        assert_eq!(json::items(&before).len(), 2);
+
+        bind(&cluster, name, "a").await.unwrap();
+        assert_eq!(owners(cluster.get(&path).await), before);
+        match name {
+            "deleted" => assert_eq!(owners(cluster.delete(&path).await), before),
+            _ => drop(cluster.create(&format!("{path} eviction"), json!({})).await.unwrap()),
+        }
+        let leaving = cluster.get(&path).await.unwrap();
+        assert!(leaving["metadata"]["deletionTimestamp"].is_string());
+        assert_eq!(owners(Ok(leaving)), before);
+        let at_once = Deletion { grace_period_seconds: Some(0), ..Deletion::default() };
+        assert_eq!(owners(cluster.delete_as(&path, at_once).await), before);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_sees_its_own_pods_come_and_go() {
     let cluster = Cluster::start().await;
     cluster.create("pods earlier", pod(json!({"nodeName": "a"}))).await.unwrap();

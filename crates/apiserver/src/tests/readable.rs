@@ -38,12 +38,13 @@ async fn json_inside_a_field_is_not_unwrapped() {
 #[tokio::test(start_paused = true)]
 async fn a_status_has_the_times_that_daemons_need() {
     let cluster = Cluster::start().await;
-    for (path, object, status) in [
-        ("services one", kinds::sample("services"), json!({"conditions": [{"type": "A", "status": "True"}]})),
-        ("poddisruptionbudgets.policy one", json!({}), json!({"disruptedPods": {"a": null}})),
-    ] {
-        let mut object = cluster.create(path, object).await.unwrap();
-        object["status"] = status;
-        assert_eq!(refusal(cluster.replace(&format!("{path} status"), object).await), ErrorReason::Invalid);
-    }
+    let path = "poddisruptionbudgets.policy one";
+    let mut budget = cluster.create(path, json!({})).await.unwrap();
+    budget["status"] = json!({"disruptedPods": {"a": null}});
+    assert_eq!(refusal(cluster.replace(&format!("{path} status"), budget).await), ErrorReason::Invalid);
+
+    let mut service = cluster.create("services one", kinds::sample("services")).await.unwrap();
+    service["status"] = json!({"conditions": [{"type": "A", "status": "True"}]});
+    let stored = cluster.replace("services one status", service).await.unwrap();
+    serde_json::from_value::<flyball_api::kinds::Service>(stored).unwrap();
 }

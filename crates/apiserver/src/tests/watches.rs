@@ -118,9 +118,10 @@ async fn progress_is_paced_and_whole_objects_are_not() {
     let mut watch = cluster.api.watch(&user(), selections, WatchStart::Now, Progress::Always).await.unwrap();
     for (written, delay) in [("secrets unwatched", 20), ("configmaps watched", 0)] {
         let start = tokio::time::Instant::now();
-        let (batch, _) = tokio::join!(biased; watch.next(), cluster.create(written, json!({})));
+        let heard = async { (watch.next().await, start.elapsed()) };
+        let ((batch, elapsed), _) = tokio::join!(biased; heard, cluster.create(written, json!({})));
         assert_eq!(batch.unwrap().unwrap().revision, cluster.revision());
-        assert_eq!(start.elapsed().as_millis(), delay, "{written}");
+        assert_eq!(elapsed.as_millis(), delay, "{written}");
     }
 }
 
