@@ -86,7 +86,8 @@ impl WaitingRoom {
         report: Report,
         edition: u64,
     ) {
-        let rank = self.ranks.get(&needs).copied().unwrap_or_else(|| self.found_group(needs, &diagnosis));
+        let rank =
+            self.ranks.get(&needs).copied().unwrap_or_else(|| self.found_group(needs, &diagnosis, edition));
         if self.members.get(&pod.key).is_some_and(|member| member.rank != rank) {
             self.leave(&pod.key);
         }
@@ -96,7 +97,11 @@ impl WaitingRoom {
                 .extend(group.members.iter().map(|(_, key)| key).filter(|&key| *key != pod.key).cloned());
         }
         group.members.insert((pod.created, pod.key.clone()));
-        (group.diagnosis, group.edition, group.seen) = (diagnosis, edition, self.openings.latest);
+        // One that was taken over gets no younger by it.
+        if !Arc::ptr_eq(&group.diagnosis, &diagnosis) {
+            (group.diagnosis, group.edition) = (diagnosis, edition);
+        }
+        group.seen = self.openings.latest;
         (group.node_changes, group.is_stirred, group.is_scouting) = (0, false, false);
         self.members.insert(pod.key.clone(), Member { rank, created: pod.created, report });
     }
@@ -184,7 +189,7 @@ impl WaitingRoom {
         None
     }
 
-    fn found_group(&mut self, needs: Needs, diagnosis: &Arc<Diagnosis>) -> Rank {
+    fn found_group(&mut self, needs: Needs, diagnosis: &Arc<Diagnosis>, edition: u64) -> Rank {
         self.arrivals += 1;
         let (rank, needs) = ((Reverse(needs.priority), self.arrivals), Arc::new(needs));
         needs.terms().for_each(|term| self.by_term.update(term, |ranks| _ = ranks.insert(rank)));
@@ -193,7 +198,7 @@ impl WaitingRoom {
             needs,
             members: BTreeSet::new(),
             diagnosis: diagnosis.clone(),
-            edition: 0,
+            edition,
             seen: 0,
             node_changes: 0,
             is_stirred: false,

@@ -126,3 +126,19 @@ fn a_newcomer_takes_over_a_recent_diagnosis_but_never_misses_room() {
     join(&mut sandbox, "c");
     assert!(["a", "b", "c"].iter().all(|name| sandbox.get::<PodView>(name).node().is_some()));
 }
+
+#[test]
+fn a_diagnosis_that_is_handed_on_still_grows_old() {
+    let mut sandbox = Sandbox::new(Scheduler::default());
+    let names = Vec::from_iter((0..30).map(|number| format!("n{number}")));
+    for name in &names {
+        sandbox.put::<Node>(name, node(name, "4"));
+    }
+    for (number, name) in names.iter().cycle().take(40).enumerate() {
+        sandbox.put::<PodView>(&format!("small{number}"), pod("1").on(name));
+        sandbox.put::<PodView>(&format!("large{number}"), pod("5"));
+        sandbox.settle();
+    }
+    let message = |name: &str| sandbox.get::<PodView>(name).status.conditions.0[0].message.clone();
+    assert_ne!(message("large39"), message("large0"));
+}
