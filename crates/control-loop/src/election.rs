@@ -18,7 +18,8 @@ pub(crate) struct Campaign {
 }
 
 impl Campaign {
-    /// The connection's own task sends the heartbeats, so a busy leader keeps its Lease.
+    /// The connection's own task sends the heartbeats, so a busy leader keeps its Lease. On one thread
+    /// that task runs between turns, each of which must therefore be much shorter than the Lease.
     pub async fn enter(client: &Client, candidacy: proto::Candidacy) -> Result<Self, ApiError> {
         let pause = Duration::from_secs(candidacy.duration_seconds.into()) / HEARTBEATS_PER_DURATION;
         let later = stream::repeat(candidacy.clone()).then(move |heartbeat| async move {
