@@ -145,9 +145,10 @@ pub fn escape_json(json: &str) -> String {
     escaped
 }
 
-/// Control characters, and the marks that reorder the text around them.
+/// Control characters, Unicode's line breaks, and the marks that reorder the text around them.
 fn steers(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 #[cfg(test)]
@@ -158,6 +159,14 @@ mod tests {
     fn only_the_palette_can_colour() {
         assert_eq!(Palette::default().paint(Tone::Bad, "\x1b[32mok\n"), "\\u{1b}[32mok\\n");
         assert_eq!(Palette { has_colour: true }.paint(Tone::Bad, "\x1b[0m"), "\x1b[31m\\u{1b}[0m\x1b[0m");
+    }
+
+    #[test]
+    fn escaped_json_has_the_same_value() {
+        let text = "\x1b\x7f\u{9b}\u{200f}\u{2028}\né";
+        let json = escape_json(&serde_json::to_string(text).unwrap());
+        assert_eq!(json, r#""\u001b\u007f\u009b\u200f\u2028\né""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }
 
     #[test]

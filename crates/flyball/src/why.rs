@@ -154,6 +154,10 @@ fn judge(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result<Op
         "jobs.batch" => by(batch::job, evidence, key)?,
         "cronjobs.batch" => by(batch::cron_job, evidence, key)?,
         "services" => by(service::judge, evidence, key)?,
+        // Endpoints have no status. They stand for the Service of their name.
+        "endpoints" => {
+            by(service::judge, evidence, key)?.or_else(|| Some(other::judge(evidence, resource, object)))
+        }
         "horizontalpodautoscalers.autoscaling" => by(autoscaler::judge, evidence, key)?,
         "persistentvolumeclaims" => by(claim::judge, evidence, key)?,
         "nodes" => by(node::judge, evidence, key)?,

@@ -1,5 +1,7 @@
 //! `flyball why` names each cause, with its numbers and its fix, on the real programs.
 
+use std::{thread, time::Duration};
+
 use flyball_api::{
     Kind, ObjectKey,
     kinds::{Deployment, Pod},
@@ -11,6 +13,8 @@ use serde_json::{Value, json};
 const HEALTHY: i32 = 0;
 const UNHEALTHY: i32 = 1;
 const UNANSWERED: i32 = 2;
+/// Each look starts a program, which would otherwise starve the cluster.
+const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Waits until `why` ends with `code` and has said each phrase, and returns all that it said.
 #[track_caller]
@@ -28,7 +32,7 @@ fn says(cluster: &Cluster, question: &str, code: i32, phrases: &[&str]) -> Strin
         answer.0 = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         let is_right = output.status.code() == Some(code) && phrases.iter().all(|it| answer.0.contains(it));
         if !is_right {
-            std::thread::sleep(std::time::Duration::from_millis(200));
+            thread::sleep(LOOK_INTERVAL);
         }
         is_right
     });
@@ -65,6 +69,13 @@ fn service(name: &str, app: &str, target_port: &str) -> String {
     let spec =
         format!("spec: {{selector: {{app: {app}}}, ports: [{{port: 8080, targetPort: {target_port}}}]}}");
     object("v1", "Service", name, &spec)
+}
+
+/// It scales the Deployment of its name.
+fn autoscaler(name: &str, fields: &str) -> String {
+    let target = format!("{{apiVersion: apps/v1, kind: Deployment, name: {name}}}");
+    let spec = format!("spec: {{maxReplicas: 1, scaleTargetRef: {target}, {fields}}}");
+    object("autoscaling/v2", "HorizontalPodAutoscaler", name, &spec)
 }
 
 fn target<K: Kind>(name: &str) -> Target {
@@ -113,6 +124,13 @@ fn refused_pods_and_missing_references() {
     cluster.apply(&(secret("password") + &object("v1", "ConfigMap", "settings", "")));
     says(&cluster, "sts/api", HEALTHY, &["2 of 2 pods available"]);
 
+    let mounts = format!("{small}, volumeMounts: [{{name: a, mountPath: /a}}, {{name: b, mountPath: /b}}]");
+    let volumes = "volumes: [{name: a, configMap: {name: pages}}, {name: b, secret: {secretName: tls}}]";
+    cluster.apply(&pod("site", &sleeper(&mounts, volumes)));
+    let both =
+        ["configmap/pages: it does not exist, and volume a", "secret/tls: it does not exist, and volume b"];
+    says(&cluster, "pod/site", UNHEALTHY, &both);
+
     cluster.apply(&pod(
         "store",
         &sleeper(small, "volumes: [{name: v, persistentVolumeClaim: {claimName: data}}]"),
@@ -150,7 +168,10 @@ fn every_reason_that_each_node_is_unfit() {
         &format!("{port}, resources: {{requests: {{cpu: 62500m}}}}"),
         &format!("nodeName: {}", names[0]),
     );
-    cluster.write("nodes.yaml", &(node(0, "ssd", "") + &node(1, "ssd", tainted) + &pod("hog", &hog)));
+    cluster.write(
+        "nodes.yaml",
+        &(node(0, "ssd", "") + &node(1, "ssd", tainted) + &pod("hog, labels: {app: hog}", &hog)),
+    );
     cluster.flyball("apply --force-conflicts -f nodes.yaml").succeeds();
     let big = sleeper(&format!("{port}, resources: {{requests: {{cpu: 4}}}}"), "nodeSelector: {disk: ssd}");
     cluster.apply(&workload("Deployment", "big", "replicas: 40", &big));
@@ -164,11 +185,36 @@ fn every_reason_that_each_node_is_unfit() {
             "fix: lower the cpu request to 1500m",
             "host port 8080",
             "cordoned",
+            &format!("fix: kubectl uncordon node/{}", names[1]),
             "the taint gpu=a100:NoSchedule is not tolerated",
-            &format!("node/{} and 2 more: not matched by the pod's nodeSelector disk=ssd", names[2]),
+            &format!(
+                "node/{}, {} and {}: not matched by the pod's nodeSelector disk=ssd",
+                names[2], names[3], names[4]
+            ),
         ],
     );
     assert!(said.lines().count() < 20, "{said}");
+
+    let term = |app: &str| {
+        let term = format!(
+            "{{topologyKey: kubernetes.io/hostname, labelSelector: {{matchLabels: {{app: {app}}}}}}}"
+        );
+        format!("{{requiredDuringSchedulingIgnoredDuringExecution: [{term}]}}")
+    };
+    let rules = format!(
+        "affinity: {{podAffinity: {}, podAntiAffinity: {}}},
+  topologySpreadConstraints: [{{topologyKey: rack, maxSkew: 1, whenUnsatisfiable: DoNotSchedule}}]",
+        term("cache"),
+        term("hog")
+    );
+    cluster.apply(&pod("fussy", &sleeper("resources: {requests: {memory: 300Gi}}", &rules)));
+    let reasons = [
+        "asks 300Gi memory",
+        "affinity finds no pod here with app=cache",
+        "anti-affinity finds a pod here with app=hog",
+        "no label rack",
+    ];
+    says(&cluster, "pod/fussy", UNHEALTHY, &reasons);
 
     cluster.apply(&workload("DaemonSet", "agent", "", &sleeper("resources: {requests: {cpu: 2}}", "")));
     says(
@@ -191,6 +237,7 @@ fn crashes_probes_and_a_stalled_rollout() {
     let deaf = sleeper("readinessProbe: {httpGet: {path: /healthz, port: 1}, periodSeconds: 1}", "");
     let stuck =
         sleeper("livenessProbe: {exec: {command: ['false']}, periodSeconds: 1, failureThreshold: 1}", "");
+    let slow = sleeper("startupProbe: {tcpSocket: {port: 1}, periodSeconds: 1, failureThreshold: 999}", "");
     let job = pod_spec("echo disk full; exit 9", "", "restartPolicy: Never");
     let rollout = "replicas: 1, progressDeadlineSeconds: 2";
     cluster.apply(
@@ -205,6 +252,7 @@ fn crashes_probes_and_a_stalled_rollout() {
             pod("crash", &crashing),
             pod("init", &init),
             pod("stuck", &stuck),
+            pod("slow", &slow),
             object(
                 "batch/v1",
                 "Job",
@@ -234,6 +282,8 @@ fn crashes_probes_and_a_stalled_rollout() {
         &["killed because its liveness probe fails: run `false`", "correct livenessProbe"],
     );
 
+    says(&cluster, "pod/slow", UNHEALTHY, &["its startup probe fails: connect to port 1"]);
+
     let probe = "its readiness probe fails: GET /healthz on port 1";
     says(
         &cluster,
@@ -242,6 +292,7 @@ fn crashes_probes_and_a_stalled_rollout() {
         &["no ready endpoints", probe, "> Readiness probe failed", "correct readinessProbe"],
     );
     says(&cluster, "svc/web", HEALTHY, &["1 of 1 endpoint ready"]);
+    says(&cluster, "ep/deaf", UNHEALTHY, &[probe]);
     says(
         &cluster,
         "svc/typo",
@@ -264,23 +315,35 @@ fn crashes_probes_and_a_stalled_rollout() {
     ];
     let said = says(&cluster, "deploy/web", UNHEALTHY, &stalled);
     assert!(!said.contains("revision 1"), "{said}");
+}
 
-    let autoscaler = |name: &str| {
-        let target = format!("{{apiVersion: apps/v1, kind: Deployment, name: {name}}}");
-        object(
-            "autoscaling/v2",
-            "HorizontalPodAutoscaler",
-            name,
-            &format!("spec: {{maxReplicas: 1, scaleTargetRef: {target}}}"),
-        )
-    };
-    cluster.apply(&(autoscaler("web") + &autoscaler("nothing")));
+#[test]
+fn autoscalers_with_no_metrics() {
+    let cluster = Cluster::up("--runtime simulated --nodes 1 --managers 1");
+    for (name, container) in
+        [("vague", ""), ("unmeasured", "resources: {requests: {cpu: 10m}}"), ("queue", "")]
+    {
+        cluster.apply(&workload("Deployment", name, "", &sleeper(container, "")));
+        says(&cluster, &format!("deploy/{name}"), HEALTHY, &[]);
+    }
+    let external =
+        "metrics: [{type: External, external: {metric: {name: jobs}, target: {type: Value, value: 9}}}]";
+    let by_cpu = ["vague", "unmeasured", "nothing"].map(|name| autoscaler(name, ""));
+    cluster.apply(&(by_cpu.concat() + &autoscaler("queue", external)));
+    let none = "it has no metrics to scale by";
     says(
         &cluster,
-        "hpa/web",
+        "hpa/vague",
         UNHEALTHY,
-        &["no metrics", "container app requests no cpu", "fix: set resources.requests.cpu"],
+        &[none, "container app requests no cpu", "fix: set resources.requests.cpu"],
     );
+    says(
+        &cluster,
+        "hpa/unmeasured",
+        UNHEALTHY,
+        &[none, "> Cannot measure cpu", "simulated nodes measure none"],
+    );
+    says(&cluster, "hpa/queue", UNHEALTHY, &[none, "type External", "fix: scale by cpu or memory"]);
     says(&cluster, "hpa/nothing", UNHEALTHY, &["deployment.apps/nothing: it does not exist"]);
 }
 
@@ -348,6 +411,8 @@ async fn deletions_that_a_finalizer_holds() {
         &["configmap/prices: deleted", "finalizer example.com/backup", command],
     );
     assert!(!said.contains("idle"), "{said}");
+    says(&cluster, "cm/prices -n shop", UNHEALTHY, &[command]);
+    says(&cluster, "cm/prices", UNANSWERED, &["there is no configmap/prices in namespace default"]);
 
     let web = workload("Deployment", "web", "replicas: 3", &sleeper("", ""));
     cluster.apply(&web.replace("{labels: {app", "{finalizers: [example.com/drain], labels: {app"));
@@ -355,11 +420,7 @@ async fn deletions_that_a_finalizer_holds() {
     let deletion = Some(Deletion { propagation: Propagation::Foreground.into(), ..Default::default() });
     let request = DeleteRequest { target: Some(target::<Deployment>("web")), deletion, options: None };
     cluster.client().delete(request).await.unwrap();
-    let chain = [
-        "finalizer foregroundDeletion",
-        "replicaset.apps/web-",
-        "and 2 more: deleted",
-        "finalizer example.com/drain",
-    ];
+    let chain =
+        ["finalizer foregroundDeletion", "replicaset.apps/web-", "pod/web-", "finalizer example.com/drain"];
     says(&cluster, "deploy/web", UNHEALTHY, &chain);
 }

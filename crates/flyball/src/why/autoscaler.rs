@@ -22,8 +22,8 @@ pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
             if !causes.iter().any(Finding::is_fault) {
                 causes.insert(0, own_word(stuck));
             }
-            let summary =
-                if lacks_metrics(stuck) { "it has no metrics to scale by" } else { "it cannot scale" };
+            let has_no_metrics = lacks_metrics(stuck) || is_unsupported(stuck);
+            let summary = if has_no_metrics { "it has no metrics to scale by" } else { "it cannot scale" };
             Finding::state(false, summary).because(causes)
         }
         None => {
@@ -48,18 +48,25 @@ fn lacks_metrics(stuck: &Condition) -> bool {
     matches!(stuck.reason.as_str(), "FailedGetResourceMetric" | "FailedGetContainerResourceMetric")
 }
 
+fn is_unsupported(stuck: &Condition) -> bool {
+    matches!(
+        stuck.reason.as_str(),
+        "FailedGetPodsMetric" | "FailedGetObjectMetric" | "FailedGetExternalMetric"
+    )
+}
+
 fn own_word(stuck: &Condition) -> Finding {
-    let fix = match stuck.reason.as_str() {
+    let (reason, fix) = match stuck.reason.as_str() {
         _ if lacks_metrics(stuck) => {
-            "give new pods half a minute to be measured; simulated nodes measure none"
+            ("NoMetrics", "give new pods half a minute to be measured; simulated nodes measure none")
         }
-        "AmbiguousSelector" => "delete one of the two autoscalers",
+        _ if is_unsupported(stuck) => ("NoMetrics", "scale by cpu or memory"),
+        "AmbiguousSelector" => ("Condition", "delete one of the two autoscalers"),
         "FailedGetScale" | "InvalidSelector" => {
-            "point scaleTargetRef at something that has a scale with a selector"
+            ("Condition", "point scaleTargetRef at something that has a scale with a selector")
         }
-        _ => "mend what the message names",
+        _ => ("Condition", "mend what the message names"),
     };
-    let reason = if lacks_metrics(stuck) { "NoMetrics" } else { "Condition" };
     Finding::fault(reason, words::condition(stuck)).quoting(&stuck.message).fix(fix)
 }
 

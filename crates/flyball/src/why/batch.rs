@@ -86,13 +86,16 @@ pub fn cron_job(evidence: &Evidence, cron: &CronJob) -> Finding {
         return Finding::fault("NeverDue", format!("its schedule {text:?} never comes"))
             .fix("correct the schedule");
     };
+    let runs = or_gap(runs(evidence, cron));
     let finding = if evidence.now.as_second() - due.as_second() > PUNCTUALITY {
         Finding::state(false, format!("the run that was due at {due} has not started"))
             .because(or_gap(late(evidence, cron, due)))
+    } else if runs.iter().any(Finding::is_fault) {
+        Finding::state(false, format!("a run has gone wrong, and the next is at {due}"))
     } else {
         Finding::state(true, format!("its next run is at {due}"))
     };
-    finding.because(or_gap(runs(evidence, cron)))
+    finding.because(runs)
 }
 
 /// The faults of the runs under way, and of the last one to finish.

@@ -6,8 +6,12 @@ use super::{Evidence, Finding};
 
 /// For an object whose status is older than its spec.
 pub fn unobserved(evidence: &Evidence) -> Finding {
-    no_controller_manager(evidence)
-        .unwrap_or_else(|| Finding::fault("Unobserved", "its controller has yet to see its latest change"))
+    no_controller_manager(evidence).unwrap_or_else(unseen_change)
+}
+
+pub fn unseen_change() -> Finding {
+    Finding::fault("Unobserved", "its controller has yet to see its latest change")
+        .fix("wait, or check that the controller of this kind is running")
 }
 
 pub fn no_controller_manager(evidence: &Evidence) -> Option<Finding> {

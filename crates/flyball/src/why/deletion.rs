@@ -65,7 +65,8 @@ impl<'a> Walk<'a> {
             } else {
                 causes
             };
-            Finding::fault("Finalizer", format!("it waits for {what}")).because(causes)
+            let finding = Finding::fault("Finalizer", format!("it waits for {what}"));
+            if causes.is_empty() { finding.fix("wait") } else { finding.because(causes) }
         };
         let finding = match name {
             "foregroundDeletion" => waits("the dependents to go", self.dependents(object)),

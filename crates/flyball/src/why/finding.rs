@@ -12,7 +12,9 @@ use crate::{
 };
 
 /// The JSON has them all.
-const MOST_CAUSES_SHOWN: usize = 12;
+const MOST_CAUSES_SHOWN: usize = 20;
+/// Others in the same state are named if that takes no more than this many characters, and else counted.
+const ROOM_FOR_NAMES: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
@@ -186,6 +188,11 @@ fn heading(finding: &Finding, palette: Palette) -> String {
     let others = match finding.alike.as_slice() {
         [] => String::new(),
         [other] => format!(" and {other}"),
+        others @ [rest @ .., last]
+            if others.iter().map(|it| it.len() + 2).sum::<usize>() <= ROOM_FOR_NAMES =>
+        {
+            format!(", {} and {last}", rest.join(", "))
+        }
         others => format!(" and {} more", others.len()),
     };
     let subject =

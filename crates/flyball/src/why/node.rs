@@ -7,17 +7,14 @@ use crate::session::title;
 
 pub fn judge(evidence: &Evidence, node: &Node) -> Finding {
     let conditions = node.status.conditions.0.iter();
-    let troubles = conditions.filter(|condition| condition.type_ != "Ready" && condition.is_true());
-    let cordon = node.spec.unschedulable.then(|| {
-        Finding::note("Cordoned", "it is cordoned, so it gets no new pods").fix(words::kubectl(
-            "uncordon",
-            Node::resource(),
-            &node.metadata,
-            &[],
-        ))
-    });
-    let own = unready(evidence, node).unwrap_or_else(|| Finding::state(true, "it is ready"));
-    own.because(troubles.map(trouble).chain(cordon))
+    let troubles: Vec<Finding> =
+        conditions.filter(|it| it.type_ != "Ready" && it.is_true()).map(trouble).collect();
+    let cordon = node
+        .spec
+        .unschedulable
+        .then(|| Finding::note("Cordoned", "it is cordoned, so it gets no new pods").fix(uncordon(node)));
+    let summary = if troubles.is_empty() { "it is ready" } else { "it is ready, but reports trouble" };
+    unready(evidence, node).unwrap_or_else(|| Finding::state(true, summary)).because(troubles).because(cordon)
 }
 
 /// The fault of a pod's node, if it is gone or not ready.
@@ -32,7 +29,11 @@ pub fn lost(evidence: &Evidence, name: &str) -> Result<Option<Finding>, Gap> {
     Ok(finding.map(|finding| finding.about(title(Node::resource(), name))))
 }
 
-fn unready(evidence: &Evidence, node: &Node) -> Option<Finding> {
+pub fn uncordon(node: &Node) -> String {
+    words::kubectl("uncordon", Node::resource(), &node.metadata, &[])
+}
+
+pub fn unready(evidence: &Evidence, node: &Node) -> Option<Finding> {
     const START_AGENT: &str =
         "check that the machine is up, and that its node agent runs and reaches the API server";
     let Some(ready) = node.status.conditions.get("Ready") else {

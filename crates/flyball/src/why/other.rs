@@ -7,7 +7,7 @@ use flyball_api::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Evidence, Finding, Gap, finding::or_gap, words};
+use super::{Evidence, Finding, Gap, daemons, finding::or_gap, words};
 
 /// The endings of the types of condition that should be true, and of those that should not.
 const GOOD: [&str; 9] = [
@@ -53,8 +53,7 @@ pub fn judge(evidence: &Evidence, resource: &Resource, object: &Anything) -> Fin
         faults.push(Finding::fault("Phase", format!("its phase is {phase}")).quoting(message));
     }
     if status["observedGeneration"].as_i64().is_some_and(|seen| seen < object.metadata.generation) {
-        let finding = Finding::fault("Unobserved", "its controller has yet to see its latest change");
-        faults.push(finding.fix("check that the controller of this kind is running"));
+        faults.push(daemons::unseen_change());
     }
     let is_ailing = !faults.is_empty();
     let is_custom = resource.group().contains('.') && !resource.group().ends_with(".k8s.io");

@@ -12,7 +12,7 @@ use flyball_control_loop::Snapshot;
 use flyball_scheduler::{ClaimProblem, DEFAULT_NAME, Misfit, Obstacle};
 use itertools::Itertools;
 
-use super::{Evidence, Finding, daemons, evidence::Census, words};
+use super::{Evidence, Finding, daemons, evidence::Census, node, words};
 use crate::session::title;
 
 const UNPLACED: &str = "it has no node yet";
@@ -52,7 +52,8 @@ fn census_for(pod: &PodView) -> Census {
 /// What the scheduler wrote on the pod.
 fn last_word(pod: &PodView) -> Option<Finding> {
     let scheduled = pod.status.conditions.get("PodScheduled").filter(|it| it.reason == "Unschedulable")?;
-    Some(Finding::fault("Unschedulable", "the scheduler found no node for it").quoting(&scheduled.message))
+    let finding = Finding::fault("Unschedulable", "the scheduler found no node for it");
+    Some(finding.quoting(&scheduled.message).fix("ask less of a node, or add one that suits the pod"))
 }
 
 fn among_nodes(evidence: &Evidence, pod: &PodView, cluster: &Snapshot) -> Finding {
@@ -74,7 +75,7 @@ fn among_nodes(evidence: &Evidence, pod: &PodView, cluster: &Snapshot) -> Findin
         Finding::note("Preempting", format!("pods of a lower priority are making way for it on {node}"))
     });
     Finding::state(false, format!("it fits 0 of {}", words::count(nodes.len(), "node")))
-        .because(nomination.into_iter().chain(claims).chain(unfit(pod, cluster, &nodes)))
+        .because(nomination.into_iter().chain(claims).chain(unfit(evidence, pod, cluster, &nodes)))
 }
 
 fn unattended(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
@@ -104,7 +105,12 @@ fn claim_fault(misfit: &Misfit) -> Option<Finding> {
 }
 
 /// The nodes that are the nearest to fitting come first.
-fn unfit(pod: &PodView, cluster: &Snapshot, nodes: &BTreeMap<SmolStr, Vec<Misfit>>) -> Vec<Finding> {
+fn unfit(
+    evidence: &Evidence,
+    pod: &PodView,
+    cluster: &Snapshot,
+    nodes: &BTreeMap<SmolStr, Vec<Misfit>>,
+) -> Vec<Finding> {
     let mut sorts: BTreeMap<Vec<&Obstacle>, Vec<(&SmolStr, Vec<&Misfit>)>> = BTreeMap::new();
     for (name, misfits) in nodes {
         let own: Vec<&Misfit> =
@@ -120,7 +126,7 @@ fn unfit(pod: &PodView, cluster: &Snapshot, nodes: &BTreeMap<SmolStr, Vec<Misfit
         let nearest = |index: usize| {
             let (name, misfits) = alike.iter().min_by_key(|(_, misfits)| misfits[index].shortfall)?;
             let node = cluster.get::<Node>(&ObjectKey::cluster_wide(name.as_str()))?;
-            Some(describe(pod, node, misfits[index], alike.len() > 1))
+            Some(describe(evidence, pod, node, misfits[index], alike.len() > 1))
         };
         let mut reasons: Vec<Finding> = (0..obstacles.len()).filter_map(nearest).collect();
         let finding = match reasons.pop_if(|_| obstacles.len() == 1) {
@@ -135,7 +141,13 @@ fn unfit(pod: &PodView, cluster: &Snapshot, nodes: &BTreeMap<SmolStr, Vec<Misfit
 }
 
 /// `node` is the one with the least shortfall, if there are several.
-fn describe(pod: &PodView, node: &Node, misfit: &Misfit, is_of_several: bool) -> Finding {
+fn describe(
+    evidence: &Evidence,
+    pod: &PodView,
+    node: &Node,
+    misfit: &Misfit,
+    is_of_several: bool,
+) -> Finding {
     let fault = |reason, summary: String, fix: &str| Finding::fault(reason, summary).fix(fix);
     match &misfit.obstacle {
         Obstacle::Insufficient { resource, requested } => {
@@ -152,8 +164,11 @@ fn describe(pod: &PodView, node: &Node, misfit: &Misfit, is_of_several: bool) ->
             format!("not matched by the pod's {}", selection(pod)),
             "label a node to match, or change what the pod selects",
         ),
-        Obstacle::Cordoned => fault("Cordoned", "cordoned".into(), "kubectl uncordon the node"),
-        Obstacle::NotReady => fault("NodeNotReady", "not ready".into(), "ask `flyball why` about the node"),
+        Obstacle::Cordoned => fault("Cordoned", "cordoned".into(), &node::uncordon(node)),
+        Obstacle::NotReady => node::unready(evidence, node).filter(|_| !is_of_several).unwrap_or_else(|| {
+            let fix = format!("see `flyball why {}`", title(Node::resource(), &node.metadata.name));
+            fault("NodeNotReady", "not ready".into(), &fix)
+        }),
         Obstacle::Taint { key, value, effect } => {
             let taint = Taint { value: value.clone(), ..Taint::new(key, *effect) };
             fault(

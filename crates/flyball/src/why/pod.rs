@@ -35,6 +35,7 @@ pub fn judge(evidence: &Evidence, pod: &PodState) -> Finding {
         }
         (_, Some(node)) if pod.is_well(evidence.now) => {
             Finding::state(true, format!("it is running on {node}"))
+                .because(container::recoveries(pod, evidence.now))
         }
         (_, Some(node)) => {
             let summary = if pod.is_ready() { "ready for the moment" } else { "not ready" };
@@ -71,7 +72,8 @@ fn on_node(evidence: &Evidence, pod: &PodState, node: &str) -> Vec<Finding> {
     let ready = pod.status.conditions.get("Ready");
     if ready.is_some_and(|ready| ready.reason == "NodeNotReady") {
         let finding =
-            Finding::fault("NodeNotReady", format!("{node} has not reported on it since it was lost"));
+            Finding::fault("NodeNotReady", format!("{node} has not reported on it since it was lost"))
+                .fix("wait, or check the node's agent");
         return vec![finding.because(node_gap)];
     }
     let mut causes = with_spec(evidence, &pod.metadata, |spec| {
@@ -113,7 +115,7 @@ fn starting(evidence: &Evidence, pod: &PodState, node: &str) -> Result<Option<Fi
     let warning = evidence.latest_event(&pod.metadata, since.unwrap_or_default(), |event| {
         pod.status.phase == Phase::Pending && event.type_ == "Warning" && event.reason != "FailedScheduling"
     })?;
-    let finding = Finding::fault("Starting", "its containers are starting");
+    let finding = Finding::fault("Starting", "its containers are starting").fix("wait");
     Ok(Some(finding.quoting(warning.map_or("", |event| event.message.as_str()))))
 }
 

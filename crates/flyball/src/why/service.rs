@@ -13,7 +13,7 @@ use k8s_openapi::{
 };
 
 use super::{
-    Evidence, Finding, Gap, daemons,
+    Evidence, Finding, Gap, Health, daemons,
     finding::or_gap,
     pod::{self, PodState},
     words, workload,
@@ -124,7 +124,7 @@ fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) ->
     finding.fix(format!("correct the selector, or start pods with those labels{hint}")).because(makers)
 }
 
-/// The workloads whose template has these labels. One that is healthy has been scaled to nothing.
+/// The workloads whose template has these labels. One that is healthy with no pod wants none.
 fn makers(evidence: &Evidence, namespace: &str, labels: &Selector) -> Vec<Finding> {
     fn of_kind<K: Kind>(
         (evidence, namespace, labels): (&Evidence, &str, &Selector),
@@ -135,7 +135,13 @@ fn makers(evidence: &Evidence, namespace: &str, labels: &Selector) -> Vec<Findin
         for maker in evidence.list::<K>(namespace, |all| all).unwrap_or_default() {
             let given = template(maker).metadata.as_ref().and_then(|metadata| metadata.labels.as_ref());
             if labels.matches(&given.into_iter().flatten().collect()) {
-                findings.push(judge(evidence, maker).of::<K>(maker.meta()));
+                let mut finding = judge(evidence, maker);
+                if finding.health == Health::Healthy {
+                    finding = Finding::fault("NoReplicas", "it would make such pods, and wants none")
+                        .fix(if finding.causes.is_empty() { "scale it up" } else { "give it a node" })
+                        .because(finding.causes);
+                }
+                findings.push(finding.of::<K>(maker.meta()));
             }
         }
         findings

@@ -117,8 +117,8 @@ status:
     }
 
     fn why(&self, title: &str) -> String {
-        self.finding(title)
-            .map_or_else(|error| error.to_string(), |finding| finding.render(Palette::default()))
+        let finding = self.finding(title).inspect(assert_has_fix);
+        finding.map_or_else(|error| error.to_string(), |finding| finding.render(Palette::default()))
     }
 
     fn read(&self, id: &str, namespace: &str, selected: &str) -> Result<Vec<&Value>, ApiError> {
@@ -164,6 +164,14 @@ impl Source for Cluster {
     async fn tail(&self, tail: &LogTail) -> Result<String, ApiError> {
         self.read("pods/log", "", &tail.pod.name)?;
         Ok(format!("the {} run\n\x1b[2Jpanic\n", if tail.previous { "previous" } else { "latest" }))
+    }
+}
+
+/// Each fault that is a root cause has a fix, of its own or above it. A custom condition is its controller's to explain.
+fn assert_has_fix(finding: &Finding) {
+    if finding.fix.is_none() && finding.is_fault() && finding.reason != Some("Condition") {
+        assert!(finding.reason.is_none() || finding.causes.iter().any(Finding::is_fault), "{finding:#?}");
+        finding.causes.iter().for_each(assert_has_fix);
     }
 }
 

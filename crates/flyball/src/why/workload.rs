@@ -22,8 +22,9 @@ pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let progress =
         Progress { wanted, available: status.available_replicas, ready: status.ready_replicas, outdated };
     let progressing = status.conditions.get("Progressing").filter(|_| !is_complete);
+    let has_never_rolled_out = meta.annotation(REVISION).is_none() && !is_complete;
     let halt = match progressing.map(|condition| (condition.reason.as_str(), condition)) {
-        _ if spec.paused == Some(true) && outdated > 0 => {
+        _ if spec.paused == Some(true) && (outdated > 0 || has_never_rolled_out) => {
             Some(Finding::fault("Paused", "the rollout is paused").fix(words::kubectl(
                 "rollout resume",
                 Deployment::resource(),
@@ -171,7 +172,11 @@ impl Progress {
 
     fn summary(&self) -> String {
         let Self { wanted, available, ready, outdated } = *self;
-        let mut summary = format!("{available} of {} available", words::count(wanted, "pod"));
+        let mut summary = if available > wanted {
+            format!("{} available, for a goal of {wanted}", words::count(available, "pod"))
+        } else {
+            format!("{available} of {} available", words::count(wanted, "pod"))
+        };
         if ready > available {
             summary += &format!(", {} ready for less than minReadySeconds", ready.saturating_sub(available));
         }

@@ -19,6 +19,7 @@ use crate::why::{Evidence, Finding, Gap, finding::or_gap, references, words};
 
 /// The reason of a finding that repeats the node's word on a volume or a variable.
 pub const UNSUPPLIED: &str = "Unsupplied";
+const MEND: &str = "mend what the node's message names";
 const LOG_LINES: usize = 5;
 
 pub fn faults(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
@@ -32,6 +33,19 @@ pub fn faults(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Findin
         Case { evidence, pod, spec, container, status, is_init }.judge()
     });
     judged.collect()
+}
+
+/// The restarts of a pod that runs well now.
+pub fn recoveries(pod: &PodState, now: Timestamp) -> Vec<Finding> {
+    let note = |status: &ContainerStatus| {
+        let exit = status.last_state.terminated.as_ref().filter(|_| status.state.running.is_some())?;
+        let (restarts, ago) =
+            (words::count(status.restart_count, "restart"), words::span(exit.finished_at?, now));
+        let cause = if exit.reason == "OOMKilled" { ", out of memory" } else { "" };
+        let summary = format!("{restarts}; it last exited {ago} ago, with code {}{cause}", exit.exit_code);
+        Some(Finding::note("Restarted", summary).about(format!("container {}", status.name)))
+    };
+    pod.containers().filter_map(note).collect()
 }
 
 pub fn lacks_image(wait: &Wait) -> bool {
@@ -59,7 +73,8 @@ impl<'a> Case<'a> {
             (_, Some(wait), _) if lacks_image(wait) => self.image(wait),
             // These are about the whole pod, and each of its containers says the same.
             (_, Some(wait), _) if matches!(wait.reason.as_str(), "ContainerCreating" | "PodInitializing") => {
-                let finding = Finding::fault(UNSUPPLIED, "its node cannot set it up").quoting(&wait.message);
+                let finding =
+                    Finding::fault(UNSUPPLIED, "its node cannot set it up").quoting(&wait.message).fix(MEND);
                 return (!wait.message.is_empty()).then_some(finding);
             }
             (_, Some(wait), _) => {
@@ -67,11 +82,15 @@ impl<'a> Case<'a> {
                 let summary = format!("it cannot start: {}", wait.reason);
                 Finding::fault(if is_config { UNSUPPLIED } else { "CannotStart" }, summary)
                     .quoting(&wait.message)
+                    .fix(MEND)
             }
             (_, _, Some(run)) if self.is_init => {
                 let span = words::span(run.started_at.unwrap_or(self.evidence.now), self.evidence.now);
                 let summary = format!("it has been running for {span}, and the others wait for it to finish");
-                self.with_log(Finding::fault("Initializing", summary), false)
+                self.with_log(
+                    Finding::fault("Initializing", summary).fix("wait, or supply what it waits for"),
+                    false,
+                )
             }
             (_, _, Some(run)) if !self.status.ready => self.unready(run.started_at.unwrap_or_default())?,
             _ => return None,
@@ -89,8 +108,12 @@ impl<'a> Case<'a> {
                 format!("crash loop: exit code {code}, after {}", words::count(restarts, "restart")),
             ),
         };
-        let is_restarted = self.status.state.running.is_some();
-        let finding = self.with_log(Finding::fault(reason, summary).quoting(&exit.message), is_restarted);
+        // One that waits may be started at any moment, and its previous run is the right one either way.
+        let is_previous = self.status.state.terminated.is_none();
+        let finding = self.with_log(Finding::fault(reason, summary), is_previous);
+        // With FallbackToLogsOnError, the message is the end of the log.
+        let is_repeat = finding.quote.last().map(String::as_str) == exit.message.trim_end().lines().last();
+        let finding = if is_repeat { finding } else { finding.quoting(&exit.message) };
         if exit.reason == "OOMKilled" {
             return finding.because([self.out_of_memory()]);
         }
@@ -99,7 +122,7 @@ impl<'a> Case<'a> {
             return finding.because([probe.clone()]);
         }
         let flags = ["-c", self.container.name.as_str(), "--previous"];
-        let flags = if is_restarted { &flags[..] } else { &flags[..2] };
+        let flags = if is_previous { &flags[..] } else { &flags[..2] };
         let logs = words::kubectl("logs", Pod::resource(), &self.pod.metadata, flags);
         let fix = match code {
             0 if !runs_to_completion(self.pod) => "keep the program running, or run it as a Job".into(),
@@ -159,6 +182,7 @@ impl<'a> Case<'a> {
                 "ProbeNotPassed",
                 format!("its {name} probe has not passed: {}{delay}", describe(probe)),
             )
+            .fix(format!("wait, or correct {name}Probe"))
         };
         Some(match self.event("Unhealthy", &format!("{name} probe"), since) {
             Ok(None) => unproven(),

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// A run of this many seconds is no part of a crash loop.
 const STEADY_RUN: i64 = 600;
+/// The same for a run that may have been stopped from outside, as by a restart of its node.
+const STEADY_STOPPED_RUN: i64 = 90;
 /// A run shows that a crash loop is over once it has outlasted the one before by this many seconds.
 const PROOF: i64 = 10;
 
@@ -106,6 +108,13 @@ impl PodState {
     }
 }
 
+impl Exit {
+    /// Whether it is what SIGTERM or SIGKILL brings about.
+    fn may_have_been_stopped(&self) -> bool {
+        matches!(self.exit_code, 0 | 137 | 143) && self.reason != "OOMKilled"
+    }
+}
+
 impl ContainerStatus {
     pub fn has_succeeded(&self) -> bool {
         self.state.terminated.as_ref().is_some_and(|exit| exit.exit_code == 0)
@@ -122,6 +131,7 @@ impl ContainerStatus {
         }
         let lasted = last.finished_at?.as_second() - last.started_at?.as_second();
         let has_run = now.as_second() - self.state.running.as_ref()?.started_at?.as_second();
-        (self.restart_count >= 2 && lasted < STEADY_RUN && has_run <= lasted + PROOF).then_some(last)
+        let steady = if last.may_have_been_stopped() { STEADY_STOPPED_RUN } else { STEADY_RUN };
+        (self.restart_count >= 2 && lasted < steady && has_run <= lasted + PROOF).then_some(last)
     }
 }

@@ -18,10 +18,20 @@ endpoints: [{targetRef: {kind: Pod, name: one}}, {conditions: {ready: false}}]";
         .with("Pod/one", "metadata: {labels: {app: web}}")
         .with("EndpointSlice/web", slice)
         .with("Service/web", "spec: {selector: {app: web}, ports: [{name: a, port: 80, targetPort: 80}]}");
-    expect![[""]].assert_eq(&cluster.why("Service/web"));
+    expect![[r#"
+        service/web is healthy: 1 of 2 endpoints ready
+        └─ note: port 80: its targetPort is 80, and the pods declare only 8080
+           fix: correct targetPort, unless the program does listen there
+    "#]]
+    .assert_eq(&cluster.why("Service/web"));
     let two_ports =
         "spec: {ports: [{name: a, port: 80, targetPort: http}, {name: b, port: 443, targetPort: https}]}";
-    expect![[""]].assert_eq(&cluster.with("Service/web", two_ports).why("Service/web"));
+    expect![[r#"
+        service/web is not healthy: it has no ready endpoints for port 443
+        └─ port 443: no selected pod has a TCP port named https (their named ports: http)
+           fix: correct targetPort, or give a container's port that name
+    "#]]
+    .assert_eq(&cluster.with("Service/web", two_ports).why("Service/web"));
 }
 
 #[test]
@@ -35,20 +45,39 @@ fn a_claim_is_set_beside_the_volumes_that_there_are() {
             "PersistentVolume/small",
             "{spec: {accessModes: [ReadWriteOnce], capacity: {storage: 1Gi}}, status: {phase: Available}}",
         );
-    expect![[""]].assert_eq(&cluster.why("PersistentVolumeClaim/data"));
+    expect![[r#"
+        persistentvolumeclaim/data is not healthy: it has no volume for its 5Gi
+        └─ nothing provisions its class, and no volume offers 5Gi ReadWriteOnce of class ""; free volumes: small (1Gi ReadWriteOnce of class "")
+           fix: create a PersistentVolume that fits, or use a class that provisions
+    "#]].assert_eq(&cluster.why("PersistentVolumeClaim/data"));
     let cluster = cluster
         .with("StorageClass/late", "volumeBindingMode: WaitForFirstConsumer")
         .with("PersistentVolumeClaim/data", "spec: {storageClassName: late}");
-    expect![[""]].assert_eq(&cluster.why("PersistentVolumeClaim/data"));
+    expect![[r#"
+        persistentvolumeclaim/data is healthy: it gets its volume once a pod that uses it has a node
+    "#]]
+    .assert_eq(&cluster.why("PersistentVolumeClaim/data"));
 }
 
 #[test]
 fn a_node_under_pressure_is_not_healthy_and_a_cordon_is_no_fault() {
     let cluster = Cluster::new().with("Node/n0", "spec: {unschedulable: true}");
-    expect![[""]].assert_eq(&cluster.why("Node/n0"));
+    expect![[r#"
+        node/n0 is healthy: it is ready
+        └─ note: it is cordoned, so it gets no new pods
+           fix: kubectl uncordon node/n0
+    "#]]
+    .assert_eq(&cluster.why("Node/n0"));
     let pressed =
         "status: {conditions: [{type: Ready, status: 'True'}, {type: DiskPressure, status: 'True'}]}";
-    expect![[""]].assert_eq(&cluster.with("Node/n0", pressed).why("Node/n0"));
+    expect![[r#"
+        node/n0 is not healthy: it is ready, but reports trouble
+        ├─ DiskPressure is True
+        │  fix: free some of the machine's disk
+        └─ note: it is cordoned, so it gets no new pods
+           fix: kubectl uncordon node/n0
+    "#]]
+    .assert_eq(&cluster.with("Node/n0", pressed).why("Node/n0"));
 }
 
 #[test]
@@ -64,7 +93,22 @@ fn a_namespace_is_held_by_what_is_being_deleted_in_it() {
         )
         .with("Pod/user", &deleted(""))
         .with("Pod/user", "metadata: {deletionGracePeriodSeconds: 30}");
-    expect![[""]].assert_eq(&cluster.forbidding(&["secrets"]).why("Namespace/shop"));
+    expect![[r#"
+        namespace/shop is not healthy: deleted 5m ago, and still here
+        ├─ persistentvolumeclaim/data: deleted 5m ago, and still here
+        │  └─ finalizer kubernetes.io/pvc-protection: it waits for the pods that use the claim to go
+        │     └─ pod/user: deleted 5m 30s ago, and still here
+        │        └─ gone has not confirmed that its containers have stopped
+        │           fix: bring the node's agent back, or if the machine is off for good: kubectl delete pod/user -n shop --force
+        │           └─ node/gone: it does not exist
+        │              fix: join a node of that name, or leave nodeName to the scheduler
+        ├─ website.example.com/it's: deleted 5m ago, and still here
+        │  ├─ finalizer example.com/a: its controller has not lifted it
+        │  │  fix: get that controller running, or skip its cleanup: kubectl patch "website.example.com/it's" -n shop --type merge -p '{"metadata":{"finalizers":["example.com/b"]}}'
+        │  └─ finalizer example.com/b: its controller has not lifted it
+        │     fix: get that controller running, or skip its cleanup: kubectl patch "website.example.com/it's" -n shop --type merge -p '{"metadata":{"finalizers":["example.com/a"]}}'
+        └─ cannot list secrets
+    "#]].assert_eq(&cluster.forbidding(&["secrets"]).why("Namespace/shop"));
 }
 
 #[test]

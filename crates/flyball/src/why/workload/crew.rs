@@ -17,7 +17,7 @@ pub struct Crew<'a> {
     pub owner: &'a Meta,
     pub labels: Selector,
     pub template: Option<&'a PodSpec>,
-    /// A pod is made only once those before it are ready.
+    /// A pod is made only once those before it are ready, and removed only once those after it are gone.
     pub is_ordered: bool,
     /// What the owner's status says of a pod that it could not make.
     pub refusal: Option<&'a str>,
@@ -34,14 +34,19 @@ impl<'a> Crew<'a> {
         let pods = match pods(evidence, self.owner, &self.labels) {
             Ok(pods) => pods,
             Err(gap) => {
-                return self.refusal.map(admission::refused).into_iter().chain([Finding::from(gap)]).collect();
+                return self
+                    .refusal
+                    .map(admission::refused)
+                    .into_iter()
+                    .chain([Finding::from(gap)])
+                    .collect();
             }
         };
         let active: Vec<&PodState> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
         let missing = wanted.saturating_sub(active.len().try_into().unwrap_or(i32::MAX));
-        // A pod that has failed or is leaving matters only until it has been replaced.
+        // A pod that has failed or is leaving matters only until it has been replaced, unless others wait to follow it.
         if missing <= 0 {
-            return pod::faults(evidence, active);
+            return pod::faults(evidence, if self.is_ordered && missing < 0 { pods } else { active });
         }
         let mut findings = pod::faults(evidence, pods.iter().copied());
         if self.is_ordered && !active.iter().all(|pod| pod.is_ready()) {
