@@ -15,6 +15,7 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 
 use crate::{
+    diff,
     manifest::{Manifest, Sources},
     session::{Scope, Session, title},
     terminal,
@@ -26,7 +27,6 @@ pub static DEFINITIONS: Resource = Resource::new(
     "customresourcedefinitions.apiextensions.k8s.io",
     flyball_api::Scope::Cluster,
 );
-const FIELD_MANAGER: &str = "flyball";
 const CHECKS_AT_ONCE: usize = 16;
 const ESTABLISH_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -45,6 +45,11 @@ pub struct BatchFlags {
     /// Take over fields that another client has set
     #[arg(long)]
     force_conflicts: bool,
+
+    /// The client to apply as, such as `kubectl` for `kubectl apply --server-side`
+    #[arg(long, value_name = "NAME", default_value = "flyball")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    field_manager: String,
 
     #[command(flatten)]
     pub scope: Scope,
@@ -141,7 +146,7 @@ impl<'a> Batch<'a> {
     async fn check_elsewhere(&self, manifest: &Manifest, resource: &Resource, key: &ObjectKey) -> Result<()> {
         let key = ObjectKey::new("default", key.name.clone());
         let target = Some(Target::new(resource, &key));
-        let request = CreateRequest { target, json: body(manifest, &key), options: options(true) };
+        let request = CreateRequest { target, json: body(manifest, &key), options: self.options(true) };
         match self.session.client.create(request).await {
             Ok(_) => Ok(()),
             Err(error) if matches!(error.reason, ErrorReason::AlreadyExists | ErrorReason::Forbidden) => {
@@ -160,15 +165,15 @@ impl<'a> Batch<'a> {
         for warning in &reply.warnings {
             terminal::remark(format_args!("warning: {manifest}: {warning}"));
         }
-        let after = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
+        let after: Value = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
         if manifest.is_a(&DEFINITIONS) {
             let established = self.session.wait_for(&resource, &key, |it| it.is_some_and(is_established));
             let in_time = tokio::time::timeout(ESTABLISH_PATIENCE, established).await;
             in_time.context("it was written, but is not established; its status.conditions say why")??;
         }
-        let outcome = match before.map(intent) {
+        let outcome = match before {
             None => "created",
-            Some(before) if before == intent(after) => "unchanged",
+            Some(before) if diff::between(&before, &after).is_empty() => "unchanged",
             Some(_) => "configured",
         };
         Ok(format!("{} {outcome}", title(&resource, &key.name)))
@@ -186,35 +191,26 @@ impl<'a> Batch<'a> {
             r#type: patch_request::Type::Apply.into(),
             json: body(manifest, key),
             force: self.flags.force_conflicts,
-            options: options(dry_run),
+            options: self.options(dry_run),
         }
     }
-}
 
-fn options(dry_run: bool) -> Option<WriteOptions> {
-    Some(WriteOptions { field_manager: FIELD_MANAGER.into(), strict: true, dry_run, ..Default::default() })
+    fn options(&self, dry_run: bool) -> Option<WriteOptions> {
+        let field_manager = self.flags.field_manager.clone();
+        Some(WriteOptions { field_manager, strict: true, dry_run, ..Default::default() })
+    }
 }
 
 /// The manifest as it is sent to `key`. An exported object has `managedFields`, which apply refuses.
 fn body(manifest: &Manifest, key: &ObjectKey) -> String {
-    let mut object = without_metadata(manifest.object.clone(), &["namespace", "managedFields"]);
+    let mut object = manifest.object.clone();
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.retain(|field, _| field != "namespace" && field != "managedFields");
+    }
     if !key.namespace.is_empty() {
         object["metadata"]["namespace"] = key.namespace.as_str().into();
     }
     object.to_string()
-}
-
-/// An object less the parts that controllers may change between our read and our write.
-fn intent(mut object: Value) -> Value {
-    object.as_object_mut().and_then(|object| object.remove("status"));
-    without_metadata(object, &["resourceVersion", "managedFields"])
-}
-
-fn without_metadata(mut object: Value, fields: &[&str]) -> Value {
-    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-        metadata.retain(|field, _| !fields.contains(&field.as_str()));
-    }
-    object
 }
 
 pub fn is_established(definition: &Value) -> bool {

@@ -62,6 +62,7 @@ impl Schema {
         let applied = self.applied_fields(config, writer)?;
         let mut managers = live.map(|live| self.managers_of(live, writer)).unwrap_or_default();
         let mut own = managers.take(Operation::Apply, writer);
+        own.fields.add(kubectl::take_over(&mut managers, writer));
         let mut before = live.cloned().unwrap_or_else(|| self.blank());
         take_managed_fields(&mut before);
 

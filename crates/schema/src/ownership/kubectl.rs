@@ -1,18 +1,21 @@
-//! Lets a user of `kubectl apply` move to `--server-side` and back.
+//! Lets a user of `kubectl apply` move to `--server-side` or `flyball apply`, and back.
 //!
 //! Client-side apply keeps the last configuration in an annotation, and writes under another manager's name.
 
 use flyball_api::document;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Writer;
 use super::diff::Changes;
 use super::field_set::FieldSet;
+use super::managers::Managers;
 use super::merge::named_fields;
 use super::place::Place;
 use crate::schema::Schema;
 
 const MANAGER: &str = "kubectl";
+const CLIENT_SIDE: &str = "kubectl-client-side-apply";
+const SUCCESSOR: &str = "flyball";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// What validation allows for all annotations together.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
@@ -28,6 +31,22 @@ pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> Fiel
         Some(fields)
     };
     inherit().unwrap_or_default()
+}
+
+/// Takes from client-side apply all that it owns but its annotation, if the writer is `flyball apply`.
+///
+/// kubectl does that with a write of its own. Here it is part of the apply, so that a dry run shows which fields go.
+pub fn take_over(managers: &mut Managers, writer: &Writer) -> FieldSet {
+    let mut taken = FieldSet::default();
+    let is_successor = writer.manager == SUCCESSOR && writer.subresource.is_none();
+    for entry in managers.0.iter_mut().filter(|entry| is_successor && entry.manager == CLIENT_SIDE) {
+        let annotation = json!({"f:metadata": {"f:annotations": {".": {}, format!("f:{LAST_APPLIED}"): {}}}});
+        let mut fields = entry.fields.clone();
+        fields.subtract(&FieldSet::parse(annotation).unwrap_or_default());
+        entry.fields.subtract(&fields);
+        taken.add(fields);
+    }
+    taken
 }
 
 /// Keeps the annotation true if the object has it, or drops it if it no longer fits.
@@ -51,5 +70,5 @@ pub fn refresh_last_applied(object: &mut Value, config: &Value, writer: &Writer)
 
 fn last_applied<'a>(object: &'a Value, writer: &Writer) -> Option<&'a str> {
     let annotation = object["metadata"]["annotations"][LAST_APPLIED].as_str();
-    annotation.filter(|text| writer.manager == MANAGER && !text.is_empty())
+    annotation.filter(|text| [MANAGER, SUCCESSOR].contains(&writer.manager) && !text.is_empty())
 }
