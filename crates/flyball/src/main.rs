@@ -22,6 +22,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// `plan` runs an API server, whose writes make and drop many small values.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A container orchestrator that speaks the Kubernetes API
 #[derive(Parser)]
 #[command(name = "flyball", version)]
