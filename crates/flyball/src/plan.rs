@@ -7,10 +7,11 @@
 mod tests;
 mod text;
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, bail};
 use flyball_api::{ApiError, ErrorReason, SmolStr};
 use flyball_simulation::forecast::{Application, Capture, Fate, Gap, Proposal, Workload};
 use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
@@ -25,16 +26,16 @@ use crate::{
 
 const READS_AT_ONCE: usize = 16;
 const ASSUMPTIONS: &[&str] = &[
-    "new pods become ready, or succeed, unless a ConfigMap, Secret or claim is missing",
-    "existing pods and nodes stay as they are",
-    "CronJobs, autoscalers and operators stand still, and no webhook judges a controller's pods",
+    "new pods become ready",
+    "nothing else fails or recovers",
+    "no CronJob, autoscaler, operator or pod webhook acts",
 ];
 
 #[derive(clap::Args)]
 pub struct Plan {
     /// Cordon this node and evict its pods, after any manifests; may be repeated
     #[arg(long, value_name = "NODE", required_unless_present = "files")]
-    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(value_parser = node_name)]
     drain: Vec<String>,
 
     #[command(flatten)]
@@ -91,6 +92,14 @@ impl Plan {
     }
 }
 
+/// From `NAME`, or from `node/NAME` as kubectl prints it.
+fn node_name(word: &str) -> Result<String> {
+    match word.split_once('/').unwrap_or(("node", word)) {
+        ("node" | "nodes" | "no", name) if !name.is_empty() => Ok(name.into()),
+        _ => bail!("expected the name of a node"),
+    }
+}
+
 async fn foresee(batch: &Batch<'_>, drained: &[String], now: Timestamp) -> Result<Report> {
     let trials = batch.check_all().await;
     let stops_before_writing = trials.iter().any(Result::is_err);
@@ -104,7 +113,7 @@ async fn foresee(batch: &Batch<'_>, drained: &[String], now: Timestamp) -> Resul
 
     let proposal = Proposal {
         applications: tried.iter().map(Tried::application).collect::<Result<_>>()?,
-        drained: drained.to_vec(),
+        drained: drained.iter().unique().cloned().collect(),
         namespace: batch.session.namespace.as_str().into(),
     };
     let forecast = Capture::read(&batch.session.client, &proposal).await?.foresee(&proposal, now)?;

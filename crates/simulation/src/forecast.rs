@@ -14,7 +14,10 @@ mod stand_ins;
 mod standing;
 mod supposition;
 
-use std::{collections::BTreeSet, panic, thread};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic, thread,
+};
 
 use anyhow::Result;
 use flyball_api::{ApiError, ObjectKey, Resource, SmolStr, proto::PatchRequest};
@@ -47,7 +50,7 @@ pub struct Application {
 pub struct Forecast {
     /// One for each application.
     pub fates: Vec<Fate>,
-    /// Those that the proposal affects.
+    /// Those that the proposal affects, and those that it names and leaves in trouble.
     pub workloads: Vec<Workload>,
     pub gaps: Vec<Gap>,
 }
@@ -76,7 +79,7 @@ pub struct Workload {
     /// Pods that are waiting now, and would run.
     pub started: Vec<Placement>,
     pub deleted: Vec<Departure>,
-    /// What the proposal is to blame for.
+    /// Of a workload that the proposal does not name, only those that it is to blame for.
     pub problems: Vec<Problem>,
 }
 
@@ -154,28 +157,37 @@ impl Capture {
             let fates = rehearsal.apply(&proposal.applications).await?;
             rehearsal.settle().await;
             rehearsal.drain(&proposal.drained).await?;
-            Ok((fates, rehearsal.workloads(), rehearsal.elapsed()))
+            Ok((fates, rehearsal.workloads(&proposal.applications), rehearsal.elapsed()))
         })?;
 
         // Time has passed, and timers have rung that would ring in any case. A second copy shows which.
         let applied: BTreeSet<_> =
             proposal.applications.iter().map(|it| WorkloadId::new(&it.resource, &it.key)).collect();
-        let is_bystander = |workload: &Workload| !applied.contains(&workload.id) && !workload.is_drained();
+        let is_bystander = |workload: &Workload| !applied.contains(&workload.id) && !workload.is_displaced();
         if workloads.iter().any(is_bystander) {
-            let anyway: BTreeSet<_> = Rehearsal::run(self, proposal, now, async |rehearsal| {
+            let anyway: BTreeMap<_, _> = Rehearsal::run(self, proposal, now, async |rehearsal| {
                 tokio::time::sleep(elapsed).await;
-                Ok(rehearsal.workloads().into_iter().map(|workload| workload.id).collect())
+                Ok(rehearsal.workloads(&[]).into_iter().map(|it| (it.id, it.problems)).collect())
             })?;
-            workloads.retain(|workload| !(is_bystander(workload) && anyway.contains(&workload.id)));
+            let is_no_news = |workload: &Workload| {
+                anyway.get(&workload.id).is_some_and(|problems| workload.has_no_problem_beyond(problems))
+            };
+            workloads.retain(|workload| !(is_bystander(workload) && is_no_news(workload)));
         }
         Ok(Forecast { fates, workloads, gaps: self.coverage.gaps() })
     }
 }
 
 impl Workload {
-    fn is_drained(&self) -> bool {
-        self.deleted.iter().any(|departure| departure.cause == Cause::Drained)
+    fn is_displaced(&self) -> bool {
+        self.deleted
+            .iter()
+            .any(|departure| matches!(departure.cause, Cause::Drained | Cause::Preempted { .. }))
             || self.problems.iter().any(|problem| problem.kind == ProblemKind::Blocked)
+    }
+
+    fn has_no_problem_beyond(&self, known: &[Problem]) -> bool {
+        self.problems.iter().all(|problem| known.iter().any(|it| it.kind == problem.kind))
     }
 }
 

@@ -4,6 +4,11 @@ mod world;
 use std::time::Duration;
 
 use expect_test::expect;
+use flyball_api::{
+    Kind, ObjectKey,
+    kinds::Deployment,
+    proto::{CreateRequest, Target, WriteOptions},
+};
 use flyball_simulation::cluster::Identity;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -73,6 +78,32 @@ async fn refusals_come_when_they_would_for_apply() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn what_kubectl_applied_is_taken_over_and_nothing_else() {
+    const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+    let world = World::start(1, 0).await;
+    for (name, manager) in [("web", "kubectl-client-side-apply"), ("api", "helm")] {
+        let mut app = with(workload("Deployment", name, 1, 1), "spec.minReadySeconds", 1);
+        if name == "web" {
+            app["metadata"]["annotations"][LAST_APPLIED] = app.to_string().into();
+        }
+        let target = Some(Target::new(Deployment::resource(), &ObjectKey::new("default", name)));
+        let options = Some(WriteOptions { field_manager: manager.into(), ..Default::default() });
+        world.admin.create(CreateRequest { target, json: app.to_string(), options }).await.unwrap();
+    }
+    sleep(Duration::from_secs(5)).await;
+    let [web, api] = ["web", "api"].map(|name| [workload("Deployment", name, 2, 1)]);
+    let changes = "configured\n    - spec.minReadySeconds: 1\n    ~ spec.replicas: 1 -> 2\n\n";
+    assert_says(&world.said(&web, "").await, &[changes, "1 pod created; ready 1/1 -> 2/2"]);
+    assert_says(&world.said(&web, "--field-manager other").await, &["refused", "--force-conflicts"]);
+    assert_says(&world.said(&api, "").await, &["refused", r#"conflict with "helm""#]);
+    assert_says(&world.said(&api, "--force-conflicts").await, &["1 pod created"]);
+
+    world.apply(&web).await;
+    let applied = world.all::<Deployment>().await.pop().unwrap();
+    assert!(applied.metadata.annotation(LAST_APPLIED).unwrap().contains(r#""replicas":2"#));
+}
+
+#[tokio::test(start_paused = true)]
 async fn preemption_names_its_victims() {
     let world = World::start(1, 0).await;
     world.apply(&[urgent_class(), workload("Deployment", "web", 2, 30)]).await;
@@ -112,12 +143,13 @@ async fn a_drain_moves_what_it_can() {
         Not healthy: 2 problems.
     "#]]
     .assert_eq(&world.said(&[], "--drain node-0").await);
+    assert_eq!(world.plan(&[], "--drain node/node-0 --drain node-0").await.unwrap().drained, ["node-0"]);
     let unknown = world.plan(&[], "--drain node-9").await.err().unwrap();
     assert_eq!(unknown.to_string(), r#"nodes "node-9" not found"#);
 }
 
 #[tokio::test(start_paused = true)]
-async fn old_trouble_and_timers_are_not_blamed_on_the_change() {
+async fn old_trouble_counts_only_in_what_the_manifests_name() {
     let world = World::start(3, 0).await;
     let doomed = with(workload("Job", "slow", 1, 1), "spec.activeDeadlineSeconds", 200);
     let job = json!({"spec": workload("Job", "tick", 1, 1)["spec"]});
@@ -129,7 +161,15 @@ async fn old_trouble_and_timers_are_not_blamed_on_the_change() {
     world.agents[2].abort();
     sleep(Duration::from_secs(70)).await;
 
-    assert_says(&world.said(&troubled, "").await, &["Healthy. No pod would change."]);
+    let said = world.said(&troubled, "").await;
+    assert_says(
+        &said,
+        &[
+            "crash: no pod changes; ready 0/1\n    stalled",
+            "huge: no pod changes; ready 0/1\n    1 unschedulable",
+        ],
+    );
+    assert_says(&world.said(&troubled[..2], "").await, &["Healthy. No pod would change."]);
     let patient = with(workload("StatefulSet", "db", 3, 1), "spec.minReadySeconds", 3600);
     let report = world.plan(&[patient], "").await.unwrap();
     let affected: Vec<_> =

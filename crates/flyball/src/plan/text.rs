@@ -90,10 +90,8 @@ impl Page<'_> {
             let line = format!("You may not watch {}, so {}.", gap.unread.join(", "), gap.consequence);
             text += &self.line(Tone::Warning, line);
         }
-        if !report.workloads.is_empty() {
-            text.extend(
-                report.assumptions.iter().map(|it| self.line(Tone::Faint, format!("Assumes that {it}."))),
-            );
+        if !report.assumptions.is_empty() {
+            text += &self.line(Tone::Faint, format!("Assumes that {}.", report.assumptions.join("; ")));
         }
         let problems = plural(report.problems(), "problem");
         text + &match (report.healthy, report.stops_before_writing) {

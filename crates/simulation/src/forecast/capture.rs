@@ -1,7 +1,7 @@
 //! Reads a real cluster, as one user sees it at one revision, into the contents of a store.
 //!
 //! Secrets come as metadata alone. Those that the proposal's pods name also have their keys, and only those
-//! that it writes have their values.
+//! that it writes have their values. Only the objects that it writes have their `managedFields`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,10 +17,13 @@ use flyball_client::Client;
 use flyball_store::{Entry, Snapshot};
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use itertools::Itertools;
-use serde_json::{Value, value::to_raw_value};
+use serde_json::{
+    Value,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{
-    Proposal,
+    Application, Proposal,
     coverage::{Coverage, DEFINITIONS, Reach, SECRETS, WORKLOADS},
     needs,
 };
@@ -28,6 +31,7 @@ use super::{
 /// For a reading that a change to one of its Secrets has overtaken.
 const ATTEMPTS: usize = 5;
 const REQUESTS_AT_ONCE: usize = 16;
+const MANAGED_FIELDS: &str = "managedFields";
 /// Begins the group of an owner that is not copied. The garbage collector then takes it to be alive.
 pub const UNSEEN: &str = "unseen.";
 
@@ -55,11 +59,10 @@ impl Capture {
             client.find::<Service>(&ObjectKey::new("default", "kubernetes")).await.ok().flatten();
         let has_v6_services =
             own_service.and_then(|it| it.spec.cluster_ip).is_some_and(|it| it.contains(':'));
+        let applied = read_managers(client, proposal).await?;
         for _ in 0..ATTEMPTS {
             let secrets = open_secrets(client, proposal).await?;
-            let applied = proposal.applications.iter().map(|it| (it.resource.id.as_str(), it.key.clone()));
-            let mut loader =
-                Loader { coverage: &coverage, applied: applied.collect(), entries: BTreeMap::new() };
+            let mut loader = Loader { coverage: &coverage, applied: &applied, entries: BTreeMap::new() };
             let revision = loader.read(client).await?;
             if secrets.iter().all(|secret| loader.agrees_with(secret)) {
                 secrets.iter().try_for_each(|secret| loader.put(secret))?;
@@ -110,6 +113,29 @@ async fn may_watch(client: &Client, selections: Vec<Selection>) -> Result<bool> 
     }
 }
 
+/// The objects that a proposal writes, by resource and key, each with its `managedFields` if it exists.
+type Applied<'a> = BTreeMap<(&'a str, ObjectKey), Option<Box<RawValue>>>;
+
+/// A watch that brought them along for every pod would be twice as large.
+async fn read_managers<'a>(client: &Client, proposal: &'a Proposal) -> Result<Applied<'a>> {
+    let reads = proposal.applications.iter().map(|Application { resource, key, .. }| async move {
+        let object = read_whole(client, resource, key).await?;
+        let import = object.as_ref().map(|object| Import::parse(&object.json)).transpose()?;
+        let managers = import.and_then(|mut import| import.metadata.remove(MANAGED_FIELDS));
+        anyhow::Ok(((resource.id.as_str(), key.clone()), managers.map(RawValue::to_owned)))
+    });
+    stream::iter(reads).buffered(REQUESTS_AT_ONCE).try_collect().await
+}
+
+/// Nothing, if it does not exist or the user may not read it.
+async fn read_whole(client: &Client, resource: &Resource, key: &ObjectKey) -> Result<Option<proto::Object>> {
+    let target = Some(proto::Target::new(resource, key));
+    match client.get(proto::GetRequest { target, with_managed_fields: true, as_table: false }).await {
+        Err(error) if error.is_outcome_unknown() => Err(error.into()),
+        found => Ok(found.ok()),
+    }
+}
+
 async fn open_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto::Object>> {
     let (mut written, mut named) = (BTreeSet::new(), BTreeSet::new());
     for application in &proposal.applications {
@@ -126,23 +152,20 @@ async fn open_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto:
 }
 
 async fn open_secret(client: &Client, key: &ObjectKey, with_values: bool) -> Result<Option<proto::Object>> {
-    let target = Some(proto::Target::new(Secret::resource(), key));
-    match client.get(proto::GetRequest { target, with_managed_fields: true, as_table: false }).await {
-        Ok(object) if with_values => Ok(Some(object)),
-        Ok(object) => {
+    match read_whole(client, Secret::resource(), key).await? {
+        Some(object) if !with_values => {
             let mut secret = Secret::decode(&object.json).ok().context("a Secret cannot be read")?;
             secret.metadata.annotations.clear();
             secret.data.values_mut().for_each(|value| value.0.clear());
             Ok(Some(proto::Object { json: secret.encode().to_string(), ..object }))
         }
-        Err(error) if error.is_outcome_unknown() => Err(error.into()),
-        Err(_) => Ok(None),
+        found => Ok(found),
     }
 }
 
 struct Loader<'a> {
     coverage: &'a Coverage,
-    applied: BTreeSet<(&'a str, ObjectKey)>,
+    applied: &'a Applied<'a>,
     entries: BTreeMap<(String, ObjectKey), Entry>,
 }
 
@@ -155,12 +178,7 @@ impl Loader<'_> {
         for selections in
             local.chain([selections(coverage, Reach::Everywhere, "")]).filter(|it| !it.is_empty())
         {
-            let request = WatchRequest {
-                selections,
-                report_progress: true,
-                with_managed_fields: true,
-                ..Default::default()
-            };
+            let request = WatchRequest { selections, report_progress: true, ..Default::default() };
             let (index, watch) = (streams.len(), client.separate().watch(request).await?);
             let ending = stream::iter([Err(ApiError::internal("the API server ended the watch"))]);
             streams.push(watch.map_err(ApiError::from).chain(ending).map_ok(move |message| (index, message)));
@@ -197,16 +215,17 @@ impl Loader<'_> {
 
     fn put(&mut self, object: &proto::Object) -> Result<()> {
         let (id, key) = (object.resource.as_str(), object.key());
-        let is_applied = self.applied.contains(&(id, key.clone()));
-        let Some((resource, _)) = self.coverage.resources.get(id).filter(|_| is_applied || id != DEFINITIONS)
-        else {
+        let applied = self.applied.get(&(id, key.clone()));
+        let is_wanted = applied.is_some() || id != DEFINITIONS;
+        let Some((resource, _)) = self.coverage.resources.get(id).filter(|_| is_wanted) else {
             return Ok(());
         };
         let edited = edited(object)?;
         let owners;
         let mut import = Import::parse(edited.as_ref().unwrap_or(&object.json))?;
-        if !is_applied {
-            import.metadata.remove("managedFields");
+        import.metadata.remove(MANAGED_FIELDS);
+        if let Some(Some(managers)) = applied {
+            import.metadata.insert(MANAGED_FIELDS.into(), managers);
         }
         if let Some(references) = import.metadata.get("ownerReferences") {
             let mut references: Vec<OwnerReference> = serde_json::from_str(references.get())?;

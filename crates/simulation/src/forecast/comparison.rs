@@ -1,6 +1,6 @@
 //! What sets two quiet states of the copy apart, workload by workload. Only what has changed is decoded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flyball_api::{
     ApiError, Kind, Meta, Revision, SmolStr, Uid,
@@ -36,12 +36,23 @@ impl Census {
         Self { revision: cache.revision(), pods: by_uid(&[PODS]), workloads: by_uid(&WORKLOADS) }
     }
 
+    fn get(&self, uid: &Uid) -> Option<&Object> {
+        self.workloads.get(uid).or(self.pods.get(uid))
+    }
+
     fn standing(&self, uid: &Uid) -> Option<Standing> {
-        self.workloads.get(uid).or(self.pods.get(uid)).map(Standing::of)
+        self.get(uid).map(Standing::of)
     }
 }
 
-pub fn compare(before: &Census, after: &Census, evictions: &Evictions, supplies: &Supplies) -> Vec<Workload> {
+/// The objects that are `named` answer for the trouble that they had before, too.
+pub fn compare(
+    before: &Census,
+    after: &Census,
+    named: &BTreeSet<Uid>,
+    evictions: &Evictions,
+    supplies: &Supplies,
+) -> Vec<Workload> {
     let events = supplies.cache.select(&Selection::all(Event::resource().id.clone()));
     let mut events: Vec<Event> = events.iter().filter_map(decode).collect();
     events.sort_by_key(|event| event.metadata.revision);
@@ -70,9 +81,11 @@ pub fn compare(before: &Census, after: &Census, evictions: &Evictions, supplies:
     for (_, old, new) in differences(&before.workloads, &after.workloads) {
         new.or(old).into_iter().for_each(|workload| _ = comparison.account_of_workload(workload));
     }
-    let accounts = comparison.accounts.into_iter();
-    let mut workloads: Vec<_> =
-        accounts.filter_map(|(uid, it)| it.close(before.standing(&uid), after.standing(&uid))).collect();
+    comparison.note_old_trouble(named);
+    let close = |(uid, account): (Uid, Account)| {
+        account.close(before.standing(&uid), after.standing(&uid), named.contains(&uid))
+    };
+    let mut workloads: Vec<_> = comparison.accounts.into_iter().filter_map(close).collect();
     workloads.sort_by(|a, b| a.id.cmp(&b.id));
     workloads
 }
@@ -140,7 +153,10 @@ impl Comparison<'_> {
         match (&old, new.as_ref().filter(|new| !new.metadata.is_deleting())) {
             (None, Some(new)) => {
                 account.workload.created.push(placement);
-                if let Some((kind, message)) = hindrance(new, supplies) {
+                if !is_well(new) {
+                    let node_is_down =
+                        || (ProblemKind::Unstartable, format!("node {} is not ready", node(new)));
+                    let (kind, message) = hindrance(new, supplies).unwrap_or_else(node_is_down);
                     account.trouble(meta, kind, message);
                 }
             }
@@ -163,34 +179,68 @@ impl Comparison<'_> {
         }
     }
 
-    fn account_of_pod(&mut self, pod: &Meta) -> &mut Account {
-        let Some(owner) = pod.controller() else {
-            return self.account(&pod.uid, WorkloadId::new(PodView::resource(), &pod.key()));
-        };
+    /// Looks at the pods that were there before, of those named workloads that were not whole then.
+    fn note_old_trouble(&mut self, named: &BTreeSet<Uid>) {
         let (before, after) = (self.before, self.after);
-        if let Some(workload) = after.workloads.get(&owner.uid).or(before.workloads.get(&owner.uid)) {
-            return self.account_of_workload(workload);
+        let troubled = named.iter().filter(|uid| before.standing(uid).is_some_and(|it| !it.is_whole()));
+        let mut namespaces = BTreeSet::new();
+        for workload in troubled.filter_map(|uid| after.get(uid)) {
+            self.account_of_workload(workload);
+            namespaces.insert(&workload.key().namespace);
+        }
+        let old = after
+            .pods
+            .values()
+            .filter(|pod| namespaces.contains(&pod.key().namespace) && before.pods.contains_key(pod.uid()));
+        for pod in old.filter_map(decode::<PodView>).filter(|pod| pod.status.phase == Phase::Pending) {
+            let (uid, id) = self.holder_of_pod(&pod.metadata);
+            if named.contains(&uid)
+                && !pod.metadata.is_deleting()
+                && let Some((kind, message)) = hindrance(&pod, self.supplies)
+            {
+                self.account((uid, id)).trouble(&pod.metadata, kind, message);
+            }
+        }
+    }
+
+    fn account_of_pod(&mut self, pod: &Meta) -> &mut Account {
+        self.account(self.holder_of_pod(pod))
+    }
+
+    fn account_of_workload(&mut self, workload: &Object) -> &mut Account {
+        self.account(holder_of_workload(workload))
+    }
+
+    fn account(&mut self, (uid, id): Holder) -> &mut Account {
+        let open = || Account { workload: Workload { id, ..Workload::default() }, ..Account::default() };
+        self.accounts.entry(uid).or_insert_with(open)
+    }
+
+    fn holder_of_pod(&self, pod: &Meta) -> Holder {
+        let Some(owner) = pod.controller() else {
+            return (pod.uid.clone(), WorkloadId::new(PodView::resource(), &pod.key()));
+        };
+        if let Some(workload) = self.after.workloads.get(&owner.uid).or(self.before.workloads.get(&owner.uid))
+        {
+            return holder_of_workload(workload);
         }
         let api_version = owner.api_version.trim_start_matches(UNSEEN).trim_start_matches('/').into();
         let (namespace, kind, name) = (pod.namespace.clone(), owner.kind.clone(), owner.name.clone());
-        self.account(&owner.uid, WorkloadId { namespace, kind, name, api_version })
+        (owner.uid.clone(), WorkloadId { namespace, kind, name, api_version })
     }
+}
 
-    /// A ReplicaSet's doings count as its Deployment's.
-    fn account_of_workload(&mut self, workload: &Object) -> &mut Account {
-        let meta = metadata(workload);
-        match meta.controller().filter(|owner| owner.is_a(Deployment::resource())) {
-            Some(owner) => self.account(
-                &owner.uid,
-                WorkloadId::new(Deployment::resource(), &meta.key().sibling(&*owner.name)),
-            ),
-            None => self.account(&meta.uid, WorkloadId::new(workload.served().resource(), workload.key())),
+/// The workload in whose account something is entered.
+type Holder = (Uid, WorkloadId);
+
+/// A ReplicaSet's doings count as its Deployment's.
+fn holder_of_workload(workload: &Object) -> Holder {
+    let meta = metadata(workload);
+    match meta.controller().filter(|owner| owner.is_a(Deployment::resource())) {
+        Some(owner) => {
+            (owner.uid.clone(), WorkloadId::new(Deployment::resource(), &meta.key().sibling(&*owner.name)))
         }
-    }
-
-    fn account(&mut self, uid: &Uid, id: WorkloadId) -> &mut Account {
-        let open = || Account { workload: Workload { id, ..Workload::default() }, ..Account::default() };
-        self.accounts.entry(uid.clone()).or_insert_with(open)
+        None => (meta.uid.clone(), WorkloadId::new(workload.served().resource(), workload.key())),
     }
 }
 
@@ -200,7 +250,7 @@ impl Account {
     }
 
     /// Nothing, if the workload is as it was.
-    fn close(self, before: Option<Standing>, after: Option<Standing>) -> Option<Workload> {
+    fn close(self, before: Option<Standing>, after: Option<Standing>, is_named: bool) -> Option<Workload> {
         let Self { mut workload, troubled_pods, refusal } = self;
         let about_pods = troubled_pods.into_iter().map(|((kind, message), mut pods)| {
             pods.sort();
@@ -209,8 +259,8 @@ impl Account {
         workload.problems = about_pods.collect();
         [workload.before, workload.after] = [&before, &after].map(|it| it.as_ref().map(|it| it.count));
         if let Some(after) = &after {
-            let verdicts =
-                verdicts(&before.unwrap_or_default(), after, refusal, !workload.problems.is_empty());
+            let excused = before.filter(|_| !is_named).unwrap_or_default();
+            let verdicts = verdicts(&excused, after, refusal, !workload.problems.is_empty());
             let verdicts =
                 verdicts.into_iter().map(|(kind, message)| Problem { kind, message, pods: Vec::new() });
             workload.problems.extend(verdicts);
@@ -223,18 +273,18 @@ impl Account {
     }
 }
 
-/// A workload that is short is blamed on the proposal if that has changed its spec, or made matters worse.
+/// What is wrong with a workload, if its spec has changed or it stands worse than is `excused`.
 fn verdicts(
-    before: &Standing,
+    excused: &Standing,
     after: &Standing,
     refusal: Option<String>,
     is_explained: bool,
 ) -> Vec<(ProblemKind, String)> {
-    if let Some(failure) = after.failure.as_ref().filter(|_| before.failure.is_none()) {
+    if let Some(failure) = after.failure.as_ref().filter(|_| excused.failure.is_none()) {
         return vec![(ProblemKind::Failed, failure.clone())];
     }
-    let is_worse = after.count.shortfall() > before.count.shortfall() || after.outdated > before.outdated;
-    if after.is_whole() || !(is_worse || after.generation != before.generation) {
+    let is_worse = after.count.shortfall() > excused.count.shortfall() || after.outdated > excused.outdated;
+    if after.is_whole() || !(is_worse || after.generation != excused.generation) {
         return Vec::new();
     }
     let mut verdicts = Vec::from_iter(refusal.map(|message| (ProblemKind::Refused, message)));
@@ -244,7 +294,10 @@ fn verdicts(
             format!("the rollout stops with {} still to replace", after.outdated),
         ));
     } else if verdicts.is_empty() && !is_explained {
-        verdicts.push((ProblemKind::Stalled, "pods that are not ready now stay so".into()));
+        verdicts.push((
+            ProblemKind::Stalled,
+            "pods that are not ready now stay so; `flyball why` says why".into(),
+        ));
     }
     verdicts
 }
@@ -253,22 +306,22 @@ fn is_well(pod: &PodView) -> bool {
     pod.is_ready() || pod.status.phase == Phase::Succeeded
 }
 
-/// What keeps a new pod from running.
+/// What is known to keep a pending pod from running.
 fn hindrance(pod: &PodView, supplies: &Supplies) -> Option<(ProblemKind, String)> {
-    if is_well(pod) {
-        return None;
-    }
     if let Some(unscheduled) = pod.status.conditions.get("PodScheduled").filter(|it| !it.is_true()) {
         return Some((ProblemKind::Unschedulable, unscheduled.message.clone()));
     }
-    let node_is_down = || format!("node {} is not ready", pod.node().cloned().unwrap_or_default());
-    Some((ProblemKind::Unstartable, supplies.lack(pod).unwrap_or_else(node_is_down)))
+    supplies.lack(pod).map(|lack| (ProblemKind::Unstartable, lack))
+}
+
+fn node(pod: &PodView) -> SmolStr {
+    pod.node().cloned().unwrap_or_default()
 }
 
 /// What keeps a deleted pod from going.
 fn hold(pod: &PodView) -> String {
     match (pod.metadata.deletion_grace_period_seconds, pod.metadata.finalizers.first()) {
         (Some(0), Some(finalizer)) => format!("it waits for the finalizer {finalizer}"),
-        _ => format!("node {} is not ready, and cannot stop it", pod.node().cloned().unwrap_or_default()),
+        _ => format!("node {} is not ready, and cannot stop it", node(pod)),
     }
 }

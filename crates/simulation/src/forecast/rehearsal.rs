@@ -226,8 +226,10 @@ impl Rehearsal {
     }
 
     /// What has become of the workloads since the copy first came to rest.
-    pub fn workloads(&self) -> Vec<Workload> {
-        comparison::compare(&self.before, &Census::of(self.cache()), &self.evictions, &self.supplies)
+    pub fn workloads(&self, applications: &[Application]) -> Vec<Workload> {
+        let named = applications.iter().filter_map(|it| self.cache().get(&it.resource.id, &it.key));
+        let named = named.map(|object| object.uid().clone()).collect();
+        comparison::compare(&self.before, &Census::of(self.cache()), &named, &self.evictions, &self.supplies)
     }
 
     pub fn elapsed(&self) -> Duration {

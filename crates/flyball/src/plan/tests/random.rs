@@ -69,7 +69,9 @@ async fn run(seed: u64) {
             None => BTreeMap::new(),
         };
         let after = Observation::of(&world).await;
-        assert_eq!(predicted(&report), after.since(&before, &blocked), "{case}");
+        let named = objects.iter().filter(|it| has_written && it["kind"] != "PodDisruptionBudget");
+        let named: Vec<_> = named.filter_map(|it| it["metadata"]["name"].as_str()).collect();
+        assert_eq!(predicted(&report), after.since(&before, &named, &blocked), "{case}");
         for app in
             report.workloads.iter().map(|it| it.id.name.as_str()).chain(after.refused.iter().map(|it| &**it))
         {
@@ -150,7 +152,7 @@ impl User {
 struct Tally {
     created: usize,
     deleted: usize,
-    /// Of those that were created.
+    /// Of those that were created, or of all if the edit names the workload.
     unschedulable: usize,
     blocked: usize,
 }
@@ -195,13 +197,21 @@ impl Observation {
         Self { pods: pods.collect(), refused: refusals.map(app).collect() }
     }
 
-    fn since(&self, before: &Self, blocked: &BTreeMap<Uid, PodView>) -> BTreeMap<String, Tally> {
+    fn since(
+        &self,
+        before: &Self,
+        named: &[&str],
+        blocked: &BTreeMap<Uid, PodView>,
+    ) -> BTreeMap<String, Tally> {
         let mut tallies = BTreeMap::<String, Tally>::new();
         let app = |pod: &PodView| pod.metadata.label("app").unwrap().to_owned();
-        for (_, pod) in self.pods.iter().filter(|(uid, _)| !before.pods.contains_key(*uid)) {
-            let tally = tallies.entry(app(pod)).or_default();
-            tally.created += 1;
-            tally.unschedulable += usize::from(pod.node().is_none());
+        for (uid, pod) in &self.pods {
+            let is_new = !before.pods.contains_key(uid);
+            if is_new || (pod.node().is_none() && named.contains(&app(pod).as_str())) {
+                let tally = tallies.entry(app(pod)).or_default();
+                tally.created += usize::from(is_new);
+                tally.unschedulable += usize::from(pod.node().is_none());
+            }
         }
         for (_, pod) in before.pods.iter().filter(|(uid, _)| !self.pods.contains_key(*uid)) {
             tallies.entry(app(pod)).or_default().deleted += 1;
