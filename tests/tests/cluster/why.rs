@@ -253,6 +253,7 @@ fn crashes_probes_and_a_stalled_rollout() {
             pod("init", &init),
             pod("stuck", &stuck),
             pod("slow", &slow),
+            pod("hook", &sleeper("lifecycle: {postStart: {exec: {command: ['false']}}}", "")),
             object(
                 "batch/v1",
                 "Job",
@@ -284,6 +285,8 @@ fn crashes_probes_and_a_stalled_rollout() {
 
     says(&cluster, "pod/slow", UNHEALTHY, &["its startup probe fails: connect to port 1"]);
 
+    says(&cluster, "pod/hook", UNHEALTHY, &["killed because its postStart hook fails"]);
+
     let probe = "its readiness probe fails: GET /healthz on port 1";
     says(
         &cluster,
@@ -292,6 +295,7 @@ fn crashes_probes_and_a_stalled_rollout() {
         &["no ready endpoints", probe, "> Readiness probe failed", "correct readinessProbe"],
     );
     says(&cluster, "svc/web", HEALTHY, &["1 of 1 endpoint ready"]);
+    says(&cluster, "svc/kubernetes", HEALTHY, &[]);
     says(&cluster, "ep/deaf", UNHEALTHY, &[probe]);
     says(
         &cluster,

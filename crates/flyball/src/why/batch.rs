@@ -34,7 +34,13 @@ pub fn job(evidence: &Evidence, job: &Job) -> Finding {
         let failed = pods.map(|pods| {
             pod::faults(evidence, pods.into_iter().filter(|it| it.status.phase == Phase::Failed))
         });
-        return gave_up(job, failure, &tally).because(or_gap(failed));
+        let restarts =
+            spec.template.spec.as_ref().and_then(|it| it.restart_policy.as_deref()) == Some("OnFailure");
+        let traceless = (restarts && failed.as_ref().is_ok_and(Vec::is_empty)).then(|| {
+            Finding::note("PodsGone", "its pods were deleted, and their logs with them")
+                .fix("set restartPolicy: Never, which keeps the pods that fail")
+        });
+        return gave_up(job, failure, &tally).because(or_gap(failed)).because(traceless);
     }
     if holds(Job::COMPLETE).or(holds("SuccessCriteriaMet")).is_some() {
         return Finding::state(true, format!("it is complete: {tally}"));

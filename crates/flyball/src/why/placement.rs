@@ -233,11 +233,18 @@ fn shortage(
         return Finding::fault("TooManyPods", format!("full, at {total} pods"))
             .fix("add a node, or remove pods");
     }
+    let [free, total] =
+        [free, total].map(|it| if resource == "memory" { in_whole_mebibytes(it) } else { it });
     let at_most = if is_of_several { "at most " } else { "" };
     let summary = format!("the pod asks {requested} {resource}, and {at_most}{free} of {total} is free");
     let lower =
         if free.is_zero() { String::new() } else { format!("lower the {resource} request to {free}, or ") };
     Finding::fault("Insufficient", summary).fix(format!("{lower}add a node with {requested} {resource} free"))
+}
+
+/// Rounds down, so that a request for what is said to be free does fit.
+fn in_whole_mebibytes(bytes: Quantity) -> Quantity {
+    Quantity::from_bytes(bytes.units() >> 20 << 20)
 }
 
 fn selection(pod: &PodView) -> String {

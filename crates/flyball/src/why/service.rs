@@ -26,6 +26,9 @@ pub fn judge(evidence: &Evidence, service: &Service) -> Finding {
     }
     let own = Selector::exactly([(EndpointSlice::SERVICE_NAME, service.metadata.name.as_str())]);
     let finding = match evidence.list::<EndpointSlice>(&service.metadata.namespace, |all| all.labels(own)) {
+        Ok(slices) if is_api_server(service) && slices.iter().all(|slice| slice.endpoints.is_empty()) => {
+            Finding::state(true, "it stands for the API server, which answers, but gives pods no address")
+        }
         Ok(slices) => by_endpoints(evidence, service, &slices),
         Err(gap) if gap.is_open() => gap.into(),
         Err(gap) => Finding::state(true, "its endpoints are not known")
@@ -208,6 +211,11 @@ fn no_address(evidence: &Evidence, service: &Service) -> Option<Finding> {
         Ok(event) => finding.quoting(event.map_or("", |event| event.message.as_str())),
         Err(gap) => finding.because([Finding::from(gap)]),
     })
+}
+
+/// One that listens only on the loopback device is in no slice.
+fn is_api_server(service: &Service) -> bool {
+    service.metadata.namespace == "default" && service.metadata.name == "kubernetes"
 }
 
 fn selector(service: &Service) -> Selector {

@@ -118,8 +118,8 @@ impl<'a> Case<'a> {
             return finding.because([self.out_of_memory()]);
         }
         let killer = self.killer(exit);
-        if let Ok(Some(probe)) = &killer {
-            return finding.because([probe.clone()]);
+        if let Ok(Some(cause)) = &killer {
+            return finding.because([cause.clone()]);
         }
         let flags = ["-c", self.container.name.as_str(), "--previous"];
         let flags = if is_previous { &flags[..] } else { &flags[..2] };
@@ -153,7 +153,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// The probe for which the node ended this run.
+    /// The probe or the hook for which the node ended this run.
     fn killer(&self, exit: &Exit) -> Result<Option<Finding>, Gap> {
         let since = exit.started_at.unwrap_or_default();
         for (name, probe) in
@@ -165,6 +165,11 @@ impl<'a> Case<'a> {
                 let summary = format!("it is killed because its {name} probe fails: {}", describe(probe));
                 return Ok(Some(failed_probe(name, summary, failure)));
             }
+        }
+        let has_hook = self.container.lifecycle.as_ref().is_some_and(|it| it.post_start.is_some());
+        if has_hook && let Some(failure) = self.event("FailedPostStartHook", "", since)? {
+            let finding = Finding::fault("HookFailed", "it is killed because its postStart hook fails");
+            return Ok(Some(finding.quoting(&failure.message).fix("correct lifecycle.postStart")));
         }
         Ok(None)
     }

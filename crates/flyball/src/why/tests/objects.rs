@@ -118,5 +118,12 @@ fn owners_that_wait_for_each_other_end_the_walk() {
         .with("Secret/b", &deleted("foregroundDeletion"))
         .owned("ConfigMap/a", "Secret/b")
         .owned("Secret/b", "ConfigMap/a");
-    expect![[""]].assert_eq(&cluster.why("ConfigMap/a"));
+    expect![[r#"
+        configmap/a is not healthy: deleted 5m ago, and still here
+        └─ finalizer foregroundDeletion: it waits for the dependents to go
+           └─ secret/b: deleted 5m ago, and still here
+              └─ finalizer foregroundDeletion: it waits for the dependents to go
+                 fix: wait
+    "#]]
+    .assert_eq(&cluster.why("ConfigMap/a"));
 }

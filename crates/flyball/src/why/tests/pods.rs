@@ -153,6 +153,14 @@ fn a_node_that_restarts_now_and_then_makes_no_crash_loop() {
 }
 
 #[test]
+fn free_memory_is_rounded_down() {
+    let cluster = Cluster::new()
+        .with("Node/n0", "status: {allocatable: {memory: 24681188Ki}}")
+        .with("Pod/a", "spec: {containers: [{name: app, resources: {requests: {memory: 1Ti}}}]}");
+    assert!(cluster.why("Pod/a").contains("asks 1Ti memory, and 24102Mi of 24102Mi is free"));
+}
+
+#[test]
 fn a_node_that_is_not_ready_says_since_when() {
     let down = "status: {conditions: [{type: Ready, status: 'False', message: containerd is down}]}";
     expect![[r#"

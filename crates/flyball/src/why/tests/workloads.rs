@@ -168,6 +168,18 @@ fn a_deployment_that_is_paused_from_the_start_or_scaled_to_nothing() {
 }
 
 #[test]
+fn a_job_that_restarts_in_place_leaves_no_pod_to_examine() {
+    let job = "spec: {template: {spec: {restartPolicy: OnFailure, containers: []}}}
+status: {failed: 1, conditions: [{type: Failed, status: 'True', reason: BackoffLimitExceeded}]}";
+    expect![[r#"
+        job.batch/once is not healthy: it has failed: it is past its backoffLimit of 6 (0 of 1 succeeded, 1 failed)
+        fix: mend its pods, then create the Job again
+        └─ note: its pods were deleted, and their logs with them
+           fix: set restartPolicy: Never, which keeps the pods that fail
+    "#]].assert_eq(&Cluster::new().with("Job/once", job).why("Job/once"));
+}
+
+#[test]
 fn a_cron_job_answers_for_its_last_run_and_its_next() {
     let cron = "{spec: {schedule: '30 * * * *', jobTemplate: {}}, status: {lastScheduleTime: '2030-01-01T00:30:00Z'}}";
     let failed =
