@@ -37,6 +37,13 @@ pub fn set_condition(object: &mut Value, mut condition: Value, now: Timestamp) {
     }
 }
 
+/// Sets an entry of the annotations at `path`. Null removes it.
+pub fn annotate(object: &mut Value, path: &str, key: &str, value: Value) {
+    if at(object, path)[key] != value && *object.ensure(path).set(key, value) == serde_json::json!({}) {
+        object.unset(path);
+    }
+}
+
 /// Adds a finalizer that is not there yet.
 pub fn add_finalizer(object: &mut Value, finalizer: &str) {
     let finalizers = list_mut(object.ensure("metadata"), "finalizers");

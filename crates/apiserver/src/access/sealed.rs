@@ -15,7 +15,7 @@ use crate::{
 
 pub const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
 /// Where `kubectl apply` leaves a copy of the whole object.
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Whether the answers to this user's writes must hold metadata only.
 pub fn applies(user: &User, resource: &ResourceId) -> bool {

@@ -5,6 +5,7 @@
 //! controller needs to read a Secret. The records belong to the server: no manifest drops or forges them.
 
 mod digests;
+mod mistakes;
 #[cfg(test)]
 mod tests;
 
@@ -21,7 +22,10 @@ use serde_json::{Value, json};
 
 use self::digests::Digests;
 use super::{Review, Verdict};
-use crate::{access::sealed::CONTROLLER_MANAGER, json::at};
+use crate::{
+    access::sealed::CONTROLLER_MANAGER,
+    json::{annotate, at},
+};
 
 const OWN: &str = "metadata.annotations";
 const TEMPLATE: &str = "spec.template.metadata.annotations";
@@ -37,6 +41,7 @@ fn look_after_a<K: Workload>(review: &mut Review) {
     if !review.writes(&K::resource().id) {
         return;
     }
+    mistakes::warn_of_new(review);
     keep_last_restart(review);
     let restarts = keep_record(review, RESTART_ON_CONFIG_CHANGE, CONFIG_DIGESTS);
     let rolls_back = keep_record(review, AUTO_ROLLBACK, LAST_AVAILABLE);
@@ -101,7 +106,9 @@ fn restart_if_changed<K: Workload>(review: &mut Review, workload: &K, generation
     let (digests, changed) = Digests::renew(review.api, workload, &review.key.namespace);
     annotate(review.object, OWN, CONFIG_DIGESTS, json!(digests).to_string().into());
     if let Some(cause) = cause(&changed) {
-        let restart = Restart { generation: generation.saturating_add(1), cause: &cause };
+        // A copy of a workload starts at generation 1 with its original's last restart, which must not recur.
+        let inherited = Restart::of(workload.pod_template()).map_or(0, |last| last.generation);
+        let restart = Restart { generation: generation.max(inherited).saturating_add(1), cause: &cause };
         annotate(review.object, TEMPLATE, RESTARTED, restart.to_string().into());
     }
 }
@@ -113,11 +120,4 @@ fn cause(changed: &[Source]) -> Option<String> {
         [first, second] => format!("{first} and {second} changed"),
         [first, others @ ..] => format!("{first} and {} others changed", others.len()),
     })
-}
-
-/// Null removes the annotation.
-fn annotate(object: &mut Value, path: &str, key: &str, value: Value) {
-    if at(object, path)[key] != value && *object.ensure(path).set(key, value) == json!({}) {
-        object.unset(path);
-    }
 }

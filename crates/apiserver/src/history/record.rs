@@ -137,6 +137,11 @@ impl Record {
         matches!(self.header.action, Action::Deleted | Action::Evicted)
     }
 
+    /// Whether it befell an object on its way out, as the lifting of a finalizer does.
+    pub fn is_part_of_a_deletion(&self) -> bool {
+        self.before().is_some_and(|before| before.is_deleting)
+    }
+
     /// The object as the change found it, unless there was none or it was too large to keep.
     pub fn before(&self) -> Option<Stored> {
         self.decode(self.states.slice(..self.divider().unwrap_or(self.states.len())))

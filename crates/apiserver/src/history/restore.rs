@@ -71,10 +71,15 @@ impl Undo {
         let entries = Entry::under(self.api.cache(), layout::HISTORY);
         let mut seen = HashSet::new();
         let later = entries.iter().take_while(|entry| entry.id > self.record.id);
-        let last_of_each: Vec<&Entry> = later.filter(|&entry| seen.insert(entry.object())).collect();
+        let last_of_each: Vec<Record> = later
+            .filter_map(|entry| {
+                let record = entry.read().filter(|record| !record.is_part_of_a_deletion())?;
+                seen.insert(entry.object()).then_some(record)
+            })
+            .collect();
 
         let (mut gone, mut casualties) = (HashSet::from([uid.clone()]), Vec::new());
-        for record in last_of_each.into_iter().rev().filter_map(Entry::read) {
+        for record in last_of_each.into_iter().rev() {
             if !(record.header.by_daemon && record.is_deletion() && self.api.may_see(&self.user, &record)) {
                 continue;
             }

@@ -2,8 +2,24 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use flyball_api::rollouts::{CONFIG_DIGESTS, LAST_AVAILABLE, RESTARTED};
 use flyball_kinds::Edit;
 use serde_json::Value;
+
+use crate::access::sealed::LAST_APPLIED;
+use crate::json::{annotate, at};
+
+const OWN: &str = "metadata.annotations";
+const TEMPLATE: &str = "spec.template.metadata.annotations";
+/// The annotations that change along with an edit and are not its author's, each with its place.
+const UPKEEP: [(&str, &str); 6] = [
+    (OWN, CONFIG_DIGESTS),
+    (OWN, LAST_APPLIED),
+    (OWN, LAST_AVAILABLE),
+    (OWN, "deployment.kubernetes.io/revision"),
+    (OWN, "deprecated.daemonset.template.generation"),
+    (TEMPLATE, RESTARTED),
+];
 
 /// What the server sets, whatever a write says.
 const SERVER_METADATA: [&str; 6] =
@@ -16,14 +32,36 @@ pub struct Reverted {
 }
 
 /// `live`, less the change that turned `before` into `after`.
-pub fn revert(mut before: Value, mut after: Value, live: &Value) -> Reverted {
-    for field in SERVER_METADATA {
-        before.ensure("metadata").copy_from(&live["metadata"], field);
-        after.ensure("metadata").copy_from(&live["metadata"], field);
-    }
+pub fn revert(before: &Value, after: &Value, live: &Value) -> Reverted {
     let mut overtaken = Vec::new();
-    let object = merge("", [&before, &after, live], &mut overtaken);
+    let mut object = merge("", [&authored(before, live), &authored(after, live), live], &mut overtaken);
+    // kubectl's next apply goes by this copy to tell which fields to remove.
+    let [old, new, present] = [before, after, live].map(|state| &at(state, OWN)[LAST_APPLIED]);
+    if object != *live && old != new && new == present {
+        annotate(&mut object, OWN, LAST_APPLIED, old.clone());
+    }
     Reverted { object, overtaken }
+}
+
+/// Whether a change holds nothing that could be reverted.
+pub fn is_upkeep(before: &Value, after: &Value) -> bool {
+    authored(before, after) == authored(after, after)
+}
+
+pub fn is_restart(before: &Value, after: &Value) -> bool {
+    at(before, TEMPLATE)[RESTARTED] != at(after, TEMPLATE)[RESTARTED]
+}
+
+/// A state that differs from others only in what its author wrote.
+fn authored(state: &Value, live: &Value) -> Value {
+    let mut state = state.clone();
+    for field in SERVER_METADATA {
+        state.ensure("metadata").copy_from(&live["metadata"], field);
+    }
+    for (path, key) in UPKEEP {
+        annotate(&mut state, path, key, Value::Null);
+    }
+    state
 }
 
 /// Null stands for a value that is absent.

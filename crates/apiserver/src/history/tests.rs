@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::{delta, revert::revert};
+use crate::access::sealed::LAST_APPLIED;
 
 #[test]
 fn a_delta_is_small_and_gives_the_text_back() {
@@ -54,8 +55,25 @@ fn only_what_a_change_changed_is_reverted() {
     ];
     for (specs, overtaken) in cases {
         let [before, after, live, expected] = specs.map(|spec| json!({"metadata": {}, "spec": spec}));
-        let reverted = revert(before, after, &live);
+        let reverted = revert(&before, &after, &live);
         assert_eq!(reverted.object, expected);
         assert_eq!(reverted.overtaken, overtaken);
+    }
+}
+
+#[test]
+fn kubectls_copy_goes_back_with_the_fields_and_the_clusters_annotations_stay() {
+    let state = |size: i32, applied: &str, revision: &str| {
+        let annotations = json!({LAST_APPLIED: applied, "deployment.kubernetes.io/revision": revision});
+        json!({"metadata": {"annotations": annotations}, "spec": {"size": size}})
+    };
+    let (before, after) = (state(1, "one", "1"), state(2, "two", "2"));
+    for (live, expected, overtaken) in [
+        (state(2, "two", "3"), state(1, "one", "3"), 0),
+        (state(2, "later", "3"), state(1, "later", "3"), 0),
+        (state(5, "two", "3"), state(5, "two", "3"), 1),
+    ] {
+        let reverted = revert(&before, &after, &live);
+        assert_eq!((reverted.object, reverted.overtaken.len()), (expected, overtaken));
     }
 }

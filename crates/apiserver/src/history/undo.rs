@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::reading::shown;
 use super::record::{Action, Entry, Record};
-use super::revert::{Reverted, revert};
+use super::revert::{Reverted, is_restart, is_upkeep, revert};
 use crate::json::{items, text};
 use crate::write::{Intent, Write, detach, scale};
 use crate::{Api, Attributes, Detail, Object, Served, Stored, Target, User, WriteOptions, Written, layout};
@@ -46,8 +46,7 @@ impl Api {
         let mut records = entries.iter().filter_map(Entry::read).filter(|record| self.may_see(user, record));
         let found = match id {
             Some(id) => records.find(|record| record.id == id),
-            // What befell an object on its way out is part of its deletion.
-            None => records.find(|record| record.before().is_none_or(|before| !before.is_deleting)),
+            None => records.find(|record| !record.is_part_of_a_deletion()),
         };
         let record = found.ok_or_else(|| {
             let which = id.map_or_else(|| "no change".to_owned(), |id| format!("no change {id}"));
@@ -82,13 +81,20 @@ impl Undo {
         let served = self.api.resolve("update", target)?;
         let before = self.past(&served, self.record.before()).await?;
         let after = self.past(&served, self.record.after()).await?;
+        if is_upkeep(&before, &after) {
+            return Err(self.refusal(if is_restart(&before, &after) {
+                "it followed from a change to a ConfigMap or Secret; undo that one, or name an earlier change"
+            } else {
+                "it changed only the annotations of kubectl and the controllers; name an earlier change"
+            }));
+        }
         for _ in 0..ATTEMPTS {
             let mut live = self.api.cache().get_as(&served, &target.key);
             self.api.show(&mut live).await?;
             let live = live.map(|live| live.to_value(Detail::Full));
             let live = live.filter(|live| live["metadata"]["uid"] == before["metadata"]["uid"]);
             let live = live.ok_or_else(|| self.refusal("the object has been deleted since"))?;
-            let Reverted { mut object, overtaken } = revert(before.clone(), after.clone(), &live);
+            let Reverted { mut object, overtaken } = revert(&before, &after, &live);
             if object == live {
                 return Err(self.refusal(match overtaken.as_slice() {
                     [] => "it is undone already".to_owned(),
@@ -106,9 +112,12 @@ impl Undo {
             if let crate::Answer::Object(admitted) = &written.answer {
                 object = admitted.to_value(Detail::WithoutManagedFields);
             }
-            let (before, after) = shown(&target.resource, live, object);
             let kept = overtaken.iter().map(|field| format!("{field} has changed since, and stays as it is"));
-            let caveats = kept.chain(written.warnings).collect();
+            let mut caveats: Vec<_> = kept.chain(written.warnings).collect();
+            if revert(&before, &after, &object).object != object {
+                caveats.push("defaults or admission have kept some of the change in place".into());
+            }
+            let (before, after) = shown(&target.resource, live, object);
             return Ok(proto::UndoResponse { before, after, caveats, ..Default::default() });
         }
         Err(self.refusal("the object keeps changing"))

@@ -28,6 +28,9 @@ pub fn prepare(api: &Api, target: &Target, object: &mut Value) -> Vec<String> {
         _ => None,
     };
     caveats.extend(lost);
+    if object["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete" {
+        caveats.push("the claims that went with it are not restored, nor is their data".into());
+    }
     caveats
 }
 

@@ -167,3 +167,64 @@ async fn a_custom_kind_comes_back_with_its_objects() {
     assert_eq!(restored(&cluster.undo(DEFINITION).await.unwrap()), ["one"]);
     assert_eq!(cluster.field(WIDGET, "/spec/size").await, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dependent_comes_back_although_an_operator_lifted_its_finalizer() {
+    let cluster = Cluster::start().await;
+    let mut child = owned_by(&cluster.create("configmaps owner", data(1)).await.unwrap(), false);
+    child["metadata"]["finalizers"] = json!(["a.io/b"]);
+    cluster.create("configmaps child", child).await.unwrap();
+    cluster.delete("configmaps owner").await.unwrap();
+    cluster.collect("configmaps child").await;
+    cluster.patch_by("operator", "configmaps child", json!({"metadata": {"finalizers": null}})).await;
+    assert_eq!(restored(&cluster.undo("configmaps owner").await.unwrap()), ["child"]);
+}
+
+/// Labels each ConfigMap that is updated.
+struct Stamp;
+
+impl Admission for Stamp {
+    fn mutate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
+        if review.old.is_some() && review.is(&"configmaps".into()) {
+            review.object["metadata"]["labels"] = json!({"stamped": "yes"});
+        }
+        Box::pin(async { Ok(()) })
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_admission_puts_back_is_owned_up_to() {
+    let cluster = Cluster::with(Config { admission: vec![Arc::new(Stamp)], ..config() }).await;
+    cluster.create("configmaps a", data(1)).await.unwrap();
+    cluster.patch("configmaps a", data(2)).await.unwrap();
+    assert!(cluster.undo("configmaps a").await.unwrap().caveats[0].contains("kept some of the change"));
+    assert_eq!(cluster.field("configmaps a", "/data/key").await, "1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_is_not_undone_nor_lost_after_an_undo() {
+    const MARK: &str = "/spec/template/metadata/annotations/flyball~1restarted";
+    let cluster = Cluster::start().await;
+    let mut web = deployment("web:1");
+    web["metadata"] = json!({"annotations": {"flyball/restart-on-config-change": "true"}});
+    web["spec"]["template"]["spec"]["containers"][0]["envFrom"] = json!([{"configMapRef": {"name": "a"}}]);
+    let configure = async |value: i32| {
+        cluster.patch("configmaps a", data(value)).await.unwrap();
+        cluster.patch_by(MANAGER, WEB, json!({})).await;
+        cluster.field(WEB, MARK).await
+    };
+    cluster.create("configmaps a", data(1)).await.unwrap();
+    cluster.create(WEB, web).await.unwrap();
+    assert_eq!(configure(2).await, "generation 2: ConfigMap a changed");
+    assert!(cluster.why_not(WEB).await.contains("followed from a change to a ConfigMap"));
+
+    cluster.delete(WEB).await.unwrap();
+    cluster.undo(WEB).await.unwrap();
+    assert_eq!(configure(3).await, "generation 3: ConfigMap a changed");
+
+    cluster.patch("configmaps a", data(4)).await.unwrap();
+    cluster.patch(WEB, json!({"spec": {"replicas": 2}})).await.unwrap();
+    assert_eq!(cluster.undo(WEB).await.unwrap().caveats, [""; 0]);
+    assert_eq!(cluster.field(WEB, "/spec/replicas").await, 1);
+    assert_eq!(cluster.field(WEB, MARK).await, "generation 4: ConfigMap a changed");
+}
