@@ -6,7 +6,7 @@
 mod tests;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
@@ -16,7 +16,7 @@ use similar::{ChangeTag, TextDiff};
 
 use crate::terminal::{Palette, Tone};
 
-const LEFT_OUT: [&str; 12] = [
+const LEFT_OUT: [&str; 15] = [
     "apiVersion",
     "kind",
     "status",
@@ -28,6 +28,9 @@ const LEFT_OUT: [&str; 12] = [
     "metadata.creationTimestamp",
     "metadata.managedFields",
     "metadata.annotations[deployment.kubernetes.io/revision]",
+    "metadata.annotations[deprecated.daemonset.template.generation]",
+    "metadata.annotations[flyball/config-digests]",
+    "metadata.annotations[flyball/last-available]",
     "metadata.annotations[kubectl.kubernetes.io/last-applied-configuration]",
 ];
 /// The fields of a Secret whose entries are hidden. Deployment tools copy whole manifests into annotations.
@@ -36,6 +39,8 @@ const HIDDEN: &str = "(hidden)";
 
 /// Text is cut off at these sizes. JSON output is not.
 const MOST_CHARACTERS: usize = 200;
+/// How much of what two long values have in common is shown before they part.
+const LEAD_IN: usize = 20;
 const MOST_LINES: usize = 40;
 /// After this, two texts are compared coarsely.
 const TEXT_PATIENCE: Duration = Duration::from_millis(200);
@@ -82,7 +87,7 @@ impl Comparison {
             for field in fields {
                 self.compare(field_path(&path, field), &before[field], &after[field]);
             }
-        } else if let Some(items) = pair_by_name(before, after) {
+        } else if let Some(items) = pair_by_name(before, after).or_else(|| pair_by_place(before, after)) {
             for (name, before, after) in items {
                 let path = format!("{path}[{name}]");
                 if before.is_null() || after.is_null() {
@@ -113,9 +118,12 @@ fn field_path(parent: &str, field: &str) -> String {
     }
 }
 
-/// The items of two lists side by side, with null for a missing one. Nothing, unless every item has a name
-/// of its own and those in both lists keep their order, which matters among variables and init containers.
-fn pair_by_name<'a>(before: &'a Value, after: &'a Value) -> Option<Vec<(&'a str, &'a Value, &'a Value)>> {
+/// The items of two lists side by side, each with what it is known by, and with null for a missing one.
+type Pairs<'a> = Vec<(String, &'a Value, &'a Value)>;
+
+/// Nothing, unless every item has a name of its own and those in both lists keep their order, which matters
+/// among variables and init containers.
+fn pair_by_name<'a>(before: &'a Value, after: &'a Value) -> Option<Pairs<'a>> {
     let named = |list: &'a Value| {
         let items = if list.is_null() { &[][..] } else { list.as_array()?.as_slice() };
         let in_order: Vec<_> =
@@ -130,8 +138,28 @@ fn pair_by_name<'a>(before: &'a Value, after: &'a Value) -> Option<Vec<(&'a str,
     }
     let known = old.iter().map(|&(name, item)| (name, item, *new_by_name.get(name).unwrap_or(&&Value::Null)));
     let added = new.iter().filter(|(name, _)| !old_by_name.contains_key(name));
-    let pairs: Vec<_> = known.chain(added.map(|&(name, item)| (name, &Value::Null, item))).collect();
+    let pairs = known.chain(added.map(|&(name, item)| (name, &Value::Null, item)));
+    let pairs: Pairs = pairs.map(|(name, before, after)| (name.into(), before, after)).collect();
     (!pairs.is_empty()).then_some(pairs)
+}
+
+/// For objects that have no names, such as rules and tolerations. Unless the lists are equally long, an item
+/// that is not in both counts as removed or added.
+fn pair_by_place<'a>(before: &'a Value, after: &'a Value) -> Option<Pairs<'a>> {
+    let (old, new) = (before.as_array()?, after.as_array()?);
+    if !old.iter().chain(new).all(|item| item.is_object() && item["name"].is_null()) {
+        return None;
+    }
+    if old.len() == new.len() {
+        return Some(old.iter().zip(new).enumerate().map(|(at, (a, b))| (at.to_string(), a, b)).collect());
+    }
+    let missing = |items: &'a [Value], others: &'a [Value]| {
+        let others: HashSet<_> = others.iter().collect();
+        items.iter().enumerate().filter(move |(_, item)| !others.contains(item))
+    };
+    let removed = missing(old, new).map(|(at, item)| (at.to_string(), item, &Value::Null));
+    let added = missing(new, old).map(|(at, item)| (at.to_string(), &Value::Null, item));
+    Some(removed.chain(added).collect::<Pairs>()).filter(|pairs| !pairs.is_empty())
 }
 
 impl Change {
@@ -148,7 +176,8 @@ impl Change {
                 palette.paint(Tone::Warning, format_args!("~ {path}: {}", brief(after)))
             }
             (Some(before), Some(after)) => {
-                palette.paint(Tone::Warning, format_args!("~ {path}: {} -> {}", brief(before), brief(after)))
+                let [before, after] = cut_to_difference([before, after].map(spell));
+                palette.paint(Tone::Warning, format_args!("~ {path}: {before} -> {after}"))
             }
             (Some(before), None) => palette.paint(Tone::Bad, format_args!("- {path}: {}", brief(before))),
             (None, Some(after)) => palette.paint(Tone::Good, format_args!("+ {path}: {}", brief(after))),
@@ -171,20 +200,37 @@ fn changed_lines(before: &str, after: &str, palette: Palette) -> Vec<String> {
     lines
 }
 
-/// As JSON, less the quotes around a string that cannot be taken for anything else.
 fn brief(value: &Value) -> String {
+    cut(&spell(value))
+}
+
+/// As JSON, less the quotes around a string that cannot be taken for anything else.
+fn spell(value: &Value) -> String {
     let is_plain = |text: &str| {
         !text.is_empty() && !text.contains(char::is_whitespace) && text.parse::<Value>().is_err()
     };
     match value {
-        Value::String(text) if is_plain(text) => cut(text),
-        _ => cut(&value.to_string()),
+        Value::String(text) if is_plain(text) => text.clone(),
+        _ => value.to_string(),
     }
+}
+
+/// Two long texts that begin alike lose their beginning, or the cut would leave nothing that differs.
+fn cut_to_difference(texts: [String; 2]) -> [String; 2] {
+    let alike = texts[0].chars().zip(texts[1].chars()).take_while(|(a, b)| a == b).count();
+    let is_whole = texts.iter().all(|text| text.chars().nth(MOST_CHARACTERS).is_none());
+    if is_whole || alike < MOST_CHARACTERS / 2 {
+        return texts.map(|text| cut(&text));
+    }
+    texts.map(|text| {
+        let rest: String = text.chars().skip(alike - LEAD_IN).collect();
+        format!("...{}", cut(&rest))
+    })
 }
 
 fn cut(text: &str) -> String {
     match text.char_indices().nth(MOST_CHARACTERS) {
-        Some((end, _)) => format!("{}... ({} bytes)", &text[..end], text.len()),
+        Some((end, _)) => format!("{}... ({} more bytes)", &text[..end], text.len() - end),
         None => text.into(),
     }
 }

@@ -65,3 +65,22 @@ fn a_secrets_values_are_hidden() {
     assert_eq!(shown(secret("old"), secret("new")), changed);
     assert_eq!(shown(Value::Null, secret("new")), changed.replace('~', "+"));
 }
+
+#[test]
+fn items_without_names_are_known_by_their_place() {
+    let rules =
+        |verbs: &[&str]| json!({"rules": verbs.iter().map(|it| json!({"verbs": [it]})).collect::<Value>()});
+    let from_two = |verbs| shown(rules(&["get", "list"]), rules(verbs));
+    assert_eq!(from_two(&["get", "watch"]), "~ rules[1].verbs: [\"list\"] -> [\"watch\"]\n");
+    assert_eq!(from_two(&["watch", "get", "list"]), "+ rules[0]: {\"verbs\":[\"watch\"]}\n");
+    assert_eq!(from_two(&["list"]), "- rules[0]: {\"verbs\":[\"get\"]}\n");
+    assert!(from_two(&["get", "list", "list"]).starts_with("~ rules: "));
+}
+
+#[test]
+fn long_values_are_shown_where_they_differ() {
+    let value = |end: &str| json!({"a": "é".repeat(300) + end});
+    let lead_in = "é".repeat(LEAD_IN);
+    assert_eq!(shown(value("1"), value("2")), format!("~ a: ...{lead_in}1 -> ...{lead_in}2\n"));
+    assert_eq!(shown(Value::Null, value("")), format!("+ a: {}... (200 more bytes)\n", "é".repeat(200)));
+}
