@@ -112,6 +112,7 @@ impl<K: Revised> Restarts<K> {
         if let Some((old, new)) = old.zip(new)
             && let Some(restart) = Restart::of(new.pod_template())
             && restart.generation > old.meta().generation
+            && Restart::of(old.pod_template()) != Some(restart)
         {
             self.untold.insert(key.clone(), restart.cause.into());
         }

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fmt, marker::PhantomData, mem, time::Duration};
 use flyball_api::{
     Object, ObjectKey, SmolStr, Uid,
     kinds::{ContainerStatusView, PodView, WaitReason},
-    rollouts::{AUTO_ROLLBACK, LAST_AVAILABLE},
+    rollouts::{AUTO_ROLLBACK, LAST_AVAILABLE, Restart},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write, after_seconds};
 
@@ -56,17 +56,34 @@ enum Why {
     StayedAvailable,
     MustStayAvailable,
     ProgressDeadline,
-    Failed { from: u64, to: u64, failure: Failure },
-    NoGoodRevision { from: u64, failure: Failure },
+    /// `restart` is the cause of one that is taken back with the template.
+    Failed {
+        from: u64,
+        to: u64,
+        failure: Failure,
+        restart: Option<String>,
+    },
+    NoGoodRevision {
+        from: u64,
+        failure: Failure,
+    },
 }
 
 impl Reason for Why {
     fn note(&self, outcome: Outcome) -> Option<Note> {
         Some(match (self, outcome) {
-            (Self::Failed { from, to, failure }, Outcome::Done(_)) => Note::warning(
-                "RolledBack",
-                format_args!("Rolled back from revision {from} to revision {to}, because {failure}"),
-            ),
+            (Self::Failed { from, to, failure, restart }, Outcome::Done(_)) => {
+                let stale = restart.as_ref().map(|cause| {
+                    format!(". That takes back the restart for \"{cause}\": older pods keep the data that they started with")
+                });
+                let stale = stale.unwrap_or_default();
+                Note::warning(
+                    "RolledBack",
+                    format_args!(
+                        "Rolled back from revision {from} to revision {to}, because {failure}{stale}"
+                    ),
+                )
+            }
             (Self::Failed { to, .. }, Outcome::Refused(error)) => {
                 Note::warning("FailedRollback", format_args!("Cannot roll back to revision {to}: {error}"))
             }
@@ -211,10 +228,15 @@ impl Trial {
         match good.and_then(|good| Some((good, K::template_of(good)?))) {
             // Admission had altered the template that was gone back to.
             Some((good, _)) if good.meta().uid == current.meta().uid => {}
-            Some((good, template)) => plan.write(
-                Write::update(workload, |workload| *workload.pod_template_mut() = template),
-                Why::Failed { from, to: K::number(good), failure },
-            ),
+            Some((good, template)) => {
+                let restart =
+                    Restart::of(workload.pod_template()).filter(|it| Restart::of(&template) != Some(*it));
+                let restart = restart.map(|restart| restart.cause.to_owned());
+                plan.write(
+                    Write::update(workload, |workload| *workload.pod_template_mut() = template),
+                    Why::Failed { from, to: K::number(good), failure, restart },
+                );
+            }
             None if mem::replace(&mut self.has_complained, true) => {}
             None => plan.wait(Why::NoGoodRevision { from, failure }),
         }

@@ -159,8 +159,11 @@ fn a_template_is_recorded_after_ten_steady_seconds_and_gone_back_to() {
         wake at 610s"#]]
     .assert_eq(&sandbox.settle());
     crash(&mut sandbox, "bad", 2);
-    expect![[r#"patch StatefulSet web: Failed { from: 2, to: 1, failure: CrashLoop { pod: "web-1", container: "main", restarts: 2 } }"#]]
-        .assert_eq(&sandbox.step().unwrap());
+    expect![[r#"
+        patch StatefulSet web: Failed { from: 2, to: 1, failure: CrashLoop { pod: "web-1", container: "main", restarts: 2 }, restart: None }
+        wait: ProgressDeadline
+        wake at 610s"#]]
+    .assert_eq(&sandbox.step().unwrap());
     assert_eq!(
         sandbox.events().pop().unwrap(),
         "web RolledBack: Rolled back from revision 2 to revision 1, \
@@ -269,7 +272,19 @@ fn a_deadline_can_be_set_and_a_rollback_names_the_revision_that_it_judged() {
         move |write| !matches!(&write.verb, Verb::Patch(it) if it["metadata"]["resourceVersion"] == judged),
     );
     sandbox.advance(30);
-    expect!["patch DaemonSet web: Failed { from: 2, to: 1, failure: ProgressDeadline }"]
+    expect!["patch DaemonSet web: Failed { from: 2, to: 1, failure: ProgressDeadline, restart: None }"]
         .assert_eq(&sandbox.step().unwrap());
     assert_eq!(image::<DaemonSet>(&sandbox), "v1");
+}
+
+#[test]
+fn a_rollback_names_the_restart_that_it_takes_back() {
+    let mut sandbox = proven::<Deployment>(json!({}));
+    let restarted = annotated(json!({RESTARTED: "generation 2: Secret keys changed"}));
+    sandbox.put::<Deployment>("web", json!({"spec": {"template": merged(template("bad"), restarted)}}));
+    run_nodes(&mut sandbox);
+    crash(&mut sandbox, "bad", 2);
+    sandbox.settle();
+    let words = r#"takes back the restart for "Secret keys changed""#;
+    assert!(sandbox.events().iter().any(|event| event.contains(words)));
 }

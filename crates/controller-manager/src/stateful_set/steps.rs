@@ -5,7 +5,7 @@
 use flyball_api::kinds::{Phase, PodView};
 
 use super::{Observed, Why, is_at, member};
-use crate::workload::MOST_PODS_AT_ONCE;
+use crate::{rollouts::is_last_available, workload::MOST_PODS_AT_ONCE};
 
 pub(super) enum Step<'a> {
     Create(u32),
@@ -69,14 +69,15 @@ impl<'a> Observed<'a> {
     ///
     /// A pod that has been running the last good template may merely be recovering. It waits for its
     /// turn, so that a bad new template cannot spread to it. It does not wait for pods above it that
-    /// are outdated and unready as well, since those wait for it.
+    /// are outdated and unready as well, since those wait for it. Nor does it wait in a rollback, which may
+    /// leave a template that had reached every pod before it failed.
     fn unblock(&self, ordinal: u32) -> Option<Step<'a>> {
         let pod = self.pods.get(&ordinal).filter(|pod| !pod.is_ready())?;
         let mut above = self.pods.range(ordinal + 1..member::ordinals(self.set).end);
         let has_turn =
             above.all(|(_, pod)| self.is_done(pod) || !(pod.is_ready() || is_at(pod, self.update)));
         let is_unproven = !is_at(pod, self.current) || pod.status.phase == Phase::Pending;
-        self.update(ordinal).filter(|_| has_turn || is_unproven)
+        self.update(ordinal).filter(|_| has_turn || is_unproven || is_last_available(self.set, self.update))
     }
 
     fn update(&self, ordinal: u32) -> Option<Step<'a>> {

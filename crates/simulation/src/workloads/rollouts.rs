@@ -70,10 +70,13 @@ impl Workload for Tended {
 /// available for that, it is taken to work after all, or the cluster could never settle.
 pub fn is_doomed(pod: &Object, state: &State) -> bool {
     let Some(name) = pod.meta.label("tended") else { return false };
-    let is_recorded = |app: &Object| app.meta.annotation(LAST_AVAILABLE) == app.template_id().as_deref();
+    let image = &pod["spec"]["containers"][0]["image"];
+    let is_recorded = |app: &Object| {
+        app["spec"]["template"]["spec"]["containers"][0]["image"] == *image
+            && app.meta.annotation(LAST_AVAILABLE) == app.template_id().as_deref()
+    };
     let mut apps = ROLLING.into_iter().filter_map(|it| state.get(it, NAMESPACE, name));
-    let crashes = text(&pod["spec"]["containers"][0]["image"]).starts_with(CRASHES);
-    (crashes && apps.any(|app| !is_recorded(app)))
+    (text(image).starts_with(CRASHES) && apps.any(|app| !is_recorded(app)))
         || state.get(CONFIG_MAPS, NAMESPACE, name).is_some_and(is_poisoned)
 }
 
