@@ -3,7 +3,7 @@
 use std::fs;
 
 use flyball_tests::{
-    Run, block_until, eventually,
+    Run, block_until, eventually, program,
     rig::{
         BUSYBOX, Node, Options, PRIVATE_BUSYBOX, PRIVATE_REGISTRY, REGISTRY, REGISTRY_PASSWORD,
         REGISTRY_USER, Rig, is_ready,
@@ -58,6 +58,15 @@ fn has_event(rig: &Rig, pod: &str, text: &str) {
     });
 }
 
+fn why_says(rig: &Rig, pod: &str, phrases: &[&str]) {
+    block_until(&format!("`flyball why` says {phrases:?} of {pod}"), || {
+        let mut why = rig.control.command(program("flyball"));
+        let output = why.args(["why", "pod", pod]).env("KUBECONFIG", rig.dir().join("kubeconfig")).output();
+        let said = String::from_utf8(output.unwrap().stdout).unwrap();
+        phrases.iter().all(|phrase| said.contains(phrase))
+    });
+}
+
 fn tasks(node: &Node) -> Vec<String> {
     let mut tasks: Vec<_> = node.ctr("tasks list").succeeds().lines().skip(1).map(String::from).collect();
     tasks.sort();
@@ -105,6 +114,7 @@ async fn failures_look_as_they_do_on_kubernetes() {
     for event in ["Pulling image", "Failed to pull image", "Back-off pulling image"] {
         has_event(&rig, "missing", event);
     }
+    why_says(&rig, "missing", &[&format!("cannot get the image {absent}"), "not found"]);
     rig.kubectl("set image pod/missing").arg(format!("main={BUSYBOX}")).succeeds();
     let mended = rig.ready("missing").await;
     assert!(
@@ -118,6 +128,7 @@ async fn failures_look_as_they_do_on_kubernetes() {
     shows(&rig, "huge", "OutOfcpu").await;
     let greedy = shows(&rig, "greedy", "OOMKilled").await;
     assert_eq!(main_status(&greedy)["state"]["terminated"]["exitCode"], 137);
+    why_says(&rig, "greedy", &["it was killed at its memory limit of 32Mi"]);
 
     let crashed_thrice = |pod: &Value| {
         let status = main_status(pod);
