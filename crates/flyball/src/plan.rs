@@ -7,6 +7,8 @@
 mod tests;
 mod text;
 
+use std::collections::HashSet;
+
 use anyhow::{Error, Result, bail};
 use flyball_api::{ApiError, ErrorReason, SmolStr};
 use flyball_simulation::forecast::{Application, Capture, Fate, Gap, Proposal, Workload};
@@ -105,7 +107,7 @@ async fn foresee(batch: &Batch<'_>, drained: &[String], now: Timestamp) -> Resul
     let stops_before_writing = trials.iter().any(Result::is_err);
     let tried =
         batch.manifests.iter().zip(trials).map(|(manifest, trial)| Tried::new(batch, manifest, trial));
-    let tried: Vec<_> = stream::iter(tried).buffered(READS_AT_ONCE).try_collect().await?;
+    let mut tried: Vec<_> = stream::iter(tried).buffered(READS_AT_ONCE).try_collect().await?;
     if stops_before_writing {
         let objects = tried.into_iter().filter_map(|it| Some(it.describe(it.outcome.clone()?))).collect();
         return Ok(Report { stops_before_writing, objects, ..Report::default() });
@@ -116,6 +118,11 @@ async fn foresee(batch: &Batch<'_>, drained: &[String], now: Timestamp) -> Resul
         drained: drained.iter().unique().cloned().collect(),
         namespace: batch.session.namespace.as_str().into(),
     };
+    // The dry run of an object that comes a second time knew nothing of the first.
+    let mut seen = HashSet::new();
+    for (tried, Application { resource, key, .. }) in tried.iter_mut().zip(&proposal.applications) {
+        tried.outcome.take_if(|_| !seen.insert((&resource.id, key)));
+    }
     let forecast = Capture::read(&batch.session.client, &proposal).await?.foresee(&proposal, now)?;
     let fates = forecast.fates.into_iter().zip(&proposal.applications);
     let objects = tried.iter().zip(fates).map(|(it, (fate, application))| it.conclude(fate, application));

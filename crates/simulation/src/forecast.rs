@@ -83,7 +83,7 @@ pub struct Workload {
     pub problems: Vec<Problem>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadId {
     pub namespace: SmolStr,
@@ -116,7 +116,7 @@ pub enum Cause {
     /// It does not tolerate a taint of its node.
     Tainted,
     Preempted {
-        by: String,
+        by: WorkloadId,
     },
 }
 

@@ -104,12 +104,29 @@ async fn what_kubectl_applied_is_taken_over_and_nothing_else() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_object_that_comes_twice_is_changed_by_its_second_manifest() {
+    let world = World::start(1, 0).await;
+    let said = world.said(&[1, 2].map(|replicas| workload("Deployment", "web", replicas, 1)), "").await;
+    assert_says(&said, &["web created", "web configured\n    ~ spec.replicas: 1 -> 2", "2 pods created"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_work_of_another_scheduler_is_said_to_be_assumed() {
+    let world = World::start(1, 0).await;
+    let web = with(workload("Deployment", "web", 2, 1), "spec.template.spec.schedulerName", "other");
+    assert_says(&world.said(&[web], "").await, &["2 taken to find a node", "\nHealthy."]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn preemption_names_its_victims() {
     let world = World::start(1, 0).await;
     world.apply(&[urgent_class(), workload("Deployment", "web", 2, 30)]).await;
     let db = with(workload("StatefulSet", "db", 1, 30), "spec.template.spec.priorityClassName", "urgent");
     let said = world.said(&[db], "").await;
-    assert_says(&said, &["ready 2/2 -> 1/2", "1 preempted by default/db-0 on node-0", "1 unschedulable"]);
+    assert_says(
+        &said,
+        &["ready 2/2 -> 1/2", "1 preempted by statefulset.apps/db on node-0", "1 unschedulable"],
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,7 @@
 //! A plan as people read it: the objects, then the pods of each workload, then the verdict.
 
+use std::collections::HashSet;
+
 use flyball_simulation::forecast::{Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId};
 use itertools::Itertools;
 
@@ -52,18 +54,22 @@ impl Page<'_> {
     }
 
     fn workload(&self, workload: &Workload) -> String {
-        let WorkloadId { namespace, kind, name, api_version } = &workload.id;
-        let group = api_version.split_once('/').map(|(group, _)| format!(".{group}")).unwrap_or_default();
-        let title = self.title(&format!("{}{group}/{name}", kind.to_lowercase()), namespace);
+        let title = self.workload_title(&workload.id);
         let mut text = self.line(Tone::Strong, format!("{title}: {}", summary(workload)));
         text += &self.places("placed on", workload.created.iter().chain(&workload.started));
+        let supposed = taken_to_find_a_node(workload);
+        if supposed > 0 {
+            let line =
+                format!("{supposed} taken to find a node, by a scheduler that is not part of the plan");
+            text += &self.detail(Tone::Warning, &line);
+        }
         let departures = workload.deleted.iter().into_group_map_by(|departure| &departure.cause);
         for (cause, departures) in departures.into_iter().sorted_by_key(|(cause, _)| *cause) {
             let what = match cause {
                 Cause::Retired => "removed from".into(),
                 Cause::Drained => "evicted from".into(),
                 Cause::Tainted => "evicted by a taint from".into(),
-                Cause::Preempted { by } => format!("preempted by {by} on"),
+                Cause::Preempted { by } => format!("preempted by {} on", self.workload_title(by)),
             };
             text += &self.places(&what, departures.iter().map(|departure| &departure.placement));
         }
@@ -104,6 +110,11 @@ impl Page<'_> {
             }
             (false, false) => self.line(Tone::Bad, format!("Not healthy: {problems}.")),
         }
+    }
+
+    fn workload_title(&self, WorkloadId { namespace, kind, name, api_version }: &WorkloadId) -> String {
+        let group = api_version.split_once('/').map(|(group, _)| format!(".{group}")).unwrap_or_default();
+        self.title(&format!("{}{group}/{name}", kind.to_lowercase()), namespace)
     }
 
     fn title(&self, name: &str, namespace: &str) -> String {
@@ -150,6 +161,12 @@ fn summary(workload: &Workload) -> String {
     };
     let pods = Some(pods.collect_vec().join(", ")).filter(|pods| !pods.is_empty());
     [pods.unwrap_or("no pod changes".into()), readiness].iter().filter(|part| !part.is_empty()).join("; ")
+}
+
+/// How many new pods run although they have no node.
+fn taken_to_find_a_node(workload: &Workload) -> usize {
+    let troubled: HashSet<_> = workload.problems.iter().flat_map(|problem| &problem.pods).collect();
+    workload.created.iter().filter(|it| it.node.is_none() && !troubled.contains(&it.pod)).count()
 }
 
 fn describe(Problem { kind, message, pods }: &Problem) -> String {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flyball_api::{
-    ApiError, Kind, Meta, Revision, SmolStr, Uid,
+    ApiError, Kind, Meta, ObjectKey, Revision, SmolStr, Uid,
     kinds::{Deployment, Event, PartialObject, Phase, PodView},
 };
 use flyball_apiserver::{Cache, Detail, Object, Selection};
@@ -61,7 +61,7 @@ pub fn compare(
     for event in &events {
         let subject = Uid::from(event.involved_object.uid.as_deref().unwrap_or_default());
         match event.reason.as_str() {
-            "Preempted" => _ = causes.insert(subject, Cause::Preempted { by: preemptor(event) }),
+            "Preempted" => _ = causes.insert(subject, Cause::Preempted { by: comparison.preemptor(event) }),
             "TaintManagerEviction" => _ = causes.insert(subject, Cause::Tainted),
             reason if event.type_ == "Warning" && reason.contains("Create") => {
                 comparison.note_refusal(&subject, &event.message);
@@ -107,11 +107,6 @@ fn metadata(object: &Object) -> Meta {
     PartialObject::decode(&object.to_json(Detail::MetadataWithoutManagedFields)).unwrap_or_default().metadata
 }
 
-/// From `Preempted by pod shop/web on node a`.
-fn preemptor(event: &Event) -> String {
-    event.message.split(' ').find(|word| word.contains('/')).unwrap_or(&event.message).into()
-}
-
 struct Comparison<'a> {
     before: &'a Census,
     after: &'a Census,
@@ -155,7 +150,7 @@ impl Comparison<'_> {
                 account.workload.created.push(placement);
                 if !is_well(new) {
                     let node_is_down =
-                        || (ProblemKind::Unstartable, format!("node {} is not ready", node(new)));
+                        || (ProblemKind::Unstartable, format!("node {} is missing or not ready", node(new)));
                     let (kind, message) = hindrance(new, supplies).unwrap_or_else(node_is_down);
                     account.trouble(meta, kind, message);
                 }
@@ -214,6 +209,17 @@ impl Comparison<'_> {
     fn account(&mut self, (uid, id): Holder) -> &mut Account {
         let open = || Account { workload: Workload { id, ..Workload::default() }, ..Account::default() };
         self.accounts.entry(uid).or_insert_with(open)
+    }
+
+    /// From `Preempted by pod shop/web on node a`.
+    fn preemptor(&self, event: &Event) -> WorkloadId {
+        let (namespace, name) =
+            event.message.split(' ').find_map(|word| word.split_once('/')).unwrap_or_default();
+        let key = ObjectKey::new(namespace, name);
+        match self.supplies.cache.get(&PODS.into(), &key) {
+            Some(pod) => self.holder_of_pod(&metadata(&pod)).1,
+            None => WorkloadId::new(PodView::resource(), &key),
+        }
     }
 
     fn holder_of_pod(&self, pod: &Meta) -> Holder {
