@@ -126,7 +126,8 @@ impl Installation {
             if !self.no_start {
                 run("systemctl", ["disable", "--now", unit(role).as_str()]).await?;
                 if role == Role::NodeAgent {
-                    launcher::run(role, arguments!["stop-pods", "--state-dir", machine.data(role)]).await?;
+                    let state = machine.data_in_use(role, node::STATE_DIR)?;
+                    launcher::run(role, arguments!["stop-pods", "--state-dir", state]).await?;
                 }
             }
             machine.shelve(role)?;
@@ -184,6 +185,11 @@ impl Machine {
 
     fn data(&self, role: Role) -> PathBuf {
         self.root.join("var/lib/flyball").join(role.name())
+    }
+
+    /// The operator may have moved the data, and pointed `variable` at it.
+    fn data_in_use(&self, role: Role, variable: &str) -> Result<PathBuf> {
+        Ok(self.environment(role)?.get(variable).map_or_else(|| self.data(role), PathBuf::from))
     }
 
     fn kubeconfig(&self, role: Role) -> PathBuf {

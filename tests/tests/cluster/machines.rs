@@ -10,7 +10,10 @@ use std::{
     thread,
 };
 
-use flyball_api::kinds::Node;
+use flyball_api::{
+    Kind,
+    kinds::{Node, Service},
+};
 use flyball_tests::{Cluster, Run, program, until};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -146,7 +149,9 @@ async fn a_pod_range_belongs_to_one_node_and_does_not_change() {
     for range in ["10.5.1.0/24", "10.5.1.128/25", "10.5.0.0/16"] {
         join(&second, "b", range).fails_with(r#"overlaps 10.5.1.0/24, which belongs to the node "a""#);
     }
-    join(&second, "b", "10.96.7.0/24").fails_with("belongs to the Services");
+    let service = cluster.find::<Service>("kubernetes").await.unwrap().encode();
+    let among_services = format!("{}/32", service["spec"]["clusterIP"].as_str().unwrap());
+    join(&second, "b", &among_services).fails_with("belongs to the Services");
     assert!(cluster.find::<Node>("b").await.is_none() && !second.path("etc").exists());
     join(&second, "b", "10.5.2.0/24").succeeds();
     join(&first, "a", "10.5.1.0/24").succeeds();
@@ -179,6 +184,25 @@ async fn force_takes_away_a_role_and_keeps_its_settings_for_its_return() {
     assert_eq!(roles(), [true, true, true, false]);
     assert!(fs::read_to_string(machine.path("etc/flyball/apiserver.env")).unwrap().contains("10.7.0.0/24"));
     assert!(!machine.path("etc/flyball/apiserver.env.off").exists());
+}
+
+#[test]
+fn force_leaves_data_where_the_operator_has_moved_it() {
+    let machine = Machine::new();
+    let init = format!("init --force --node-name a {}", listen());
+    machine.set_up(&init).succeeds();
+    let moves = [("apiserver", "FLYBALL_DATA_DIR"), ("node-agent", "FLYBALL_STATE_DIR")];
+    let files = moves.map(|(daemon, variable)| {
+        let (file, moved) = (machine.path(&format!("etc/flyball/{daemon}.env")), machine.path("moved"));
+        let settings = fs::read_to_string(&file).unwrap();
+        fs::write(&file, format!("{settings}{variable}=\"{}/{daemon}\"\n", moved.display())).unwrap();
+        (file, variable)
+    });
+    machine.set_up(&init).succeeds();
+    for (file, variable) in files {
+        let settings = fs::read_to_string(file).unwrap();
+        assert!(settings.lines().rfind(|line| line.starts_with(variable)).unwrap().contains("/moved/"));
+    }
 }
 
 #[test]

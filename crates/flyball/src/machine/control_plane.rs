@@ -17,6 +17,7 @@ use crate::{
 pub const SERVICE_RANGE: &str = "FLYBALL_SERVICE_RANGE";
 const NAME: &str = "FLYBALL_NAME";
 const URL: &str = "FLYBALL_URL";
+const DATA_DIR: &str = "FLYBALL_DATA_DIR";
 const PEERS: &str = "FLYBALL_PEER";
 
 #[derive(clap::Args)]
@@ -59,7 +60,7 @@ impl ServerOptions {
         settings.set(URL, self.url()?);
         settings.set_or_clear(PEERS, list(peers));
         settings.set_or_clear("FLYBALL_TLS_NAME", list(&self.tls_name));
-        settings.set("FLYBALL_DATA_DIR", machine.data(Role::ApiServer));
+        settings.set(DATA_DIR, machine.data_in_use(Role::ApiServer, DATA_DIR)?);
         settings.set("FLYBALL_PKI_DIR", machine.pki());
         settings.set("FLYBALL_KUBECONFIG_OUT", machine.admin_kubeconfig());
         Ok(settings)

@@ -11,6 +11,7 @@ use super::{Environment, Machine};
 use crate::launcher::Role;
 
 pub const NAME: &str = "FLYBALL_NODE_NAME";
+pub const STATE_DIR: &str = "FLYBALL_STATE_DIR";
 const ADDRESS: &str = "FLYBALL_NODE_ADDRESS";
 
 #[derive(clap::Args)]
@@ -65,7 +66,7 @@ impl NodeOptions {
         let mut settings = machine.client_settings(Role::NodeAgent);
         settings.set(NAME, self.name()?);
         settings.set("FLYBALL_RUNTIME", &self.runtime);
-        settings.set("FLYBALL_STATE_DIR", machine.data(Role::NodeAgent));
+        settings.set(STATE_DIR, machine.data_in_use(Role::NodeAgent, STATE_DIR)?);
         settings.set_or_clear("FLYBALL_POD_RANGE", self.pod_range.map(|range| range.to_string()));
         Ok(Some((Role::NodeAgent, settings)))
     }
