@@ -39,6 +39,10 @@ struct Flags {
     #[arg(long)]
     keep_going: bool,
 
+    /// Run only the workloads that restart and roll back by themselves
+    #[arg(long)]
+    rollouts: bool,
+
     /// Defeat a safeguard, to see the checks fail
     #[arg(long, value_name = "SAFEGUARD")]
     without: Option<Safeguard>,
@@ -46,7 +50,8 @@ struct Flags {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    let simulation = flags.without.into_iter().fold(Simulation::builtin(), Simulation::without);
+    let whole = if flags.rollouts { Simulation::of_rollouts() } else { Simulation::builtin() };
+    let simulation = flags.without.into_iter().fold(whole, Simulation::without);
     let summary = match flags.seed {
         Some(seed) => replay(&simulation, seed),
         None => run_many(&simulation, &flags),
@@ -73,6 +78,7 @@ fn run_many(simulation: &Simulation, flags: &Flags) -> Summary {
         (Mutex::new(Summary::default()), AtomicU64::new(0), AtomicBool::new(false));
     let next =
         || Some(taken.fetch_add(1, Relaxed)).filter(|taken| *taken < flags.seeds && !is_over.load(Relaxed));
+    let mode = if flags.rollouts { " --rollouts" } else { "" };
     let work = || {
         while let Some(offset) = next() {
             let outcome = simulation.run(flags.first.wrapping_add(offset));
@@ -83,7 +89,8 @@ fn run_many(simulation: &Simulation, flags: &Flags) -> Summary {
                 Err(failure) if flags.keep_going => progress.suspend(|| println!("{failure}")),
                 Err(failure) => {
                     is_over.store(true, Relaxed);
-                    progress.suspend(|| println!("{failure:?}\nReplay it with --seed {}", failure.seed));
+                    progress
+                        .suspend(|| println!("{failure:?}\nReplay it with{mode} --seed {}", failure.seed));
                 }
                 Ok(_) => {}
             }

@@ -72,6 +72,11 @@ impl Simulation {
         workloads::add(Self::new())
     }
 
+    /// Like [`builtin`](Self::builtin), with only the workloads that restart and roll back by themselves.
+    pub fn of_rollouts() -> Self {
+        workloads::add_rollouts(Self::new())
+    }
+
     /// Runs two replicas of a daemon that competes for `lease`, with the controllers that `add` gives it.
     #[must_use]
     pub fn controller(mut self, lease: &str, add: impl Fn(&mut Manager) + Send + Sync + 'static) -> Self {

@@ -44,6 +44,14 @@ pub fn add(simulation: Simulation) -> Simulation {
         .sometimes(0.05, NamespaceDeletions)
 }
 
+pub fn add_rollouts(simulation: Simulation) -> Simulation {
+    Simulation { is_doomed: rollouts::is_doomed, ..simulation }
+        .object(namespace())
+        .sometimes(0.3, Tended::Deployment)
+        .sometimes(0.3, Tended::StatefulSet)
+        .sometimes(0.3, Tended::DaemonSet)
+}
+
 fn namespace() -> Value {
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
 }

@@ -36,38 +36,50 @@ fn seeds_replay_exactly_in_another_process() {
     assert!(output.status.success() && printed.contains(&digest), "expected {digest} in:\n{printed}");
 }
 
-fn is_caught(safeguard: Safeguard, check: &str) {
-    let sabotaged = Simulation::builtin().without(safeguard);
+#[test]
+fn the_quick_seeds_of_rollouts_pass() {
+    let simulation = Simulation::of_rollouts();
+    for seed in 0..QUICK_SEEDS / 4 {
+        simulation.run(seed).unwrap();
+    }
+}
+
+fn is_caught(simulation: fn() -> Simulation, safeguard: Safeguard, check: &str) {
+    let sabotaged = simulation().without(safeguard);
     let mut failures = (0..MOST_SEEDS).filter_map(|seed| sabotaged.run(seed).err());
     let failure = failures.find(|failure| failure.broken == check).expect("no seed breaks that check");
     println!("{failure}");
     assert_eq!(format!("{:?}", sabotaged.run(failure.seed).unwrap_err()), format!("{failure:?}"));
-    Simulation::builtin().run(failure.seed).unwrap();
+    simulation().run(failure.seed).unwrap();
 }
 
 #[test]
 fn a_lack_of_fencing_is_caught() {
-    is_caught(Safeguard::Fencing, "no write from an old term");
+    is_caught(Simulation::builtin, Safeguard::Fencing, "no write from an old term");
 }
 
 #[test]
 fn a_lack_of_read_your_writes_is_caught() {
-    is_caught(Safeguard::ReadYourWrites, "no pod too many");
+    is_caught(Simulation::builtin, Safeguard::ReadYourWrites, "no pod too many");
 }
 
 #[test]
 fn a_lack_of_the_owner_precondition_is_caught() {
-    is_caught(Safeguard::OwnerPrecondition, "nothing is made or adopted for a departed owner");
+    is_caught(
+        Simulation::builtin,
+        Safeguard::OwnerPrecondition,
+        "nothing is made or adopted for a departed owner",
+    );
 }
 
 #[test]
 fn a_lost_restart_is_caught() {
-    is_caught(Safeguard::ConfigCheck, "no restart is lost");
+    is_caught(Simulation::of_rollouts, Safeguard::ConfigCheck, "no restart is lost");
 }
 
 #[test]
 fn a_rollout_that_is_never_taken_back_is_caught() {
-    is_caught(Safeguard::Rollback, "no rollout is endless");
+    is_caught(Simulation::of_rollouts, Safeguard::Rollback, "no rollout is endless");
 }
 
 /// Stamps the time on each Service this often, and panics if that is never.

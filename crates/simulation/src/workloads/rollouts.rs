@@ -159,8 +159,10 @@ impl Tended {
     fn template(self, program: &str, version: u8) -> Value {
         let source = json!({"name": self.name(), "optional": true});
         let from = json!([{"configMapRef": source}, {"secretRef": source}]);
+        // A quota wants the request stated, and at zero the pod has room whatever else runs.
+        let resources = json!({"requests": {"cpu": "0"}});
         json!({"metadata": {"labels": {"tended": self.name()}}, "spec": {
-            "containers": [{"name": "main", "image": format!("{program}:{version}"), "envFrom": from}],
+            "containers": [{"name": "main", "image": format!("{program}:{version}"), "envFrom": from, "resources": resources}],
             "readinessGates": (program == NEVER_READY).then(|| json!([{"conditionType": "Never"}])),
             "automountServiceAccountToken": false,
         }})
