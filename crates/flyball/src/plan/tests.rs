@@ -58,6 +58,10 @@ async fn a_rollout_is_followed_to_its_end_or_to_where_it_stops() {
     assert_says(&said, &["1 unschedulable: 0/1 nodes", "needs 50, at most 44 free", "2 still to replace"]);
     let said = world.said(&[quota(json!({"pods": 2})), with(web, IMAGE, "app:2")], "").await;
     assert_says(&said, &["refused: pods", "exceeded quota: limits", "Not healthy: 2 problems."]);
+
+    world.apply(&[quota(json!({"pods": 4}))]).await;
+    let patient = with(workload("Deployment", "web", 6, 10), "spec.minReadySeconds", 400);
+    assert_says(&world.said(&[patient], "").await, &["ready 2/2 -> 4/6", "    refused: pods"]);
 }
 
 #[tokio::test(start_paused = true)]

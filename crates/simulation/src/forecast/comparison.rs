@@ -128,7 +128,8 @@ impl Comparison<'_> {
     fn note_refusal(&mut self, subject: &Uid, message: &str) {
         let after = self.after;
         if let Some(workload) = after.workloads.get(subject).filter(|it| Standing::of(it).lacks_pods) {
-            let message = message.strip_prefix("Error creating: ").unwrap_or(message);
+            let message = message.trim_start_matches("(combined from similar events): ");
+            let message = message.trim_start_matches("Error creating: ");
             self.account_of_workload(workload).refusal = Some(message.into());
         }
     }

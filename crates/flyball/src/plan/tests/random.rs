@@ -14,7 +14,10 @@ use flyball_api::{
     kinds::{Event, Node, PodView},
     proto::{CreateRequest, PatchRequest, Target},
 };
-use flyball_simulation::{cluster::in_virtual_time, forecast::ProblemKind};
+use flyball_simulation::{
+    cluster::in_virtual_time,
+    forecast::{ProblemKind, Workload},
+};
 use itertools::Itertools;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -22,7 +25,7 @@ use tokio::time::sleep;
 use super::world::{IMAGE, World, budget, object, pod_spec, quota, urgent_class, with, workload};
 use crate::plan::{Outcome, Report};
 
-const SEEDS: u64 = 4;
+const SEEDS: u64 = 12;
 const EDITS: usize = 6;
 /// A node has room for three pods, so that how many fit does not depend on which of the equal nodes each took.
 const CPUS: u8 = 20;
@@ -71,18 +74,18 @@ async fn run(seed: u64) {
         let after = Observation::of(&world).await;
         let named = objects.iter().filter(|it| has_written && it["kind"] != "PodDisruptionBudget");
         let named: Vec<_> = named.filter_map(|it| it["metadata"]["name"].as_str()).collect();
-        assert_eq!(predicted(&report), after.since(&before, &named, &blocked), "{case}");
-        for app in
-            report.workloads.iter().map(|it| it.id.name.as_str()).chain(after.refused.iter().map(|it| &**it))
-        {
-            let mut problems =
-                report.workloads.iter().filter(|it| it.id.name == app).flat_map(|it| &it.problems);
-            let is_predicted = problems.any(|problem| problem.kind == ProblemKind::Refused);
-            let is_old_news = !is_predicted && before.refused.contains(app);
-            assert!(
-                is_predicted == after.refused.contains(app) || is_old_news,
-                "refusal for {app} in {case}"
-            );
+        let (expected, actual) = (predicted(&report), after.since(&before, &named, &blocked));
+        if expected == actual {
+            assert_refusals(&report, &before, &after, &case);
+        } else {
+            // Which of several rivals gets the last of something is a matter of timing, in any cluster.
+            let only_the_winner_differs = match Race::behind(&expected, &actual, &after) {
+                Some(Race::ForQuota) => growth(&expected) == growth(&actual),
+                Some(Race::ForRoom) => before.placed() + placed(&report) == after.placed(),
+                None => false,
+            };
+            assert!(only_the_winner_differs, "expected {expected:?}, found {actual:?}, in {case}");
+            eprintln!("seed {seed}, edit {step}: a race had another winner");
         }
         before = match drained {
             Some(node) => {
@@ -91,6 +94,48 @@ async fn run(seed: u64) {
             }
             None => after,
         };
+    }
+}
+
+/// Several workloads wanted new pods at once, and there was not enough for all.
+enum Race {
+    ForQuota,
+    ForRoom,
+}
+
+impl Race {
+    fn behind(expected: &Tallies, actual: &Tallies, after: &Observation) -> Option<Self> {
+        let creators = expected.iter().chain(actual).filter(|(_, tally)| tally.created > 0);
+        let creators: BTreeSet<_> = creators.map(|(app, _)| app).collect();
+        let rivals = creators.iter().copied().chain(&after.refused).unique().count();
+        if !creators.is_empty() && !after.refused.is_empty() && rivals > 1 {
+            return Some(Self::ForQuota);
+        }
+        (creators.len() > 1 && actual.values().any(|tally| tally.unschedulable > 0)).then_some(Self::ForRoom)
+    }
+}
+
+/// How many more pods would have a node.
+fn placed(report: &Report) -> isize {
+    let change = |workload: &Workload| {
+        let arrived = workload.created.iter().chain(&workload.started).filter(|it| it.node.is_some());
+        let left = workload.deleted.iter().filter(|it| it.placement.node.is_some());
+        arrived.count().cast_signed() - left.count().cast_signed()
+    };
+    report.workloads.iter().map(change).sum()
+}
+
+fn growth(tallies: &Tallies) -> isize {
+    tallies.values().map(|tally| tally.created.cast_signed() - tally.deleted.cast_signed()).sum()
+}
+
+fn assert_refusals(report: &Report, before: &Observation, after: &Observation, case: &str) {
+    let reported = report.workloads.iter().map(|it| it.id.name.as_str());
+    for app in reported.chain(after.refused.iter().map(String::as_str)) {
+        let mut problems = report.workloads.iter().filter(|it| it.id.name == app).flat_map(|it| &it.problems);
+        let is_predicted = problems.any(|problem| problem.kind == ProblemKind::Refused);
+        let is_old_news = !is_predicted && before.refused.contains(app);
+        assert!(is_predicted == after.refused.contains(app) || is_old_news, "refusal for {app} in {case}");
     }
 }
 
@@ -147,6 +192,9 @@ impl User {
     }
 }
 
+/// By workload.
+type Tallies = BTreeMap<String, Tally>;
+
 /// Of one workload's pods.
 #[derive(Debug, Default, PartialEq)]
 struct Tally {
@@ -162,7 +210,7 @@ fn refusals(report: &Report) -> Vec<String> {
     refused.map(|object| object.name.rsplit('/').next().unwrap().into()).collect()
 }
 
-fn predicted(report: &Report) -> BTreeMap<String, Tally> {
+fn predicted(report: &Report) -> Tallies {
     let tallies = report.workloads.iter().map(|workload| {
         let count =
             |kind| workload.problems.iter().filter(|it| it.kind == kind).map(|it| it.pods.len()).sum();
@@ -197,13 +245,12 @@ impl Observation {
         Self { pods: pods.collect(), refused: refusals.map(app).collect() }
     }
 
-    fn since(
-        &self,
-        before: &Self,
-        named: &[&str],
-        blocked: &BTreeMap<Uid, PodView>,
-    ) -> BTreeMap<String, Tally> {
-        let mut tallies = BTreeMap::<String, Tally>::new();
+    fn placed(&self) -> isize {
+        self.pods.values().filter_map(PodView::node).count().cast_signed()
+    }
+
+    fn since(&self, before: &Self, named: &[&str], blocked: &BTreeMap<Uid, PodView>) -> Tallies {
+        let mut tallies = Tallies::new();
         let app = |pod: &PodView| pod.metadata.label("app").unwrap().to_owned();
         for (uid, pod) in &self.pods {
             let is_new = !before.pods.contains_key(uid);
