@@ -64,7 +64,7 @@ impl Default for Config {
             advertise_address: None,
             event_ttl: Duration::from_secs(3600),
             history_age: Duration::from_secs(120),
-            history_bytes: 16 << 20,
+            history_bytes: 12 << 20,
             record: HistoryLimits::default(),
             digest_key: Vec::new(),
             clock: Arc::new(Timestamp::now),

@@ -40,11 +40,14 @@ fn main() -> ExitCode {
     let matches = command().get_matches();
     let Arguments { command, log } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    flyball_daemon::run(&log, async |shutdown| match command {
+    flyball_daemon::run_beside_a_thread(&log, async |shutdown| match command {
         Some(Command::Issue(issue)) => issue.run(),
         Some(Command::Invite(invite)) => invite.run(),
         Some(Command::Inspect(inspect)) => inspect.run(),
         Some(Command::Restore(restore)) => restore.run().await,
-        None => Serve::from_arg_matches(&matches)?.run(shutdown).await,
+        None => {
+            flyball_daemon::after_work(|| mimalloc::collect(true));
+            Serve::from_arg_matches(&matches)?.run(shutdown).await
+        }
     })
 }

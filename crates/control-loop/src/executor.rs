@@ -3,12 +3,12 @@
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, ErrorReason, Revision, proto};
 use flyball_client::Client;
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::sleep};
 
 use crate::{
     Answer, Note, Outcome, Plan, Query, Recorder, Refusal, Subject, Verb, Write,
@@ -20,6 +20,9 @@ use crate::{
 /// For all plans together. Writes that are in flight at once share a flush of the disk.
 const MOST_IN_FLIGHT: usize = 128;
 const MOST_IN_FLIGHT_PER_PLAN: usize = 96;
+/// How long a status waits if its plan also creates objects. Other controllers act on those at once, and
+/// would otherwise queue behind a report and all that it sets off.
+const HEAD_START: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub(crate) struct Executor {
@@ -44,13 +47,14 @@ impl Executor {
         if let Some(query) = plan.query {
             return Performance::answered(query.clone().send(&self.client).await, query);
         }
-        perform(
-            plan,
-            |write| self.send(write),
-            Effect::run,
-            |subject, note| self.recorder.record(source, subject, note),
-        )
-        .await
+        let creates = matches!(&plan.stages[..], [only] if only.iter().any(Action::creates_object));
+        let send = |write: Write| async move {
+            if creates && write.subresource == "status" {
+                sleep(HEAD_START).await;
+            }
+            self.send(write).await
+        };
+        perform(plan, send, Effect::run, |subject, note| self.recorder.record(source, subject, note)).await
     }
 
     async fn send(&self, write: Write) -> Result<Receipt, ApiError> {
@@ -58,8 +62,9 @@ impl Executor {
         // The object is asked for only to learn a generated name.
         let quiet = !(write.key.name.is_empty() && matches!(write.verb, Verb::Create(_)));
         let name = write.key.name.clone();
-        let response =
-            write.send(&self.client, proto::WriteOptions { quiet, ..self.options.clone() }).await?;
+        let options = proto::WriteOptions { quiet, ..self.options.clone() };
+        // Thousands may wait for a slot, so only those that have one get the room that a call takes.
+        let response = Box::pin(write.send(&self.client, options)).await?;
         let name = response.object.map_or_else(|| name.into(), |object| object.name);
         Ok(Receipt { revision: Revision(response.revision), name })
     }

@@ -6,6 +6,9 @@ use flyball_control_loop::{Clock, Manager, ManagerOptions};
 use flyball_controller_manager::{LEASE, Options, add_controllers};
 use flyball_daemon::LogOptions;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs Flyball's built-in controllers. Replicas compete for a Lease, and only its holder acts.
 #[derive(Parser)]
 #[command(version)]
@@ -21,6 +24,7 @@ struct Flags {
 fn main() -> ExitCode {
     let flags: Flags = flyball_daemon::manual::parse();
     flyball_daemon::run_on_one_thread(&flags.log, async |shutdown| {
+        flyball_daemon::after_work(|| mimalloc::collect(true));
         let config = Kubeconfig::load(&flags.manager.kubeconfig)?;
         tokio::spawn(renewal::keep_renewed(flags.manager.kubeconfig.clone()));
         let candidacy = flags.manager.candidacy("kube-system", LEASE);

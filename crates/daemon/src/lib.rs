@@ -1,12 +1,13 @@
 //! What the main function of every daemon shares: logging, metrics, readiness, signals and a clear last word.
 
 mod logging;
+mod lull;
 pub mod manual;
 pub mod metrics;
 mod monitor;
 mod supervisor;
 
-use std::{io, net::SocketAddr, process::ExitCode, time::Duration};
+use std::{io, net::SocketAddr, process::ExitCode, thread, time::Duration};
 
 use tokio::{
     runtime::Builder,
@@ -15,7 +16,7 @@ use tokio::{
 pub use tokio_util::sync::CancellationToken;
 use tracing::{info, level_filters::LevelFilter};
 
-pub use self::logging::LogFormat;
+pub use self::{logging::LogFormat, lull::after_work};
 
 /// How long blocking work may hold up the exit.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -53,6 +54,17 @@ where
     F: Future<Output = anyhow::Result<()>>,
 {
     run_on(Builder::new_current_thread(), options, daemon)
+}
+
+/// Like [`run`], for a daemon with a busy thread of its own, which is left a core. Otherwise the threads
+/// would wait for each other's core whenever they hand over work.
+pub fn run_beside_a_thread<F>(options: &LogOptions, daemon: impl FnOnce(CancellationToken) -> F) -> ExitCode
+where
+    F: Future<Output = anyhow::Result<()>>,
+{
+    let mut threads = Builder::new_multi_thread();
+    threads.worker_threads(thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1)));
+    run_on(threads, options, daemon)
 }
 
 fn run_on<F>(

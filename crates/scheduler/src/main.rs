@@ -8,6 +8,9 @@ use flyball_control_loop::{Clock, Manager, ManagerOptions};
 use flyball_daemon::LogOptions;
 use flyball_scheduler::{DEFAULT_NAME, Scheduler};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Chooses a node for each pod. Of several replicas one leads, and the others stand by
 #[derive(Parser)]
 #[command(version)]
@@ -27,6 +30,7 @@ struct Options {
 fn main() -> ExitCode {
     let Options { manager: options, scheduler_name, log } = flyball_daemon::manual::parse();
     flyball_daemon::run_on_one_thread(&log, |shutdown| async move {
+        flyball_daemon::after_work(|| mimalloc::collect(true));
         let client = Client::new(&Kubeconfig::load(&options.kubeconfig)?)?;
         tokio::spawn(renewal::keep_renewed(options.kubeconfig.clone()));
         let scheduler = Scheduler::named(&scheduler_name);
