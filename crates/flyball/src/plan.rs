@@ -34,10 +34,10 @@ const ASSUMPTIONS: &[&str] = &[
 ];
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("change").args(["files", "drain"]).required(true).multiple(true))]
 pub struct Plan {
     /// Cordon this node and evict its pods, after any manifests; may be repeated
-    #[arg(long, value_name = "NODE", required_unless_present = "files")]
-    #[arg(value_parser = node_name)]
+    #[arg(long, value_name = "NODE", value_parser = node_name)]
     drain: Vec<String>,
 
     #[command(flatten)]

@@ -20,7 +20,7 @@ pub struct Undo {
     words: Vec<String>,
 
     /// The change to revert, by its number in `flyball history` [default: the last]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = |text: &str| text.trim_start_matches('#').parse::<NonZeroU64>())]
     change: Option<NonZeroU64>,
 
     /// Show what would happen, and change nothing

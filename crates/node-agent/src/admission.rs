@@ -6,28 +6,34 @@
 use std::collections::HashMap;
 
 use flyball_api::{
-    Quantity, Resources, Uid,
-    kinds::{Node, PortView},
+    Meta, Quantity, Resources, Uid,
+    kinds::{Node, PodSpecView, PodView, PortView},
     placement::NodeRule,
 };
 
 use crate::pod::{Hindrance, Pod};
 
+/// What the pods on one node have taken.
 #[derive(Default)]
 pub struct Ledger {
-    claims: HashMap<Uid, Claim>,
+    /// Each with the generation of the pod that made it.
+    claims: HashMap<Uid, (i64, Claim)>,
     used: Resources,
 }
 
 struct Claim {
-    generation: i64,
     requests: Resources,
     host_ports: Vec<PortView>,
 }
 
 impl Ledger {
     /// Until the node is registered, it is judged by its `capacity` alone.
-    pub fn objection(&self, pod: &Pod, node: Option<&Node>, capacity: &Resources) -> Option<Hindrance> {
+    pub fn objection(
+        &self,
+        pod: &PodSpecView,
+        node: Option<&Node>,
+        capacity: &Resources,
+    ) -> Option<Hindrance> {
         let refusal =
             |reason: &str, why: &str| Some(Hindrance { reason: reason.into(), message: why.into() });
         let claim = Claim::of(pod);
@@ -40,26 +46,31 @@ impl Ledger {
                 return refusal(&format!("OutOf{name}"), &why);
             }
         }
-        if node.is_some_and(|node| !NodeRule::of(&pod.spec.view()).admits(node)) {
+        if node.is_some_and(|node| !NodeRule::of(pod).admits(node)) {
             return refusal("NodeAffinity", "the node does not match the pod's node selector or affinity");
         }
         let is_taken =
-            |port| self.claims.values().flat_map(|it| &it.host_ports).any(|held| clash(port, held));
+            |port| self.claims.values().flat_map(|(_, it)| &it.host_ports).any(|held| clash(port, held));
         let taken = claim.host_ports.iter().find(|port| is_taken(port))?.host_port?;
         refusal("NodePorts", &format!("another pod has the host port {taken}"))
     }
 
     pub fn enter(&mut self, pod: &Pod) {
         if !pod.status.is_finished() {
-            let claim = Claim::of(pod);
-            self.used.add(&claim.requests);
-            self.claims.insert(pod.metadata.uid.clone(), claim);
+            self.book(&pod.metadata, &pod.spec.view());
         }
     }
 
+    fn book(&mut self, pod: &Meta, spec: &PodSpecView) {
+        let claim = Claim::of(spec);
+        self.used.add(&claim.requests);
+        self.claims.insert(pod.uid.clone(), (pod.generation, claim));
+    }
+
     pub fn update(&mut self, pod: &Pod) {
-        let is_stale =
-            |claim: &Claim| pod.status.is_finished() || claim.generation != pod.metadata.generation;
+        let is_stale = |(generation, _): &(i64, Claim)| {
+            pod.status.is_finished() || *generation != pod.metadata.generation
+        };
         if self.claims.get(&pod.metadata.uid).is_some_and(is_stale) {
             self.remove(&pod.metadata.uid);
             self.enter(pod);
@@ -67,20 +78,29 @@ impl Ledger {
     }
 
     pub fn remove(&mut self, pod: &Uid) {
-        if let Some(claim) = self.claims.remove(pod) {
+        if let Some((_, claim)) = self.claims.remove(pod) {
             self.used.subtract(&claim.requests);
         }
     }
 }
 
+impl<'a> FromIterator<&'a PodView> for Ledger {
+    fn from_iter<I: IntoIterator<Item = &'a PodView>>(pods: I) -> Self {
+        let mut ledger = Self::default();
+        for pod in pods.into_iter().filter(|pod| !pod.is_finished()) {
+            ledger.book(&pod.metadata, &pod.spec);
+        }
+        ledger
+    }
+}
+
 impl Claim {
-    fn of(pod: &Pod) -> Self {
-        let view = pod.spec.view();
+    fn of(view: &PodSpecView) -> Self {
         let mut requests = view.requests();
         requests.insert("pods", Quantity::from_units(1));
         let ports = view.lasting_containers().flat_map(|container| &container.ports);
         let host_ports = ports.filter(|port| port.host_port.is_some_and(|number| number != 0));
-        Self { generation: pod.metadata.generation, requests, host_ports: host_ports.cloned().collect() }
+        Self { requests, host_ports: host_ports.cloned().collect() }
     }
 }
 
@@ -110,7 +130,7 @@ mod tests {
         let mut ledger = Ledger::default();
         ledger.enter(&first);
         let reason = |ledger: &Ledger, pod: &Pod| {
-            ledger.objection(pod, Some(&Node::default()), &capacity).unwrap_or_default().reason
+            ledger.objection(&pod.spec.view(), Some(&Node::default()), &capacity).unwrap_or_default().reason
         };
         let rivals = [pod(json!({"resources": cpu})), pod(json!({"ports": port}))];
         assert_eq!(rivals.each_ref().map(|pod| reason(&ledger, pod)), ["OutOfcpu", "NodePorts"]);

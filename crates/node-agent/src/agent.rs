@@ -242,7 +242,7 @@ impl Dispatcher {
             let node = self.nodes.get(&pod.spec.node_name).and_then(|node| node.borrow().clone());
             let objection = || {
                 let unmet = self.context.runtime.objection(&pod);
-                unmet.or_else(|| self.ledger.objection(&pod, node.as_deref(), &machine.capacity))
+                unmet.or_else(|| self.ledger.objection(&pod.spec.view(), node.as_deref(), &machine.capacity))
             };
             match is_new.then(objection).flatten() {
                 Some(objection) => handle.expel(Expulsion::refusal(objection)),

@@ -8,7 +8,7 @@
 //! Beside these run the tunnel, which answers for logs and usage, and, where programs really run, the
 //! Service proxy and the reclaiming of `local` volumes.
 
-mod admission;
+pub mod admission;
 mod agent;
 mod connections;
 mod context;

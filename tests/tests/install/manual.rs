@@ -67,6 +67,8 @@ fn programs_from_cargo_install_run_a_deployment() {
         export KUBECONFIG=.flyball/kubeconfig KUBECACHEDIR=cache
         kubectl create deployment nap --image none -- sleep 600
         kubectl rollout status deployment nap --timeout 120s
+        kubectl create deployment more --image none --replicas 2 --dry-run=client -o yaml | bin/flyball plan -f -
         bin/flyball down";
-    assert!(host.sh(script).succeeds().contains("successfully rolled out"));
+    let said = host.sh(script).succeeds();
+    assert!(said.contains("successfully rolled out") && said.contains("2 pods created"), "{said}");
 }

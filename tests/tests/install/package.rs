@@ -61,6 +61,7 @@ fn two_bare_machines_become_a_cluster_that_lasts() {
     every_daemon_is_ready(&first);
     kubectl(&first, "apply -f web.yaml").succeeds();
     answers(&first, "first");
+    the_cluster_explains_itself(&first);
 
     daemons_come_back_and_leave_pods_alone(&first);
     let objects = lasting_objects(&first);
@@ -107,6 +108,13 @@ fn every_daemon_is_ready(machine: &Machine) {
         machine.until(&format!("systemctl is-active flyball-{daemon}"));
         machine.until(&format!("busybox wget -qO- http://127.0.0.1:{port}/readyz"));
     }
+}
+
+fn the_cluster_explains_itself(machine: &Machine) {
+    let flyball = "KUBECONFIG=/etc/flyball/pki/admin.kubeconfig flyball";
+    machine.until(&format!("{flyball} why deploy/web"));
+    let plan = format!("sed 's/^  template:/  replicas: 2\\n&/' /shared/web.yaml | {flyball} plan -f - >&2");
+    machine.sh(&format!("{plan} --force-conflicts")).fails_with("1 unschedulable");
 }
 
 fn daemons_come_back_and_leave_pods_alone(machine: &Machine) {

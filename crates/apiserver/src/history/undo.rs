@@ -31,30 +31,26 @@ impl Api {
         let target = Target::new(target.resource, target.key);
         self.authorize(user, &Attributes::of("get", &target))?;
         self.resolve("get", &target)?;
-        let (record, is_last) = self.find_record(user, &target, id)?;
-        detach(Undo { api: self.clone(), user: user.clone(), record, is_last, dry_run }.run()).await
-    }
-
-    /// Also returns whether no record of the object follows it.
-    fn find_record(
-        &self,
-        user: &User,
-        target: &Target,
-        id: Option<Revision>,
-    ) -> Result<(Record, bool), ApiError> {
         let entries = Entry::under(self.cache(), &layout::records_of(&target.resource, &target.key));
-        let mut records = entries.iter().filter_map(Entry::read).filter(|record| self.may_see(user, record));
-        let found = match id {
-            Some(id) => records.find(|record| record.id == id),
-            None => records.find(|record| !record.is_part_of_a_deletion()),
-        };
-        let record = found.ok_or_else(|| {
-            let which = id.map_or_else(|| "no change".to_owned(), |id| format!("no change {id}"));
-            let message = format!("the history has {which} of {} {:?}", target.resource, target.key.name);
-            ApiError::new(ErrorReason::NotFound, message)
-        })?;
-        let is_last = entries.first().is_some_and(|last| last.id == record.id);
-        Ok((record, is_last))
+        let (mut is_last, mut later_creations) = (true, Vec::new());
+        for record in entries.iter().filter_map(Entry::read) {
+            let is_wanted = id.map_or(!record.is_part_of_a_deletion(), |id| record.id == id);
+            let is_restored = !later_creations.is_empty() && later_creations.iter().all(Option::is_some);
+            if record.header.action == Action::Created {
+                later_creations.push(record.header.undoes);
+            }
+            if !(is_wanted && self.may_see(user, &record)) {
+                is_last = false;
+                continue;
+            }
+            let undo = Undo { api: self.clone(), user: user.clone(), record, is_last, is_restored, dry_run };
+            if id.is_some() || !undo.is_bookkeeping().await {
+                return detach(undo.run()).await;
+            }
+        }
+        let which = id.map_or_else(|| "no change".to_owned(), |id| format!("no change {id}"));
+        let message = format!("the history has {which} of {} {:?}", target.resource, target.key.name);
+        Err(ApiError::new(ErrorReason::NotFound, message))
     }
 }
 
@@ -62,7 +58,10 @@ pub struct Undo {
     pub api: Api,
     pub user: User,
     pub record: Record,
+    /// No later change to the object matters.
     is_last: bool,
+    /// The object has been deleted since, and brought back by an undo.
+    is_restored: bool,
     pub dry_run: bool,
 }
 
@@ -76,11 +75,23 @@ impl Undo {
         Ok(proto::UndoResponse { undone: Some(self.record.to_message()), ..outcome? })
     }
 
-    async fn revert_update(&self) -> Result<proto::UndoResponse, ApiError> {
-        let target = &self.record.target;
-        let served = self.api.resolve("update", target)?;
+    /// Whether the change is one that its author would not know they had made.
+    async fn is_bookkeeping(&self) -> bool {
+        self.record.header.action == Action::Updated
+            && self.update().await.is_ok_and(|(_, old, new)| is_upkeep(&old, &new) && !is_restart(&old, &new))
+    }
+
+    /// The states before and after.
+    async fn update(&self) -> Result<(Arc<Served>, Value, Value), ApiError> {
+        let served = self.api.resolve("update", &self.record.target)?;
         let before = self.past(&served, self.record.before()).await?;
         let after = self.past(&served, self.record.after()).await?;
+        Ok((served, before, after))
+    }
+
+    async fn revert_update(&self) -> Result<proto::UndoResponse, ApiError> {
+        let target = &self.record.target;
+        let (served, before, after) = self.update().await?;
         if is_upkeep(&before, &after) {
             return Err(self.refusal(if is_restart(&before, &after) {
                 "it followed from a change to a ConfigMap or Secret; undo that one, or name an earlier change"
@@ -92,7 +103,8 @@ impl Undo {
             let mut live = self.api.cache().get_as(&served, &target.key);
             self.api.show(&mut live).await?;
             let live = live.map(|live| live.to_value(Detail::Full));
-            let live = live.filter(|live| live["metadata"]["uid"] == before["metadata"]["uid"]);
+            let live =
+                live.filter(|live| self.is_restored || live["metadata"]["uid"] == before["metadata"]["uid"]);
             let live = live.ok_or_else(|| self.refusal("the object has been deleted since"))?;
             let Reverted { mut object, overtaken } = revert(&before, &after, &live);
             if object == live {

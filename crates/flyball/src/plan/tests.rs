@@ -65,6 +65,21 @@ async fn a_rollout_is_followed_to_its_end_or_to_where_it_stops() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn pods_that_name_their_node_must_fit_there() {
+    let world = World::start(2, 0).await;
+    let pinned =
+        |replicas| with(workload("Deployment", "web", replicas, 30), "spec.template.spec.nodeName", "node-0");
+    let said = world.said(&[pinned(3)], "").await;
+    assert_says(&said, &["ready 2/3", "cannot start: node node-0 refuses it", "requested: 30, used: 60"]);
+
+    world.apply(&[pinned(2)]).await;
+    let renewed = with(pinned(2), IMAGE, "app:2");
+    assert_says(&world.said(std::slice::from_ref(&renewed), "").await, &["refuses it", "Not healthy"]);
+    let making_room = with(renewed, "spec.strategy.rollingUpdate.maxUnavailable", 1);
+    assert_says(&world.said(&[making_room], "").await, &["2 pods replaced; ready 2/2", "Healthy."]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn refusals_come_when_they_would_for_apply() {
     let (world, web) = (World::start(1, 0).await, workload("Deployment", "web", 1, 1));
     world.apply(&[web.clone(), quota(json!({"count/deployments.apps": 1}))]).await;

@@ -13,6 +13,7 @@ use super::{
     capture::UNSEEN,
     coverage::{PODS, WORKLOADS},
     needs::Supplies,
+    stand_ins::ADMITTED,
     standing::Standing,
 };
 
@@ -318,7 +319,8 @@ fn hindrance(pod: &PodView, supplies: &Supplies) -> Option<(ProblemKind, String)
     if let Some(unscheduled) = pod.status.conditions.get("PodScheduled").filter(|it| !it.is_true()) {
         return Some((ProblemKind::Unschedulable, unscheduled.message.clone()));
     }
-    supplies.lack(pod).map(|lack| (ProblemKind::Unstartable, lack))
+    let refusal = pod.status.conditions.get(ADMITTED).map(|it| it.message.clone());
+    supplies.lack(pod).or(refusal).map(|cause| (ProblemKind::Unstartable, cause))
 }
 
 fn node(pod: &PodView) -> SmolStr {

@@ -128,6 +128,12 @@ impl Coverage {
 
     /// Refuses a proposal about which nothing true could be said.
     pub fn check(&self, proposal: &Proposal) -> Result<()> {
+        let for_drain = [PODS, BUDGETS, REVISIONS].iter().chain(PLACEMENT).chain(&WORKLOADS);
+        let lacking = for_drain.filter(|need| self.reach(need) != Reach::Everywhere).join(", ");
+        ensure!(
+            proposal.drained.is_empty() || lacking.is_empty(),
+            "a forecast of a drain needs the right to watch {lacking} in the whole cluster"
+        );
         let namespaces = self.namespaces.iter().join(", ");
         ensure!(
             self.reach(PODS) != Reach::Nowhere,
@@ -140,12 +146,6 @@ impl Coverage {
                 bail!("a forecast for {} needs the right to watch {}", needs[0], lacking.format(", "));
             }
         }
-        let for_drain = [PODS, BUDGETS, REVISIONS].iter().chain(PLACEMENT).chain(&WORKLOADS);
-        let lacking = for_drain.filter(|need| self.reach(need) != Reach::Everywhere).join(", ");
-        ensure!(
-            proposal.drained.is_empty() || lacking.is_empty(),
-            "a forecast of a drain needs the right to watch {lacking} in the whole cluster"
-        );
         Ok(())
     }
 

@@ -4,11 +4,12 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use flyball_api::{
-    Condition, Meta, ObjectKey, Revision,
+    Condition, Meta, ObjectKey, Resources, Revision, Uid,
     kinds::{Node, PersistentVolume, PersistentVolumeClaim, Phase, PodView, RestartPolicy},
     volumes::{self, LOCAL_PROVISIONER},
 };
 use flyball_control_loop::{Context, Controller, Plan, Watches, Write};
+use flyball_node_agent::admission::Ledger;
 use flyball_scheduler::DEFAULT_NAME;
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolumeSpec};
 
@@ -17,6 +18,8 @@ use super::{
     needs::Supplies,
 };
 
+/// The condition by which a pod in the copy says that its node refuses it.
+pub const ADMITTED: &str = "Admitted";
 const ORDERED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
 
 /// The agents of all nodes. It does nothing for a running pod until that is deleted.
@@ -25,6 +28,10 @@ pub struct Agents {
     supplies: Arc<Supplies>,
     /// The pods that were seen to lack something, and start when it comes.
     lacking: BTreeSet<ObjectKey>,
+    /// Of the pods that named their node themselves, those that found room there.
+    admitted: BTreeSet<Uid>,
+    /// And those that did not. A real agent fails them and their controllers try again, so here they wait.
+    refused: BTreeSet<ObjectKey>,
 }
 
 impl Controller for Agents {
@@ -33,7 +40,10 @@ impl Controller for Agents {
 
     fn watches(watches: &mut Watches<Self>) {
         watches.reads::<Node>();
-        watches.on::<PodView>(|_, change, trigger| {
+        watches.on::<PodView>(|this, change, trigger| {
+            if change.new.is_none_or(PodView::is_finished) {
+                trigger.queue_all(this.refused.iter().cloned());
+            }
             let pod =
                 change.new.filter(|pod| pod.status.phase == Phase::Pending || pod.metadata.is_deleting());
             trigger.queue_all(pod.map(|pod| pod.metadata.key()));
@@ -49,11 +59,17 @@ impl Controller for Agents {
 
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
         let was_lacking = self.lacking.remove(key);
+        self.refused.remove(key);
         let Some(pod) = cx.cluster.get::<PodView>(key).filter(|pod| self.is_attended(pod, cx)) else {
             return Plan::idle();
         };
         if pod.metadata.is_deleting() {
             return stop(pod);
+        }
+        if let Err(objection) = self.admit(pod, cx) {
+            self.refused.insert(key.clone());
+            let report = Write::update_status(pod, |pod| pod.status.conditions.set(objection, cx.now));
+            return Plan::idle().with(report, "refused");
         }
         if self.supplies.lack(pod).is_some() {
             self.lacking.insert(key.clone());
@@ -67,7 +83,24 @@ impl Controller for Agents {
 
 impl Agents {
     pub fn new(supplies: Arc<Supplies>) -> Self {
-        Self { supplies, lacking: BTreeSet::new() }
+        Self { supplies, lacking: BTreeSet::new(), admitted: BTreeSet::new(), refused: BTreeSet::new() }
+    }
+
+    fn admit(&mut self, pod: &PodView, cx: &Context) -> Result<(), Condition> {
+        let has_room = |pod: &PodView| {
+            let is_scheduled = pod.status.conditions.is_true("PodScheduled");
+            is_scheduled || pod.status.start_time.is_some() || self.admitted.contains(&pod.metadata.uid)
+        };
+        let node = pod.node().and_then(|name| cx.cluster.get::<Node>(&ObjectKey::cluster_wide(name.clone())));
+        let Some(node) = node.filter(|_| !has_room(pod)) else { return Ok(()) };
+        let name = &node.metadata.name;
+        let ledger: Ledger = cx.cluster.pods_on(name).into_iter().filter(|pod| has_room(pod)).collect();
+        if let Some(objection) = ledger.objection(&pod.spec, Some(node), &Resources::default()) {
+            let message = format!("node {name} refuses it: {}", objection.message);
+            return Err(Condition::new(ADMITTED, false).because(&objection.reason, message));
+        }
+        self.admitted.insert(pod.metadata.uid.clone());
+        Ok(())
     }
 
     /// A pod whose scheduler does not run in the copy starts on no node at all.

@@ -62,6 +62,35 @@ async fn an_earlier_change_is_reverted_by_its_id_and_only_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn bookkeeping_is_passed_over() {
+    let cluster = Cluster::start().await;
+    cluster.create("configmaps a", data(1)).await.unwrap();
+    cluster.patch("configmaps a", data(2)).await.unwrap();
+    let annotations = json!({"kubectl.kubernetes.io/last-applied-configuration": "{}"});
+    cluster.patch("configmaps a", json!({"metadata": {"annotations": annotations}})).await.unwrap();
+    cluster.undo("configmaps a").await.unwrap();
+    assert_eq!(cluster.field("configmaps a", "/data/key").await, "1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_update_is_reverted_in_a_restored_object_and_not_in_a_namesake() {
+    let (cluster, user) = (Cluster::start().await, user());
+    for (path, is_restored) in [("configmaps restored", true), ("configmaps namesake", false)] {
+        cluster.create(path, data(1)).await.unwrap();
+        cluster.patch(path, data(2)).await.unwrap();
+        let id = Some(Revision(cluster.records().pop().unwrap().id));
+        cluster.delete(path).await.unwrap();
+        if is_restored {
+            cluster.undo(path).await.unwrap();
+        } else {
+            cluster.create(path, data(2)).await.unwrap();
+        }
+        assert_eq!(cluster.api.undo(&user, cluster.target(path), id, false).await.is_ok(), is_restored);
+        assert_eq!(cluster.field(path, "/data/key").await, if is_restored { "1" } else { "2" });
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_next_apply_still_owns_its_fields() {
     let cluster = Cluster::start().await;
     let apply = async |value: i32| {
