@@ -4,7 +4,7 @@
 mod import;
 mod stored;
 
-use std::{fmt, io::Write, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use flyball_api::{Labels, ObjectKey, Revision, Uid};
 use serde_json::{Value, json};
@@ -107,6 +107,12 @@ impl Object {
         }
     }
 
+    /// How much `write_json` writes, if that is known without converting the object.
+    pub fn json_length(&self, detail: Detail) -> Option<usize> {
+        let sum = || self.pieces(detail, &mut itoa::Buffer::new()).iter().map(|piece| piece.len()).sum();
+        self.served.shows_verbatim(&self.stored).then(sum)
+    }
+
     pub fn to_json(&self, detail: Detail) -> String {
         let mut json = Vec::new();
         self.write_json(detail, &mut json);
@@ -137,29 +143,37 @@ impl Object {
     }
 
     fn splice(&self, detail: Detail, out: &mut Vec<u8>) {
-        let (metadata, managed, body) =
-            (self.stored.metadata(), self.stored.managed_fields(), self.stored.body());
-        let managed = if detail.has_managed_fields() { managed } else { b"" };
+        let mut digits = itoa::Buffer::new();
+        let pieces = self.pieces(detail, &mut digits);
+        out.reserve(pieces.iter().map(|piece| piece.len()).sum());
+        pieces.iter().for_each(|piece| out.extend_from_slice(piece));
+    }
+
+    /// The JSON of an object that is shown as it is stored.
+    fn pieces<'a>(&'a self, detail: Detail, digits: &'a mut itoa::Buffer) -> [&'a [u8]; 11] {
+        let (metadata, managed) = (self.stored.metadata(), self.stored.managed_fields());
         let (type_fields, body) = if detail.has_body() {
-            (self.served.type_fields(), body)
+            (self.served.type_fields(), self.stored.body())
         } else {
             (r#""apiVersion":"meta.k8s.io/v1","kind":"PartialObjectMetadata""#, &b"{}"[..])
         };
-        out.reserve(type_fields.len() + metadata.len() + managed.len() + body.len() + 80);
-        out.push(b'{');
-        out.extend_from_slice(type_fields.as_bytes());
-        out.extend_from_slice(br#","metadata":"#);
-        // Stored metadata has at least a name, so a comma may follow it.
-        out.extend_from_slice(&metadata[..metadata.len() - 1]);
-        if !self.revision.is_zero() {
-            write!(out, r#","resourceVersion":"{}""#, self.revision).expect(IN_MEMORY);
-        }
-        if !managed.is_empty() {
-            out.extend_from_slice(br#","managedFields":"#);
-            out.extend_from_slice(managed);
-        }
-        out.extend_from_slice(if body == b"{}" { b"}" } else { b"}," });
-        out.extend_from_slice(&body[1..]);
+        let when = |is_shown: bool, piece: &'a [u8]| if is_shown { piece } else { b"" };
+        let has_revision = !self.revision.is_zero();
+        let has_managed = detail.has_managed_fields() && !managed.is_empty();
+        [
+            b"{",
+            type_fields.as_bytes(),
+            br#","metadata":"#,
+            // Stored metadata has at least a name, so a comma may follow it.
+            &metadata[..metadata.len() - 1],
+            when(has_revision, br#","resourceVersion":""#),
+            when(has_revision, digits.format(self.revision.0).as_bytes()),
+            when(has_revision, b"\""),
+            when(has_managed, br#","managedFields":"#),
+            when(has_managed, managed),
+            if body == b"{}" { b"}" } else { b"}," },
+            &body[1..],
+        ]
     }
 }
 

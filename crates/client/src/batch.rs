@@ -25,7 +25,9 @@ type Objects = ObjectsClient<Transport>;
 
 /// The writes that are about to be sent.
 #[derive(Clone, Default)]
-pub struct Outbox(Arc<Mutex<Vec<(proto::BatchedWrite, oneshot::Sender<Outcome>)>>>);
+pub struct Outbox(Arc<Mutex<Vec<Letter>>>);
+
+type Letter = (proto::BatchedWrite, oneshot::Sender<Outcome>);
 
 impl Outbox {
     pub async fn send(self, objects: Objects, write: proto::BatchedWrite) -> Outcome {
@@ -78,7 +80,7 @@ pub async fn send_alone(mut objects: Objects, write: proto::BatchedWrite) -> Out
 }
 
 /// However the stream ends, the writes that it has not answered may have committed.
-async fn send_together(mut objects: Objects, batch: Vec<(proto::BatchedWrite, oneshot::Sender<Outcome>)>) {
+async fn send_together(mut objects: Objects, batch: Vec<Letter>) {
     let (writes, mut replies): (Vec<_>, Vec<_>) =
         batch.into_iter().map(|(write, reply)| (write, Some(reply))).unzip();
     let call = objects.batch(proto::BatchRequest { writes });

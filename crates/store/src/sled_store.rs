@@ -7,6 +7,7 @@ mod database;
 mod disk;
 mod folder;
 mod journal;
+mod patience;
 mod record;
 mod restore;
 mod room;

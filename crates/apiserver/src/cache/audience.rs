@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use flyball_api::{ResourceId, Revision};
 use parking_lot::Mutex;
@@ -27,6 +28,24 @@ pub struct Cursor {
     /// up to date, however much of their history has been trimmed.
     pub unread: Mutex<BTreeMap<ResourceId, Revision>>,
     pub wake: Notify,
+    crowd: AtomicUsize,
+}
+
+impl Cursor {
+    /// How many watchers wait for the same changes. Of several resources, the least watched one counts.
+    pub fn crowd(&self) -> usize {
+        if self.unread.lock().is_empty() { 0 } else { self.crowd.load(Relaxed) }
+    }
+
+    fn mark(&self, resource: &ResourceId, after: Revision, crowd: usize) {
+        let mut unread = self.unread.lock();
+        let others = if unread.is_empty() { crowd } else { self.crowd.load(Relaxed) };
+        if let Entry::Vacant(mark) = unread.entry(resource.clone()) {
+            mark.insert(after);
+            self.crowd.store(crowd.min(others), Relaxed);
+            self.wake.notify_one();
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,23 +82,18 @@ impl Audience {
 
     pub fn announce(&self, resource: &ResourceId, change: &Transition) {
         let topics = change.topics().map(|topic| Interest::Topic(resource.clone(), topic));
-        for cursor in topics.chain([Interest::Changes]).flat_map(|interest| self.holding(&interest)) {
-            if let Entry::Vacant(mark) = cursor.unread.lock().entry(resource.clone()) {
-                mark.insert(Revision(change.revision.0 - 1));
-                cursor.wake.notify_one();
-            }
+        for seats in topics.chain([Interest::Changes]).filter_map(|interest| self.by_interest.get(&interest))
+        {
+            seats.values().for_each(|it| it.mark(resource, Revision(change.revision.0 - 1), seats.len()));
         }
     }
 
     pub fn announce_progress(&self) {
-        self.holding(&Interest::Progress).for_each(|cursor| cursor.wake.notify_one());
+        let seats = self.by_interest.get(&Interest::Progress);
+        seats.into_iter().flat_map(BTreeMap::values).for_each(|cursor| cursor.wake.notify_one());
     }
 
     pub fn wake_all(&self) {
         self.seats.values().for_each(|(cursor, _)| cursor.wake.notify_one());
-    }
-
-    fn holding(&self, interest: &Interest) -> impl Iterator<Item = &Arc<Cursor>> + use<'_> {
-        self.by_interest.get(interest).into_iter().flat_map(BTreeMap::values)
     }
 }

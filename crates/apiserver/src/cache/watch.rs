@@ -23,6 +23,11 @@ const BATCH_BYTES: usize = 1 << 20;
 const CHANGES_AT_ONCE: usize = 256;
 /// A watcher that follows every commit hears of mere progress and metadata at most this often.
 const PACE: Duration = Duration::from_millis(20);
+/// A delivery costs about the same whether it holds one change or several. So where at least this many watch
+/// the same objects, each rests after a delivery, and what comes meanwhile goes out together.
+const CROWD: usize = 32;
+const REST_PER_WATCHER: Duration = Duration::from_micros(500);
+const LONGEST_REST: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct Batch {
@@ -171,12 +176,21 @@ impl Watch {
     }
 
     async fn wait_for_news(&self) {
+        self.cursor.wake.notified().await;
+        while let Some(due) = self.rest().map(|rest| self.reported_at + rest)
+            && Instant::now() < due
+        {
+            timeout_at(due, self.cursor.wake.notified()).await.ok();
+        }
+    }
+
+    /// How long after the last delivery the present news is due.
+    fn rest(&self) -> Option<Duration> {
         let is_pressing =
             || self.cursor.unread.lock().keys().any(|resource| self.scope.shows_whole(resource));
-        self.cursor.wake.notified().await;
-        let due = self.reported_at + PACE;
-        while self.progress == Progress::Always && !is_pressing() && Instant::now() < due {
-            timeout_at(due, self.cursor.wake.notified()).await.ok();
+        match self.cursor.crowd() {
+            crowd @ CROWD.. => Some(REST_PER_WATCHER.mul_f64(crowd as f64).min(LONGEST_REST)),
+            _ => (self.progress == Progress::Always && !is_pressing()).then_some(PACE),
         }
     }
 

@@ -28,6 +28,28 @@ async fn create_many(cluster: &Cluster, resource: &str, count: usize, body: Valu
 }
 
 #[tokio::test(start_paused = true)]
+async fn only_a_crowd_hears_of_close_changes_together() {
+    for (watchers, sizes) in [(3, &[1, 1, 1][..]), (200, &[1, 2])] {
+        let cluster = Cluster::start().await;
+        let watch = |_| cluster.watch([Selection::all("configmaps")], WatchStart::Now);
+        let mut watches = join_all((0..watchers).map(watch)).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let write = async {
+            for name in ["a", "b", "c"] {
+                cluster.create(&format!("configmaps {name}"), json!({})).await.unwrap();
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let read = async {
+            for &size in sizes {
+                assert_eq!(watches[0].next().await.unwrap().unwrap().changes.len(), size);
+            }
+        };
+        tokio::join!(write, read);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn several_kinds_arrive_in_commit_order_without_gap_or_repeat() {
     let cluster = Cluster::start().await;
     let (start, selections) = (cluster.revision(), ["configmaps", "secrets"].map(Selection::all));

@@ -2,12 +2,14 @@
 //! changes durable with one flush, and only then answers any of them.
 
 use std::sync::{Arc, mpsc};
-use std::{io, iter};
+use std::time::Instant;
+use std::{io, iter, thread};
 
 use futures::channel::oneshot;
 use tracing::warn;
 
 use super::disk::Disk;
+use super::patience::Patience;
 use super::room::Room;
 use crate::feed::Subscribers;
 use crate::table::Table;
@@ -45,12 +47,15 @@ impl Writer {
 
     /// Serves until the queue closes or the disk fails.
     pub fn run(mut self, queue: &mpsc::Receiver<Request>) {
+        let mut patience = Patience::new(Instant::now());
         while let Ok(first) = queue.recv() {
+            patience.wait(Instant::now()).into_iter().for_each(thread::sleep);
             let mut answers = Vec::new();
             let waiting = iter::once(first).chain(queue.try_iter()).take(MAX_GROUP);
             if let Err(error) = self.write_group(waiting, &mut answers) {
                 return self.fail(answers, StoreError::Failed(Arc::new(error)));
             }
+            patience.flushed(answers.len(), Instant::now());
             answers.into_iter().for_each(|answer| self.deliver(answer));
             if let Err(error) = self.disk.keep_up(&self.table) {
                 return self.fail(Vec::new(), StoreError::Failed(Arc::new(error)));

@@ -5,6 +5,7 @@ use std::{convert::Infallible, iter};
 use axum::{body::Body, response::Response};
 use flyball_api::{ApiError, Resource};
 use futures::stream;
+use http::header::CONTENT_LENGTH;
 use serde_json::{Value, json};
 
 use super::{
@@ -18,6 +19,7 @@ use crate::{
 };
 
 const CHUNK_BYTES: usize = 64 * 1024;
+const CLOSING: &[u8] = b"]}\n";
 
 impl Call {
     pub(super) async fn get(&self, target: &Target) -> Result<Response, ApiError> {
@@ -104,14 +106,18 @@ impl Call {
                 )
             }
         };
-        let chunks = chunks(&head, field, page.objects, write_item);
-        match format {
-            Format::Json => Ok(media::respond(
-                media::JSON,
-                Body::from_stream(stream::iter(chunks.map(Ok::<_, Infallible>))),
-            )),
-            _ => format.respond_with_json(chunks.flatten().collect()),
+        let mut opening = head.to_string();
+        opening.pop();
+        let opening = format!("{opening},\"{field}\":[");
+        let length = (view == View::Whole).then(|| length(&opening, &page.objects)).flatten();
+        let chunks = chunks(opening, page.objects, write_item);
+        if format != Format::Json {
+            return format.respond_with_json(chunks.flatten().collect());
         }
+        let body = Body::from_stream(stream::iter(chunks.map(Ok::<_, Infallible>)));
+        let mut response = media::respond(media::JSON, body);
+        response.headers_mut().extend(length.map(|length| (CONTENT_LENGTH, length.into())));
+        Ok(response)
     }
 }
 
@@ -133,16 +139,15 @@ pub fn write_value(value: &Value, out: &mut Vec<u8>) {
 
 type WriteItem = Box<dyn Fn(&Object, &mut Vec<u8>) + Send>;
 
-/// The JSON of the map `head`, with the list of `objects` added to it as `field`.
-fn chunks(
-    head: &Value,
-    field: &str,
-    objects: Vec<Object>,
-    write_item: WriteItem,
-) -> impl Iterator<Item = Vec<u8>> + use<> {
-    let mut opening = head.to_string();
-    opening.pop();
-    let mut next = Some(format!("{opening},\"{field}\":[").into_bytes());
+/// Of a list of whole objects. A client that knows it reads into one buffer, with no chunks to join.
+fn length(opening: &str, objects: &[Object]) -> Option<usize> {
+    let items: usize = objects.iter().map(|object| object.json_length(Detail::Full)).sum::<Option<_>>()?;
+    let commas = objects.len().saturating_sub(1);
+    Some(opening.len() + items + commas + CLOSING.len())
+}
+
+fn chunks(opening: String, objects: Vec<Object>, write_item: WriteItem) -> impl Iterator<Item = Vec<u8>> {
+    let mut next = Some(opening.into_bytes());
     let mut objects = objects.into_iter().enumerate();
     iter::from_fn(move || {
         let mut chunk = next.take()?;
@@ -154,7 +159,7 @@ fn chunks(
                 return Some(chunk);
             }
         }
-        chunk.extend(b"]}\n");
+        chunk.extend(CLOSING);
         Some(chunk)
     })
 }
