@@ -66,7 +66,7 @@ impl Controller for Agents {
         if pod.metadata.is_deleting() {
             return stop(pod);
         }
-        if let Err(objection) = self.admit(pod, cx) {
+        if let Some(objection) = self.admit(pod, cx) {
             self.refused.insert(key.clone());
             let report = Write::update_status(pod, |pod| pod.status.conditions.set(objection, cx.now));
             return Plan::idle().with(report, "refused");
@@ -86,21 +86,22 @@ impl Agents {
         Self { supplies, lacking: BTreeSet::new(), admitted: BTreeSet::new(), refused: BTreeSet::new() }
     }
 
-    fn admit(&mut self, pod: &PodView, cx: &Context) -> Result<(), Condition> {
+    /// Returns the node's objection, if it has one.
+    fn admit(&mut self, pod: &PodView, cx: &Context) -> Option<Condition> {
         let has_room = |pod: &PodView| {
             let is_scheduled = pod.status.conditions.is_true("PodScheduled");
             is_scheduled || pod.status.start_time.is_some() || self.admitted.contains(&pod.metadata.uid)
         };
         let node = pod.node().and_then(|name| cx.cluster.get::<Node>(&ObjectKey::cluster_wide(name.clone())));
-        let Some(node) = node.filter(|_| !has_room(pod)) else { return Ok(()) };
+        let node = node.filter(|_| !has_room(pod))?;
         let name = &node.metadata.name;
         let ledger: Ledger = cx.cluster.pods_on(name).into_iter().filter(|pod| has_room(pod)).collect();
         if let Some(objection) = ledger.objection(&pod.spec, Some(node), &Resources::default()) {
             let message = format!("node {name} refuses it: {}", objection.message);
-            return Err(Condition::new(ADMITTED, false).because(&objection.reason, message));
+            return Some(Condition::new(ADMITTED, false).because(&objection.reason, message));
         }
         self.admitted.insert(pod.metadata.uid.clone());
-        Ok(())
+        None
     }
 
     /// A pod whose scheduler does not run in the copy starts on no node at all.
