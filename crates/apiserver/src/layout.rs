@@ -25,7 +25,7 @@ pub const SECRETS: &str = "objects/secrets/";
 pub const TERMS: &str = "terms/";
 
 pub fn object(resource: &ResourceId, key: &ObjectKey) -> Key {
-    format!("objects/{resource}/{}/{}", key.namespace, key.name).into()
+    ["objects/", resource.as_str(), "/", &key.namespace, "/", &key.name].concat().into()
 }
 
 pub fn parse_object(key: &str) -> Option<(ResourceId, ObjectKey)> {

@@ -27,6 +27,8 @@ const PATIENCE_WITH_THE_ONLY_SERVER: Duration = Duration::from_secs(20);
 const PATIENCE_WITH_ONE_OF_SEVERAL: Duration = Duration::from_secs(4);
 /// Until the response's headers; a stream may then run for ever.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// What a server may send on one stream ahead of its reader.
+const UNREAD_BYTES: u32 = 512 << 10;
 /// How often a connection that is in use looks for renewed credentials.
 const RENEWAL_CHECK: Duration = Duration::from_secs(1);
 
@@ -81,6 +83,7 @@ impl Route {
         let endpoint = Endpoint::from_shared(server.clone())?
             .tls_config(tls)?
             .tcp_nodelay(true)
+            .initial_stream_window_size(UNREAD_BYTES)
             .connect_timeout(patience)
             .timeout(CALL_TIMEOUT)
             .http2_keep_alive_interval(patience)

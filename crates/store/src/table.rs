@@ -1,6 +1,6 @@
 //! A store's contents in memory, and the one place where transactions are judged.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use bytes::Bytes;
 
@@ -10,7 +10,7 @@ pub(crate) const FIRST_REVISION: Revision = 1;
 
 pub(crate) struct Table {
     revision: Revision,
-    rows: BTreeMap<Key, Row>,
+    rows: HashMap<Key, Row>,
 }
 
 pub(crate) struct Row {
@@ -20,7 +20,7 @@ pub(crate) struct Row {
 
 impl Default for Table {
     fn default() -> Self {
-        Self { revision: FIRST_REVISION, rows: BTreeMap::new() }
+        Self { revision: FIRST_REVISION, rows: HashMap::new() }
     }
 }
 
@@ -72,7 +72,9 @@ impl Table {
             value: row.value.clone(),
             revision: row.revision,
         };
-        Snapshot { revision: self.revision, entries: self.rows.iter().map(entry).collect() }
+        let mut entries: Vec<_> = self.rows.iter().map(entry).collect();
+        entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        Snapshot { revision: self.revision, entries }
     }
 
     fn holds(&self, condition: &Condition) -> bool {

@@ -9,10 +9,11 @@ mod workload;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
+use fastrand::Rng;
 use flyball_store::{CommitError, SledStore, Store, Transaction};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use tempfile::{TempDir, tempdir};
-use workload::{Outcome, Progress, Writer, write_if_asked};
+use workload::{Outcome, Progress, Writer, noise, write_if_asked};
 use xshell::{Shell, cmd};
 
 const DISK_BYTES: u64 = 384 << 20;
@@ -50,7 +51,8 @@ async fn a_full_disk_refuses_additions_allows_deletions_and_recovers() -> Outcom
     let disk = Disk::new()?;
     let filler = disk.fill_up_to(100 << 20)?;
     let store = SledStore::open(&disk.store())?;
-    let put = |key: u64| store.commit(Transaction::new().put(key.to_string(), vec![1; 200_000]));
+    let value = noise(200_000, &mut Rng::new());
+    let put = |key: u64| store.commit(Transaction::new().put(key.to_string(), value.clone()));
     let mut keys = 0;
     let refusal = loop {
         match put(keys).await {
@@ -79,7 +81,9 @@ async fn a_disk_that_fills_before_sled_has_caught_up_loses_nothing() -> Outcome 
         let disk = Disk::new()?;
         let store = SledStore::open(&disk.store())?;
         for key in 0..40 {
-            store.commit(Transaction::new().put(key.to_string(), vec![key; 100_000])).await?;
+            store
+                .commit(Transaction::new().put(key.to_string(), noise(100_000, &mut Rng::with_seed(key))))
+                .await?;
         }
         let (written, _) = store.subscribe().await?;
         let filler = disk.fill_up_to(free)?;

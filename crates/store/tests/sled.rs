@@ -15,11 +15,18 @@ async fn contents(folder: &Path) -> Outcome<Snapshot> {
     Ok(SledStore::open(folder)?.subscribe().await?.0)
 }
 
+/// A value that does not shrink when it is compressed.
+fn noise(length: usize) -> Vec<u8> {
+    let mut value = vec![0; length];
+    fastrand::fill(&mut value);
+    value
+}
+
 /// A closed store that holds something.
 async fn used_folder() -> Outcome<(TempDir, Snapshot)> {
     let folder = tempdir()?;
     let store = SledStore::open(folder.path())?;
-    store.commit(Transaction::new().put("small", "value").put("large", vec![1; 10_000])).await?;
+    store.commit(Transaction::new().put("small", "value").put("large", noise(10_000))).await?;
     let (snapshot, _) = store.subscribe().await?;
     Ok((folder, snapshot))
 }
@@ -48,11 +55,11 @@ fn refusal(folder: &Path) -> OpenError {
 async fn values_of_every_size_survive_reopening_as_they_grow_and_shrink() -> Outcome {
     let folder = tempdir()?;
     let mut sizes: Vec<_> = (4070..4090).chain([0, 1, 8192, 300_000, MAX_VALUE_BYTES]).collect();
-    for _ in 0..3 {
+    for round in [0, 2, 1, 0] {
         let store = SledStore::open(folder.path())?;
         for (key, &size) in sizes.iter().enumerate() {
-            let mut value = vec![0; size];
-            fastrand::fill(&mut value);
+            let mut value = noise(size);
+            value[..size * round / 2].fill(0);
             drop(store.commit(Transaction::new().put(key.to_string(), value).put("", "no name")));
         }
         let (written, _) = store.subscribe().await?;
@@ -83,8 +90,8 @@ async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
     // Long keys that differ only at their ends are the worst for inner pages.
     let mut keys: Vec<_> = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).collect();
     keys.push("k".repeat(MAX_KEY_BYTES));
-    let puts = keys.iter().map(|key| Transaction::new().put(&**key, vec![0; 14_000]));
-    let large = Transaction::new().put("large", vec![0; MAX_VALUE_BYTES]);
+    let puts = keys.iter().map(|key| Transaction::new().put(&**key, noise(14_000)));
+    let large = Transaction::new().put("large", noise(MAX_VALUE_BYTES));
     commit_to_sled(folder.path(), puts.chain([large])).await?;
     fastrand::shuffle(&mut keys);
     commit_to_sled(folder.path(), keys.into_iter().map(|key| Transaction::new().delete(key))).await?;

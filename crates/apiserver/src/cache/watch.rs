@@ -18,7 +18,8 @@ use super::scope::Scope;
 use crate::telemetry::WATCHERS;
 use crate::{Object, Progress, Registry, Selection, WatchStart};
 
-const BATCH_BYTES: usize = 1 << 20;
+/// Both ends of a stream keep buffers as large as its largest batch.
+const BATCH_BYTES: usize = 128 << 10;
 /// The most changes of one resource that a watch takes from history at a time.
 const CHANGES_AT_ONCE: usize = 256;
 /// A watcher that follows every commit hears of mere progress and metadata at most this often.

@@ -69,13 +69,11 @@ impl Database {
         journaled: Revision,
     ) -> io::Result<()> {
         let mut batch = sled::Batch::default();
-        let slots: Vec<u64> = rows.map(|(key, row)| self.stage(key, row, &mut batch)).collect();
+        rows.for_each(|(key, row)| self.stage(key, row, &mut batch));
         batch.insert(Head::KEY, Head { revision, entries: self.places.len() as u64, journaled }.encode());
         contain_panic(|| {
             self.sled.apply_batch(batch)?;
-            self.sync()?;
-            let hasten = |slot| hasten_eviction(&self.sled, &record::chunk_key(slot, 0));
-            Ok(slots.into_iter().try_for_each(hasten)?)
+            self.sync()
         })
     }
 
@@ -104,8 +102,7 @@ impl Database {
         Ok(Contents { snapshot: Snapshot { revision: head.revision, entries }, journaled: head.journaled })
     }
 
-    /// Returns the row's slot.
-    fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) -> u64 {
+    fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) {
         let Place { slot, chunks: before } = self.places.remove(key).unwrap_or_else(|| self.new_place());
         let mut chunks = 0;
         if let Some(Row { value, revision }) = row {
@@ -119,7 +116,6 @@ impl Database {
         for surplus in chunks..before {
             batch.remove(record::chunk_key(slot, surplus));
         }
-        slot
     }
 
     fn new_place(&mut self) -> Place {
@@ -129,19 +125,16 @@ impl Database {
 }
 
 /// Yields every pair without leaving the whole database in sled's cache.
+///
+/// Each of the cache's 256 shards evicts only after 64 accesses, and sled's iterator makes one access
+/// to a page, so by itself it would leave up to 16,384 pages in memory.
 fn scan(sled: &sled::Db) -> impl Iterator<Item = sled::Result<(sled::IVec, sled::IVec)>> {
+    const EXTRA_ACCESSES: usize = 3;
     sled.iter().map(|pair| {
         let (key, value) = pair?;
-        hasten_eviction(sled, &key)?;
+        (0..EXTRA_ACCESSES).try_for_each(|_| sled.contains_key(&key).map(drop))?;
         Ok((key, value))
     })
-}
-
-/// Each of the cache's 256 shards evicts only after 64 accesses, and a scan or a write makes few to a page,
-/// so by itself sled would keep up to 16,384 pages in memory, whatever its capacity.
-fn hasten_eviction(sled: &sled::Db, key: &[u8]) -> sled::Result<()> {
-    const EXTRA_ACCESSES: usize = 5;
-    (0..EXTRA_ACCESSES).try_for_each(|_| sled.contains_key(key).map(drop))
 }
 
 /// sled panics on some kinds of corruption.

@@ -9,6 +9,10 @@
 //! |---|---|
 //! | empty | The head: the revision (8 bytes), the number of entries (8), the journal's revision (8, not in format 1) |
 //! | slot (8), chunk number (2) | The next 4 KiB of: revision (8), key length (2), value length (4), key, value |
+//!
+//! sled keeps hundreds of pages in memory however small its cache, so a value is compressed if that makes it
+//! shorter (not in format 1). Its length then has the top bit set, and it is an LZ4 block after the
+//! value's own length (4).
 
 use std::io;
 
@@ -20,6 +24,7 @@ use crate::{Entry, MAX_KEY_BYTES, MAX_VALUE_BYTES, Revision};
 
 pub const CHUNK_BYTES: usize = 4 << 10;
 const HEADER_BYTES: usize = 8 + 2 + 4;
+const COMPRESSED: u32 = 1 << 31;
 
 // A key fits in the first chunk, and the narrowing casts below lose nothing.
 const _: () = assert!(HEADER_BYTES + MAX_KEY_BYTES <= CHUNK_BYTES);
@@ -57,15 +62,19 @@ pub fn chunk_key(slot: u64, number: u16) -> IVec {
     [&slot.to_be_bytes()[..], &number.to_be_bytes()].concat().into()
 }
 
+/// Also the most that a value of that length takes after compression.
 pub fn chunk_count(key_bytes: usize, value_bytes: usize) -> u16 {
     (HEADER_BYTES + key_bytes + value_bytes).div_ceil(CHUNK_BYTES) as u16
 }
 
 pub fn encode(key: &str, value: &[u8], revision: Revision) -> Vec<IVec> {
+    let compressed = compress(value);
+    let (value, mark) =
+        if compressed.len() < value.len() { (&compressed[..], COMPRESSED) } else { (value, 0) };
     let mut record = Vec::with_capacity(HEADER_BYTES + key.len() + value.len());
     record.put_u64(revision);
     record.put_u16(key.len() as u16);
-    record.put_u32(value.len() as u32);
+    record.put_u32(value.len() as u32 | mark);
     record.put_slice(key.as_bytes());
     record.put_slice(value);
     record.chunks(CHUNK_BYTES).map(IVec::from).collect()
@@ -89,8 +98,20 @@ pub fn read(
     if value.len() != start.value_bytes {
         return Err(broken());
     }
+    if start.is_compressed {
+        value = decompress(&value).ok_or_else(broken)?;
+    }
     let entry = Entry { key: start.key.into(), value: value.into(), revision: start.revision };
     Ok(Some((Place { slot, chunks }, entry)))
+}
+
+fn compress(value: &[u8]) -> Vec<u8> {
+    [&(value.len() as u32).to_be_bytes()[..], &lz4_flex::block::compress(value)].concat()
+}
+
+fn decompress(mut compressed: &[u8]) -> Option<Vec<u8>> {
+    let length = Some(compressed.try_get_u32().ok()? as usize).filter(|length| *length <= MAX_VALUE_BYTES)?;
+    lz4_flex::block::decompress(compressed, length).ok().filter(|value| value.len() == length)
 }
 
 struct FirstChunk<'a> {
@@ -99,15 +120,17 @@ struct FirstChunk<'a> {
     /// The length of the whole value, of which `value` is the beginning.
     value_bytes: usize,
     value: &'a [u8],
+    is_compressed: bool,
 }
 
 impl<'a> FirstChunk<'a> {
     fn decode(mut chunk: &'a [u8]) -> Option<Self> {
         let revision = chunk.try_get_u64().ok()?;
         let key_bytes = chunk.try_get_u16().ok()?.into();
-        let value_bytes = chunk.try_get_u32().ok()? as usize;
+        let length = chunk.try_get_u32().ok()?;
+        let (value_bytes, is_compressed) = ((length & !COMPRESSED) as usize, length & COMPRESSED != 0);
         let (key, value) = chunk.split_at_checked(key_bytes)?;
         let key = str::from_utf8(key).ok()?;
-        (value_bytes <= MAX_VALUE_BYTES).then_some(Self { revision, key, value_bytes, value })
+        (value_bytes <= MAX_VALUE_BYTES).then_some(Self { revision, key, value_bytes, value, is_compressed })
     }
 }

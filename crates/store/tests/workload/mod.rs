@@ -169,7 +169,7 @@ fn transaction(lane: usize, step: u64) -> Transaction {
     transaction
 }
 
-fn noise(length: usize, random: &mut Rng) -> Bytes {
+pub fn noise(length: usize, random: &mut Rng) -> Bytes {
     static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
         let mut noise = vec![0; 2 * LARGEST_VALUE];
         Rng::with_seed(0).fill(&mut noise);
