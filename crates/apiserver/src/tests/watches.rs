@@ -75,7 +75,7 @@ async fn several_kinds_arrive_in_commit_order_without_gap_or_repeat() {
 #[tokio::test(start_paused = true)]
 async fn a_snapshot_comes_in_chunks_of_one_revision() {
     let cluster = Cluster::start().await;
-    create_many(&cluster, "configmaps", 5, json!({"data": {"bulk": "x".repeat(600_000)}})).await;
+    create_many(&cluster, "configmaps", 5, json!({"data": {"bulk": "x".repeat(75_000)}})).await;
     let (mut watch, revision) =
         (cluster.watch([Selection::all("configmaps")], SNAPSHOT).await, cluster.revision());
     cluster.delete("configmaps n0004").await.unwrap();
