@@ -1,7 +1,8 @@
 //! Events, which tell users what a daemon did or could not do.
 //!
 //! Recording never waits and never fails. Events are written in the background, repeats are counted
-//! on one object, and a flood about one subject is thinned out. An event may be lost.
+//! on one object, and a flood about one subject is thinned out. In a burst they let the writes that
+//! cause them go first, for a few seconds at most. An event may be lost.
 
 mod series;
 
@@ -11,7 +12,10 @@ use flyball_api::{ErrorReason, Kind, Meta, ObjectKey, Resource, Uid, kinds::Even
 use flyball_client::Client;
 use futures::future::join_all;
 use serde_json::json;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
 use tracing::debug;
 
 use self::series::{Entry, Occurrence, Tally};
@@ -23,6 +27,11 @@ const MOST_QUEUED: usize = 200_000;
 const MOST_IN_FLIGHT: usize = 128;
 /// Events wait this long for each other, which also keeps them out of the way of the writes that come next.
 const GATHERING: Duration = Duration::from_millis(20);
+/// A burst lasts while this many more events have come at each look.
+const BURST: usize = 8;
+const BURST_LOOK: Duration = Duration::from_millis(200);
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+const MOST_HELD: usize = 10_000;
 
 /// What an event says.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -109,14 +118,25 @@ async fn write_all(
     client: Client,
     options: proto::WriteOptions,
 ) {
-    let (mut tally, mut batch) = (Tally::new(), Vec::new());
-    while occurrences.recv_many(&mut batch, MOST_IN_FLIGHT).await > 0 {
-        if batch.len() < MOST_IN_FLIGHT {
-            sleep(GATHERING).await;
-            let more = iter::from_fn(|| occurrences.try_recv().ok()).take(MOST_IN_FLIGHT - batch.len());
-            batch.extend(more);
+    let mut tally = Tally::new();
+    while let Some(first) = occurrences.recv().await {
+        gather(|| occurrences.len()).await;
+        let count = 1 + occurrences.len();
+        let mut gathered = iter::once(first).chain(iter::from_fn(|| occurrences.try_recv().ok()));
+        for _ in 0..count.div_ceil(MOST_IN_FLIGHT) {
+            let entries = tally.count(gathered.by_ref().take(MOST_IN_FLIGHT));
+            join_all(entries.iter().map(|entry| write(entry, &client, &options))).await;
         }
-        join_all(tally.count(batch.drain(..)).iter().map(|entry| write(entry, &client, &options))).await;
+    }
+}
+
+/// Waits for more events, and for the end of a burst.
+async fn gather(queued: impl Fn() -> usize) {
+    let (deadline, mut seen) = (Instant::now() + LONGEST_HOLD, 0);
+    sleep(GATHERING).await;
+    while (seen + BURST..MOST_HELD).contains(&queued()) && Instant::now() < deadline {
+        seen = queued();
+        sleep(BURST_LOOK).await;
     }
 }
 
@@ -151,5 +171,21 @@ async fn write(Entry { event, is_new }: &Entry, client: &Client, options: &proto
     };
     if let Err(error) = written {
         debug!(key = %event.metadata.key(), %error, "cannot write an event");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_burst_is_held_and_only_within_bounds() {
+        for (per_millisecond, lasting, held) in
+            [(1, 3, 20), (1, 1000, 1220), (1, 60_000, 5020), (20, 60_000, 620)]
+        {
+            let start = Instant::now();
+            gather(|| per_millisecond * lasting.min(start.elapsed().as_millis() as usize)).await;
+            assert_eq!(start.elapsed(), Duration::from_millis(held));
+        }
     }
 }

@@ -25,7 +25,8 @@ pub struct Retention {
 impl Retention {
     /// The more there is to list again, the further a watcher may fall behind before it has to.
     fn bytes_beside(self, contents: &Contents) -> usize {
-        self.bytes + contents.bytes() / 8
+        const MOST_EXTRA: usize = 32 << 20;
+        self.bytes + (contents.bytes() / 8).min(MOST_EXTRA)
     }
 
     /// Each sweep also prompts bookmarks, so several must pass before a change is forgotten.
