@@ -3,6 +3,7 @@
 
 mod workloads;
 
+use flyball_api::rollouts::AUTO_ROLLBACK;
 use itertools::Itertools;
 use serde_json::Value;
 
@@ -70,12 +71,19 @@ fn pods(state: &State) -> Verdict {
         let claim = |name| state.get(CLAIMS, &pod.meta.namespace, name).filter(|it| !it.meta.is_deleting());
         let is_choosy = is_choosy || claims_of(pod).into_iter().any(|name| claim(name).is_none());
         if let Some(node) = pod.node() {
-            require!(pod.is("Ready"), "{pod} is not ready on {node}");
+            let condition = if is_left_at_a_gate(pod, state) { "ContainersReady" } else { "Ready" };
+            require!(pod.is(condition), "{pod} is not ready on {node}");
         } else if let Some(node) = state.all(NODES).find(|node| !is_choosy && fits(pod, node, state)) {
             return Err(format!("{pod} waits, and fits {node}"));
         }
     }
     Ok(())
+}
+
+/// Nothing here opens a readiness gate, and no rollback replaces a pod whose workload has orphaned it.
+fn is_left_at_a_gate(pod: &Object, state: &State) -> bool {
+    let is_its_workload = |app: &Object| pod.matches(&app["spec"]["selector"]["matchLabels"]);
+    !pod["spec"]["readinessGates"].is_null() && !state.asking_for(AUTO_ROLLBACK).any(is_its_workload)
 }
 
 fn fits(pod: &Object, node: &Object, state: &State) -> bool {
