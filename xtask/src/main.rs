@@ -116,6 +116,9 @@ impl Forwarded {
 
 impl Group {
     fn run(self) -> Result<()> {
+        if let Self::Store = self {
+            run_cargo("test --workspace --lib tests::formats -- --ignored")?;
+        }
         // With `--package` in place of `--workspace`, the dependencies would be built a second time.
         run_cargo(match self {
             Self::Containers => "test --workspace --test containers -- --ignored",

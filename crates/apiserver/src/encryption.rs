@@ -4,7 +4,7 @@
 //! Beside the Secrets the store holds a proof: an empty value, encrypted as they are. It shows that the
 //! cluster has keys, and which, so a server with none or the wrong ones is refused before it writes anything.
 //!
-//! A value that is plain, or under any key but the first, is encrypted afresh when the store is loaded.
+//! A value under any key but the first is encrypted afresh when the store is loaded.
 
 mod keyring;
 #[cfg(test)]

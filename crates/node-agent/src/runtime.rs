@@ -238,10 +238,8 @@ pub struct Run {
     pub id: RunId,
     /// As the pod names it.
     pub image: SmolStr,
-    #[serde(default)]
     pub image_id: SmolStr,
     /// The runtime's own name for the run, as `RUNTIME://ID`, if it has one.
-    #[serde(default)]
     pub container_id: Option<SmolStr>,
     /// How many short runs in a row came just before.
     pub streak: u32,

@@ -12,10 +12,10 @@ pub enum OpenError {
     )]
     InUse { folder: PathBuf },
     #[error(
-        "the data folder {folder:?} has format {found}, and this version of Flyball reads formats up to {FORMAT}; \
-         use the newer version that wrote it"
+        "the data folder {folder:?} has format {found}, and this version of Flyball reads format {FORMAT}; \
+         use the version that wrote it"
     )]
-    NewerFormat { folder: PathBuf, found: u32 },
+    OtherFormat { folder: PathBuf, found: u32 },
     #[error("the data folder {folder:?} is damaged: {fault}; restore it from a backup")]
     Damaged { folder: PathBuf, fault: io::Error },
     #[error("cannot open the data folder {folder:?}: {cause}")]

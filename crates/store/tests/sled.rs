@@ -127,7 +127,8 @@ async fn a_format_that_is_not_ours_is_refused_and_nothing_is_lost() -> Outcome {
     let format = folder.path().join("format");
     assert_eq!(fs::read_to_string(&format)?, "2\n");
     for (text, message) in [
-        (Some("3\n"), "has format 3, and this version of Flyball reads formats up to 2"),
+        (Some("3\n"), "has format 3, and this version of Flyball reads format 2"),
+        (Some("1\n"), "has format 1, and this version of Flyball reads format 2"),
         (Some("one"), "is damaged: its `format` file holds no number"),
         (None, "is damaged: it has a database but no `format` file"),
     ] {
@@ -183,25 +184,6 @@ async fn sled_is_not_served_without_the_journal_files_that_complete_it() -> Outc
 }
 
 #[tokio::test]
-async fn a_folder_of_format_1_opens_whole_and_is_then_closed_to_older_versions() -> Outcome {
-    for was_interrupted in [false, true] {
-        let (folder, written) = used_folder().await?;
-        let format = folder.path().join("format");
-        fs::write(&format, "1\n")?;
-        if !was_interrupted {
-            fs::remove_dir(folder.path().join("journal"))?;
-        }
-        let store = SledStore::open(folder.path())?;
-        assert_eq!(store.subscribe().await?.0, written);
-        assert_eq!(fs::read_to_string(&format)?, "2\n");
-        store.commit(Transaction::new().put("later", "")).await?;
-        let (copy, written) = copy_of(&store, folder.path()).await?;
-        assert_eq!(contents(copy.path()).await?, written);
-    }
-    Ok(())
-}
-
-#[tokio::test]
 async fn missing_chunks_are_noticed() -> Outcome {
     // Slot 0 holds the three chunks of "large", and slot 1 the only one of "small".
     for (slot, chunk) in [(0, 0), (0, 1), (0, 2), (1, 0)] {
@@ -227,7 +209,7 @@ async fn a_half_written_index_does_not_block_the_next_start() -> Outcome {
 #[tokio::test]
 async fn an_interrupted_first_start_begins_again() -> Outcome {
     let folder = tempdir()?;
-    fs::write(folder.path().join("format.new"), "1\n")?;
+    fs::write(folder.path().join("format.new"), "2\n")?;
     fs::create_dir(folder.path().join("sled"))?;
     fs::write(folder.path().join("sled/conf"), "segment_size: 52")?;
     assert_eq!(contents(folder.path()).await?, Snapshot { revision: 1, entries: vec![] });

@@ -84,14 +84,13 @@ impl Keyring {
         value.into()
     }
 
-    /// A value that was stored before the cluster had keys comes back as it is.
-    pub fn decrypt(&self, name: &str, value: &Bytes) -> Result<Bytes, DecryptError> {
+    pub fn decrypt(&self, name: &str, value: &[u8]) -> Result<Bytes, DecryptError> {
+        let altered = || DecryptError::Altered(name.into());
         if !value.starts_with(MARK) {
-            return Ok(value.clone());
+            return Err(altered());
         }
         let found = self.keys.iter().find_map(|key| Some((key, value.strip_prefix(&key.label[..])?)));
         let (key, rest) = found.ok_or_else(|| DecryptError::UnknownKey(self.file.clone()))?;
-        let altered = || DecryptError::Altered(name.into());
         let (nonce, text) = rest.split_first_chunk().ok_or_else(altered)?;
         let mut text = text.to_vec();
         let plain =

@@ -61,15 +61,6 @@ async fn secrets_are_encrypted_below_and_plain_above_for_every_server() {
 }
 
 #[tokio::test]
-async fn plain_secrets_are_encrypted_at_the_first_start() {
-    let site = Site::new();
-    site.store.commit(Transaction::new().put(SECRET, PLAIN)).await.unwrap();
-    let store = site.open().await.unwrap();
-    assert!(!shows(&value(&*site.store, SECRET).await));
-    assert_eq!(value(&store, SECRET).await, PLAIN);
-}
-
-#[tokio::test]
 async fn a_missing_wrong_or_damaged_key_is_refused_even_before_there_are_secrets() {
     for site in [Site::new(), Site::with_a_secret().await] {
         site.open().await.unwrap();
@@ -113,14 +104,15 @@ async fn a_secrets_history_is_encrypted_and_follows_a_new_key() {
 }
 
 #[tokio::test]
-async fn a_value_that_was_moved_altered_or_cut_is_refused() {
-    for tamper in 0..3 {
+async fn a_value_that_was_moved_altered_cut_or_put_in_plain_is_refused() {
+    for tamper in 0..4 {
         let site = Site::with_a_secret().await;
         let stored = value(&*site.store, SECRET).await;
         let (key, forged) = match tamper {
             0 => ("objects/secrets/other/a", stored),
             1 => (SECRET, [&stored[..], b"!"].concat().into()),
-            _ => (SECRET, stored.slice(..20)),
+            2 => (SECRET, stored.slice(..20)),
+            _ => (SECRET, PLAIN.into()),
         };
         site.store.commit(Transaction::new().put(key, forged)).await.unwrap();
         assert!(site.refusal().await.contains("altered or damaged"), "{tamper}");

@@ -5,14 +5,14 @@
 //! | `format` | The format's number, in decimal |
 //! | `format.new` | Stands in its place until the first start is complete |
 //! | `sled/` | The database |
-//! | `journal/` | The latest commits, which the database may lack. Format 1 had none |
+//! | `journal/` | The latest commits, which the database may lack |
 //! | `restoring` | A restore is unfinished. Holds the revision that it gives the store |
 //!
 //! Only a restore removes anything that may hold an acknowledged commit.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,7 +22,6 @@ use crate::{OpenError, Revision};
 
 /// The version of this layout and of the records in the database.
 pub const FORMAT: u32 = 2;
-const FIRST_FORMAT_WITH_JOURNAL: u32 = 2;
 
 const FORMAT_FILE: &str = "format";
 const UNFINISHED_FORMAT_FILE: &str = "format.new";
@@ -37,8 +36,8 @@ const LOCK_RETRY: Duration = Duration::from_millis(5);
 pub struct Folder {
     path: PathBuf,
     handle: File,
-    /// As it was found. A folder without a database has none.
-    format: Option<u32>,
+    /// Whether it was found without a database.
+    is_new: bool,
 }
 
 impl Folder {
@@ -49,21 +48,20 @@ impl Folder {
         if path.join(RESTORE_FILE).try_exists().map_err(failed)? {
             return Err(OpenError::UnfinishedRestore { place: format!("the data folder {path:?}") });
         }
-        let format = read_format(path).map_err(failed)?;
-        if let Some(found) = format.filter(|&found| found > FORMAT) {
-            return Err(OpenError::NewerFormat { folder: path.to_owned(), found });
-        }
-        let folder = Self { path: path.to_owned(), handle, format };
-        format
-            .map_or_else(|| folder.begin_creation(), |found| folder.prepare_recovery(found))
-            .map_err(failed)?;
+        let is_new = match read_format(path).map_err(failed)? {
+            None => true,
+            Some(FORMAT) => false,
+            Some(found) => return Err(OpenError::OtherFormat { folder: path.to_owned(), found }),
+        };
+        let folder = Self { path: path.to_owned(), handle, is_new };
+        if is_new { folder.begin_creation() } else { folder.prepare_recovery() }.map_err(failed)?;
         Ok(folder)
     }
 
     /// Locks and empties the folder for a restore. Returns `revision`, or that of an interrupted restore if
     /// it is higher, since the database that it had to exceed is gone.
     pub fn clear(path: &Path, revision: Revision) -> io::Result<(Self, Revision)> {
-        let folder = Self { path: path.to_owned(), handle: create_and_lock(path)?, format: None };
+        let folder = Self { path: path.to_owned(), handle: create_and_lock(path)?, is_new: true };
         let marker = path.join(RESTORE_FILE);
         let earlier = fs::read_to_string(&marker).ok().and_then(|text| text.parse().ok());
         let revision = revision.max(earlier.unwrap_or_default());
@@ -86,7 +84,7 @@ impl Folder {
 
     /// Whether there is no database yet.
     pub fn is_new(&self) -> bool {
-        self.format.is_none()
+        self.is_new
     }
 
     pub fn sled(&self) -> PathBuf {
@@ -109,29 +107,14 @@ impl Folder {
     }
 
     /// Makes durable the files that sled created or renamed as it opened, which it does not do itself.
-    /// From then on the folder has this version's format.
     pub fn finish_opening(&self) -> io::Result<()> {
         sync(&self.sled().join("conf"))?;
         sync(&self.sled())?;
-        match self.format {
-            None => {
-                sync_with_ancestors(&self.path)?;
-                fs::rename(self.path.join(UNFINISHED_FORMAT_FILE), self.path.join(FORMAT_FILE))?;
-            }
-            Some(FORMAT) => {}
-            Some(_) => self.upgrade()?,
+        if self.is_new {
+            sync_with_ancestors(&self.path)?;
+            fs::rename(self.path.join(UNFINISHED_FORMAT_FILE), self.path.join(FORMAT_FILE))?;
         }
         self.handle.sync_all()
-    }
-
-    /// The number must change before the journal takes a commit, which an older version would pass over.
-    fn upgrade(&self) -> io::Result<()> {
-        fs::create_dir_all(self.journal())?;
-        self.handle.sync_all()?;
-        // In place, so that the file holds one number or the other at every moment.
-        let file = File::options().write(true).open(self.path.join(FORMAT_FILE))?;
-        file.write_all_at(format!("{FORMAT}\n").as_bytes(), 0)?;
-        file.sync_all()
     }
 
     fn begin_creation(&self) -> io::Result<()> {
@@ -150,12 +133,10 @@ impl Folder {
         fs::create_dir_all(self.journal())
     }
 
-    fn prepare_recovery(&self, format: u32) -> io::Result<()> {
-        if format >= FIRST_FORMAT_WITH_JOURNAL && !self.journal().try_exists()? {
+    fn prepare_recovery(&self) -> io::Result<()> {
+        if !self.journal().try_exists()? {
             return Err(damaged("`journal` is missing"));
         }
-        // An upgrade may have been killed before its flush.
-        sync(&self.path.join(FORMAT_FILE))?;
         let log = self.open_log().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged("`sled/db` is missing"),
             _ => error,

@@ -7,11 +7,11 @@
 //!
 //! | sled key | sled value |
 //! |---|---|
-//! | empty | The head: the revision (8 bytes), the number of entries (8), the journal's revision (8, not in format 1) |
+//! | empty | The head: the revision (8 bytes), the number of entries (8), the journal's revision (8) |
 //! | slot (8), chunk number (2) | The next 4 KiB of: revision (8), key length (2), value length (4), key, value |
 //!
 //! sled keeps hundreds of pages in memory however small its cache, so a value is compressed if that makes it
-//! shorter (not in format 1). Its length then has the top bit set, and it is an LZ4 block after the
+//! shorter. Its length then has the top bit set, and it is an LZ4 block after the
 //! value's own length (4).
 
 use std::io;
@@ -54,7 +54,7 @@ impl Head {
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
         let (revision, entries) = (bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?);
-        Some(Self { revision, entries, journaled: bytes.try_get_u64().unwrap_or(revision) })
+        Some(Self { revision, entries, journaled: bytes.try_get_u64().ok()? })
     }
 }
 

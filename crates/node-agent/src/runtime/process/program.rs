@@ -42,7 +42,6 @@ pub struct Program {
     no_new_privileges: bool,
     pub message_file: Option<PathBuf>,
     pub message_falls_back_to_log: bool,
-    #[serde(default)]
     pub streams: Wishes,
 }
 
