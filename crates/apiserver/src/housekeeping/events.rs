@@ -1,30 +1,43 @@
 //! Events expire, a fixed time after their last write.
+//!
+//! That goes by the time of day, so that a restart prolongs nothing. But an age that is negative or very
+//! great may come from a wrong clock. Such an event is kept for the fixed time from when that is noticed.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use flyball_api::ApiError;
+use flyball_api::{ApiError, Revision};
 use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::Instant;
 
 use crate::registry::EVENTS;
 use crate::{Api, Object, Selection};
 
 /// Events that fall due within this time of each other are found by one scan.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
+/// The longest that an event may be overdue for the clock to be believed.
+const MAX_OVERDUE: Duration = Duration::from_secs(24 * 3600);
 const DELETIONS_AT_ONCE: usize = 32;
 
 pub async fn expire(api: Api) -> Result<(), ApiError> {
     let ttl = api.0.config.event_ttl;
+    let mut doubted_since = BTreeMap::<Revision, Instant>::new();
     loop {
         api.cache().until(|| !api.cache().is_empty(&EVENTS)).await;
-        let now = api.now().as_second();
-        let time_left = |event: &Object| {
-            let age = now.saturating_sub(event.stored().written_second).try_into().unwrap_or_default();
-            ttl.saturating_sub(Duration::from_secs(age))
-        };
-        let events = api.cache().select(&Selection::all(EVENTS));
+        let (events, now) = (api.cache().select(&Selection::all(EVENTS)), api.now().as_second());
+        let doubted_before = std::mem::take(&mut doubted_since);
         // An event that is written from now on expires later than any of these.
-        let next = events.iter().map(time_left).filter(|left| !left.is_zero()).min().unwrap_or(ttl);
-        let expired: Vec<_> = events.into_iter().filter(|event| time_left(event).is_zero()).collect();
+        let (mut expired, mut next) = (Vec::new(), ttl);
+        for event in events {
+            let age = believable_age(&event, now, ttl).unwrap_or_else(|| {
+                let since = doubted_before.get(&event.revision()).copied().unwrap_or_else(Instant::now);
+                doubted_since.insert(event.revision(), since);
+                since.elapsed()
+            });
+            match ttl.saturating_sub(age) {
+                Duration::ZERO => expired.push(event),
+                left => next = next.min(left),
+            }
+        }
         let deletions = stream::iter(expired).map(Ok);
         deletions
             .try_for_each_concurrent(DELETIONS_AT_ONCE, |event| {
@@ -34,4 +47,9 @@ pub async fn expire(api: Api) -> Result<(), ApiError> {
             .await?;
         tokio::time::sleep(next.max(ttl.clamp(Duration::from_secs(1), LONGEST_DELAY))).await;
     }
+}
+
+fn believable_age(event: &Object, now: i64, ttl: Duration) -> Option<Duration> {
+    let age = Duration::from_secs(now.saturating_sub(event.stored().written_second).try_into().ok()?);
+    (age <= ttl + MAX_OVERDUE).then_some(age)
 }

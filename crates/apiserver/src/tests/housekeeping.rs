@@ -43,6 +43,20 @@ async fn a_restart_does_not_prolong_an_event() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_wrong_clock_neither_shortens_nor_prolongs_an_event() {
+    for wrong in ["2031-02-05T00:00:00Z", "2028-11-27T00:00:00Z"] {
+        let cluster = Cluster::start().await;
+        cluster.create("events old", kinds::sample("events")).await.unwrap();
+        let cluster =
+            cluster.after_crash(Config { clock: Arc::new(|| wrong.parse().unwrap()), ..config() }).await;
+        pass(3500).await;
+        cluster.get("events old").await.unwrap();
+        pass(200).await;
+        assert_eq!(refusal(cluster.get("events old").await), ErrorReason::NotFound, "{wrong}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_seed_replays_exactly() {
     let run = async || {
         let cluster = Cluster::start().await;
