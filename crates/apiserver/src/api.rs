@@ -7,7 +7,7 @@
 use std::sync::atomic::AtomicU64;
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use flyball_api::{ApiError, ResourceId, Revision, proto::EVERY_OTHER_RESOURCE};
+use flyball_api::{ApiError, ErrorReason, ResourceId, Revision, proto::EVERY_OTHER_RESOURCE};
 use flyball_store::{Store, StoreError};
 use ipnet::{IpNet, Ipv4Net};
 use jiff::Timestamp;
@@ -18,16 +18,20 @@ use tokio_util::sync::CancellationToken;
 use crate::cache::Retention;
 use crate::following::{self, RevisionChecks};
 use crate::history::{Growth, HistoryLimits};
+use crate::registry::NAMESPACES;
 use crate::webhook::Webhooks;
 use crate::write::{Eviction, KeyQueues, scale};
 use crate::{
     Action, Admission, AllowAll, Answer, Attributes, Authorizer, Cache, Detail, ListOptions, Page, Progress,
     Registry, Selection, Served, Target, User, Watch, WatchStart, admission, election, housekeeping,
+    revisions,
 };
 
 pub struct Config {
     /// Unique among the servers of a store. The terms granted under it are released at start-up.
     pub server_name: String,
+    /// The highest revision that is known, from outside the store, to have been served.
+    pub served_revision: Revision,
     /// Its first host is the `kubernetes` Service.
     pub service_range: IpNet,
     pub node_ports: RangeInclusive<u16>,
@@ -58,6 +62,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             server_name: "apiserver".into(),
+            served_revision: Revision::ZERO,
             service_range: Ipv4Net::new_assert([10, 96, 0, 0].into(), 16).into(),
             node_ports: 30000..=32767,
             secure_port: 6443,
@@ -104,6 +109,13 @@ impl Api {
         let registry = Registry::builtin(config.actions.iter().map(|action| action.route()).collect())?;
         let retention = Retention { age: config.history_age, bytes: config.history_bytes };
         let cache = Cache::load(snapshot, registry.clone(), retention).map_err(ApiError::internal)?;
+        let is_new = config.served_revision.is_zero() && cache.is_empty(&NAMESPACES);
+        if !store.is_shared() && !is_new {
+            let used = cache.revision().max(config.served_revision);
+            let next = revisions::beyond(used.0, (config.clock)(), &mut config.random);
+            store.skip_to(next);
+            cache.expire_until(Revision(next));
+        }
         let failure = Arc::new(SetOnce::new());
         // The feed ends with the store, which this task must therefore not hold.
         tokio::spawn({
@@ -135,6 +147,17 @@ impl Api {
     /// Resolves when the store can no longer be followed, after which the daemon should exit.
     pub async fn failure(&self) -> StoreError {
         self.0.failure.wait().await.clone()
+    }
+
+    /// Fails the server if the store has answered from before `shown`, which the cache showed when it was asked.
+    pub(crate) fn check_not_behind(&self, answered: Revision, shown: Revision) -> Result<(), ApiError> {
+        if answered >= shown {
+            return Ok(());
+        }
+        // Only the first failure is reported.
+        let _ = self.0.failure.set(following::gone_back());
+        self.0.cache.abandon();
+        Err(ApiError::new(ErrorReason::Timeout, following::gone_back()))
     }
 
     /// Ends watches, campaigns and background work. Other requests are still served.

@@ -26,13 +26,11 @@ use jiff::Timestamp;
 use ring::digest::{self, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 
-use crate::{layout, pki::Keys, registry::LEASES};
+use crate::{layout, pki::Keys, registry::LEASES, revisions};
 
 const NAME: &str = "flyball-backup ";
 const FIRST_LINE: &str = "flyball-backup 1\n";
 const PIECE_BYTES: usize = 256 << 10;
-/// The least by which a restore moves the revision forward.
-const LEAP: Revision = 1_000_000_000;
 
 pub struct Backup {
     pub header: Header,
@@ -134,15 +132,13 @@ impl Backup {
     /// What a store should hold after a restore at the time `now`.
     ///
     /// The leaders of that day are gone, so their terms and Leases go too, and nobody waits for those to expire.
-    /// Clients may hold revisions from after the backup, and from earlier restores. No cluster commits a million
-    /// times a second, so the time in microseconds is beyond them all.
+    /// Clients may hold revisions from after the backup, and from earlier restores.
     pub fn into_image(self, now: Timestamp) -> Image {
         let Self { header, mut entries } = self;
         let leases = entries.iter().filter_map(|(key, _)| layout::parse_term(key));
         let ended: HashSet<Key> =
             leases.flat_map(|lease| [layout::term(&lease), layout::object(&LEASES, &lease)]).collect();
         entries.retain(|(key, _)| !ended.contains(key));
-        let microseconds = now.as_microsecond().try_into().unwrap_or_default();
-        Image { entries, beyond: header.revision.saturating_add(LEAP).max(microseconds) }
+        Image { entries, beyond: revisions::beyond(header.revision, now, &mut fastrand::Rng::new()) }
     }
 }

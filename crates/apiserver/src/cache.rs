@@ -91,6 +91,20 @@ impl Cache {
         Ok(())
     }
 
+    /// The store skips from the loaded revision to `next`. One in between is from a state that was lost.
+    pub(crate) fn expire_until(&self, next: Revision) {
+        self.0.state.write().skipped_to = next;
+    }
+
+    /// Refuses to go on from a revision that the store has skipped.
+    fn check_not_skipped(&self, revision: Revision) -> Result<(), ApiError> {
+        let state = self.0.state.read();
+        if state.loaded_at < revision && revision < state.skipped_to {
+            return Err(history::expired(revision, state.skipped_to));
+        }
+        Ok(())
+    }
+
     /// Fails every watch, and whoever waits for a revision.
     pub(crate) fn abandon(&self) {
         self.announce(None);
@@ -171,6 +185,10 @@ impl Cache {
         state.tables.get(resource).map_or(state.loaded_at, |table| table.history.last_change())
     }
 
+    pub(crate) fn last_record(&self) -> Revision {
+        self.0.state.read().last_record
+    }
+
     pub(crate) fn hidden(&self, key: &str) -> Option<Hidden> {
         self.0.state.read().hidden.get(key).cloned()
     }
@@ -204,14 +222,16 @@ impl Cache {
         reached().map(drop).ok_or_else(lost)
     }
 
-    /// Waits a little for a revision that a client names, and which may never come.
+    /// Waits a little for a revision that a client names, and which may never come. The refusal has the
+    /// present revision, by which an informer knows that the store has gone back.
     pub(crate) async fn catch_up(&self, revision: Revision) -> Result<(), ApiError> {
         timeout(CATCH_UP, self.reach(revision)).await.unwrap_or_else(|_| {
             let phrase = "Too large resource version";
             let cause =
                 Cause { reason: "ResourceVersionTooLarge", message: phrase.into(), field: String::new() };
-            let message = format!("Timeout: {phrase}: {revision}, current: {}", self.revision());
-            Err(ApiError::new(ErrorReason::Timeout, message).with_cause(cause).retry_after(1))
+            let current = self.revision();
+            let message = format!("Timeout: {phrase}: {revision}, current: {current}");
+            Err(ApiError::new(ErrorReason::Timeout, message).with_cause(cause).retry_after(1).at(current))
         })
     }
 }

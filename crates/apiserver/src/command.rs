@@ -12,11 +12,14 @@ use std::{
 
 use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser;
+use flyball_api::Revision;
+use flyball_store::{Location, OpenError, Store};
 use ipnet::IpNet;
 use itertools::Itertools;
+use jiff::Timestamp;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::credentials::https_url;
 pub use self::{
@@ -29,6 +32,7 @@ use crate::{
     encryption::Encrypted,
     listener::{self, Tls},
     pki::{ENCRYPTION_KEYS, Keys, OwnCertificates, Pki, PkiOptions},
+    revisions::{self, HighWaterMark},
     storage::StoreOptions,
 };
 
@@ -108,9 +112,9 @@ impl Serve {
             .with_context(|| format!("cannot listen on {}", self.listen))?;
         let address = reachable(port.local_addr()?);
 
+        let mark = HighWaterMark::read(&self.pki.pki_dir)?;
         // Each of the two waits for the disk on a first start, so they wait side by side.
-        let location = self.store.location()?;
-        let store = tokio::spawn(async move { location.open().await });
+        let store = tokio::spawn(open_store(self.store.location()?, mark.at_start));
         let pki = Arc::new(self.pki.open()?);
         let token_key = pki.token_key()?;
         let certificates = self.certificates(pki.clone(), address);
@@ -118,6 +122,7 @@ impl Serve {
         let config = ServerConfig {
             api: Config {
                 server_name: self.name.clone().unwrap_or_else(|| default_name(address)),
+                served_revision: Revision(mark.at_start),
                 service_range: self.service_range,
                 secure_port: address.port(),
                 advertise_address: self.advertise_address.or_else(|| {
@@ -152,12 +157,15 @@ impl Serve {
             server.shut_down();
         };
         let serve = futures::future::join(listener::serve(port, tls.clone(), router, shutdown.clone()), stop);
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             _ = serve => Ok(()),
             failure = server.api().failure() => Err(failure.into()),
+            never = mark.keep_up(server.api().cache()) => match never {},
             never = certificates.keep_renewed(tls) => match never {},
-        }
+        };
+        mark.write(server.api().cache().revision().0);
+        outcome
     }
 
     /// That of `--url`.
@@ -177,6 +185,14 @@ impl Serve {
             servers: [url].into_iter().chain(self.peer.clone()).collect(),
         }
     }
+}
+
+async fn open_store(location: Location, served: u64) -> Result<Arc<dyn Store>, OpenError> {
+    let next = revisions::beyond(served, Timestamp::now(), &mut fastrand::Rng::new());
+    if location.renumber_if_behind(served, next).await? {
+        warn!("the store was put back to an earlier state; every client will list again");
+    }
+    location.open().await
 }
 
 fn default_name(address: SocketAddr) -> String {

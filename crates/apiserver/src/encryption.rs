@@ -113,6 +113,10 @@ impl Store for Encrypted {
     fn is_shared(&self) -> bool {
         self.store.is_shared()
     }
+
+    fn skip_to(&self, next: Revision) {
+        self.store.skip_to(next);
+    }
 }
 
 /// Whether the value under this key is stored encrypted.

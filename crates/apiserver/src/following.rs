@@ -34,7 +34,9 @@ impl Api {
             return Ok(());
         }
         let refresh = async {
+            let shown = self.cache().revision();
             let latest = self.0.revision_checks.latest(&*self.0.store).await.map_err(|it| it.to_string())?;
+            self.check_not_behind(latest, shown).map_err(|error| error.message)?;
             self.cache().reach(latest).await.map_err(|error| error.message)
         };
         let outcome = timeout(REFRESH_PATIENCE, refresh).await;
@@ -85,9 +87,7 @@ async fn reload(cache: &Cache, store: &Weak<dyn Store>, builtin: &Registry) -> R
     loop {
         let subscription = store.upgrade().ok_or(StoreError::Closed)?.subscribe();
         match subscription.await {
-            Ok((snapshot, _)) if snapshot.revision < cache.revision().0 => {
-                return Err(StoreError::Failed(Arc::new(io::Error::other("it has gone back in time"))));
-            }
+            Ok((snapshot, _)) if snapshot.revision < cache.revision().0 => return Err(gone_back()),
             Ok((snapshot, feed)) => {
                 cache
                     .reload(snapshot, builtin.clone())
@@ -101,4 +101,9 @@ async fn reload(cache: &Cache, store: &Weak<dyn Store>, builtin: &Registry) -> R
             Err(failure) => return Err(failure),
         }
     }
+}
+
+/// The server exits on this, and the next to start renumbers the store.
+pub fn gone_back() -> StoreError {
+    StoreError::Failed(Arc::new(io::Error::other("it was put back to an earlier state")))
 }

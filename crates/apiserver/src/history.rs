@@ -68,8 +68,8 @@ pub async fn commit(api: &Api, mut transaction: Transaction) -> Result<flyball_s
     api.0.store.commit(transaction).await
 }
 
-/// The id for a change that is about to commit. The cache shows the object's previous change, whose id was
-/// below its revision, so the ids of one object rise. They keep rising after a restore, as revisions do.
+/// The id for a change that is about to commit. The cache shows the object's previous change, so the ids of one
+/// object rise. People type them, so they count changes and do not skip as revisions do.
 pub fn next_id(api: &Api) -> Revision {
-    api.cache().revision()
+    Revision(api.cache().last_record().0 + 1)
 }

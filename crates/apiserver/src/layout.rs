@@ -50,6 +50,10 @@ pub fn parse_record(key: &str) -> Option<(ResourceId, ObjectKey)> {
     Some((resource.into(), parse_name(rest.rsplit_once('/')?.0)?))
 }
 
+pub fn parse_record_id(key: &str) -> Option<Revision> {
+    key.strip_prefix(HISTORY)?.rsplit_once('/')?.1.parse().ok()
+}
+
 pub fn term(lease: &ObjectKey) -> Key {
     format!("{TERMS}{}/{}", lease.namespace, lease.name).into()
 }

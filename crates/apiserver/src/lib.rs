@@ -27,6 +27,7 @@ mod options;
 mod pki;
 mod registry;
 mod request;
+mod revisions;
 mod server;
 pub mod storage;
 mod telemetry;

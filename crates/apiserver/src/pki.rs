@@ -39,7 +39,7 @@ const YEAR: Duration = Duration::from_hours(365 * 24);
 pub struct PkiOptions {
     /// The folder that holds the cluster's keys, which are generated if it has none
     #[arg(long, env = "FLYBALL_PKI_DIR", value_name = "DIR")]
-    pki_dir: PathBuf,
+    pub(crate) pki_dir: PathBuf,
 
     /// How long a certificate lasts. It is renewed when a third of that is left
     #[arg(long, env = "FLYBALL_CERTIFICATE_SECONDS", default_value_t = YEAR.as_secs() as u32, value_name = "N")]

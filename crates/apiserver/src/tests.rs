@@ -12,6 +12,7 @@ mod pods;
 mod quotas;
 mod readable;
 mod replicas;
+mod revisions;
 mod services;
 mod watches;
 mod webhooks;

@@ -1,8 +1,8 @@
 //! Keeps a [`Snapshot`] current from one watch.
 //!
-//! The snapshot only ever moves forwards, from one whole revision to another. A broken watch is
-//! resumed; when that is no longer possible, a new snapshot is swapped in and reported as the
-//! difference from the old one, so no deletion is missed.
+//! The snapshot moves from one whole revision to another, and never backwards unless the store itself has.
+//! A broken watch is resumed; when that is no longer possible, a new snapshot is swapped in and reported as
+//! the difference from the old one, so no deletion is missed.
 
 mod interests;
 #[cfg(test)]

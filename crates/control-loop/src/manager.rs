@@ -136,11 +136,23 @@ impl Manager {
         }
     }
 
-    /// Plans and performs until a write shows that the term is over, or must be.
-    async fn lead(&mut self, term: proto::Term, informer: &mut Informer) -> ApiError {
-        // From here on the snapshot holds every write that an earlier term could make.
+    /// Waits until the snapshot holds every write that an earlier term could make.
+    async fn reach(&mut self, term: &proto::Term, informer: &mut Informer) -> Result<(), ApiError> {
         while informer.snapshot().revision().0 < term.revision {
             informer.next().await;
+        }
+        // A higher revision could be from before the store was put back. The server then refuses to resume there.
+        let resume_after = informer.snapshot().revision().0;
+        if resume_after > term.revision {
+            self.client.watch(proto::WatchRequest { resume_after, ..self.interests.request() }).await?;
+        }
+        Ok(())
+    }
+
+    /// Plans and performs until a write shows that the term is over, or must be.
+    async fn lead(&mut self, term: proto::Term, informer: &mut Informer) -> ApiError {
+        if let Err(why) = self.reach(&term, informer).await {
+            return why;
         }
         let options =
             proto::WriteOptions { field_manager: term.lease.clone(), term: Some(term), ..Default::default() };

@@ -23,7 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::debug;
 
 use self::commit::Committer;
-use self::keyspace::{Epoch, Keyspace, get};
+use self::keyspace::{Epoch, Keyspace, get, put};
 use self::members::{Call, Failure, Members};
 pub(crate) use self::restore::restore;
 use crate::{CommitError, Feed, OpenError, Revision, Snapshot, Store, StoreError, Transaction};
@@ -98,8 +98,34 @@ impl Store for EtcdStore {
     }
 }
 
+/// Of several API servers that try this at once, one succeeds, and the others open what it has left.
+pub(crate) async fn renumber_if_behind(
+    config: &EtcdConfig,
+    served: Revision,
+    next: Revision,
+) -> Result<bool, OpenError> {
+    let failed = |failure: Failure| config.unusable(failure.to_string());
+    let (members, keys, epoch) = connect(config).await?;
+    let head = members.range(Call::READ, get(keys.head())).await.map_err(failed)?.kvs.pop();
+    if !epoch.is_complete || head.is_none_or(|head| epoch.ours(head.mod_revision) >= served) {
+        return Ok(false);
+    }
+    let renumber = wire::TxnRequest {
+        compare: vec![keys.still_in(&epoch)],
+        success: vec![put(keys.epoch(), Epoch::encode(next, true)), keys.move_head()],
+        failure: Vec::new(),
+    };
+    Ok(members.txn(Call::WRITE, renumber).await.map_err(failed)?.succeeded)
+}
+
+impl EtcdConfig {
+    fn unusable(&self, cause: String) -> OpenError {
+        OpenError::Etcd { servers: self.servers.join(", "), cause }
+    }
+}
+
 async fn connect(config: &EtcdConfig) -> Result<(Members, Keyspace, Epoch), OpenError> {
-    let unusable = |cause: String| OpenError::Etcd { servers: config.servers.join(", "), cause };
+    let unusable = |cause: String| config.unusable(cause);
     let failed = |failure: Failure| unusable(failure.to_string());
     let (members, keys) = (Members::new(config).map_err(unusable)?, Keyspace::new(&config.prefix));
     let version = members.version().await.map_err(failed)?;

@@ -35,6 +35,9 @@ pub use transaction::{
 /// A point in a store's history. A new store is at 1, since clients of the API read 0 as "any".
 pub type Revision = u64;
 
+/// The most that a store may skip to. Clients read revisions as signed numbers, and it needs room to count on.
+pub const MAX_REVISION: Revision = 1 << 62;
+
 /// The name of a value. Stores give it no meaning.
 pub type Key = std::sync::Arc<str>;
 
@@ -54,4 +57,8 @@ pub trait Store: Send + Sync + 'static {
     fn is_shared(&self) -> bool {
         true
     }
+
+    /// Has the next commit take the revision `next`, unless it would take a higher one. This writes nothing.
+    /// A shared store ignores it: see [`Location::renumber_if_behind`].
+    fn skip_to(&self, _next: Revision) {}
 }

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use tokio::task::spawn_blocking;
 
 use crate::{
-    CommitError, EtcdConfig, EtcdStore, Key, OpenError, Revision, SledStore, Store, etcd_store, sled_store,
+    CommitError, EtcdConfig, EtcdStore, Key, MAX_REVISION, OpenError, Revision, SledStore, Store, etcd_store,
+    sled_store,
 };
 
 #[derive(Clone)]
@@ -52,13 +53,23 @@ impl Location {
         })
     }
 
+    /// A shared store whose revision is below `served` has been put back to an earlier state. This raises
+    /// all its revisions to `next` or above, so that none is used twice, and says whether it did.
+    ///
+    /// Whoever still has the store open fails, as after a restore.
+    pub async fn renumber_if_behind(&self, served: Revision, next: Revision) -> Result<bool, OpenError> {
+        match self {
+            Self::Folder(_) => Ok(false),
+            Self::Etcd(config) => etcd_store::renumber_if_behind(config, served, next).await,
+        }
+    }
+
     /// Makes `image` all that the store holds, and returns the store's revision.
     ///
     /// A store whose restore was interrupted cannot be opened, and counts as empty for the next restore.
     /// Whoever still has an etcd store open can commit nothing more, and its feed fails.
     pub async fn restore(&self, image: Image, existing: Existing) -> Result<Revision, RestoreError> {
-        // Clients read revisions as signed numbers, and there must be room left to count.
-        if image.beyond >= 1 << 62 {
+        if image.beyond >= MAX_REVISION {
             return Err(RestoreError::Revision(image.beyond));
         }
         image

@@ -41,6 +41,10 @@ impl Store for MemoryStore {
         let mut state = self.0.lock();
         future::ok((state.table.snapshot(), state.subscribers.add())).boxed()
     }
+
+    fn skip_to(&self, next: Revision) {
+        self.0.lock().table.skip_to(next);
+    }
 }
 
 impl State {

@@ -73,6 +73,11 @@ impl Store for SledStore {
     fn is_shared(&self) -> bool {
         false
     }
+
+    fn skip_to(&self, next: Revision) {
+        // A writer that has stopped commits nothing more.
+        let _ = self.requests.send(Request::SkipTo(next));
+    }
 }
 
 impl OpenError {

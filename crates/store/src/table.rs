@@ -10,6 +10,8 @@ pub(crate) const FIRST_REVISION: Revision = 1;
 
 pub(crate) struct Table {
     revision: Revision,
+    /// No commit takes a lower revision.
+    floor: Revision,
     rows: HashMap<Key, Row>,
 }
 
@@ -20,14 +22,14 @@ pub(crate) struct Row {
 
 impl Default for Table {
     fn default() -> Self {
-        Self { revision: FIRST_REVISION, rows: HashMap::new() }
+        Self { revision: FIRST_REVISION, floor: 0, rows: HashMap::new() }
     }
 }
 
 impl From<Snapshot> for Table {
     fn from(snapshot: Snapshot) -> Self {
         let row = |Entry { key, value, revision }| (key, Row { value, revision });
-        Self { revision: snapshot.revision, rows: snapshot.entries.into_iter().map(row).collect() }
+        Self { revision: snapshot.revision, floor: 0, rows: snapshot.entries.into_iter().map(row).collect() }
     }
 }
 
@@ -39,7 +41,11 @@ impl Table {
             return Err(CommitError::Conflict { condition, key: failed.key, revision: self.revision });
         }
         writes.retain(|write| write.value().is_some() || self.rows.contains_key(write.key()));
-        Ok((!writes.is_empty()).then(|| Commit { revision: self.revision + 1, writes }))
+        Ok((!writes.is_empty()).then(|| Commit { revision: self.floor.max(self.revision + 1), writes }))
+    }
+
+    pub fn skip_to(&mut self, next: Revision) {
+        self.floor = next;
     }
 
     pub fn apply(&mut self, commit: &Commit) {

@@ -24,6 +24,9 @@ impl Cache {
     pub(crate) async fn list(&self, selection: &Selection, options: &ListOptions) -> Result<Page, ApiError> {
         let resumed = Continuation::parse(&options.continue_token)?;
         let moment = resumed.as_ref().map_or(options.moment, |resumed| Moment::Exactly(resumed.revision));
+        if let Moment::Exactly(revision) = moment {
+            self.check_not_skipped(revision)?;
+        }
         if let Moment::NotOlderThan(revision) | Moment::Exactly(revision) = moment {
             self.catch_up(revision).await?;
         }

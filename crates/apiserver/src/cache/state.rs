@@ -51,6 +51,10 @@ pub struct State {
     pub revision: Revision,
     /// History starts here.
     pub loaded_at: Revision,
+    /// The first commit after `loaded_at` has at least this revision.
+    pub skipped_to: Revision,
+    /// The highest number of any record of the history.
+    pub last_record: Revision,
     pub tables: BTreeMap<ResourceId, Table>,
     pub hidden: BTreeMap<Key, Hidden>,
     pub audience: Audience,
@@ -72,6 +76,8 @@ impl State {
         let mut state = Self {
             revision,
             loaded_at: revision,
+            skipped_to: revision,
+            last_record: Revision::ZERO,
             tables: BTreeMap::new(),
             hidden: BTreeMap::new(),
             audience: Audience::default(),
@@ -88,7 +94,7 @@ impl State {
                 let object = decode(&entry.key, &resource, &name, entry.value, revision)?;
                 state.table(&resource).contents.set(&name, Some(object));
             } else {
-                state.hidden.insert(entry.key, Hidden { value: entry.value, revision });
+                state.hide(entry.key, Hidden { value: entry.value, revision });
             }
         }
         let mut registry = Registry::clone(state.registry());
@@ -114,9 +120,9 @@ impl State {
         let Update { revision, objects, hidden, registry } = update;
         for write in hidden {
             match write {
-                Write::Put { key, value } => self.hidden.insert(key, Hidden { value, revision }),
-                Write::Delete { key } => self.hidden.remove(&key),
-            };
+                Write::Put { key, value } => self.hide(key, Hidden { value, revision }),
+                Write::Delete { key } => _ = self.hidden.remove(&key),
+            }
         }
         for (resource, key, after) in objects {
             let retention = self.retention;
@@ -136,6 +142,11 @@ impl State {
             self.audience.wake_all();
         }
         self.revision = revision;
+    }
+
+    fn hide(&mut self, key: Key, hidden: Hidden) {
+        self.last_record = self.last_record.max(layout::parse_record_id(&key).unwrap_or_default());
+        self.hidden.insert(key, hidden);
     }
 
     /// Forgets old history and prompts bookmarks. Returns whether any history is left.

@@ -74,6 +74,8 @@ pub struct Watch {
     cursor: Arc<Cursor>,
     scope: Scope,
     progress: Progress,
+    /// Why the watch cannot start, until that has been reported.
+    expired: Option<ApiError>,
     /// What is left of the opening snapshot, if it is under way.
     snapshot: Option<VecDeque<Unsent>>,
     /// Taken from history, up to `read`, and not yet handed out.
@@ -100,8 +102,15 @@ impl Cache {
         start: WatchStart,
         progress: Progress,
     ) -> Result<Watch, ApiError> {
-        if let WatchStart::Snapshot { not_older_than: revision } | WatchStart::After(revision) = start {
-            self.catch_up(revision).await?;
+        let mut expired = None;
+        match start {
+            WatchStart::After(revision) if let Err(error) = self.check_not_skipped(revision) => {
+                expired = Some(error);
+            }
+            WatchStart::Snapshot { not_older_than: revision } | WatchStart::After(revision) => {
+                self.catch_up(revision).await?;
+            }
+            WatchStart::Now => {}
         }
         let mut state = self.0.state.write();
         let registry = state.registry().clone();
@@ -135,6 +144,7 @@ impl Cache {
             cursor,
             scope,
             progress,
+            expired,
             snapshot,
             backlog: VecDeque::new(),
             read,
@@ -218,6 +228,7 @@ impl Watch {
 
     /// Moves unread changes to the backlog. They are matched only after the cache's lock is let go.
     fn read_history(&mut self) -> Result<(), ApiError> {
+        self.expired.take().map_or(Ok(()), Err)?;
         let state = self.cache.0.state.read();
         if state.interruptions != self.interruptions_seen {
             let why = "the API server has lost touch with its store";

@@ -47,6 +47,7 @@ impl Api {
             self.0.doubtful_commits.fetch_add(1, Ordering::SeqCst);
             ApiError::new(ErrorReason::Timeout, why)
         };
+        let before = self.cache().revision();
         let (revision, failed) = match telemetry::time_commit(history::commit(self, transaction)).await {
             Ok(revision) => (Revision(revision), None),
             Err(CommitError::Conflict { condition, revision, .. }) => (Revision(revision), Some(condition)),
@@ -56,6 +57,7 @@ impl Api {
             Err(error @ CommitError::OutcomeUnknown(_)) => return Err(in_doubt(&error)),
             Err(error) => return Err(ApiError::new(ErrorReason::ServiceUnavailable, error)),
         };
+        self.check_not_behind(revision, before)?;
         let shown = timeout(FEED_PATIENCE, self.cache().reach(revision)).await;
         shown.map_err(|_| in_doubt(&"the write may have committed, but the store has fallen silent"))??;
         Ok((revision, failed))

@@ -93,7 +93,7 @@ impl Interests {
         self.every_other_resource || self.kinds.contains_key(resource)
     }
 
-    pub(super) fn request(&self) -> proto::WatchRequest {
+    pub(crate) fn request(&self) -> proto::WatchRequest {
         let others = Selection {
             resource: proto::EVERY_OTHER_RESOURCE.into(),
             metadata_only: true,

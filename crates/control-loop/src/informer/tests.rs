@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use flyball_api::{
-    ApiError, ErrorReason, ObjectKey,
+    ApiError, ErrorReason, ObjectKey, Revision,
     kinds::ConfigMap,
     proto::{self, WatchRequest, WatchResponse, change::Type, watch_response::Part},
 };
@@ -86,6 +86,20 @@ async fn a_broken_watch_resumes_and_an_expired_one_is_replaced_by_the_difference
     assert_eq!(next(&mut informer).await, ["-gone", "~edited", "-reborn", "+reborn"]);
     assert_eq!(informer.snapshot().revision().0, 12);
     assert_eq!(*requests.lock(), [(0, 0), (6, 6), (0, 6), (0, 6)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_went_back_is_listed_again_and_a_slow_server_is_waited_for() {
+    let timeout = |at| vec![Err(ApiError::new(ErrorReason::Timeout, "too large").at(Revision(at)).into())];
+    let (mut informer, requests) = informer(vec![
+        vec![message(Part::SnapshotEnd, 9, &[("edited", "e", 8), ("lost", "l", 9)])],
+        timeout(0),
+        timeout(4),
+        vec![message(Part::SnapshotEnd, 4, &[("edited", "e", 2), ("returned", "r", 3)])],
+    ]);
+    informer.next().await;
+    assert_eq!(next(&mut informer).await, ["-lost", "~edited", "+returned"]);
+    assert_eq!(*requests.lock(), [(0, 0), (9, 9), (9, 9), (0, 0)]);
 }
 
 #[tokio::test]

@@ -103,10 +103,18 @@ impl Updates {
         if error.reason == ErrorReason::Expired {
             info!("the watch cannot be resumed; taking a new snapshot");
             self.can_resume = false;
+        } else if self.is_ahead_of_store(error) {
+            warn!(ours = %self.revision, store = %error.revision, "the store has gone back; taking a new snapshot");
+            (self.revision, self.can_resume) = (Revision::ZERO, false);
         } else if self.failures.is_power_of_two() {
             warn!(%error, failures = self.failures, "cannot watch");
         }
         tokio::time::sleep(Backoff::RECONNECT.after(self.failures)).await;
+    }
+
+    /// A server catches up with its store before it answers, so no mere lag makes it say this.
+    fn is_ahead_of_store(&self, error: &ApiError) -> bool {
+        error.reason == ErrorReason::Timeout && !error.revision.is_zero() && error.revision < self.revision
     }
 
     fn decode(&self, message: proto::WatchResponse) -> Step {

@@ -10,7 +10,7 @@
 //! else writes to this etcd, and the head's version, which counts commits, shows that it has missed none.
 //!
 //! The store was at revision BASE when the epoch key was made, and counts along with etcd from there. Only
-//! a restore rewrites that key, and every transaction requires it unchanged.
+//! a restore or a renumbering rewrites that key, and every transaction requires it unchanged.
 
 use std::fmt;
 

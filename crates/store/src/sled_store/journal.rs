@@ -1,7 +1,7 @@
 //! The commits that sled may not have yet. A flush is one write to a file here, and one `fdatasync`.
 //!
-//! Each file is named after the revision of its first commit, and holds a frame for each flush. Every
-//! number is big-endian.
+//! Each file is named after the revision that follows the commit before it, and holds a frame for each
+//! flush. Revisions rise, and may skip. Every number is big-endian.
 //!
 //! | Part | Layout |
 //! |---|---|
@@ -132,9 +132,10 @@ impl Journal {
         let mut due = first;
         while let Some((mut payload, rest)) = split_frame(unread) {
             while !payload.is_empty() {
-                let commit = decode(&mut payload).filter(|commit| commit.revision == due);
-                commits.push(commit.ok_or_else(|| corrupt(first))?);
-                due += 1;
+                let commit = decode(&mut payload).filter(|commit| commit.revision >= due);
+                let commit = commit.ok_or_else(|| corrupt(first))?;
+                due = commit.revision.saturating_add(1);
+                commits.push(commit);
             }
             unread = rest;
         }
@@ -159,10 +160,9 @@ fn split_frame(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
 
 /// Looks at every position, since the length of a bad frame cannot be trusted.
 fn has_frame_after(bytes: &[u8], revision: Revision) -> bool {
-    let plausible = revision + 1..revision + bytes.len() as u64;
     let revisions = bytes.get(FRAME_HEADER_BYTES..).unwrap_or_default().array_windows();
     revisions.enumerate().any(|(start, first)| {
-        plausible.contains(&Revision::from_be_bytes(*first)) && split_frame(&bytes[start..]).is_some()
+        Revision::from_be_bytes(*first) > revision && split_frame(&bytes[start..]).is_some()
     })
 }
 

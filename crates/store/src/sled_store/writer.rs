@@ -24,6 +24,7 @@ type SubscribeReply = oneshot::Sender<Result<(Snapshot, Feed), StoreError>>;
 pub enum Request {
     Commit(Transaction, CommitReply),
     Subscribe(SubscribeReply),
+    SkipTo(Revision),
 }
 
 /// A request that has been judged and waits for the flush.
@@ -76,6 +77,10 @@ impl Writer {
             && let Some(request) = waiting.next()
         {
             answers.push(match request {
+                Request::SkipTo(next) => {
+                    self.table.skip_to(next);
+                    continue;
+                }
                 Request::Subscribe(reply) => Answer::Subscribed(self.table.snapshot(), reply),
                 Request::Commit(transaction, reply) => match self.stage(transaction, &mut room) {
                     Ok(Some(commit)) => Answer::Changed(commit, reply),

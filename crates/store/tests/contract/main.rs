@@ -60,7 +60,11 @@ contract![all:
     sizes_are_limited,
 ];
 
-contract![local: commits_are_judged_in_the_order_of_the_calls, a_commit_is_fed_before_it_is_acknowledged];
+contract![local:
+    commits_are_judged_in_the_order_of_the_calls,
+    a_commit_is_fed_before_it_is_acknowledged,
+    revisions_skip_forwards_only,
+];
 
 fn put(key: &str, value: impl Into<Bytes>) -> Transaction {
     Transaction::new().put(key, value)
@@ -195,5 +199,15 @@ async fn sizes_are_limited(store: Box<dyn Store>) -> Outcome {
     }
     store.commit(put(&key, value.clone())).await?;
     assert!(store.subscribe().await?.0.entries == [entry(&key, value, 2)]);
+    Ok(())
+}
+
+async fn revisions_skip_forwards_only(store: Box<dyn Store>) -> Outcome {
+    store.skip_to(1000);
+    assert_eq!(store.commit(Transaction::new()).await?, 1);
+    assert_eq!(store.commit(put("a", "1")).await?, 1000);
+    store.skip_to(500);
+    assert_eq!(store.commit(put("b", "2")).await?, 1001);
+    assert_eq!(store.subscribe().await?.0.entries, [entry("a", "1", 1000), entry("b", "2", 1001)]);
     Ok(())
 }

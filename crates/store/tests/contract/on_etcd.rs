@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flyball_store::EtcdConfig;
+use flyball_store::{EtcdConfig, Location};
 
 use super::*;
 
@@ -80,5 +80,19 @@ async fn a_full_etcd_is_read_refuses_writes_and_recovers() -> Outcome {
         etcd.control(step)?;
     }
     store.commit(put("b", "")).await?;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs etcd: cargo xtask e2e store"]
+async fn only_a_store_that_is_behind_is_renumbered() -> Outcome {
+    let etcd = Etcd::start("")?;
+    let (location, before) = (Location::Etcd(etcd.config.clone()), EtcdStore::open(&etcd.config).await?);
+    let revision = before.commit(put("a", "kept")).await?;
+    assert!(!location.renumber_if_behind(revision, 1000).await?);
+    assert!(location.renumber_if_behind(revision + 1, 1000).await?);
+    assert!(matches!(before.commit(put("a", "late")).await, Err(CommitError::Closed)));
+    let snapshot = location.open().await?.subscribe().await?.0;
+    assert_eq!(snapshot, Snapshot { revision: 1002, entries: vec![entry("a", "kept", 1001)] });
     Ok(())
 }

@@ -98,3 +98,16 @@ fn files_go_once_sled_has_all_of_their_commits() {
     journal.append(iter::once(&commit(8, 1))).unwrap();
     assert_eq!(replayed(&folder, 7), Ok(vec![8]));
 }
+
+#[test]
+fn revisions_may_skip_and_damage_at_the_skip_is_refused() {
+    const FAR: Revision = 1 << 50;
+    let folder = tempdir().unwrap();
+    extend(folder.path(), 2..=2, 10);
+    let file = extend(folder.path(), FAR..=FAR + 1, 10).path(3);
+    extend(folder.path(), FAR + 2..=FAR + 2, 10);
+    assert_eq!(replayed(&folder, 1), Ok(vec![2, FAR, FAR + 1, FAR + 2]));
+    assert_eq!(replayed(&folder, FAR), Ok(vec![FAR + 1, FAR + 2]));
+    flip(&file, 20);
+    assert_eq!(replayed(&folder, 1), Err("`journal/00000000000000000003` is corrupt".into()));
+}
