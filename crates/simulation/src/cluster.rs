@@ -55,8 +55,18 @@ pub struct Cluster {
 impl Cluster {
     /// `clock` replaces that of `config`.
     pub async fn start(store: Arc<dyn Store>, clock: Clock, config: Config) -> Result<Self, ApiError> {
+        Self::start_with_own_clock(store, clock, Config { clock: Arc::new(move || clock.now()), ..config })
+            .await
+    }
+
+    /// The API server goes by the clock of `config`, and the daemons by `clock`.
+    pub(crate) async fn start_with_own_clock(
+        store: Arc<dyn Store>,
+        clock: Clock,
+        config: Config,
+    ) -> Result<Self, ApiError> {
         let config = ServerConfig {
-            api: Config { clock: Arc::new(move || clock.now()), ..config },
+            api: config,
             root_pem: String::new(),
             token_key: flyball_apiserver::new_key().map_err(ApiError::internal)?,
             requests_in_flight: ServerConfig::REQUESTS_IN_FLIGHT,

@@ -7,6 +7,7 @@ mod message;
 mod network;
 mod process;
 mod server;
+mod store;
 
 use std::{
     collections::BTreeSet,
@@ -38,6 +39,8 @@ use crate::{
 
 const NODE_GRACE_SECONDS: u32 = 45;
 const MOST_SKEW_SECONDS: i64 = 90;
+/// A step by NTP, a wrong time zone, and a wrong date.
+const CLOCK_JUMP_SECONDS: [i64; 3] = [120, 2 * 3600, 400 * 24 * 3600];
 /// The longest that a container runs, if it is to end.
 const LONGEST_RUN_MILLIS: u64 = 2_000;
 
@@ -56,6 +59,8 @@ tallied! {
         ClockSkew: "skewed clock",
         LostNode: "lost node",
         FailingContainer: "failing container",
+        ClockJump: "jump of an API server's clock",
+        StorePutBack: "store put back to an earlier state",
     }
 }
 
@@ -63,6 +68,7 @@ pub struct World {
     pub journal: Journal,
     clock: Clock,
     removed: Option<Safeguard>,
+    store: Mutex<Arc<dyn Store>>,
     servers: Vec<Arc<Replica>>,
     processes: OnceLock<Vec<Arc<Process>>>,
     weather: Mutex<Weather>,
@@ -80,6 +86,9 @@ struct Weather {
     calm_at: Instant,
     /// Events are a third of all writes and nothing acts on them, so most runs lose them all.
     keeps_events: bool,
+    /// Whether writes that are made at the same moment share a call, as the real daemons' do.
+    is_batching: bool,
+    has_clock_jumped: bool,
 }
 
 impl World {
@@ -96,18 +105,26 @@ impl World {
             journal.count(Situation::TwoServers);
         }
         let weather = Weather {
-            enabled: Fault::ALL.iter().copied().filter(|_| random.bool()).collect(),
+            // `Run` puts the store back, since the checks must go back with it.
+            enabled: Fault::ALL
+                .iter()
+                .copied()
+                .filter(|it| *it != Fault::StorePutBack && random.bool())
+                .collect(),
             rate: 0.01 + random.f64() * 0.1,
             is_stormy: false,
             calm_at: Instant::now(),
             keeps_events: random.u8(..10) == 0,
+            is_batching: random.u8(..4) != 0,
+            has_clock_jumped: false,
             random,
         };
         let world = Arc::new(Self {
             journal,
             clock,
             removed: simulation.removed,
-            servers: (0..servers).map(|number| Arc::new(Replica::new(number, store.clone()))).collect(),
+            store: store.into(),
+            servers: (0..servers).map(|number| Arc::new(Replica::new(number))).collect(),
             processes: OnceLock::new(),
             weather: weather.into(),
             doomed: Mutex::default(),
@@ -200,6 +217,10 @@ impl World {
         self.weather.lock().keeps_events = true;
     }
 
+    pub fn has_clock_jumped(&self) -> bool {
+        self.weather.lock().has_clock_jumped
+    }
+
     /// The user's own requests always arrive, but they bring faults on the daemons.
     pub fn user(self: &Arc<Self>) -> Client {
         Arc::new(Process::new("user".into(), Identity::administrator("user"), None)).client(self)
@@ -218,6 +239,9 @@ impl World {
 
     /// Injects one of the faults that need not concern the write that drew them.
     fn strike_elsewhere(&self, fault: Fault) {
+        if fault == Fault::ClockJump {
+            return self.draw(|random| random.choice(&self.servers)).into_iter().for_each(|it| self.jump(it));
+        }
         let is_node = |process: &&Arc<Process>| process.lease.is_none();
         let (nodes, elected): (Vec<_>, Vec<_>) =
             self.processes.get().into_iter().flatten().partition(is_node);
@@ -242,6 +266,16 @@ impl World {
             }
             _ => {}
         }
+    }
+
+    /// The server's clock jumps ahead or back, and some time later to the right time again.
+    fn jump(&self, server: &Replica) {
+        let seconds = self.draw(|random| random.choice(CLOCK_JUMP_SECONDS)).unwrap_or_default();
+        let seconds = if self.draw(Rng::bool) { seconds } else { -seconds };
+        let time = self.lasting(10..20_000);
+        self.journal.fault(Fault::ClockJump, format_args!("{}, by {seconds} s for {time:?}", server.name));
+        self.weather.lock().has_clock_jumped = true;
+        server.set_clock_off(SignedDuration::from_secs(seconds), time);
     }
 
     fn draw<T>(&self, draw: impl FnOnce(&mut Rng) -> T) -> T {

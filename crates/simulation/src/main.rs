@@ -12,6 +12,9 @@ use flyball_simulation::{Failure, Report, Safeguard, Simulation, Tally};
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Without a terminal, progress is a line after this many seeds.
 const SEEDS_PER_LINE: u64 = 500;
 

@@ -8,8 +8,9 @@ use std::{
     time::Duration,
 };
 
+use flyball_api::Revision;
 use flyball_control_loop::Clock;
-use flyball_store::Feed;
+use flyball_store::{Feed, Snapshot};
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
@@ -43,21 +44,29 @@ pub struct Observer {
     clock: Clock,
 }
 
+/// A copy of the store, and all that the observer knew when it was made.
+pub struct Checkpoint {
+    store: Snapshot,
+    state: State,
+    owed: Result<(), Breach>,
+    debts: Vec<(&'static str, Check)>,
+    checks: Vec<(&'static str, Check)>,
+}
+
 impl Observer {
     /// `feed` has the commits that follow `state`.
     pub fn new(simulation: &Simulation, state: State, feed: Feed, clock: Clock, world: Arc<World>) -> Self {
         listen_for_panics();
-        let checks = simulation.checks.iter().map(|(name, new)| (*name, new())).collect();
         Self {
             state,
             last_write: Instant::now(),
             demands_silence: false,
             owed: Ok(()),
-            debts: simulation.debts.iter().map(|(name, new)| (*name, new())).collect(),
+            debts: simulation.debts.clone(),
             is_doomed: simulation.is_doomed,
             world,
             feed,
-            checks,
+            checks: simulation.checks.clone(),
             commits: 0,
             clock,
         }
@@ -81,7 +90,29 @@ impl Observer {
         }
     }
 
+    pub async fn copy_store(&mut self) -> Result<Checkpoint, Breach> {
+        self.during(self.world.clone().server_up()).await?;
+        Ok(Checkpoint {
+            store: self.world.copy_store(),
+            state: self.state.clone(),
+            owed: self.owed.clone(),
+            debts: self.debts.clone(),
+            checks: self.checks.clone(),
+        })
+    }
+
+    /// The checks go on as if nothing had been committed since the copy.
+    pub async fn put_back(&mut self, checkpoint: Checkpoint) -> Result<(), Breach> {
+        self.during(self.world.clone().server_up()).await?;
+        let Checkpoint { store, state, owed, debts, checks } = checkpoint;
+        (self.state, self.owed, self.debts, self.checks) = (state, owed, debts, checks);
+        self.state.put_back_to = Revision(store.revision);
+        self.feed = self.world.put_back(store);
+        Ok(())
+    }
+
     fn judge(&mut self, stored: &flyball_store::Commit) -> Result<(), Breach> {
+        self.state.has_clock_jumped = self.world.has_clock_jumped();
         let (revision, writes) = (stored.revision, stored.writes.iter());
         let changes =
             writes.filter_map(|write| self.state.store(write.key(), write.value(), revision)).collect();

@@ -95,9 +95,17 @@ impl Run<'_> {
             let edits = workload.begin(&mut self.random);
             self.insist(edits).await?;
         }
-        for _ in 0..self.random.usize(6..=16) {
+        let steps = self.random.usize(6..=16);
+        let (copy_at, put_back_at) = self.choose_put_back(steps).unzip();
+        let mut checkpoint = None;
+        for step in 0..steps {
             let pause = self.pause();
             self.observer.pass(pause).await?;
+            if Some(step) == copy_at {
+                checkpoint = Some(self.observer.copy_store().await?);
+            } else if let Some(checkpoint) = checkpoint.take_if(|_| Some(step) == put_back_at) {
+                self.observer.put_back(checkpoint).await?;
+            }
             let Some(workload) = self.random.choice(&workloads) else { break };
             let edits = workload.edit(&mut self.random, &self.observer.state);
             edits.iter().for_each(|_| self.world.journal.count(Situation::Edit));
@@ -128,6 +136,13 @@ impl Run<'_> {
                 return drawn;
             }
         }
+    }
+
+    /// In some runs: the step before which the store is copied, and that before which the copy is put back.
+    fn choose_put_back(&mut self, steps: usize) -> Option<(usize, usize)> {
+        let copy_at = self.random.usize(..steps - 1);
+        let put_back_at = self.random.usize(copy_at + 1..steps);
+        (self.world.has_private_store() && self.random.u8(..4) == 0).then_some((copy_at, put_back_at))
     }
 
     /// Most edits land amid the reaction to the last one, and some amid the timeouts that a fault starts.

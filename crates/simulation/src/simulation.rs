@@ -13,9 +13,25 @@ use crate::{
 /// Nothing, or what is wrong.
 pub type Verdict = Result<(), String>;
 
-pub(crate) type Check = Box<dyn FnMut(&Commit, &State) -> Verdict>;
+pub(crate) type Check = Box<dyn Judge>;
 pub(crate) type Goal = Box<dyn Fn(&State) -> Verdict + Send + Sync>;
-type NewCheck = Box<dyn Fn() -> Check + Send + Sync>;
+
+/// A check with what it remembers. Each run has its own, and so does each copy of the store.
+pub(crate) trait Judge: FnMut(&Commit, &State) -> Verdict + Send + Sync {
+    fn fork(&self) -> Check;
+}
+
+impl<F: FnMut(&Commit, &State) -> Verdict + Clone + Send + Sync + 'static> Judge for F {
+    fn fork(&self) -> Check {
+        Box::new(self.clone())
+    }
+}
+
+impl Clone for Check {
+    fn clone(&self) -> Self {
+        (**self).fork()
+    }
+}
 
 /// What a user does to some objects. Draw every choice from the given [`Rng`], or no run will replay.
 pub trait Workload: Send + Sync + 'static {
@@ -42,9 +58,9 @@ pub struct Simulation {
     pub(crate) objects: Vec<Value>,
     /// Each with the share of the runs in which it takes part.
     pub(crate) workloads: Vec<(f64, Arc<dyn Workload>)>,
-    pub(crate) checks: Vec<(&'static str, NewCheck)>,
+    pub(crate) checks: Vec<(&'static str, Check)>,
     pub(crate) goals: Vec<(&'static str, Goal)>,
-    pub(crate) debts: Vec<(&'static str, NewCheck)>,
+    pub(crate) debts: Vec<(&'static str, Check)>,
     /// Whether a pod's containers fail whenever they start.
     pub(crate) is_doomed: fn(&Object, &State) -> bool,
     pub(crate) removed: Option<Safeguard>,
@@ -110,7 +126,7 @@ impl Simulation {
         name: &'static str,
         check: impl FnMut(&Commit, &State) -> Verdict + Clone + Send + Sync + 'static,
     ) -> Self {
-        self.checks.push((name, Box::new(move || Box::new(check.clone()))));
+        self.checks.push((name, Box::new(check)));
         self
     }
 
@@ -132,7 +148,7 @@ impl Simulation {
         name: &'static str,
         debt: impl FnMut(&Commit, &State) -> Verdict + Clone + Send + Sync + 'static,
     ) -> Self {
-        self.debts.push((name, Box::new(move || Box::new(debt.clone()))));
+        self.debts.push((name, Box::new(debt)));
         self
     }
 

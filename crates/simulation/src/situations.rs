@@ -20,6 +20,7 @@ tallied! {
         Heartbeat: "heartbeats among them",
         Edit: "edits by the user",
         TwoServers: "runs with two API servers",
+        Batch: "calls with several writes",
         Election: "terms begun",
         Fenced: "writes refused for an old term",
         OwnerGone: "writes refused for a departed owner",

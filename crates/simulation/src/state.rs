@@ -37,6 +37,9 @@ pub(crate) const ROLLING: [&str; 3] = [DEPLOYMENTS, STATEFUL_SETS, DAEMON_SETS];
 pub struct State {
     objects: BTreeMap<SmolStr, BTreeMap<ObjectKey, Arc<Object>>>,
     by_uid: BTreeMap<Uid, Arc<Object>>,
+    /// What was written up to here may have been overtaken on the nodes. Zero unless the store was put back.
+    pub(crate) put_back_to: Revision,
+    pub(crate) has_clock_jumped: bool,
 }
 
 impl State {
@@ -219,7 +222,7 @@ impl fmt::Display for Object {
 #[derive(Clone, Debug)]
 pub struct Commit {
     pub revision: u64,
-    /// On the API server's clock.
+    /// The true time, from which any server's clock may have jumped.
     pub time: Timestamp,
     /// Unset for the API server's own writes.
     pub author: Option<Author>,

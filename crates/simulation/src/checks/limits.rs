@@ -27,9 +27,10 @@ pub fn nodes(commit: &Commit, state: &State) -> Verdict {
 
 /// A quota that is lowered takes nothing away, so only a new object can exceed one.
 pub fn quotas(commit: &Commit, state: &State) -> Verdict {
-    // A pod stops counting once it has outstayed its grace period.
+    // A pod stops counting once it has outstayed its grace period, by the server's clock.
+    let is_in_grace = |due| commit.time < due && !state.has_clock_jumped;
     let is_charged = |it: &&Object| match it.resource.as_str() {
-        PODS => !it.has_ended() && it.meta.deletion_timestamp.is_none_or(|due| commit.time < due),
+        PODS => !it.has_ended() && it.meta.deletion_timestamp.is_none_or(is_in_grace),
         _ => true,
     };
     for new in commit.changes.iter().filter_map(Change::created) {

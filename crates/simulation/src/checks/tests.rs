@@ -21,8 +21,8 @@ struct History {
 impl History {
     fn judged_by(name: &str) -> Self {
         let Simulation { checks, debts, .. } = Simulation::new();
-        let (_, new) = checks.into_iter().chain(debts).find(|(known, _)| *known == name).unwrap();
-        Self { check: new(), state: State::default(), revision: 0, author: None, verdicts: Vec::new() }
+        let (_, check) = checks.into_iter().chain(debts).find(|(known, _)| *known == name).unwrap();
+        Self { check, state: State::default(), revision: 0, author: None, verdicts: Vec::new() }
     }
 
     fn by_leader(self, name: &str, term: Option<u64>) -> Self {

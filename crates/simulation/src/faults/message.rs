@@ -1,19 +1,21 @@
 //! The writes that cross the network, and how it can tamper with them.
 
-use std::fmt;
+use std::{fmt, iter};
 
-use bytes::Bytes;
-use flyball_api::proto::{
-    CreateRequest, DeleteCollectionRequest, DeleteRequest, PatchRequest, ReplaceRequest, Target,
-    WriteOptions, WriteResponse,
+use bytes::{Buf, Bytes};
+use flyball_api::{
+    ApiError,
+    proto::{
+        BatchRequest, BatchResponse, BatchedWrite, CreateRequest, DeleteCollectionRequest, DeleteRequest,
+        PatchRequest, ReplaceRequest, Target, WriteOptions, WriteResponse, batched_write::Verb,
+        write_outcome,
+    },
 };
+use itertools::Itertools;
 use prost::Message;
 use serde_json::Value;
 
 use crate::state::ROLLING;
-
-/// A flag and a length come before each gRPC message.
-const PREFIX_BYTES: usize = 5;
 
 /// Something that keeps a cluster safe, and that the network can defeat with no change to the daemons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -32,6 +34,14 @@ pub enum Safeguard {
     RollbackPrecondition,
 }
 
+/// A call that writes.
+pub enum Call {
+    Single(Box<Write>),
+    /// A write that the network has dropped leaves its position empty, which the server refuses.
+    Batch(Vec<Option<Write>>),
+}
+
+#[derive(Clone)]
 pub enum Write {
     Create(CreateRequest),
     Replace(ReplaceRequest),
@@ -53,20 +63,124 @@ macro_rules! with_request {
     };
 }
 
-impl Write {
+impl Call {
     /// Nothing, if `method` is a read.
     pub fn decode(method: &str, body: &Bytes) -> Option<Self> {
-        match method {
-            "Create" => unframe(body).map(Self::Create),
-            "Replace" => unframe(body).map(Self::Replace),
-            "Patch" => unframe(body).map(Self::Patch),
-            "Delete" => unframe(body).map(Self::Delete),
-            "DeleteCollection" => unframe(body).map(Self::DeleteCollection),
-            _ => None,
+        let write = match method {
+            "Create" => Write::Create(unframe(body)?),
+            "Replace" => Write::Replace(unframe(body)?),
+            "Patch" => Write::Patch(unframe(body)?),
+            "Delete" => Write::Delete(unframe(body)?),
+            "DeleteCollection" => Write::DeleteCollection(unframe(body)?),
+            "Batch" => {
+                let writes = unframe::<BatchRequest>(body)?.writes.into_iter();
+                return Some(Self::Batch(writes.map(|write| write.verb.map(Write::from)).collect()));
+            }
+            _ => return None,
+        };
+        Some(Self::Single(write.into()))
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = &Write> {
+        let (single, batch) = match self {
+            Self::Single(write) => (Some(&**write), &[][..]),
+            Self::Batch(writes) => (None, &writes[..]),
+        };
+        single.into_iter().chain(batch.iter().flatten())
+    }
+
+    /// Nothing, if no other write is left.
+    pub fn without_events(self) -> Option<Self> {
+        let kept = |write: Option<Write>| write.filter(|write| !write.is_event());
+        let call = match self {
+            Self::Single(write) => Self::Single(kept(Some(*write))?.into()),
+            Self::Batch(writes) => Self::Batch(writes.into_iter().map(kept).collect()),
+        };
+        let is_left = call.writes().next().is_some();
+        is_left.then_some(call)
+    }
+
+    pub fn encode_without(&self, removed: Option<Safeguard>) -> Bytes {
+        match self {
+            Self::Single(write) => with_request!(write.without(removed), request => frame(&request)),
+            Self::Batch(writes) => {
+                let batched = |write: &Option<Write>| BatchedWrite {
+                    verb: write.as_ref().and_then(|write| write.without(removed).into_verb()),
+                };
+                frame(&BatchRequest { writes: writes.iter().map(batched).collect() })
+            }
         }
     }
 
-    pub fn encode_without(&mut self, removed: Option<Safeguard>) -> Bytes {
+    /// The writes that one piece of a batch's reply refuses.
+    pub fn refusals(&self, reply: &Bytes) -> Vec<(&Write, ApiError)> {
+        let Self::Batch(writes) = self else { return Vec::new() };
+        let outcomes = messages::<BatchResponse>(reply).flat_map(|reply| reply.outcomes);
+        let refusals = outcomes.filter_map(|outcome| match outcome.result? {
+            write_outcome::Result::Refused(refusal) => {
+                Some((writes.get(outcome.position as usize)?.as_ref()?, refusal.into()))
+            }
+            write_outcome::Result::Done(_) => None,
+        });
+        refusals.collect()
+    }
+
+    /// The reply, changed to say that every cache shows the writes already.
+    pub fn without_revisions(&self, reply: Bytes) -> Bytes {
+        if let Self::Single(_) = self {
+            return unframe(&reply).map_or(reply, |reply| frame(&WriteResponse { revision: 0, ..reply }));
+        }
+        let mut outcomes: Vec<_> = messages::<BatchResponse>(&reply).flat_map(|it| it.outcomes).collect();
+        for outcome in &mut outcomes {
+            if let Some(write_outcome::Result::Done(done)) = &mut outcome.result {
+                done.revision = 0;
+            }
+        }
+        frame(&BatchResponse { outcomes })
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.writes().format(", ").fmt(f)
+    }
+}
+
+impl From<Verb> for Write {
+    fn from(verb: Verb) -> Self {
+        match verb {
+            Verb::Create(request) => Self::Create(request),
+            Verb::Patch(request) => Self::Patch(request),
+            Verb::Delete(request) => Self::Delete(request),
+        }
+    }
+}
+
+impl Write {
+    fn into_verb(self) -> Option<Verb> {
+        match self {
+            Self::Create(request) => Some(Verb::Create(request)),
+            Self::Patch(request) => Some(Verb::Patch(request)),
+            Self::Delete(request) => Some(Verb::Delete(request)),
+            Self::Replace(_) | Self::DeleteCollection(_) => None,
+        }
+    }
+
+    pub fn is_event(&self) -> bool {
+        self.resource() == "events" && matches!(self, Self::Create(_) | Self::Patch(_))
+    }
+
+    pub fn term(&self) -> Option<u64> {
+        Some(with_request!(self, request => request.options.as_ref())?.term.as_ref()?.revision)
+    }
+
+    fn without(&self, removed: Option<Safeguard>) -> Self {
+        let mut write = self.clone();
+        write.remove(removed);
+        write
+    }
+
+    fn remove(&mut self, removed: Option<Safeguard>) {
         match removed {
             Some(Safeguard::Fencing) => self.options().term = None,
             Some(Safeguard::OwnerPrecondition) => self.options().live_owner = None,
@@ -86,7 +200,6 @@ impl Write {
             }
             Some(Safeguard::ReadYourWrites) | None => {}
         }
-        with_request!(self, request => frame(request))
     }
 
     /// What a leader patches into a Deployment, StatefulSet or DaemonSet, unless it only collects garbage.
@@ -100,7 +213,7 @@ impl Write {
         serde_json::from_str(json).ok().filter(|_| is_workload && options.term.is_some() && !is_collection)
     }
 
-    pub fn options(&mut self) -> &mut WriteOptions {
+    fn options(&mut self) -> &mut WriteOptions {
         with_request!(self, request => request.options.get_or_insert_default())
     }
 
@@ -137,13 +250,16 @@ impl fmt::Display for Write {
     }
 }
 
-/// The reply to a write, changed to say that every cache shows it already.
-pub fn without_revision(reply: Bytes) -> Bytes {
-    unframe(&reply).map_or(reply, |reply| frame(&WriteResponse { revision: 0, ..reply }))
+fn unframe<M: Message + Default>(body: &Bytes) -> Option<M> {
+    messages(body).next()
 }
 
-fn unframe<M: Message + Default>(body: &Bytes) -> Option<M> {
-    M::decode(body.get(PREFIX_BYTES..)?).ok()
+/// A server may put several messages into one piece of a body.
+fn messages<M: Message + Default>(mut body: &[u8]) -> impl Iterator<Item = M> {
+    iter::from_fn(move || {
+        let (_flag, length) = (body.try_get_u8().ok()?, body.try_get_u32().ok()?);
+        M::decode(body.split_off(..length as usize)?).ok()
+    })
 }
 
 fn frame(message: &impl Message) -> Bytes {

@@ -1,11 +1,11 @@
 //! The way from a process to the API servers. Every message takes a random while, and any write may meet
 //! a fault. A request that has left arrives even if its sender dies.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, ErrorReason};
 use futures::{StreamExt, future, stream};
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -13,7 +13,7 @@ use tonic::{Status, body::Body};
 
 use super::{
     Fault, Safeguard, World,
-    message::{self, Write},
+    message::{Call, Write},
     process::Process,
     server::{Replica, signature},
 };
@@ -45,8 +45,8 @@ impl Connection {
             "Campaign" | "Answer" => self.relay(body, false, [self.life.clone(), self.life.clone()]),
             _ => {
                 let body = body.collect().await?.to_bytes();
-                match Write::decode(&method, &body) {
-                    Some(write) => return self.write(Request::from_parts(head, write)).await,
+                match Call::decode(&method, &body) {
+                    Some(call) => return self.write(head, call).await,
                     None => Body::new(Full::new(body)),
                 }
             }
@@ -79,17 +79,17 @@ impl Connection {
         Body::new(StreamBody::new(frames.take_until(broken).chain(stream::iter([Err(lost())]))))
     }
 
-    async fn write(self, request: Request<Write>) -> Reply {
-        let (world, process, write) = (&self.world, &self.process, request.body());
-        let is_event = write.resource() == "events" && matches!(write, Write::Create(_) | Write::Patch(_));
-        if is_event && !world.weather.lock().keeps_events {
-            return Err(ApiError::new(ErrorReason::Forbidden, "this run keeps no events").into());
-        }
-        let fault = (!is_event && write.resource() != LEASES).then(|| world.fault()).flatten();
+    /// A fault that one write of a batch draws befalls them all.
+    async fn write(self, head: Parts, call: Call) -> Reply {
+        let (world, process) = (&self.world, &self.process);
+        let call = if world.weather.lock().keeps_events { Some(call) } else { call.without_events() };
+        let call = call.ok_or_else(|| ApiError::new(ErrorReason::Forbidden, "this run keeps no events"))?;
+        let matters = |write: &&Write| !write.is_event() && write.resource() != LEASES;
+        let fault = call.writes().filter(matters).find_map(|_| world.fault());
         let is_daemon = process.name != "user";
         let note = |fault, time: Option<Duration>| {
             let time = time.map(|time| format!(", for {time:?}")).unwrap_or_default();
-            world.journal.fault(fault, format_args!("{}, at {write}{time}", process.name));
+            world.journal.fault(fault, format_args!("{}, at {call}{time}", process.name));
         };
         let lasting = |fault, millis| {
             let time = world.lasting(millis);
@@ -121,26 +121,27 @@ impl Connection {
             }
             Some(fault @ Fault::LateRequest) if is_daemon => {
                 fate.delay = lasting(fault, 10..3_000);
-                tokio::spawn(self.clone().deliver(request, fate));
+                tokio::spawn(self.clone().deliver(head, call, fate));
                 self.travel().await;
                 return Err(lost());
             }
             Some(fault) => world.strike_elsewhere(fault),
             None => {}
         }
-        tokio::spawn(self.clone().deliver(request, fate)).await.map_err(|_| lost())?
+        tokio::spawn(self.clone().deliver(head, call, fate)).await.map_err(|_| lost())?
     }
 
-    async fn deliver(self, request: Request<Write>, fate: Fate) -> Reply {
-        let (world, process, (head, mut write)) = (&self.world, &self.process, request.into_parts());
-        let term = write.options().term.as_ref().map(|term| term.revision);
+    async fn deliver(self, head: Parts, call: Call, fate: Fate) -> Reply {
+        let (world, process) = (&self.world, &self.process);
+        // The writes of a batch are made at one moment, and so in one term.
+        let term = call.writes().find_map(Write::term);
         let mut identity = process.identity.clone();
         identity.groups.push(signature(&Author {
             name: process.name.clone(),
             lease: process.lease.clone(),
             term,
         }));
-        let request = Request::from_parts(head, Body::new(Full::new(write.encode_without(world.removed))));
+        let request = Request::from_parts(head, Body::new(Full::new(call.encode_without(world.removed))));
         if !fate.delay.is_zero() {
             sleep(fate.delay).await;
         }
@@ -154,23 +155,44 @@ impl Connection {
                 server.crash(downtime);
             });
         }
-        let (response, _) = serve(&server, &identity, request).await?;
-        if let Some(refusal) = Status::from_header_map(response.headers()).map(ApiError::from) {
-            Situation::of_refusal(&refusal).into_iter().for_each(|situation| world.journal.count(situation));
-            world.journal.note(format_args!("{} cannot {write}: {refusal}", process.name));
+        let (response, server_life) = serve(&server, &identity, request).await?;
+        if let Some(refusal) = Status::from_header_map(response.headers()) {
+            self.note_refusal(&call, &refusal.into());
+        }
+        // A batch is answered piece by piece, so a crash of the server can leave some of its writes unanswered.
+        let (head, body) = response.into_parts();
+        let mut frames: Vec<_> = BodyStream::new(body).take_until(server_life.cancelled()).collect().await;
+        for data in frames.iter().flatten().filter_map(|frame| frame.data_ref()) {
+            call.refusals(data).iter().for_each(|(write, refusal)| self.note_refusal(write, refusal));
+        }
+        let is_batch = matches!(call, Call::Batch(_));
+        if is_batch {
+            world.journal.count(Situation::Batch);
         }
         if let Some(downtime) = fate.downtime.filter(|_| !self.life.is_cancelled()) {
             process.crash(downtime);
         }
         self.travel().await;
         if fate.loses_reply {
-            Err(lost())
-        } else if world.removed == Some(Safeguard::ReadYourWrites) {
-            Ok(response
-                .map(|body| Body::new(body.map_frame(|frame| frame.map_data(message::without_revision)))))
-        } else {
-            Ok(response)
+            frames.truncate(if is_batch {
+                world.draw(|random| random.usize(..frames.len().max(1)))
+            } else {
+                0
+            });
         }
+        if frames.is_empty() && (fate.loses_reply || server_life.is_cancelled()) {
+            return Err(lost());
+        }
+        let hides_revisions = world.removed == Some(Safeguard::ReadYourWrites);
+        let tamper = move |data| if hides_revisions { call.without_revisions(data) } else { data };
+        let body = StreamBody::new(stream::iter(frames)).map_frame(move |frame| frame.map_data(&tamper));
+        Ok(Response::from_parts(head, Body::new(body)))
+    }
+
+    fn note_refusal(&self, write: impl Display, refusal: &ApiError) {
+        let journal = &self.world.journal;
+        Situation::of_refusal(refusal).into_iter().for_each(|situation| journal.count(situation));
+        journal.note(format_args!("{} cannot {write}: {refusal}", self.process.name));
     }
 
     async fn travel(&self) {

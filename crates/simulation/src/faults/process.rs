@@ -64,7 +64,8 @@ impl Process {
         let life = self.condition.lock().life.clone();
         let connection = Connection { world: world.clone(), process: self.clone(), life };
         let transport = Transport::new(service_fn(move |request| connection.clone().call(request)));
-        Client::over(move || transport.clone())
+        let client = Client::over(move || transport.clone());
+        if world.weather.lock().is_batching { client.batching() } else { client }
     }
 
     /// The tasks that `main` has spawned go on, but nothing that they send or await gets through.

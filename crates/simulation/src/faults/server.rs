@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 use flyball_api::ApiError;
 use flyball_apiserver::{Admission, Config, Review};
+use flyball_control_loop::Clock;
 use flyball_store::{Commit, CommitError, Feed, Revision, Snapshot, Store, StoreError, Transaction, Write};
 use futures::{
     FutureExt, StreamExt, TryFutureExt,
@@ -12,6 +13,7 @@ use futures::{
     stream,
 };
 use ipnet::Ipv4Net;
+use jiff::SignedDuration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -24,9 +26,12 @@ const SIGNATURE: &str = "simulation/author";
 
 pub struct Replica {
     pub name: String,
-    store: Arc<dyn Store>,
     running: Mutex<Option<Running>>,
     restart_at: Mutex<Instant>,
+    /// By how much its clock is wrong, and until when.
+    clock_error: Arc<Mutex<(SignedDuration, Instant)>>,
+    /// What its machine remembers, apart from the store, of the revisions that it has served.
+    mark: Mutex<Revision>,
 }
 
 #[derive(Clone)]
@@ -36,18 +41,23 @@ pub struct Running {
 }
 
 impl Replica {
-    pub fn new(number: usize, store: Arc<dyn Store>) -> Self {
-        let name = format!("apiserver-{number}");
-        Self { name, store, running: Mutex::default(), restart_at: Instant::now().into() }
+    pub fn new(number: usize) -> Self {
+        Self {
+            name: format!("apiserver-{number}"),
+            running: Mutex::default(),
+            restart_at: Instant::now().into(),
+            clock_error: Arc::new((SignedDuration::ZERO, Instant::now()).into()),
+            mark: Mutex::default(),
+        }
     }
 
     pub async fn supervise(self: Arc<Self>, world: Arc<World>) {
         loop {
             let life = CancellationToken::new();
             let (seed, is_shared) = (world.draw(|random| random.u64(..)), world.servers.len() > 1);
-            let disk = Disk { store: self.store.clone(), life: life.clone(), seed, is_shared };
-            let config = self.config(world.draw(Rng::fork));
-            let cluster = Cluster::start(Arc::new(disk), world.clock, config).await;
+            let disk = Disk { store: world.store.lock().clone(), life: life.clone(), seed, is_shared };
+            let config = self.config(world.clock, world.draw(Rng::fork));
+            let cluster = Cluster::start_with_own_clock(Arc::new(disk), world.clock, config).await;
             let cluster = Arc::new(cluster.expect("an API server starts on what another has left"));
             *self.running.lock() = Some(Running { cluster, life: life.clone() });
             life.cancelled().await;
@@ -58,9 +68,15 @@ impl Replica {
     }
 
     /// Few addresses and ports make Services compete for them, and a short history makes watches expire.
-    fn config(&self, mut random: Rng) -> Config {
+    fn config(&self, clock: Clock, mut random: Rng) -> Config {
+        let clock_error = self.clock_error.clone();
         Config {
             server_name: self.name.clone(),
+            served_revision: flyball_api::Revision(*self.mark.lock()),
+            clock: Arc::new(move || match *clock_error.lock() {
+                (error, until) if Instant::now() < until => clock.now() + error,
+                _ => clock.now(),
+            }),
             service_range: Ipv4Net::new_assert([10, 96, 0, 0].into(), 28).into(),
             node_ports: 30_000..=30_007,
             history_age: Duration::from_secs(if random.bool() { 2 } else { 120 }),
@@ -72,6 +88,14 @@ impl Replica {
 
     pub fn running(&self) -> Option<Running> {
         self.running.lock().clone()
+    }
+
+    pub fn set_clock_off(&self, error: SignedDuration, time: Duration) {
+        *self.clock_error.lock() = (error, Instant::now() + time);
+    }
+
+    pub fn set_mark(&self, revision: Revision) {
+        *self.mark.lock() = revision;
     }
 
     pub fn crash(&self, downtime: Duration) {
@@ -93,6 +117,10 @@ struct Disk {
 impl Store for Disk {
     fn is_shared(&self) -> bool {
         self.is_shared
+    }
+
+    fn skip_to(&self, next: Revision) {
+        self.store.skip_to(next);
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'static, Result<Revision, CommitError>> {
