@@ -1,5 +1,6 @@
 //! Access control, as callers of both protocols meet it.
 
+mod claims;
 mod daemons;
 mod history;
 mod roles;

@@ -1,6 +1,7 @@
 //! Bringing a deleted object back, with what the daemons deleted because of it: the contents of a namespace,
 //! the objects of a custom kind, and dependents that no controller would make again.
 
+mod claim;
 mod remake;
 
 use std::collections::HashSet;
@@ -127,6 +128,7 @@ impl Undo {
             }
             outcome => outcome?,
         };
+        caveats.extend(self.rebind_claim(record, &written).await);
         caveats.extend(written.warnings);
         Ok(caveats)
     }

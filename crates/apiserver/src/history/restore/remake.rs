@@ -1,13 +1,11 @@
 //! Turning a deleted object's last state into a request to create it, and saying what is lost on the way.
 
-use flyball_api::{ObjectKey, ResourceId};
+use flyball_api::ObjectKey;
 use flyball_kinds::Edit;
 use serde_json::Value;
 
 use crate::json::{items, remove_finalizer, text};
 use crate::{Api, Object, Target};
-
-const VOLUMES: ResourceId = ResourceId::from_static("persistentvolumes");
 
 /// Returns what will not be as it was, beyond the uid, the time of creation and the status.
 pub fn prepare(api: &Api, target: &Target, object: &mut Value) -> Vec<String> {
@@ -18,7 +16,7 @@ pub fn prepare(api: &Api, target: &Target, object: &mut Value) -> Vec<String> {
     let lost = match target.resource.as_str() {
         "pods" => Some(pod(object)),
         "jobs.batch" => Some(job(object)),
-        "persistentvolumeclaims" => claim(api, object),
+        "persistentvolumeclaims" => super::claim::prepare(api, &target.key, object),
         "secrets" => token(object),
         "persistentvolumes" => Some("whatever its driver has deleted stays deleted".into()),
         "serviceaccounts" => Some("the tokens that were issued to it stay invalid".into()),
@@ -97,19 +95,6 @@ fn job(job: &mut Value) -> String {
     "it runs again from the start".into()
 }
 
-/// A claim whose volume still exists waits for that one, so that no pod starts on an empty one by mistake.
-fn claim(api: &Api, claim: &mut Value) -> Option<String> {
-    let binding = ["pv.kubernetes.io/bind-completed", "pv.kubernetes.io/bound-by-controller"];
-    remove_entries(claim, "metadata.annotations", &binding);
-    let name = claim["spec"]["volumeName"].as_str().filter(|name| !name.is_empty())?.to_owned();
-    if api.cache().get(&VOLUMES, &ObjectKey::cluster_wide(name.as_str())).is_some() {
-        return Some(format!("it waits for its volume {name}, until that volume's spec.claimRef is removed"));
-    }
-    claim.unset("spec.volumeName");
-    remove_entries(claim, "metadata.annotations", &[flyball_api::volumes::SELECTED_NODE]);
-    Some(format!("its volume {name} is gone, and the data with it; it needs another"))
-}
-
 /// A ServiceAccount's token names the uid of its Secret.
 fn token(secret: &mut Value) -> Option<String> {
     (secret["type"] == "kubernetes.io/service-account-token").then(|| {
@@ -119,7 +104,7 @@ fn token(secret: &mut Value) -> Option<String> {
     })
 }
 
-fn remove_entries(object: &mut Value, path: &str, names: &[&str]) {
+pub fn remove_entries(object: &mut Value, path: &str, names: &[&str]) {
     if let Some(Value::Object(entries)) = object.at_mut(path) {
         entries.retain(|name, _| !names.contains(&name.as_str()));
     }
