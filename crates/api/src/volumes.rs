@@ -24,6 +24,12 @@ pub const LOCAL_ROOT: &str = "flyball/volume-root";
 pub const SIMULATED_ROOT: &str = "/simulated";
 /// On such a volume: the finalizer that the agent lifts once it has removed the folder.
 pub const LOCAL_FOLDER: &str = "flyball/folder";
+/// On such a volume: the annotation that has the agent make the folder. The agent removes it once it has.
+pub const MAKE_FOLDER: &str = "flyball/make-folder";
+/// The provisioner's value of that annotation, for a volume that has never had a folder.
+pub const FIRST_FOLDER: &str = "first";
+/// A user's value of that annotation, for an empty folder in place of a lost one.
+pub const EMPTY_FOLDER: &str = "empty";
 /// On every volume: the finalizer that is lifted once no claim is bound to it.
 pub const VOLUME_PROTECTION: &str = "kubernetes.io/pv-protection";
 

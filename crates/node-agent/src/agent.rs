@@ -187,11 +187,11 @@ impl Dispatcher {
             self.tasks.spawn(async move { runtime.upkeep().await });
             self.tasks.spawn(node::watch_runtime(self.context.clone()));
         }
-        if let Some(root) = &self.context.runtime.machine().volume_root {
+        if self.context.runtime.machine().runs_programs() {
             if self.context.runtime.network().is_none() {
                 self.tasks.spawn(proxy::run(self.context.clone(), node.clone()));
             }
-            self.tasks.spawn(supplies::reclaim(self.context.clone(), node.clone(), root.clone()));
+            self.tasks.spawn(supplies::manage_folders(self.context.clone(), node.clone()));
         }
     }
 

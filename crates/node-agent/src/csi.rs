@@ -7,6 +7,7 @@ mod announcement;
 mod driver;
 mod ledger;
 mod registry;
+mod shutdown;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, mpsc, watch};
 
 pub use self::driver::{Details, Form, Order};
+pub(crate) use self::shutdown::unmount_all;
 use self::{
     driver::Driver,
     ledger::{Ledger, Publication},
@@ -39,6 +41,8 @@ use crate::{
 
 /// Drivers' manifests name it.
 const USUAL_ROOT: &str = "/var/lib/kubelet";
+/// In the state folder.
+const LEDGER_FOLDER: &str = "csi";
 const OWN_FOLDER: &str = "plugins/kubernetes.io/csi";
 
 pub struct Csi {
@@ -70,17 +74,16 @@ impl Csi {
     pub fn open(node: SmolStr, root: Option<&Path>, machine: &Machine) -> anyhow::Result<Option<Self>> {
         let root = root.or(machine.isolates.then_some(Path::new(USUAL_ROOT)));
         let Some((root, state)) = root.zip(machine.state()) else { return Ok(None) };
+        anyhow::ensure!(root.to_str().is_some(), "CSI carries paths as UTF-8, which {root:?} is not");
         for folder in [registry::FOLDER, OWN_FOLDER, "pods"].map(|name| root.join(name)) {
             fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
         }
-        Ok(Some(Self {
-            node,
-            root: std::path::absolute(root)?,
-            drivers: watch::Sender::default(),
-            ledger: Ledger::open(state.join("csi"))?,
-            turns: Mutex::default(),
-            progress: watch::Sender::default(),
-        }))
+        Ok(Some(Self::new(node, std::path::absolute(root)?, Ledger::open(state.join(LEDGER_FOLDER))?)))
+    }
+
+    fn new(node: SmolStr, root: PathBuf, ledger: Ledger) -> Self {
+        let (drivers, turns, progress) = Default::default();
+        Self { node, root, drivers, ledger, turns, progress }
     }
 
     /// Registers the drivers that appear, and tells the cluster of them and of the volumes in use.
@@ -221,6 +224,14 @@ impl Csi {
             queue
         };
         queue.lock_owned().await
+    }
+}
+
+impl Publication {
+    /// The `--kubelet-dir` of the agent that made it: the reverse of [`Csi::publication`].
+    fn root(&self) -> Option<&Path> {
+        let is_block = self.target.ends_with(self.pod.as_str());
+        self.target.ancestors().nth(if is_block { 7 } else { 6 })
     }
 }
 

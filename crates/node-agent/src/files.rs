@@ -14,7 +14,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
 
 pub use self::{
-    mounts::{bind_part, make_in_memory},
+    mounts::{bind_part, make_in_memory, make_mount_point},
     tree::{Size, detach_below, measure, remove_tree, share},
 };
 
@@ -42,10 +42,15 @@ pub fn make_within(root: &Path, path: &Path) -> io::Result<PathBuf> {
         place.push(part);
         unless(ErrorKind::AlreadyExists, fs::create_dir(&place))?;
         if !place.canonicalize()?.starts_with(&real_root) {
-            return Err(io::Error::other(format!("a link in the path {path:?} leads outside its folder")));
+            return Err(link_leads_outside());
         }
     }
     Ok(place)
+}
+
+/// It does not name the path, which may hold a Secret's value.
+fn link_leads_outside() -> io::Error {
+    io::Error::new(ErrorKind::CrossesDevices, "a link in the path leads outside its folder")
 }
 
 /// Makes a folder in which a container may write as any user, unless it is there already.

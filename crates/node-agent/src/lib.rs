@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Beside these run the tunnel, which answers for logs and usage, and, where programs really run, the
-//! Service proxy and the reclaiming of `local` volumes.
+//! Service proxy and the making and removing of `local` volumes.
 
 pub mod admission;
 mod agent;

@@ -3,14 +3,16 @@
 mod csi;
 mod downward;
 mod environment;
+mod local;
 mod mounting;
+mod nesting;
 mod payload;
 mod projection;
-mod reclaim;
 mod release;
 mod sources;
 mod storage;
 mod tokens;
+mod used;
 mod volumes;
 
 use std::{collections::BTreeMap, future, net::IpAddr, path::Path, sync::Arc};
@@ -21,7 +23,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
-    reclaim::reclaim,
+    local::manage_folders,
     release::{release, release_strays},
     sources::Sources,
 };
@@ -48,15 +50,18 @@ pub struct Supplies {
     /// Holds the pod's own volumes.
     folder: Arc<Path>,
     reader: Reader,
-    /// The volumes that are ready.
+    /// The volumes that are ready, and their views.
     places: Mutex<BTreeMap<SmolStr, Place>>,
+    /// Held while a volume is filled or a part of one is copied, so that a copy is of one version.
+    filling: Arc<Mutex<()>>,
     closed: CancellationToken,
 }
 
 impl Supplies {
     pub fn new(context: Arc<Context>, address: IpAddr, folder: Arc<Path>) -> Self {
         let reader = Reader::new(context.sources.clone());
-        Self { context, address, folder, reader, places: Mutex::default(), closed: CancellationToken::new() }
+        let (places, filling) = Default::default();
+        Self { context, address, folder, reader, places, filling, closed: CancellationToken::new() }
     }
 
     /// Keeps the volumes current until [`close`](Self::close), and never stops in the midst of a write.
@@ -95,8 +100,8 @@ impl Supplies {
             };
             let (command, args) = (expand(&container.command)?, expand(&container.args)?);
             let (mounts, devices) =
-                (self.mounts(container, &mut environment).await?, self.devices(container)?);
-            let environment = environment.into_pairs();
+                (self.mounts(pod, container, &mut environment).await?, self.devices(container)?);
+            let environment = environment.into_pairs()?;
             anyhow::Ok(Launch { command, args, mounts, devices, environment, ..launch })
         };
         complete.await.map_err(|error| Hindrance::new("CreateContainerConfigError", format!("{error:#}")))

@@ -18,6 +18,7 @@ mod rollouts;
 mod services;
 mod streams;
 mod virtual_time;
+mod volumes;
 mod why;
 mod workloads;
 

@@ -7,5 +7,6 @@ mod harness;
 mod kubectl;
 mod launcher;
 mod lifecycle;
+mod mounts;
 mod network;
 mod storage;

@@ -260,32 +260,32 @@ fn reports(node: &Value, pressure: &str) -> bool {
     conditions.any(|it| it["type"] == pressure && it["status"] == "True")
 }
 
-fn one_node() -> Rig {
+pub fn one_node() -> Rig {
     Rig::with(Options { nodes: 1, ..Options::default() })
 }
 
-fn pod_spec(mounts: Value, volumes: Value) -> Value {
+pub fn pod_spec(mounts: Value, volumes: Value) -> Value {
     let command = ["sh", "-c", "trap exit TERM; sleep 600 & wait"];
     json!({"containers": [{"name": "main", "image": BUSYBOX, "command": command, "volumeMounts": mounts}], "volumes": volumes})
 }
 
 /// Each volume at a path of its name.
-fn mounts(volumes: &[&str]) -> Value {
+pub fn mounts(volumes: &[&str]) -> Value {
     volumes.iter().map(|name| json!({"name": name, "mountPath": format!("/{name}")})).collect()
 }
 
-fn claim(class: &str) -> Value {
+pub fn claim(class: &str) -> Value {
     json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}})
 }
 
-fn apply_pod(rig: &Rig, name: &str, spec: Value) {
+pub fn apply_pod(rig: &Rig, name: &str, spec: Value) {
     rig.apply(
         &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}).to_string(),
     );
 }
 
 /// Goes through containerd, and so works while an agent is still reconnecting.
-async fn run(rig: &Rig, pod: &str, script: &str) -> String {
+pub async fn run(rig: &Rig, pod: &str, script: &str) -> String {
     let pod = rig.object("pods", pod).await;
     let container = pod["status"]["containerStatuses"][0]["containerID"]
         .as_str()
@@ -304,7 +304,7 @@ async fn successor(rig: &Rig, pod: &Value) -> Value {
     rig.until("pods", name, |next| next["metadata"]["uid"] != pod["metadata"]["uid"] && is_ready(next)).await
 }
 
-async fn event_says(rig: &Rig, text: &str) {
+pub async fn event_says(rig: &Rig, text: &str) {
     until(text, async || rig.kubectl("get events").succeeds().contains(text)).await;
 }
 

@@ -5,7 +5,7 @@
 
 use flyball_api::{
     ApiError, FieldSelector, ObjectKey,
-    volumes::{LOCAL_FOLDER, LOCAL_NODE},
+    volumes::{LOCAL_FOLDER, LOCAL_NODE, MAKE_FOLDER},
 };
 use serde_json::Value;
 
@@ -19,8 +19,7 @@ const GROUP: &str = "system:nodes";
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 /// Labels under this domain are how administrators tell nodes apart, so no node sets its own.
 const RESTRICTED_LABELS: &str = "node-restriction.kubernetes.io";
-const VOLUME_FIELDS: [&str; 4] =
-    ["spec", "metadata.labels", "metadata.annotations", "metadata.ownerReferences"];
+const VOLUME_FIELDS: [&str; 3] = ["spec", "metadata.labels", "metadata.ownerReferences"];
 
 #[derive(Clone, Copy)]
 pub struct Node<'a>(&'a str);
@@ -90,9 +89,11 @@ impl<'a> Node<'a> {
             "pods" if !self.runs(old) => "write a pod that is not bound to it",
             "pods" if changes("metadata.labels") => "change a pod's labels",
             "persistentvolumes"
-                if VOLUME_FIELDS.into_iter().any(changes) || !lifts_only_its_finalizer(old, new) =>
+                if VOLUME_FIELDS.into_iter().any(changes)
+                    || !lifts_only_its_finalizer(old, new)
+                    || !removes_only_its_annotation(old, new) =>
             {
-                "change a volume, beyond lifting its own finalizer"
+                "change a volume, beyond removing its own finalizer and annotation"
             }
             _ => return Ok(()),
         };
@@ -150,8 +151,14 @@ impl<'a> Node<'a> {
 }
 
 fn lifts_only_its_finalizer(old: &Value, new: &Value) -> bool {
-    let kept = items(&old["metadata"]["finalizers"]).iter().filter(|held| *held != LOCAL_FOLDER);
-    kept.eq(items(&new["metadata"]["finalizers"]))
+    let [old, new] = [old, new].map(|volume| items(&volume["metadata"]["finalizers"]));
+    old == new || old.iter().filter(|held| *held != LOCAL_FOLDER).eq(new)
+}
+
+fn removes_only_its_annotation(old: &Value, new: &Value) -> bool {
+    let [old, new] =
+        [old, new].map(|volume| volume["metadata"]["annotations"].as_object().cloned().unwrap_or_default());
+    old == new || old.iter().filter(|(key, _)| *key != MAKE_FOLDER).eq(&new)
 }
 
 /// An ephemeral volume's claim is named after its pod and itself.

@@ -1,12 +1,12 @@
-//! The built-in provisioner. Its volume is a folder on one node, which that node's agent makes on
-//! first use and removes just before the volume goes. The folder's size is not limited.
+//! The built-in provisioner. Its volume is a folder on one node, which that node's agent makes once
+//! and removes just before the volume goes. The folder's size is not limited.
 
 use flyball_api::{
     Meta, ObjectKey,
     kinds::{Node, PersistentVolume, PersistentVolumeClaim, StorageClass},
     volumes::{
-        self, LOCAL_FOLDER, LOCAL_NODE, LOCAL_PROVISIONER, LOCAL_ROOT, PROVISIONED_BY, SELECTED_NODE,
-        SIMULATED_ROOT,
+        self, FIRST_FOLDER, LOCAL_FOLDER, LOCAL_NODE, LOCAL_PROVISIONER, LOCAL_ROOT, MAKE_FOLDER,
+        PROVISIONED_BY, SELECTED_NODE, SIMULATED_ROOT,
     },
 };
 use flyball_control_loop::{Plan, Snapshot, Write};
@@ -73,10 +73,11 @@ fn volume(claim: &PersistentVolumeClaim, class: &StorageClass, node: &Node) -> P
     };
     let terms = vec![NodeSelectorTerm { match_fields: Some(vec![this_node]), match_expressions: None }];
     let path = format!("{}/{name}", node.metadata.annotation(LOCAL_ROOT).unwrap_or(USUAL_ROOT));
+    let annotations = [(PROVISIONED_BY, LOCAL_PROVISIONER), (MAKE_FOLDER, FIRST_FOLDER)];
     let mut volume = PersistentVolume {
         metadata: Meta {
             labels: [(LOCAL_NODE, node.metadata.name.clone())].into_iter().collect(),
-            annotations: [(PROVISIONED_BY.into(), LOCAL_PROVISIONER.into())].into(),
+            annotations: annotations.map(|(key, value)| (key.into(), value.into())).into(),
             ..Meta::named(&ObjectKey::cluster_wide(name))
         },
         spec: PersistentVolumeSpec {

@@ -14,7 +14,7 @@ use std::{
 use anyhow::{anyhow, ensure};
 use flyball_api::names;
 use flyball_client::Backoff;
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::{
     io::AsyncReadExt,
@@ -55,6 +55,14 @@ impl Csi {
             warn!(%error, "cannot watch for CSI drivers");
             sleep(PATIENCE).await;
         }
+    }
+
+    /// Tries each socket that is there now, once.
+    pub(super) async fn register_present(&self) -> io::Result<()> {
+        let sockets = sockets_in(&self.root.join(FOLDER))?;
+        // A driver that fails here is named when one of its volumes needs it.
+        join_all(sockets.iter().map(|(socket, _)| timeout(PATIENCE, self.register(socket)))).await;
+        Ok(())
     }
 
     async fn follow_sockets(&self, mut pending: Option<mpsc::Sender<()>>) -> io::Result<Infallible> {

@@ -3,13 +3,14 @@
 use std::{
     ffi::CString,
     fs::{self, File},
-    io,
+    io::{self, ErrorKind},
     os::fd::{AsFd, AsRawFd, OwnedFd},
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use rustix::{
-    fs::{FileType, Mode, OFlags, ResolveFlags, chmod, fstat, mkdirat, open, openat2},
+    fs::{FileType, Mode, OFlags, ResolveFlags, chmod, fstat, mkdirat, mknodat, open, openat2},
     io::Errno,
     mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount},
 };
@@ -17,17 +18,49 @@ use rustix::{
 /// Opens a file only to refer to it, which has no effect on a device or a pipe.
 pub(super) const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
-/// Makes a folder that is kept in memory, unless it is there already.
+/// Makes a folder that is kept in memory, and out of swap if the kernel can do that, unless it is there already.
 pub fn make_in_memory(folder: &Path, mode: u32, most_bytes: u64) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let (parent, name) = folder.parent().zip(folder.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    let (parent, name) = folder.parent().zip(folder.file_name()).ok_or(ErrorKind::InvalidInput)?;
     let parent = open(parent, HANDLE, Mode::empty())?;
     if openat2(parent, name, HANDLE, Mode::empty(), ResolveFlags::NO_XDEV).err() != Some(Errno::XDEV) {
         // To tmpfs, a size of zero means no limit.
-        let options = CString::new(format!("mode={mode:o},size={}", most_bytes.max(1)))?;
-        mount("tmpfs", folder, "tmpfs", MountFlags::NODEV, &*options)?;
+        mount_tmpfs(folder, &format!("mode={mode:o},size={}", most_bytes.max(1)))?;
     }
     Ok(())
+}
+
+fn mount_tmpfs(folder: &Path, options: &str) -> io::Result<()> {
+    /// `noswap` needs Linux 6.4 and the first user namespace. Each refusal is a line in the kernel's log.
+    static LACKS_NOSWAP: AtomicBool = AtomicBool::new(false);
+    let mount_with = |more: &str| {
+        let options = CString::new([options, more].concat())?;
+        io::Result::Ok(mount("tmpfs", folder, "tmpfs", MountFlags::NODEV, &*options)?)
+    };
+    if !LACKS_NOSWAP.load(Ordering::Relaxed) {
+        match mount_with(",noswap") {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+            outcome => return outcome,
+        }
+    }
+    mount_with("").inspect(|()| LACKS_NOSWAP.store(true, Ordering::Relaxed))
+}
+
+/// Makes an empty file or folder in a volume, unless something is there. A path through a link that leads out of
+/// the volume or nowhere is left to the runtime, since only the container's root gives it a meaning.
+pub fn make_mount_point(volume: &Path, path: &Path, is_folder: bool) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    let parent = match open_beneath(volume, parent) {
+        Err(error) if matches!(error.kind(), ErrorKind::CrossesDevices | ErrorKind::NotFound) => {
+            return Ok(());
+        }
+        opened => opened?,
+    };
+    let made = match is_folder {
+        true => mkdirat(parent, name, Mode::from_raw_mode(0o755)),
+        false => mknodat(parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0),
+    };
+    super::unless(ErrorKind::AlreadyExists, made.map_err(io::Error::from))
 }
 
 /// Mounts a part of a volume at `target`, in place of whatever was there. What is mounted is the very file
@@ -53,12 +86,13 @@ fn open_beneath(root: &Path, path: &Path) -> io::Result<OwnedFd> {
     let (mut place, mut walked) = (root.try_clone()?, PathBuf::new());
     for name in path {
         walked.push(name);
-        let is_new = mkdirat(&place, name, mode).is_ok();
-        place = find(&walked).map_err(|error| match error {
-            Errno::XDEV => io::Error::other(format!("a link in the path {path:?} leads outside its folder")),
-            error => error.into(),
+        let made = mkdirat(&place, name, mode);
+        place = find(&walked).map_err(|error| match (error, made) {
+            (Errno::XDEV, _) => super::link_leads_outside(),
+            (Errno::NOENT, Err(cause)) if cause != Errno::EXIST => cause.into(),
+            _ => error.into(),
         })?;
-        if is_new {
+        if made.is_ok() {
             chmod(path_of(&place), mode)?;
         }
     }
@@ -104,6 +138,15 @@ mod tests {
             let refusal = open_beneath(&root, Path::new(path)).unwrap_err().to_string();
             assert!(refusal.contains("leads outside"), "{path}: {refusal}");
         }
+        for is_folder in [true, false] {
+            for path in ["up", "up/new", "far/new", "dangling", "dangling/new"] {
+                make_mount_point(&root, Path::new(path), is_folder).unwrap();
+            }
+            let path = format!("near/{is_folder}/point");
+            make_mount_point(&root, Path::new(&path), is_folder).unwrap();
+            assert_eq!(root.join(path).metadata().unwrap().is_dir(), is_folder);
+        }
+        assert!(!scratch.path().join("absent").exists());
         assert_eq!(fs::read_dir(&outside).unwrap().count(), 0);
     }
 }

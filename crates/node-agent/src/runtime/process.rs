@@ -124,10 +124,13 @@ pub async fn stop_pods(state: &Path) -> anyhow::Result<()> {
         }
         io::Result::Ok(())
     };
-    Ok(join_all(RunFolder::of_pods(&state.join("pods"))?.iter().map(stop))
-        .await
-        .into_iter()
-        .collect::<io::Result<()>>()?)
+    let stop_all = async |runs: Vec<RunFolder>| {
+        anyhow::Ok(join_all(runs.iter().map(&stop)).await.into_iter().collect::<io::Result<()>>()?)
+    };
+    let pods = state.join("pods");
+    crate::csi::unmount_all(&state, async |pod| stop_all(RunFolder::of_pod(&pods.join(pod.as_str()))?).await)
+        .await?;
+    stop_all(RunFolder::of_pods(&pods)?).await
 }
 
 /// Locks the state folder, and ends the probes and hooks of an agent that was killed.

@@ -2,13 +2,16 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use flyball_api::{
     Meta, ObjectKey, SmolStr,
     csi::{VolumeId, fingerprint},
     kinds::{CsiDriver, PersistentVolume, Secret},
 };
-use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, CSIVolumeSource, SecretReference};
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{CSIPersistentVolumeSource, CSIVolumeSource, SecretReference},
+};
 use serde_json::json;
 
 use super::{Supplies, sources::describe, tokens::Tokens, volumes::Place};
@@ -87,10 +90,10 @@ impl Supplies {
         let published = csi.publish(&context.client, &order).await?;
         let republishes = driver.spec.requires_republish == Some(true);
         let place = Place {
-            path: published.path,
             read_only: order.read_only,
             is_device: matches!(order.form, Form::Block),
             renew_at: republishes.then(|| after(context.clock.now(), REPUBLISH_PERIOD)),
+            ..published.path.into()
         };
         if !published.has_group && wish.takes_fs_group(&driver) {
             self.share(pod, wish.name, &place).await?;
@@ -103,11 +106,11 @@ impl Supplies {
         let key = ObjectKey::new(namespace.unwrap_or_default(), name.unwrap_or_default());
         let secret: Option<Secret> = self.context.client.find(&key).await?;
         let secret = secret.with_context(|| format!("{} not found", describe::<Secret>(&key)))?;
-        Ok(secret
-            .data
-            .into_iter()
-            .map(|(key, bytes)| (key, String::from_utf8_lossy(&bytes.0).into()))
-            .collect())
+        let text = |(name, bytes): (String, ByteString)| match String::from_utf8(bytes.0) {
+            Ok(text) => Ok((name, text)),
+            Err(_) => bail!("the key {name:?} of {} is not UTF-8, as CSI requires", describe::<Secret>(&key)),
+        };
+        secret.data.into_iter().map(text).collect()
     }
 }
 

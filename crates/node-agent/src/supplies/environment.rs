@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use flyball_api::{
     ObjectKey,
     kinds::{ConfigMap, Secret, Service},
@@ -18,8 +18,11 @@ use crate::{
 /// References can double a text at each step. No kernel would take this much anyway.
 const MOST_BYTES: usize = 8 << 20;
 
+/// A variable's text, or why its source cannot be passed on. That matters only if no later source replaces it.
+type Value = Result<String, String>;
+
 pub struct Environment {
-    variables: BTreeMap<String, String>,
+    variables: BTreeMap<String, Value>,
     bytes_left: usize,
 }
 
@@ -44,7 +47,7 @@ impl Supplies {
         for variable in &container.env {
             let value = match &variable.value_from {
                 Some(source) => self.value(pod, container, source).await?,
-                None => Some(environment.expand(&variable.value)?),
+                None => Some(text(environment.expand(&variable.value)?.as_bytes(), || "its value".into())),
             };
             if let Some(value) = value {
                 environment.set(variable.name.to_string(), value)?;
@@ -63,9 +66,9 @@ impl Supplies {
         let is_linked = pod.spec.enable_service_links != Some(false);
         let linked = neighbours.take_while(|service| is_linked && service.metadata.namespace == *namespace);
         for service in services.get(&service::api_server()).into_iter().chain(linked) {
-            environment.variables.extend(service_variables(service));
+            environment.extend(service_variables(service));
         }
-        environment.variables.extend(self.context.api_server.iter().flat_map(api_server_variables));
+        environment.extend(self.context.api_server.iter().flat_map(api_server_variables));
     }
 
     async fn add_all<K: Keyed>(
@@ -75,11 +78,11 @@ impl Supplies {
         prefix: &str,
         to: &mut Environment,
     ) -> anyhow::Result<()> {
-        let object =
-            self.reader.find::<K>(pod.metadata.key().sibling(named.name.clone()), named.optional).await?;
+        let source = pod.metadata.key().sibling(named.name.clone());
+        let object = self.reader.find::<K>(source.clone(), named.optional).await?;
         let mut entries = object.iter().flat_map(|object| object.variables());
         entries.try_for_each(|(key, value)| {
-            to.set(format!("{prefix}{key}"), String::from_utf8_lossy(value).into())
+            to.set(format!("{prefix}{key}"), text_of_key::<K>(&source, key, value))
         })
     }
 
@@ -88,11 +91,13 @@ impl Supplies {
         pod: &Pod,
         container: &Container,
         source: &ValueSource,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> anyhow::Result<Option<Value>> {
         match source {
-            ValueSource { field_ref: Some(field), .. } => self.facts(pod).field(field).map(Some),
+            ValueSource { field_ref: Some(field), .. } => {
+                Ok(Some(text(self.facts(pod).field(field)?.as_bytes(), || format!("{:?}", field.field_path))))
+            }
             ValueSource { resource_field_ref: Some(resource), .. } => {
-                self.facts(pod).resource(resource, Some(container)).map(Some)
+                Ok(Some(Ok(self.facts(pod).resource(resource, Some(container))?)))
             }
             ValueSource { config_map_key_ref: Some(key), .. } => self.key::<ConfigMap>(pod, key).await,
             ValueSource { secret_key_ref: Some(key), .. } => self.key::<Secret>(pod, key).await,
@@ -104,23 +109,30 @@ impl Supplies {
         &self,
         pod: &Pod,
         KeyRef { object, key }: &KeyRef,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> anyhow::Result<Option<Value>> {
         let source = pod.metadata.key().sibling(object.name.clone());
         let found = self.reader.find::<K>(source.clone(), object.optional).await?;
         match found.as_ref().and_then(|found| found.value(key)) {
             None if !object.optional => bail!("{} has no key {key:?}", describe::<K>(&source)),
-            value => Ok(value.map(|value| String::from_utf8_lossy(value).into())),
+            value => Ok(value.map(|value| text_of_key::<K>(&source, key, value))),
         }
     }
 }
 
 impl Environment {
     fn new<const N: usize>(variables: [(&str, String); N]) -> Self {
-        Self { variables: variables.map(|(name, value)| (name.into(), value)).into(), bytes_left: MOST_BYTES }
+        Self {
+            variables: variables.map(|(name, value)| (name.into(), Ok(value))).into(),
+            bytes_left: MOST_BYTES,
+        }
     }
 
-    fn set(&mut self, name: String, value: String) -> anyhow::Result<()> {
-        spend(&mut self.bytes_left, name.len() + value.len())?;
+    fn extend(&mut self, variables: impl IntoIterator<Item = (String, String)>) {
+        self.variables.extend(variables.into_iter().map(|(name, value)| (name, Ok(value))));
+    }
+
+    fn set(&mut self, name: String, value: Value) -> anyhow::Result<()> {
+        spend(&mut self.bytes_left, name.len() + value.as_ref().map_or_else(String::len, String::len))?;
         self.variables.insert(name, value);
         Ok(())
     }
@@ -148,7 +160,8 @@ impl Environment {
             let (piece, remainder) = match reference {
                 Some((name, remainder)) => {
                     let verbatim = &rest[before.len()..rest.len() - remainder.len()];
-                    let value = self.variables.get(name).map(String::as_str);
+                    let value = self.variables.get(name).map(Result::as_deref).transpose();
+                    let value = value.map_err(|why| unusable(name, why))?;
                     let is_missing = value.is_none_or(str::is_empty);
                     ensure!(!(needs_values && is_missing), "missing value for {name} in {text:?}");
                     (value.unwrap_or(verbatim), remainder)
@@ -162,9 +175,30 @@ impl Environment {
         Ok(expanded + rest)
     }
 
-    pub fn into_pairs(self) -> Vec<(String, String)> {
-        self.variables.into_iter().collect()
+    pub fn into_pairs(self) -> anyhow::Result<Vec<(String, String)>> {
+        let pair = |(name, value): (String, Value)| match value {
+            Ok(value) => Ok((name, value)),
+            Err(why) => Err(unusable(&name, &why)),
+        };
+        self.variables.into_iter().map(pair).collect()
     }
+}
+
+/// CRI carries a variable as UTF-8, and the kernel ends it at a NUL. The refusal never quotes the bytes.
+fn text(bytes: &[u8], source: impl FnOnce() -> String) -> Value {
+    match str::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => Ok(text.into()),
+        Ok(_) => Err(format!("{} holds a NUL byte", source())),
+        Err(_) => Err(format!("{} is not UTF-8", source())),
+    }
+}
+
+fn text_of_key<K: Keyed>(source: &ObjectKey, key: &str, bytes: &[u8]) -> Value {
+    text(bytes, || format!("the key {key:?} of {}", describe::<K>(source)))
+}
+
+fn unusable(name: &str, why: &str) -> anyhow::Error {
+    anyhow!("cannot set the variable {name}: {why}. Mount it as a file, or encode it as text")
 }
 
 fn spend(bytes_left: &mut usize, bytes: usize) -> anyhow::Result<()> {
@@ -244,10 +278,32 @@ mod tests {
     }
 
     #[test]
+    fn bytes_that_no_variable_can_hold_are_refused_unless_they_are_replaced() {
+        for (bytes, flaw) in [(&b"caf\xe9"[..], "is not UTF-8"), (b"caf\0", "holds a NUL byte")] {
+            let environment = || {
+                let (mut environment, secret) = (Environment::new([]), ObjectKey::new("shop", "db"));
+                environment.set("A".into(), text_of_key::<Secret>(&secret, "word", bytes)).unwrap();
+                environment
+            };
+            let refusal = format!(
+                "cannot set the variable A: the key \"word\" of secret \"db\" {flaw}. Mount it as a file, or \
+                 encode it as text"
+            );
+            assert_eq!(environment().into_pairs().unwrap_err().to_string(), refusal);
+            assert_eq!(environment().expand("$(A)").unwrap_err().to_string(), refusal);
+            assert_eq!(environment().expand_path("$(A)").unwrap_err().to_string(), refusal);
+
+            let mut replaced = environment();
+            replaced.set("A".into(), text("café".as_bytes(), String::new)).unwrap();
+            assert_eq!(replaced.into_pairs().unwrap(), [("A".into(), "café".into())]);
+        }
+    }
+
+    #[test]
     fn doubling_references_are_refused() {
         let mut environment = Environment::new([("A", "x".into())]);
         let mut double =
-            |_| environment.expand("$(A)$(A)").and_then(|value| environment.set("A".into(), value));
+            |_| environment.expand("$(A)$(A)").and_then(|value| environment.set("A".into(), Ok(value)));
         assert_eq!(
             (0..64).try_for_each(&mut double).unwrap_err().to_string(),
             "the variables and arguments take more than 8 MiB"

@@ -1,11 +1,22 @@
 //! What a container gets of the volumes that are ready, and who may use their files.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, ensure};
 use flyball_api::SmolStr;
+use flyball_control_loop::{Note, Subject};
 
-use super::{Supplies, environment::Environment, volumes::Place};
+use super::{
+    Supplies,
+    environment::Environment,
+    nesting::{self, Inner, View},
+    payload,
+    volumes::Place,
+};
 use crate::{
     files::{self, blocking},
     pod::{Container, Pod, VolumeDevice, VolumeMount},
@@ -15,6 +26,7 @@ use crate::{
 impl Supplies {
     pub(super) async fn mounts(
         &self,
+        pod: &Pod,
         container: &Container,
         environment: &mut Environment,
     ) -> anyhow::Result<Vec<Mount>> {
@@ -23,27 +35,99 @@ impl Supplies {
             let mut own = container.volume_mounts.iter().filter(|mount| !mount.is_automatic());
             own.any(|mount| Path::new(&automatic.mount_path).starts_with(&mount.mount_path))
         };
+        let nested = if self.isolates() { nesting::inner_mounts(container) } else { Default::default() };
         let mut mounts = Vec::new();
-        for (number, asked) in container.volume_mounts.iter().enumerate() {
+        for (index, asked) in container.volume_mounts.iter().enumerate() {
             if !self.isolates() && asked.is_automatic() && is_covered(asked) {
                 continue;
             }
-            let Place { mut path, read_only, .. } = self.place(&asked.name, false)?;
+            let place = self.place(&asked.name, false)?;
+            place.require_data().await.with_context(|| format!("cannot mount volume {:?}", asked.name))?;
             let sub_path = environment.expand_path(&asked.sub_path_expr)? + &asked.sub_path;
-            if !matches!(sub_path.as_str(), "" | ".") {
-                let pinned =
-                    self.isolates().then(|| self.folder.join(format!(".parts/{}/{number}", container.name)));
-                let find = move || match (files::confined(&sub_path)?, pinned) {
-                    (part, Some(pinned)) => files::bind_part(&path, &part, &pinned).map(|()| pinned),
-                    (part, None) => files::make_within(&path, &part),
-                };
-                path = blocking(find)
-                    .await
-                    .with_context(|| format!("cannot use the subPath of volume {:?}", asked.name))?;
-            }
-            mounts.push(Mount { read_only: read_only || asked.read_only, ..Mount::new(path, asked) });
+            let source = if !nesting::is_whole(&sub_path) {
+                self.part(pod, container, index, &place, &sub_path).await?
+            } else if place.is_filled && nested.contains_key(&index) {
+                self.place(&View::name(container, index), false)?.path
+            } else {
+                place.path
+            };
+            mounts.push(Mount { read_only: place.read_only || asked.read_only, ..Mount::new(source, asked) });
+        }
+        for (outer, inner) in nested.into_iter().filter(|(outer, _)| mounts[*outer].read_only) {
+            self.make_mount_points(&container.volume_mounts[outer], &mounts[outer], inner, &mounts).await?;
         }
         Ok(mounts)
+    }
+
+    /// Where the subPath of one of a container's mounts is. Messages give it as it was written, since a
+    /// variable in it may come from a Secret.
+    async fn part(
+        &self,
+        pod: &Pod,
+        container: &Container,
+        index: usize,
+        volume: &Place,
+        sub_path: &str,
+    ) -> anyhow::Result<PathBuf> {
+        let VolumeMount { name, mount_path, sub_path: fixed, sub_path_expr, .. } =
+            &container.volume_mounts[index];
+        let written = format!("{sub_path_expr}{fixed}");
+        let failure = || format!("cannot use the subPath {written:?} of volume {name:?}");
+        let part = files::confined(sub_path).ok().context("it does not lead to a place inside the volume");
+        let (part, root) = (part.with_context(failure)?, volume.path.clone());
+        let (own, isolates) =
+            (self.folder.join(format!(".parts/{}/{index}", container.name)), self.isolates());
+        if !volume.is_filled {
+            let find = move || match isolates {
+                true => files::bind_part(&root, &part, &own).map(|()| own),
+                false => files::make_within(&root, &part),
+            };
+            return blocking(find).await.with_context(failure);
+        }
+
+        // The volume's next update removes the files that it has now, so the container gets a copy.
+        let (filling, max_bytes) = (self.filling.clone(), self.node_memory());
+        let copy = move || {
+            let _filling = filling.lock();
+            files::remove_tree(&own)?;
+            if isolates { files::make_in_memory(&own, 0o700, max_bytes) } else { fs::create_dir_all(&own) }?;
+            let copy = own.join("copy");
+            Ok((payload::copy_part(&root.join(part), &copy)?, copy))
+        };
+        let (is_found, copy) = blocking(copy).await.with_context(failure)?;
+        if !is_found {
+            let message = format!(
+                "The subPath {written:?} is no key or file of volume {name:?}, so container {} gets an empty \
+                 folder at {mount_path:?}",
+                container.name
+            );
+            self.context.record(&Subject::of(pod), Note::warning("SubPathNotFound", message));
+        }
+        Ok(copy)
+    }
+
+    async fn make_mount_points(
+        &self,
+        asked: &VolumeMount,
+        outer: &Mount,
+        inner: Vec<Inner>,
+        mounts: &[Mount],
+    ) -> anyhow::Result<()> {
+        let is_copy = self.place(&asked.name, false)?.is_filled;
+        for Inner { path, mount } in inner {
+            let failure =
+                format!("cannot make the mount point {path:?} in the read-only volume {:?}", asked.name);
+            let (root, source) = (outer.source.clone(), mount.map(|index| mounts[index].source.clone()));
+            let make = move || {
+                let is_folder = source.is_some_and(|source| source.is_dir());
+                if is_copy {
+                    remove_obstacle(&root, &path, is_folder)?;
+                }
+                files::make_mount_point(&root, &path, is_folder)
+            };
+            blocking(make).await.context(failure)?;
+        }
+        Ok(())
     }
 
     pub(super) fn devices(&self, container: &Container) -> anyhow::Result<Vec<Mount>> {
@@ -90,4 +174,15 @@ impl Supplies {
         };
         blocking(share).await.context("cannot give it to the fsGroup")
     }
+}
+
+/// In a container's own copy of a volume, a file gives way to a folder that a mount needs, and the reverse.
+fn remove_obstacle(copy: &Path, mount_point: &Path, is_folder: bool) -> io::Result<()> {
+    for path in mount_point.ancestors().filter(|path| *path != Path::new("")) {
+        let needs_folder = is_folder || path != mount_point;
+        if copy.join(path).metadata().is_ok_and(|found| found.is_dir() != needs_folder) {
+            files::remove_tree(&copy.join(path))?;
+        }
+    }
+    Ok(())
 }

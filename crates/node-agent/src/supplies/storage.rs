@@ -15,9 +15,9 @@ use flyball_api::{
     volumes::{LOCAL_PROVISIONER, PROVISIONED_BY},
 };
 
-use super::{Supplies, csi::Wish, tokens::Tokens, volumes::Place};
+use super::{Supplies, csi::Wish, local, tokens::Tokens, used::UseRecord, volumes::Place};
 use crate::{
-    files::{self, blocking},
+    files::blocking,
     pod::{HostPath, Pod},
 };
 
@@ -52,35 +52,51 @@ impl Supplies {
         tokens: &mut Tokens,
     ) -> anyhow::Result<Place> {
         let (spec, is_device) = (&volume.spec, volume.spec.volume_mode.as_deref() == Some("Block"));
-        let path = match (&spec.csi, &spec.local, &spec.host_path) {
+        let place = match (&spec.csi, &spec.local, &spec.host_path) {
             (Some(source), ..) => {
                 return self
                     .publish(Wish { pod, name, volume, source, read_only, is_inline: false }, tokens)
                     .await;
             }
-            (_, Some(local), _) if volume.metadata.annotation(PROVISIONED_BY) == Some(LOCAL_PROVISIONER) => {
-                let root = self.context.runtime.machine().volume_root.as_ref();
-                let own = root
-                    .map(|root| root.join(&volume.metadata.name))
-                    .filter(|own| own == Path::new(&local.path));
-                let own = own.context("its PersistentVolume is on another node")?;
-                blocking(move || files::make_open(&own).map(|()| own)).await?
+            (_, Some(_), _) if volume.metadata.annotation(PROVISIONED_BY) == Some(LOCAL_PROVISIONER) => {
+                local::find(&self.context, &pod.spec.node_name, volume).await?
             }
             (_, Some(local), _) => {
                 let type_ = if is_device { "BlockDevice" } else { "Directory" };
-                host_path(HostPath { path: local.path.clone(), type_: type_.into() }).await?
+                self.on_host(volume, &local.path, type_).await?
             }
             (.., Some(host)) => {
-                let type_ = host.type_.as_deref().unwrap_or_default();
-                host_path(HostPath { path: host.path.clone(), type_: type_.into() }).await?
+                self.on_host(volume, &host.path, host.type_.as_deref().unwrap_or_default()).await?
             }
             _ => bail!("Flyball has no plugin for the type of its PersistentVolume: use a CSI driver"),
         };
-        let place = Place { path, read_only, is_device, renew_at: None };
+        let place = Place { read_only, is_device, ..place };
+        place.require_data().await?;
         if spec.local.is_some() {
             self.share(pod, name, &place).await?;
         }
         Ok(place)
+    }
+
+    /// A path without a type is made for the volume's first pod on this node, and never again.
+    async fn on_host(&self, volume: &PersistentVolume, path: &str, type_: &str) -> anyhow::Result<Place> {
+        let asked = HostPath { path: path.into(), type_: type_.into() };
+        let advice = match type_ {
+            "" | "Directory" => "put its data back, or make an empty folder there to go on without",
+            _ => "put it back",
+        };
+        let if_gone = (!type_.ends_with("OrCreate")).then(|| format!("its path {path:?} is gone: {advice}"));
+        if !type_.is_empty() {
+            return Ok(Place { if_gone, ..host_path(asked).await?.into() });
+        }
+        let record = Arc::new(UseRecord::of(&self.context, volume)?);
+        let known = record.clone();
+        let path = match blocking(move || known.exists()).await? {
+            true => Path::new("/").join(path),
+            false => host_path(asked).await?,
+        };
+        blocking(move || record.write()).await?;
+        Ok(Place { if_gone, ..path.into() })
     }
 }
 

@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use crate::{context::Context, plan::after, pod::Pod};
 
+/// What the API server gives when no lifetime is asked for.
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
 const SHORTEST_USE: Duration = Duration::from_secs(60);
 
@@ -51,7 +53,10 @@ impl Tokens {
         if self.latest(terms).is_none_or(|token| token.renew_at <= now) {
             let (text, expiry) = request.await?;
             let lifetime: Duration = expiry.duration_since(now).try_into().unwrap_or_default();
-            let renew_at = after(now, (lifetime / 5 * 4).clamp(SHORTEST_USE, LONGEST_USE));
+            // By a clock that is behind the API server's, the token would seem to last longer than it does.
+            let asked =
+                terms.1.map_or(DEFAULT_LIFETIME, |seconds| Duration::from_secs(seconds.unsigned_abs()));
+            let renew_at = after(now, (lifetime.min(asked) / 5 * 4).clamp(SHORTEST_USE, LONGEST_USE));
             self.0.insert(terms.clone(), Token { text, expiry, renew_at });
         }
         Ok(&self.0[terms])
@@ -95,6 +100,19 @@ mod tests {
             assert_eq!(tokens.renew(&terms, at(second), async { answer }).await.is_ok(), is_answered);
             assert_eq!(tokens.latest(&terms).unwrap().text, text);
             assert_eq!(tokens.next_renewal(at(second)), wake.map(at));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_token_is_used_for_no_longer_than_was_asked_or_granted() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        for (expiry, wake) in [(500, 400), (90_000, 800)] {
+            let mut tokens = Tokens::default();
+            tokens
+                .renew(&(None, Some(1000)), at(0), async { Ok((String::new(), at(expiry))) })
+                .await
+                .unwrap();
+            assert_eq!(tokens.next_renewal(at(0)), Some(at(wake)));
         }
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! NAME/                    a volume of the pod's own
-//! .parts/CONTAINER/NUMBER  the subPath that a mount asks for
+//! .parts/CONTAINER/NUMBER  the subPath that a mount asks for, or a copy of it
+//! .views/CONTAINER/NUMBER  a filled volume, for a mount that has others inside it
 //! .shared/NAME             says that the volume has been given to the pod's fsGroup
 //! ```
 
@@ -13,14 +14,16 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use flyball_api::{SmolStr, names};
 use flyball_client::Backoff;
 use jiff::Timestamp;
 use tokio::time::timeout;
 use tracing::debug;
 
-use super::{News, Supplies, payload::Payload, projection::Projector, storage, tokens::Tokens};
+use super::{
+    News, Supplies, nesting::View, payload::Payload, projection::Projector, storage, tokens::Tokens,
+};
 use crate::{
     csi::Awaiting,
     files::{self, blocking},
@@ -29,9 +32,9 @@ use crate::{
 };
 
 pub const RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
-/// The longest that a pod waits for credentials that it did not ask for.
-const API_ACCESS_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a pod waits for a driver or an attachment before its user is told.
+/// How long a container's restart waits for each part of the API credentials, if the pod has earlier ones.
+const API_ACCESS_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a pod waits for a driver, an attachment or its API credentials before its user is told.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
 /// Where on the node a volume is.
@@ -41,8 +44,22 @@ pub struct Place {
     /// Whatever a mount asks for.
     pub read_only: bool,
     pub is_device: bool,
+    /// The agent writes its files.
+    pub is_filled: bool,
     /// When its driver wants to publish it again.
     pub renew_at: Option<Timestamp>,
+    /// For a path that holds lasting data: what to say if it is not there.
+    pub if_gone: Option<String>,
+}
+
+impl Place {
+    /// Comes before each start of a container, since the runtime would make an empty folder of a missing path.
+    pub async fn require_data(&self) -> anyhow::Result<()> {
+        let Some(message) = &self.if_gone else { return Ok(()) };
+        let path = self.path.clone();
+        ensure!(blocking(move || path.try_exists()).await?, "{message}");
+        Ok(())
+    }
 }
 
 impl From<PathBuf> for Place {
@@ -58,6 +75,7 @@ pub struct Keeper<'a> {
     hasher: RandomState,
     /// A hash of what each filled volume holds.
     written: HashMap<SmolStr, u64>,
+    views: Vec<View>,
     failures: u32,
 }
 
@@ -69,6 +87,7 @@ impl<'a> Keeper<'a> {
             tokens: Tokens::default(),
             hasher: RandomState::new(),
             written: HashMap::new(),
+            views: Vec::new(),
             failures: 0,
         }
     }
@@ -82,13 +101,18 @@ impl<'a> Keeper<'a> {
         let mounts = pod.containers().flat_map(|container| &container.volume_mounts).map(|it| &it.name);
         let devices = pod.containers().flat_map(|container| &container.volume_devices).map(|it| &it.name);
         let used: BTreeSet<_> = mounts.chain(devices).collect();
-        let (mut result, mut is_complete) = (Ok(()), true);
+        if self.supplies.isolates() {
+            self.views = View::all(pod);
+        }
+        let (mut result, mut is_complete, mut is_expected) = (Ok(()), true, true);
         for volume in pod.spec.volumes.iter().filter(|volume| used.contains(&volume.name)) {
             let Err(error) = Box::pin(self.prepare(pod, volume)).await else { continue };
             is_complete = false;
             if is_automatic(volume) && self.supplies.places.lock().contains_key(&volume.name) {
                 debug!(pod = %pod.metadata.key(), error = format!("{error:#}"), "the API credentials are incomplete");
             } else {
+                // A new namespace gets its ServiceAccount and its root certificate a moment later.
+                is_expected &= is_automatic(volume) || error.is::<Awaiting>();
                 result = result.and(Err(error.context(format!("cannot mount volume {:?}", volume.name))));
             }
         }
@@ -96,7 +120,7 @@ impl<'a> Keeper<'a> {
         let now = self.supplies.context.clock.now();
         let news = match result {
             Ok(()) => Some(News::Mounted),
-            Err(error) if error.is::<Awaiting>() && now < after(self.since, QUIET_WAIT) => None,
+            Err(_) if is_expected && now < after(self.since, QUIET_WAIT) => None,
             Err(error) => Some(News::MountFailed(format!("{error:#}"))),
         };
         let retry_at = (!is_complete).then(|| after(now, RETRY.after(self.failures)));
@@ -162,7 +186,8 @@ impl<'a> Keeper<'a> {
         Ok(place)
     }
 
-    /// A volume is filled whole or left as it was, except that the automatic one takes what there is.
+    /// A volume is filled whole or left as it was, except that the automatic one, once it has been filled,
+    /// renews whichever parts it can.
     async fn fill(
         &mut self,
         pod: &Pod,
@@ -172,32 +197,47 @@ impl<'a> Keeper<'a> {
     ) -> anyhow::Result<()> {
         let payload = Payload::for_group(self.supplies.fs_group(pod));
         let mut projector = Projector { supplies: self.supplies, pod, tokens: &mut self.tokens, payload };
+        let folder = self.supplies.folder.join(&volume.name);
+        let may_be_partial = is_automatic(volume) && Payload::is_written(&folder);
         let mut gathered = anyhow::Ok(());
         for source in sources {
-            if is_automatic(volume) {
-                let added = timeout(API_ACCESS_PATIENCE, projector.add(source, mode)).await;
+            if may_be_partial {
+                let added = timeout(API_ACCESS_TIMEOUT, projector.add(source, mode)).await;
                 gathered = gathered.and(added.unwrap_or_else(|late| bail!(late)));
             } else {
                 projector.add(source, mode).await?;
             }
         }
-        let (mut payload, folder) = (projector.payload, self.supplies.folder.join(&volume.name));
-        let hash = self.hasher.hash_one(&payload);
+        let mut payload = projector.payload;
+        let plain =
+            View { volume: volume.name.clone(), name: volume.name.clone(), mount_points: BTreeSet::new() };
+        let views = self.views.iter().filter(|view| view.volume == volume.name).cloned();
+        // The plain one is last, since it shows that the volume has been filled.
+        let views: Vec<_> = views.chain([plain]).collect();
+        let hash = self.hasher.hash_one((&payload, &views));
         if self.written.get(&volume.name) != Some(&hash) {
-            let in_memory = self.supplies.isolates().then(|| self.node_memory());
+            let in_memory = self.supplies.isolates().then(|| self.supplies.node_memory());
+            let (root, filling) = (self.supplies.folder.clone(), self.supplies.filling.clone());
             let is_partial = gathered.is_err();
             let write = move || {
-                in_memory.map_or(Ok(()), |most_bytes| files::make_in_memory(&folder, 0o1777, most_bytes))?;
+                let _filling = filling.lock();
                 if is_partial {
                     // A new agent must not take a running container's token away.
                     payload.inherit(&folder)?;
                 }
-                payload.write(&folder).map(|()| folder)
+                let write_view = |View { name, mount_points, .. }| {
+                    let folder = root.join(&name);
+                    in_memory
+                        .map_or(Ok(()), |most_bytes| files::make_in_memory(&folder, 0o1777, most_bytes))?;
+                    payload.write(&folder, &mount_points)?;
+                    // The agent writes here by path, which is safe only where no container can.
+                    Ok((name, Place { read_only: true, is_filled: true, ..folder.into() }))
+                };
+                views.into_iter().map(write_view).collect()
             };
-            // The agent writes here by path, which is safe only where no container can.
-            let place = Place { read_only: true, ..blocking(write).await?.into() };
+            let places: Vec<_> = blocking(write).await?;
             self.written.insert(volume.name.clone(), hash);
-            self.supplies.places.lock().insert(volume.name.clone(), place);
+            self.supplies.places.lock().extend(places);
         }
         gathered
     }
@@ -214,11 +254,13 @@ impl<'a> Keeper<'a> {
         let limit = u64::try_from(spec.limits().amount("memory").units())
             .ok()
             .filter(|bytes| is_limited && *bytes > 0);
-        self.node_memory().min(limit.unwrap_or(u64::MAX))
+        self.supplies.node_memory().min(limit.unwrap_or(u64::MAX))
     }
+}
 
-    fn node_memory(&self) -> u64 {
-        self.supplies.context.runtime.machine().capacity.amount("memory").units().unsigned_abs()
+impl Supplies {
+    pub(super) fn node_memory(&self) -> u64 {
+        self.context.runtime.machine().capacity.amount("memory").units().unsigned_abs()
     }
 }
 

@@ -132,14 +132,24 @@ async fn a_node_gets_what_its_csi_volumes_need_and_not_what_those_of_others_do()
 }
 
 #[tokio::test]
-async fn a_node_changes_nothing_of_a_volume_but_its_own_finalizer() {
+async fn a_node_changes_nothing_of_a_volume_but_its_own_finalizer_and_annotation() {
     let (cluster, agent) = two_nodes().await;
     for node in ["a", "b"] {
-        let metadata = json!({"labels": {"flyball/node": node}, "finalizers": ["a.io/b", "flyball/folder"]});
+        let metadata = json!({
+            "labels": {"flyball/node": node},
+            "annotations": {"a.io/b": "c", "flyball/make-folder": "first"},
+            "finalizers": ["a.io/b", "flyball/folder"],
+        });
         cluster.admin.merge(&format!("{VOLUMES}/{node}"), json!({"metadata": metadata})).await;
     }
     let lift = json!({"finalizers": ["a.io/b"]});
+    let annotate = |key: &str, value: Option<&str>| json!({"metadata": {"annotations": {key: value}}});
     for (volume, patch, code) in [
+        ("b", annotate("flyball/make-folder", None), 403),
+        ("a", annotate("a.io/b", None), 403),
+        ("a", annotate("flyball/make-folder", Some("empty")), 403),
+        ("a", annotate("flyball/make-folder", None), 200),
+        ("a", annotate("flyball/make-folder", Some("first")), 403),
         ("b", json!({"metadata": lift}), 403),
         ("a", json!({"metadata": {"finalizers": []}}), 403),
         ("a", json!({"metadata": lift, "spec": {"claimRef": {"name": "other"}}}), 403),

@@ -40,13 +40,14 @@ impl CriRuntime {
     /// restarts them by their policy.
     pub async fn stop_pods(&self) -> anyhow::Result<()> {
         let pods = self.recover(&[]).await?;
-        let runs = pods.iter().flat_map(|pod| &pod.runs);
-        let _ = timeout(
-            SHUTDOWN_GRACE,
-            join_all(runs.map(|run| self.stop_container(&run.id, Signal::Terminate))),
-        )
-        .await;
-        try_join_all(pods.iter().map(|pod| self.remove_sandboxes(&pod.uid))).await?;
+        let stop = async |uid: &Uid| {
+            let runs = pods.iter().filter(|pod| pod.uid == *uid).flat_map(|pod| &pod.runs);
+            let terminate = join_all(runs.map(|run| self.stop_container(&run.id, Signal::Terminate)));
+            let _ = timeout(SHUTDOWN_GRACE, terminate).await;
+            anyhow::Ok(self.remove_sandboxes(uid).await?)
+        };
+        crate::csi::unmount_all(&self.state, &stop).await?;
+        try_join_all(pods.iter().map(|pod| stop(&pod.uid))).await?;
         files::detach_below(&self.state.join("pods"))?;
         self.cgroups.remove_all()?;
         self.network.tear_down().await?;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::{PodSecurityContext, SecurityContext};
 use rustix::process::{getegid, geteuid, getgroups};
 
-use crate::pod::{Container, Hindrance, Pod};
+use crate::pod::{Container, Hindrance, Pod, Volume, VolumeSource};
 
 /// Who the agent runs as, and so every container.
 pub struct Host {
@@ -109,11 +109,27 @@ impl Host {
                 wants.push(format!("enforcing the resource limits of {name}"));
             }
         }
+        wants.extend(pod.spec.volumes.iter().flat_map(volume_wants));
         wants.into_iter().map(|want| needs_cri(want).message).collect()
     }
 
     fn is_root(&self) -> bool {
         self.user == 0
+    }
+}
+
+/// Every volume is a plain folder.
+fn volume_wants(Volume { name, source }: &Volume) -> Vec<String> {
+    match source {
+        Some(VolumeSource::EmptyDir(folder)) => {
+            let in_memory = (folder.medium == "Memory").then(|| format!("keeping volume {name:?} in memory"));
+            let limited = folder.limit().map(|_| format!("enforcing the sizeLimit of volume {name:?}"));
+            in_memory.into_iter().chain(limited).collect()
+        }
+        Some(VolumeSource::PersistentVolumeClaim { read_only: true, .. }) => {
+            vec![format!("keeping volume {name:?} read-only")]
+        }
+        _ => Vec::new(),
     }
 }
 
@@ -155,6 +171,21 @@ mod tests {
             let expected = expected.map_err(|unmet| needs_cri(format!("applying {unmet}")));
             assert_eq!(host(user).admit(&pod, pod.container(0)), expected);
         }
+    }
+
+    #[test]
+    fn what_a_plain_folder_cannot_do_is_named() {
+        let pod = pod(json!({"volumes": [
+            {"name": "plain", "emptyDir": {}},
+            {"name": "fast", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
+            {"name": "data", "persistentVolumeClaim": {"claimName": "data", "readOnly": true}},
+        ]}));
+        let wants = [
+            r#"keeping volume "fast" in memory"#,
+            r#"enforcing the sizeLimit of volume "fast""#,
+            r#"keeping volume "data" read-only"#,
+        ];
+        assert_eq!(host(1000).caveats(&pod), wants.map(|want| needs_cri(want).message));
     }
 
     #[test]
