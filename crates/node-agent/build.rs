@@ -3,9 +3,10 @@
 use std::error::Error;
 
 const ROOT: &str = "../../proto";
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     "cri/runtime.proto",
     "containerd/containers.proto",
+    "containerd/content.proto",
     "containerd/tasks.proto",
     "csi/node.proto",
     "csi/registration.proto",

@@ -7,16 +7,18 @@ mod tests;
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Seek, SeekFrom, Write},
+    io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use jiff::Timestamp;
 
 pub use self::reader::Reader;
+use crate::files;
 
 pub const FILE_BYTES: u64 = 10 << 20;
-const MESSAGE_BYTES: u64 = 4096;
+const MESSAGE_BYTES: usize = 4096;
 /// How much of the output may stand in for a termination message, and how much of a log holds that.
 const TAIL_BYTES: usize = 2048;
 const TAIL_LINES: usize = 80;
@@ -43,11 +45,16 @@ impl Writer {
             [prefix.as_bytes(), tag, piece, end].iter().for_each(|part| records.extend_from_slice(part));
         }
         if self.written >= self.capacity {
-            fs::rename(&self.path, older(&self.path))?;
+            // An earlier try may have got no further than this.
+            files::unless(io::ErrorKind::NotFound, fs::rename(&self.path, older(&self.path)))?;
             (self.file, self.written) = (File::create(&self.path)?, 0);
         }
+        if let Err(error) = self.file.write_all_at(&records, self.written) {
+            // Half a record, as a full disk leaves it, would swallow the next.
+            return self.file.set_len(self.written).and(Err(error));
+        }
         self.written += records.len() as u64;
-        self.file.write_all(&records)
+        Ok(())
     }
 }
 
@@ -55,15 +62,24 @@ impl Writer {
 pub fn last_words(message_file: Option<&Path>, log: Option<&Path>) -> String {
     let end =
         |path: Option<&Path>, bytes| path.and_then(|path| read_end(path, bytes).ok()).unwrap_or_default();
-    let mut words = end(message_file, MESSAGE_BYTES);
+    // One byte more than is kept shows whether the beginning is cut off.
+    let (mut words, mut limit) = (end(message_file, MESSAGE_BYTES as u64 + 1), MESSAGE_BYTES);
     if words.is_empty() {
         let records = end(log, TAIL_RECORD_BYTES);
         let records = records.split_inclusive(|&byte| byte == b'\n').rev().filter_map(Record::parse);
         let last: Vec<_> = records.take(TAIL_LINES).map(|record| record.text).collect();
         words.extend(last.into_iter().rev().flatten());
-        words.drain(..words.len().saturating_sub(TAIL_BYTES));
+        limit = TAIL_BYTES;
     }
-    String::from_utf8_lossy(&words).into()
+    // The API carries the message as text, so bytes that are not UTF-8 cannot arrive as they are.
+    String::from_utf8_lossy(tail(&words, limit)).into()
+}
+
+/// At most the last `limit` bytes, without the rest of a character that the cut divides.
+fn tail(text: &[u8], limit: usize) -> &[u8] {
+    let Some(cut @ 1..) = text.len().checked_sub(limit) else { return text };
+    let divided = text[cut..].iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();
+    &text[cut + divided..]
 }
 
 /// Of a regular file only, as anything else may never end.

@@ -17,7 +17,8 @@ use flyball_node_agent::{
     csi::Csi,
     pressure,
     runtime::{
-        CriRuntime, ProcessRuntime, Runtime, SimulatedRuntime, cri,
+        CriRuntime, ProcessRuntime, Runtime, SimulatedRuntime,
+        cri::{self, detached},
         process::{self, shim},
     },
 };
@@ -50,6 +51,8 @@ enum Command {
     },
     #[command(name = shim::COMMAND, hide = true)]
     Shim { folder: PathBuf },
+    #[command(name = detached::COMMAND, hide = true)]
+    CriCall(detached::Call),
 }
 
 #[derive(Args)]
@@ -113,6 +116,7 @@ fn main() -> ExitCode {
     let Cli { command, options, log } = flyball_daemon::manual::parse();
     match command {
         Some(Command::Shim { folder }) => shim::run(folder).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
+        Some(Command::CriCall(call)) => call.run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
         Some(Command::StopPods { state_dir }) => flyball_daemon::run(&log, |_| stop_pods(&state_dir)),
         None => flyball_daemon::run(&log, |shutdown| serve(options, shutdown)),
     }

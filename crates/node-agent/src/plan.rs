@@ -95,8 +95,15 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn cause_to_end(&mut self) -> Option<Cause> {
-        if self.pod.status.is_finished() || self.members.have_finished() {
+        if self.pod.status.is_finished() {
             return Some(Cause::Finished);
+        }
+        // An earlier agent may have begun to end the pod, and its containers' exits are then no results.
+        match self.pod.status.reason.as_deref() {
+            Some(Cause::DEADLINE_REASON) => return Some(Cause::DeadlineExceeded),
+            Some(Expulsion::EVICTED) if self.observed.expulsion.is_some() => return Some(Cause::Expelled),
+            _ if self.members.have_finished() => return Some(Cause::Finished),
+            _ => {}
         }
         if self.observed.gone || self.pod.metadata.is_deleting() {
             return Some(Cause::Deleted);

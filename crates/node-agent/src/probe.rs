@@ -8,14 +8,16 @@ mod http;
 #[cfg(test)]
 mod tests;
 
-use std::{io, net::IpAddr, sync::Arc, time::Duration};
+use std::{fs::File, io, net::IpAddr, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
+use tracing::warn;
 
 use crate::{
     plan::{Fault, Vitals},
     pod::{Action, Container, Probe, seconds},
     runtime::{RunId, Runtime},
+    supplies,
 };
 
 const FIRST_EXTRA_PAUSE: Duration = Duration::from_millis(20);
@@ -30,7 +32,7 @@ pub enum Finding {
     PreStopDone,
     ProbeFailed(String),
     /// An event's reason and message.
-    HookFailed(&'static str, String),
+    Warning(&'static str, String),
 }
 
 pub struct Prober {
@@ -50,7 +52,7 @@ impl Prober {
         let series =
             |name, probe: &'_ Probe, passing| Series::new(name, probe, self.age + begun.elapsed(), passing);
         if !vitals.started {
-            if !self.hook(self.container.lifecycle.post_start.as_deref(), "FailedPostStartHook").await {
+            if !self.post_start().await {
                 return (self.tell)(Finding::Faulty(Fault::PostStart));
             }
             if let Some(probe) = &self.container.startup_probe
@@ -77,9 +79,36 @@ impl Prober {
         tokio::join!(biased; readiness, liveness);
     }
 
+    /// A hook that has succeeded is not run again for a later agent.
+    async fn post_start(&self) -> bool {
+        let hook = self.container.lifecycle.post_start.as_deref();
+        let marker = hook.and_then(|_| self.runtime.post_start_marker(&self.run));
+        if marker.as_ref().is_some_and(|marker| marker.exists()) {
+            return true;
+        }
+        let succeeded = self.hook(hook, "FailedPostStartHook").await;
+        if let Some(Err(error)) = marker.filter(|_| succeeded).map(File::create) {
+            warn!(run = ?self.run, %error, "cannot record a postStart hook's success");
+        }
+        succeeded
+    }
+
     pub async fn pre_stop(self) {
         self.hook(self.container.lifecycle.pre_stop.as_deref(), "FailedPreStopHook").await;
         (self.tell)(Finding::PreStopDone);
+    }
+
+    /// Kubernetes expands references in the command of a probe, and not in that of a hook.
+    async fn probe(&self, action: &Action) -> anyhow::Result<()> {
+        let doubt = match action {
+            Action::Exec { command } => {
+                self.perform(&Action::Exec { command: supplies::expand_probe(&self.container, command)? })
+                    .await?
+            }
+            other => self.perform(other).await?,
+        };
+        doubt.into_iter().for_each(|doubt| (self.tell)(Finding::Warning("ProbeWarning", doubt)));
+        Ok(())
     }
 
     /// Whether the hook, if there is one, succeeded.
@@ -91,8 +120,8 @@ impl Prober {
             failure = self.perform(action).await.err();
         }
         // Any answer shows that an HTTP hook was delivered.
-        let failure = failure.filter(|failure| !failure.is::<http::Rejected>());
-        failure.inspect(|failure| (self.tell)(Finding::HookFailed(reason, format!("{failure:#}")))).is_none()
+        let failure = failure.filter(|failure| !failure.is::<http::BadAnswer>());
+        failure.inspect(|failure| (self.tell)(Finding::Warning(reason, format!("{failure:#}")))).is_none()
     }
 }
 
@@ -127,7 +156,7 @@ impl Series {
         loop {
             let is_turn = self.wait().await;
             let limit = seconds(self.probe.timeout_seconds.max(1));
-            let result = timeout(limit, prober.perform(&self.probe.action)).await;
+            let result = timeout(limit, prober.probe(&self.probe.action)).await;
             match result.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer within {limit:?}"))) {
                 Ok(()) => {
                     (successes, failures, self.has_passed) = (successes.saturating_add(1), 0, true);

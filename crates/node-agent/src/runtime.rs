@@ -67,7 +67,7 @@ pub trait Runtime: Send + Sync {
         std::future::pending().await
     }
 
-    /// Frees the address of a pod whose containers have all exited. Their logs stay.
+    /// Frees the address of a pod whose containers have all exited, if it has one. Their logs stay.
     async fn stop_sandbox(&self, pod: &Uid) -> io::Result<()>;
 
     /// Removes every trace of a pod whose containers have all exited.
@@ -108,6 +108,11 @@ pub trait Runtime: Send + Sync {
 
     /// The run's output, in CRI's log format.
     fn log_file(&self, run: &RunId) -> Option<PathBuf>;
+
+    /// An empty file that goes with the run, and is made when its postStart hook has succeeded.
+    fn post_start_marker(&self, _run: &RunId) -> Option<PathBuf> {
+        None
+    }
 
     async fn sample(&self) -> io::Result<Sample>;
 

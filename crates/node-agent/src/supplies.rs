@@ -23,6 +23,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
+    environment::expand_probe,
     local::manage_folders,
     release::{release, release_strays},
     sources::Sources,

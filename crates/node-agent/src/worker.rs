@@ -30,7 +30,7 @@ use crate::{
     plan::{self, Expulsion, Observed, Operation, Vitals, Volumes},
     pod::{Hindrance, Pod, Role},
     probe::{Finding, Prober},
-    runtime::{Exit, Recovered, Run, RunId, Sandbox},
+    runtime::{Exit, Recovered, Run, Sandbox, streams::alongside},
     supplies::{self, Supplies},
 };
 
@@ -191,6 +191,9 @@ impl Worker {
                 self.watch_sandbox();
                 self.furnish();
             }
+            Outcome::SandboxRun(Err(_)) if self.observed.ending.is_some() => {
+                self.observed.sandbox_effort.underway = false;
+            }
             Outcome::SandboxRun(Err(hindrance)) => {
                 self.note(None, Note::warning("FailedCreatePodSandBox", &hindrance.message));
                 self.observed.sandbox_effort.fail(hindrance, START_RETRY, now);
@@ -238,6 +241,8 @@ impl Worker {
     fn absorb_supplies(&mut self, news: supplies::News) {
         match news {
             supplies::News::Mounted => self.observed.volumes = Volumes::Ready,
+            // What a pod mounts may be deleted together with it.
+            supplies::News::MountFailed(_) if self.observed.ending.is_some() => {}
             supplies::News::MountFailed(message) => {
                 self.note(None, Note::warning("FailedMount", &message));
                 if self.observed.volumes != Volumes::Ready {
@@ -286,7 +291,7 @@ impl Worker {
             // A program that was told to stop is expected to fail its probes.
             Finding::ProbeFailed(_) if container.stop.is_some() => {}
             Finding::ProbeFailed(message) => self.note(Some(index), Note::warning("Unhealthy", message)),
-            Finding::HookFailed(reason, message) => self.note(Some(index), Note::warning(reason, message)),
+            Finding::Warning(reason, message) => self.note(Some(index), Note::warning(reason, message)),
         }
     }
 
@@ -323,20 +328,13 @@ impl Worker {
         let Some(run) = container.run.as_ref().filter(|run| run.is_running()) else { return };
         let (runtime, id, vitals) = (self.context.runtime.clone(), run.id.clone(), container.vitals);
         self.spawn(async move { Some(Outcome::Exited(index, runtime.wait_container(&id).await)) });
-        if let Some(prober) = self.prober(index) {
-            self.spawn_during_run(index, prober.supervise(vitals));
-        }
-        if self.context.runtime.machine().isolates {
-            self.watch_process(index, run.id.clone());
-        }
-    }
-
-    /// A dead process leaves its Services without waiting for the runtime to clean up after it.
-    fn watch_process(&self, index: usize, run: RunId) {
-        let (runtime, attempt) = (self.context.runtime.clone(), run.attempt);
+        let Some(prober) = self.prober(index) else { return };
+        let (runtime, run, attempt) = (self.context.runtime.clone(), run.id.clone(), run.id.attempt);
         let tell = self.teller(move |finding| Outcome::Found { index, attempt, finding });
+        // A dead process leaves its Services, and is probed no further, without waiting for the runtime to
+        // clean up after it.
         self.spawn_during_run(index, async move {
-            runtime.wait_process(&run).await;
+            alongside(runtime.wait_process(&run), prober.supervise(vitals)).await;
             tell(Finding::Ready(false));
         });
     }

@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
-use std::{fs, path::Path, process::Command, time::Duration};
+use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, path::Path, process::Command, time::Duration};
 
 use flyball_api::Kind;
 use flyball_node_agent::{
@@ -178,12 +178,38 @@ async fn a_later_agent_adopts_the_run_and_its_address() {
 }
 
 #[tokio::test]
+async fn a_run_whose_shim_was_never_spawned_is_still_to_come() {
+    let node = Node::new(json!({})).await;
+    drop(node.runtime);
+    let without_shim = eventually(async || {
+        ProcessRuntime::open(node.state.0.path(), "127.77.0.0/24".parse().unwrap(), "/absent".into()).ok()
+    })
+    .await;
+    without_shim.start_container(&node.pod, shell("exit 5")).await.unwrap_err();
+    drop(without_shim);
+
+    let runtime = node.state.open().await;
+    assert_eq!(runtime.recover(&[]).await.unwrap().remove(0).runs, []);
+    let run = runtime.start_container(&node.pod, shell("exit 5")).await.unwrap();
+    assert_eq!(runtime.wait_container(&run.id).await.code, 5);
+}
+
+#[test]
+fn a_state_folder_whose_path_is_not_text_is_refused() {
+    let parent = TempDir::new().unwrap();
+    let state = parent.path().join(OsStr::from_bytes(b"caf\xe9"));
+    let refusal = ProcessRuntime::open(&state, "127.77.0.0/24".parse().unwrap(), AGENT.into()).err().unwrap();
+    assert!(refusal.to_string().contains("is not UTF-8"));
+}
+
+#[tokio::test]
 async fn a_program_does_not_outlive_its_shim() {
     let node = Node::new(json!({})).await;
     let run = node.start(shell("setsid sh -c 'echo $0 $1 $$; exec sleep 600' $PPID $$ & wait")).await;
     let pids = node.first_line(&run).await;
     kill_process(Pid::from_raw(pids[0].parse().unwrap()).unwrap(), rustix::process::Signal::KILL).unwrap();
-    assert_eq!(node.runtime.wait_container(&run.id).await.reason, "ContainerStatusUnknown");
+    let exit = node.runtime.wait_container(&run.id).await;
+    assert_eq!((&*exit.reason, exit.interrupted), ("ContainerStatusUnknown", false), "its restarts back off");
     eventually(async || (!is_alive(&pids[1]) && !is_alive(&pids[2])).then_some(())).await;
 }
 

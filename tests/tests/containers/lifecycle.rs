@@ -11,14 +11,14 @@ use flyball_tests::{
 };
 use serde_json::{Value, json};
 
-const IDLE: &str = "trap exit TERM; sleep 9999 & wait";
+pub const IDLE: &str = "trap exit TERM; sleep 9999 & wait";
 
-fn one_node() -> Rig {
+pub fn one_node() -> Rig {
     Rig::with(Options { nodes: 1, ..Options::default() })
 }
 
 /// One container, called `main`. `container` and `spec` add to it and to the pod.
-fn pod(name: &str, script: &str, container: Value, spec: Value) -> Value {
+pub fn pod(name: &str, script: &str, container: Value, spec: Value) -> Value {
     let with = |mut base: Value, extra: Value| {
         base.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         base
@@ -29,16 +29,16 @@ fn pod(name: &str, script: &str, container: Value, spec: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
 }
 
-fn apply(rig: &Rig, pods: &[Value]) {
+pub fn apply(rig: &Rig, pods: &[Value]) {
     rig.apply(&json!({"apiVersion": "v1", "kind": "List", "items": pods}).to_string());
 }
 
-fn main_status(pod: &Value) -> &Value {
+pub fn main_status(pod: &Value) -> &Value {
     &pod["status"]["containerStatuses"][0]
 }
 
 /// Waits until kubectl's STATUS column shows `status`, and returns the pod.
-async fn shows(rig: &Rig, name: &str, status: &str) -> Value {
+pub async fn shows(rig: &Rig, name: &str, status: &str) -> Value {
     block_until(&format!("{name} shows {status}"), || {
         rig.kubectl("get pod --no-headers").arg(name).succeeds().split_whitespace().nth(2) == Some(status)
     });
@@ -50,7 +50,7 @@ async fn output(rig: &Rig, name: &str) -> String {
     rig.kubectl("logs").arg(name).succeeds()
 }
 
-fn has_event(rig: &Rig, pod: &str, text: &str) {
+pub fn has_event(rig: &Rig, pod: &str, text: &str) {
     block_until(&format!("{pod} has the event {text}"), || {
         rig.kubectl(&format!("get events --field-selector involvedObject.name={pod}"))
             .succeeds()
@@ -188,6 +188,7 @@ async fn a_security_setting_holds_or_the_pod_does_not_run() {
         &[
             pod("confined", report, own, secured(shared)),
             pod("plain", mount, json!({}), secured(json!({}))),
+            pod("labelled", "echo runs", json!({}), secured(json!({"seLinuxOptions": {"level": "s0:c1"}}))),
             pod("root", "id -u", json!({}), non_root.clone()),
             pod("user", "id -u", json!({"image": numbered}), non_root),
             pod(
@@ -206,6 +207,7 @@ async fn a_security_setting_holds_or_the_pod_does_not_run() {
         "done\n"
     );
     assert_eq!(output(&rig, "plain").await, "refused\n");
+    assert_eq!(output(&rig, "labelled").await, "runs\n");
     assert_eq!(output(&rig, "user").await, "1000\n");
     shows(&rig, "root", "CreateContainerConfigError").await;
     assert_eq!(shows(&rig, "unsafe", "SysctlForbidden").await["status"]["phase"], "Failed");

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod csi_driver;
+mod faults;
 mod harness;
 mod kubectl;
 mod launcher;

@@ -48,3 +48,13 @@ fn a_follower_keeps_its_place_while_the_size_stays_capped() {
     }
     assert_eq!(text(&mut Reader::open(path, &LogRequest::default()).unwrap()), "8a\n8b\n9a\n9b\n");
 }
+
+#[test]
+fn a_long_termination_message_is_cut_between_characters() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, log, long) = (folder.path().join("message"), folder.path().join("log"), "€".repeat(2000));
+    fs::write(&file, &long).unwrap();
+    Writer::create(log.clone()).unwrap().write("stdout", long.as_bytes(), at(0)).unwrap();
+    assert_eq!(last_words(Some(&file), None), "€".repeat(MESSAGE_BYTES / 3));
+    assert_eq!(last_words(None, Some(&log)), "€".repeat(TAIL_BYTES / 3));
+}

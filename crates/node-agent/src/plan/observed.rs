@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::{Operation, after};
 use crate::{
     image,
-    pod::{Container, Hindrance, Pod},
+    pod::{Container, Hindrance, Pod, PodStatus},
     runtime::{Exit, Recovered, Run, Sandbox},
 };
 
@@ -114,6 +114,7 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const DEADLINE_REASON: &str = "DeadlineExceeded";
     pub const DEADLINE_MESSAGE: &str = "The pod outlasted its activeDeadlineSeconds";
 }
 
@@ -129,6 +130,12 @@ impl Expulsion {
 
     pub fn refusal(Hindrance { reason, message }: Hindrance) -> Self {
         Self { reason, message: format!("Pod was rejected: {message}") }
+    }
+
+    /// The eviction that a status tells of.
+    fn recall(status: &PodStatus) -> Option<Self> {
+        let reason = status.reason.clone().filter(|reason| reason == Self::EVICTED)?;
+        Some(Self { reason, message: status.message.clone().unwrap_or_default() })
     }
 
     /// Otherwise the pod was refused when it came.
@@ -195,27 +202,33 @@ impl Observed {
     /// Pieces a pod's past together from what the runtime still has, and otherwise from its status.
     pub fn new(pod: &Pod, recovered: Option<Recovered>, now: Timestamp) -> Self {
         let (sandbox, runs) = recovered.map(|found| (found.sandbox, found.runs)).unwrap_or_default();
-        let containers =
-            pod.containers().map(|container| {
-                let mut runs = runs.iter().rev().filter(|run| run.id.container == container.name).cloned();
-                let status = pod.status.container(&container.name);
-                let recalled = status.and_then(|status| Run::recall(&pod.metadata.uid, status));
-                let Some(run) = runs.next() else { return ObservedContainer::lost(recalled, now) };
-                // Until probes say otherwise, a run stays as healthy as it was last reported.
-                let vitals = status
-                    .filter(|status| status.shows_running(run.id.attempt))
-                    .map(|status| Vitals { started: status.started, ready: status.ready, fault: None });
-                let previous = runs.next().map(Box::new);
-                ObservedContainer {
-                    run: Some(run),
-                    previous,
-                    is_from_lost_sandbox: sandbox.is_none(),
-                    vitals: vitals.unwrap_or(Vitals::at_start(container)),
-                    ..Default::default()
-                }
+        let containers = pod.containers().map(|container| {
+            let mut runs = runs.iter().rev().filter(|run| run.id.container == container.name).cloned();
+            let status = pod.status.container(&container.name);
+            let recalled = status.and_then(|status| Run::recall(&pod.metadata.uid, status));
+            let latest_reported = recalled.as_ref().map_or(0, |run| run.id.attempt);
+            let Some(run) = runs.next().filter(|run| run.is_running() || run.id.attempt >= latest_reported)
+            else {
+                return ObservedContainer::lost(recalled, now);
+            };
+            // Until probes say otherwise, a run stays as healthy as it was last reported.
+            let vitals = status.filter(|status| status.shows_running(run.id.attempt)).map(|status| Vitals {
+                started: status.started,
+                ready: status.ready,
+                fault: None,
             });
+            let previous = runs.next().map(Box::new);
+            ObservedContainer {
+                run: Some(run),
+                previous,
+                is_from_lost_sandbox: sandbox.is_none(),
+                vitals: vitals.unwrap_or(Vitals::at_start(container)),
+                ..Default::default()
+            }
+        });
         let started_at = pod.status.start_time.unwrap_or(now);
-        Self { started_at, containers: containers.collect(), sandbox, ..Self::default() }
+        let expulsion = Expulsion::recall(&pod.status).map(Box::new);
+        Self { started_at, containers: containers.collect(), sandbox, expulsion, ..Self::default() }
     }
 
     /// Makes room for the ephemeral containers that the pod has gained.

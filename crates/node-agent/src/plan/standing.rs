@@ -123,7 +123,8 @@ impl<'a> Members<'a> {
     /// Every main container is done, or none will ever start.
     pub fn have_finished(&self) -> bool {
         let is_done = |member: &Member| matches!(member.standing, Standing::Done { .. });
-        self.mains().all(is_done) || self.uninitialized().next().is_some_and(is_done)
+        self.mains().all(is_done)
+            || self.playing(Role::Init).any(|init| is_done(init) && !init.has_succeeded())
     }
 }
 
@@ -131,7 +132,9 @@ fn standing(observed: &ObservedContainer, role: Role, policy: RestartPolicy, is_
     let Some(run) = &observed.run else { return Standing::Due { at: Timestamp::MIN, attempt: 0, streak: 0 } };
     let Some(exit) = &run.exit else { return Standing::Running };
     let fault = observed.stop.and_then(|stop| stop.fault);
-    let succeeded = exit.code == 0 && !exit.interrupted && fault.is_none();
+    // A probe or a hook also fails when the program has just ended by itself.
+    let was_stopped = observed.stop.is_some_and(|stop| fault.is_some() && stop.since <= exit.finished_at);
+    let succeeded = exit.code == 0 && !exit.interrupted && !was_stopped;
     let is_needed_again = role == Role::Init && succeeded && observed.is_from_lost_sandbox;
     let is_owed_a_run = is_needed_again || fault == Some(Fault::Outdated);
     let policy_restarts = match policy {

@@ -88,7 +88,7 @@ impl Report<'_> {
 
     fn explanation(&self) -> (Option<SmolStr>, Option<String>) {
         if self.ran_out_of_time() {
-            (Some("DeadlineExceeded".into()), Some(Cause::DEADLINE_MESSAGE.into()))
+            (Some(Cause::DEADLINE_REASON.into()), Some(Cause::DEADLINE_MESSAGE.into()))
         } else if let Some(Expulsion { reason, message }) = self.expulsion() {
             (Some(reason.clone()), Some(message.clone()))
         } else {

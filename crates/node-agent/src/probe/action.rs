@@ -12,13 +12,16 @@ use super::{Prober, http};
 use crate::pod::{self, Action};
 
 impl Prober {
-    pub(super) async fn perform(&self, action: &Action) -> anyhow::Result<()> {
+    /// A success may come with a reason to doubt it.
+    pub(super) async fn perform(&self, action: &Action) -> anyhow::Result<Option<String>> {
         match action {
             Action::Exec { command } => {
                 let executed = self.runtime.exec(&self.run, command).await?;
                 ensure!(executed.succeeded, "the command failed: {:?}", executed.output.trim_end());
             }
-            Action::HttpGet(get) => http::get(get, &self.authority(get.host.as_deref(), &get.port)?).await?,
+            Action::HttpGet(get) => {
+                return http::get(get, &self.authority(get.host.as_deref(), &get.port)?).await;
+            }
             Action::TcpSocket { host, port } => {
                 connect(&self.authority(host.as_deref(), port)?).await?;
             }
@@ -31,7 +34,7 @@ impl Prober {
             }
             Action::Sleep { seconds } => sleep(pod::seconds(*seconds)).await,
         }
-        Ok(())
+        Ok(None)
     }
 
     fn authority(&self, host: Option<&str>, port: &IntOrString) -> anyhow::Result<String> {

@@ -1,15 +1,15 @@
 //! An HTTP probe or hook.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, io::ErrorKind, sync::Arc};
 
-use anyhow::bail;
+use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
     header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT},
 };
-use http_body_util::Empty;
-use hyper::client::conn::http1;
+use http_body_util::{BodyExt, Empty};
+use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use rustls::{
     ClientConfig, DigitallySignedStruct, SignatureScheme,
@@ -17,46 +17,71 @@ use rustls::{
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, join, split};
 use tokio_rustls::TlsConnector;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_stream::StreamExt;
+use tokio_util::{
+    io::{ReaderStream, StreamReader},
+    task::AbortOnDropHandle,
+};
+use url::{Position, Url};
 
 use super::action::connect;
 use crate::pod::{HttpGet, Scheme};
 
-const MOST_REDIRECTS: usize = 10;
+/// This limit and the next are the kubelet's.
+const MAX_REQUESTS: usize = 10;
+const MAX_BODY_BYTES: usize = 10 << 10;
+const FOLLOWED: [StatusCode; 5] = [
+    StatusCode::MOVED_PERMANENTLY,
+    StatusCode::FOUND,
+    StatusCode::SEE_OTHER,
+    StatusCode::TEMPORARY_REDIRECT,
+    StatusCode::PERMANENT_REDIRECT,
+];
 
-/// The program answered, with this status.
+/// The request reached the program, and its answer is no success.
 #[derive(Debug)]
-pub struct Rejected(StatusCode);
+pub enum BadAnswer {
+    Status(StatusCode),
+    Body(hyper::Error),
+}
 
-impl fmt::Display for Rejected {
+impl fmt::Display for BadAnswer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HTTP probe failed with statuscode: {}", self.0.as_u16())
+        match self {
+            Self::Status(status) => write!(f, "HTTP probe failed with statuscode: {}", status.as_u16()),
+            Self::Body(error) => write!(f, "the answer broke off: {error}"),
+        }
     }
 }
 
-/// A redirect to another path is followed. One to anywhere else passes, as on Kubernetes.
-pub async fn get(get: &HttpGet, authority: &str) -> anyhow::Result<()> {
-    let mut path = format!("/{}", get.path.strip_prefix('/').unwrap_or(&get.path));
-    for _ in 0..=MOST_REDIRECTS {
-        let mut request = Request::get(&path).body(Empty::new())?;
-        *request.headers_mut() = headers(get, authority)?;
-        let stream = connect(authority).await?;
-        let response = match get.scheme {
-            Scheme::Http => exchange(stream, request).await?,
-            Scheme::Https => {
-                exchange(tls()?.connect(stream.peer_addr()?.ip().into(), stream).await?, request).await?
+/// As on Kubernetes, a redirect is followed on the same host, and any other passes with a warning.
+pub async fn get(get: &HttpGet, authority: &str) -> anyhow::Result<Option<String>> {
+    let scheme = if get.scheme == Scheme::Https { "https" } else { "http" };
+    let mut url =
+        Url::parse(&format!("{scheme}://{authority}/{}", get.path.strip_prefix('/').unwrap_or(&get.path)))?;
+    let mut headers = headers(get, authority)?;
+    for _ in 0..MAX_REQUESTS {
+        let (head, body) = send(&url, headers.clone()).await?.into_parts();
+        if let Some(location) = head.headers.get(LOCATION).filter(|_| FOLLOWED.contains(&head.status)) {
+            let location = str::from_utf8(location.as_bytes())?;
+            let next =
+                url.join(location).with_context(|| format!("cannot follow a redirect to {location:?}"))?;
+            if next.host() == url.host() {
+                if Url::parse(location).is_ok() {
+                    headers.insert(HOST, next[Position::BeforeHost..Position::AfterPort].try_into()?);
+                }
+                url = next;
+                continue;
             }
-        };
-        let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
-        match location.filter(|location| location.starts_with('/') && !location.starts_with("//")) {
-            Some(next) if response.status().is_redirection() => path = next.into(),
-            _ if response.status().as_u16() < 400 => return Ok(()),
-            _ => bail!(Rejected(response.status())),
         }
+        ensure!(head.status.is_success() || head.status.is_redirection(), BadAnswer::Status(head.status));
+        read_body(body).await.map_err(|error| anyhow!(BadAnswer::Body(error)))?;
+        let doubt = || format!("The probe passes on a redirect that is not followed: {}", head.status);
+        return Ok(head.status.is_redirection().then(doubt));
     }
-    bail!("more than {MOST_REDIRECTS} redirects")
+    bail!("stopped after {MAX_REQUESTS} redirects")
 }
 
 fn headers(get: &HttpGet, authority: &str) -> anyhow::Result<HeaderMap> {
@@ -73,13 +98,48 @@ fn headers(get: &HttpGet, authority: &str) -> anyhow::Result<HeaderMap> {
     Ok(headers)
 }
 
+/// A body, and the task that receives it.
+struct Body {
+    frames: Incoming,
+    _connection: AbortOnDropHandle<hyper::Result<()>>,
+}
+
+async fn send(url: &Url, headers: HeaderMap) -> anyhow::Result<Response<Body>> {
+    ensure!(matches!(url.scheme(), "http" | "https"), "cannot follow a redirect to {url}");
+    let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery]).body(Empty::new())?;
+    *request.headers_mut() = headers;
+    let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+    let stream = connect(&format!("{host}:{port}")).await?;
+    Ok(if url.scheme() == "https" {
+        let (reader, writer) = split(tls()?.connect(stream.peer_addr()?.ip().into(), stream).await?);
+        // Many servers end a body by closing the socket, without the alert that rustls insists on. hyper
+        // still notices a body that is shorter than it was said to be.
+        let data = ReaderStream::new(reader)
+            .take_while(|read| !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof));
+        exchange(join(StreamReader::new(data), writer), request).await?
+    } else {
+        exchange(stream, request).await?
+    })
+}
+
 async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request<Empty<Bytes>>,
-) -> hyper::Result<Response<()>> {
+) -> hyper::Result<Response<Body>> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-    Ok(sender.send_request(request).await?.map(drop))
+    Ok(sender.send_request(request).await?.map(|frames| Body { frames, _connection }))
+}
+
+/// To its end, or far enough to show that the program is answering.
+async fn read_body(mut body: Body) -> hyper::Result<()> {
+    let mut bytes = 0;
+    while bytes < MAX_BODY_BYTES
+        && let Some(frame) = body.frames.frame().await
+    {
+        bytes += frame?.data_ref().map_or(0, Bytes::len);
+    }
+    Ok(())
 }
 
 fn tls() -> Result<TlsConnector, rustls::Error> {

@@ -63,13 +63,13 @@ async fn probes_wait_for_the_post_start_hook() {
     let found = findings(container(json!({"sleep": {"seconds": 4}}))).await;
     assert_eq!(found, [(4000, Finding::Started), (4020, Finding::Ready(true))]);
     let found = findings(container(json!({"exec": {"command": ["x"]}}))).await;
-    assert!(matches!(found[..], [(_, Finding::HookFailed(..)), (_, Finding::Faulty(Fault::PostStart))]));
+    assert!(matches!(found[..], [(_, Finding::Warning(..)), (_, Finding::Faulty(Fault::PostStart))]));
 }
 
 async fn outcome(port: u16, action: Value) -> String {
     let prober = prober(json!({"ports": [{"name": "web", "containerPort": port}]}), drop);
     let result = prober.perform(&serde_json::from_value(action).unwrap()).await;
-    result.map_or_else(|failure| failure.to_string(), |()| "passed".into())
+    result.map_or_else(|failure| failure.to_string(), |doubt| doubt.unwrap_or("passed".into()))
 }
 
 #[tokio::test]
@@ -82,6 +82,13 @@ async fn http_and_tcp_probes_judge_the_answer() {
             while stream.read_line(&mut head).await.unwrap() > 2 {}
             let answer = match head.split(' ').nth(1) {
                 Some("/moved") => "302 Found\r\nlocation: /broken",
+                Some("/in/relative") => "302 Found\r\nlocation: ../broken",
+                Some("/absolute") => &format!("307 Moved\r\nlocation: http://127.0.0.1:{port}/broken"),
+                Some("/away") => "302 Found\r\nlocation: http://127.0.0.2:1/",
+                Some("/switch") => "101 Switching Protocols",
+                Some("/short") => "200 OK\r\ncontent-length: 100",
+                Some("/long") => &format!("200 OK\r\ncontent-length: 99999\r\n\r\n{}", "x".repeat(11 << 10)),
+                Some("/with%20space") => "200 OK",
                 Some("/circle") => "302 Found\r\nlocation: /circle",
                 Some("/private") if head.contains("x-key: open") => "204 No Content",
                 _ => "500 Broken",
@@ -89,16 +96,44 @@ async fn http_and_tcp_probes_judge_the_answer() {
             let _ = stream.write_all(format!("HTTP/1.1 {answer}\r\n\r\n").as_bytes()).await;
         }
     });
+    let get = |path| json!({"httpGet": {"port": port, "path": path}});
     let key = json!([{"name": "X-Key", "value": "open"}]);
     for (action, expected) in [
         (json!({"httpGet": {"port": "web", "path": "private", "httpHeaders": key}}), "passed"),
         (json!({"httpGet": {"port": port, "path": "/moved"}}), "HTTP probe failed with statuscode: 500"),
-        (json!({"httpGet": {"port": port, "path": "/circle"}}), "more than 10 redirects"),
+        (json!({"httpGet": {"port": port, "path": "/circle"}}), "stopped after 10 redirects"),
+        (get("/in/relative"), "HTTP probe failed with statuscode: 500"),
+        (get("/absolute"), "HTTP probe failed with statuscode: 500"),
+        (get("/away"), "The probe passes on a redirect that is not followed: 302 Found"),
+        (get("/switch"), "HTTP probe failed with statuscode: 101"),
+        (get("/short"), "the answer broke off: error reading a body from connection"),
+        (get("/long"), "passed"),
+        (get("/with space"), "passed"),
         (json!({"tcpSocket": {"port": "web"}}), "passed"),
         (json!({"tcpSocket": {"port": "db"}}), "the container has no port named \"db\""),
     ] {
         assert_eq!(outcome(port, action).await, expected);
     }
+}
+
+#[tokio::test]
+async fn an_answer_that_stalls_in_its_body_is_not_ready() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let get = json!({"port": listener.local_addr().unwrap().port()});
+    tokio::spawn(async move {
+        let mut held = Vec::new();
+        loop {
+            let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
+            while stream.read_line(&mut head).await.unwrap() > 2 {}
+            let _ = stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 100\r\n\r\nfour").await;
+            held.push(stream);
+        }
+    });
+    let probe = json!({"httpGet": get, "timeoutSeconds": 1, "periodSeconds": 1, "successThreshold": 1, "failureThreshold": 1});
+    let probe = serde_json::from_value(probe).unwrap();
+    assert!(
+        !Series::new("Readiness", &probe, Duration::ZERO, None).next_verdict(&prober(json!({}), drop)).await
+    );
 }
 
 #[tokio::test]

@@ -1,14 +1,17 @@
 //! Runs real containers, through the Container Runtime Interface.
 //!
 //! The runtime is the record of what exists: sandboxes and containers carry labels that say whose they
-//! are, and each step first looks for what an interrupted try has left. So the agent and the runtime
-//! may restart at any moment. Beside that record there are only files:
+//! are, and each step first looks for what an interrupted try has left. The calls that must not be
+//! interrupted are [`detached`]. So the agent and the runtime may restart at any moment. Beside that record
+//! there are only files:
 //!
 //! ```text
 //! cri.json                                   how this folder's pods are run
+//! calls.lock                                 held while a detached call is under way
 //! pods/UID/hosts
 //! pods/UID/volumes/NAME/
 //! pods/UID/containers/NAME/ATTEMPT/log       and `message`, the termination message
+//! pods/UID/containers/NAME/ATTEMPT/run.json  the run as last seen, for when its container is gone
 //! volumes/NAME/                              `local` PersistentVolumes
 //! seccomp/                                   profiles of the type Localhost
 //! ```
@@ -18,6 +21,7 @@ mod cgroups;
 mod chores;
 mod command;
 mod container;
+pub mod detached;
 mod features;
 mod images;
 mod runs;
@@ -26,12 +30,13 @@ mod security;
 mod streams;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs::File,
     io,
     net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -40,6 +45,7 @@ use flyball_api::{SmolStr, Uid};
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use self::{
@@ -60,6 +66,10 @@ use crate::{
 };
 
 const RECORD_FILE: &str = "cri.json";
+/// How long a runtime that is still starting is waited for.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// The kubelet's.
+const DEFAULT_TIMEOUT_SECONDS: u16 = 120;
 const NODE_LABEL: &str = "flyball/node";
 const POD_LABEL: &str = "io.kubernetes.pod.uid";
 const CONTAINER_LABEL: &str = "io.kubernetes.container.name";
@@ -72,6 +82,12 @@ pub struct Options {
     #[arg(long, env = "FLYBALL_CRI_SOCKET", value_name = "PATH")]
     #[arg(default_value = "/run/containerd/containerd.sock")]
     pub cri_socket: PathBuf,
+
+    /// How long the runtime may take to answer a call, other than a pull or a container's command
+    #[arg(long, env = "FLYBALL_CRI_TIMEOUT_SECONDS", value_name = "SECONDS")]
+    #[arg(default_value_t = DEFAULT_TIMEOUT_SECONDS, value_parser = clap::value_parser!(u16).range(1..))]
+    #[serde(default = "default_timeout_seconds")]
+    pub cri_timeout_seconds: u16,
 
     /// The cgroup that holds all pods
     #[arg(long, env = "FLYBALL_CGROUP_PARENT", value_name = "PATH", default_value = "/kubepods")]
@@ -87,6 +103,10 @@ pub struct Options {
 
     #[command(flatten)]
     pub network: network::Options,
+}
+
+fn default_timeout_seconds() -> u16 {
+    DEFAULT_TIMEOUT_SECONDS
 }
 
 /// All that it takes to find a folder's pods again.
@@ -108,6 +128,7 @@ impl Setup {
 }
 
 pub struct CriRuntime {
+    socket: PathBuf,
     connection: Connection,
     node: SmolStr,
     state: PathBuf,
@@ -120,6 +141,8 @@ pub struct CriRuntime {
     places: Mutex<HashMap<Uid, Place>>,
     /// Those that the runtime still has, as they were last seen.
     runs: Mutex<HashMap<RunId, Run>>,
+    /// Those of them that this agent has sent SIGKILL.
+    killed: Mutex<HashSet<RunId>>,
     _lock: File,
 }
 
@@ -129,9 +152,12 @@ impl CriRuntime {
         let state = host::make_state_folder(state)?;
         let lock = host::lock(&state)?;
         let options = &setup.options;
-        let connection = Connection::open(&options.cri_socket).await?;
-        let features = Features::ask(&connection, options).await.context("cannot question the runtime")?;
-        let images = ImageStore::open(connection.clone(), features.sandbox_image.clone()).await?;
+        let socket = options.cri_socket.clone();
+        let connection = Connection::new(&socket, Duration::from_secs(options.cri_timeout_seconds.into()))?;
+        let (features, images) = question(&connection, options).await.with_context(|| {
+            let hint = "is containerd running, with its cri plugin enabled?";
+            format!("no container runtime answers at {} ({hint})", socket.display())
+        })?;
         let machine = Machine {
             runtime: "cri",
             version: format!("{}://{}", features.name, features.version),
@@ -148,6 +174,7 @@ impl CriRuntime {
         files::write_json(&state.join(RECORD_FILE), &setup)?;
         let (node, places, runs) = (setup.node, Mutex::default(), Mutex::default());
         Ok(Self {
+            socket,
             connection,
             node,
             state,
@@ -158,11 +185,12 @@ impl CriRuntime {
             network,
             places,
             runs,
+            killed: Mutex::default(),
             _lock: lock,
         })
     }
 
-    fn containers(&self) -> api::RuntimeServiceClient<api::Channel> {
+    fn containers(&self) -> api::RuntimeServiceClient<api::TimedChannel> {
         self.connection.containers()
     }
 
@@ -178,6 +206,15 @@ impl CriRuntime {
         labels.insert("io.kubernetes.pod.name".into(), pod.metadata.name.to_string());
         labels.insert("io.kubernetes.pod.namespace".into(), pod.metadata.namespace.to_string());
         labels
+    }
+
+    /// Every pod that the runtime or the state folder has a trace of.
+    async fn recover_pods(&self) -> io::Result<Vec<Recovered>> {
+        let mut pods = self.recover_sandboxes().await?;
+        for run in self.recover_runs().await? {
+            pods.entry(run.id.pod.clone()).and_modify(|pod| pod.runs.push(run));
+        }
+        Ok(pods.into_values().collect())
     }
 
     /// The kernel may refuse to lower a limit below what is in use, which is no reason to stop anything.
@@ -209,6 +246,25 @@ impl CriRuntime {
     }
 }
 
+/// Asks again while the runtime is starting, or has gone away between two questions.
+async fn question(connection: &Connection, options: &Options) -> io::Result<(Features, ImageStore)> {
+    let ask = || async {
+        connection.status(false).await?;
+        let features = Features::ask(connection, options).await?;
+        let images = ImageStore::open(connection.clone(), features.sandbox_image.clone()).await?;
+        io::Result::Ok((features, images))
+    };
+    let began = Instant::now();
+    loop {
+        match ask().await {
+            Err(error) if began.elapsed() < START_TIMEOUT && error.kind() != io::ErrorKind::Unsupported => {
+                sleep(api::RETRY.first).await;
+            }
+            answer => return answer,
+        }
+    }
+}
+
 #[async_trait]
 impl Runtime for CriRuntime {
     fn machine(&self) -> &Machine {
@@ -216,14 +272,12 @@ impl Runtime for CriRuntime {
     }
 
     async fn recover(&self, bound: &[Arc<Pod>]) -> io::Result<Vec<Recovered>> {
-        let mut pods = self.recover_sandboxes().await?;
-        for run in self.recover_runs().await? {
-            pods.entry(run.id.pod.clone()).and_modify(|pod| pod.runs.push(run));
-        }
+        self.wait_for_detached_calls().await?;
+        let pods = api::persist("take over the pods", || self.recover_pods()).await;
         for pod in bound.iter().filter(|pod| self.sandbox_id(&pod.metadata.uid).is_ok()) {
             self.refresh_limits(pod).await;
         }
-        Ok(pods.into_values().collect())
+        Ok(pods)
     }
 
     async fn health(&self) -> Result<(), String> {
@@ -258,8 +312,7 @@ impl Runtime for CriRuntime {
     }
 
     async fn stop_sandbox(&self, pod: &Uid) -> io::Result<()> {
-        api::persist("stop a sandbox", || self.stop_sandboxes(pod)).await;
-        Ok(())
+        self.stop_sandboxes(pod).await
     }
 
     async fn remove_sandbox(&self, pod: &Uid) -> io::Result<()> {
@@ -274,11 +327,17 @@ impl Runtime for CriRuntime {
 
     async fn stop_container(&self, run: &RunId, signal: Signal) -> io::Result<()> {
         let Ok(container_id) = self.container_id(run) else { return Ok(()) };
-        // When to kill is for the planner to say.
-        let timeout = if signal == Signal::Kill { 0 } else { i32::MAX.into() };
-        api::unless_gone(
-            self.containers().stop_container(api::StopContainerRequest { container_id, timeout }).await,
-        )
+        let request = |timeout| api::StopContainerRequest { container_id, timeout };
+        api::unless_gone(match signal {
+            // The answer comes with the exit, and when to kill is for the planner to say.
+            Signal::Terminate => {
+                self.connection.containers_without_deadline().stop_container(request(i32::MAX.into())).await
+            }
+            Signal::Kill => {
+                self.killed.lock().insert(run.clone());
+                self.containers().stop_container(request(0)).await
+            }
+        })
     }
 
     async fn wait_container(&self, run: &RunId) -> Exit {
@@ -293,7 +352,7 @@ impl Runtime for CriRuntime {
     async fn exec(&self, run: &RunId, command: &[String]) -> io::Result<Executed> {
         const OUTPUT_BYTES: usize = 4096;
         let request = api::ExecSyncRequest { container_id: self.container_id(run)?, cmd: command.into() };
-        let answer = match self.containers().exec_sync(request).await {
+        let answer = match self.connection.containers_without_deadline().exec_sync(request).await {
             Ok(answer) => answer.into_inner(),
             Err(status) if self.connection.is_to_blame(&status).await => {
                 return Err(io::Error::new(io::ErrorKind::NotConnected, failure(status)));
@@ -326,6 +385,10 @@ impl Runtime for CriRuntime {
 
     fn log_file(&self, run: &RunId) -> Option<PathBuf> {
         Some(self.log_path(run))
+    }
+
+    fn post_start_marker(&self, run: &RunId) -> Option<PathBuf> {
+        Some(self.run_folder(run).join("post-start"))
     }
 
     async fn sample(&self) -> io::Result<Sample> {

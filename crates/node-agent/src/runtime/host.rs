@@ -9,19 +9,21 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use flyball_api::{Quantity, Resources};
 use rustix::param::clock_ticks_per_second;
 
 use super::Counters;
 
-/// Returns its real path.
+/// Returns its real path. That goes into the API, CRI and variables as text, so it must be UTF-8.
 pub fn make_state_folder(state: &Path) -> anyhow::Result<PathBuf> {
     for folder in ["pods", "volumes"] {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(state.join(folder));
         made.with_context(|| format!("cannot make the state folder {}", state.display()))?;
     }
-    Ok(state.canonicalize()?)
+    let state = state.canonicalize()?;
+    ensure!(state.to_str().is_some(), "the path of the state folder, {state:?}, is not UTF-8");
+    Ok(state)
 }
 
 pub fn lock(state: &Path) -> anyhow::Result<File> {
@@ -46,6 +48,10 @@ pub fn identity() -> impl Iterator<Item = (&'static str, String)> {
         ("bootID", read("/proc/sys/kernel/random/boot_id")),
     ];
     fields.into_iter().filter_map(|(field, value)| Some((field, value?)))
+}
+
+pub fn has_se_linux() -> bool {
+    Path::new("/sys/fs/selinux/enforce").exists()
 }
 
 pub fn kernel() -> String {

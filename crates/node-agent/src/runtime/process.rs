@@ -16,6 +16,7 @@ mod console;
 mod limits;
 mod procfs;
 mod program;
+mod record;
 mod run_folder;
 pub mod shim;
 mod workplace;
@@ -171,8 +172,11 @@ impl Runtime for ProcessRuntime {
 
     async fn stop_sandbox(&self, pod: &Uid) -> io::Result<()> {
         let path = self.pod_folder(pod).join(SANDBOX_FILE);
-        blocking(move || {
-            files::write_json(&path, &SandboxRecord { address: None, ..files::read_json(&path)? })
+        blocking(move || match files::read_json::<SandboxRecord>(&path) {
+            Ok(running) if running.address.is_some() => {
+                record::overwrite(&path, &SandboxRecord { address: None, ..running })
+            }
+            _ => Ok(()),
         })
         .await?;
         self.addresses.lock().release(pod);
@@ -249,6 +253,10 @@ impl Runtime for ProcessRuntime {
         Some(self.run_folder(run).log())
     }
 
+    fn post_start_marker(&self, run: &RunId) -> Option<PathBuf> {
+        Some(self.run_folder(run).0.join("post-start"))
+    }
+
     async fn sample(&self) -> io::Result<Sample> {
         let pods = self.pods.clone();
         blocking(move || {
@@ -268,7 +276,8 @@ fn sandbox(pod_folder: &Path, address: IpAddr) -> Sandbox {
 fn recover_pod(folder: &Path) -> io::Result<Recovered> {
     let uid = Uid::from(&*folder.file_name().unwrap_or_default().to_string_lossy());
     let record = files::read_json::<SandboxRecord>(&folder.join(SANDBOX_FILE)).ok();
-    let mut runs: Vec<_> = RunFolder::of_pod(folder)?.iter().filter_map(RunFolder::run).collect();
+    let mut runs: Vec<_> =
+        RunFolder::of_pod(folder)?.iter().filter(|it| it.has_begun()).filter_map(RunFolder::run).collect();
     runs.sort_by_key(|run| run.id.attempt);
     let sandbox = record.as_ref().and_then(|record| record.address).map(|address| sandbox(folder, address));
     let key = record.map(|record| ObjectKey::new(record.namespace, record.name)).unwrap_or_default();

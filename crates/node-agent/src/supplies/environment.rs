@@ -201,6 +201,13 @@ fn unusable(name: &str, why: &str) -> anyhow::Error {
     anyhow!("cannot set the variable {name}: {why}. Mount it as a file, or encode it as text")
 }
 
+/// As under the kubelet, a probe's command sees only what `env` spells out, so a `valueFrom` is empty there.
+pub fn expand_probe(container: &Container, command: &[String]) -> anyhow::Result<Vec<String>> {
+    let mut environment = Environment::new([]);
+    container.env.iter().try_for_each(|it| environment.set(it.name.to_string(), Ok(it.value.clone())))?;
+    command.iter().map(|word| environment.expand(word)).collect()
+}
+
 fn spend(bytes_left: &mut usize, bytes: usize) -> anyhow::Result<()> {
     let left = bytes_left.checked_sub(bytes);
     *bytes_left =

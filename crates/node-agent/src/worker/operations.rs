@@ -1,15 +1,16 @@
 //! Performs the planner's operations.
 
-use std::mem;
+use std::{io, mem, time::Duration};
 
 use flyball_api::{ObjectKey, kind};
+use flyball_client::Backoff;
 use flyball_control_loop::{Note, Subject};
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use super::{Outcome, START_RETRY, Worker};
+use super::{Outcome, Worker};
 use crate::{
     context::Context,
     image,
@@ -18,6 +19,8 @@ use crate::{
     runtime::{Launch, Sandbox, Signal},
     supplies,
 };
+
+const STOP_RETRY: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(10) };
 
 kind! {
     RuntimeClass("node.k8s.io/v1", "RuntimeClass", "runtimeclasses.node.k8s.io", Cluster) {
@@ -45,17 +48,19 @@ impl Worker {
                 let message = format!("Back-off pulling image {:?}", pod.container(index).image);
                 self.note(Some(index), Note::normal("BackOff", message));
             }
-            Operation::AbandonSandbox => self.supplies.take().iter().for_each(|supplies| supplies.close()),
+            // The sandbox itself is stopped when it is replaced, or with the release of the pod.
+            Operation::AbandonSandbox | Operation::StopSandbox => {
+                self.supplies.take().iter().for_each(|supplies| supplies.close());
+            }
             Operation::End(cause) => {
                 self.ending.cancel();
                 if cause == Cause::DeadlineExceeded {
-                    self.note(None, Note::normal("DeadlineExceeded", Cause::DEADLINE_MESSAGE));
+                    self.note(None, Note::normal(Cause::DEADLINE_REASON, Cause::DEADLINE_MESSAGE));
                 }
             }
             Operation::Stop { index, fault, hook } => self.stop(index, fault, hook),
             Operation::Terminate(index) => self.signal(index, Signal::Terminate),
             Operation::Kill(index) => self.signal(index, Signal::Kill),
-            Operation::StopSandbox => self.stop_sandbox(),
             Operation::Delete => {
                 let release = self.release();
                 self.spawn(async move {
@@ -107,33 +112,25 @@ impl Worker {
 
     fn signal(&self, index: usize, signal: Signal) {
         let Some(run) = &self.observed.containers[index].run else { return };
-        let (runtime, run) = (self.context.runtime.clone(), run.id.clone());
+        let (context, pod, run) = (self.context.clone(), self.pod.clone(), run.id.clone());
         self.spawn_during_run(index, async move {
-            while let Err(error) = runtime.stop_container(&run, signal).await {
-                warn!(?run, %error, "cannot stop a container");
-                sleep(START_RETRY.first).await;
-            }
+            let what = format!("container {}", run.container);
+            insist_on_stop(&context, &pod, &what, || context.runtime.stop_container(&run, signal)).await;
         });
     }
 
-    fn stop_sandbox(&mut self) {
-        if let Some(supplies) = self.supplies.take() {
-            supplies.close();
-        }
-        let (runtime, pod) = (self.context.runtime.clone(), self.pod.clone());
-        self.spawn(async move {
-            if let Err(error) = runtime.stop_sandbox(&pod.metadata.uid).await {
-                warn!(pod = %pod.metadata.key(), %error, "cannot stop a sandbox");
-            }
-            None
-        });
-    }
-
+    /// Also stops what is left of a sandbox that was half made, or that an earlier agent half stopped.
     pub(super) fn release_when_over(&mut self) {
         if self.observed.is_over()
             && self.observed.sandbox.is_none()
             && !mem::replace(&mut self.is_releasing, true)
         {
+            let (context, pod) = (self.context.clone(), self.pod.clone());
+            self.spawn(async move {
+                let stop = || context.runtime.stop_sandbox(&pod.metadata.uid);
+                insist_on_stop(&context, &pod, "the sandbox", stop).await;
+                None
+            });
             self.spawn(self.release().map(|()| None));
         }
     }
@@ -155,6 +152,23 @@ impl Worker {
         if let Err(error) = self.context.runtime.remove_sandbox(&self.pod.metadata.uid).await {
             warn!(pod = %self.pod.metadata.key(), %error, "cannot remove a sandbox");
         }
+    }
+}
+
+/// Tries until `stop` succeeds, and tells of its failures ever more rarely.
+async fn insist_on_stop<F>(context: &Context, pod: &Pod, what: &str, stop: impl Fn() -> F)
+where
+    F: Future<Output = io::Result<()>>,
+{
+    let mut failures = 0_u32;
+    while let Err(error) = stop().await {
+        failures = failures.saturating_add(1);
+        if failures.is_power_of_two() {
+            warn!(pod = %pod.metadata.key(), %error, failures, "cannot stop {what}");
+            let note = Note::warning("FailedKillPod", format!("Cannot stop {what}: {error}"));
+            context.record(&Subject::of(pod), note);
+        }
+        sleep(STOP_RETRY.after(failures)).await;
     }
 }
 

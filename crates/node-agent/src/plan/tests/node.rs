@@ -65,3 +65,52 @@ fn an_ephemeral_container_runs_once_and_counts_for_nothing() {
             3:  => Succeeded [a exit 0, debug exit 143]
         "#]]);
 }
+
+/// Notes an exit that the agent does not live to see.
+fn exit_unseen(scene: &mut Scene, name: &str, code: i32) {
+    scene.container(name).run.as_mut().unwrap().exit = Some(Exit::new(code, scene.now));
+}
+
+#[test]
+fn a_new_agent_runs_nothing_of_a_pod_whose_failure_was_not_yet_reported() {
+    let inits = json!([{"name": "one"}, {"name": "two"}]);
+    let mut scene =
+        scene(json!({"restartPolicy": "Never", "initContainers": inits, "containers": [{"name": "a"}]}));
+    exit_unseen(scene.exit(1, "one", 0), "two", 3);
+    scene.observed.sandbox = None;
+    assert_eq!(
+        scene.take_over(2, true).story[2],
+        "2:  => Failed [one exit 0, two exit 3, a PodInitializing]"
+    );
+}
+
+#[test]
+fn a_new_agent_goes_on_ending_a_pod_for_the_same_reason() {
+    for policy in ["Never", "Always"] {
+        let mut evicted = scene(json!({"restartPolicy": policy, "containers": [{"name": "a"}]}));
+        exit_unseen(evicted.expel(1, Expulsion::EVICTED), "a", 0);
+        assert_eq!(evicted.take_over(2, true).summary(), "Failed, Evicted [a exit 0]");
+
+        let spec =
+            json!({"restartPolicy": policy, "activeDeadlineSeconds": 1, "containers": [{"name": "a"}]});
+        let mut late = scene(spec);
+        exit_unseen(late.tick(1), "a", 0);
+        assert_eq!(late.take_over(2, true).summary(), "Failed, DeadlineExceeded [a exit 0]");
+    }
+}
+
+#[test]
+fn the_restart_count_goes_on_when_the_runtime_has_lost_the_latest_run() {
+    let mut scene = scene(json!({"containers": [{"name": "a"}]}));
+    scene.exit(1, "a", 1).container("a").run = None;
+    assert_eq!(scene.take_over(2, true).summary(), "Running, ready [a'' running]");
+}
+
+#[test]
+fn a_probe_that_fails_on_a_program_that_has_ended_does_not_fail_it() {
+    let mut scene = scene(json!({"restartPolicy": "Never", "containers": [probed("a", "livenessProbe")]}));
+    let exit = Exit::new(0, scene.now);
+    scene.at(1, |scene| scene.container("a").vitals.fault = Some(Fault::Liveness));
+    scene.at(2, |scene| scene.container("a").run.as_mut().unwrap().exit = Some(exit));
+    assert_eq!(scene.summary(), "Succeeded [a exit 0]");
+}

@@ -7,7 +7,12 @@ use flyball_client::Backoff;
 use itertools::Itertools;
 use tokio::time::{Instant, sleep, timeout};
 pub use tonic::transport::Channel;
-use tonic::{Code, Request, Status, metadata::MetadataValue, transport::Endpoint};
+use tonic::{
+    Code, Request, Status, TimeoutExpired,
+    metadata::MetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::Endpoint,
+};
 use tracing::warn;
 
 pub use self::cri::{
@@ -24,53 +29,76 @@ pub mod containers {
     tonic::include_proto!("containerd.services.containers.v1");
 }
 
+pub mod content {
+    tonic::include_proto!("containerd.services.content.v1");
+}
+
 pub mod tasks {
     tonic::include_proto!("containerd.services.tasks.v1");
 }
 
-const START_PATIENCE: Duration = Duration::from_secs(30);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough for all that the runtime keeps of a command's two streams.
 const LARGEST_ANSWER: usize = 40 << 20;
-const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(10) };
+pub const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(10) };
 const SHORTEST_PAUSE: Duration = Duration::from_millis(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Connects again by itself after the runtime has been away.
 #[derive(Clone)]
-pub struct Connection(Channel);
+pub struct Connection {
+    channel: Channel,
+    timeout: Duration,
+}
+
+/// A channel whose calls have a deadline, which both ends keep.
+pub type TimedChannel = InterceptedService<Channel, CallTimeout>;
+
+#[derive(Clone)]
+pub struct CallTimeout(Duration);
+
+impl Interceptor for CallTimeout {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.set_timeout(self.0);
+        Ok(request)
+    }
+}
 
 impl Connection {
-    pub async fn open(socket: &Path) -> anyhow::Result<Self> {
+    pub fn new(socket: &Path, timeout: Duration) -> anyhow::Result<Self> {
         let socket = socket.to_str().context("the path of the runtime's socket is not UTF-8")?;
         let address = format!("unix://{}", socket.trim_start_matches("unix://"));
-        let (connection, began) = (Self(Endpoint::from_shared(address)?.connect_lazy()), Instant::now());
-        while let Err(error) = connection.status(false).await {
-            if began.elapsed() > START_PATIENCE || error.kind() == io::ErrorKind::Unsupported {
-                let hint = "is containerd running, with its cri plugin enabled?";
-                return Err(error)
-                    .with_context(|| format!("no container runtime answers at {socket} ({hint})"));
-            }
-            sleep(RETRY.first).await;
-        }
-        Ok(connection)
+        Ok(Self { channel: Endpoint::from_shared(address)?.connect_lazy(), timeout })
     }
 
-    pub fn containers(&self) -> RuntimeServiceClient<Channel> {
-        RuntimeServiceClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER)
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
-    pub fn images(&self) -> ImageServiceClient<Channel> {
-        ImageServiceClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER)
+    pub fn containers(&self) -> RuntimeServiceClient<TimedChannel> {
+        RuntimeServiceClient::new(self.timed_channel()).max_decoding_message_size(LARGEST_ANSWER)
     }
 
-    /// For the calls of containerd's own API.
+    /// For calls that last as long as a user's program does.
+    pub fn containers_without_deadline(&self) -> RuntimeServiceClient<Channel> {
+        RuntimeServiceClient::new(self.channel()).max_decoding_message_size(LARGEST_ANSWER)
+    }
+
+    pub fn images(&self) -> ImageServiceClient<TimedChannel> {
+        ImageServiceClient::new(self.timed_channel()).max_decoding_message_size(LARGEST_ANSWER)
+    }
+
+    pub fn timed_channel(&self) -> TimedChannel {
+        InterceptedService::new(self.channel(), CallTimeout(self.timeout))
+    }
+
+    /// Its calls have no deadline.
     pub fn channel(&self) -> Channel {
-        self.0.clone()
+        self.channel.clone()
     }
 
     pub async fn status(&self, verbose: bool) -> io::Result<StatusResponse> {
-        let answer = timeout(ANSWER_PATIENCE, self.containers().status(StatusRequest { verbose })).await?;
+        let answer = timeout(STATUS_TIMEOUT, self.containers().status(StatusRequest { verbose })).await?;
         Ok(answer.map_err(failure)?.into_inner())
     }
 
@@ -122,7 +150,7 @@ impl Connection {
 
     async fn wait_for_task(&self, id: &str) -> Result<(), Status> {
         let request = in_cri_namespace(tasks::Process { container_id: id.into(), exec_id: String::new() });
-        TasksClient::new(self.0.clone()).wait(request).await.map(drop)
+        TasksClient::new(self.channel()).wait(request).await.map(drop)
     }
 }
 
@@ -134,6 +162,9 @@ pub fn in_cri_namespace<T>(message: T) -> Request<T> {
 }
 
 pub fn failure(status: Status) -> io::Error {
+    if status.code() == Code::Cancelled && status.message() == TimeoutExpired(()).to_string() {
+        return io::Error::new(io::ErrorKind::TimedOut, "the container runtime did not answer in time");
+    }
     let kind = match status.code() {
         Code::NotFound => io::ErrorKind::NotFound,
         Code::Unimplemented => io::ErrorKind::Unsupported,
@@ -148,10 +179,14 @@ pub fn unless_gone<T>(answer: Result<T, Status>) -> io::Result<()> {
     crate::files::unless(io::ErrorKind::NotFound, answer.map(drop).map_err(failure))
 }
 
-/// For cleaning up, which must outlast a restart of the runtime.
-pub async fn persist<F: Future<Output = io::Result<()>>>(what: &str, attempt: impl Fn() -> F) {
+/// For work that must outlast a restart of the runtime.
+pub async fn persist<T, F: Future<Output = io::Result<T>>>(what: &str, attempt: impl Fn() -> F) -> T {
     let mut failures = 0_u32;
-    while let Err(error) = attempt().await {
+    loop {
+        let error = match attempt().await {
+            Ok(done) => return done,
+            Err(error) => error,
+        };
         failures = failures.saturating_add(1);
         if failures.is_power_of_two() {
             warn!(%error, failures, "cannot {what}");

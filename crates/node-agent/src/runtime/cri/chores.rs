@@ -23,7 +23,10 @@ impl CriRuntime {
             sleep(ROTATION_PERIOD).await;
             let running: Vec<_> = self.runs.lock().values().filter(|run| run.is_running()).cloned().collect();
             for run in running {
-                if let Err(error) = self.rotate_log(&run).await {
+                // A container that has exited meanwhile has no log to open.
+                if let Err(error) = self.rotate_log(&run).await
+                    && self.inspect(bare_id(&run)).await.is_ok_and(|run| run.is_running())
+                {
                     warn!(run = ?run.id, %error, "cannot rotate a log");
                 }
             }
@@ -65,12 +68,11 @@ impl CriRuntime {
         Ok(self.stats().await?.into_iter().map(bytes).collect())
     }
 
-    /// Their logs stay, and their pods' statuses tell how they ended.
+    /// Their logs stay, with the records of how they ended.
     pub(super) async fn remove_finished(&self) -> io::Result<()> {
         let exited: Vec<_> = self.runs.lock().values().filter(|run| !run.is_running()).cloned().collect();
         for run in exited.iter().filter(|run| self.place(&run.id.pod).is_err()) {
-            api::unless_gone(self.containers().remove_container(Id { id: bare_id(run).into() }).await)?;
-            self.runs.lock().remove(&run.id);
+            self.remove_container(&run.id, bare_id(run)).await?;
         }
         Ok(())
     }

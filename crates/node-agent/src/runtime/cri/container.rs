@@ -9,11 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use flyball_api::Uid;
 use jiff::Timestamp;
 
 use super::{
     CONTAINER_LABEL, CriRuntime,
-    api::{self, ContainerState, Id, failure, mount, unless_gone},
+    api::{self, ContainerState, Id, mount, unless_gone},
+    detached::Method,
     runs::Notes,
     sandbox::{self, Place},
     security,
@@ -28,16 +30,26 @@ const HOSTS: &str = "/etc/hosts";
 
 impl CriRuntime {
     pub(super) async fn start(&self, pod: &Pod, launch: Launch) -> Result<Run, Hindrance> {
-        let unmade = |error| Hindrance::new("CreateContainerError", error);
-        let (run, container) = (Run::begin(pod, &launch, Timestamp::now()), pod.container(launch.index));
-        if let Some(started) = self.clear_the_way(&run.id).await.map_err(unmade)? {
-            return self.inspect(&started).await.map_err(unmade);
-        }
+        let run = Run::begin(pod, &launch, Timestamp::now());
+        let id = match self.clear_the_way(&run.id).await.map_err(unmade)? {
+            Some(id) => id,
+            None => self.create(pod, &run, launch).await?,
+        };
+        // The runtime starts a container at most once, so no call that is repeated runs a program twice.
+        let started = self.call_detached(Method::StartContainer, Id { id: id.clone() }).await;
+        // A program that cannot be executed fails the start, and leaves a run that has exited.
+        let inspected = self.inspect(&id).await;
+        inspected.map_err(|error| Hindrance::new("RunContainerError", started.err().unwrap_or(error)))
+    }
+
+    /// Returns the container's id.
+    async fn create(&self, pod: &Pod, run: &Run, launch: Launch) -> Result<String, Hindrance> {
+        let container = pod.container(launch.index);
         // The pod was judged when it came, but it may have gained this container since.
         security::objection(pod, [container].into_iter(), &self.features).map_or(Ok(()), Err)?;
         let place = self.place(&run.id.pod).map_err(unmade)?;
         let image = self.images.take(&container.image).await.map_err(unmade)?;
-        let config = self.container_config(pod, &place, &run, &image, launch);
+        let config = self.container_config(pod, &place, run, &image, launch);
         let config =
             config.map_err(|error| Hindrance::new("CreateContainerConfigError", format!("{error:#}")))?;
         self.make_files(pod, &place, &run.id).await.map_err(unmade)?;
@@ -49,27 +61,37 @@ impl CriRuntime {
         let sandbox_config = Some(self.sandbox_config(pod, place.attempt));
         let request =
             api::CreateContainerRequest { pod_sandbox_id: place.id, config: Some(config), sandbox_config };
-        let created = self.containers().create_container(request).await.map_err(failure);
-        let id = created.map_err(unmade)?.into_inner().id;
-        let started = self.containers().start_container(Id { id: id.clone() }).await.map_err(failure);
-        // A program that cannot be executed fails the start, and leaves a run that has exited.
-        let inspected = self.inspect(&id).await;
-        inspected.map_err(|error| Hindrance::new("RunContainerError", started.err().unwrap_or(error)))
+        self.call_detached(Method::CreateContainer, request).await.map_err(unmade)
     }
 
-    /// Removes the container's runs but the last. Returns this one's id, if an interrupted try has started it.
+    /// Removes the container's runs but the last. Returns this one's id, if an earlier try has left a
+    /// container that was started or still can be.
     async fn clear_the_way(&self, run: &RunId) -> io::Result<Option<String>> {
-        let mut started = None;
+        let mut found = None;
         for container in self.list_containers(self.run_selector(run)).await? {
             let attempt = container.metadata.as_ref().map_or(0, |metadata| metadata.attempt);
-            if attempt == run.attempt && container.state() != ContainerState::ContainerCreated {
-                started = Some(container.id);
+            if attempt == run.attempt && self.is_usable(&run.pod, &container).await? {
+                found = Some(container.id);
             } else if attempt.checked_add(1) != Some(run.attempt) {
-                unless_gone(self.containers().remove_container(Id { id: container.id }).await)?;
-                self.runs.lock().remove(&RunId { attempt, ..run.clone() });
+                self.remove_container(&RunId { attempt, ..run.clone() }, &container.id).await?;
             }
         }
-        Ok(started)
+        Ok(found)
+    }
+
+    async fn is_usable(&self, pod: &Uid, container: &api::Container) -> io::Result<bool> {
+        if container.state() == ContainerState::ContainerCreated {
+            // Its start may be under way, and removing it would then kill a program that has begun.
+            return Ok(container.pod_sandbox_id == self.sandbox_id(pod)?);
+        }
+        files::unless(io::ErrorKind::NotFound, self.inspect(&container.id).await.map(|_| true))
+    }
+
+    pub(super) async fn remove_container(&self, run: &RunId, id: &str) -> io::Result<()> {
+        unless_gone(self.containers().remove_container(Id { id: id.into() }).await)?;
+        self.runs.lock().remove(run);
+        self.killed.lock().remove(run);
+        Ok(())
     }
 
     fn run_selector(&self, run: &RunId) -> HashMap<String, String> {
@@ -91,7 +113,7 @@ impl CriRuntime {
                 .try_for_each(|it| files::remove_tree(it))?;
             fs::create_dir_all(&folder)?;
             // Each is for whichever user the container runs as.
-            make_once(&message, "", 0o666)?;
+            make_once(&message, b"", 0o666)?;
             make_once(&hosts_file, &hosts, 0o644)
         })
         .await
@@ -187,6 +209,10 @@ impl CriRuntime {
     }
 }
 
+fn unmade(error: io::Error) -> Hindrance {
+    Hindrance::new("CreateContainerError", error)
+}
+
 fn device(device: &Mount) -> api::Device {
     api::Device {
         container_path: device.target.clone(),
@@ -196,7 +222,7 @@ fn device(device: &Mount) -> api::Device {
 }
 
 /// A file that exists may be mounted in a container, so it stays.
-fn make_once(path: &Path, text: &str, mode: u32) -> io::Result<()> {
+fn make_once(path: &Path, text: &[u8], mode: u32) -> io::Result<()> {
     let draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     fs::write(&draft, text)?;
     fs::set_permissions(&draft, Permissions::from_mode(mode))?;

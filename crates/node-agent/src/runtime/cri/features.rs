@@ -1,7 +1,7 @@
 //! What the runtime and the kernel can do. A runtime ignores a field that it does not know, so a setting
 //! is trusted only to one that vouches for it.
 
-use std::{fs, io, path::Path};
+use std::{fs, io};
 
 use serde_json::Value;
 
@@ -9,6 +9,7 @@ use super::{
     Options,
     api::{CgroupDriver, Connection, Empty, failure},
 };
+use crate::runtime::host;
 
 #[derive(Default)]
 pub struct Features {
@@ -45,7 +46,7 @@ impl Features {
             cgroup_driver,
             sandbox_image: config["sandboxImage"].as_str().map(String::from),
             app_armor: has_app_armor && config["disableApparmor"] != true,
-            se_linux: Path::new("/sys/fs/selinux/enforce").exists() && config["enableSelinux"] != false,
+            se_linux: host::has_se_linux() && config["enableSelinux"] != false,
             strict_groups: status.features.is_some_and(|it| it.supplemental_groups_policy),
             recursive_read_only: recursive.map(|handler| handler.name).collect(),
             unsafe_sysctls: options.allowed_unsafe_sysctls.clone(),

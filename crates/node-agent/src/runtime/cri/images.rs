@@ -3,7 +3,7 @@
 //! An image that was loaded from a file could not be had again, so only pulled ones are removed.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
     path::PathBuf,
     time::Duration,
@@ -18,10 +18,16 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::api::{self, Connection, Empty, Image, ImageRequest, ImageSpec, failure};
+use super::api::{
+    self, Connection, Empty, Image, ImageRequest, ImageServiceClient, ImageSpec,
+    content::{self, content_client::ContentClient},
+    failure,
+};
 use crate::runtime::{Credentials, Images};
 
 const PULLS_AT_ONCE: usize = 5;
+/// For how many of the runtime's timeouts a pull may download nothing. It downloads nothing while it unpacks.
+const STALL_TIMEOUTS: u32 = 3;
 const COLLECTION_PERIOD: Duration = Duration::from_secs(60);
 /// Collection begins when the file system is this full, in percent, and aims for the lower mark.
 const HIGH_MARK: u64 = 85;
@@ -35,6 +41,8 @@ pub struct ImageStore {
     connection: Connection,
     sandbox_image: Option<String>,
     pulls: Semaphore,
+    /// By the image's name: how many pulls of it have stalled since one last succeeded.
+    stalls: Mutex<HashMap<String, u32>>,
     /// By the image's id.
     last_used: Mutex<HashMap<String, Instant>>,
 }
@@ -54,8 +62,12 @@ impl Images for ImageStore {
             registry_token: it.registry_token.clone(),
         });
         let _turn = self.pulls.acquire().await;
-        let pulled =
-            self.connection.images().pull_image(api::PullImageRequest { image: spec(image), auth }).await;
+        let mut images = ImageServiceClient::new(self.connection.channel());
+        let pulled = tokio::select! {
+            pulled = images.pull_image(api::PullImageRequest { image: spec(image), auth }) => pulled,
+            stall = self.wait_for_stall(image) => return Err(stall),
+        };
+        self.stalls.lock().remove(image);
         self.last_used.lock().insert(pulled.map_err(failure)?.into_inner().id, Instant::now());
         Ok(())
     }
@@ -70,8 +82,33 @@ impl ImageStore {
             connection,
             sandbox_image,
             pulls: Semaphore::new(PULLS_AT_ONCE),
+            stalls: Mutex::default(),
             last_used: Mutex::default(),
         })
+    }
+
+    /// A pull may take any time while bytes arrive. Each stall doubles the time that the next pull may go
+    /// without, so an image that is slow to unpack still gets through.
+    async fn wait_for_stall(&self, image: &str) -> io::Error {
+        let stalls = self.stalls.lock().get(image).copied().unwrap_or(0);
+        let periods = STALL_TIMEOUTS.saturating_mul(2_u32.saturating_pow(stalls));
+        let (period, mut seen, mut idle) = (self.connection.timeout(), Some(BTreeMap::new()), 0);
+        while idle < periods {
+            sleep(period).await;
+            let downloads = self.downloads().await;
+            idle = if downloads.is_some() && downloads == seen { idle + 1 } else { 0 };
+            seen = downloads;
+        }
+        self.stalls.lock().insert(image.into(), stalls.saturating_add(1));
+        let message = format!("nothing was downloaded for {:?}", period.saturating_mul(periods));
+        io::Error::new(io::ErrorKind::TimedOut, message)
+    }
+
+    /// The bytes that each of the node's downloads has got. Only containerd tells.
+    async fn downloads(&self) -> Option<BTreeMap<String, i64>> {
+        let mut content = ContentClient::new(self.connection.timed_channel());
+        let answer = content.list_statuses(api::in_cri_namespace(content::Empty {})).await.ok()?;
+        Some(answer.into_inner().downloads.into_iter().map(|it| (it.name, it.offset)).collect())
     }
 
     /// For a container that is about to be made.

@@ -1,17 +1,18 @@
 //! Reads runs back from the runtime's containers, and watches for their exits.
 
-use std::{collections::HashMap, io};
+use std::{collections::HashMap, io, path::Path};
 
 use flyball_api::{SmolStr, Uid};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use super::{
     CriRuntime, POD_LABEL,
     api::{self, ContainerState, Id, failure},
 };
 use crate::{
-    files::blocking,
+    files::{self, blocking},
     log,
     pod::{Container, MessagePolicy},
     runtime::{Exit, Run, RunId},
@@ -20,6 +21,11 @@ use crate::{
 const NOTES_ANNOTATION: &str = "flyball/run";
 /// containerd's reason for a container that vanished while it was away, as in a reboot.
 const VANISHED: &str = "Unknown";
+const RUN_FILE: &str = "run.json";
+const KILLED: i32 = 128 + libc::SIGKILL;
+/// containerd hears of an exit and of the kernel's kill for memory by separate ways, in either order. This is
+/// how long after the exit the second may still come.
+const OOM_REPORT_DELAY: SignedDuration = SignedDuration::from_secs(2);
 
 /// What the agent needs to know about a run beyond what the runtime does.
 #[derive(Default, Serialize, Deserialize)]
@@ -76,6 +82,15 @@ impl CriRuntime {
                 run => runs.push(run?),
             }
         }
+        let pods = self.state.join("pods");
+        let recorded = blocking(move || recorded_runs(&pods)).await?;
+        for mut removed in recorded.into_iter().filter(|run| !self.runs.lock().contains_key(&run.id)) {
+            if removed.is_running() {
+                removed.exit = Some(Exit::lost(Timestamp::now()));
+                self.record(&removed).await;
+            }
+            runs.push(removed);
+        }
         runs.sort_by_key(|run| run.id.attempt);
         Ok(runs)
     }
@@ -83,40 +98,64 @@ impl CriRuntime {
     pub(super) async fn watch_run(&self, run: &RunId) -> Exit {
         let Ok(id) = self.container_id(run) else { return Exit::lost(Timestamp::now()) };
         let look = || async {
-            match self.inspect(&id).await {
-                Ok(run) => run.exit,
+            match self.look_for_exit(&id).await {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     self.runs.lock().remove(run);
                     Some(Exit::lost(Timestamp::now()))
                 }
-                Err(_) => None,
+                exit => exit.ok().flatten(),
             }
         };
         self.connection.watch(&id, look).await
     }
 
-    /// A container that was never started is no run, and is not found.
+    async fn look_for_exit(&self, id: &str) -> io::Result<Option<Exit>> {
+        let mut status = self.status(id).await?;
+        // The runtime has lost track of it. It must not run on beside its successor.
+        if status.state() == ContainerState::ContainerUnknown {
+            let kill = api::StopContainerRequest { container_id: id.into(), timeout: 0 };
+            self.containers().stop_container(kill).await.map_err(failure)?;
+            status = api::ContainerStatus { reason: VANISHED.into(), ..self.status(id).await? };
+        }
+        Ok(self.take_in(&status).await?.exit)
+    }
+
+    /// A container whose program has not begun is no run, and is not found.
     pub(super) async fn inspect(&self, id: &str) -> io::Result<Run> {
+        self.take_in(&self.status(id).await?).await
+    }
+
+    async fn status(&self, id: &str) -> io::Result<api::ContainerStatus> {
         let answer = self.containers().container_status(Id { id: id.into() }).await.map_err(failure)?;
-        let status = answer.into_inner().status.unwrap_or_default();
+        Ok(answer.into_inner().status.unwrap_or_default())
+    }
+
+    async fn take_in(&self, status: &api::ContainerStatus) -> io::Result<Run> {
+        if !has_begun(status) {
+            return Err(io::Error::new(io::ErrorKind::NotFound, "the container has not started"));
+        }
         let notes = status.annotations.get(NOTES_ANNOTATION).map(|notes| serde_json::from_str(notes));
         let notes: Notes = notes.and_then(Result::ok).unwrap_or_default();
-        let mut run = self.read_run(&status, &notes);
-        match status.state() {
-            ContainerState::ContainerCreated => return Err(io::ErrorKind::NotFound.into()),
-            ContainerState::ContainerRunning => {}
-            ContainerState::ContainerExited => {
-                run.exit = Some(self.read_exit(&run.id, &status, &notes).await?)
-            }
-            // The runtime has lost track of it. It must not run on beside its successor.
-            ContainerState::ContainerUnknown => {
-                let kill = api::StopContainerRequest { container_id: id.into(), timeout: 0 };
-                api::unless_gone(self.containers().stop_container(kill).await)?;
-                run.exit = Some(Exit::lost(Timestamp::now()));
-            }
+        let mut run = self.read_run(status, &notes);
+        if status.state() == ContainerState::ContainerExited
+            && (!may_become_oom_killed(status, Timestamp::now()) || self.killed.lock().contains(&run.id))
+        {
+            run.exit = Some(self.read_exit(&run.id, status, &notes).await?);
         }
-        self.runs.lock().insert(run.id.clone(), run.clone());
+        if self.runs.lock().insert(run.id.clone(), run.clone()).as_ref() != Some(&run) {
+            self.record(&run).await;
+        }
         Ok(run)
+    }
+
+    /// Keeps a run from being taken for one that is yet to come, should its container be removed before
+    /// the pod's status tells of it.
+    async fn record(&self, run: &Run) {
+        let (file, record) = (self.run_folder(&run.id).join(RUN_FILE), run.clone());
+        let written = blocking(move || files::write_json(&file, &record)).await;
+        if let Err(error) = files::unless(io::ErrorKind::NotFound, written) {
+            warn!(run = ?run.id, %error, "cannot record a run");
+        }
     }
 
     fn read_run(&self, status: &api::ContainerStatus, notes: &Notes) -> Run {
@@ -150,6 +189,35 @@ impl CriRuntime {
     }
 }
 
+fn recorded_runs(pods: &Path) -> io::Result<Vec<Run>> {
+    let mut runs = Vec::new();
+    for pod in files::entries(pods)? {
+        for container in files::entries(&pod.join("containers"))? {
+            let attempts = files::entries(&container)?;
+            runs.extend(attempts.iter().filter_map(|it| files::read_json::<Run>(&it.join(RUN_FILE)).ok()));
+        }
+    }
+    Ok(runs)
+}
+
+/// containerd first creates a task, which waits, and then starts it. A start that was cancelled or ran out of
+/// time in the first step is no fault of the program, which cannot have run.
+fn has_begun(status: &api::ContainerStatus) -> bool {
+    let message = status.message.trim_end_matches(": unknown");
+    // The last is the program that starts the shim, which containerd kills when it gives up.
+    let causes = ["context canceled", "context deadline exceeded", "start failed: : signal: killed"];
+    let was_abandoned = status.reason == "StartError"
+        && message.starts_with("failed to create containerd task")
+        && causes.iter().any(|cause| message.ends_with(cause));
+    status.state() != ContainerState::ContainerCreated && !was_abandoned
+}
+
+fn may_become_oom_killed(status: &api::ContainerStatus, now: Timestamp) -> bool {
+    status.exit_code == KILLED
+        && status.reason == "Error"
+        && now.duration_since(time(status.finished_at)).abs() < OOM_REPORT_DELAY
+}
+
 /// Without the runtime's name.
 pub fn bare_id(run: &Run) -> &str {
     run.container_id.as_ref().and_then(|id| id.split_once("://")).map_or("", |(_, id)| id)
@@ -157,4 +225,47 @@ pub fn bare_id(run: &Run) -> &str {
 
 fn time(nanoseconds: i64) -> Timestamp {
     Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exited(exit_code: i32, reason: &str, message: &str) -> api::ContainerStatus {
+        let (state, reason, message) =
+            (ContainerState::ContainerExited.into(), reason.into(), message.into());
+        api::ContainerStatus { state, exit_code, reason, message, ..Default::default() }
+    }
+
+    #[test]
+    fn a_kill_without_a_reason_is_not_final_at_once() {
+        for (code, reason, second, is_open) in [
+            (137, "Error", 1, true),
+            (137, "Error", 2, false),
+            (137, "Error", -3600, false),
+            (137, "OOMKilled", 0, false),
+            (1, "Error", 0, false),
+        ] {
+            let now = Timestamp::from_second(second).unwrap();
+            assert_eq!(may_become_oom_killed(&exited(code, reason, ""), now), is_open, "{reason} {second}");
+        }
+    }
+
+    #[test]
+    fn only_a_start_that_cannot_have_run_the_program_is_tried_again() {
+        let creating = "failed to create containerd task: failed to create shim task";
+        for (message, expected) in [
+            (format!("{creating}: context canceled: unknown"), false),
+            (format!("{creating}: context deadline exceeded"), false),
+            (
+                "failed to create containerd task: failed to start shim: start failed: : signal: killed"
+                    .into(),
+                false,
+            ),
+            (format!(r#"{creating}: exec: "context canceled": executable file not found: unknown"#), true),
+            (r#"failed to start containerd task "a": context canceled: unknown"#.into(), true),
+        ] {
+            assert_eq!(has_begun(&exited(128, "StartError", &message)), expected, "{message}");
+        }
+    }
 }

@@ -1,6 +1,12 @@
 //! A pod's sandbox: the namespaces, the address and the cgroup that its containers share.
 
-use std::{collections::BTreeMap, fmt::Write, fs, io, net::IpAddr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, Write},
+    net::IpAddr,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use flyball_api::{ObjectKey, Uid, kinds::Protocol};
@@ -12,6 +18,7 @@ use super::{
     CriRuntime, RECORD_FILE,
     api::{self, Id, PodSandboxState, failure, port_mapping, unless_gone},
     cgroups::Allowance,
+    detached::Method,
     security,
 };
 use crate::{
@@ -39,7 +46,8 @@ impl CriRuntime {
     /// Removes every sandbox, with its containers and cgroups. The pods' files stay, and the next agent
     /// restarts them by their policy.
     pub async fn stop_pods(&self) -> anyhow::Result<()> {
-        let pods = self.recover(&[]).await?;
+        self.wait_for_detached_calls().await?;
+        let pods = self.recover_pods().await?;
         let stop = async |uid: &Uid| {
             let runs = pods.iter().filter(|pod| pod.uid == *uid).flat_map(|pod| &pod.runs);
             let terminate = join_all(runs.map(|run| self.stop_container(&run.id, Signal::Terminate)));
@@ -78,7 +86,7 @@ impl CriRuntime {
         .await?;
 
         let request = api::RunPodSandboxRequest { config: Some(config), runtime_handler: handler.into() };
-        let id = self.containers().run_pod_sandbox(request).await.map_err(failure)?.into_inner().id;
+        let id = self.call_detached(Method::RunPodSandbox, request).await?;
         let address = self.address_of(&id).await?.context("it died at once")?;
         let (cgroups, pod) = (self.cgroups.clone(), pod.clone());
         blocking(move || cgroups.limit(&pod)).await.context("cannot limit the pod's cgroup")?;
@@ -157,6 +165,7 @@ impl CriRuntime {
             unless_gone(self.containers().remove_pod_sandbox(Id { id }).await)?;
         }
         self.runs.lock().retain(|run, _| run.pod != *pod);
+        self.killed.lock().retain(|run| run.pod != *pod);
         Ok(())
     }
 
@@ -227,15 +236,16 @@ fn port_mappings(pod: &Pod) -> Vec<api::PortMapping> {
 }
 
 /// The pod's `/etc/hosts`.
-pub fn hosts(pod: &Pod, address: IpAddr, domain: &str) -> io::Result<String> {
+pub fn hosts(pod: &Pod, address: IpAddr, domain: &str) -> io::Result<Vec<u8>> {
     let mut text = if pod.spec.host_network {
-        files::unless(io::ErrorKind::NotFound, fs::read_to_string("/etc/hosts"))? + "\n"
+        [files::unless(io::ErrorKind::NotFound, fs::read("/etc/hosts"))?, b"\n".into()].concat()
     } else {
         let names = full_name(pod, domain).into_iter().chain([pod.hostname().into()]).join("\t");
         format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{address}\t{names}\n")
+            .into()
     };
     for alias in &pod.spec.host_aliases {
-        let _ = writeln!(text, "{}\t{}", alias.ip, alias.hostnames.join("\t"));
+        writeln!(text, "{}\t{}", alias.ip, alias.hostnames.join("\t"))?;
     }
     Ok(text)
 }

@@ -1,4 +1,5 @@
-//! Security contexts. Each setting is passed to the runtime or keeps the pod from running: none is dropped.
+//! Security contexts. Each setting is passed to the runtime or keeps the pod from running. SELinux labels
+//! mean nothing to a kernel without SELinux, and the runtime passes over them there.
 
 use std::path::Path;
 
@@ -64,14 +65,11 @@ pub fn objection<'a>(
         let message = format!("forbidden sysctl: {name:?} is not among the node's --allowed-unsafe-sysctls");
         return Some(Hindrance::new("SysctlForbidden", message));
     }
-    containers.find_map(|container| {
-        let context = effective(pod, container);
-        if context.app_armor_profile.is_some_and(|it| it.type_ != "Unconfined") && !features.app_armor {
-            return unsupported("AppArmor", "appArmorProfile");
-        }
-        let asks_se_linux = context.se_linux_options.is_some_and(|it| it != SELinuxOptions::default());
-        unsupported("SELinux", "seLinuxOptions").filter(|_| asks_se_linux && !features.se_linux)
-    })
+    let needs_app_armor = |container: &Container| {
+        effective(pod, container).app_armor_profile.is_some_and(|it| it.type_ != "Unconfined")
+    };
+    unsupported("AppArmor", "appArmorProfile")
+        .filter(|_| !features.app_armor && containers.any(needs_app_armor))
 }
 
 fn is_allowed(sysctl: &str, allowed: &[String]) -> bool {
@@ -267,7 +265,7 @@ mod tests {
             (json!({"supplementalGroupsPolicy": "Strict"}), Some("SupplementalGroupsPolicyNotSupported")),
             (json!({"appArmorProfile": {"type": "RuntimeDefault"}}), Some("AppArmor")),
             (json!({"appArmorProfile": {"type": "Unconfined"}, "seLinuxOptions": {}}), None),
-            (json!({"seLinuxOptions": {"level": "s0"}}), Some("SELinux")),
+            (json!({"seLinuxOptions": {"level": "s0"}}), None),
         ] {
             let pod = pod(shared, json!({}));
             assert_eq!(objection(&pod, pod.containers(), &features).map(|it| it.reason).as_deref(), reason);

@@ -4,10 +4,13 @@
 use std::{fmt::Display, fs};
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::{PodSecurityContext, SecurityContext};
+use k8s_openapi::api::core::v1::{PodSecurityContext, SELinuxOptions, SecurityContext};
 use rustix::process::{getegid, geteuid, getgroups};
 
-use crate::pod::{Container, Hindrance, Pod, Volume, VolumeSource};
+use crate::{
+    pod::{Container, Hindrance, Pod, Volume, VolumeSource},
+    runtime::host,
+};
 
 /// Who the agent runs as, and so every container.
 pub struct Host {
@@ -15,6 +18,7 @@ pub struct Host {
     group: i64,
     other_groups: Vec<i64>,
     lowest_port: u16,
+    has_se_linux: bool,
 }
 
 pub fn needs_cri(what: impl Display) -> Hindrance {
@@ -30,6 +34,7 @@ impl Host {
             group: getegid().as_raw().into(),
             other_groups: getgroups().unwrap_or_default().iter().map(|group| group.as_raw().into()).collect(),
             lowest_port: if geteuid().is_root() { 0 } else { lowest_port },
+            has_se_linux: host::has_se_linux(),
         }
     }
 
@@ -77,13 +82,17 @@ impl Host {
         let adds = own.capabilities.iter().any(|change| change.add.iter().flatten().next().is_some());
         let seccomp = own.seccomp_profile.as_ref().or(shared.seccomp_profile.as_ref());
         let app_armor = own.app_armor_profile.as_ref().or(shared.app_armor_profile.as_ref());
+        let se_linux = own.se_linux_options.as_ref().or(shared.se_linux_options.as_ref());
         [
             ("privileged", own.privileged == Some(true) && !self.is_root()),
             ("capabilities", if self.is_root() { drops_capabilities(own) } else { adds }),
             ("readOnlyRootFilesystem", own.read_only_root_filesystem == Some(true)),
             ("seccompProfile", seccomp.is_some_and(|profile| profile.type_ != "Unconfined")),
             ("appArmorProfile", app_armor.is_some_and(|profile| profile.type_ != "Unconfined")),
-            ("seLinuxOptions", own.se_linux_options.is_some() || shared.se_linux_options.is_some()),
+            (
+                "seLinuxOptions",
+                self.has_se_linux && se_linux.is_some_and(|it| *it != SELinuxOptions::default()),
+            ),
             ("sysctls", shared.sysctls.iter().flatten().next().is_some()),
         ]
     }
@@ -146,7 +155,7 @@ mod tests {
     use super::*;
 
     fn host(user: i64) -> Host {
-        Host { user, group: user, other_groups: Vec::new(), lowest_port: 1024 }
+        Host { user, group: user, other_groups: Vec::new(), lowest_port: 1024, has_se_linux: false }
     }
 
     fn pod(spec: Value) -> Pod {
@@ -160,6 +169,7 @@ mod tests {
             (1000, json!({}), json!({}), Ok(false)),
             (1000, json!({"runAsNonRoot": true, "runAsUser": 5}), json!({"runAsUser": 1000}), Ok(false)),
             (1000, json!({}), json!({"allowPrivilegeEscalation": false}), Ok(true)),
+            (1000, json!({"seLinuxOptions": {"type": "spc_t"}}), json!({}), Ok(false)),
             (1000, json!({}), drop_all.clone(), Ok(true)),
             (0, json!({"runAsNonRoot": true}), drop_all, Err("runAsNonRoot, capabilities")),
             (1000, json!({"runAsUser": 5, "fsGroup": 5}), json!({}), Err("runAsUser, fsGroup")),

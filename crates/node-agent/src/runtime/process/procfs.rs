@@ -19,6 +19,7 @@ use crate::runtime::{Counters, Run, Sample, host};
 /// The variable by which processes are found after whoever was to end them has been killed. It names
 /// the run's folder for a container, and the folder of all pods for a probe or a hook.
 pub const OWNER: &str = "FLYBALL_OWNER";
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// Tells a process from the earlier and later bearers of its id.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -33,8 +34,12 @@ impl Identity {
         let pid = pid.as_raw_pid();
         let process =
             Process::read(pid).ok_or_else(|| io::Error::other(format!("cannot read /proc/{pid}/stat")))?;
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let boot = fs::read_to_string(BOOT_ID)?;
         Ok(Self { pid, started_tick: process.started_tick, boot })
+    }
+
+    pub fn is_from_earlier_boot(&self) -> bool {
+        fs::read_to_string(BOOT_ID).is_ok_and(|boot| boot != self.boot)
     }
 
     /// Kills the group that this process leads, if the process still exists.

@@ -23,6 +23,7 @@ use tracing::warn;
 use super::{
     procfs::{self, Identity},
     program::Program,
+    record,
     shim::Order,
 };
 use crate::{
@@ -31,6 +32,9 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Room for an exit whose termination message is 4 KiB of characters that JSON spells with six bytes each.
+const EXIT_BYTES: usize = 25 << 10;
+const PROCESSES_BYTES: usize = 512;
 
 #[derive(Clone, Debug)]
 pub struct RunFolder(pub PathBuf);
@@ -69,10 +73,19 @@ impl RunFolder {
         }
         fs::create_dir_all(&self.0)?;
         mkfifoat(CWD, self.control(), Mode::RUSR | Mode::WUSR)?;
+        record::reserve(&self.0.join("exit.json"), EXIT_BYTES)?;
+        record::reserve(&self.0.join("processes.json"), PROCESSES_BYTES)?;
         files::write_json(&self.0.join("program.json"), program)?;
         files::write_json(&self.0.join("run.json"), run)?;
         // With a writer of its own, the shim sees no end of input when an agent goes away.
         File::options().read(true).write(true).open(self.control())
+    }
+
+    /// False if an agent made the folder and was stopped before it spawned the shim. A shim makes the log
+    /// before it starts the program, so once no shim is there, the files tell.
+    pub fn has_begun(&self) -> bool {
+        let has_no_shim = matches!(self.connect(), Ok(None));
+        !has_no_shim || self.log().exists() || self.processes().is_some() || self.exit().is_some()
     }
 
     pub fn run(&self) -> Option<Run> {
@@ -88,7 +101,7 @@ impl RunFolder {
     }
 
     pub fn record_processes(&self, processes: &Processes) -> io::Result<()> {
-        files::write_json(&self.0.join("processes.json"), processes)
+        record::overwrite(&self.0.join("processes.json"), processes)
     }
 
     pub fn exit(&self) -> Option<Exit> {
@@ -96,7 +109,7 @@ impl RunFolder {
     }
 
     pub fn record_exit(&self, exit: &Exit) -> io::Result<()> {
-        files::write_json(&self.0.join("exit.json"), exit)
+        record::overwrite(&self.0.join("exit.json"), exit)
     }
 
     pub fn log(&self) -> PathBuf {
@@ -128,11 +141,12 @@ impl RunFolder {
 
     /// The shim was killed, or the machine restarted. Whatever outlived the shim must not run on unseen.
     fn give_up(&self) -> Exit {
-        if let Some(processes) = self.processes() {
-            processes.leader.kill_group();
-        }
+        let leader = self.processes().map(|processes| processes.leader);
+        leader.iter().for_each(Identity::kill_group);
         procfs::kill_owned(&self.0);
-        let exit = Exit::lost(Timestamp::now());
+        // What ends one shim may end the next, so only a restart of the machine spares the backoff.
+        let interrupted = leader.is_some_and(|leader| leader.is_from_earlier_boot());
+        let exit = Exit { interrupted, ..Exit::lost(Timestamp::now()) };
         if let Err(error) = self.record_exit(&exit) {
             warn!(%error, folder = %self.0.display(), "cannot record a container's loss");
         }
