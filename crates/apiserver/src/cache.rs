@@ -96,11 +96,12 @@ impl Cache {
         self.0.state.write().skipped_to = next;
     }
 
-    /// Refuses to go on from a revision that the store has skipped.
+    /// Refuses to go on from a revision that the store has skipped. The refusal has the revision that the store
+    /// went back to.
     fn check_not_skipped(&self, revision: Revision) -> Result<(), ApiError> {
         let state = self.0.state.read();
         if state.loaded_at < revision && revision < state.skipped_to {
-            return Err(history::expired(revision, state.skipped_to));
+            return Err(history::expired(revision, state.skipped_to).at(state.loaded_at));
         }
         Ok(())
     }

@@ -4,25 +4,21 @@ use std::{any::Any, collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use flyball_api::{
-    FieldSelector, Kind, Meta, Object, ObjectKey, SmolStr, Uid,
+    FieldSelector, Kind, Meta, Object, ObjectKey, Revision, SmolStr, Uid,
     kinds::{Node, Service},
 };
 use flyball_client::Client;
 use flyball_control_loop::{AnyChange, Clock, Informer, Interests, Snapshot};
 use http::uri::Authority;
 use itertools::Itertools;
-use tokio::{
-    sync::{mpsc, watch},
-    task::JoinSet,
-    time::Instant,
-};
+use tokio::{sync::mpsc, task::JoinSet, time::Instant};
 use tracing::error;
 
 use crate::{
     admission::Ledger,
     context::Context,
     csi::Csi,
-    node::{self, Keeper},
+    node::{self, Registration},
     plan::Expulsion,
     pod::{Container, Pod, PodSpec},
     pressure, proxy,
@@ -79,9 +75,18 @@ impl Agent {
         let changes = informer.next().await;
         let context = Arc::new(Context::new(&self));
         context.set_condition(node::readiness(self.runtime.health().await));
-        let mut dispatcher =
-            Dispatcher { context, nodes: BTreeMap::new(), ledger: Ledger::default(), tasks: JoinSet::new() };
+        let mut dispatcher = Dispatcher {
+            context,
+            revision: informer.snapshot().revision(),
+            nodes: BTreeMap::new(),
+            ledger: Ledger::default(),
+            tasks: JoinSet::new(),
+        };
         let mut unregistered = dispatcher.keep_nodes(&self, informer.snapshot());
+        if self.runtime.machine().isolates {
+            // Taking over waits for a runtime that is away, and the node is not ready meanwhile.
+            dispatcher.tasks.spawn(node::watch_runtime(dispatcher.context.clone()));
+        }
         dispatcher.take_over(changes).await?;
         dispatcher.start_services(&self.nodes.name);
         dispatcher.start_storage(&self);
@@ -95,7 +100,10 @@ impl Agent {
                         error!(%error, "a task has failed");
                     }
                 }
-                changes = informer.next() => changes.iter().for_each(|change| dispatcher.dispatch(change)),
+                changes = informer.next() => {
+                    changes.iter().for_each(|change| dispatcher.dispatch(change));
+                    dispatcher.revision = informer.snapshot().revision();
+                }
             }
         }
     }
@@ -118,7 +126,9 @@ impl Agent {
 
 struct Dispatcher {
     context: Arc<Context>,
-    nodes: BTreeMap<SmolStr, watch::Sender<Option<Arc<Node>>>>,
+    /// Of the snapshot whose changes were last handed on in full.
+    revision: Revision,
+    nodes: BTreeMap<SmolStr, Registration>,
     ledger: Ledger,
     tasks: JoinSet<()>,
 }
@@ -131,9 +141,9 @@ impl Dispatcher {
         let start = Instant::now();
         for (number, name) in names.iter().enumerate() {
             let existing = snapshot.get::<Node>(&ObjectKey::cluster_wide(name.clone()));
-            let (sender, updates) = watch::channel(existing.cloned().map(Arc::new));
-            self.nodes.insert(name.clone(), sender);
-            let keeper = Keeper { context: self.context.clone(), name: name.clone(), updates };
+            let registration = Registration::new(existing);
+            let keeper = registration.keeper(self.context.clone(), name.clone());
+            self.nodes.insert(name.clone(), registration);
             let offset =
                 agent.heartbeat.mul_f64((number - number % NODES_PER_BEAT) as f64 / names.len() as f64);
             let heartbeat = keeper.clone().heartbeat(
@@ -185,7 +195,6 @@ impl Dispatcher {
         if self.context.runtime.machine().isolates {
             let runtime = self.context.runtime.clone();
             self.tasks.spawn(async move { runtime.upkeep().await });
-            self.tasks.spawn(node::watch_runtime(self.context.clone()));
         }
         if self.context.runtime.machine().runs_programs() {
             if self.context.runtime.network().is_none() {
@@ -200,7 +209,7 @@ impl Dispatcher {
             self.tasks.spawn(pressure::watch(self.context.clone(), agent.eviction.clone()));
         }
         if let Some((csi, node)) = agent.csi.clone().zip(self.nodes.get(&agent.nodes.name)) {
-            let (context, node) = (self.context.clone(), node.subscribe());
+            let (context, node) = (self.context.clone(), node.node.subscribe());
             self.tasks.spawn(async move { csi.run(&context, node).await });
         }
     }
@@ -217,8 +226,8 @@ impl Dispatcher {
                 Some(service) => services.insert(meta.key(), service),
                 None => services.remove(&meta.key()),
             };
-        } else if let Some(keeper) = self.nodes.get(&meta.name).filter(|_| change.of::<Node>().is_some()) {
-            keeper.send_replace(new_state(change));
+        } else if let Some(node) = self.nodes.get(&meta.name).filter(|_| change.of::<Node>().is_some()) {
+            node.update(new_state(change), self.revision);
         }
     }
 
@@ -239,7 +248,7 @@ impl Dispatcher {
         let (worker, handle) = Worker::new(self.context.clone(), pod.clone(), recovered);
         let machine = self.context.runtime.machine();
         if machine.runs_programs() {
-            let node = self.nodes.get(&pod.spec.node_name).and_then(|node| node.borrow().clone());
+            let node = self.nodes.get(&pod.spec.node_name).and_then(|it| it.node.borrow().clone());
             let objection = || {
                 let unmet = self.context.runtime.objection(&pod);
                 unmet.or_else(|| self.ledger.objection(&pod.spec.view(), node.as_deref(), &machine.capacity))

@@ -1,12 +1,14 @@
 //! Keeps a Node registered and truthful, and its Lease fresh.
 //!
-//! The Node is written only when it differs from the truth: when it was deleted, or the control plane
-//! took it for lost. At rest, a node costs one small write per heartbeat.
+//! The Node is written only when it differs from the truth, as when the control plane took it for lost. At
+//! rest, a node costs one small write per heartbeat.
+
+mod deletion;
 
 use std::{env::consts, sync::Arc, time::Duration};
 
 use flyball_api::{
-    ApiError, Condition, ErrorReason, Kind, Meta, ObjectKey, OwnerReference, SmolStr,
+    ApiError, Condition, ErrorReason, Kind, Meta, ObjectKey, OwnerReference, Revision, SmolStr,
     kinds::{Lease, Node, NodeStatus},
     proto::{CreateRequest, PatchRequest, Target, WriteOptions},
     volumes::{LOCAL_ROOT, SIMULATED_ROOT},
@@ -14,6 +16,7 @@ use flyball_api::{
 use flyball_client::Client;
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::NodeAddress, apimachinery::pkg::apis::meta::v1::MicroTime};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, watch},
@@ -36,11 +39,40 @@ const RUNTIME_PATIENCE: Duration = Duration::from_secs(30);
 /// Tools read the level of the API from a node's version.
 const KUBELET_VERSION: &str = "v1.34.0+flyball";
 
+/// What the watch has shown of one Node.
+pub struct Registration {
+    pub node: watch::Sender<Option<Arc<Node>>>,
+    /// The last revision at which the Node existed, if it has ever vanished.
+    vanished_after: Arc<Mutex<Option<Revision>>>,
+}
+
+impl Registration {
+    pub fn new(existing: Option<&Node>) -> Self {
+        Self { node: watch::Sender::new(existing.cloned().map(Arc::new)), vanished_after: Arc::default() }
+    }
+
+    pub fn keeper(&self, context: Arc<Context>, name: SmolStr) -> Keeper {
+        let (updates, vanished_after) = (self.node.subscribe(), self.vanished_after.clone());
+        Keeper { context, name, updates, vanished_after, deleted_after: None }
+    }
+
+    /// `before` is the revision that the watch had reached before this change.
+    pub fn update(&self, node: Option<Arc<Node>>, before: Revision) {
+        if node.is_none() {
+            *self.vanished_after.lock() = Some(before);
+        }
+        self.node.send_replace(node);
+    }
+}
+
 #[derive(Clone)]
 pub struct Keeper {
-    pub context: Arc<Context>,
-    pub name: SmolStr,
-    pub updates: watch::Receiver<Option<Arc<Node>>>,
+    context: Arc<Context>,
+    name: SmolStr,
+    updates: watch::Receiver<Option<Arc<Node>>>,
+    vanished_after: Arc<Mutex<Option<Revision>>>,
+    /// Equals `vanished_after` once that is known to have been a deletion.
+    deleted_after: Option<Revision>,
 }
 
 impl Keeper {
@@ -68,7 +100,22 @@ impl Keeper {
         }
     }
 
-    async fn register(&self, seen: Option<&Node>, is_first_time: bool) -> Result<(), ApiError> {
+    /// Of a Node that is missing.
+    async fn was_deleted(&mut self) -> Result<bool, ApiError> {
+        let Some(last_seen) = *self.vanished_after.lock() else { return Ok(false) };
+        if self.deleted_after != Some(last_seen)
+            && deletion::was_deleted(&self.context.client, &self.name, last_seen).await?
+        {
+            warn!(node = %self.name, "the Node was deleted; start this agent again to register it");
+            self.deleted_after = Some(last_seen);
+        }
+        Ok(self.deleted_after == Some(last_seen))
+    }
+
+    async fn register(&mut self, seen: Option<&Node>, is_first_time: bool) -> Result<(), ApiError> {
+        if seen.is_none() && self.was_deleted().await? {
+            return Ok(());
+        }
         let (context, key) = (&self.context, ObjectKey::cluster_wide(self.name.clone()));
         let (machine, now) = (context.runtime.machine(), context.clock.now());
         let truthful = |node| truthful(node, machine, &context.conditions.borrow(), now);

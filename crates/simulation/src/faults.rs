@@ -213,6 +213,12 @@ impl World {
         weather.calm_at
     }
 
+    /// As an administrator does, to get deleted nodes back.
+    pub fn restart_agents(&self, lacks_node: impl Fn(&str) -> bool) {
+        let agents = self.processes.get().into_iter().flatten().filter(|process| process.lease.is_none());
+        agents.filter(|agent| lacks_node(&agent.name)).for_each(|agent| agent.crash(Duration::ZERO));
+    }
+
     pub fn keep_events(&self) {
         self.weather.lock().keeps_events = true;
     }

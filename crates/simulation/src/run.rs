@@ -20,7 +20,7 @@ use crate::{
     faults::World,
     observer::{Breach, Observer},
     situations::Situation,
-    state::PODS,
+    state::{NODES, PODS},
     trace::Journal,
     user::User,
 };
@@ -116,6 +116,7 @@ impl Run<'_> {
         self.observer.pass(Duration::from_millis(100)).await?;
         self.observer.during(sleep_until(self.world.end_faults())).await?;
         self.world.journal.note("the faults are over");
+        self.world.restart_agents(|node| self.observer.state.get(NODES, "", node).is_none());
 
         for workload in &workloads {
             self.insist(workload.finish(&self.observer.state)).await?;

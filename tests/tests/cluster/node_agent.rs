@@ -5,7 +5,7 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Command, Stdio},
 };
 
 use flyball_api::{
@@ -13,7 +13,7 @@ use flyball_api::{
     kinds::{Event, Node, PersistentVolume, PersistentVolumeClaim, Pod, PodMetrics, PodView, Service},
     proto::{DeleteRequest, Deletion, PatchRequest, Target},
 };
-use flyball_tests::{Cluster, Run, eventually, state, until};
+use flyball_tests::{Cluster, Run, eventually, program, state, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -255,15 +255,107 @@ async fn a_service_spreads_requests_and_outlives_an_agent() {
 }
 
 #[tokio::test]
-async fn a_node_that_was_taken_for_lost_or_deleted_comes_back() {
+async fn a_node_that_was_taken_for_lost_comes_back() {
     let cluster = Cluster::up("--nodes 1 --managers 0 --schedulers 0");
-    let uid = cluster.find::<Node>("node-0").await.unwrap().metadata.uid;
     let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
     patch(&cluster, target::<Node>("node-0").subresource("status"), unknown).await;
     until("the node is ready", async || cluster.find::<Node>("node-0").await.unwrap().is_ready()).await;
-    delete::<Node>(&cluster, "node-0", None).await;
-    let is_back = |node: Node| node.is_ready() && node.metadata.uid != uid;
-    until("the node is back", async || cluster.find("node-0").await.is_some_and(is_back)).await;
+}
+
+async fn kill(cluster: &Cluster, daemon: &str) {
+    let pid = cluster.pid(daemon);
+    cluster.signal(daemon, Signal::KILL);
+    until("the daemon is dead", async || state(pid).is_none()).await;
+}
+
+fn daemon_named(cluster: &Cluster, role: &str) -> String {
+    cluster.daemons().into_iter().find(|(name, _)| name.starts_with(role)).unwrap().0
+}
+
+#[tokio::test]
+async fn a_deleted_node_stays_gone_until_its_agent_starts_again() {
+    for runtime in ["process", "simulated"] {
+        let cluster = Cluster::up(&format!("--nodes 1 --managers 0 --schedulers 0 --runtime {runtime}"));
+        let agent = daemon_named(&cluster, "node-agent");
+        let log = || fs::read_to_string(cluster.dir().join(format!("logs/{agent}.log"))).unwrap();
+        for is_watched in [true, false] {
+            let noticed = log().matches("the Node was deleted").count();
+            if is_watched {
+                delete::<Node>(&cluster, "node-0", None).await;
+            } else {
+                cluster.freeze(&agent).await;
+                kill(&cluster, &daemon_named(&cluster, "apiserver")).await;
+                cluster.flyball("up").succeeds();
+                delete::<Node>(&cluster, "node-0", None).await;
+                kill(&cluster, &daemon_named(&cluster, "apiserver")).await;
+                cluster.flyball("up").succeeds();
+                cluster.signal(&agent, Signal::CONT);
+            }
+            until("the agent has noticed", async || log().matches("the Node was deleted").count() > noticed)
+                .await;
+            assert!(cluster.find::<Node>("node-0").await.is_none());
+            kill(&cluster, &agent).await;
+            cluster.flyball("up").succeeds();
+            assert!(cluster.find::<Node>("node-0").await.unwrap().is_ready());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_the_store_has_lost_registers_again() {
+    for is_restore in [true, false] {
+        let cluster = Cluster::up("--nodes 0 --managers 0 --schedulers 0");
+        let (server, data) = (daemon_named(&cluster, "apiserver"), cluster.dir().join("data"));
+        let (backup, copy) = (cluster.scratch().join("backup"), cluster.scratch().join("copy"));
+        cluster.flyball("backup").arg(&backup).succeeds();
+        kill(&cluster, &server).await;
+        Command::new("cp").arg("-a").args([&data, &copy]).succeeds();
+        cluster.flyball("up --nodes 1").succeeds();
+        let (uid, agent) =
+            (cluster.find::<Node>("node-0").await.unwrap().metadata.uid, cluster.pid("node-agent-0"));
+        // Its watch has passed the Node once it runs a later pod.
+        apply_pod(
+            &cluster,
+            "later",
+            "true",
+            json!({}),
+            json!({"nodeName": "node-0", "restartPolicy": "Never"}),
+        );
+        status_has(&cluster, "later", "/phase", "Succeeded").await;
+
+        kill(&cluster, &server).await;
+        if is_restore {
+            let mut restore = Command::new(program("flyball-apiserver"));
+            restore.args(["restore", "--force"]).arg(&backup).arg("--data-dir").arg(&data);
+            restore.arg("--pki-dir").arg(cluster.dir().join("pki")).succeeds();
+        } else {
+            fs::remove_dir_all(&data).unwrap();
+            fs::rename(&copy, &data).unwrap();
+        }
+        cluster.flyball("up").succeeds();
+        let is_back = |node: Node| node.is_ready() && node.metadata.uid != uid;
+        until("the node is back", async || cluster.find("node-0").await.is_some_and(is_back)).await;
+        assert_eq!(cluster.pid("node-agent-0"), agent);
+    }
+}
+
+#[tokio::test]
+async fn probes_expand_references_and_a_post_start_hook_is_not_repeated() {
+    let cluster = Cluster::up("--nodes 1");
+    let probe = json!({"exec": {"command": ["ls", "$(DIR)"]}, "periodSeconds": 1, "timeoutSeconds": 600});
+    let mut container = json!({
+        "env": [{"name": "DIR", "value": "out/go"}],
+        "lifecycle": {"postStart": {"exec": {"command": ["sh", "-c", "echo '$(DIR)' >> out/hook"]}}},
+        "startupProbe": probe, "readinessProbe": probe, "livenessProbe": probe,
+    });
+    container["startupProbe"]["failureThreshold"] = 600.into();
+    apply_pod(&cluster, "web", "exec sleep 600", container, json!({}));
+    event_says(&cluster, "Startup probe failed").await;
+    kill(&cluster, "node-agent-0").await;
+    cluster.flyball("up").succeeds();
+    fs::write(out(&cluster).join("go"), "").unwrap();
+    status_has(&cluster, "web", "/containerStatuses/0/ready", true).await;
+    assert_eq!(line_in(&cluster, "hook").await, "$(DIR)");
 }
 
 #[tokio::test]

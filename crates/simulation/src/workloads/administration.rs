@@ -42,7 +42,7 @@ fn limits(pods: u32, cpus: u32, others: u32) -> Value {
     json!({"hard": {"pods": pods, "requests.cpu": cpus, "services": others, "persistentvolumeclaims": others}})
 }
 
-/// Nodes are cordoned, tainted and deleted. An agent that is running registers its node again.
+/// Nodes are cordoned, tainted and deleted. A deleted one stays gone until its agent starts again.
 pub struct NodeRepairs;
 
 impl Workload for NodeRepairs {

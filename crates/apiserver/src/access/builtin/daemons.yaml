@@ -91,6 +91,8 @@ rules:
   - {verbs: [get, list, watch, delete], apiGroups: [""], resources: [pods]}
   - {verbs: [patch], apiGroups: [""], resources: [nodes/status, pods/status]}
   - {verbs: [create, patch], apiGroups: [""], resources: [events]}
+  # Its revision tells a restore from a Node's deletion.
+  - {verbs: [get], apiGroups: [""], resources: [services], resourceNames: [kubernetes]}
 ---
 kind: ClusterRoleBinding
 metadata: {name: "flyball:simulated-nodes"}
