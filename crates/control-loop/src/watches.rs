@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use flyball_api::{Kind, Meta, ObjectKey, ResourceId};
+use flyball_api::{Kind, Meta, ObjectKey, ResourceId, kinds::Namespace};
 use jiff::Timestamp;
 
 use crate::{AnyChange, Change, Controller, Interests, Snapshot, worker::Streak};
@@ -118,9 +118,11 @@ impl<C: Controller<Key = ObjectKey>> Watches<'_, C> {
 
     /// A change to a `K` may lift what made the API server refuse a write, so the keys that it could
     /// concern, those of its namespace or all if it has none, are retried without the usual pause.
+    /// A Namespace concerns the keys in it.
     pub fn retries_on<K: Kind>(&mut self) {
         self.on_metadata::<K>(|_, change, trigger| {
-            let namespace = &change.latest().namespace;
+            let Meta { namespace, name, .. } = change.latest();
+            let namespace = if K::resource() == Namespace::resource() { name } else { namespace };
             let failing = trigger.failing.range(ObjectKey::new(namespace.clone(), "")..).map(|(key, _)| key);
             trigger.queue_all(
                 failing.take_while(|key| namespace.is_empty() || key.namespace == *namespace).cloned(),

@@ -9,8 +9,8 @@ pub mod surplus;
 pub mod template;
 
 use flyball_api::{
-    ObjectKey,
-    kinds::{LimitRange, PriorityClass, ResourceQuota, ServiceAccount},
+    ObjectKey, kind,
+    kinds::{LimitRange, Namespace, PriorityClass, ResourceQuota, ServiceAccount},
 };
 use flyball_control_loop::{Controller, Note, Outcome, Watches};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -18,12 +18,19 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 /// The most pods that one plan creates or deletes, so that a change of mind is soon noticed.
 pub const MOST_PODS_AT_ONCE: usize = 500;
 
+kind! {
+    RuntimeClass("node.k8s.io/v1", "RuntimeClass", "runtimeclasses.node.k8s.io", Cluster) {}
+}
+
 /// Has a refused pod tried again as soon as something changes that admission depends on.
 pub fn retry_refused_pods<C: Controller<Key = ObjectKey>>(watches: &mut Watches<C>) {
     watches.retries_on::<ResourceQuota>();
     watches.retries_on::<LimitRange>();
     watches.retries_on::<ServiceAccount>();
     watches.retries_on::<PriorityClass>();
+    watches.retries_on::<RuntimeClass>();
+    // For its Pod Security labels.
+    watches.retries_on::<Namespace>();
 }
 
 pub fn pod_creation_note(outcome: Outcome) -> Option<Note> {

@@ -1,5 +1,5 @@
 use expect_test::expect;
-use flyball_api::kinds::{ConfigMap, Phase, ReplicaSet, ReplicationController, ResourceQuota};
+use flyball_api::kinds::{ConfigMap, Namespace, Phase, ReplicaSet, ReplicationController, ResourceQuota};
 use flyball_control_loop::Sandbox;
 use serde_json::{Value, json};
 
@@ -138,6 +138,23 @@ fn refused_pods_are_a_condition_and_come_at_once_when_the_quota_changes() {
     sandbox.put::<ResourceQuota>("quota", json!({}));
     sandbox.settle();
     assert_eq!((active(&sandbox).len(), status(&sandbox).conditions.0.len()), (50, 0));
+}
+
+#[test]
+fn refused_pods_come_at_once_when_their_namespace_is_relabelled() {
+    let mut sandbox = sandbox(json!({"replicas": 2}));
+    sandbox.forbid(|write| write.resource.kind == "Pod");
+    for _ in 0..20 {
+        sandbox.advance(600);
+        sandbox.settle();
+    }
+    sandbox.forbid(|_| false);
+    let relaxed = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}});
+    sandbox.put::<Namespace>("elsewhere", relaxed.clone());
+    assert_eq!(sandbox.settle(), "idle");
+    sandbox.put::<Namespace>("default", relaxed);
+    sandbox.settle();
+    assert_eq!(active(&sandbox).len(), 2);
 }
 
 #[test]
