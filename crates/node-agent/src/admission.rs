@@ -13,6 +13,13 @@ use flyball_api::{
 
 use crate::pod::{Hindrance, Pod};
 
+/// Pod Security asks less of a Windows pod, which must therefore never run here.
+pub(crate) fn wrong_os(pod: &Pod) -> Option<Hindrance> {
+    let os = pod.spec.os.as_ref().filter(|os| os.name != "linux")?;
+    let message = format!("the pod is for {}, and the node runs linux", os.name);
+    Some(Hindrance { reason: "PodOSNotSupported".into(), message })
+}
+
 /// What the pods on one node have taken.
 #[derive(Default)]
 pub struct Ledger {

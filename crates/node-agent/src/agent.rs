@@ -15,7 +15,7 @@ use tokio::{sync::mpsc, task::JoinSet, time::Instant};
 use tracing::error;
 
 use crate::{
-    admission::Ledger,
+    admission::{self, Ledger},
     context::Context,
     csi::Csi,
     node::{self, Registration},
@@ -250,7 +250,7 @@ impl Dispatcher {
         if machine.runs_programs() {
             let node = self.nodes.get(&pod.spec.node_name).and_then(|it| it.node.borrow().clone());
             let objection = || {
-                let unmet = self.context.runtime.objection(&pod);
+                let unmet = admission::wrong_os(&pod).or_else(|| self.context.runtime.objection(&pod));
                 unmet.or_else(|| self.ledger.objection(&pod.spec.view(), node.as_deref(), &machine.capacity))
             };
             match is_new.then(objection).flatten() {

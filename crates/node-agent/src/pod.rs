@@ -10,7 +10,7 @@ use flyball_api::{
     Labels, Resources, SmolStr, kind,
     kinds::{ContainerView, PodSpecView, Requirements, RestartPolicy, null_as_default},
 };
-use k8s_openapi::api::core::v1::{Affinity, PodDNSConfig, PodSecurityContext};
+use k8s_openapi::api::core::v1::{Affinity, PodDNSConfig, PodOS, PodSecurityContext};
 use serde::{Deserialize, Serialize};
 
 pub use self::{container::*, status::*, volume::*};
@@ -59,6 +59,7 @@ pub struct PodSpec {
     pub host_ipc: bool,
     pub share_process_namespace: bool,
     pub host_users: Option<bool>,
+    pub os: Option<Box<PodOS>>,
     pub enable_service_links: Option<bool>,
     pub runtime_class_name: Option<SmolStr>,
     pub security_context: Option<Box<PodSecurityContext>>,

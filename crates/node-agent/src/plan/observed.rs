@@ -152,6 +152,7 @@ impl Expulsion {
             "OutOfcpu",
             "OutOfmemory",
             "OutOfpods",
+            "PodOSNotSupported",
             "SysctlForbidden",
         ];
         known.into_iter().find(|known| self.reason == *known).unwrap_or("Rejected")
