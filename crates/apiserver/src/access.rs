@@ -26,6 +26,7 @@ use rcgen::KeyPair;
 use tracing::warn;
 
 pub use self::builtin::bootstrap;
+pub use self::tokens::AUTOMATIC_TOKEN_SECONDS;
 use self::{node::Node, policy::Policy, rules::Act, tokens::Tokens};
 use crate::registry::SECRETS;
 use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User};
@@ -105,12 +106,12 @@ impl Authorizer for Access {
 }
 
 impl Admission for Access {
+    fn screen(&self, review: &Review<'_>) -> Result<(), ApiError> {
+        node::restriction::check_write(review)
+    }
+
     fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
-        let confined = Node::of(review.user).map_or(Ok(()), |node| node.check_write(review));
-        let verdict = confined.and_then(|()| escalation::check(&self.policy, review));
-        Box::pin(ready(
-            verdict.map_err(|why| ApiError::forbidden(&review.resource.id, &review.key.name, why)),
-        ))
+        Box::pin(ready(escalation::check(&self.policy, review).map_err(|why| review.forbid(why))))
     }
 }
 

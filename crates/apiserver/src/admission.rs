@@ -1,8 +1,8 @@
 //! Admission: the steps that may change or refuse a write in the light of other objects.
 //!
-//! Every step's `mutate` runs in order, then validation, then every step's `validate`. All of it happens
-//! outside the store's writer and again after a lost race, so a step has no effects of its own: what must be
-//! atomic with the write, it adds to the write's transaction.
+//! Every step's `screen` runs in order, then every step's `mutate`, then validation, then every step's
+//! `validate`. All of it happens outside the store's writer and again after a lost race, so a step has no
+//! effects of its own: what must be atomic with the write, it adds to the write's transaction.
 
 mod claims;
 mod classes;
@@ -11,6 +11,7 @@ mod limit_range;
 mod namespace;
 mod node;
 mod pod;
+mod pod_security;
 mod quota;
 mod rollouts;
 pub(crate) mod service;
@@ -23,11 +24,16 @@ use flyball_store::Transaction;
 use futures::future::{self, BoxFuture};
 use serde_json::Value;
 
-use crate::{Api, Detail, Selection, Served, User, webhook};
+use crate::{Api, AuditAnnotations, Detail, Selection, Served, User, webhook};
 
 type Verdict = Result<(), ApiError>;
 
 pub trait Admission: Send + Sync {
+    /// Sees the object as its writer proposes it, before any step has changed it.
+    fn screen(&self, _review: &Review<'_>) -> Verdict {
+        Ok(())
+    }
+
     /// May change the object, which must then still conform to its schema.
     fn mutate<'a>(&'a self, _review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
         Box::pin(future::ok(()))
@@ -66,6 +72,7 @@ pub struct Review<'a> {
     /// What was sent, if that is a patch other than an apply.
     pub(crate) patch: Option<&'a flyball_schema::Patch>,
     pub warnings: &'a mut Vec<String>,
+    pub audit: &'a mut AuditAnnotations,
     /// Joins the commit. If one of its conditions fails, the write is attempted afresh.
     pub transaction: &'a mut Transaction,
     /// Dropped when the attempt is over, and the cache shows its outcome.
@@ -108,6 +115,7 @@ impl Review<'_> {
 pub(crate) fn builtin(random: &mut fastrand::Rng) -> Vec<Arc<dyn Admission>> {
     vec![
         Arc::new(Builtin { mutations: &[GUARDS, DEFAULTS], validations: VALIDATIONS }),
+        Arc::new(pod_security::PodSecurity),
         Arc::new(webhook::Step),
         Arc::new(Builtin { mutations: &[LAST_WORDS], validations: &[service::claim] }),
         Arc::new(quota::Quotas::new(format!("{:032x}", random.u128(..)))),
@@ -151,6 +159,7 @@ const LAST_WORDS: &[Step] = &[
 const VALIDATIONS: &[Step] = &[
     definitions::accept_names,
     limit_range::enforce,
+    service_account::limit_secrets,
     classes::keep_one_default_priority,
     classes::check_expansion,
 ];

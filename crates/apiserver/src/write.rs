@@ -31,8 +31,8 @@ pub use self::input::Input;
 pub use self::queues::KeyQueues;
 use crate::json::text;
 use crate::{
-    Answer, Api, Attributes, Body, Deletion, Detail, Object, Operation, Page, PatchType, Review, Selection,
-    Served, Target, User, WriteOptions, Written, action, layout,
+    Answer, Api, Attributes, AuditAnnotations, Body, Deletion, Detail, Object, Operation, Page, PatchType,
+    Review, Selection, Served, Target, User, WriteOptions, Written, action, layout,
 };
 
 /// Writes to one object take turns, so only races over guards and claims count towards this.
@@ -298,28 +298,32 @@ impl Write {
         }
         let _turn = self.api.0.queues.enter(layout::object(self.served.storage(), &self.target.key)).await;
         for _ in 0..MAX_ATTEMPTS {
-            match self.attempt().await {
-                Ok(Some(written)) => return Ok(written),
-                Ok(None) => {}
-                Err(refusal) => return Err(refusal.at(self.api.cache().revision())),
+            let mut audit = AuditAnnotations::default();
+            if let Some(outcome) = self.attempt(&mut audit).await.transpose() {
+                let (verb, dry_run) = (self.intent.verb(), self.options.dry_run);
+                audit.log(&self.user, verb, &self.target, dry_run, outcome.as_ref().err());
+                return outcome.map_err(|refusal| refusal.at(self.api.cache().revision()));
             }
         }
         Err(self.conflict("it keeps losing races with other writes").at(self.api.cache().revision()))
     }
 
     /// Returns nothing after a lost race, once the cache shows the winner.
-    async fn attempt(&self) -> Result<Option<Written>, ApiError> {
+    async fn attempt(&self, audit: &mut AuditAnnotations) -> Result<Option<Written>, ApiError> {
         let live = self.api.cache().get_as(&self.served, &self.target.key);
         let mut old = live.clone().filter(|_| !matches!(self.intent, Intent::Create(_)));
         self.api.show(&mut old).await?;
         let old = old.map(|object| object.to_value(self.detail()));
         let mut draft = self.propose(old.as_ref())?;
         for step in &self.api.0.admission {
-            step.mutate(&mut self.review(&mut draft, old.as_ref())).await?;
+            step.screen(&self.review(&mut draft, old.as_ref(), audit))?;
+        }
+        for step in &self.api.0.admission {
+            step.mutate(&mut self.review(&mut draft, old.as_ref(), audit)).await?;
         }
         self.complete(&mut draft, old.as_ref())?;
         for step in &self.api.0.admission {
-            step.validate(&mut self.review(&mut draft, old.as_ref())).await?;
+            step.validate(&mut self.review(&mut draft, old.as_ref(), audit)).await?;
         }
         if draft.operation == Operation::Create && live.is_some() {
             return Err(ApiError::already_exists(&self.target.resource, &self.target.key.name));
@@ -333,7 +337,12 @@ impl Write {
         if self.intent.keeps_owners() && is_unread() { Detail::WithoutManagedFields } else { Detail::Full }
     }
 
-    fn review<'a>(&'a self, draft: &'a mut Draft, old: Option<&'a Value>) -> Review<'a> {
+    fn review<'a>(
+        &'a self,
+        draft: &'a mut Draft,
+        old: Option<&'a Value>,
+        audit: &'a mut AuditAnnotations,
+    ) -> Review<'a> {
         Review {
             api: &self.api,
             user: &self.user,
@@ -349,6 +358,7 @@ impl Write {
             is_judged: self.intent.is_judged(),
             patch: if let Intent::Patch { patch, .. } = &self.intent { Some(patch) } else { None },
             warnings: &mut draft.warnings,
+            audit,
             transaction: &mut draft.transaction,
             holds: &mut draft.holds,
         }

@@ -41,6 +41,11 @@ pub use field::{Document, Field, Format};
 pub use rules::{Part, Rules};
 pub use selectable::Selectable;
 
+/// The keys of the pod annotations that admission reads.
+pub mod pod_annotations {
+    pub use crate::pod_spec::{APPARMOR_PREFIX, MIRROR, SECCOMP_POD, SECCOMP_PREFIX};
+}
+
 /// Every built-in resource, in the order of discovery.
 pub fn builtin() -> Vec<Definition> {
     let groups = [

@@ -12,6 +12,7 @@ mod launcher;
 mod machines;
 mod node_agent;
 mod plan;
+mod pod_security;
 mod put_back;
 mod recovery;
 mod rollouts;

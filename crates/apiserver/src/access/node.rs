@@ -1,32 +1,30 @@
 //! What a node's agent may do beyond its role: all of it concerns its own node.
 //!
-//! [`Node::may`] judges a request by its address. [`Node::check_write`] then judges the object, in the
-//! very state that is about to be committed.
+//! [`Node::may`] is Kubernetes' node authorizer, which judges a request by its address. [`restriction`] then
+//! judges what is written.
 
-use flyball_api::{
-    ApiError, FieldSelector, ObjectKey,
-    volumes::{LOCAL_FOLDER, LOCAL_NODE, MAKE_FOLDER},
-};
+pub mod restriction;
+
+use flyball_api::{ApiError, FieldSelector, ObjectKey, volumes::LOCAL_NODE};
 use serde_json::Value;
 
 use crate::{
-    Attributes, Cache, Detail, Operation, Review, Selection, User,
-    json::{at, items, text},
+    Attributes, Cache, Detail, Selection, User,
+    json::{at, text},
+    pod_spec,
     registry::PODS,
 };
 
+const USER_PREFIX: &str = "system:node:";
 const GROUP: &str = "system:nodes";
 const LEASE_NAMESPACE: &str = "kube-node-lease";
-/// Labels under this domain are how administrators tell nodes apart, so no node sets its own.
-const RESTRICTED_LABELS: &str = "node-restriction.kubernetes.io";
-const VOLUME_FIELDS: [&str; 3] = ["spec", "metadata.labels", "metadata.ownerReferences"];
 
 #[derive(Clone, Copy)]
 pub struct Node<'a>(&'a str);
 
 impl<'a> Node<'a> {
     pub fn of(user: &'a User) -> Option<Self> {
-        user.name.strip_prefix("system:node:").filter(|name| !name.is_empty() && user.is_in(GROUP)).map(Self)
+        user.name.strip_prefix(USER_PREFIX).filter(|name| !name.is_empty() && user.is_in(GROUP)).map(Self)
     }
 
     /// An agent cleans up after a pod or volume that is gone, so for those it is told NotFound.
@@ -39,20 +37,22 @@ impl<'a> Node<'a> {
         };
         Ok(match (resource.as_str(), subresource, verb) {
             ("nodes" | "csinodes.storage.k8s.io", "", "create") => true,
-            ("csinodes.storage.k8s.io", "", "get" | "update" | "patch") => name == self.0,
+            ("csinodes.storage.k8s.io", "", "get" | "update" | "patch" | "delete") => name == self.0,
             ("volumeattachments.storage.k8s.io", "", "get") => {
                 existing()?.to_value(Detail::WithoutManagedFields)["spec"]["nodeName"] == self.0
             }
-            ("nodes", "" | "status", "get" | "list" | "watch" | "update" | "patch")
-            | ("nodes", "", "attend") => name == self.0,
+            ("nodes", "", "get" | "list" | "watch" | "attend")
+            | ("nodes", "" | "status", "update" | "patch") => name == self.0,
             ("leases.coordination.k8s.io", "", "create") => namespace == LEASE_NAMESPACE,
-            ("leases.coordination.k8s.io", "", "get" | "update" | "patch") => {
+            ("leases.coordination.k8s.io", "", "get" | "update" | "patch" | "delete") => {
                 namespace == LEASE_NAMESPACE && name == self.0
             }
             ("pods", "", "list" | "watch") => selection
                 .and_then(|it| it.fields.required("spec.nodeName"))
                 .is_some_and(|node| node == self.0),
-            ("pods", "", "get" | "delete") | ("pods", "status", "get" | "update" | "patch") => {
+            ("pods", "", "get" | "delete")
+            | ("pods", "status", "update" | "patch")
+            | ("pods", "eviction", "create") => {
                 self.runs(&existing()?.to_value(Detail::WithoutManagedFields))
             }
             ("secrets", "", "get") if self.mounts_with(cache, namespace, name) => true,
@@ -74,33 +74,7 @@ impl<'a> Node<'a> {
         })
     }
 
-    pub fn check_write(self, review: &Review) -> Result<(), String> {
-        let (old, new) = (review.old.unwrap_or(&Value::Null), &*review.object);
-        let changes = |path| review.operation == Operation::Update && at(old, path) != at(new, path);
-        let fault = match review.resource.id.as_str() {
-            "nodes" | "leases.coordination.k8s.io" | "csinodes.storage.k8s.io"
-                if review.key.name != self.0 =>
-            {
-                "write for another node"
-            }
-            "nodes" if !restricted_labels(old).eq(restricted_labels(new)) => "change its restricted labels",
-            "nodes" if changes("spec.taints") => "change its taints",
-            "nodes" if changes("metadata.ownerReferences") => "change its owners",
-            "pods" if !self.runs(old) => "write a pod that is not bound to it",
-            "pods" if changes("metadata.labels") => "change a pod's labels",
-            "persistentvolumes"
-                if VOLUME_FIELDS.into_iter().any(changes)
-                    || !lifts_only_its_finalizer(old, new)
-                    || !removes_only_its_annotation(old, new) =>
-            {
-                "change a volume, beyond removing its own finalizer and annotation"
-            }
-            _ => return Ok(()),
-        };
-        Err(format!("node {:?} is not allowed to {fault}", self.0))
-    }
-
-    pub fn runs(self, pod: &Value) -> bool {
+    fn runs(self, pod: &Value) -> bool {
         pod["spec"]["nodeName"] == self.0
     }
 
@@ -109,36 +83,25 @@ impl<'a> Node<'a> {
         if namespace.is_empty() || name.is_empty() {
             return false;
         }
-        let pods = cache.select(&self.pods());
-        let mut neighbours = pods.iter().filter(|pod| pod.key().namespace == namespace);
-        neighbours.any(|pod| refers_to(&pod.to_value(Detail::WithoutManagedFields), resource, name))
+        self.pods(cache, namespace).any(|pod| refers_to(&pod, resource, name))
     }
 
-    fn pods(self) -> Selection {
-        Selection { fields: FieldSelector::equal("spec.nodeName", self.0), ..Selection::all(PODS) }
+    /// Those of its pods that give it rights, in one namespace or, with an empty one, in all.
+    fn pods(self, cache: &Cache, namespace: &str) -> impl Iterator<Item = Value> {
+        let own = Selection { fields: FieldSelector::equal("spec.nodeName", self.0), ..Selection::all(PODS) };
+        let pods = cache.select(&own).into_iter();
+        pods.filter(move |pod| namespace.is_empty() || pod.key().namespace == namespace)
+            .map(|pod| pod.to_value(Detail::WithoutManagedFields))
+            .filter(|pod| !pod_spec::is_mirror(pod))
     }
 
     /// Whether a CSI volume of one of the node's pods is staged or published with this Secret.
     fn mounts_with(self, cache: &Cache, namespace: &str, name: &str) -> bool {
-        let read = |resource: &str, key: &ObjectKey| {
-            cache
-                .get(&resource.into(), key)
-                .map_or(Value::Null, |it| it.to_value(Detail::WithoutManagedFields))
+        let needs_it = |volume: Value| {
+            let paths = ["spec.csi.nodeStageSecretRef", "spec.csi.nodePublishSecretRef"];
+            paths.map(|path| key_at(&volume, path)).contains(&ObjectKey::new(namespace, name))
         };
-        let needs_it = |claim: ObjectKey| {
-            let bound = read("persistentvolumeclaims", &claim);
-            let volume =
-                read("persistentvolumes", &ObjectKey::cluster_wide(text(&bound["spec"]["volumeName"])));
-            let named = |path| {
-                ObjectKey::new(text(&at(&volume, path)["namespace"]), text(&at(&volume, path)["name"]))
-            };
-            let secrets = ["spec.csi.nodeStageSecretRef", "spec.csi.nodePublishSecretRef"].map(named);
-            named("spec.claimRef") == claim && secrets.contains(&ObjectKey::new(namespace, name))
-        };
-        cache.select(&self.pods()).iter().any(|pod| {
-            claims(&pod.to_value(Detail::WithoutManagedFields))
-                .any(|claim| needs_it(pod.key().sibling(claim)))
-        })
+        self.pods(cache, "").any(|pod| claimed_volumes(cache, &pod).any(needs_it))
     }
 
     /// Whether a volume is bound to a claim that one of the node's pods uses.
@@ -150,61 +113,34 @@ impl<'a> Node<'a> {
     }
 }
 
-fn lifts_only_its_finalizer(old: &Value, new: &Value) -> bool {
-    let [old, new] = [old, new].map(|volume| items(&volume["metadata"]["finalizers"]));
-    old == new || old.iter().filter(|held| *held != LOCAL_FOLDER).eq(new)
+/// Null if there is no such object.
+fn read(cache: &Cache, resource: &str, key: &ObjectKey) -> Value {
+    cache.get(&resource.into(), key).map_or(Value::Null, |it| it.to_value(Detail::WithoutManagedFields))
 }
 
-fn removes_only_its_annotation(old: &Value, new: &Value) -> bool {
-    let [old, new] =
-        [old, new].map(|volume| volume["metadata"]["annotations"].as_object().cloned().unwrap_or_default());
-    old == new || old.iter().filter(|(key, _)| *key != MAKE_FOLDER).eq(&new)
-}
-
-/// An ephemeral volume's claim is named after its pod and itself.
-fn claims(pod: &Value) -> impl Iterator<Item = String> {
-    items(&pod["spec"]["volumes"]).iter().filter_map(|volume| match volume["ephemeral"].is_object() {
-        true => Some(format!("{}-{}", text(&pod["metadata"]["name"]), text(&volume["name"]))),
-        false => volume["persistentVolumeClaim"]["claimName"].as_str().map(String::from),
+/// The volumes that are bound to the pod's claims, and name those claims in turn.
+fn claimed_volumes(cache: &Cache, pod: &Value) -> impl Iterator<Item = Value> {
+    pod_spec::claims(pod).filter_map(|name| {
+        let key = key_at(pod, "metadata").sibling(name);
+        let claim = read(cache, "persistentvolumeclaims", &key);
+        let volume =
+            read(cache, "persistentvolumes", &ObjectKey::cluster_wide(text(&claim["spec"]["volumeName"])));
+        (key_at(&volume, "spec.claimRef") == key).then_some(volume)
     })
 }
 
-fn restricted_labels(node: &Value) -> impl Iterator<Item = (&String, &Value)> {
-    let is_restricted =
-        |key: &str| key.split_once('/').is_some_and(|(domain, _)| domain.ends_with(RESTRICTED_LABELS));
-    node["metadata"]["labels"].as_object().into_iter().flatten().filter(move |(key, _)| is_restricted(key))
+fn key_at(object: &Value, path: &str) -> ObjectKey {
+    let reference = at(object, path);
+    ObjectKey::new(text(&reference["namespace"]), text(&reference["name"]))
 }
 
 fn refers_to(pod: &Value, resource: &str, name: &str) -> bool {
-    let (in_spec, in_container): (&[&str], &[&str]) = match resource {
-        "secrets" => (
-            &[
-                "imagePullSecrets.name",
-                "volumes.secret.secretName",
-                "volumes.projected.sources.secret.name",
-                "volumes.csi.nodePublishSecretRef.name",
-            ],
-            &["env.valueFrom.secretKeyRef.name", "envFrom.secretRef.name"],
-        ),
-        "configmaps" => (
-            &["volumes.configMap.name", "volumes.projected.sources.configMap.name"],
-            &["env.valueFrom.configMapKeyRef.name", "envFrom.configMapRef.name"],
-        ),
-        "persistentvolumeclaims" => return claims(pod).any(|claim| claim == name),
-        "serviceaccounts" => (&["serviceAccountName"], &[]),
-        _ => return false,
-    };
     let spec = &pod["spec"];
-    let containers = ["initContainers", "containers", "ephemeralContainers"].map(|list| &spec[list]);
-    in_spec.iter().any(|path| holds(spec, path, name))
-        || in_container.iter().any(|path| containers.iter().any(|list| holds(list, path, name)))
-}
-
-/// Whether `name` is at a dotted `path`, which passes through every item of each list on its way.
-fn holds(value: &Value, path: &str, name: &str) -> bool {
-    match (value, path.split_once('.')) {
-        (Value::Array(items), _) => items.iter().any(|item| holds(item, path, name)),
-        (_, Some((field, rest))) => holds(&value[field], rest, name),
-        (_, None) => value[path] == name,
+    match resource {
+        "secrets" => pod_spec::secrets(spec).any(|secret| secret == name),
+        "configmaps" => pod_spec::config_maps(spec).any(|config_map| config_map == name),
+        "persistentvolumeclaims" => pod_spec::claims(pod).any(|claim| claim == name),
+        "serviceaccounts" => spec["serviceAccountName"] == name,
+        _ => false,
     }
 }

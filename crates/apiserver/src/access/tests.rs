@@ -3,6 +3,7 @@
 mod claims;
 mod daemons;
 mod history;
+mod node_restriction;
 mod roles;
 mod tokens;
 

@@ -20,6 +20,12 @@ pub const ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
 const USER_PREFIX: &str = "system:serviceaccount:";
 /// How long a token outlives the moment at which its object should have gone.
 const DELETION_LEEWAY: SignedDuration = SignedDuration::from_secs(60);
+/// How far apart the clocks of two API servers may be.
+const CLOCK_LEEWAY_SECONDS: i64 = 60;
+/// The lifetime that a pod's automatic token asks for, by which it is told from others.
+pub const AUTOMATIC_TOKEN_SECONDS: i64 = 3607;
+/// What it gets, for the sake of programs that read their token only once.
+const EXTENDED_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 pub struct Tokens {
     signing: EncodingKey,
@@ -52,11 +58,16 @@ pub struct Binding {
     /// Beside a pod this only says where the pod runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<Reference>,
+    /// The expiry that was asked for, if the token lasts longer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warnafter: Option<i64>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Reference {
     name: SmolStr,
+    /// Empty for a pod's node that has no Node.
+    #[serde(default, skip_serializing_if = "Uid::is_empty")]
     uid: Uid,
 }
 
@@ -82,11 +93,19 @@ impl Tokens {
 
     pub fn issue(
         &self,
-        binding: Binding,
+        mut binding: Binding,
         audiences: Vec<String>,
         now: Timestamp,
-        expiry: Option<Timestamp>,
+        mut expiry: Option<Timestamp>,
     ) -> Result<String, flyball_api::ApiError> {
+        let is_automatic = expiry
+            .is_some_and(|it| it.duration_since(now).as_secs() == AUTOMATIC_TOKEN_SECONDS)
+            && binding.pod.is_some()
+            && audiences.iter().all(|audience| audience == ISSUER);
+        if is_automatic {
+            let extended = now.checked_add(EXTENDED_LIFETIME).unwrap_or(Timestamp::MAX);
+            binding.warnafter = expiry.replace(extended).map(Timestamp::as_second);
+        }
         let claims = Claims {
             iss: ISSUER.into(),
             sub: user_name(&binding.namespace, &binding.serviceaccount.name),
@@ -104,10 +123,15 @@ impl Tokens {
     /// No `audiences` means this server.
     pub fn verify(&self, api: &Api, token: &str, audiences: &[&str]) -> Result<Bearer, &'static str> {
         let decoded = jsonwebtoken::decode::<Claims>(token, &self.verifying, &self.validation);
-        let Claims { sub, mut aud, exp, jti, binding, .. } =
+        let Claims { sub, mut aud, nbf, exp, jti, binding, .. } =
             decoded.map_err(|_| "invalid bearer token")?.claims;
         if exp.is_some_and(|expiry| expiry <= api.now().as_second()) {
             return Err("the token has expired");
+        }
+        // One that was issued by a clock far ahead would outlast its term. A pod's token, or a Secret's, has
+        // another end, and refusing it would cut off programs that cannot ask for a new one.
+        if exp.is_some() && binding.pod.is_none() && nbf > api.now().as_second() + CLOCK_LEEWAY_SECONDS {
+            return Err("the token is not valid yet");
         }
         let audiences = if audiences.is_empty() { &[ISSUER] } else { audiences };
         aud.retain(|audience| audiences.contains(&audience.as_str()));
@@ -133,7 +157,14 @@ impl Tokens {
 impl Binding {
     pub fn to(account: &Object) -> Self {
         let namespace = account.key().namespace.clone();
-        Self { namespace, serviceaccount: account.into(), pod: None, secret: None, node: None }
+        Self {
+            namespace,
+            serviceaccount: account.into(),
+            pod: None,
+            secret: None,
+            node: None,
+            warnafter: None,
+        }
     }
 
     /// Checks that all is still there, and returns the Secret if there is one.
@@ -154,10 +185,8 @@ impl Binding {
         let mut facts = vec![("credential-id".to_owned(), format!("JTI={id}"))];
         for (kind, reference) in [("pod", &self.pod), ("node", &self.node)] {
             if let Some(Reference { name, uid }) = reference {
-                facts.extend([
-                    (format!("{kind}-name"), name.to_string()),
-                    (format!("{kind}-uid"), uid.to_string()),
-                ]);
+                facts.push((format!("{kind}-name"), name.to_string()));
+                facts.extend((!uid.is_empty()).then(|| (format!("{kind}-uid"), uid.to_string())));
             }
         }
         facts
@@ -168,6 +197,10 @@ impl Binding {
 }
 
 impl Reference {
+    pub fn by_name(name: &str) -> Self {
+        Self { name: name.into(), uid: Uid::default() }
+    }
+
     fn find(&self, api: &Api, resource: &ResourceId, namespace: &str) -> Option<Object> {
         let object = api.cache().get(resource, &ObjectKey::new(namespace, self.name.clone()))?;
         let is_overdue = || {

@@ -1,15 +1,21 @@
-//! Every pod runs as a ServiceAccount, and finds that account's token in its containers.
+//! Every pod runs as a ServiceAccount, and finds that account's token in its containers. The account may
+//! limit which Secrets its pods use.
 
-use flyball_api::ResourceId;
+use std::collections::BTreeSet;
+
+use flyball_api::{ApiError, ResourceId};
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
 use super::{Review, Verdict};
+use crate::access::AUTOMATIC_TOKEN_SECONDS;
 use crate::json::{items, list_mut, text};
+use crate::pod_spec;
 use crate::registry::PODS;
 
 const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
 const DEFAULT: &str = "default";
+const ENFORCE_MOUNTABLE_SECRETS: &str = "kubernetes.io/enforce-mountable-secrets";
 const VOLUME_PREFIX: &str = "kube-api-access-";
 const MOUNT_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -17,14 +23,12 @@ pub fn attach(review: &mut Review) -> Verdict {
     if !review.creates(&PODS) {
         return Ok(());
     }
+    if pod_spec::is_mirror(review.object) {
+        return check_mirror_pod(review);
+    }
     let spec = review.object.ensure("spec").or_replace_zero("serviceAccountName", DEFAULT);
-    let name = text(&spec["serviceAccountName"]).to_owned();
-    spec.set("serviceAccount", name.as_str());
-    let key = review.key.sibling(&name);
-    // A controller makes `default` in every namespace, and a pod need not wait for it.
-    let account = review.lookup(&SERVICE_ACCOUNTS, &key).or((name == DEFAULT).then_some(Value::Null));
-    let missing = format_args!("error looking up service account {key}: serviceaccount {name:?} not found");
-    let account = account.ok_or_else(|| review.forbid(missing))?;
+    spec.set("serviceAccount", spec["serviceAccountName"].clone());
+    let account = account_of_pod(review)?;
 
     let spec = review.object.ensure("spec");
     if items(&spec["imagePullSecrets"]).is_empty() {
@@ -33,6 +37,62 @@ pub fn attach(review: &mut Review) -> Verdict {
     let wishes = [&*spec, &account].map(|holder| holder["automountServiceAccountToken"].as_bool());
     if wishes.into_iter().flatten().next().unwrap_or(true) {
         mount_token(spec, &review.api.random_suffix());
+    }
+    Ok(())
+}
+
+/// An account that enforces mountable Secrets lists all that its pods may use.
+pub fn limit_secrets(review: &mut Review) -> Verdict {
+    let is_new = review.creates(&PODS);
+    let is_debugged = review.is(&PODS) && review.subresource == "ephemeralcontainers";
+    if !(is_new || is_debugged) {
+        return Ok(());
+    }
+    let spec = &review.object["spec"];
+    let (mounted, pulled_with): (Vec<_>, Vec<_>) = if is_new {
+        let in_env = pod_spec::containers(spec).flat_map(pod_spec::env_secrets);
+        (pod_spec::volume_secrets(spec).chain(in_env).collect(), pod_spec::pull_secrets(spec).collect())
+    } else {
+        (items(&spec["ephemeralContainers"]).iter().flat_map(pod_spec::env_secrets).collect(), Vec::new())
+    };
+    if mounted.is_empty() && pulled_with.is_empty() {
+        return Ok(());
+    }
+    let account = account_of_pod(review)?;
+    // Go's spellings of true.
+    let flag = text(&account["metadata"]["annotations"][ENFORCE_MOUNTABLE_SECRETS]);
+    if !matches!(flag, "true" | "True" | "TRUE" | "t" | "T" | "1") {
+        return Ok(());
+    }
+    for (used, list) in [(mounted, "secrets"), (pulled_with, "imagePullSecrets")] {
+        let listed: BTreeSet<_> = items(&account[list]).iter().map(|it| text(&it["name"])).collect();
+        if let Some(secret) = used.iter().find(|secret| !listed.contains(*secret)) {
+            return Err(review.forbid(format_args!(
+                "the Secret {secret:?} is not allowed because service account {} does not reference it in its {list}",
+                text(&spec["serviceAccountName"])
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn account_of_pod(review: &Review) -> Result<Value, ApiError> {
+    let name = text(&review.object["spec"]["serviceAccountName"]);
+    let key = review.key.sibling(name);
+    // A controller makes `default` in every namespace, and a pod need not wait for it.
+    let account = review.lookup(&SERVICE_ACCOUNTS, &key).or((name == DEFAULT).then_some(Value::Null));
+    account.ok_or_else(|| {
+        review
+            .forbid(format_args!("error looking up service account {key}: serviceaccount {name:?} not found"))
+    })
+}
+
+/// A node may write a mirror pod, which must therefore not get it any credentials.
+fn check_mirror_pod(review: &Review) -> Verdict {
+    let spec = &review.object["spec"];
+    let has_account = !text(&spec["serviceAccountName"]).is_empty();
+    if has_account || pod_spec::secrets(spec).chain(pod_spec::token_audiences(spec)).next().is_some() {
+        return Err(review.forbid("a mirror pod may not refer to a ServiceAccount, its token or a Secret"));
     }
     Ok(())
 }
@@ -54,7 +114,7 @@ fn mount_token(spec: &mut Value, suffix: &str) {
     if is_used && existing.is_none() {
         let namespace = json!({"apiVersion": "v1", "fieldPath": "metadata.namespace"});
         list_mut(spec, "volumes").push(json!({"name": name, "projected": {"defaultMode": 0o644, "sources": [
-            {"serviceAccountToken": {"expirationSeconds": 3607, "path": "token"}},
+            {"serviceAccountToken": {"expirationSeconds": AUTOMATIC_TOKEN_SECONDS, "path": "token"}},
             {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
             {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": namespace}]}},
         ]}}));

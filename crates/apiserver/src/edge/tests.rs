@@ -45,6 +45,15 @@ pub struct Reply {
     pub json: Value,
 }
 
+impl Reply {
+    pub async fn read(response: Response) -> Self {
+        let (head, body) = response.into_parts();
+        let text = String::from_utf8(axum::body::to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
+        let json = serde_json::from_str(&text).unwrap_or_default();
+        Self { code: head.status.as_u16(), headers: head.headers, text, json }
+    }
+}
+
 impl Cluster {
     pub async fn start() -> Self {
         Self::start_on(Arc::new(MemoryStore::new()), ServerConfig::REQUESTS_IN_FLIGHT).await
@@ -115,10 +124,7 @@ impl Caller {
     }
 
     pub async fn send(&self, method: &str, url: &str, body: impl Into<Body>) -> Reply {
-        let (head, body) = self.open(method, url, body).await.into_parts();
-        let text = String::from_utf8(axum::body::to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
-        let json = serde_json::from_str(&text).unwrap_or_default();
-        Reply { code: head.status.as_u16(), headers: head.headers, text, json }
+        Reply::read(self.open(method, url, body).await).await
     }
 
     pub async fn get(&self, url: &str) -> Reply {

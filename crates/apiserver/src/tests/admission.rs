@@ -190,3 +190,60 @@ async fn a_volume_notes_when_its_phase_changed() {
         assert_eq!(volume["status"]["lastPhaseTransitionTime"], since);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_account_that_enforces_mountable_secrets_lets_its_pods_use_no_others() {
+    let cluster = Cluster::start().await;
+    let lists = json!({"secrets": [{"name": "own"}], "imagePullSecrets": [{"name": "registry"}]});
+    cluster.create("serviceaccounts default", lists).await.unwrap();
+    let container =
+        |name: &str, field: &str, source: Value| json!([{"name": name, "image": "app:1", field: [source]}]);
+    let uses = |name: &str| {
+        let variable = json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": name, "key": "a"}}});
+        [
+            json!({"volumes": [{"name": "a", "secret": {"secretName": name}}]}),
+            json!({"volumes": [{"name": "a", "projected": {"sources": [{"secret": {"name": name}}]}}]}),
+            json!({"containers": container("main", "env", variable)}),
+            json!({"initContainers": container("first", "envFrom", json!({"secretRef": {"name": name}}))}),
+        ]
+    };
+    for (flag, is_enforced) in [("false", false), ("true", true)] {
+        let annotations = json!({"kubernetes.io/enforce-mountable-secrets": flag});
+        cluster
+            .patch("serviceaccounts default", json!({"metadata": {"annotations": annotations}}))
+            .await
+            .unwrap();
+        for spec in uses("own") {
+            admitted(&cluster, spec).await.unwrap();
+        }
+        for spec in uses("registry").into_iter().chain([json!({"imagePullSecrets": [{"name": "own"}]})]) {
+            let reason = admitted(&cluster, spec.clone()).await.err().map(|error| error.reason);
+            assert_eq!(reason, is_enforced.then_some(ErrorReason::Forbidden), "{spec}");
+        }
+    }
+    cluster.create("pods one", pod(json!({}))).await.unwrap();
+    for (name, reason) in [("other", Some(ErrorReason::Forbidden)), ("own", None)] {
+        let debugger = container("debug", "envFrom", json!({"secretRef": {"name": name}}));
+        let patched =
+            cluster.patch("pods one ephemeralcontainers", json!({"spec": {"ephemeralContainers": debugger}}));
+        assert_eq!(patched.await.err().map(|error| error.reason), reason);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_misspelt_pod_security_label_in_the_store_lets_nothing_in_and_can_be_mended() {
+    const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
+    let cluster = Cluster::start().await;
+    let mut namespace = cluster.get("namespaces default").await.unwrap();
+    namespace["metadata"]["labels"][ENFORCE] = "Baseline".into();
+    let key = crate::layout::object(&crate::registry::NAMESPACES, &ObjectKey::cluster_wide("default"));
+    let stored = Stored::encode(&namespace, "v1", cluster.api.now());
+    cluster.store.commit(Transaction::new().put(key, stored)).await.unwrap();
+
+    let refused = admitted(&cluster, json!({})).await.unwrap_err();
+    assert!(refused.message.contains(r#"violates PodSecurity "restricted:latest""#), "{refused}");
+    for labels in [json!({"team": "a"}), json!({ENFORCE: "baseline"})] {
+        cluster.patch("namespaces default", json!({"metadata": {"labels": labels}})).await.unwrap();
+    }
+    admitted(&cluster, json!({})).await.unwrap();
+}

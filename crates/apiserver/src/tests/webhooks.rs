@@ -287,3 +287,17 @@ async fn a_webhook_sees_the_version_that_its_rule_names() {
         [&request["object"]["spec"]["size"], &request["kind"]["version"], &request["requestKind"]["version"]];
     assert_eq!(seen, [&json!(2), &json!("v2"), &json!("v1")]);
 }
+
+#[tokio::test]
+async fn pod_security_judges_what_a_webhook_has_made_of_the_pod() {
+    let server = Hooks::start(|_, request| {
+        patching(json!([{"op": "add", "path": "/spec/hostPID", "value": request["name"] == "spoiled"}]))
+    })
+    .await;
+    let cluster = Cluster::start().await;
+    configure(&cluster, MUTATING, json!([server.hook("edit", "pods", json!({}))])).await;
+    let labels = json!({"pod-security.kubernetes.io/enforce": "baseline"});
+    cluster.patch("namespaces default", json!({"metadata": {"labels": labels}})).await.unwrap();
+    assert_eq!(refusal(cluster.create("pods spoiled", pod(json!({}))).await), ErrorReason::Forbidden);
+    cluster.create("pods mended", pod(json!({"hostPID": true}))).await.unwrap();
+}

@@ -99,9 +99,7 @@ impl Rules for ServiceAccount {
         if let Some(flag) =
             account.at("metadata.annotations").key("kubernetes.io/enforce-mountable-secrets").present()
         {
-            flag.warn(
-                "deprecated, and Flyball does not enforce it; use separate namespaces to isolate secrets",
-            );
+            flag.warn("deprecated; use separate namespaces to isolate secrets");
         }
     }
 

@@ -65,13 +65,6 @@ impl Rules for Namespace {
         );
     }
 
-    fn warn(&self, namespace: Field) {
-        let level = namespace.at("metadata.labels").key("pod-security.kubernetes.io/enforce");
-        if level.as_str().is_some_and(|level| level != "privileged") {
-            level.warn("stored, but Flyball has no Pod Security admission and refuses no pod by it");
-        }
-    }
-
     fn columns(&self) -> Vec<Column> {
         vec![Column::text_at("Status", "status.phase", ""), Column::age()]
     }

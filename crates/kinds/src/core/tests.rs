@@ -15,15 +15,6 @@ fn a_namespace_keeps_its_finalizers_until_finalize() {
 }
 
 #[test]
-fn a_namespace_is_told_that_pod_security_is_not_enforced() {
-    let namespace = yaml("{apiVersion: v1, kind: Namespace}");
-    for (level, count) in [("privileged", 0), ("baseline", 1), ("restricted", 1)] {
-        let labels = format!("metadata: {{labels: {{pod-security.kubernetes.io/enforce: {level}}}}}");
-        assert_eq!(warnings(&patched(&namespace, &labels)).len(), count, "{level}");
-    }
-}
-
-#[test]
 fn nodes() {
     let node = "{apiVersion: v1, kind: Node, metadata: {labels: {node-role.kubernetes.io/edge: ''}},
         spec: {podCIDR: 10.1.0.0/24, unschedulable: true},
@@ -180,7 +171,7 @@ fn dubious_fields_are_warned_of() {
         (
             "ServiceAccount",
             "metadata: {annotations: {kubernetes.io/enforce-mountable-secrets: 'true'}}",
-            "does not enforce",
+            "use separate namespaces",
         ),
         ("Endpoints", "subsets: [{addresses: [{ip: 10.0.0.01}]}]", r#"use "10.0.0.1""#),
         (

@@ -13,7 +13,7 @@ use crate::{
     access::{
         NODES, SECRETS, SERVICE_ACCOUNTS,
         node::Node,
-        tokens::{Bearer, Binding, ISSUER},
+        tokens::{Bearer, Binding, ISSUER, Reference},
     },
     json::{items, text, time},
     registry::PODS,
@@ -42,6 +42,20 @@ pub fn review_token(question: &Question, review: &mut Value) -> Result<Value, Ap
 
 pub fn request_token(question: &Question, request: &mut Value) -> Result<Value, ApiError> {
     let (key, now) = (&question.target.key, question.api.now());
+    if let Some(node) = Node::of(question.user) {
+        node.check_token_request(
+            &question.access.policy,
+            question.api.cache(),
+            question.user,
+            key,
+            &request["spec"],
+        )?;
+    }
+    for (field, own) in [("name", &key.name), ("namespace", &key.namespace)] {
+        if !["", own.as_str()].contains(&text(&request["metadata"][field])) {
+            return Err(question.invalid(&format!("metadata.{field}"), "expected that of the ServiceAccount"));
+        }
+    }
     let seconds = request["spec"]["expirationSeconds"].as_i64().unwrap_or(DEFAULT_SECONDS);
     if !SECONDS.contains(&seconds) {
         return Err(question
@@ -51,15 +65,12 @@ pub fn request_token(question: &Question, request: &mut Value) -> Result<Value, 
         items(&request["spec"]["audiences"]).iter().map(|it| text(it).into()).collect();
     audiences.extend(audiences.is_empty().then(|| ISSUER.into()));
     let binding = bind(question, &request["spec"]["boundObjectRef"])?;
-    if Node::of(question.user).is_some() && binding.pod.is_none() {
-        return Err(ApiError::forbidden(
-            &SERVICE_ACCOUNTS,
-            &key.name,
-            "a node's tokens must be bound to its pods",
-        ));
-    }
 
-    request.ensure("metadata").set("name", key.name.as_str()).set("namespace", key.namespace.as_str());
+    request
+        .ensure("metadata")
+        .set("name", key.name.as_str())
+        .set("namespace", key.namespace.as_str())
+        .set("creationTimestamp", time(now));
     request.ensure("spec").set("expirationSeconds", seconds).set("audiences", audiences.clone());
     let expiry = now.checked_add(SignedDuration::from_secs(seconds)).map_err(ApiError::internal)?;
     let token = match question.dry_run {
@@ -77,14 +88,15 @@ fn bind(question: &Question, reference: &Value) -> Result<Binding, ApiError> {
     };
     let mut binding = Binding::to(&find(&SERVICE_ACCOUNTS, account)?);
     let (kind, name) = (text(&reference["kind"]), text(&reference["name"]));
+    let is_core = !text(&reference["apiVersion"]).contains('/');
     let (object, slot) = match kind {
         _ if reference.is_null() => return Ok(binding),
-        "Pod" => (find(&PODS, &account.sibling(name))?, &mut binding.pod),
-        "Secret" => (find(&SECRETS, &account.sibling(name))?, &mut binding.secret),
-        "Node" => (find(&NODES, &ObjectKey::cluster_wide(name))?, &mut binding.node),
+        "Pod" if is_core => (find(&PODS, &account.sibling(name))?, &mut binding.pod),
+        "Secret" if is_core => (find(&SECRETS, &account.sibling(name))?, &mut binding.secret),
+        "Node" if is_core => (find(&NODES, &ObjectKey::cluster_wide(name))?, &mut binding.node),
         _ => {
             return Err(ApiError::bad_request(format_args!(
-                "cannot bind a token to an object of kind {kind:?}"
+                "a token can be bound only to a Pod, Secret or Node of v1, and not to this {kind:?}"
             )));
         }
     };
@@ -94,18 +106,17 @@ fn bind(question: &Question, reference: &Value) -> Result<Binding, ApiError> {
     *slot = Some((&object).into());
     if kind == "Pod" {
         let pod = object.to_value(Detail::WithoutManagedFields);
-        if Node::of(question.user).is_some_and(|node| !node.runs(&pod)) {
-            return Err(ApiError::forbidden(&PODS, name, "the pod is not bound to this node"));
-        }
         if pod["spec"]["serviceAccountName"] != account.name.as_str() {
             return Err(ApiError::bad_request(format_args!(
                 "the pod {name:?} runs as another ServiceAccount"
             )));
         }
-        binding.node = cache
-            .get(&NODES, &ObjectKey::cluster_wide(text(&pod["spec"]["nodeName"])))
-            .as_ref()
-            .map(Into::into);
+        binding.node = pod["spec"]["nodeName"].as_str().map(|name| {
+            cache
+                .get(&NODES, &ObjectKey::cluster_wide(name))
+                .as_ref()
+                .map_or(Reference::by_name(name), Into::into)
+        });
     }
     Ok(binding)
 }

@@ -160,28 +160,6 @@ async fn a_node_changes_nothing_of_a_volume_but_its_own_finalizer_and_annotation
 }
 
 #[tokio::test]
-async fn a_node_gets_tokens_only_for_its_pods() {
-    let (cluster, agent) = two_nodes().await;
-    let accounts = "/api/v1/namespaces/default/serviceaccounts";
-    for name in ["default", "other"] {
-        cluster.admin.create(accounts, named(name)).await;
-    }
-    let bound = |kind, name| json!({"kind": kind, "name": name});
-    for (account, reference, code) in [
-        ("default", bound("Pod", "a"), 201),
-        ("default", bound("Pod", "b"), 403),
-        ("default", bound("Secret", "a"), 403),
-        ("default", Value::Null, 403),
-        ("other", bound("Pod", "a"), 403),
-    ] {
-        let reply = agent
-            .post(&format!("{accounts}/{account}/token"), json!({"spec": {"boundObjectRef": reference}}))
-            .await;
-        assert_eq!(reply.code, code, "{account} {reference}");
-    }
-}
-
-#[tokio::test]
 async fn the_controller_manager_collects_secrets_without_seeing_their_data() {
     let cluster = Cluster::start().await;
     let copy = json!({"kubectl.kubernetes.io/last-applied-configuration": "c2VjcmV0"});

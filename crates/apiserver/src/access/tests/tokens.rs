@@ -83,3 +83,76 @@ async fn a_secret_gets_a_token_that_lasts_while_it_holds_it() {
     while events.next().await.unwrap()["type"] != "DELETED" {}
     assert_eq!(cluster.admin.get(&format!("{SECRETS}/key")).await.code, 404);
 }
+
+#[tokio::test]
+async fn the_automatic_token_lasts_a_year_but_no_longer_than_its_pod_or_account() {
+    const DAY: i64 = 24 * 3600;
+    let cluster = Cluster::start().await;
+    cluster.admin.create(ACCOUNTS, named("robot")).await;
+    let request = async |pod: &str, seconds: i64, audiences: &[&str]| {
+        let reference = (!pod.is_empty()).then(|| json!({"apiVersion": "v1", "kind": "Pod", "name": pod}));
+        let spec = json!({"expirationSeconds": seconds, "audiences": audiences, "boundObjectRef": reference});
+        let answer = cluster.admin.create(&format!("{ACCOUNTS}/robot/token"), json!({"spec": spec})).await;
+        let [start, end] =
+            [&answer["metadata"]["creationTimestamp"], &answer["status"]["expirationTimestamp"]]
+                .map(|time| text(time).parse::<jiff::Timestamp>().unwrap());
+        assert_eq!(end.duration_since(start).as_secs(), seconds);
+        cluster.bearer(text(&answer["status"]["token"]))
+    };
+    let works = async |bearer: &Caller| bearer.get("/api").await.code == 200;
+    for name in ["one", "two"] {
+        cluster.add_pod(name, "a", json!({"serviceAccountName": "robot"})).await;
+    }
+    let (one, two) = (request("one", 3607, &[]).await, request("two", 3607, &[]).await);
+    let shared = [crate::access::tokens::ISSUER, "vault"];
+    let others =
+        [request("one", 3600, &[]).await, request("", 3607, &[]).await, request("one", 3607, &shared).await];
+    assert_eq!(one.identity().await["extra"]["authentication.kubernetes.io/node-name"], json!(["a"]));
+
+    cluster.advance(3608);
+    for other in &others {
+        assert!(!works(other).await);
+    }
+    cluster.advance(364 * DAY);
+    assert!(works(&one).await && works(&two).await);
+    cluster.admin.delete(&format!("{PODS}/two?gracePeriodSeconds=0")).await;
+    assert!(works(&one).await && !works(&two).await);
+    let renewed = request("one", 3607, &[]).await;
+    cluster.advance(DAY);
+    assert!(!works(&one).await && works(&renewed).await);
+    cluster.admin.delete(&format!("{ACCOUNTS}/robot")).await;
+    assert!(!works(&renewed).await);
+}
+
+#[tokio::test]
+async fn a_token_from_a_clock_that_was_ahead_does_not_outlast_its_term() {
+    let cluster = Cluster::start().await;
+    cluster.admin.create(ACCOUNTS, named("robot")).await;
+    cluster.advance(1_000_000);
+    let early = cluster.bearer(&token(&cluster, json!({})).await);
+    cluster.advance(-30);
+    assert_eq!(early.get("/api").await.code, 200);
+    cluster.advance(-999_970);
+    assert_eq!(early.get("/api").await.code, 401);
+}
+
+#[tokio::test]
+async fn a_token_request_names_no_other_account_and_binds_to_no_other_kind() {
+    let cluster = Cluster::start().await;
+    cluster.admin.create(ACCOUNTS, named("robot")).await;
+    cluster.admin.create(SECRETS, named("key")).await;
+    let bound = |version| json!({"spec": {"boundObjectRef": {"apiVersion": version, "kind": "Secret", "name": "key"}}});
+    for (request, code) in [
+        (named("robot"), 201),
+        (named("other"), 422),
+        (json!({"metadata": {"namespace": "other"}}), 422),
+        (bound("v1"), 201),
+        (bound("example.com/v1"), 400),
+    ] {
+        assert_eq!(
+            cluster.admin.post(&format!("{ACCOUNTS}/robot/token"), request.clone()).await.code,
+            code,
+            "{request}"
+        );
+    }
+}

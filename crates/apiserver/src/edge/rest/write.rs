@@ -16,7 +16,10 @@ use crate::{Answer, Attributes, Effect, Object, PatchType, Target, WriteOptions,
 
 /// Python's client refuses a response with more than a hundred headers.
 const WARNINGS: usize = 50;
+/// Warnings are cut to this length only if together they exceed `WHOLE_WARNINGS_BYTES`.
 const WARNING_CHARACTERS: usize = 512;
+/// Half of what Node.js allows for all of a response's headers.
+const WHOLE_WARNINGS_BYTES: usize = 8192;
 const MANAGER_BYTES: usize = 128;
 
 impl Call {
@@ -113,8 +116,10 @@ impl Call {
         if verb == Verb::Create || written.effect == Effect::Created {
             *response.status_mut() = StatusCode::CREATED;
         }
+        let are_short = written.warnings.iter().map(String::len).sum::<usize>() <= WHOLE_WARNINGS_BYTES;
+        let max_characters = if are_short { usize::MAX } else { WARNING_CHARACTERS };
         for text in written.warnings.iter().take(WARNINGS) {
-            response.headers_mut().append(WARNING, warning(text));
+            response.headers_mut().append(WARNING, warning(text, max_characters));
         }
         Ok(response)
     }
@@ -130,9 +135,9 @@ fn removal(object: &Object) -> Value {
 }
 
 /// Warnings quote what users wrote, and clients print them, so no control character gets through.
-fn warning(text: &str) -> HeaderValue {
+fn warning(text: &str, max_characters: usize) -> HeaderValue {
     let mut header = String::from("299 - \"");
-    for character in text.chars().take(WARNING_CHARACTERS) {
+    for character in text.chars().take(max_characters) {
         header.extend(matches!(character, '"' | '\\').then_some('\\'));
         header.push(if character.is_control() { ' ' } else { character });
     }
@@ -145,7 +150,7 @@ mod tests {
     #[test]
     fn a_warning_stays_inside_its_quotes() {
         assert_eq!(
-            super::warning("a \"b\"\\\r\nX: \u{1b}[é").as_bytes(),
+            super::warning("a \"b\"\\\r\nX: \u{1b}[é", 100).as_bytes(),
             r#"299 - "a \"b\"\\  X:  [é""#.as_bytes()
         );
     }
