@@ -1,9 +1,9 @@
 //! Pod Security, as a workload meets it on the real programs.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use flyball_api::kinds::Pod;
-use flyball_tests::{Cluster, Run, block_until, eventually};
+use flyball_tests::{Cluster, Run, block_until, eventually, program};
 
 const WORKLOAD: &str = "
 apiVersion: apps/v1
@@ -14,6 +14,14 @@ spec:
   template:
     metadata: {labels: {app: spy}}
     spec: {hostPID: true, containers: [{name: app, image: none}]}
+";
+
+const EDITOR: &str = "
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: editor}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: edit}
+subjects: [{kind: User, name: editor}]
 ";
 
 fn label(cluster: &Cluster, level: &str) {
@@ -35,6 +43,13 @@ fn a_refused_workload_is_forecast_explained_and_logged_and_starts_once_it_is_all
     label(&cluster, "baseline");
     cluster.write("spy.yaml", WORKLOAD);
     assert!(says("plan -f spy.yaml", 1, REFUSAL));
+    cluster.apply(EDITOR);
+    cluster.flyball("kubeconfig editor --out editor.conf").succeeds();
+    let mut as_editor = Command::new(program("flyball"));
+    as_editor.args("plan -f spy.yaml --kubeconfig editor.conf".split(' ')).current_dir(cluster.scratch());
+    block_until("an editor's plan names the refusal", || {
+        String::from_utf8(as_editor.output().unwrap().stdout).unwrap().contains(REFUSAL)
+    });
     cluster.flyball("apply -f spy.yaml").succeeds();
     block_until("why names the refusal", || says("why deployment/spy", 1, REFUSAL));
 

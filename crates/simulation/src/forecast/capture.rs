@@ -24,7 +24,7 @@ use serde_json::{
 
 use super::{
     Application, Proposal,
-    coverage::{Coverage, DEFINITIONS, Reach, SECRETS, WORKLOADS},
+    coverage::{Coverage, DEFINITIONS, NAMESPACES, Reach, SECRETS, WORKLOADS},
     needs,
 };
 
@@ -60,12 +60,13 @@ impl Capture {
         let has_v6_services =
             own_service.and_then(|it| it.spec.cluster_ip).is_some_and(|it| it.contains(':'));
         let applied = read_managers(client, proposal).await?;
+        let namespaces = unwatched_namespaces(client, &coverage).await?;
         for _ in 0..ATTEMPTS {
             let secrets = open_secrets(client, proposal).await?;
             let mut loader = Loader { coverage: &coverage, applied: &applied, entries: BTreeMap::new() };
             let revision = loader.read(client).await?;
             if secrets.iter().all(|secret| loader.agrees_with(secret)) {
-                secrets.iter().try_for_each(|secret| loader.put(secret))?;
+                secrets.iter().chain(&namespaces).try_for_each(|object| loader.put(object))?;
                 let entries = loader.entries.into_values().sorted_by(|a, b| a.key.cmp(&b.key)).collect();
                 let opened = secrets.iter().map(proto::Object::key).collect();
                 return Ok(Self {
@@ -125,6 +126,14 @@ async fn read_managers<'a>(client: &Client, proposal: &'a Proposal) -> Result<Ap
         anyhow::Ok(((resource.id.as_str(), key.clone()), managers.map(RawValue::to_owned)))
     });
     stream::iter(reads).buffered(REQUESTS_AT_ONCE).try_collect().await
+}
+
+/// An editor may get their own namespace, whose labels decide which pods it admits, but not watch it.
+async fn unwatched_namespaces(client: &Client, coverage: &Coverage) -> Result<Vec<proto::Object>> {
+    let Some((resource, Reach::Nowhere)) = coverage.resources.get(NAMESPACES) else { return Ok(Vec::new()) };
+    let keys = coverage.namespaces.iter().cloned().map(ObjectKey::cluster_wide).collect_vec();
+    let found = try_join_all(keys.iter().map(|key| read_whole(client, resource, key))).await?;
+    Ok(found.into_iter().flatten().collect())
 }
 
 /// Nothing, if it does not exist or the user may not read it.
