@@ -1,6 +1,8 @@
 //! Strategic merge patch: a merge patch in which the schema says which lists merge, and by what key, and in
 //! which keys that start with `$` give directions.
 
+mod three_way;
+
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
