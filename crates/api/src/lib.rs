@@ -18,6 +18,7 @@ pub mod placement;
 pub mod proto;
 mod quantity;
 pub mod quota;
+pub mod references;
 mod resources;
 pub mod rollouts;
 pub mod schedule;

@@ -1,17 +1,21 @@
 //! Rollouts that look after themselves: the annotations that ask for them, and what the API server and
 //! the controllers must agree on to carry them out.
 
-mod sources;
-
-use std::{fmt, hash::Hasher};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    hash::Hasher,
+};
 
 use fnv::FnvHasher;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodTemplateSpec;
+use serde::{Deserialize, Serialize};
 
-pub use self::sources::{Need, Source, SourceKind, sources};
 use crate::{
     Kind,
     kinds::{DaemonSet, Deployment, StatefulSet},
+    references::{self, Site, Source},
 };
 
 /// Asks for a rollout whenever the data of one of the template's [`sources`] changes.
@@ -24,6 +28,8 @@ pub const CONFIG_DIGESTS: &str = "flyball/config-digests";
 pub const RESTARTED: &str = "flyball/restarted";
 /// On the workload: the [`Workload::template_id`] that it had when it was last fully available.
 pub const LAST_AVAILABLE: &str = "flyball/last-available";
+/// Kept on the workload by the API server: a [`FailedRestart`].
+pub const FAILED_RESTART: &str = "flyball/failed-restart";
 
 /// No vowels, so that a hash spells no word.
 const HASH_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
@@ -85,6 +91,27 @@ workload!(
     [updated_number_scheduled, number_available]
 );
 
+/// Whether a template marks every reference to a source as optional.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    Optional,
+    Required,
+}
+
+/// The ConfigMaps and Secrets for whose data a workload restarts. A volume counts even if the template does not
+/// mount it, since a webhook may add the container that does.
+pub fn sources(template: &PodTemplateSpec) -> BTreeMap<Source<'_>, Need> {
+    let mut sources = BTreeMap::new();
+    let all = template.spec.iter().flat_map(references::all);
+    for reference in all.filter(|reference| !matches!(reference.site, Site::CsiDriver { .. })) {
+        let need = sources.entry(reference.source).or_insert(Need::Optional);
+        if !reference.optional {
+            *need = Need::Required;
+        }
+    }
+    sources
+}
+
 /// A short name for a template. A higher `collisions` gives the same template another name.
 pub fn template_hash(template: &PodTemplateSpec, collisions: Option<i32>) -> String {
     let mut hasher = FnvHasher::default();
@@ -111,10 +138,37 @@ impl<'a> Restart<'a> {
         let (generation, cause) = text.strip_prefix("generation ")?.split_once(": ")?;
         Some(Self { generation: generation.parse().ok()?, cause })
     }
+
+    /// Whether its cause names this source.
+    pub fn names(&self, source: Source) -> bool {
+        self.cause.contains(&format!("{source} "))
+    }
 }
 
 impl fmt::Display for Restart<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "generation {}: {}", self.generation, self.cause)
+    }
+}
+
+/// A restart that was taken back. The template has gone back and the data has not, so the pods that still run
+/// say nothing about the next one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FailedRestart {
+    /// The [`Workload::template_id`] that was gone back to. The record says nothing about any other.
+    pub template: String,
+    pub at: Timestamp,
+    /// Those that have changed, such as `ConfigMap prices`.
+    pub sources: BTreeSet<String>,
+    /// Whether the pods that failed had the same spec as this template, so that only the data set them apart.
+    pub same_spec: bool,
+}
+
+impl FailedRestart {
+    /// The record, if it is about the workload's present template.
+    pub fn of(workload: &impl Workload) -> Option<Self> {
+        let record: Self = serde_json::from_str(workload.meta().annotation(FAILED_RESTART)?).ok()?;
+        (record.template == workload.template_id()).then_some(record)
     }
 }

@@ -49,7 +49,7 @@ pub struct BatchFlags {
     /// The client to apply as, such as `kubectl` for `kubectl apply --server-side`
     #[arg(long, value_name = "NAME", default_value = "flyball")]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    field_manager: String,
+    pub field_manager: String,
 
     #[command(flatten)]
     pub scope: Scope,
@@ -123,7 +123,7 @@ impl<'a> Batch<'a> {
         stream::iter(checks).buffered(CHECKS_AT_ONCE).collect().await
     }
 
-    async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<Trial> {
+    pub async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<Trial> {
         let (resource, key) = self.locate(manifest)?;
         if self.defined.contains(&resource.id) {
             return Ok(Trial::Premature);

@@ -16,7 +16,7 @@ use similar::{ChangeTag, TextDiff};
 
 use crate::terminal::{Palette, Tone};
 
-const LEFT_OUT: [&str; 15] = [
+const LEFT_OUT: [&str; 16] = [
     "apiVersion",
     "kind",
     "status",
@@ -30,6 +30,7 @@ const LEFT_OUT: [&str; 15] = [
     "metadata.annotations[deployment.kubernetes.io/revision]",
     "metadata.annotations[deprecated.daemonset.template.generation]",
     "metadata.annotations[flyball/config-digests]",
+    "metadata.annotations[flyball/failed-restart]",
     "metadata.annotations[flyball/last-available]",
     "metadata.annotations[kubectl.kubernetes.io/last-applied-configuration]",
 ];

@@ -7,6 +7,7 @@ mod credentials;
 mod delete;
 mod diff;
 mod get;
+mod helm;
 mod history;
 mod launcher;
 mod machine;

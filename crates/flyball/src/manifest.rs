@@ -15,6 +15,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use crate::{
+    helm,
     session::{Scope, Session},
     terminal,
 };
@@ -39,6 +40,8 @@ pub struct Manifest {
     /// Such as `web.yaml, line 12`.
     pub origin: String,
     pub object: Value,
+    /// The file of a Helm chart that it was rendered from.
+    pub template: Option<String>,
 }
 
 impl Sources {
@@ -89,12 +92,15 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>> {
 }
 
 fn parse(file: &str, bytes: &[u8], manifests: &mut Vec<Manifest>) -> Result<()> {
+    let templates = helm::Templates::named_in(bytes);
     for document in document::read_all(bytes).map_err(|error| anyhow::anyhow!("{file}, {error}"))? {
         let origin = format!("{file}, line {}", document.line);
         for repeat in document.repeated {
             terminal::remark(format_args!("warning: {origin}: {repeat}; the last value counts"));
         }
+        let first = manifests.len();
         unpack(origin, document.value, manifests)?;
+        manifests[first..].iter_mut().for_each(|manifest| manifest.template = templates.at(document.line));
     }
     Ok(())
 }
@@ -105,7 +111,7 @@ fn unpack(origin: String, mut object: Value, manifests: &mut Vec<Manifest>) -> R
     let kind = required_text(&object, "kind").with_context(|| origin.clone())?.to_owned();
     let Some(item_kind) = kind.strip_suffix("List").filter(|_| object.get("items").is_some()) else {
         check_identity(&object).with_context(|| origin.clone())?;
-        manifests.push(Manifest { origin, object });
+        manifests.push(Manifest { origin, object, template: None });
         return Ok(());
     };
     let items = match object["items"].take() {

@@ -6,40 +6,43 @@
 //!
 //! A judge is a pure function of the [`Evidence`], and only what a judge asks for is ever read, as the
 //! calling user. Nothing is written. Judges go by the present state: an event supplies the words for a
-//! fault that the state shows, and is never taken for one.
+//! fault that the state shows, and is never taken for one. An object is healthy only if something shows it.
 
 mod admission;
 mod autoscaler;
 mod batch;
 mod claim;
+mod custom;
 mod daemons;
 mod deletion;
 mod evidence;
 mod finding;
 mod gather;
+mod ingress;
+mod namespace;
 mod node;
-mod other;
+mod passive;
 mod placement;
 mod pod;
+mod policy;
+mod rbac;
 mod references;
 mod service;
 #[cfg(test)]
 mod tests;
+mod volume;
+mod webhook;
 mod words;
 mod workload;
 
 use anyhow::{Result, anyhow, bail};
-use flyball_api::{
-    Kind, Meta, ObjectKey, Resource,
-    kinds::{ReplicaSet, ReplicationController},
-};
+use flyball_api::{Kind, Meta, ObjectKey, Resource};
 use jiff::Timestamp;
 
 pub use self::finding::{Finding, Health};
 use self::{
-    evidence::{Evidence, Gap},
+    evidence::{Anything, Evidence, Gap},
     gather::Source,
-    other::Anything,
 };
 use crate::{
     catalog::Catalog,
@@ -74,7 +77,7 @@ impl Why {
         match finding.health {
             Health::Healthy => Ok(true),
             Health::Unhealthy => Ok(false),
-            Health::Unknown => bail!("too little can be read to tell whether it is healthy"),
+            Health::Unknown => bail!("there is too little evidence to tell whether it is healthy"),
         }
     }
 }
@@ -145,23 +148,41 @@ fn judge(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result<Op
     let finding = match resource.id.as_str() {
         "pods" => by(pod::judge, evidence, key)?,
         "deployments.apps" => by(workload::deployment, evidence, key)?,
-        "replicasets.apps" => by::<ReplicaSet>(workload::replica_set, evidence, key)?,
-        "replicationcontrollers" => {
-            by::<ReplicationController>(workload::replication_controller, evidence, key)?
-        }
+        "replicasets.apps" => by(workload::replica_set, evidence, key)?,
+        "replicationcontrollers" => by(workload::replication_controller, evidence, key)?,
         "statefulsets.apps" => by(workload::stateful_set, evidence, key)?,
         "daemonsets.apps" => by(workload::daemon_set, evidence, key)?,
         "jobs.batch" => by(batch::job, evidence, key)?,
         "cronjobs.batch" => by(batch::cron_job, evidence, key)?,
         "services" => by(service::judge, evidence, key)?,
-        // Endpoints have no status. They stand for the Service of their name.
+        // Endpoints stand for the Service of their name.
         "endpoints" => {
-            by(service::judge, evidence, key)?.or_else(|| Some(other::judge(evidence, resource, object)))
+            by(service::judge, evidence, key)?.or_else(|| Some(service::absent(key, "the Endpoints")))
         }
+        "endpointslices.discovery.k8s.io" => by(service::slice, evidence, key)?,
+        "ingresses.networking.k8s.io" => by(ingress::judge, evidence, key)?,
         "horizontalpodautoscalers.autoscaling" => by(autoscaler::judge, evidence, key)?,
         "persistentvolumeclaims" => by(claim::judge, evidence, key)?,
+        "persistentvolumes" => by(volume::judge, evidence, key)?,
+        "volumeattachments.storage.k8s.io" => by(volume::attachment, evidence, key)?,
+        "storageclasses.storage.k8s.io" => by(volume::class, evidence, key)?,
+        "csidrivers.storage.k8s.io" => by(volume::driver, evidence, key)?,
+        "poddisruptionbudgets.policy" => by(policy::disruption_budget, evidence, key)?,
+        "resourcequotas" => by(policy::quota, evidence, key)?,
+        "leases.coordination.k8s.io" => by(daemons::lease, evidence, key)?,
         "nodes" => by(node::judge, evidence, key)?,
-        _ => Some(other::judge(evidence, resource, object)),
+        "namespaces" => Some(namespace::judge(evidence, &key.name)),
+        rbac::ROLE_BINDINGS | "clusterrolebindings.rbac.authorization.k8s.io" => {
+            evidence.get_as(resource, key)?.map(|binding| rbac::binding(evidence, binding))
+        }
+        "mutatingwebhookconfigurations.admissionregistration.k8s.io"
+        | "validatingwebhookconfigurations.admissionregistration.k8s.io" => evidence
+            .get_as(resource, key)?
+            .map(|configuration| webhook::configuration(evidence, configuration)),
+        "customresourcedefinitions.apiextensions.k8s.io" => {
+            Some(custom::by_status(object).because(webhook::conversion(evidence, object)))
+        }
+        _ => Some(passive::judge(resource).unwrap_or_else(|| custom::judge(evidence, object))),
     };
     Ok(finding.map(|finding| finding.about(title(resource, &key.name))))
 }

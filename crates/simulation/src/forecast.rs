@@ -37,14 +37,27 @@ pub struct Proposal {
     pub namespace: SmolStr,
 }
 
-/// One server-side apply.
+/// One write.
 pub struct Application {
     pub resource: Resource,
     pub key: ObjectKey,
-    pub request: PatchRequest,
+    /// The object as its author states it. Null for a deletion.
+    pub manifest: Value,
+    pub action: Action,
     /// Why the real cluster forbade it in a dry run. That stands, unless the copy knows the cause, which
     /// the applications before this one may then remove.
     pub objection: Option<ApiError>,
+}
+
+pub enum Action {
+    Patch(PatchRequest),
+    /// As Helm runs a hook: the object of its last run goes first if it `replaces` that, and the later applications
+    /// wait until a Job or a pod has succeeded.
+    Hook {
+        request: PatchRequest,
+        replaces: bool,
+    },
+    Delete,
 }
 
 pub struct Forecast {
@@ -61,7 +74,10 @@ pub enum Fate {
         before: Value,
         after: Value,
     },
+    Deleted,
     Refused(ApiError),
+    /// A hook before it has not succeeded.
+    Unreached,
     /// The copy holds no objects of this kind.
     Untried,
 }
@@ -154,6 +170,7 @@ impl Capture {
 
     fn compare_futures(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
         let (fates, mut workloads, elapsed) = Rehearsal::run(self, proposal, now, async |rehearsal| {
+            rehearsal.remove_old_hooks(&proposal.applications).await?;
             let fates = rehearsal.apply(&proposal.applications).await?;
             rehearsal.settle().await;
             rehearsal.drain(&proposal.drained).await?;
@@ -175,6 +192,15 @@ impl Capture {
             workloads.retain(|workload| !(is_bystander(workload) && is_no_news(workload)));
         }
         Ok(Forecast { fates, workloads, gaps: self.coverage.gaps() })
+    }
+}
+
+impl Application {
+    fn request(&self) -> Option<&PatchRequest> {
+        match &self.action {
+            Action::Patch(request) | Action::Hook { request, .. } => Some(request),
+            Action::Delete => None,
+        }
     }
 }
 

@@ -10,7 +10,11 @@ use flyball_tests::{Cluster, Run, state, until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{config_map, workloads::workload};
+use crate::{
+    config_map,
+    why::{HEALTHY, UNHEALTHY, says},
+    workloads::workload,
+};
 
 fn annotated(cluster: &Cluster, kind: &str, annotation: &str, script: &str) -> Value {
     let mut manifest = workload(cluster, "apps/v1", kind, script);
@@ -87,4 +91,28 @@ async fn a_process_that_keeps_crashing_gives_way_to_the_one_that_worked() {
     );
     // The rollback has taken over no field, so this meets no conflict.
     apply("exec sleep 9998");
+}
+
+#[tokio::test]
+async fn why_says_that_no_new_pod_can_start_after_a_bad_config_map_is_rolled_back() {
+    let cluster = Cluster::up("--nodes 1 --managers 1");
+    let script = r#"[ "$key" = good ] && exec sleep 9999"#;
+    let mut web = annotated(&cluster, "Deployment", "flyball/restart-on-config-change", script);
+    web["metadata"]["annotations"]["flyball/auto-rollback"] = json!("true");
+    // Keeps a pod that is about to crash from replacing the one that runs.
+    web["spec"]["minReadySeconds"] = json!(3);
+    web["spec"]["template"]["spec"]["containers"][0]["envFrom"] = json!([{"configMapRef": {"name": "app"}}]);
+    cluster.apply(&config_map("app", "good"));
+    cluster.apply(&web.to_string());
+    until("it is available", async || is_available::<Deployment>(&cluster).await).await;
+
+    cluster.apply(&config_map("app", "bad"));
+    until("it is rolled back", async || !events(&cluster, "RolledBack").await.is_empty()).await;
+    until("it is available again", async || is_available::<Deployment>(&cluster).await).await;
+    let undo = "undo configmap/app -n default";
+    for question in ["deploy/work", "ns/default"] {
+        says(&cluster, question, UNHEALTHY, &["1 of 1 pod available", "no new pod can start", undo]);
+    }
+    cluster.flyball(undo).succeeds();
+    says(&cluster, "ns/default", HEALTHY, &[]);
 }

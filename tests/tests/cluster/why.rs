@@ -10,15 +10,15 @@ use flyball_api::{
 use flyball_tests::{Cluster, Run, block_until};
 use serde_json::{Value, json};
 
-const HEALTHY: i32 = 0;
-const UNHEALTHY: i32 = 1;
+pub const HEALTHY: i32 = 0;
+pub const UNHEALTHY: i32 = 1;
 const UNANSWERED: i32 = 2;
 /// Each look starts a program, which would otherwise starve the cluster.
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Waits until `why` ends with `code` and has said each phrase, and returns all that it said.
 #[track_caller]
-fn says(cluster: &Cluster, question: &str, code: i32, phrases: &[&str]) -> String {
+pub fn says(cluster: &Cluster, question: &str, code: i32, phrases: &[&str]) -> String {
     /// Shows the last answer if the wait fails.
     struct Answer(String);
     impl Drop for Answer {
@@ -375,7 +375,7 @@ async fn a_failed_pull_as_a_node_reports_it_and_what_a_user_may_not_read() {
     let pull = [
         "cannot get the image localhost/app:2",
         "> 401 Unauthorized",
-        "fix: correct the image's name or tag",
+        "fix: give imagePullSecrets with valid credentials",
     ];
     says(&cluster, "pod/web", UNHEALTHY, &[&pull[..], &["secret/login: it does not exist"]].concat());
     let tree: Value = serde_json::from_str(&says(&cluster, "pod/web -o json", UNHEALTHY, &[])).unwrap();

@@ -11,9 +11,10 @@ mod tests;
 
 use flyball_api::{
     kinds::{DaemonSet, Deployment, StatefulSet},
+    references::Source,
     rollouts::{
-        AUTO_ROLLBACK, CONFIG_DIGESTS, LAST_AVAILABLE, RESTART_ON_CONFIG_CHANGE, RESTARTED, Restart, Source,
-        Workload,
+        AUTO_ROLLBACK, CONFIG_DIGESTS, FAILED_RESTART, FailedRestart, LAST_AVAILABLE,
+        RESTART_ON_CONFIG_CHANGE, RESTARTED, Restart, Workload, sources,
     },
 };
 use flyball_kinds::Edit;
@@ -44,6 +45,7 @@ fn look_after_a<K: Workload>(review: &mut Review) {
     mistakes::warn_of_new(review);
     keep_last_restart(review);
     let restarts = keep_record(review, RESTART_ON_CONFIG_CHANGE, CONFIG_DIGESTS);
+    keep_record(review, RESTART_ON_CONFIG_CHANGE, FAILED_RESTART);
     let rolls_back = keep_record(review, AUTO_ROLLBACK, LAST_AVAILABLE);
     if !restarts && !rolls_back {
         return;
@@ -52,12 +54,16 @@ fn look_after_a<K: Workload>(review: &mut Review) {
     // Validation refuses what does not decode.
     let Some(new) = decode(review.object) else { return };
     let old = review.old.and_then(decode);
-    if let Some(old) = old.as_ref().filter(|_| rolls_back) {
+    if restarts {
+        restart_if_changed(review, &new, old.as_ref().map_or(0, |old| old.meta().generation));
+    }
+    let Some(old) = &old else { return };
+    if restarts && old.pod_template() != new.pod_template() {
+        record_failed_restart(review, old, &new);
+    }
+    if rolls_back {
         record_availability(review, old, &new);
         leave_fields_to_their_managers(review);
-    }
-    if restarts {
-        restart_if_changed(review, &new, old.map_or(0, |old| old.meta().generation));
     }
 }
 
@@ -84,14 +90,36 @@ fn keep_record(review: &mut Review, wish: &str, record: &str) -> bool {
 }
 
 /// The controller records a template once it has stayed available for a while. This covers the user who
-/// moves on sooner, or who asks for rollbacks in the very edit that fails.
+/// moves on sooner, or who asks for rollbacks in the very edit that fails. A write that changes nothing stays so.
 fn record_availability<K: Workload>(review: &mut Review, old: &K, new: &K) {
+    let changes = |path| review.old.is_some_and(|old| at(old, path) != at(review.object, path));
     let is_due = || match new.meta().annotation(LAST_AVAILABLE) {
-        None => true,
+        None => changes("spec") || changes(OWN),
         Some(last) => old.pod_template() != new.pod_template() && new.template_id() != last,
     };
     if old.is_fully_available() && is_due() {
         annotate(review.object, OWN, LAST_AVAILABLE, old.template_id().into());
+    }
+}
+
+/// For a write that changes the template. The record outlasts other templates that fail, since the workload then
+/// comes back to the one that it is about, and goes once another has become available.
+fn record_failed_restart<K: Workload>(review: &mut Review, old: &K, new: &K) {
+    let (before, after) = (old.pod_template(), new.pod_template());
+    let has_failed = review.user.name == CONTROLLER_MANAGER || !old.is_fully_available();
+    let is_taken_back =
+        |restart: &Restart| Restart::of(after).is_none_or(|kept| kept.generation < restart.generation);
+    if let Some(restart) = Restart::of(before).filter(|restart| has_failed && is_taken_back(restart)) {
+        let mut record =
+            FailedRestart { template: new.template_id(), ..FailedRestart::of(new).unwrap_or_default() };
+        let changed = sources(after).into_keys().filter(|source| restart.names(*source));
+        record.sources.extend(changed.map(|source| source.to_string()));
+        (record.at, record.same_spec) = (review.api.now(), before.spec == after.spec);
+        if !record.sources.is_empty() {
+            annotate(review.object, OWN, FAILED_RESTART, json!(record).to_string().into());
+        }
+    } else if !has_failed && FailedRestart::of(old).is_none() {
+        annotate(review.object, OWN, FAILED_RESTART, Value::Null);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use flyball_api::rollouts::{CONFIG_DIGESTS, LAST_AVAILABLE, RESTARTED};
+use flyball_api::rollouts::{CONFIG_DIGESTS, FAILED_RESTART, LAST_AVAILABLE, RESTARTED};
 use flyball_kinds::Edit;
 use serde_json::Value;
 
@@ -12,8 +12,9 @@ use crate::json::{annotate, at};
 const OWN: &str = "metadata.annotations";
 const TEMPLATE: &str = "spec.template.metadata.annotations";
 /// The annotations that change along with an edit and are not its author's, each with its place.
-const UPKEEP: [(&str, &str); 6] = [
+const UPKEEP: [(&str, &str); 7] = [
     (OWN, CONFIG_DIGESTS),
+    (OWN, FAILED_RESTART),
     (OWN, LAST_APPLIED),
     (OWN, LAST_AVAILABLE),
     (OWN, "deployment.kubernetes.io/revision"),

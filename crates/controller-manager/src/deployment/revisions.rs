@@ -5,7 +5,7 @@ use flyball_api::{
     Meta,
     kinds::{Deployment, ReplicaSet},
     names::SUBDOMAIN_MAX,
-    rollouts::{CONFIG_DIGESTS, LAST_AVAILABLE},
+    rollouts::{CONFIG_DIGESTS, FAILED_RESTART, LAST_AVAILABLE},
 };
 use flyball_control_loop::Write;
 use k8s_openapi::api::{apps::v1::ReplicaSetSpec, core::v1::PodTemplateSpec};
@@ -24,8 +24,9 @@ const EARLIER_REVISIONS: &str = "deployment.kubernetes.io/revision-history";
 const DESIRED_REPLICAS: &str = "deployment.kubernetes.io/desired-replicas";
 const MAX_REPLICAS: &str = "deployment.kubernetes.io/max-replicas";
 /// A Deployment's other annotations pass to its current ReplicaSet.
-const NOT_INHERITED: [&str; 7] = [
+const NOT_INHERITED: [&str; 8] = [
     CONFIG_DIGESTS,
+    FAILED_RESTART,
     LAST_AVAILABLE,
     REVISION,
     EARLIER_REVISIONS,

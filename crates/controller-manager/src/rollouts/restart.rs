@@ -13,7 +13,8 @@ use std::{
 use flyball_api::{
     Meta, ObjectKey,
     kinds::{ConfigMap, Secret},
-    rollouts::{CONFIG_DIGESTS, RESTART_ON_CONFIG_CHANGE, Restart, SourceKind, sources},
+    references::SourceKind,
+    rollouts::{CONFIG_DIGESTS, RESTART_ON_CONFIG_CHANGE, Restart, sources},
 };
 use flyball_control_loop::{
     Change, Context, Controller, Note, Outcome, Plan, Reason, Trigger, Watches, Write, after_seconds,

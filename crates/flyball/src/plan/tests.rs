@@ -1,3 +1,4 @@
+mod helm;
 mod random;
 mod world;
 
@@ -241,6 +242,56 @@ async fn a_new_pod_needs_what_it_names() {
     let report = world.plan(&[secret("login", "correct-horse")], "").await.unwrap();
     let changes = json!([{"path": "data.password", "before": "(hidden)", "after": "(hidden)"}]);
     assert_eq!(json!(report)["objects"][0]["changes"], changes);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_waits_only_for_the_volumes_that_are_used() {
+    let world = World::start(1, 0).await;
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let late = object("v1", "PersistentVolumeClaim", "late", json!({"spec": claim}));
+    world.apply(&[config_map("settings", json!({"a": "b"})), late]).await;
+    let item = json!([{"key": "absent", "path": "a"}]);
+    let [absent_claim, late_claim] =
+        ["absent", "late"].map(|it| json!({"persistentVolumeClaim": {"claimName": it}}));
+    let cases = [
+        // The volume, whether it is mounted, whether the pod names its node, and whether it starts.
+        (json!({"configMap": {"name": "absent"}}), false, false, true),
+        (json!({"configMap": {"name": "settings", "items": item}}), false, false, true),
+        (json!({"configMap": {"name": "absent"}}), true, false, false),
+        (json!({"configMap": {"name": "settings", "items": item}}), true, false, false),
+        (json!({"configMap": {"name": "settings", "items": item, "optional": true}}), true, false, true),
+        (absent_claim.clone(), false, false, false),
+        (absent_claim.clone(), false, true, true),
+        (absent_claim, true, true, false),
+        (late_claim, true, true, false),
+    ];
+    for (number, (volume, is_mounted, is_pinned, starts)) in cases.into_iter().enumerate() {
+        let mut spec = with(pod_spec(1), "volumes", json!([with(volume, "name", "v")]));
+        spec["imagePullSecrets"] = json!([{"name": "absent"}]);
+        if is_mounted {
+            spec["containers"][0]["volumeMounts"] = json!([{"name": "v", "mountPath": "/v"}]);
+        }
+        if is_pinned {
+            spec["nodeName"] = "node-0".into();
+        }
+        let pod = [object("v1", "Pod", &format!("p{number}"), json!({"spec": spec}))];
+        assert_eq!(world.plan(&pod, "").await.unwrap().healthy, starts, "{spec}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_that_leaves_a_running_workload_unable_to_start_a_pod_is_a_problem() {
+    let world = World::start(1, 0).await;
+    let web = using(workload("Deployment", "web", 1, 1), "configMapKeyRef", "settings", "colour");
+    world.apply(&[config_map("settings", json!({"colour": "red"})), web.clone()]).await;
+    let renamed = [config_map("settings", json!({"color": "red"}))];
+    let problem =
+        "web: no pod changes; ready 1/1\n    no new pod could start: ConfigMap settings has no key colour";
+    assert_says(&world.said(&renamed, "").await, &[problem, "Not healthy"]);
+
+    world.apply(&renamed).await;
+    assert_says(&world.said(&[config_map("other", json!({}))], "").await, &["Healthy. No pod would change."]);
+    assert_says(&world.said(&[web], "").await, &[problem]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use flyball_simulation::forecast::{Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId};
 use itertools::Itertools;
 
-use super::{Object, Outcome, Report};
+use super::{HelmRelease, Object, Outcome, Report};
 use crate::{
     diff,
     terminal::{Palette, Tone},
@@ -15,11 +15,21 @@ use crate::{
 const MOST_NAMES: usize = 5;
 const INDENT: &str = "    ";
 
-/// `home` is the namespace that goes without saying.
-pub fn render(report: &Report, home: &str, palette: Palette) -> String {
-    let page = Page { home, palette };
+pub fn render(report: &Report, palette: Palette) -> String {
+    let page = Page { home: &report.home, palette };
+    let upgrade = report.helm_release.as_ref().map(|HelmRelease { name, namespace, revision }| {
+        let (tone, rest) = match revision {
+            Some(revision) => (Tone::Plain, format!(", from revision {revision}.")),
+            None => (
+                Tone::Warning,
+                ". Its record cannot be read, so what the chart has dropped may be missed.".into(),
+            ),
+        };
+        page.line(tone, format!("Upgrading the Helm release {name} in {namespace}{rest}"))
+    });
     let cordons = report.drained.iter().map(|node| page.line(Tone::Strong, format!("node/{node} drained")));
     let sections = [
+        upgrade.unwrap_or_default(),
         report.objects.iter().map(|object| page.object(object)).chain(cordons).collect(),
         report.workloads.iter().map(|workload| page.workload(workload)).collect(),
         page.conclusion(report),
@@ -33,14 +43,16 @@ struct Page<'a> {
 }
 
 impl Page<'_> {
-    fn object(&self, Object { name, namespace, source, outcome, warnings }: &Object) -> String {
+    fn object(&self, Object { name, namespace, source, outcome, hook, warnings }: &Object) -> String {
         let title = self.title(name, namespace);
-        let heading = |verb| self.line(Tone::Strong, format!("{title} {verb}"));
+        let role = hook.map(|hook| format!(", as a {} hook", hook.name())).unwrap_or_default();
+        let heading = |verb| self.line(Tone::Strong, format!("{title} {verb}{role}"));
         let mut text = match outcome {
             Outcome::Created => heading("created"),
             Outcome::Configured { changes } => {
                 heading("configured") + &diff::render(changes, INDENT, self.palette)
             }
+            Outcome::Deleted => heading("deleted"),
             Outcome::Unchanged => self.line(Tone::Faint, format!("{title} unchanged")),
             Outcome::Refused { reason } => {
                 let reasons: String = reason.lines().map(|line| self.detail(Tone::Bad, line)).collect();
@@ -174,6 +186,7 @@ fn describe(Problem { kind, message, pods }: &Problem) -> String {
     match kind {
         ProblemKind::Refused => format!("refused: {message}"),
         ProblemKind::Unschedulable => format!("{count} unschedulable: {message}"),
+        ProblemKind::Unstartable if count == 0 => format!("no new pod could start: {message}"),
         ProblemKind::Unstartable => format!("{count} cannot start: {message}"),
         ProblemKind::Blocked => format!("{} cannot be evicted: {message}", some_of(pods.clone())),
         ProblemKind::Lost => format!("lost: {message}"),

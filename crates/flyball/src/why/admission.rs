@@ -22,6 +22,7 @@ kind! {
     LimitRange("v1", "LimitRange", "limitranges", Namespaced) {
         spec: LimitRangeSpec,
     }
+    RuntimeClass("node.k8s.io/v1", "RuntimeClass", "runtimeclasses.node.k8s.io", Cluster) {}
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,19 @@ struct Defaults {
     default_request: Resources,
 }
 
+/// The objects that admission looks up for a pod of this spec, and does not find.
+pub fn missing(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Vec<Finding> {
+    lookups(evidence, owner, spec).into_iter().flat_map(or_gap).collect()
+}
+
+fn lookups(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> [Result<Option<Finding>, Gap>; 3] {
+    [
+        absent::<ServiceAccount>(evidence, owner, &spec.service_account_name, "serviceAccountName"),
+        absent::<PriorityClass>(evidence, owner, &spec.priority_class_name, "priorityClassName"),
+        absent::<RuntimeClass>(evidence, owner, &spec.runtime_class_name, "runtimeClassName"),
+    ]
+}
+
 /// `refusal` is the API server's last answer to the controller, if it has made no pod since.
 pub fn obstacles(
     evidence: &Evidence,
@@ -45,24 +59,26 @@ pub fn obstacles(
     missing: i32,
     refusal: Option<&str>,
 ) -> Vec<Finding> {
-    let account = absent::<ServiceAccount>(evidence, owner, &spec.service_account_name, "serviceAccountName");
-    let class = absent::<PriorityClass>(evidence, owner, &spec.priority_class_name, "priorityClassName");
+    let [account, class, runtime] = lookups(evidence, owner, spec);
     let quotas = evidence.list::<ResourceQuota>(&owner.namespace, |all| all);
     let has_no_quota = quotas.as_ref().is_ok_and(Vec::is_empty);
     let excesses = quotas.and_then(|quotas| excesses(evidence, owner, spec, &quotas, missing));
     let is_covered = |refusal: &&str| {
         (refusal.contains("error looking up service account") && account.is_ok())
             || (refusal.contains("no PriorityClass with name") && class.is_ok())
+            || (refusal.contains("pod rejected: RuntimeClass") && runtime.is_ok())
             || (is_for_quota(refusal)
                 && (has_no_quota || excesses.as_ref().is_ok_and(|found| !found.is_empty())))
     };
     let quoted = refusal.filter(|refusal| !is_covered(refusal)).map(refused);
-    [Vec::from_iter(quoted), or_gap(account), or_gap(class), or_gap(excesses)].concat()
+    [Vec::from_iter(quoted), or_gap(account), or_gap(class), or_gap(runtime), or_gap(excesses)].concat()
 }
 
 pub fn refused(message: &str) -> Finding {
     let fix = if is_for_quota(message) {
         "raise that quota, or ask for less"
+    } else if message.contains("violates PodSecurity") {
+        "make the template meet that level as the refusal says, or lower the namespace's label pod-security.kubernetes.io/enforce"
     } else {
         "mend what the refusal names"
     };

@@ -38,7 +38,10 @@ pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
                 .filter(|it| it.is_true() && it.reason == "TooManyReplicas");
             let at_limit =
                 limit.map(|_| Finding::note("AtMaximum", "the load asks for more").fix("raise maxReplicas"));
-            let unseen = status.conditions.0.is_empty().then(|| daemons::unobserved(evidence));
+            let unseen = match status.conditions.is_true("ScalingActive") {
+                true => daemons::stale_status(evidence),
+                false => Some(daemons::unobserved(evidence)),
+            };
             Finding::state(true, summary).because(at_limit).because(unseen)
         }
     }

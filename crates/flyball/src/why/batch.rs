@@ -11,7 +11,7 @@ use super::{
     Evidence, Finding, Gap, admission, daemons,
     finding::or_gap,
     pod, words,
-    workload::{self, Crew},
+    workload::{self, Crew, next_pod},
 };
 
 use crate::session::title;
@@ -101,7 +101,8 @@ pub fn cron_job(evidence: &Evidence, cron: &CronJob) -> Finding {
     } else {
         Finding::state(true, format!("its next run is at {due}"))
     };
-    finding.because(runs)
+    let template = cron.spec.job_template.spec.as_ref().and_then(|job| job.template.spec.as_ref());
+    next_pod::check(evidence, finding.because(runs), &cron.metadata, template)
 }
 
 /// The faults of the runs under way, and of the last one to finish.
@@ -114,7 +115,20 @@ fn runs(evidence: &Evidence, cron: &CronJob) -> Result<Vec<Finding>, Gap> {
     let last_finished = jobs.iter().rfind(|job| job.is_finished());
     let judged =
         last_finished.into_iter().chain(running).map(|run| job(evidence, run).of::<Job>(&run.metadata));
-    Ok(judged.filter_map(Finding::unless_healthy).collect())
+    // With a failedJobsHistoryLimit of 0, a run that fails leaves only its time.
+    let status = &cron.status;
+    let untraced = status.last_schedule_time.filter(|last| {
+        status.last_successful_time.is_none_or(|success| success < *last)
+            && status.active.is_empty()
+            && jobs.iter().all(|job| job.metadata.creation_timestamp < *last)
+    });
+    let untraced = untraced.map(|last| {
+        Finding::unproven(format!("its run of {last} is not known to have succeeded, and the Job is gone"))
+            .fix("raise failedJobsHistoryLimit or ttlSecondsAfterFinished, to keep the Jobs that fail")
+    });
+    let mut findings: Vec<_> = judged.filter_map(Finding::unless_healthy).collect();
+    findings.extend(untraced.filter(|_| findings.is_empty()));
+    Ok(findings)
 }
 
 fn late(evidence: &Evidence, cron: &CronJob, due: Timestamp) -> Result<Option<Finding>, Gap> {

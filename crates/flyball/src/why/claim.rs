@@ -1,48 +1,110 @@
-//! Claims that have no volume, on their own and as the reason that a pod waits.
+//! Claims, on their own and as the reason that a pod waits.
 
 use flyball_api::{
     Kind, ObjectKey,
-    kinds::{BindingMode, ClaimPhase, PersistentVolume, PersistentVolumeClaim as Claim, StorageClass},
+    kinds::{BindingMode, ClaimPhase, PersistentVolume, PersistentVolumeClaim as Claim, Phase, StorageClass},
+    references::volumes_that_need_their_claims,
     volumes::{self, LOCAL_PROVISIONER, SELECTED_NODE},
 };
+use k8s_openapi::api::core::v1::PodSpec;
 
 use super::{
     Evidence, Finding, Gap, daemons, deletion,
     finding::or_gap,
     pod::{self, PodState},
-    references, words,
+    references, volume, words,
 };
 
 pub fn judge(evidence: &Evidence, claim: &Claim) -> Finding {
     match standing(evidence, claim) {
-        Standing::Bound => Finding::state(
-            true,
-            format!("it is bound to {}", claim.spec.volume_name.as_deref().unwrap_or_default()),
-        ),
+        Standing::Bound => {
+            let summary = format!("it is bound to {}", claim.spec.volume_name.as_deref().unwrap_or_default());
+            let mounts = or_gap(failed_mounts(evidence, &claim.metadata.key()));
+            Finding::state(true, summary)
+                .because(bound_volume(evidence, claim))
+                .because(resize(claim))
+                .because(mounts)
+        }
         Standing::Faulty(finding) => finding,
         Standing::AwaitsPod => {
             let key = claim.metadata.key();
-            let unplaced = evidence.list::<PodState>(&key.namespace, |all| all.fields("spec.nodeName="));
+            let pods = evidence.list::<PodState>(&key.namespace, |all| all);
             let users =
-                unplaced.map(|pods| pod::faults(evidence, pods.into_iter().filter(|pod| uses(pod, &key))));
+                pods.map(|pods| pod::faults(evidence, pods.into_iter().filter(|pod| waits_with(pod, &key))));
             Finding::state(true, "it gets its volume once a pod that uses it has a node")
                 .because(or_gap(users))
         }
     }
 }
 
-/// The faults of a pod's claims. One that only waits for the pod has none.
-pub fn of_pod(evidence: &Evidence, pod: &PodState) -> Vec<Finding> {
+/// Few users may read volumes and nodes, and the binding is evidence of its own, so a gap here goes unmentioned.
+fn bound_volume(evidence: &Evidence, claim: &Claim) -> Option<Finding> {
+    let key = claim.volume()?;
+    match evidence.get::<PersistentVolume>(&key).ok()? {
+        Some(volume) => volume::lost_node(evidence, volume).ok()?,
+        None => Some(references::missing(PersistentVolume::resource(), &key, "the claim")),
+    }
+}
+
+fn resize(claim: &Claim) -> Option<Finding> {
+    let (size, asked) = (claim.status.capacity.amount("storage"), claim.request());
+    let progress =
+        claim.status.conditions.0.iter().find(|it| it.is_true()).map_or("", |it| it.message.as_str());
+    (!size.is_zero() && size < asked).then(|| {
+        Finding::fault("NotResized", format!("it has {size} of the {asked} that it asks for"))
+            .quoting(progress)
+            .fix("wait, or check that its driver's resizer runs")
+    })
+}
+
+/// What the nodes of the waiting pods say of this claim's volume.
+pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Finding>, Gap> {
+    let is_held_up = |pod: &&PodState| {
+        let mut own = pod.spec.volumes.iter().filter(|it| it.claim(&pod.metadata).as_ref() == Some(claim));
+        own.any(|volume| {
+            let failure = format!("cannot mount volume {:?}", volume.name);
+            pod.containers()
+                .filter_map(|it| it.state.waiting.as_ref())
+                .any(|wait| wait.message.contains(&failure))
+        })
+    };
+    let pods = evidence.list::<PodState>(&claim.namespace, |all| all)?;
+    Ok(pod::faults(evidence, pods.into_iter().filter(|pod| pod.is_active()).filter(is_held_up)))
+}
+
+/// The faults of the claims that a pod waits for. One that only waits for the pod to get a node has none.
+pub fn of_pod(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+    let needed = volumes_that_need_their_claims(spec);
     let mut findings = Vec::new();
-    for volume in &pod.spec.volumes {
+    for volume in pod.spec.volumes.iter().filter(|volume| needed.iter().any(|it| it.name == volume.name)) {
         let Some(key) = volume.claim(&pod.metadata) else { continue };
         findings.extend(or_gap(fault(evidence, &key, &volume.name)));
+        if pod.spec.node_name.is_some()
+            && let Ok(Some(claim)) = evidence.get::<Claim>(&key)
+            && matches!(standing(evidence, claim), Standing::AwaitsPod)
+        {
+            let summary =
+                "it gets a volume when the scheduler places its pod, and this pod names its own node";
+            let finding =
+                Finding::fault("BypassedScheduler", summary).fix("use a nodeSelector in place of nodeName");
+            findings.push(finding.of::<Claim>(&claim.metadata));
+        }
+    }
+    findings
+}
+
+/// What would hold up a pod that was made from the template.
+pub fn of_template(evidence: &Evidence, owner: &ObjectKey, spec: &PodSpec) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for volume in volumes_that_need_their_claims(spec) {
+        let Some(source) = &volume.persistent_volume_claim else { continue };
+        findings.extend(or_gap(fault(evidence, &owner.sibling(source.claim_name.as_str()), &volume.name)));
     }
     findings
 }
 
 /// The fault of the claim that a pod's volume names.
-pub fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Option<Finding>, Gap> {
+fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Option<Finding>, Gap> {
     Ok(match evidence.get::<Claim>(key)? {
         None => Some(references::missing(Claim::resource(), key, &format!("volume {volume}"))),
         Some(claim) if claim.metadata.is_deleting() => {
@@ -57,6 +119,10 @@ pub fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Optio
 
 pub fn uses(pod: &PodState, claim: &ObjectKey) -> bool {
     pod.spec.volumes.iter().any(|volume| volume.claim(&pod.metadata).as_ref() == Some(claim))
+}
+
+fn waits_with(pod: &PodState, claim: &ObjectKey) -> bool {
+    pod.status.phase == Phase::Pending && uses(pod, claim)
 }
 
 enum Standing {

@@ -17,7 +17,8 @@ use flyball_api::{
 use flyball_client::LogTail;
 use flyball_control_loop::Snapshot;
 use jiff::Timestamp;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 
 pub struct Evidence {
     pub served: Vec<Resource>,
@@ -42,6 +43,16 @@ pub struct Census {
     /// Leaves out all other nodes, and their pods.
     pub only_node: Option<SmolStr>,
     pub with_storage: bool,
+}
+
+/// An object of any kind. A custom one may put anything in its spec and status.
+#[derive(Deserialize)]
+pub struct Anything {
+    pub metadata: Meta,
+    #[serde(default)]
+    pub spec: Value,
+    #[serde(default)]
+    pub status: Value,
 }
 
 /// Each thing that was found.
@@ -73,6 +84,10 @@ impl Evidence {
 
     pub fn learn(&mut self, answers: Vec<(Question, Answer)>) {
         self.answers.extend(answers);
+    }
+
+    pub fn resource(&self, api_version: &str, kind: &str) -> Option<&Resource> {
+        self.served.iter().find(|resource| resource.is_named_by(api_version, kind))
     }
 
     pub fn get<K: Kind>(&self, key: &ObjectKey) -> Result<Option<&K>, Gap> {

@@ -15,6 +15,7 @@ use crate::{
 const MOST_CAUSES_SHOWN: usize = 20;
 /// Others in the same state are named if that takes no more than this many characters, and else counted.
 const ROOM_FOR_NAMES: usize = 40;
+const NO_EVIDENCE: &str = "NoEvidence";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
@@ -74,6 +75,11 @@ impl Finding {
         Self { health: Health::Unknown, ..Self::note("Unreadable", summary) }
     }
 
+    /// All can be read, and nothing shows whether it works.
+    pub fn unproven(summary: impl Into<String>) -> Self {
+        Self { health: Health::Unknown, ..Self::note(NO_EVIDENCE, summary) }
+    }
+
     pub fn about(self, subject: impl Into<String>) -> Self {
         Self { subject: Some(subject.into()), ..self }
     }
@@ -112,6 +118,19 @@ impl Finding {
 
     pub fn is_fault(&self) -> bool {
         self.health == Health::Unhealthy
+    }
+
+    /// Whether it falls short of healthy only by what is [unproven](Self::unproven).
+    pub fn is_unproven(&self) -> bool {
+        let mut doubts = self.causes.iter().filter(|cause| cause.health != Health::Healthy).peekable();
+        self.health == Health::Unknown
+            && (self.reason == Some(NO_EVIDENCE) || doubts.peek().is_some())
+            && doubts.all(Self::is_unproven)
+    }
+
+    /// Whether it, or any cause below it, passes the test.
+    pub fn includes(&self, test: &impl Fn(&Self) -> bool) -> bool {
+        test(self) || self.causes.iter().any(|cause| cause.includes(test))
     }
 
     pub fn unless_healthy(self) -> Option<Self> {

@@ -1,19 +1,31 @@
 //! Puts the judges' questions to the cluster. Lists are decoded a page at a time, so their text is never held whole.
+//!
+//! Many questions about one resource share one list, so the reads do not grow with the objects that are judged.
 
-use std::{any::Any, collections::HashSet, time::Duration};
+use std::{
+    any::Any,
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use flyball_api::{
-    ApiError, ErrorReason, FieldSelector, Kind,
-    kinds::{CsiNode, Namespace, Node, PersistentVolume, PersistentVolumeClaim, PodView, StorageClass},
+    ApiError, ErrorReason, FieldSelector, Kind, Selector,
+    kinds::{
+        CsiNode, Namespace, Node, PartialObject, PersistentVolume, PersistentVolumeClaim, PodView,
+        StorageClass,
+    },
     proto::{GetRequest, ListRequest, ListResponse, Selection, Target},
 };
 use flyball_client::{Client, LogTail};
 use flyball_control_loop::Snapshot;
 use futures::{StreamExt, stream};
+use itertools::Itertools;
 
-use super::evidence::{Answer, Census, Question};
+use super::evidence::{Answer, Census, Form, Question};
 
 const MOST_AT_ONCE: usize = 16;
+/// Of one resource in one namespace, in one round.
+const MAX_SEPARATE_READS: usize = 8;
 /// A log comes from its node, which may be the very thing that is broken.
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
 const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -41,11 +53,71 @@ impl Source for Client {
 }
 
 pub async fn answers(source: &impl Source, questions: HashSet<Question>) -> Vec<(Question, Answer)> {
+    let mut groups = questions.into_iter().into_group_map_by(collection);
+    let mut separate = groups.remove(&None).unwrap_or_default();
+    let mut answers = Vec::new();
+    for (collection, questions) in groups {
+        let shared = match collection.filter(|_| questions.len() > MAX_SEPARATE_READS) {
+            // A user may have the right to get what they may not list.
+            Some(collection) => answer_together(source, collection, &questions).await.ok(),
+            None => None,
+        };
+        match shared {
+            Some(found) => answers.extend(questions.into_iter().zip(found.into_iter().map(Ok))),
+            None => separate.extend(questions),
+        }
+    }
     let ask = |question: Question| async move {
         let answer = answer(source, &question).await;
         (question, answer)
     };
-    stream::iter(questions).map(ask).buffer_unordered(MOST_AT_ONCE).collect().await
+    answers.extend(stream::iter(separate).map(ask).buffer_unordered(MOST_AT_ONCE).collect::<Vec<_>>().await);
+    answers
+}
+
+/// The list from which a question can be answered by names and labels alone.
+fn collection(question: &Question) -> Option<Selection> {
+    let (resource, version, namespace) = match question {
+        Question::Get(it, _) if it.subresource.is_empty() => (&it.resource, &it.version, &it.namespace),
+        Question::List(it, _) if it.field_selector.is_empty() => (&it.resource, &it.version, &it.namespace),
+        _ => return None,
+    };
+    Some(
+        Selection { resource: resource.clone(), version: version.clone(), ..Selection::default() }
+            .namespace(namespace),
+    )
+}
+
+/// What each of the questions finds.
+async fn answer_together(
+    source: &impl Source,
+    collection: Selection,
+    questions: &[Question],
+) -> Result<Vec<Vec<Box<dyn Any>>>, ApiError> {
+    let mut by_name: HashMap<&str, Vec<(usize, Form)>> = HashMap::new();
+    let mut by_labels: Vec<(Selector, (usize, Form))> = Vec::new();
+    for (index, question) in questions.iter().enumerate() {
+        match question {
+            Question::Get(target, form) => by_name.entry(&target.name).or_default().push((index, *form)),
+            Question::List(selection, form) => {
+                by_labels
+                    .push((selection.label_selector.parse().map_err(ApiError::internal)?, (index, *form)));
+            }
+            Question::Log(_) | Question::Census(_) => {}
+        }
+    }
+    let mut found: Vec<Vec<_>> = questions.iter().map(|_| Vec::new()).collect();
+    let share = |json: &str| {
+        let meta = PartialObject::decode(json)?.metadata;
+        let named = by_name.get(meta.name.as_str()).into_iter().flatten();
+        let selected =
+            by_labels.iter().filter(|(labels, _)| labels.matches(&meta.labels)).map(|(_, asker)| asker);
+        named
+            .chain(selected)
+            .try_for_each(|(index, form)| (form.decode)(json).map(|it| found[*index].push(it)))
+    };
+    each(source, collection, share).await?;
+    Ok(found)
 }
 
 async fn answer(source: &impl Source, question: &Question) -> Answer {

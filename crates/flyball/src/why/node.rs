@@ -1,8 +1,11 @@
 //! Nodes, on their own and as the reason that a pod is silent.
 
-use flyball_api::{Condition, Kind, ObjectKey, Truth, kinds::Node};
+use flyball_api::{
+    Condition, Kind, ObjectKey, Truth,
+    kinds::{Lease, Node},
+};
 
-use super::{Evidence, Finding, Gap, words};
+use super::{Evidence, Finding, Gap, daemons, words};
 use crate::session::title;
 
 pub fn judge(evidence: &Evidence, node: &Node) -> Finding {
@@ -42,7 +45,12 @@ pub fn unready(evidence: &Evidence, node: &Node) -> Option<Finding> {
     let since = ready.last_transition_time.unwrap_or(node.metadata.creation_timestamp);
     let span = words::span(since, evidence.now);
     let (summary, fix) = match ready.status {
-        Truth::True => return None,
+        Truth::True => {
+            let lease = evidence.get::<Lease>(&ObjectKey::new("kube-node-lease", node.metadata.name.clone()));
+            let silence = daemons::lapse(evidence, lease.ok()??)?;
+            let finding = Finding::fault("NodeNotReady", format!("its agent has been silent for {silence}"));
+            return Some(finding.fix(START_AGENT).because(daemons::no_controller_manager(evidence)));
+        }
         Truth::Unknown => {
             (format!("its agent is silent, and it was given up as lost {span} ago"), START_AGENT)
         }

@@ -2,6 +2,7 @@
 
 mod container;
 mod group;
+mod pull;
 mod state;
 
 use flyball_api::{
@@ -29,20 +30,27 @@ pub fn judge(evidence: &Evidence, pod: &PodState) -> Finding {
         }
         (_, None) => {
             let rest = |spec: &PodSpec| {
-                [claim::of_pod(evidence, pod), references::of_pod(evidence, pod, spec)].concat()
+                [claim::of_pod(evidence, pod, spec), references::of_pod(evidence, pod, spec)].concat()
             };
             placement::judge(evidence, &pod.metadata).because(with_spec(evidence, &pod.metadata, rest))
         }
-        (_, Some(node)) if pod.is_well(evidence.now) => {
-            Finding::state(true, format!("it is running on {node}"))
-                .because(container::recoveries(pod, evidence.now))
-        }
+        (_, Some(node)) if pod.is_well(evidence.now) => match lost_node(evidence, pod) {
+            Some(lost) => Finding::state(false, "it was running when its node last reported").because([lost]),
+            None => Finding::state(true, format!("it is running on {node}"))
+                .because(container::recoveries(pod, evidence.now)),
+        },
         (_, Some(node)) => {
             let summary = if pod.is_ready() { "ready for the moment" } else { "not ready" };
             Finding::state(false, summary).because(on_node(evidence, pod, node))
         }
     };
     finding.of::<Pod>(&pod.metadata)
+}
+
+/// For a pod whose status looks well. Few users may read nodes, and the node controller marks the pods of a lost one
+/// within a minute, so a gap here goes unmentioned.
+fn lost_node(evidence: &Evidence, pod: &PodState) -> Option<Finding> {
+    node::lost(evidence, pod.spec.node_name.as_deref().filter(|_| !pod.is_finished())?).ok()?
 }
 
 /// A whole spec is large, so it is read only for the pods that are examined.
@@ -79,7 +87,7 @@ fn on_node(evidence: &Evidence, pod: &PodState, node: &str) -> Vec<Finding> {
     let mut causes = with_spec(evidence, &pod.metadata, |spec| {
         let mut missing = references::of_pod(evidence, pod, spec);
         if pod.status.phase == Phase::Pending {
-            missing.extend(claim::of_pod(evidence, pod));
+            missing.extend(claim::of_pod(evidence, pod, spec));
         }
         let mut faults = container::faults(evidence, pod, spec);
         if missing.iter().any(Finding::is_fault) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use flyball_api::{
-    Kind, Selector,
+    Kind, ObjectKey, Selector,
     kinds::{DaemonSet, Deployment, Endpoint, EndpointSlice, PortView, Service, StatefulSet},
 };
 use itertools::Itertools;
@@ -16,41 +16,125 @@ use super::{
     Evidence, Finding, Gap, Health, daemons,
     finding::or_gap,
     pod::{self, PodState},
-    words, workload,
+    references, words, workload,
 };
 
+/// How a client names a port of a Service.
+#[derive(Clone, Copy)]
+pub enum Port<'a> {
+    Number(i32),
+    Named(&'a str),
+}
+
 pub fn judge(evidence: &Evidence, service: &Service) -> Finding {
-    if service.spec.type_.as_deref() == Some("ExternalName") {
-        let name = service.spec.external_name.as_deref().unwrap_or_default();
-        return Finding::state(true, format!("it is another name for {name}"));
+    serves(evidence, service, &ports(service).collect_vec()).because(no_address(evidence, service))
+}
+
+/// The finding on the Service that `user` sends its requests to.
+pub fn as_backend(evidence: &Evidence, key: &ObjectKey, wanted: Port, user: &str) -> Result<Finding, Gap> {
+    let Some(service) = evidence.get::<Service>(key)? else { return Ok(absent(key, user)) };
+    let (port, name) = match wanted {
+        Port::Number(number) => (ports(service).find(|it| it.port == number), number.to_string()),
+        Port::Named(name) => (ports(service).find(|it| it.name.as_deref() == Some(name)), name.to_owned()),
+    };
+    let finding = if port.is_some() || external_name(service).is_some() {
+        serves(evidence, service, port.as_slice())
+    } else {
+        let offered = ports(service).map(|it| match it.name.as_deref().unwrap_or_default() {
+            "" => it.port.to_string(),
+            name => format!("{} ({name})", it.port),
+        });
+        let summary =
+            format!("it has no port {name}, which {user} names (its ports: {})", words::some_of(offered));
+        Finding::fault("UnknownPort", summary).fix("correct the port, or add it to the Service")
+    };
+    Ok(finding.of::<Service>(&service.metadata))
+}
+
+pub fn absent(key: &ObjectKey, user: &str) -> Finding {
+    references::missing(Service::resource(), key, user)
+}
+
+/// A slice is one part of its Service's endpoints, and may be empty while the others serve.
+pub fn slice(evidence: &Evidence, slice: &EndpointSlice) -> Finding {
+    let Some(name) = slice.metadata.label(EndpointSlice::SERVICE_NAME) else {
+        return Finding::fault("NoService", "it belongs to no Service")
+            .fix(format!("give it the label {}", EndpointSlice::SERVICE_NAME));
+    };
+    let (key, ready) =
+        (slice.metadata.key().sibling(name), slice.endpoints.iter().filter(|it| is_ready(it)).count());
+    let service = evidence.get::<Service>(&key).map(|service| match service {
+        Some(service) => {
+            serves(evidence, service, &ports(service).collect_vec()).of::<Service>(&service.metadata)
+        }
+        None => absent(&key, "the slice's label"),
+    });
+    let summary = format!("{ready} of {} ready", words::count(slice.endpoints.len(), "endpoint"));
+    Finding::state(ready > 0 || slice.endpoints.is_empty(), summary)
+        .because(or_gap(service.map(Finding::unless_healthy)))
+}
+
+fn serves(evidence: &Evidence, service: &Service, wanted: &[&ServicePort]) -> Finding {
+    if let Some(name) = external_name(service) {
+        return alias(evidence, name);
     }
     let own = Selector::exactly([(EndpointSlice::SERVICE_NAME, service.metadata.name.as_str())]);
-    let finding = match evidence.list::<EndpointSlice>(&service.metadata.namespace, |all| all.labels(own)) {
+    match evidence.list::<EndpointSlice>(&service.metadata.namespace, |all| all.labels(own)) {
         Ok(slices) if is_api_server(service) && slices.iter().all(|slice| slice.endpoints.is_empty()) => {
             Finding::state(true, "it stands for the API server, which answers, but gives pods no address")
         }
-        Ok(slices) => by_endpoints(evidence, service, &slices),
+        Ok(slices) => by_endpoints(evidence, service, wanted, &slices),
         Err(gap) if gap.is_open() => gap.into(),
         Err(gap) => Finding::state(true, "its endpoints are not known")
             .because([Finding::from(gap)])
-            .because(or_gap(backends(evidence, service, &ports(service).collect_vec()))),
-    };
-    finding.because(no_address(evidence, service))
+            .because(or_gap(backends(evidence, service, wanted))),
+    }
 }
 
-fn by_endpoints(evidence: &Evidence, service: &Service, slices: &[&EndpointSlice]) -> Finding {
+/// Follows a name of the form `SERVICE.NAMESPACE.svc.DOMAIN`, but not through a second alias.
+fn alias(evidence: &Evidence, name: &str) -> Finding {
+    let summary = format!("it is another name for {name}");
+    let unproven = Finding::unproven(format!("{summary}, and nothing here shows whether that answers"));
+    let [service, namespace, "svc", ..] = name.split('.').collect_vec()[..] else { return unproven };
+    let key = ObjectKey::new(namespace, service);
+    let target = match evidence.get::<Service>(&key) {
+        Ok(Some(target)) if external_name(target).is_some() => return unproven,
+        Ok(Some(target)) => {
+            serves(evidence, target, &ports(target).collect_vec()).of::<Service>(&target.metadata)
+        }
+        Ok(None) => absent(&key, "externalName"),
+        Err(_) => return unproven,
+    };
+    Finding::state(true, summary).because(target.unless_healthy())
+}
+
+fn by_endpoints(
+    evidence: &Evidence,
+    service: &Service,
+    wanted: &[&ServicePort],
+    slices: &[&EndpointSlice],
+) -> Finding {
     let is_served = |port: &ServicePort| {
         let name = port.name.as_deref().unwrap_or_default();
         slices
             .iter()
             .any(|it| it.ports.iter().any(|known| known.name == name) && it.endpoints.iter().any(is_ready))
     };
-    let unserved: Vec<&ServicePort> = ports(service).filter(|port| !is_served(port)).collect();
+    let unserved: Vec<&ServicePort> = wanted.iter().copied().filter(|port| !is_served(port)).collect();
     let endpoints: Vec<&Endpoint> = slices.iter().flat_map(|slice| &slice.endpoints).collect();
     let ready: Vec<&Endpoint> = endpoints.iter().copied().filter(|it| is_ready(it)).collect();
     if let (Some(sample), []) = (ready.first(), unserved.as_slice()) {
         let summary = format!("{} of {} ready", ready.len(), words::count(endpoints.len(), "endpoint"));
-        return Finding::state(true, summary).because(undeclared(evidence, service, sample));
+        if !selector(service).is_empty() {
+            let finding = Finding::state(true, summary).because(undeclared(evidence, service, sample));
+            return finding.because(daemons::stale_status(evidence));
+        }
+        return match is_api_server(service) {
+            true => Finding::state(true, summary),
+            false => {
+                Finding::unproven(format!("{summary} by the word of their author, since it has no selector"))
+            }
+        };
     }
     let summary = match ready.len() {
         0 => "it has no ready endpoints".into(),
@@ -139,9 +223,9 @@ fn makers(evidence: &Evidence, namespace: &str, labels: &Selector) -> Vec<Findin
             let given = template(maker).metadata.as_ref().and_then(|metadata| metadata.labels.as_ref());
             if labels.matches(&given.into_iter().flatten().collect()) {
                 let mut finding = judge(evidence, maker);
-                if finding.health == Health::Healthy {
+                if finding.health == Health::Healthy || finding.is_unproven() {
                     finding = Finding::fault("NoReplicas", "it would make such pods, and wants none")
-                        .fix(if finding.causes.is_empty() { "scale it up" } else { "give it a node" })
+                        .fix(if finding.is_unproven() { "give it a node" } else { "scale it up" })
                         .because(finding.causes);
                 }
                 findings.push(finding.of::<K>(maker.meta()));
@@ -206,7 +290,7 @@ fn no_address(evidence: &Evidence, service: &Service) -> Option<Finding> {
     }
     let failure =
         evidence.latest_event(&service.metadata, Default::default(), |it| it.reason == "AllocationFailed");
-    let finding = finding.fix("have a node ready, or an address free in --load-balancer-range");
+    let finding = finding.fix("give it ports that no other Service has on the nodes, and have a node ready; or have an address free in --load-balancer-range");
     Some(match failure {
         Ok(event) => finding.quoting(event.map_or("", |event| event.message.as_str())),
         Err(gap) => finding.because([Finding::from(gap)]),
@@ -216,6 +300,10 @@ fn no_address(evidence: &Evidence, service: &Service) -> Option<Finding> {
 /// One that listens only on the loopback device is in no slice.
 fn is_api_server(service: &Service) -> bool {
     service.metadata.namespace == "default" && service.metadata.name == "kubernetes"
+}
+
+fn external_name(service: &Service) -> Option<&str> {
+    service.spec.external_name.as_deref().filter(|_| service.spec.type_.as_deref() == Some("ExternalName"))
 }
 
 fn selector(service: &Service) -> Selector {

@@ -1,7 +1,10 @@
 //! The judges on clusters that are written out by hand, as the text that a user would see.
 
+mod custom;
+mod namespaces;
 mod objects;
 mod pods;
+mod references;
 mod workloads;
 
 use std::cell::RefCell;
@@ -15,7 +18,7 @@ use flyball_client::LogTail;
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use super::{Finding, Source, explain};
+use super::{Finding, Health, Source, explain, ingress};
 use crate::{catalog::Catalog, terminal::Palette};
 
 const NOW: &str = "2030-01-01T01:00:00Z";
@@ -121,6 +124,24 @@ status:
         finding.map_or_else(|error| error.to_string(), |finding| finding.render(Palette::default()))
     }
 
+    /// Asserts the verdict, and that the text has the phrase.
+    #[track_caller]
+    fn assert_is(&self, title: &str, health: Health, phrase: &str) {
+        let text = self.why(title);
+        assert!(
+            self.finding(title).unwrap().health == health && text.contains(phrase),
+            "{phrase:?}:\n{text}"
+        );
+    }
+
+    /// `web`, whose port 80 is named `http` and has a ready endpoint.
+    fn with_service(self) -> Self {
+        let slice =
+            "{metadata: {labels: {kubernetes.io/service-name: web}}, ports: [{name: http}], endpoints: [{}]}";
+        self.with("EndpointSlice/web", slice)
+            .with("Service/web", "spec: {selector: {app: web}, ports: [{name: http, port: 80}]}")
+    }
+
     fn read(&self, id: &str, namespace: &str, selected: &str) -> Result<Vec<&Value>, ApiError> {
         self.reads.borrow_mut().push(format!("{id} {selected}"));
         if self.forbidden.contains(&id) {
@@ -167,9 +188,10 @@ impl Source for Cluster {
     }
 }
 
-/// Each fault that is a root cause has a fix, of its own or above it. A custom condition is its controller's to explain.
+/// Each fault that is a root cause has a fix, of its own or above it. A custom status is its controller's to explain.
 fn assert_has_fix(finding: &Finding) {
-    if finding.fix.is_none() && finding.is_fault() && finding.reason != Some("Condition") {
+    let is_reported = matches!(finding.reason, Some("Condition" | "Phase" | "NotReady" | "Error"));
+    if finding.fix.is_none() && finding.is_fault() && !is_reported {
         assert!(finding.reason.is_none() || finding.causes.iter().any(Finding::is_fault), "{finding:#?}");
         finding.causes.iter().for_each(assert_has_fix);
     }
@@ -199,8 +221,35 @@ fn resources() -> impl Iterator<Item = Resource> {
         kinds::PersistentVolumeClaim::resource(),
         kinds::PersistentVolume::resource(),
         kinds::StorageClass::resource(),
+        kinds::PriorityClass::resource(),
+        kinds::PodDisruptionBudget::resource(),
+        kinds::VolumeAttachment::resource(),
+        kinds::CsiDriver::resource(),
+        kinds::CsiNode::resource(),
+        kinds::Endpoints::resource(),
+        ingress::Ingress::resource(),
+        ingress::IngressClass::resource(),
     ];
-    built_in.into_iter().cloned().chain([WEBSITE])
+    let rbac = "rbac.authorization.k8s.io/v1";
+    let untyped = [
+        WEBSITE,
+        Resource::new(rbac, "Role", "roles.rbac.authorization.k8s.io", Scope::Namespaced),
+        Resource::new(rbac, "RoleBinding", "rolebindings.rbac.authorization.k8s.io", Scope::Namespaced),
+        Resource::new(
+            "networking.k8s.io/v1",
+            "NetworkPolicy",
+            "networkpolicies.networking.k8s.io",
+            Scope::Namespaced,
+        ),
+        Resource::new(
+            "admissionregistration.k8s.io/v1",
+            "ValidatingWebhookConfiguration",
+            "validatingwebhookconfigurations.admissionregistration.k8s.io",
+            Scope::Cluster,
+        ),
+        crate::apply::DEFINITIONS.clone(),
+    ];
+    built_in.into_iter().cloned().chain(untyped)
 }
 
 fn key(title: &str) -> (Resource, ObjectKey) {

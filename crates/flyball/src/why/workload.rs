@@ -1,6 +1,7 @@
 //! The kinds that keep pods running. Each says how far it is from its goal, and its [`Crew`] says why.
 
 mod crew;
+pub mod next_pod;
 
 use std::cmp::Reverse;
 
@@ -36,10 +37,12 @@ pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
         Some(("ReplicaSetCreateError", condition)) => Some(admission::refused(&condition.message)),
         _ => None,
     };
-    Finding::state(is_complete, progress.summary())
+    let finding = Finding::state(is_complete, progress.summary())
         .because(unobserved(evidence, meta, status.observed_generation))
         .because(halt)
         .because(or_gap(revisions(evidence, deployment, is_complete)))
+        .because(next_pod::failed_restart(evidence, deployment, &selector(&spec.selector)));
+    next_pod::check(evidence, finding, meta, spec.template.spec.as_ref())
 }
 
 fn stalled(deployment: &Deployment, can_go_back: bool) -> Finding {
@@ -67,7 +70,7 @@ fn revisions(evidence: &Evidence, deployment: &Deployment, is_complete: bool) ->
         let finding = if set.metadata.is_deleting() && !is_complete {
             deletion::judge(evidence, ReplicaSet::resource(), &set.metadata)
         } else if set.spec.replicas != Some(0) {
-            replica_set(evidence, set)
+            replicas(evidence, crew_of(set), set.spec.replicas, &set.status)
         } else if is_recreated && !is_complete {
             let pods = pods(evidence, &set.metadata, &selector(&set.spec.selector))?;
             let lingering = pod::faults(evidence, pods.into_iter().filter(|pod| !pod.is_finished()));
@@ -85,17 +88,25 @@ fn revisions(evidence: &Evidence, deployment: &Deployment, is_complete: bool) ->
 }
 
 pub fn replica_set(evidence: &Evidence, set: &ReplicaSet) -> Finding {
-    let crew = Crew::new(&set.metadata, selector(&set.spec.selector), set.spec.template.as_ref());
-    replicas(evidence, crew, set.spec.replicas, &set.status)
+    // One with no pods is an earlier revision, of which no more are expected.
+    let template = crew_of(set).template.filter(|_| set.spec.replicas != Some(0));
+    let finding = replicas(evidence, crew_of(set), set.spec.replicas, &set.status);
+    next_pod::check(evidence, finding, &set.metadata, template)
+}
+
+fn crew_of(set: &ReplicaSet) -> Crew<'_> {
+    Crew::new(&set.metadata, selector(&set.spec.selector), set.spec.template.as_ref())
 }
 
 pub fn replication_controller(evidence: &Evidence, set: &ReplicationController) -> Finding {
     let labels = Selector::exactly(set.spec.selector.iter().flatten());
-    replicas(
+    let crew = Crew::new(&set.metadata, labels, set.spec.template.as_ref());
+    let template = crew.template;
+    next_pod::check(
         evidence,
-        Crew::new(&set.metadata, labels, set.spec.template.as_ref()),
-        set.spec.replicas,
-        &set.status,
+        replicas(evidence, crew, set.spec.replicas, &set.status),
+        &set.metadata,
+        template,
     )
 }
 
@@ -124,11 +135,19 @@ pub fn stateful_set(evidence: &Evidence, set: &StatefulSet) -> Finding {
         status.replicas.min(wanted).saturating_sub(held_back).saturating_sub(status.updated_replicas);
     let progress =
         Progress { wanted, available: status.available_replicas, ready: status.ready_replicas, outdated };
+    // The set's own claims take the place of volumes that have their names.
+    let mut template = spec.template.clone();
+    let claims = || spec.volume_claim_templates.iter().flatten().filter_map(|it| it.metadata.name.as_ref());
+    if let Some(volumes) = template.spec.as_mut().and_then(|it| it.volumes.as_mut()) {
+        volumes.retain(|volume| claims().all(|claim| *claim != volume.name));
+    }
     let crew = Crew {
         is_ordered: spec.pod_management_policy.as_deref() != Some("Parallel"),
-        ..Crew::new(&set.metadata, selector(&spec.selector), Some(&spec.template))
+        ..Crew::new(&set.metadata, selector(&spec.selector), Some(&template))
     };
-    progress.judge(evidence, crew, status.observed_generation)
+    let restart = next_pod::failed_restart(evidence, set, &crew.labels);
+    let finding = progress.judge(evidence, crew, status.observed_generation).because(restart);
+    next_pod::check(evidence, finding, &set.metadata, template.spec.as_ref())
 }
 
 pub fn daemon_set(evidence: &Evidence, set: &DaemonSet) -> Finding {
@@ -145,13 +164,13 @@ pub fn daemon_set(evidence: &Evidence, set: &DaemonSet) -> Finding {
         },
     };
     let idle = (progress.wanted == 0 && status.observed_generation >= set.metadata.generation).then(|| {
-        Finding::note(
-            "NoEligibleNode",
-            "no node both matches its selector and has only taints that it tolerates",
-        )
+        Finding::unproven("no node both matches its selector and has only taints that it tolerates")
+            .fix("label a node to match, or add a toleration, unless it is meant to run nowhere")
     });
     let crew = Crew::new(&set.metadata, selector(&spec.selector), Some(&spec.template));
-    progress.judge(evidence, crew, status.observed_generation).because(idle)
+    let restart = next_pod::failed_restart(evidence, set, &crew.labels);
+    let finding = progress.judge(evidence, crew, status.observed_generation).because(idle).because(restart);
+    next_pod::check(evidence, finding, &set.metadata, spec.template.spec.as_ref())
 }
 
 /// A workload's counts of pods.
@@ -174,6 +193,8 @@ impl Progress {
         let Self { wanted, available, ready, outdated } = *self;
         let mut summary = if available > wanted {
             format!("{} available, for a goal of {wanted}", words::count(available, "pod"))
+        } else if wanted == 0 {
+            "it wants no pods, and has none available".into()
         } else {
             format!("{available} of {} available", words::count(wanted, "pod"))
         };

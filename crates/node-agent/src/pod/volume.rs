@@ -1,13 +1,11 @@
 //! A volume's specification.
 
+pub use flyball_api::references::API_ACCESS_PREFIX;
 use flyball_api::{Quantity, SmolStr, kinds::null_as_default};
 use k8s_openapi::api::core::v1::CSIVolumeSource;
 use serde::{Deserialize, Serialize};
 
 use super::{FieldRef, ResourceRef};
-
-/// Begins the name of the volume of API credentials that the API server adds to every pod.
-pub const API_ACCESS_PREFIX: &str = "kube-api-access-";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Volume {

@@ -10,7 +10,8 @@ use flyball_api::{
     ApiError, ErrorReason, Kind, ObjectKey, OwnerReference, Resource, Revision,
     kinds::{Secret, Service},
     proto::{self, Selection, WatchRequest, change, watch_response::Part},
-    rollouts::{CONFIG_DIGESTS, SourceKind, sources},
+    references::{self, SourceKind},
+    rollouts::CONFIG_DIGESTS,
 };
 use flyball_apiserver::Import;
 use flyball_client::Client;
@@ -150,8 +151,9 @@ async fn open_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto:
     for application in &proposal.applications {
         if application.resource.id.as_str() == SECRETS {
             written.insert(application.key.clone());
-        } else if let Some(template) = needs::template(&serde_json::from_str(&application.request.json)?) {
-            let secrets = sources(&template).into_keys().filter(|source| source.kind == SourceKind::Secret);
+        } else if let Some(spec) = needs::pod_spec(&application.manifest) {
+            let sources = references::all(&spec).into_iter().map(|reference| reference.source);
+            let secrets = sources.filter(|source| source.kind == SourceKind::Secret);
             named.extend(secrets.map(|secret| application.key.sibling(secret.name)));
         }
     }

@@ -46,11 +46,13 @@ impl Census {
     }
 }
 
-/// The objects that are `named` answer for the trouble that they had before, too.
+/// The objects that are `named` answer for the trouble that they had before, too. The `stranded` workloads
+/// could not start another pod.
 pub fn compare(
     before: &Census,
     after: &Census,
     named: &BTreeSet<Uid>,
+    stranded: BTreeMap<Uid, String>,
     evictions: &Evictions,
     supplies: &Supplies,
 ) -> Vec<Workload> {
@@ -83,6 +85,9 @@ pub fn compare(
         new.or(old).into_iter().for_each(|workload| _ = comparison.account_of_workload(workload));
     }
     comparison.note_old_trouble(named);
+    for (workload, lack) in stranded.into_iter().filter_map(|(uid, lack)| Some((after.get(&uid)?, lack))) {
+        comparison.account_of_workload(workload).next_pod_lacks = Some(lack);
+    }
     let close = |(uid, account): (Uid, Account)| {
         account.close(before.standing(&uid), after.standing(&uid), named.contains(&uid))
     };
@@ -123,6 +128,7 @@ struct Account {
     troubled_pods: BTreeMap<(ProblemKind, String), Vec<SmolStr>>,
     /// The last that its controller heard.
     refusal: Option<String>,
+    next_pod_lacks: Option<String>,
 }
 
 impl Comparison<'_> {
@@ -161,11 +167,12 @@ impl Comparison<'_> {
                 account.workload.started.push(placement)
             }
             (Some(old), None) if !old.metadata.is_deleting() => {
+                let is_forced_out = cause.is_some();
                 account
                     .workload
                     .deleted
                     .push(Departure { placement, cause: cause.unwrap_or(Cause::Retired) });
-                if meta.controller().is_none() && !old.is_finished() {
+                if is_forced_out && meta.controller().is_none() && !old.is_finished() {
                     account.trouble(meta, ProblemKind::Lost, "it has no controller to replace it".into());
                 }
                 if new.is_some() {
@@ -252,6 +259,10 @@ fn holder_of_workload(workload: &Object) -> Holder {
     }
 }
 
+pub fn is_part_of_deployment(workload: &Object) -> bool {
+    holder_of_workload(workload).0 != *workload.uid()
+}
+
 impl Account {
     fn trouble(&mut self, pod: &Meta, kind: ProblemKind, message: String) {
         self.troubled_pods.entry((kind, message)).or_default().push(pod.name.clone());
@@ -259,7 +270,7 @@ impl Account {
 
     /// Nothing, if the workload is as it was.
     fn close(self, before: Option<Standing>, after: Option<Standing>, is_named: bool) -> Option<Workload> {
-        let Self { mut workload, troubled_pods, refusal } = self;
+        let Self { mut workload, troubled_pods, refusal, next_pod_lacks } = self;
         let about_pods = troubled_pods.into_iter().map(|((kind, message), mut pods)| {
             pods.sort();
             Problem { kind, message, pods }
@@ -272,6 +283,9 @@ impl Account {
             let verdicts =
                 verdicts.into_iter().map(|(kind, message)| Problem { kind, message, pods: Vec::new() });
             workload.problems.extend(verdicts);
+        }
+        if let Some(message) = next_pod_lacks.filter(|_| workload.problems.is_empty()) {
+            workload.problems.push(Problem { kind: ProblemKind::Unstartable, message, pods: Vec::new() });
         }
         workload.created.sort_by(|a, b| a.pod.cmp(&b.pod));
         workload.started.sort_by(|a, b| a.pod.cmp(&b.pod));

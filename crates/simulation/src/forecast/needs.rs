@@ -1,17 +1,17 @@
-//! What a pod needs from the cluster before it can start.
+//! What the copy lacks of the things that a pod needs.
 
 use std::collections::BTreeSet;
 
 use flyball_api::{
-    Kind, ObjectKey, SmolStr,
-    kinds::{Pod, PodView},
-    rollouts::{Need, Source, SourceKind, sources},
+    Kind, ObjectKey,
+    kinds::{PersistentVolumeClaim, Pod, PodView},
+    references::{self, Keys, Reference, SourceKind},
 };
-use flyball_apiserver::{Cache, Detail};
-use k8s_openapi::api::core::v1::{KeyToPath, PodSpec, PodTemplateSpec};
+use flyball_apiserver::{Cache, Detail, Object};
+use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
-use super::coverage::{CLAIMS, CONFIG_MAPS, Coverage, PODS, SECRETS};
+use super::coverage::{CLAIMS, Coverage, PODS, PRIORITY_CLASSES, RUNTIME_CLASSES, SERVICE_ACCOUNTS};
 
 /// What the copy knows of ConfigMaps, Secrets and claims.
 pub struct Supplies {
@@ -22,13 +22,23 @@ pub struct Supplies {
 }
 
 /// The spec of a pod, or of a workload's pods.
-pub fn template(object: &Value) -> Option<PodTemplateSpec> {
+pub fn pod_spec(object: &Value) -> Option<PodSpec> {
     let pod = if object["kind"] == "Pod" { object } else { object.pointer("/spec/template")? };
-    Some(as_template(Pod::decode(&json!({"spec": pod["spec"]}).to_string()).ok()?))
+    Some(Pod::decode(&json!({"spec": pod["spec"]}).to_string()).ok()?.spec)
 }
 
-fn as_template(pod: Pod) -> PodTemplateSpec {
-    PodTemplateSpec { metadata: None, spec: Some(pod.spec) }
+/// The resources and keys of the objects that admission looks up for a pod.
+pub fn looked_up(
+    spec: &PodSpec,
+    beside: &ObjectKey,
+) -> impl Iterator<Item = (&'static str, ObjectKey)> + use<> {
+    let stated = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
+    let named = [
+        (PRIORITY_CLASSES, stated(&spec.priority_class_name).map(ObjectKey::cluster_wide)),
+        (RUNTIME_CLASSES, stated(&spec.runtime_class_name).map(ObjectKey::cluster_wide)),
+        (SERVICE_ACCOUNTS, stated(&spec.service_account_name).map(|name| beside.sibling(name))),
+    ];
+    named.into_iter().filter_map(|(resource, key)| Some((resource, key?)))
 }
 
 impl Supplies {
@@ -36,67 +46,61 @@ impl Supplies {
     pub fn lack(&self, pod: &PodView) -> Option<String> {
         let key = pod.metadata.key();
         let whole = self.cache.get(&PODS.into(), &key)?.to_json(Detail::WithoutManagedFields);
-        let template = as_template(Pod::decode(&whole).ok()?);
-        let is_absent = |resource: &str, name: &str| {
-            self.coverage.covers(resource, &key.namespace)
-                && self.cache.get(&resource.into(), &key.sibling(name)).is_none()
-        };
-        let mut required = sources(&template).into_iter().filter(|(_, need)| *need == Need::Required);
-        if let Some((source, _)) = required.find(|(source, _)| is_absent(resource_of(source), source.name)) {
-            return Some(format!("{source} does not exist"));
-        }
-        if let Some(claim) = pod.claims().find(|claim| is_absent(CLAIMS, &claim.name)) {
-            return Some(format!("PersistentVolumeClaim {} does not exist", claim.name));
-        }
-        let mut keys = required_keys(template.spec.as_ref()?).into_iter();
-        let (source, entry) = keys.find(|(source, entry)| self.lacks_key(&key.namespace, source, entry))?;
-        Some(format!("{source} has no key {entry}"))
-    }
-
-    fn lacks_key(&self, namespace: &SmolStr, source: &Source, entry: &str) -> bool {
-        let key = ObjectKey::new(namespace.clone(), source.name);
-        let is_known = source.kind == SourceKind::ConfigMap || self.opened.contains(&key);
-        let object = self.cache.get(&resource_of(source).into(), &key).filter(|_| is_known);
-        object.is_some_and(|object| {
-            let object = object.to_value(Detail::WithoutManagedFields);
-            object["data"][entry].is_null() && object["binaryData"][entry].is_null()
+        let spec = Pod::decode(&whole).ok()?.spec;
+        let needed = references::volumes_that_need_their_claims(&spec);
+        let volumes = pod.spec.volumes.iter().filter(|volume| needed.iter().any(|it| it.name == volume.name));
+        let mut claims = volumes.filter_map(|volume| volume.claim(&pod.metadata));
+        self.lacking_source(&spec, &key).or_else(|| {
+            claims
+                .find_map(|claim| self.absent_claim(&claim).or_else(|| pod.node().and(self.unbound(&claim))))
         })
     }
-}
 
-fn resource_of(source: &Source) -> &'static str {
-    match source.kind {
-        SourceKind::ConfigMap => CONFIG_MAPS,
-        SourceKind::Secret => SECRETS,
+    /// The first thing that a further pod of this workload is known to lack.
+    pub fn lack_of_next_pod(&self, workload: &Object) -> Option<String> {
+        let (key, object) = (workload.key(), workload.to_value(Detail::WithoutManagedFields));
+        let mut spec = pod_spec(&object)?;
+        let own_claims = object["spec"]["volumeClaimTemplates"].as_array().map_or(&[][..], Vec::as_slice);
+        if let Some(volumes) = &mut spec.volumes {
+            volumes.retain(|volume| own_claims.iter().all(|claim| claim["metadata"]["name"] != volume.name));
+        }
+        let volumes = references::volumes_that_need_their_claims(&spec).into_iter();
+        let mut claims = volumes.filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        let absent = |(resource, key): (&str, ObjectKey)| {
+            let kind = &self.coverage.resources.get(resource)?.0.kind;
+            self.is_absent(resource, &key).then(|| format!("{kind} {} does not exist", key.name))
+        };
+        self.lacking_source(&spec, key)
+            .or_else(|| claims.find_map(|claim| self.absent_claim(&key.sibling(claim.claim_name.as_str()))))
+            .or_else(|| looked_up(&spec, key).filter(|(_, key)| key.name != "default").find_map(absent))
     }
-}
 
-fn required_keys<'a>(spec: &'a PodSpec) -> BTreeSet<(Source<'a>, &'a str)> {
-    use SourceKind::{ConfigMap, Secret};
-    let mut keys = BTreeSet::new();
-    let mut add = |kind, name: &'a str, optional: Option<bool>, entries: Vec<&'a str>| {
-        let required = entries.into_iter().filter(|_| optional != Some(true));
-        keys.extend(required.map(|entry| (Source { kind, name }, entry)));
-    };
-    let listed = |items: &'a Option<Vec<KeyToPath>>| -> Vec<&'a str> {
-        items.iter().flatten().map(|item| item.key.as_str()).collect()
-    };
-    let containers = spec.init_containers.iter().flatten().chain(&spec.containers);
-    for from in containers.flat_map(|it| it.env.iter().flatten()).filter_map(|it| it.value_from.as_ref()) {
-        from.config_map_key_ref
-            .iter()
-            .for_each(|it| add(ConfigMap, &it.name, it.optional, vec![it.key.as_str()]));
-        from.secret_key_ref.iter().for_each(|it| add(Secret, &it.name, it.optional, vec![it.key.as_str()]));
+    fn lacking_source(&self, spec: &PodSpec, beside: &ObjectKey) -> Option<String> {
+        references::required(spec).into_iter().find_map(|Reference { source, keys, .. }| {
+            let (resource, key) = (&source.kind.resource().id, beside.sibling(source.name));
+            if self.is_absent(resource.as_str(), &key) {
+                return Some(format!("{source} does not exist"));
+            }
+            let are_keys_known = source.kind == SourceKind::ConfigMap || self.opened.contains(&key);
+            let object = self.cache.get(resource, &key).filter(|_| are_keys_known && !keys.is_empty())?;
+            let present: Keys = serde_json::from_str(&object.to_json(Detail::WithoutManagedFields)).ok()?;
+            let absent = keys.into_iter().find(|key| !present.contains(key))?;
+            Some(format!("{source} has no key {absent}"))
+        })
     }
-    for volume in spec.volumes.iter().flatten() {
-        volume.config_map.iter().for_each(|it| add(ConfigMap, &it.name, it.optional, listed(&it.items)));
-        if let Some(it) = &volume.secret {
-            add(Secret, it.secret_name.as_deref().unwrap_or_default(), it.optional, listed(&it.items));
-        }
-        for from in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
-            from.config_map.iter().for_each(|it| add(ConfigMap, &it.name, it.optional, listed(&it.items)));
-            from.secret.iter().for_each(|it| add(Secret, &it.name, it.optional, listed(&it.items)));
-        }
+
+    fn absent_claim(&self, key: &ObjectKey) -> Option<String> {
+        self.is_absent(CLAIMS, key).then(|| format!("PersistentVolumeClaim {} does not exist", key.name))
     }
-    keys
+
+    /// Only a copy that has the nodes and volumes binds claims.
+    fn unbound(&self, key: &ObjectKey) -> Option<String> {
+        let claim = self.cache.get(&CLAIMS.into(), key).filter(|_| self.coverage.can_schedule())?;
+        let claim = PersistentVolumeClaim::decode(&claim.to_json(Detail::WithoutManagedFields)).ok()?;
+        claim.volume().is_none().then(|| format!("PersistentVolumeClaim {} is not bound", key.name))
+    }
+
+    fn is_absent(&self, resource: &str, key: &ObjectKey) -> bool {
+        self.coverage.covers(resource, &key.namespace) && self.cache.get(&resource.into(), key).is_none()
+    }
 }

@@ -1,11 +1,15 @@
 //! One copy of the cluster at work: its API server, controllers and scheduler, on a virtual clock.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use flyball_api::{
-    ApiError, FieldSelector, Kind, Meta, ObjectKey, Revision,
+    ApiError, ErrorReason, FieldSelector, Kind, Meta, ObjectKey, Revision, Uid,
     kinds::{DaemonSet, Lease, PodView},
     proto::{self, Candidacy},
 };
@@ -24,9 +28,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Application, Capture, Fate, Proposal, Workload, capture,
+    Action, Application, Capture, Fate, Proposal, Workload, capture,
     comparison::{self, Census, Evictions},
-    coverage::{self, CONFIG_MAPS, NODES, PODS, SECRETS, WORKLOADS},
+    coverage::{self, CONFIG_MAPS, JOBS, NODES, PODS, SECRETS, WORKLOADS},
     needs::Supplies,
     stand_ins::{Agents, Provisioners},
     standing::Standing,
@@ -51,6 +55,8 @@ pub struct Rehearsal {
     before: Census,
     began: Instant,
     evictions: Evictions,
+    /// The workloads that could not have started another pod before the proposal either.
+    stranded: BTreeSet<Uid>,
 }
 
 impl Rehearsal {
@@ -89,8 +95,8 @@ impl Rehearsal {
             coverage: capture.coverage.clone(),
             opened: capture.opened.iter().chain(written.map(|it| &it.key)).cloned().collect(),
         });
-        let (before, evictions) = Default::default();
-        let mut this = Self { cluster, client, supplies, before, began: Instant::now(), evictions };
+        let (before, evictions, stranded) = Default::default();
+        let mut this = Self { cluster, client, supplies, before, began: Instant::now(), evictions, stranded };
         supposition::supply(this.cluster.api(), &capture.coverage, proposal).await?;
         tokio::spawn(this.manager(clock, Revision(capture.snapshot.revision))?.run(|| ()));
         this.settle().await;
@@ -125,20 +131,61 @@ impl Rehearsal {
         Ok(manager)
     }
 
-    pub async fn apply(&self, applications: &[Application]) -> Result<Vec<Fate>> {
+    /// What a hook has left behind is no part of the change, so the comparison starts without it.
+    pub async fn remove_old_hooks(&mut self, applications: &[Application]) -> Result<()> {
+        let mut hooks =
+            applications.iter().filter(|it| matches!(it.action, Action::Hook { replaces: true, .. }));
+        let Some(first) = hooks.next() else { return Ok(()) };
+        for hook in [first].into_iter().chain(hooks).filter(|hook| self.holds(hook)) {
+            self.delete(hook).await?;
+        }
+        self.settle().await;
+        self.before = Census::of(self.cache());
+        Ok(())
+    }
+
+    pub async fn apply(&mut self, applications: &[Application]) -> Result<Vec<Fate>> {
+        self.stranded = self.stranded_workloads(applications).into_keys().collect();
         let mut objections = Vec::new();
         for application in applications {
             objections.push(self.unexplained_objection(application).await?);
         }
         let mut fates = Vec::new();
         for (application, objection) in applications.iter().zip(objections) {
-            fates.push(match objection {
-                Some(error) => Fate::Refused(error),
-                None if self.holds(application) => self.write(application).await?,
-                None => Fate::Untried,
-            });
+            let fate = match (objection, application.request()) {
+                (Some(error), _) => Fate::Refused(error),
+                (None, _) if !self.holds(application) => Fate::Untried,
+                (None, Some(request)) => self.write(application, request).await?,
+                (None, None) => self.delete(application).await.map_or_else(Fate::Refused, |()| Fate::Deleted),
+            };
+            let has_failed = matches!(application.action, Action::Hook { .. })
+                && (matches!(fate, Fate::Refused(_)) || !self.runs_to_success(application).await);
+            fates.push(fate);
+            if has_failed {
+                break;
+            }
         }
+        fates.resize_with(applications.len(), || Fate::Unreached);
         Ok(fates)
+    }
+
+    async fn runs_to_success(&self, Application { resource, key, .. }: &Application) -> bool {
+        if ![JOBS, PODS].contains(&resource.id.as_str()) {
+            return true;
+        }
+        self.settle().await;
+        self.cache().get(&resource.id, key).is_none_or(|hook| Standing::of(&hook).is_whole())
+    }
+
+    /// The workloads within the applications' reach that could not start another pod, each with what it lacks.
+    fn stranded_workloads(&self, applications: &[Application]) -> BTreeMap<Uid, String> {
+        let namespaces: BTreeSet<_> = applications.iter().map(|it| &it.key.namespace).collect();
+        let deletes_class =
+            applications.iter().any(|it| matches!(it.action, Action::Delete) && !it.resource.is_namespaced());
+        let lasting = WORKLOADS.iter().filter(|resource| **resource != JOBS).flat_map(|it| self.all(it));
+        let near = lasting.filter(|workload| deletes_class || namespaces.contains(&workload.key().namespace));
+        let own = near.filter(|workload| !comparison::is_part_of_deployment(workload));
+        own.filter_map(|it| Some((it.uid().clone(), self.supplies.lack_of_next_pod(&it)?))).collect()
     }
 
     fn holds(&self, Application { resource, .. }: &Application) -> bool {
@@ -147,8 +194,10 @@ impl Rehearsal {
 
     /// The real cluster's objection, unless the untouched copy makes the same, give or take its figures.
     async fn unexplained_objection(&self, application: &Application) -> Result<Option<ApiError>> {
-        let Some(objection) = &application.objection else { return Ok(None) };
-        let mut request = request_for_copy(application)?;
+        let Some((objection, request)) = application.objection.as_ref().zip(application.request()) else {
+            return Ok(None);
+        };
+        let mut request = request_for_copy(application, request)?;
         request.options.get_or_insert_default().dry_run = true;
         let gist = |error: &ApiError| error.message.split(',').next().map(str::to_owned);
         let is_shared = self.holds(application)
@@ -156,8 +205,8 @@ impl Rehearsal {
         Ok((!is_shared).then(|| objection.clone()))
     }
 
-    async fn write(&self, application: &Application) -> Result<Fate> {
-        let request = request_for_copy(application)?;
+    async fn write(&self, application: &Application, request: &proto::PatchRequest) -> Result<Fate> {
+        let request = request_for_copy(application, request)?;
         let before =
             self.client.get(proto::GetRequest { target: request.target.clone(), ..Default::default() });
         let before = before.await.map_or(Ok(Value::Null), |object| serde_json::from_str(&object.json))?;
@@ -166,6 +215,19 @@ impl Rehearsal {
             Err(error) => return Ok(Fate::Refused(error)),
         };
         Ok(Fate::Written { before, after })
+    }
+
+    async fn delete(&self, Application { resource, key, .. }: &Application) -> Result<(), ApiError> {
+        let propagation = proto::deletion::Propagation::Background.into();
+        let request = proto::DeleteRequest {
+            target: Some(proto::Target::new(resource, key)),
+            deletion: Some(proto::Deletion { propagation, ..Default::default() }),
+            options: None,
+        };
+        match self.client.delete(request).await {
+            Err(error) if error.reason != ErrorReason::NotFound => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// As `kubectl drain --ignore-daemonsets --force` does: evicts again for as long as that leads anywhere.
@@ -228,8 +290,11 @@ impl Rehearsal {
     /// What has become of the workloads since the copy first came to rest.
     pub fn workloads(&self, applications: &[Application]) -> Vec<Workload> {
         let named = applications.iter().filter_map(|it| self.cache().get(&it.resource.id, &it.key));
-        let named = named.map(|object| object.uid().clone()).collect();
-        comparison::compare(&self.before, &Census::of(self.cache()), &named, &self.evictions, &self.supplies)
+        let named: BTreeSet<Uid> = named.map(|object| object.uid().clone()).collect();
+        let mut stranded = self.stranded_workloads(applications);
+        stranded.retain(|uid, _| named.contains(uid) || !self.stranded.contains(uid));
+        let after = Census::of(self.cache());
+        comparison::compare(&self.before, &after, &named, stranded, &self.evictions, &self.supplies)
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -266,11 +331,13 @@ fn config(capture: &Capture) -> Config {
 }
 
 /// The copy's revisions have moved on, and the real cluster has judged the one that a manifest states.
-fn request_for_copy(application: &Application) -> Result<proto::PatchRequest> {
-    let mut object: Value = serde_json::from_str(&application.request.json)?;
-    object["metadata"].as_object_mut().and_then(|metadata| metadata.remove("resourceVersion"));
+fn request_for_copy(application: &Application, request: &proto::PatchRequest) -> Result<proto::PatchRequest> {
+    let mut object: Value = serde_json::from_str(&request.json)?;
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.remove("resourceVersion");
+    }
     capture::adapt(application.resource.id.as_str(), &mut object);
-    Ok(proto::PatchRequest { json: object.to_string(), ..application.request.clone() })
+    Ok(proto::PatchRequest { json: object.to_string(), ..request.clone() })
 }
 
 pub fn own() -> WriteOptions {

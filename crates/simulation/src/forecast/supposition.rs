@@ -25,7 +25,7 @@ pub async fn supply(api: &Api, coverage: &Coverage, proposal: &Proposal) -> Resu
         named.extend(named_by(workload.key(), &workload.to_value(Detail::WithoutManagedFields)));
     }
     for application in &proposal.applications {
-        named.extend(named_by(&application.key, &serde_json::from_str(&application.request.json)?));
+        named.extend(named_by(&application.key, &application.manifest));
     }
     for application in &proposal.applications {
         named.remove(&(application.resource.id.as_str(), application.key.clone()));
@@ -41,12 +41,6 @@ pub async fn supply(api: &Api, coverage: &Coverage, proposal: &Proposal) -> Resu
 }
 
 fn named_by<'a>(key: &ObjectKey, object: &Value) -> Vec<(&'a str, ObjectKey)> {
-    let spec = needs::template(object).and_then(|template| template.spec).unwrap_or_default();
-    let named = [
-        (NAMESPACES, Some(ObjectKey::cluster_wide(key.namespace.clone()))),
-        (PRIORITY_CLASSES, spec.priority_class_name.map(ObjectKey::cluster_wide)),
-        (RUNTIME_CLASSES, spec.runtime_class_name.map(ObjectKey::cluster_wide)),
-        (SERVICE_ACCOUNTS, spec.service_account_name.map(|name| key.sibling(name))),
-    ];
-    named.into_iter().filter_map(|(resource, key)| Some((resource, key?))).collect()
+    let namespace = (NAMESPACES, ObjectKey::cluster_wide(key.namespace.clone()));
+    needs::looked_up(&needs::pod_spec(object).unwrap_or_default(), key).chain([namespace]).collect()
 }

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use flyball_api::{
-    Kind, ObjectKey,
-    kinds::{ConfigMap, Secret},
-    rollouts::{CONFIG_DIGESTS, Need, Source, SourceKind, Workload, sources},
+    ObjectKey,
+    references::Source,
+    rollouts::{CONFIG_DIGESTS, Need, Workload, sources},
 };
 use ring::hmac;
 use serde::{Deserialize, Serialize};
@@ -55,11 +55,7 @@ impl Digests {
 }
 
 fn contents(api: &Api, namespace: &str, source: Source) -> Option<Value> {
-    let resource = match source.kind {
-        SourceKind::ConfigMap => ConfigMap::resource(),
-        SourceKind::Secret => Secret::resource(),
-    };
-    let object = api.cache().get(&resource.id, &ObjectKey::new(namespace, source.name))?;
+    let object = api.cache().get(&source.kind.resource().id, &ObjectKey::new(namespace, source.name))?;
     let object = object.to_value(Detail::WithoutManagedFields);
     let [data, binary] =
         ["data", "binaryData"].map(|field| object[field].as_object().filter(|it| !it.is_empty()));

@@ -194,3 +194,53 @@ async fn the_template_that_is_left_while_available_is_recorded() {
         assert_eq!(recorded(app.apply("app:6").await), fifth);
     }
 }
+
+#[tokio::test]
+async fn an_unchanged_manifest_writes_nothing_while_the_first_template_is_on_trial() {
+    for kind in KINDS {
+        let app = App::start(kind).await;
+        let first = app.become_available().await;
+        let before = app.cluster.admin.get(&app.url).await.json;
+        assert_eq!(app.apply("app:1").await["metadata"], before["metadata"]);
+        assert_eq!(app.merge_as_manager(json!({})).await["metadata"], before["metadata"]);
+
+        app.recreate(CONFIGMAPS, "BBBB").await;
+        assert_eq!(at(&app.merge_as_manager(json!({})).await, OWN)[LAST_AVAILABLE], first);
+    }
+}
+
+#[tokio::test]
+async fn a_restart_that_is_rolled_back_is_on_record_until_another_template_is_available() {
+    for kind in KINDS {
+        let app = App::start(kind).await;
+        let good = app.become_available().await;
+        let mut back = json!({"spec": {"template": app.manifest("app:1")["spec"]["template"]}});
+        back["spec"]["template"]["metadata"]["annotations"] = Value::Null;
+        let recorded = |workload: Value| {
+            let record: FailedRestart =
+                serde_json::from_str(at(&workload, OWN)[FAILED_RESTART].as_str()?).unwrap();
+            assert_eq!(record.template, good);
+            Some((Vec::from_iter(record.sources).join(", "), record.same_spec))
+        };
+        app.recreate(CONFIGMAPS, "BBBB").await;
+        app.check().await;
+        let blamed = Some(("ConfigMap app".to_owned(), true));
+        assert_eq!(recorded(app.merge_as_manager(back.clone()).await), blamed);
+        let replaced = app.send(&app.cluster.admin, "PUT", "application/json", app.manifest("app:1")).await;
+        assert_eq!(recorded(replaced), blamed);
+        app.become_available().await;
+        app.apply("app:2").await;
+        assert_eq!(recorded(app.merge_as_manager(back.clone()).await), blamed);
+
+        app.recreate(SECRETS, "AAAA").await;
+        app.apply("app:3").await;
+        assert_eq!(
+            recorded(app.merge_as_manager(back).await),
+            Some(("ConfigMap app, Secret app".into(), false))
+        );
+
+        app.apply("app:4").await;
+        app.become_available().await;
+        assert_eq!(recorded(app.apply("app:5").await), None);
+    }
+}

@@ -18,7 +18,8 @@ use tokio::{task::JoinHandle, time::sleep};
 use crate::{
     apply::Batch,
     catalog::Catalog,
-    plan::{Plan, Report, foresee, text},
+    manifest::Manifest,
+    plan::{Plan, Report, text},
     session::Session,
     terminal::Palette,
 };
@@ -64,17 +65,16 @@ impl World {
 
     /// As `flyball apply` does. Returns which objects it refused, and whether it had begun to write by then.
     pub async fn try_apply(&self, objects: &[Value]) -> (Vec<String>, bool) {
-        let attempt = async |batch: &Batch<'_>, _: &Plan| {
-            let trials = batch.manifests.iter().zip(batch.check_all().await);
-            let mut refused: Vec<String> =
-                trials.filter(|(_, trial)| trial.is_err()).map(|(it, _)| it.name().into()).collect();
-            let writes = refused.is_empty();
-            for manifest in batch.manifests.iter().filter(|_| writes) {
-                refused.extend(batch.write(manifest).await.is_err().then(|| manifest.name().into()));
-            }
-            (refused, writes)
-        };
-        with_batch(&self.admin, objects, "", attempt).await
+        let (plan, session, manifests) = command(&self.admin, &list(objects), "").await;
+        let batch = Batch::new(session, manifests, &plan.flags);
+        let trials = batch.manifests.iter().zip(batch.check_all().await);
+        let mut refused: Vec<String> =
+            trials.filter(|(_, trial)| trial.is_err()).map(|(it, _)| it.name().into()).collect();
+        let writes = refused.is_empty();
+        for manifest in batch.manifests.iter().filter(|_| writes) {
+            refused.extend(batch.write(manifest).await.is_err().then(|| manifest.name().into()));
+        }
+        (refused, writes)
     }
 
     /// Applies sound objects, and gives the cluster a moment.
@@ -83,23 +83,33 @@ impl World {
         sleep(Duration::from_secs(5)).await;
     }
 
-    /// Also insists that the cluster is not written to.
     pub async fn plan(&self, objects: &[Value], flags: &str) -> Result<Report> {
+        self.plan_file(&list(objects), flags).await
+    }
+
+    /// Also insists that the cluster is not written to.
+    pub async fn plan_file(&self, text: &str, flags: &str) -> Result<Report> {
         // The clock stands still during a plan, so only a daemon whose timer rang just now could write.
         for _ in 0..100 {
             tokio::task::yield_now().await;
         }
         let revision = self.cluster.api().cache().revision();
-        let run = async |batch: &Batch<'_>, plan: &Plan| foresee(batch, &plan.drain, self.clock.now()).await;
-        let report = with_batch(&self.user, objects, flags, run).await;
+        let (mut plan, session, manifests) = command(&self.user, text, flags).await;
+        let report = plan.report(session, manifests, self.clock.now()).await;
         assert_eq!(self.cluster.api().cache().revision(), revision, "the plan has written");
         report
     }
 
     /// What the command prints, less its assumptions.
     pub async fn said(&self, objects: &[Value], flags: &str) -> String {
-        let report = Report { assumptions: &[], ..self.plan(objects, flags).await.unwrap() };
-        text::render(&report, "default", Palette::default())
+        self.said_of_file(&list(objects), flags).await
+    }
+
+    pub async fn said_of_file(&self, text: &str, flags: &str) -> String {
+        match self.plan_file(text, flags).await {
+            Ok(report) => text::render(&Report { assumptions: &[], ..report }, Palette::default()),
+            Err(error) => format!("{error:#}"),
+        }
     }
 
     pub async fn all<K: Kind>(&self) -> Vec<K> {
@@ -108,21 +118,23 @@ impl World {
     }
 }
 
-async fn with_batch<T>(
-    client: &Client,
-    objects: &[Value],
-    flags: &str,
-    act: impl AsyncFnOnce(&Batch<'_>, &Plan) -> T,
-) -> T {
+fn list(objects: &[Value]) -> String {
+    if objects.is_empty() {
+        return String::new();
+    }
+    json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()
+}
+
+async fn command(client: &Client, text: &str, flags: &str) -> (Plan, Session, Vec<Manifest>) {
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).unwrap();
+    fs::write(&file, text).unwrap();
     let words = ["plan", "-f", file.path().to_str().unwrap()].into_iter().chain(flags.split_whitespace());
     let Line { plan } = Line::parse_from(words);
-    let mut manifests = if objects.is_empty() { Vec::new() } else { plan.flags.sources.read().unwrap() };
+    let mut manifests = if text.is_empty() { Vec::new() } else { plan.flags.sources.read().unwrap() };
     manifests.iter_mut().for_each(|manifest| manifest.origin = "file".into());
     let catalog = Catalog(client.discover(Default::default()).await.unwrap().resources);
-    let session = Session { client: client.clone(), catalog, namespace: "default".into() };
-    act(&Batch::new(session, manifests, &plan.flags), &plan).await
+    let namespace = plan.flags.scope.namespace.clone().unwrap_or("default".into());
+    (plan, Session { client: client.clone(), catalog, namespace }, manifests)
 }
 
 pub fn object(api_version: &str, kind: &str, name: &str, mut fields: Value) -> Value {

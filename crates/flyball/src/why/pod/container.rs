@@ -12,6 +12,7 @@ use k8s_openapi::{
 };
 
 use super::{
+    pull::Failure,
     runs_to_completion,
     state::{ContainerStatus, Exit, PodState, Wait},
 };
@@ -219,9 +220,13 @@ impl<'a> Case<'a> {
         match wait.reason.as_str() {
             "InvalidImageName" => finding.fix("correct the image's name"),
             "ErrImageNeverPull" => finding.fix("load the image onto the node, or change imagePullPolicy"),
-            _ => finding
-                .fix("correct the image's name or tag, or add imagePullSecrets for its registry")
-                .because(pull_secrets),
+            _ => match Failure::of(message) {
+                Some(failure) if failure.may_be_for_credentials() => {
+                    finding.because([failure.finding()]).because(pull_secrets)
+                }
+                Some(failure) => finding.because([failure.finding()]),
+                None => finding.fix(MEND).because(pull_secrets),
+            },
         }
     }
 }

@@ -10,7 +10,7 @@ use flyball_api::{
 };
 use jiff::Timestamp;
 
-use super::{PodState, judge};
+use super::{PodState, judge, lost_node, pull::Failure};
 use crate::why::{Evidence, Finding};
 
 const MOST_SYMPTOMS: usize = 10;
@@ -20,9 +20,10 @@ const MOST_SETTINGS: usize = 4;
 /// The findings on those of the pods that are not well, the most widespread first.
 pub fn faults<'a>(evidence: &Evidence, pods: impl IntoIterator<Item = &'a PodState>) -> Vec<Finding> {
     let mut sorts: BTreeMap<Symptom, BTreeMap<Setting, Vec<&PodState>>> = BTreeMap::new();
-    for pod in pods.into_iter().filter(|pod| !pod.is_well(evidence.now)) {
+    for pod in pods.into_iter().filter(|pod| !pod.is_well(evidence.now) || lost_node(evidence, pod).is_some())
+    {
         let settings = sorts.entry(Symptom::of(pod, evidence.now)).or_default();
-        settings.entry(Setting::of(pod)).or_default().push(pod);
+        settings.entry(Setting::of(pod, evidence.now)).or_default().push(pod);
     }
     let mut sorts: Vec<Vec<Vec<&PodState>>> =
         sorts.into_values().map(|it| it.into_values().collect()).collect();
@@ -81,7 +82,7 @@ struct Symptom<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Sign<'a> {
     Crashed(i32),
-    NoImage,
+    NoImage(Option<Failure>),
     Waiting(&'a str),
     Ready(bool),
 }
@@ -102,7 +103,9 @@ impl<'a> Symptom<'a> {
         let sign =
             |container: &'a super::ContainerStatus| match (container.crash(now), &container.state.waiting) {
                 (Some(exit), _) => Sign::Crashed(exit.exit_code),
-                (None, Some(wait)) if super::container::lacks_image(wait) => Sign::NoImage,
+                (None, Some(wait)) if super::container::lacks_image(wait) => {
+                    Sign::NoImage(Failure::of(&wait.message))
+                }
                 (None, Some(wait)) => Sign::Waiting(wait.reason.as_str()),
                 (None, None) => Sign::Ready(container.ready),
             };
@@ -120,7 +123,7 @@ impl<'a> Symptom<'a> {
 }
 
 impl<'a> Setting<'a> {
-    fn of(pod: &'a PodState) -> Self {
+    fn of(pod: &'a PodState, now: Timestamp) -> Self {
         let is_pending = pod.status.phase == Phase::Pending;
         let claims = pod.spec.volumes.iter().filter_map(|volume| volume.claim(&pod.metadata));
         Self {
@@ -129,7 +132,7 @@ impl<'a> Setting<'a> {
                 .spec
                 .node_name
                 .as_deref()
-                .filter(|_| is_pending || is_lost(pod) || pod.metadata.is_deleting()),
+                .filter(|_| is_pending || is_lost(pod) || pod.is_well(now) || pod.metadata.is_deleting()),
             pinned_to: if pod.spec.node_name.is_none() {
                 NodeRule::of(&pod.spec)
             } else {

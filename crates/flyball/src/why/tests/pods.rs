@@ -1,6 +1,6 @@
 use expect_test::expect;
 
-use super::Cluster;
+use super::{Cluster, Health};
 
 const RUNNING: &str = "state: {running: {startedAt: '2030-01-01T00:59:55Z'}}";
 const CRASHED: &str = "restartCount: 4, lastState: {terminated: {exitCode: 3, startedAt: '2030-01-01T00:58:00Z', finishedAt: '2030-01-01T00:58:02Z'}}";
@@ -222,4 +222,62 @@ fn a_lost_node_outweighs_what_it_last_said() {
            fix: check that the machine is up, and that its node agent runs and reaches the API server
     "#]]
     .assert_eq(&cluster.why("Pod/a"));
+}
+
+#[test]
+fn the_causes_of_a_failed_pull_are_told_apart() {
+    let request = r#"failed to do request: Head "https://reg.test/v2/x509/manifests/timeout": "#;
+    let status = "pulling from host reg.test failed with status code [manifests 1]: ";
+    // The endings of containerd's messages.
+    for (start, end, reason) in [
+        (request, "dial tcp: lookup reg.test: Temporary failure in name resolution", "RegistryUnresolved"),
+        (request, "dial tcp: lookup reg.test on 10.0.0.2:53: read udp: i/o timeout", "RegistryUnresolved"),
+        (request, "dial tcp 10.9.9.1:5001: connect: connection refused", "RegistryUnreachable"),
+        (request, "dial tcp 10.8.8.8:443: connect: network is unreachable", "RegistryUnreachable"),
+        (request, "net/http: TLS handshake timeout", "RegistryUnreachable"),
+        (request, "x509: certificate signed by unknown authority", "UntrustedCertificate"),
+        (request, "x509: certificate is valid for 10.9.9.1, not 10.9.9.2", "UntrustedCertificate"),
+        (request, "tls: first record does not look like a TLS handshake", "RegistryWithoutTls"),
+        (status, "401 Unauthorized", "PullDenied"),
+        (status, "429 Too Many Requests", "RateLimited"),
+        (status, "503 Service Unavailable", "RegistryError"),
+        (
+            "failed to authorize: ",
+            "failed to fetch anonymous token: unexpected status: 403 Forbidden",
+            "PullDenied",
+        ),
+        ("failed to authorize: ", "dial tcp: lookup auth.test: no such host", "RegistryUnresolved"),
+        ("", "pull access denied, repository does not exist or may require authorization", "PullDenied"),
+        ("", "reg.test/x509:unauthorized: not found", "ImageNotFound"),
+        ("", "no match for platform in manifest: not found", "WrongPlatform"),
+        ("failed to copy: ", "write /var/lib/containerd/data: no space left on device", "DiskFull"),
+    ] {
+        let message =
+            serde_json::json!(format!("Failed to pull image: failed to resolve reference: {start}{end}"));
+        let waiting = format!("state: {{waiting: {{reason: ImagePullBackOff, message: {message}}}}}");
+        let cluster = Cluster::new().with_pod("a", "", &waiting);
+        assert_eq!(cluster.finding("Pod/a").unwrap().causes[0].causes[0].reason, Some(reason), "{end}");
+        assert_eq!(cluster.why("Pod/a").contains("name or tag"), reason == "ImageNotFound", "{end}");
+    }
+}
+
+#[test]
+fn a_pod_on_a_node_waits_only_for_the_claims_that_it_mounts() {
+    let volumes = "spec: {volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]}";
+    let pod = |mounts| {
+        Cluster::new()
+            .with_pod("a", mounts, "state: {waiting: {reason: ContainerCreating}}")
+            .with("Pod/a", volumes)
+    };
+    assert!(!pod("").why("Pod/a").contains("persistentvolumeclaim"));
+    let mounted = pod("volumeMounts: [{name: data, mountPath: /a}]");
+    mounted.assert_is("Pod/a", Health::Unhealthy, "persistentvolumeclaim/data: it does not exist");
+    let late = mounted
+        .with("StorageClass/late", "volumeBindingMode: WaitForFirstConsumer")
+        .with("PersistentVolumeClaim/data", "spec: {storageClassName: late}");
+    late.assert_is(
+        "PersistentVolumeClaim/data",
+        Health::Unhealthy,
+        "use a nodeSelector in place of nodeName",
+    );
 }

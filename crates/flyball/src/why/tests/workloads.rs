@@ -1,12 +1,18 @@
 use expect_test::expect;
+use flyball_api::{
+    Kind,
+    kinds::Deployment,
+    rollouts::{FAILED_RESTART, FailedRestart, Workload},
+};
+use serde_json::json;
 
-use super::Cluster;
+use super::{Cluster, Health};
 
-const READY: &str = "ready: true, state: {running: {}}";
-const NO_IMAGE: &str = "state: {waiting: {reason: ErrImagePull, message: no such tag}}";
+pub const READY: &str = "ready: true, state: {running: {}}";
+pub const NO_IMAGE: &str = "state: {waiting: {reason: ErrImagePull, message: 'app:1: not found'}}";
 
 /// `Kind/name` that wants this many pods of a template's spec.
-fn workload(cluster: Cluster, title: &str, replicas: usize, spec: &str) -> Cluster {
+pub fn workload(cluster: Cluster, title: &str, replicas: usize, spec: &str) -> Cluster {
     let template = format!("{{metadata: {{labels: {{app: web}}}}, spec: {spec}}}");
     let yaml = format!(
         "spec: {{replicas: {replicas}, selector: {{matchLabels: {{app: web}}}}, template: {template}}}"
@@ -14,12 +20,12 @@ fn workload(cluster: Cluster, title: &str, replicas: usize, spec: &str) -> Clust
     cluster.with(title, &yaml)
 }
 
-fn deployment(replicas: usize, spec: &str) -> Cluster {
+pub fn deployment(replicas: usize, spec: &str) -> Cluster {
     let cluster = workload(Cluster::new(), "Deployment/web", replicas, spec);
     workload(cluster, "ReplicaSet/web-1", replicas, spec).owned("ReplicaSet/web-1", "Deployment/web")
 }
 
-fn with_member(cluster: Cluster, name: &str, owner: &str, status: &str) -> Cluster {
+pub fn with_member(cluster: Cluster, name: &str, owner: &str, status: &str) -> Cluster {
     cluster.with_pod(name, "", status).owned(&format!("Pod/{name}"), owner)
 }
 
@@ -37,8 +43,9 @@ fn a_thousand_pods_with_one_cause_take_one_branch_and_a_few_reads() {
         └─ replicaset.apps/web-1: 0 of 1001 pods available
            └─ pod/web-0 and 999 more: not ready
               └─ container app: its node cannot get the image app:1
-                 > no such tag
-                 fix: correct the image's name or tag, or add imagePullSecrets for its registry
+                 > app:1: not found
+                 └─ the registry has no such image
+                    fix: correct the image's name or tag, or push it
     "#]]
     .assert_eq(&cluster.why("Deployment/web"));
     assert!(cluster.reads.borrow().len() < 10, "{:?}", cluster.reads);
@@ -245,9 +252,122 @@ fn a_custom_object_is_judged_by_its_conditions_and_its_workloads() {
            └─ replicaset.apps/web-1: 0 of 1 pod available
               └─ pod/a: not ready
                  └─ container app: its node cannot get the image app:1
-                    > no such tag
-                    fix: correct the image's name or tag, or add imagePullSecrets for its registry
+                    > app:1: not found
+                    └─ the registry has no such image
+                       fix: correct the image's name or tag, or push it
     "#]]
     .assert_eq(&cluster.why("Website/home"));
     assert!(cluster.why("Pod/a").contains("it is made by website.example.com/home"));
+}
+
+/// `Deployment/web`, whose one pod `a` runs well.
+pub fn running(spec: &str) -> Cluster {
+    let counts = "status: {replicas: 1, updatedReplicas: 1, readyReplicas: 1, availableReplicas: 1}";
+    let cluster = with_member(deployment(1, spec), "a", "ReplicaSet/web-1", READY);
+    cluster.with("Deployment/web", counts).with("ReplicaSet/web-1", counts)
+}
+
+#[test]
+fn pods_that_run_do_not_hide_what_the_next_one_lacks() {
+    let spec = "{serviceAccountName: robot, priorityClassName: high,
+  containers: [{name: app, env: [{name: A, valueFrom: {secretKeyRef: {name: db, key: password}}}],
+    envFrom: [{configMapRef: {name: spare, optional: true}}], volumeMounts: [{name: a, mountPath: /a}]}],
+  volumes: [{name: a, configMap: {name: pages}}, {name: unmounted, configMap: {name: unused}},
+    {name: data, persistentVolumeClaim: {claimName: data}}]}";
+    expect![[r#"
+        deployment.apps/web is not healthy: 1 of 1 pod available
+        └─ no new pod can start
+           ├─ serviceaccount/robot: it does not exist, and serviceAccountName names it
+           │  fix: create serviceaccount/robot in namespace shop, or correct the name
+           ├─ priorityclass.scheduling.k8s.io/high: it does not exist, and priorityClassName names it
+           │  fix: create priorityclass.scheduling.k8s.io/high, or correct the name
+           ├─ configmap/pages: it does not exist, and volume a names it
+           │  fix: create configmap/pages in namespace shop, or correct the name
+           ├─ secret/db: it has no key password, which variable A of container app needs (its keys: none)
+           │  fix: add password to secret/db, or correct the key
+           └─ persistentvolumeclaim/data: it does not exist, and volume data names it
+              fix: create persistentvolumeclaim/data in namespace shop, or correct the name
+    "#]]
+    .assert_eq(&running(spec).with("Secret/db", "{}").why("Deployment/web"));
+
+    let spec = "{containers: [{name: app, envFrom: [{secretRef: {name: db}}]}]}";
+    let viewer = running(spec).forbidding(&["secrets"]);
+    viewer.assert_is(
+        "Deployment/web",
+        Health::Healthy,
+        "note: not checked for a new pod: you may not read secrets/db",
+    );
+    let cron =
+        format!("spec: {{schedule: '0 5 * * *', jobTemplate: {{spec: {{template: {{spec: {spec}}}}}}}}}");
+    Cluster::new().with("CronJob/a", &cron).assert_is(
+        "CronJob/a",
+        Health::Unhealthy,
+        "secret/db: it does not",
+    );
+}
+
+#[test]
+fn a_restart_that_was_rolled_back_counts_until_a_new_pod_has_run_with_the_data() {
+    let rolled_back = |same_spec| {
+        let spec = "{containers: [{name: app, envFrom: [{configMapRef: {name: prices}}]}]}";
+        let cluster = running(spec).with("ConfigMap/prices", "{}");
+        let web = cluster.objects.iter().find(|it| it["kind"] == "Deployment").unwrap();
+        let record = FailedRestart {
+            template: Deployment::decode(&web.to_string()).unwrap().template_id(),
+            at: "2030-01-01T00:55:00Z".parse().unwrap(),
+            sources: ["ConfigMap prices".into()].into(),
+            same_spec,
+        };
+        let annotations = json!({"metadata": {"annotations": {FAILED_RESTART: json!(record).to_string()}}});
+        cluster.with("Deployment/web", &annotations.to_string())
+    };
+    expect![[r#"
+        deployment.apps/web is not healthy: 1 of 1 pod available
+        └─ no new pod can start: those that read the changed configmap/prices failed, and were rolled back 5m ago. The data was not, and the pods that run have the earlier data
+           fix: correct configmap/prices, or take the change back: flyball undo configmap/prices -n shop; if the data is right: kubectl rollout restart deployment.apps/web -n shop
+    "#]].assert_eq(&rolled_back(true).why("Deployment/web"));
+    rolled_back(false).assert_is("Deployment/web", Health::Unknown, "fix: try the data alone");
+
+    for (since, health) in [("00:59:55", Health::Unhealthy), ("00:56:00", Health::Healthy)] {
+        let new = format!(
+            "{{metadata: {{creationTimestamp: '2030-01-01T00:56:00Z'}},
+  status: {{conditions: [{{type: Ready, status: 'True', lastTransitionTime: '2030-01-01T{since}Z'}}]}}}}"
+        );
+        rolled_back(true).with("Pod/a", &new).assert_is("Deployment/web", health, "rolled back 5m ago");
+    }
+    let edited = rolled_back(true).with("Deployment/web", "spec: {template: {spec: {hostname: other}}}");
+    edited.assert_is("Deployment/web", Health::Healthy, "1 of 1");
+}
+
+#[test]
+fn a_status_that_nobody_keeps_true_is_no_evidence() {
+    let silent = |manager: &str| {
+        let lease = "{metadata: {namespace: kube-node-lease},
+  spec: {holderIdentity: n0, leaseDurationSeconds: 40, renewTime: '2030-01-01T00:55:00.000000Z'}}";
+        running("{containers: []}").with("Lease/n0", lease).with("Lease/kube-controller-manager", manager)
+    };
+    for title in ["Node/n0", "Pod/a", "Deployment/web"] {
+        silent("spec: {holderIdentity: ''}").assert_is(
+            title,
+            Health::Unhealthy,
+            "its agent has been silent for 5m",
+        );
+        // Only this machine's clock says that it is so late.
+        silent("spec: {renewTime: '2030-01-01T00:55:05.000000Z'}").assert_is(title, Health::Healthy, "");
+    }
+    let unattended = silent("spec: {holderIdentity: ''}").with_service();
+    unattended.assert_is("Service/web", Health::Unknown, "its status may be out of date");
+
+    let cron = "{spec: {schedule: '30 * * * *', jobTemplate: {}}, status: {lastScheduleTime: '2030-01-01T00:30:00Z'}}";
+    Cluster::new().with("CronJob/a", cron).assert_is("CronJob/a", Health::Unknown, "the Job is gone");
+    let nowhere = workload(Cluster::new(), "DaemonSet/a", 0, "{containers: []}");
+    nowhere.assert_is("DaemonSet/a", Health::Unknown, "no node both matches");
+    deployment(0, "{containers: []}").assert_is("Deployment/web", Health::Healthy, "it wants no pods");
+}
+
+#[test]
+fn a_refusal_by_pod_security_has_its_own_fix() {
+    let refusal = r#"pods "web-1-x" is forbidden: violates PodSecurity "baseline:latest": hostPath volumes"#;
+    let cluster = deployment(1, "{containers: []}").with_event("web-1", "00:10:00", "FailedCreate", refusal);
+    cluster.assert_is("Deployment/web", Health::Unhealthy, "label pod-security.kubernetes.io/enforce");
 }

@@ -8,7 +8,6 @@ use k8s_openapi::{
 
 use crate::why::{
     Evidence, Finding, Gap, admission, claim, daemons,
-    finding::or_gap,
     pod::{self, PodState},
     references,
 };
@@ -75,11 +74,7 @@ impl<'a> Crew<'a> {
         // The next obstacles, which no pod is there to show.
         if pods.iter().all(|pod| pod.status.phase == Phase::Succeeded) {
             findings.extend(references::of_template(evidence, self.owner, spec));
-            for volume in spec.volumes.iter().flatten() {
-                let Some(source) = &volume.persistent_volume_claim else { continue };
-                let key = self.owner.key().sibling(source.claim_name.as_str());
-                findings.extend(or_gap(claim::fault(evidence, &key, &volume.name)));
-            }
+            findings.extend(claim::of_template(evidence, &self.owner.key(), spec));
         }
         findings
     }

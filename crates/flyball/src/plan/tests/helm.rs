@@ -1,0 +1,176 @@
+//! Upgrades of releases that are written here as Helm writes them.
+
+use std::{io::Write, time::Duration};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use expect_test::expect;
+use flate2::{Compression, write::GzEncoder};
+use flyball_api::{
+    Kind, ObjectKey,
+    kinds::Secret,
+    proto::{CreateRequest, DeleteRequest, PatchRequest, Target, WriteOptions, patch_request},
+};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{
+    assert_says, config_map, using,
+    world::{IMAGE, World, object, with, workload},
+};
+
+fn rendered(objects: &[Value]) -> String {
+    objects.iter().map(|object| format!("---\n# Source: shop/templates/all.yaml\n{object}\n")).collect()
+}
+
+fn hook(events: &str, name: &str) -> Value {
+    with(workload("Job", name, 1, 1), "metadata.annotations", json!({"helm.sh/hook": events}))
+}
+
+fn web() -> Value {
+    with(workload("Deployment", "web", 1, 1), "spec.minReadySeconds", 1)
+}
+
+/// Installs the release `shop`, with `method` as Helm records it.
+async fn install(world: &World, namespace: &str, method: &str, objects: &[Value]) {
+    world.apply(&[object("v1", "Namespace", namespace, json!({}))]).await;
+    let (hooks, own): (Vec<_>, Vec<_>) =
+        objects.iter().cloned().partition(|it| it["metadata"]["annotations"]["helm.sh/hook"].is_string());
+    let marked = own.iter().cloned().map(|mut object| {
+        object["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "Helm".into();
+        object["metadata"]["annotations"]["meta.helm.sh/release-name"] = "shop".into();
+        object["metadata"]["annotations"]["meta.helm.sh/release-namespace"] = namespace.into();
+        object
+    });
+    for object in marked.chain(hooks) {
+        let resource = match object["kind"].as_str().unwrap() {
+            "Deployment" => "deployments.apps",
+            "Job" => "jobs.batch",
+            _ => "configmaps",
+        };
+        let name = object["metadata"]["name"].as_str().unwrap().into();
+        let target = Some(Target {
+            resource: resource.into(),
+            namespace: namespace.into(),
+            name,
+            ..Default::default()
+        });
+        let options = Some(WriteOptions { field_manager: "helm".into(), ..Default::default() });
+        let (json, r#type) = (object.to_string(), patch_request::Type::Apply.into());
+        match method {
+            "ssa" => world.admin.patch(PatchRequest { target, r#type, json, force: false, options }).await,
+            _ => world.admin.create(CreateRequest { target, json, options }).await,
+        }
+        .unwrap();
+    }
+    let mut record = GzEncoder::new(Vec::new(), Compression::fast());
+    write!(record, "{}", json!({"manifest": rendered(&own), "apply_method": method})).unwrap();
+    let labels = json!({"owner": "helm", "name": "shop", "version": "1", "status": "deployed"});
+    let secret = json!({
+        "metadata": {"namespace": namespace, "labels": labels},
+        "stringData": {"release": BASE64_STANDARD.encode(record.finish().unwrap())},
+    });
+    world.apply(&[object("v1", "Secret", "sh.helm.release.v1.shop.v1", secret)]).await;
+    sleep(Duration::from_secs(5)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_runs_its_hooks_and_deletes_what_the_chart_has_dropped() {
+    for (method, flags) in [("ssa", ""), ("csa", "--field-manager helm"), ("", "-n web")] {
+        let world = World::start(1, 0).await;
+        let kept = with(
+            config_map("kept", json!({})),
+            "metadata.annotations",
+            json!({"helm.sh/resource-policy": "keep"}),
+        );
+        let (same, migrate) =
+            (config_map("same", json!({"a": "b"})), hook("pre-install, pre-upgrade", "migrate"));
+        let old = [same.clone(), kept, web(), workload("Deployment", "old", 1, 1), migrate.clone()];
+        install(&world, "web", method, &old).await;
+
+        let new =
+            [same, workload("Deployment", "web", 2, 1), with(migrate, IMAGE, "app:2"), hook("test", "probe")];
+        expect![[r#"
+            Upgrading the Helm release shop in web, from revision 1.
+
+            job.batch/migrate created, as a pre-upgrade hook
+            configmap/same unchanged
+            deployment.apps/web configured
+                - spec.minReadySeconds: 1
+                ~ spec.replicas: 1 -> 2
+            deployment.apps/old deleted
+
+            deployment.apps/old: 1 pod deleted
+                1 removed from node-0
+            deployment.apps/web: 1 pod created; ready 1/1 -> 2/2
+                1 placed on node-0
+            job.batch/migrate: 1 pod created
+                1 placed on node-0
+
+            Healthy.
+        "#]]
+        .assert_eq(&world.said_of_file(&rendered(&new), flags).await);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_field_that_another_client_has_changed_is_a_conflict_only_server_side() {
+    for (method, expected) in [("ssa", r#"conflict with "other""#), ("csa", "~ spec.replicas: 3 -> 1")] {
+        let world = World::start(1, 0).await;
+        install(&world, "default", method, &[web()]).await;
+        let resource = "deployments.apps".into();
+        let target =
+            Some(Target { resource, namespace: "default".into(), name: "web".into(), ..Default::default() });
+        let options = Some(WriteOptions { field_manager: "other".into(), ..Default::default() });
+        let json = json!({"spec": {"replicas": 3}}).to_string();
+        world.admin.patch(PatchRequest { target, json, options, ..Default::default() }).await.unwrap();
+        assert_says(&world.said_of_file(&rendered(&[web()]), "").await, &[expected]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_fails_where_helm_would() {
+    let world = World::start(1, 0).await;
+    let needy = using(web(), "configMapKeyRef", "settings", "a");
+    install(&world, "default", "ssa", &[config_map("settings", json!({"a": "b"})), needy.clone()]).await;
+    world.apply(&[config_map("foreign", json!({}))]).await;
+    let said = async |objects: &[Value]| world.said_of_file(&rendered(objects), "").await;
+
+    let stranded =
+        ["configmap/settings deleted", "no new pod could start: ConfigMap settings does not exist"];
+    assert_says(&said(&[needy]).await, &stranded);
+    assert_says(&said(&[web(), config_map("foreign", json!({}))]).await, &["is no part of the release shop"]);
+    let early = using(hook("pre-upgrade", "migrate"), "configMapKeyRef", "new", "a");
+    let too_late = said(&[config_map("new", json!({"a": "b"})), web(), early]).await;
+    assert_says(&too_late, &["1 cannot start: ConfigMap new does not exist", "Not healthy"]);
+    assert!(!too_late.contains("configmap/new created"), "{too_late}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_rendering_of_one_installed_release_is_taken_for_an_upgrade() {
+    let world = World::start(1, 0).await;
+    let scaled = [with(web(), "spec.replicas", 2)];
+    assert!(world.said_of_file(&rendered(&scaled), "").await.starts_with("deployment.apps/web created"));
+    for namespace in ["a", "b"] {
+        install(&world, namespace, "ssa", &[web()]).await;
+    }
+    assert_says(&world.said_of_file(&rendered(&scaled), "").await, &["in a and b: choose with --namespace"]);
+    assert_says(&world.said_of_file(&rendered(&scaled), "-n default").await, &["web created"]);
+    assert_says(&world.said(&scaled, "-n b").await, &[r#"conflict with "helm""#]);
+    assert_says(&world.said(&scaled, "-n b --field-manager helm").await, &["release shop in b", "Healthy."]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_its_record_a_release_is_planned_from_its_objects() {
+    for method in ["ssa", "csa"] {
+        let world = World::start(1, 0).await;
+        install(&world, "default", method, &[web()]).await;
+        let record = ObjectKey::new("default", "sh.helm.release.v1.shop.v1");
+        let target = Some(Target::new(Secret::resource(), &record));
+        world.admin.delete(DeleteRequest { target, ..Default::default() }).await.unwrap();
+        let said = world.said_of_file(&rendered(&[with(web(), "spec.replicas", 2)]), "").await;
+        assert_says(
+            &said,
+            &["Its record cannot be read", "configured\n    ~ spec.replicas: 1 -> 2\n\n", "Healthy."],
+        );
+    }
+}

@@ -1,0 +1,154 @@
+//! What the words in a status mean, as far as operators agree on them.
+
+/// A condition that ends in one of these should be true.
+const REQUIRED: [&str; 14] = [
+    "accepted",
+    "available",
+    "established",
+    "healthy",
+    "programmed",
+    "ready",
+    "reconciled",
+    "refs",
+    "resolved",
+    "succeeded",
+    "success",
+    "successful",
+    "synced",
+    "valid",
+];
+/// Good to hear. A condition that ends in one of these may well be false, as `Running` is once the work is done.
+const WELCOME: [&str; 13] = [
+    "active",
+    "bound",
+    "complete",
+    "completed",
+    "connected",
+    "deployed",
+    "done",
+    "green",
+    "installed",
+    "ok",
+    "online",
+    "provisioned",
+    "running",
+];
+const BAD: [&str; 33] = [
+    "broken",
+    "conflicted",
+    "crash",
+    "crashed",
+    "degraded",
+    "denied",
+    "disconnected",
+    "down",
+    "error",
+    "errored",
+    "errors",
+    "exceeded",
+    "failed",
+    "failing",
+    "failure",
+    "invalid",
+    "lost",
+    "missing",
+    "offline",
+    "pressure",
+    "red",
+    "rejected",
+    "stalled",
+    "stuck",
+    "timeout",
+    "unable",
+    "unavailable",
+    "unhealthy",
+    "unreachable",
+    "unready",
+    "unrecoverable",
+    "unschedulable",
+    "yellow",
+];
+const UNDER_WAY: [&str; 14] = [
+    "applying",
+    "creating",
+    "deploying",
+    "initializing",
+    "installing",
+    "pending",
+    "progressing",
+    "provisioning",
+    "reconciling",
+    "restarting",
+    "starting",
+    "updating",
+    "upgrading",
+    "waiting",
+];
+const FILLER: [&str; 2] = ["state", "status"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning {
+    Required,
+    Welcome,
+    UnderWay,
+    Bad,
+}
+
+/// Of the type of a condition, which its last word decides.
+pub fn of_type(type_: &str) -> Option<Meaning> {
+    match words(type_).as_slice() {
+        // These offer a new version.
+        [.., offer, last]
+            if last == "available" && matches!(offer.as_str(), "update" | "updates" | "upgrade") =>
+        {
+            None
+        }
+        [non, ..] if non == "non" => Some(Meaning::Bad),
+        words => ending(words),
+    }
+}
+
+/// Of a phase, a state or a reason, such as `CreateFailed` or `Cluster in healthy state`.
+pub fn of_phrase(phrase: &str) -> Option<Meaning> {
+    let mut words = words(phrase);
+    words.retain(|word| !FILLER.contains(&word.as_str()));
+    let is_said = |meaning| (1..=words.len()).any(|end| ending(&words[..end]) == Some(meaning));
+    [Meaning::Bad, Meaning::UnderWay].into_iter().find(|meaning| is_said(*meaning)).or_else(|| ending(&words))
+}
+
+fn ending(words: &[String]) -> Option<Meaning> {
+    let (last, before) = words.split_last()?;
+    if last == "sync" && before.ends_with(&["out".into(), "of".into()]) {
+        return Some(Meaning::Bad);
+    }
+    let lists = [
+        (&REQUIRED[..], Meaning::Required),
+        (&WELCOME, Meaning::Welcome),
+        (&UNDER_WAY, Meaning::UnderWay),
+        (&BAD, Meaning::Bad),
+    ];
+    let (_, meaning) = lists.into_iter().find(|(list, _)| list.contains(&last.as_str()))?;
+    match (before.last().is_some_and(|word| word == "not" || word == "no"), meaning) {
+        (false, _) => Some(meaning),
+        (true, Meaning::Required | Meaning::Welcome) => Some(Meaning::Bad),
+        (true, Meaning::UnderWay | Meaning::Bad) => None,
+    }
+}
+
+/// In lower case, from `NotReady`, `NOT_READY`, `DNSReady` or `not ready`.
+fn words(text: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    for part in text.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|part| !part.is_empty()) {
+        let letters = part.as_bytes();
+        let begins_word = |&at: &usize| {
+            let ends_capitals = letters.get(at + 1).is_some_and(u8::is_ascii_lowercase);
+            letters[at].is_ascii_uppercase() && (ends_capitals || !letters[at - 1].is_ascii_uppercase())
+        };
+        let mut start = 0;
+        for end in (1..part.len()).filter(begins_word).chain([part.len()]) {
+            words.push(part[start..end].to_ascii_lowercase());
+            start = end;
+        }
+    }
+    words
+}

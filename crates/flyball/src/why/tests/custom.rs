@@ -1,0 +1,95 @@
+use expect_test::expect;
+
+use super::{
+    Cluster,
+    Health::{Healthy, Unhealthy, Unknown},
+    workloads::{NO_IMAGE, with_member},
+};
+
+#[test]
+fn a_status_shows_a_fault_or_health_or_neither() {
+    for (status, health, phrase) in [
+        ("null", Unknown, "it has no status"),
+        ("{}", Unknown, "it has no status"),
+        ("{url: here, parents: []}", Unknown, "nothing in its status says"),
+        ("{conditions: [{type: Frobbed, status: 'True'}]}", Unknown, "Frobbed"),
+        ("{conditions: [{type: Degraded, status: 'False'}]}", Unknown, ""),
+        (
+            "{conditions: [{type: Ready, status: 'True'}, {type: UpdateAvailable, status: 'False'}]}",
+            Healthy,
+            "Ready is True",
+        ),
+        ("{conditions: [{type: Ready, status: true}, {type: Progressing, status: 'True'}]}", Healthy, ""),
+        ("{conditions: [{type: Running, status: 'False'}, {type: Succeeded, status: 'True'}]}", Healthy, ""),
+        ("{conditions: [{type: Ready, status: 'True', observedGeneration: 1}]}", Unhealthy, "has yet to see"),
+        ("{observedGeneration: '1', phase: Running}", Unhealthy, "has yet to see"),
+        ("{conditions: [{type: DNSReady, status: Unknown}]}", Unhealthy, "DNSReady is Unknown"),
+        ("{conditions: [{type: NotAvailable, status: 'True'}]}", Unhealthy, ""),
+        ("{conditions: [{type: Issuing, status: 'False', reason: OrderFailed}]}", Unhealthy, "(OrderFailed)"),
+        (
+            "{listeners: [{name: web, conditions: [{type: Conflicted, status: 'True'}]}]}",
+            Unhealthy,
+            "listeners[web]",
+        ),
+        (
+            "{ancestors: [{ancestorRef: {name: a}, conditions: [{type: Accepted, status: 'True'}]}]}",
+            Healthy,
+            "ancestors[a]",
+        ),
+        ("{health: {status: Degraded, message: no quorum}}", Unhealthy, "Degraded\n   > no quorum"),
+        ("{health: {status: Progressing}}", Unhealthy, "fix: wait"),
+        ("{health: {status: Unknown}, sync: {status: Synced}}", Unknown, ""),
+        (
+            "{health: {status: Healthy}, sync: {status: OutOfSync}}",
+            Unhealthy,
+            "status.sync.status is OutOfSync",
+        ),
+        ("{health: {status: Healthy}, history: [{phase: Failed}], lastRun: {state: Error}}", Healthy, ""),
+        ("{health: red, phase: Ready}", Unhealthy, "status.health is red"),
+        ("{phase: Cluster in healthy state}", Healthy, ""),
+        ("{phase: Waiting for the instances to become active}", Unhealthy, ""),
+        ("{phase: Frobbing}", Unknown, ""),
+        ("{state: NOT_READY}", Unhealthy, ""),
+        ("{PostgresClusterStatus: CreateFailed}", Unhealthy, ""),
+        ("{readyToUse: false, error: {message: no room}}", Unhealthy, "> no room"),
+        ("{ready: true}", Healthy, ""),
+        ("{phase: Running, replicas: 3, readyReplicas: 1}", Unhealthy, "1 of 3 are ready"),
+        ("{ready: 2/2}", Healthy, "2 of 2 are ready"),
+    ] {
+        let object = format!("{{metadata: {{generation: 2}}, status: {status}}}");
+        Cluster::new().with("Website/a", &object).assert_is("Website/a", health, phrase);
+    }
+}
+
+#[test]
+fn a_route_needs_the_word_of_each_parent() {
+    let route = |resolved| {
+        let conditions = format!(
+            "[{{type: Accepted, status: 'True'}}, {{type: ResolvedRefs, status: '{resolved}', reason: Backend, message: no web}}]"
+        );
+        let status = format!("{{parents: [{{parentRef: {{name: gate}}, conditions: {conditions}}}]}}");
+        Cluster::new()
+            .with("Website/a", &format!("{{spec: {{parentRefs: [{{name: gate}}]}}, status: {status}}}"))
+    };
+    expect![[r#"
+        website.example.com/a is not healthy: its status shows a fault
+        └─ status.parents[gate]: ResolvedRefs is False (Backend)
+           > no web
+    "#]]
+    .assert_eq(&route("False").why("Website/a"));
+    route("True").assert_is("Website/a", Healthy, "Accepted is True in parents[gate]");
+    let two = route("True").with("Website/a", "spec: {parentRefs: [{name: gate}, {name: other}]}");
+    two.assert_is("Website/a", Unknown, "its parent other has not reported");
+}
+
+#[test]
+fn a_good_status_does_not_hide_a_pod_that_fails() {
+    let cluster =
+        with_member(Cluster::new().with("Website/a", "status: {phase: Running}"), "p", "Website/a", NO_IMAGE);
+    cluster.assert_is("Website/a", Unhealthy, "pod/p: not ready");
+    cluster.with("Pod/p", "status: {phase: Failed}").assert_is(
+        "Website/a",
+        Healthy,
+        "status.phase is Running",
+    );
+}

@@ -1,0 +1,77 @@
+use expect_test::expect;
+
+use super::{
+    Cluster,
+    Health::{Healthy, Unhealthy, Unknown},
+    workloads::{NO_IMAGE, READY, running, with_member, workload},
+};
+
+fn shop() -> Cluster {
+    running("{containers: []}").with("Namespace/shop", "{}").with("ConfigMap/a", "{}").with_service()
+}
+
+#[test]
+fn a_namespace_has_the_causes_of_what_fails_in_it() {
+    let cluster = shop().with("Website/mute", "{}");
+    expect![[r#"
+        namespace/shop is healthy: nothing in it is failing
+        └─ note: nothing shows the health of website.example.com/mute
+    "#]]
+    .assert_eq(&cluster.why("Namespace/shop"));
+    let cluster = cluster
+        .with_pod("a", "", NO_IMAGE)
+        .with("Website/mute", "status: {phase: Failed}")
+        .with("Pod/bare", "{spec: {nodeName: n0}, status: {phase: Failed, reason: Evicted}}")
+        .with("ConfigMap/a", "metadata: {deletionTimestamp: '2030-01-01T00:55:00Z'}");
+    expect![[r#"
+        namespace/shop is not healthy: something in it is failing
+        ├─ deployment.apps/web: 1 of 1 pod available
+        │  └─ replicaset.apps/web-1: 1 of 1 pod available
+        │     └─ pod/a: not ready
+        │        └─ container app: its node cannot get the image app:1
+        │           > app:1: not found
+        │           └─ the registry has no such image
+        │              fix: correct the image's name or tag, or push it
+        ├─ pod/bare: its node has ended it: Evicted
+        │  fix: request what the pod really uses, or relieve its node
+        ├─ configmap/a: deleted 5m ago, and still here
+        └─ website.example.com/mute: its status shows a fault
+           └─ status.phase is Failed
+    "#]]
+    .assert_eq(&cluster.why("Namespace/shop"));
+
+    shop().forbidding(&["secrets", "rolebindings.rbac.authorization.k8s.io"]).assert_is(
+        "Namespace/shop",
+        Healthy,
+        "",
+    );
+    shop().forbidding(&["services"]).assert_is("Namespace/shop", Unknown, "you may not read services");
+}
+
+#[test]
+fn the_reads_do_not_grow_with_the_namespace() {
+    let reads = |count: usize, status: &str, health| {
+        let mut cluster = shop();
+        for index in 0..count {
+            let (set, pod, own) =
+                (format!("StatefulSet/s{index}"), format!("p{index}"), format!("{{own: s{index}}}"));
+            let spec =
+                format!("{{containers: [{{name: app, envFrom: [{{configMapRef: {{name: c{index}}}}}]}}]}}");
+            let counts = "{replicas: 1, updatedReplicas: 1, availableReplicas: 1}";
+            cluster = with_member(workload(cluster, &set, 1, &spec), &pod, &set, status)
+                .with(&set, &format!("{{spec: {{selector: {{matchLabels: {own}}}}}, status: {counts}}}"))
+                .with(
+                    format!("Pod/{pod}"),
+                    &format!("{{metadata: {{labels: {own}}}, spec: {{nodeName: n{index}}}}}"),
+                )
+                .with(format!("ConfigMap/c{index}"), "{}")
+                .with_node(&format!("n{index}"), "{}");
+        }
+        assert_eq!(cluster.finding("Namespace/shop").unwrap().health, health);
+        cluster.reads.take().len()
+    };
+    let crashing = "restartCount: 3, state: {terminated: {exitCode: 1}}";
+    for (status, health) in [(READY, Healthy), (crashing, Unhealthy)] {
+        assert_eq!(reads(30, status, health), reads(90, status, health));
+    }
+}
