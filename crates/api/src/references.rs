@@ -1,7 +1,7 @@
 //! The ConfigMaps, Secrets and claims that a pod names, and which of them it cannot start without.
 //!
-//! The rules are the node agent's. It sets up only the volumes that a container uses, never waits for the
-//! volume of API credentials, and tries a pull without a pull secret that is missing.
+//! The rules are the node agent's. It sets up only the volumes that a container uses, and tries a pull without
+//! a pull secret that is missing. The volume of API credentials is left out, since the control plane supplies it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -11,7 +11,7 @@ mod limit_range;
 mod namespace;
 mod node;
 mod pod;
-mod pod_security;
+pub(crate) mod pod_security;
 mod quota;
 mod rollouts;
 pub(crate) mod service;

@@ -11,7 +11,7 @@ mod violations;
 
 use std::collections::BTreeMap;
 
-use flyball_api::{ApiError, FieldErrors, ObjectKey};
+use flyball_api::{ApiError, FieldErrors, Labels, ObjectKey};
 use futures::future::BoxFuture;
 use serde_json::Value;
 
@@ -45,6 +45,16 @@ impl Admission for PodSecurity {
     }
 }
 
+/// Why a namespace with these labels would refuse a pod, or the pods of a template.
+pub fn pod_security_refusal(namespace: &Labels, pod: &Value) -> Option<String> {
+    let (policy, _) = Policy::parse(|key| namespace.get(key).map(|value| value.as_str()));
+    refusal(policy.enforce, pod)
+}
+
+fn refusal(standard: Standard, pod: &Value) -> Option<String> {
+    checks::run(standard, pod).map(|violations| format!("violates PodSecurity \"{standard}\": {violations}"))
+}
+
 fn validate_pod(review: &mut Review) -> Verdict {
     if !matches!(review.subresource, "" | "ephemeralcontainers") {
         return Ok(());
@@ -58,8 +68,8 @@ fn validate_pod(review: &mut Review) -> Verdict {
     if let Some(violation) = would_violate(policy.audit, pod) {
         review.audit.add(AUDIT_VIOLATIONS, violation);
     }
-    if let Some(violations) = checks::run(policy.enforce, pod) {
-        return Err(review.forbid(format_args!("violates PodSecurity \"{}\": {violations}", policy.enforce)));
+    if let Some(refusal) = refusal(policy.enforce, pod) {
+        return Err(review.forbid(refusal));
     }
     review.warnings.extend(would_violate(policy.warn, pod));
     Ok(())

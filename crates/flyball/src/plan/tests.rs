@@ -295,6 +295,25 @@ async fn a_change_that_leaves_a_running_workload_unable_to_start_a_pod_is_a_prob
 }
 
 #[tokio::test(start_paused = true)]
+async fn pod_security_leaves_the_pods_that_exist_and_refuses_the_next() {
+    let (world, web) = (World::start(1, 0).await, workload("Deployment", "web", 1, 1));
+    world.apply(std::slice::from_ref(&web)).await;
+    let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+    let strict = [object("v1", "Namespace", "default", json!({"metadata": {"labels": labels}}))];
+    let refusal = r#"violates PodSecurity "restricted:latest""#;
+    assert_says(
+        &world.said(&strict, "").await,
+        &["ready 1/1", &format!("no new pod could start: {refusal}")],
+    );
+
+    world.apply(&strict).await;
+    assert_says(
+        &world.said(&[with(web, "spec.replicas", 2)], "").await,
+        &["ready 1/1 -> 1/2", "refused: pods", refusal],
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn claims_get_volumes_from_any_provisioner() {
     let world = World::start(1, 0).await;
     world

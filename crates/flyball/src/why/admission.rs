@@ -5,18 +5,24 @@
 
 use flyball_api::{
     Kind, Meta, ObjectKey, Quantity, Resources, SmolStr, kind,
-    kinds::{ContainerView, Pod, PodView, PriorityClass, Requirements, ResourceQuota, ServiceAccount},
+    kinds::{
+        ContainerView, Namespace, Pod, PodView, PriorityClass, Requirements, ResourceQuota, ServiceAccount,
+    },
     quota::Charge,
 };
+use flyball_apiserver::pod_security_refusal;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{Evidence, Finding, Gap, finding::or_gap, references, words};
 
 /// Where a quota limits one of these, every container must state its share.
 const MUST_BE_STATED: [&str; 6] =
     ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"];
+
+const MEET_POD_SECURITY: &str = "change the template as the refusal says, or lower the namespace's label pod-security.kubernetes.io/enforce";
 
 kind! {
     LimitRange("v1", "LimitRange", "limitranges", Namespaced) {
@@ -41,6 +47,28 @@ struct Defaults {
 /// The objects that admission looks up for a pod of this spec, and does not find.
 pub fn missing(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Vec<Finding> {
     lookups(evidence, owner, spec).into_iter().flat_map(or_gap).collect()
+}
+
+/// The namespace's level may have been raised since the pods were made. A user who may not read it hears nothing.
+pub fn pod_security(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Option<Finding> {
+    let namespace = evidence.get::<Namespace>(&ObjectKey::cluster_wide(owner.namespace.clone())).ok()??;
+    let refusal = pod_security_refusal(&namespace.metadata.labels, &json!({"spec": spec}))?;
+    let webhooks = evidence.resource("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration");
+    let finding =
+        if webhooks.is_some_and(|it| evidence.list_metadata(it, "").is_ok_and(|all| !all.is_empty())) {
+            Finding::note(
+                "PodSecurity",
+                "Pod Security refuses pods of its template, unless a webhook changes them",
+            )
+        } else {
+            Finding::fault("PodSecurity", "Pod Security refuses pods of its template")
+        };
+    Some(finding.quoting(&refusal).fix(MEET_POD_SECURITY))
+}
+
+/// Whether the finding quotes a refusal by Pod Security.
+pub fn is_for_pod_security(finding: &Finding) -> bool {
+    finding.fix.as_deref() == Some(MEET_POD_SECURITY)
 }
 
 fn lookups(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> [Result<Option<Finding>, Gap>; 3] {
@@ -78,7 +106,7 @@ pub fn refused(message: &str) -> Finding {
     let fix = if is_for_quota(message) {
         "raise that quota, or ask for less"
     } else if message.contains("violates PodSecurity") {
-        "make the template meet that level as the refusal says, or lower the namespace's label pod-security.kubernetes.io/enforce"
+        MEET_POD_SECURITY
     } else {
         "mend what the refusal names"
     };

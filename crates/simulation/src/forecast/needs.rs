@@ -7,11 +7,13 @@ use flyball_api::{
     kinds::{PersistentVolumeClaim, Pod, PodView},
     references::{self, Keys, Reference, SourceKind},
 };
-use flyball_apiserver::{Cache, Detail, Object};
+use flyball_apiserver::{Cache, Detail, Object, pod_security_refusal};
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
-use super::coverage::{CLAIMS, Coverage, PODS, PRIORITY_CLASSES, RUNTIME_CLASSES, SERVICE_ACCOUNTS};
+use super::coverage::{
+    CLAIMS, Coverage, NAMESPACES, PODS, PRIORITY_CLASSES, RUNTIME_CLASSES, SERVICE_ACCOUNTS,
+};
 
 /// What the copy knows of ConfigMaps, Secrets and claims.
 pub struct Supplies {
@@ -56,7 +58,7 @@ impl Supplies {
         })
     }
 
-    /// The first thing that a further pod of this workload is known to lack.
+    /// The first thing that is known to keep a further pod of this workload from starting.
     pub fn lack_of_next_pod(&self, workload: &Object) -> Option<String> {
         let (key, object) = (workload.key(), workload.to_value(Detail::WithoutManagedFields));
         let mut spec = pod_spec(&object)?;
@@ -73,6 +75,11 @@ impl Supplies {
         self.lacking_source(&spec, key)
             .or_else(|| claims.find_map(|claim| self.absent_claim(&key.sibling(claim.claim_name.as_str()))))
             .or_else(|| looked_up(&spec, key).filter(|(_, key)| key.name != "default").find_map(absent))
+            .or_else(|| {
+                let namespace =
+                    self.cache.get(&NAMESPACES.into(), &ObjectKey::cluster_wide(key.namespace.clone()))?;
+                pod_security_refusal(namespace.labels(), &object["spec"]["template"])
+            })
     }
 
     fn lacking_source(&self, spec: &PodSpec, beside: &ObjectKey) -> Option<String> {

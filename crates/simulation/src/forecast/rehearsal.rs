@@ -30,7 +30,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Action, Application, Capture, Fate, Proposal, Workload, capture,
     comparison::{self, Census, Evictions},
-    coverage::{self, CONFIG_MAPS, JOBS, NODES, PODS, SECRETS, WORKLOADS},
+    coverage::{self, CONFIG_MAPS, JOBS, NAMESPACES, NODES, PODS, SECRETS, WORKLOADS},
     needs::Supplies,
     stand_ins::{Agents, Provisioners},
     standing::Standing,
@@ -179,7 +179,10 @@ impl Rehearsal {
 
     /// The workloads within the applications' reach that could not start another pod, each with what it lacks.
     fn stranded_workloads(&self, applications: &[Application]) -> BTreeMap<Uid, String> {
-        let namespaces: BTreeSet<_> = applications.iter().map(|it| &it.key.namespace).collect();
+        let namespaces: BTreeSet<_> = applications
+            .iter()
+            .map(|it| if it.resource.id.as_str() == NAMESPACES { &it.key.name } else { &it.key.namespace })
+            .collect();
         let deletes_class =
             applications.iter().any(|it| matches!(it.action, Action::Delete) && !it.resource.is_namespaced());
         let lasting = WORKLOADS.iter().filter(|resource| **resource != JOBS).flat_map(|it| self.all(it));

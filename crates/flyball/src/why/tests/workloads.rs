@@ -370,4 +370,12 @@ fn a_refusal_by_pod_security_has_its_own_fix() {
     let refusal = r#"pods "web-1-x" is forbidden: violates PodSecurity "baseline:latest": hostPath volumes"#;
     let cluster = deployment(1, "{containers: []}").with_event("web-1", "00:10:00", "FailedCreate", refusal);
     cluster.assert_is("Deployment/web", Health::Unhealthy, "label pod-security.kubernetes.io/enforce");
+
+    let raised = running("{hostPID: true, containers: []}")
+        .with("Namespace/shop", "metadata: {labels: {pod-security.kubernetes.io/enforce: baseline}}");
+    raised.assert_is(
+        "Deployment/web",
+        Health::Unhealthy,
+        r#"> violates PodSecurity "baseline:latest": host"#,
+    );
 }

@@ -31,7 +31,11 @@ pub fn check(evidence: &Evidence, finding: Finding, owner: &Meta, spec: Option<&
             None => known == new,
         })
     });
-    let (faults, gaps): (Vec<_>, Vec<_>) = obstacles.into_iter().partition(Finding::is_fault);
+    if !finding.includes(&admission::is_for_pod_security) {
+        obstacles.extend(admission::pod_security(evidence, owner, spec));
+    }
+    let (faults, others): (Vec<_>, Vec<_>) = obstacles.into_iter().partition(Finding::is_fault);
+    let (notes, gaps): (Vec<_>, Vec<_>) = others.into_iter().partition(|it| it.health == Health::Healthy);
     let blocked =
         (!faults.is_empty()).then(|| Finding::fault("NoNewPod", "no new pod can start").because(faults));
     // A viewer may not read Secrets, and can still be told that the pods run well.
@@ -39,7 +43,7 @@ pub fn check(evidence: &Evidence, finding: Finding, owner: &Meta, spec: Option<&
         let subject = gap.subject.map(|it| format!("{it}: ")).unwrap_or_default();
         Finding::note("Unreadable", format!("not checked for a new pod: {subject}{}", gap.summary))
     });
-    let causes = blocked.into_iter().chain(unchecked).collect_vec();
+    let causes = blocked.into_iter().chain(notes).chain(unchecked).collect_vec();
     finding.because(causes)
 }
 
