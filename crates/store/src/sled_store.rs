@@ -3,6 +3,7 @@
 //! What was acknowledged survives a kill or a power cut at any moment, start-up included. The contents
 //! are read once, when the store opens, and are served from memory from then on.
 
+mod compaction;
 mod database;
 mod disk;
 mod folder;

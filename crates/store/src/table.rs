@@ -13,8 +13,11 @@ pub(crate) struct Table {
     /// No commit takes a lower revision.
     floor: Revision,
     rows: HashMap<Key, Row>,
+    /// Of all keys and values.
+    bytes: usize,
 }
 
+#[derive(Clone)]
 pub(crate) struct Row {
     pub value: Bytes,
     pub revision: Revision,
@@ -22,14 +25,16 @@ pub(crate) struct Row {
 
 impl Default for Table {
     fn default() -> Self {
-        Self { revision: FIRST_REVISION, floor: 0, rows: HashMap::new() }
+        Self { revision: FIRST_REVISION, floor: 0, rows: HashMap::new(), bytes: 0 }
     }
 }
 
 impl From<Snapshot> for Table {
     fn from(snapshot: Snapshot) -> Self {
         let row = |Entry { key, value, revision }| (key, Row { value, revision });
-        Self { revision: snapshot.revision, floor: 0, rows: snapshot.entries.into_iter().map(row).collect() }
+        let bytes = snapshot.entries.iter().map(|entry| entry.key.len() + entry.value.len()).sum();
+        let rows = snapshot.entries.into_iter().map(row).collect();
+        Self { revision: snapshot.revision, floor: 0, rows, bytes }
     }
 }
 
@@ -51,12 +56,14 @@ impl Table {
     pub fn apply(&mut self, commit: &Commit) {
         self.revision = commit.revision;
         for write in &commit.writes {
-            match write {
+            let old = match write {
                 Write::Put { key, value } => {
                     self.rows.insert(key.clone(), Row { value: value.clone(), revision: commit.revision })
                 }
                 Write::Delete { key } => self.rows.remove(key),
             };
+            self.bytes += write.value().map_or(0, |value| write.key().len() + value.len());
+            self.bytes -= old.map_or(0, |old| write.key().len() + old.value.len());
         }
     }
 
@@ -70,6 +77,19 @@ impl Table {
 
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes as u64
+    }
+
+    /// In no order. The values are shared.
+    pub fn rows(&self) -> Vec<(Key, Row)> {
+        self.rows.iter().map(|(key, row)| (key.clone(), row.clone())).collect()
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -23,6 +23,18 @@ async fn kills_during_writes_lose_nothing() -> Outcome {
 }
 
 #[tokio::test]
+async fn kills_during_a_compaction_lose_nothing() -> Outcome {
+    write_if_asked().await?;
+    let (folder, mut progress) = (tempdir()?, Progress::default());
+    for leftover in ["sled.new", "sled.new", "sled.old"].repeat(2) {
+        Writer::start("kills_during_a_compaction_lose_nothing", folder.path())?
+            .kill_while_compacting(leftover, &mut progress)?;
+        progress.verify(folder.path()).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn kills_during_recovery_lose_nothing() -> Outcome {
     write_if_asked().await?;
     let (folder, mut progress) = (tempdir()?, Progress::default());

@@ -8,6 +8,7 @@ mod workload;
 
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use flyball_store::{CommitError, SledStore, Store, Transaction};
@@ -26,10 +27,12 @@ async fn power_cuts_lose_nothing_acknowledged() -> Outcome {
     let (mut disk, mut progress) = (Disk::new()?, Progress::default());
     let mut start_up = Progress::default().verify(&disk.root().join("other")).await?;
     // Each round goes on from what the cut before it left.
-    for round in 0..20 {
-        match round % 4 {
+    for round in 0..30 {
+        match round % 6 {
             0 => start(&disk)?.kill_within(start_up, &mut progress)?,
             1 | 2 => start(&disk)?.kill_while_writing(&mut progress)?,
+            3 => start(&disk)?.kill_while_compacting("sled.new", &mut progress)?,
+            4 => start(&disk)?.kill_while_compacting("sled.old", &mut progress)?,
             _ => {
                 start(&disk)?.kill_while_writing(&mut progress)?;
                 start(&disk)?.kill_within(2 * start_up, &mut progress)?;
@@ -97,6 +100,39 @@ async fn a_disk_that_fills_before_sled_has_caught_up_loses_nothing() -> Outcome 
         assert!(store.subscribe().await?.0 == written);
         store.commit(Transaction::new().put("late", "")).await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root: cargo xtask e2e store"]
+async fn a_compaction_waits_for_room_and_gives_it_back() -> Outcome {
+    let disk = Disk::new()?;
+    let store = SledStore::open(&disk.store())?;
+    for key in 0..60 {
+        store
+            .commit(Transaction::new().put(key.to_string(), noise(1 << 20, &mut Rng::with_seed(key))))
+            .await?;
+    }
+    drop(store);
+    let filler = disk.fill_up_to(24 << 20)?;
+    let store = SledStore::open(&disk.store())?;
+    let delete = |key: u64| store.commit(Transaction::new().delete(key.to_string()));
+    for key in 0..50 {
+        delete(key).await?;
+    }
+    let log_bytes = || disk.store().join("sled/db").metadata().map(|log| log.len());
+    assert!(log_bytes()? > 60 << 20 && !disk.store().join("sled.new").exists());
+
+    drop(filler);
+    delete(50).await?;
+    let (written, _) = store.subscribe().await?;
+    let began = Instant::now();
+    while statvfs(disk.root()).map(|space| (space.f_blocks - space.f_bfree) * space.f_frsize)? > 30 << 20 {
+        assert!(began.elapsed() < Duration::from_secs(120), "sled still takes {:?} bytes", log_bytes());
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    let disk = disk.after_power_cut()?;
+    assert!(SledStore::open(&disk.store())?.subscribe().await?.0 == written);
     Ok(())
 }
 

@@ -84,8 +84,11 @@ async fn the_revision_outlives_the_keys() -> Outcome {
 async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
     let folder = tempdir()?;
     drop(SledStore::open(folder.path())?);
-    // A blob may be gone again by the end, but it would have changed this time.
-    let last_blob = || folder.path().join("sled/blobs").metadata()?.modified();
+    // A blob may be gone again by the end, but it would have changed this time. A compaction may replace the
+    // database, whose `conf` is written once, just after `blobs` is made.
+    let first_blobs = fs::File::open(folder.path().join("sled/blobs"))?;
+    let last_blob = || first_blobs.metadata()?.modified();
+    let modified = |name| folder.path().join("sled").join(name).metadata()?.modified();
     let untouched = last_blob()?;
     // Long keys that differ only at their ends are the worst for inner pages.
     let mut keys: Vec<_> = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).collect();
@@ -96,6 +99,7 @@ async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
     fastrand::shuffle(&mut keys);
     commit_to_sled(folder.path(), keys.into_iter().map(|key| Transaction::new().delete(key))).await?;
     assert_eq!(last_blob()?, untouched);
+    assert!(modified("blobs")? <= modified("conf")?);
     Ok(())
 }
 
@@ -180,6 +184,23 @@ async fn sled_is_not_served_without_the_journal_files_that_complete_it() -> Outc
     fs::remove_file(copy.path().join(format!("journal/{:020}", written.revision)))?;
     let refusal = refusal(copy.path()).to_string();
     assert!(refusal.contains("is damaged: `journal` has lost the commits from 7 to 7"), "{refusal}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_loss_of_the_newest_journal_files_is_not_taken_for_a_torn_write() -> Outcome {
+    let (folder, _) = used_folder().await?;
+    let store = SledStore::open(folder.path())?;
+    // Three files, and too little for sled to take any of it.
+    for key in 0..5 {
+        store.commit(Transaction::new().put(key.to_string(), noise(1 << 20))).await?;
+    }
+    let (copy, _) = copy_of(&store, folder.path()).await?;
+    for first in [7, 5, 3] {
+        fs::remove_file(copy.path().join(format!("journal/{first:020}")))?;
+        let refusal = refusal(copy.path()).to_string();
+        assert!(refusal.contains(&format!("`journal` has lost the commits from {first} to 7")), "{refusal}");
+    }
     Ok(())
 }
 

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::os::fd::AsRawFd;
 use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::Arc;
+use std::{io, iter};
 
 use super::damaged;
-use super::folder::Folder;
+use super::folder::{self, Folder};
 use super::record::{self, Head, Place};
 use super::room::Room;
 use crate::table::{FIRST_REVISION, Row};
@@ -19,11 +22,16 @@ pub struct Database {
     sled: sled::Db,
     log: File,
     places: HashMap<Key, Place>,
-    /// The sum over `places`.
+    /// Sums over `places`.
     chunks: u64,
+    record_bytes: u64,
+    /// That of the head.
+    revision: Revision,
     next_slot: u64,
+    /// The descriptor through which a replacement reaches its files.
+    _directory: Option<File>,
     // Last, so that the folder stays locked until sled has stopped writing.
-    folder: Folder,
+    folder: Arc<Folder>,
 }
 
 pub struct Contents {
@@ -35,14 +43,10 @@ pub struct Contents {
 impl Database {
     pub fn open(folder: Folder) -> io::Result<(Self, Contents)> {
         contain_panic(|| {
-            let config = sled::Config::new().path(folder.sled()).cache_capacity(CACHE_BYTES);
-            let sled = config.flush_every_ms(None).open()?;
-            if folder.is_new() {
-                let head = Head { revision: FIRST_REVISION, entries: 0, journaled: FIRST_REVISION };
-                sled.insert(Head::KEY, head.encode())?;
+            let mut database = Self::at(&folder.sled(), None, Arc::new(folder))?;
+            if database.folder.is_new() {
+                database.note_journaled(FIRST_REVISION)?;
             }
-            let log = folder.open_log()?;
-            let mut database = Self { sled, log, places: HashMap::new(), chunks: 0, next_slot: 0, folder };
             let contents = database.read()?;
             // Even reading writes to the log, when sled comes across a page that is due to be split.
             database.sync()?;
@@ -51,12 +55,46 @@ impl Database {
         })
     }
 
-    pub fn folder(&self) -> &Folder {
+    /// An empty database beside the one in use, which is whole once it has been written to.
+    pub fn create_replacement(folder: Arc<Folder>) -> io::Result<Self> {
+        let directory = folder.create_replacement()?;
+        // sled keeps the path that it is given, and this one stays true when the directory is renamed.
+        let path = format!("/proc/self/fd/{}", directory.as_raw_fd());
+        let database = contain_panic(|| Self::at(path.as_ref(), Some(directory), folder))?;
+        folder::sync_new_files(path.as_ref())?;
+        Ok(database)
+    }
+
+    fn at(path: &Path, directory: Option<File>, folder: Arc<Folder>) -> io::Result<Self> {
+        Ok(Self {
+            sled: sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?,
+            log: folder::open_log(path)?,
+            places: HashMap::new(),
+            chunks: 0,
+            record_bytes: 0,
+            revision: FIRST_REVISION,
+            next_slot: 0,
+            _directory: directory,
+            folder,
+        })
+    }
+
+    pub fn folder(&self) -> &Arc<Folder> {
         &self.folder
     }
 
+    /// The length of sled's file.
+    pub fn log_bytes(&self) -> io::Result<u64> {
+        Ok(self.log.metadata()?.len())
+    }
+
+    /// What the entries take after compression.
+    pub fn record_bytes(&self) -> u64 {
+        self.record_bytes
+    }
+
     pub fn room(&self) -> io::Result<Room> {
-        Ok(Room::new(self.folder.available()?).with_log(self.log.metadata()?.len(), self.chunks))
+        Ok(Room::new(self.folder.available()?).with_log(self.log_bytes()?, self.chunks))
     }
 
     /// Stores or removes each row, as it is at `journaled`, and moves the head to `revision`.
@@ -71,10 +109,16 @@ impl Database {
         let mut batch = sled::Batch::default();
         rows.for_each(|(key, row)| self.stage(key, row, &mut batch));
         batch.insert(Head::KEY, Head { revision, entries: self.places.len() as u64, journaled }.encode());
+        self.revision = revision;
         contain_panic(|| {
             self.sled.apply_batch(batch)?;
             self.sync()
         })
+    }
+
+    /// From now on the folder is refused unless its journal reaches `journaled`.
+    pub fn note_journaled(&mut self, journaled: Revision) -> io::Result<()> {
+        self.write(iter::empty(), self.revision, journaled)
     }
 
     /// sled's flush ends in `sync_file_range`, which saves neither the file's size nor the drive's cache.
@@ -84,43 +128,56 @@ impl Database {
     }
 
     fn read(&mut self) -> io::Result<Contents> {
-        let mut pairs = scan(&self.sled);
+        let sled = self.sled.clone();
+        let mut pairs = scan(&sled);
         let head = pairs.next().transpose()?.filter(|(key, _)| key == Head::KEY);
         let head = head.and_then(|(_, head)| Head::decode(&head));
         let head = head.ok_or_else(|| damaged("the database has lost its revision"))?;
         let mut entries = Vec::new();
         while let Some((place, entry)) = record::read(&mut pairs)? {
             self.next_slot = place.slot.saturating_add(1);
-            self.chunks += u64::from(place.chunks);
-            self.places.insert(entry.key.clone(), place);
+            self.occupy(entry.key.clone(), place);
             entries.push(entry);
         }
         if entries.len() as u64 != head.entries {
             return Err(damaged(format!("the database holds {} of {} entries", entries.len(), head.entries)));
         }
+        self.revision = head.revision;
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(Contents { snapshot: Snapshot { revision: head.revision, entries }, journaled: head.journaled })
     }
 
     fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) {
-        let Place { slot, chunks: before } = self.places.remove(key).unwrap_or_else(|| self.new_place());
-        let mut chunks = 0;
+        let old = self.vacate(key).unwrap_or_else(|| self.new_place());
+        let mut new = Place { bytes: 0, ..old };
         if let Some(Row { value, revision }) = row {
-            for chunk in record::encode(key, value, *revision) {
-                batch.insert(record::chunk_key(slot, chunks), chunk);
-                chunks += 1;
+            for (number, chunk) in (0..).zip(record::encode(key, value, *revision)) {
+                new.bytes += chunk.len() as u32;
+                batch.insert(record::chunk_key(new.slot, number), chunk);
             }
-            self.places.insert(key.clone(), Place { slot, chunks });
+            self.occupy(key.clone(), new);
         }
-        self.chunks = self.chunks + u64::from(chunks) - u64::from(before);
-        for surplus in chunks..before {
-            batch.remove(record::chunk_key(slot, surplus));
+        for surplus in new.chunks()..old.chunks() {
+            batch.remove(record::chunk_key(old.slot, surplus));
         }
+    }
+
+    fn occupy(&mut self, key: Key, place: Place) {
+        self.chunks += u64::from(place.chunks());
+        self.record_bytes += u64::from(place.bytes);
+        self.places.insert(key, place);
+    }
+
+    fn vacate(&mut self, key: &Key) -> Option<Place> {
+        let place = self.places.remove(key)?;
+        self.chunks -= u64::from(place.chunks());
+        self.record_bytes -= u64::from(place.bytes);
+        Some(place)
     }
 
     fn new_place(&mut self) -> Place {
         self.next_slot += 1;
-        Place { slot: self.next_slot - 1, chunks: 0 }
+        Place { slot: self.next_slot - 1, bytes: 0 }
     }
 }
 

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::io;
 
+use super::compaction::Compactor;
 use super::database::{Contents, Database};
 use super::folder::Folder;
 use super::journal::Journal;
@@ -24,6 +25,11 @@ pub struct Disk {
     backlog: VecDeque<Pending>,
     /// The sum over `backlog`.
     backlog_chunks: u64,
+    /// The most that `backlog` may hold after a flush. It is raised while a new database catches up.
+    backlog_limit: u64,
+    /// The commits that have left `backlog`, and that the copy which is being made lacks.
+    uncopied: Vec<Pending>,
+    compactor: Compactor,
     // Last, since it holds the folder's lock.
     database: Database,
 }
@@ -40,7 +46,15 @@ impl Disk {
         let (database, Contents { snapshot, journaled }) = Database::open(folder)?;
         let (journal, commits) = Journal::open(database.folder().journal(), snapshot.revision)?;
         journal.require_through(journaled)?;
-        let mut disk = Self { journal, backlog: VecDeque::new(), backlog_chunks: 0, database };
+        let mut disk = Self {
+            journal,
+            backlog: VecDeque::new(),
+            backlog_chunks: 0,
+            backlog_limit: BACKLOG_CHUNKS,
+            uncopied: Vec::new(),
+            compactor: Compactor::new(database.folder().clone()),
+            database,
+        };
         let mut table = Table::from(snapshot);
         for commit in commits {
             disk.remember(&commit, &Demand::of(&commit, &table));
@@ -68,17 +82,46 @@ impl Disk {
     }
 
     pub fn flush<'a>(&mut self, commits: impl Iterator<Item = &'a Commit> + Clone) -> io::Result<()> {
-        self.journal.append(commits)
+        let (needs_file, last) = (self.journal.needs_file(), commits.clone().last());
+        self.journal.append(commits)?;
+        match last {
+            // Otherwise nothing would show that the file is missing, if it were lost.
+            Some(last) if needs_file => self.database.note_journaled(last.revision),
+            _ => Ok(()),
+        }
     }
 
-    /// To follow each flush.
+    /// To follow each flush, and to be repeated while [`Self::is_busy`].
     pub fn keep_up(&mut self, table: &Table) -> io::Result<()> {
-        self.write_behind(table, BACKLOG_CHUNKS)
+        self.backlog_limit = self.backlog_limit.saturating_sub(BATCH_CHUNKS).max(BACKLOG_CHUNKS);
+        self.write_behind(table, self.backlog_limit)?;
+        if let Some(revision) = self.compactor.advance(&mut self.database, table)? {
+            self.trail_from(revision)?;
+        }
+        if self.compactor.revision().is_none() {
+            self.uncopied = Vec::new();
+        }
+        Ok(())
+    }
+
+    /// Whether there is work to do even if no commit comes.
+    pub fn is_busy(&self) -> bool {
+        self.compactor.is_busy() || self.backlog_limit > BACKLOG_CHUNKS
     }
 
     /// Leaves everything in sled, if there is room for that.
     pub fn close(mut self, table: &Table) -> io::Result<()> {
+        self.compactor.abandon();
         self.write_behind(table, 0)
+    }
+
+    /// The database has been replaced by one at `revision`. It catches up by a batch at a time, between flushes.
+    fn trail_from(&mut self, revision: Revision) -> io::Result<()> {
+        let commits = self.uncopied.drain(..).chain(self.backlog.drain(..));
+        self.backlog = commits.filter(|commit| commit.revision > revision).collect();
+        self.backlog_chunks = self.backlog.iter().map(|commit| commit.chunks).sum();
+        self.backlog_limit = self.backlog_chunks;
+        self.journal.forget_through(revision)
     }
 
     fn remember(&mut self, commit: &Commit, demand: &Demand) {
@@ -106,7 +149,9 @@ impl Disk {
             });
             self.database.write(rows, revision, table.revision())?;
             self.backlog_chunks -= chunks;
-            self.journal.forget_through(revision)?;
+            let copied = self.compactor.revision().unwrap_or(revision);
+            self.uncopied.extend(batch.into_iter().filter(|commit| commit.revision > copied));
+            self.journal.forget_through(revision.min(copied))?;
         }
         Ok(())
     }

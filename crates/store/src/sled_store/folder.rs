@@ -5,10 +5,12 @@
 //! | `format` | The format's number, in decimal |
 //! | `format.new` | Stands in its place until the first start is complete |
 //! | `sled/` | The database |
+//! | `sled.new/` | Its replacement, while a compaction writes that |
+//! | `sled.old/` | The database that was replaced, until it is removed. The replacement is whole by then |
 //! | `journal/` | The latest commits, which the database may lack |
 //! | `restoring` | A restore is unfinished. Holds the revision that it gives the store |
 //!
-//! Only a restore removes anything that may hold an acknowledged commit.
+//! Only a restore removes the last copy of an acknowledged commit.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
@@ -26,6 +28,8 @@ pub const FORMAT: u32 = 2;
 const FORMAT_FILE: &str = "format";
 const UNFINISHED_FORMAT_FILE: &str = "format.new";
 const RESTORE_FILE: &str = "restoring";
+const REPLACEMENT: &str = "sled.new";
+const REPLACED: &str = "sled.old";
 const PRIVATE: u32 = 0o700;
 
 /// A process that was just killed keeps its locks until the kernel has taken it apart.
@@ -68,10 +72,8 @@ impl Folder {
         fs::write(&marker, revision.to_string())?;
         sync(&marker)?;
         folder.handle.sync_all()?;
-        for part in [folder.sled(), folder.journal()] {
-            if part.try_exists()? {
-                fs::remove_dir_all(part)?;
-            }
+        for part in [path.join(REPLACEMENT), path.join(REPLACED), folder.sled(), folder.journal()] {
+            remove_if_there(&part)?;
         }
         folder.begin_creation()?;
         Ok((folder, revision))
@@ -95,9 +97,38 @@ impl Folder {
         self.path.join("journal")
     }
 
-    /// Opens the file to which sled writes all its pages.
-    pub fn open_log(&self) -> io::Result<File> {
-        File::open(self.sled().join("db"))
+    /// Returns the empty directory for a database that is to replace the one in use.
+    pub fn create_replacement(&self) -> io::Result<File> {
+        self.settle_replacement()?;
+        fs::create_dir(self.path.join(REPLACEMENT))?;
+        self.handle.sync_all()?;
+        File::open(self.path.join(REPLACEMENT))
+    }
+
+    /// Not every file system can exchange two names at once, so a crash may come between these two steps.
+    pub fn switch_to_replacement(&self) -> io::Result<()> {
+        self.rename(&self.sled(), &self.path.join(REPLACED))?;
+        self.rename(&self.path.join(REPLACEMENT), &self.sled())
+    }
+
+    /// Completes a switch that was begun, and removes the database that is not in use.
+    pub fn settle_replacement(&self) -> io::Result<()> {
+        let (replacement, replaced) = (self.path.join(REPLACEMENT), self.path.join(REPLACED));
+        let [has_replacement, has_replaced] = [replacement.try_exists()?, replaced.try_exists()?];
+        match (self.sled().try_exists()?, has_replacement, has_replaced) {
+            (false, true, true) => fs::rename(&replacement, self.sled())?,
+            (false, ..) | (true, false, false) => return Ok(()),
+            (true, ..) => {}
+        }
+        // A switch may have been killed before its flush.
+        self.handle.sync_all()?;
+        remove_if_there(&replacement)?;
+        remove_if_there(&replaced)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)?;
+        self.handle.sync_all()
     }
 
     /// The bytes that an unprivileged user may still write to this file system.
@@ -106,10 +137,8 @@ impl Folder {
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
     }
 
-    /// Makes durable the files that sled created or renamed as it opened, which it does not do itself.
     pub fn finish_opening(&self) -> io::Result<()> {
-        sync(&self.sled().join("conf"))?;
-        sync(&self.sled())?;
+        sync_new_files(&self.sled())?;
         if self.is_new {
             sync_with_ancestors(&self.path)?;
             fs::rename(self.path.join(UNFINISHED_FORMAT_FILE), self.path.join(FORMAT_FILE))?;
@@ -123,10 +152,8 @@ impl Folder {
         if has_data && !unfinished.try_exists()? {
             return Err(damaged("it has a database but no `format` file"));
         }
-        if self.sled().try_exists()? {
-            // The first start was interrupted, so this database never took a commit.
-            fs::remove_dir_all(self.sled())?;
-        }
+        // A database that is there is from an interrupted first start, and never took a commit.
+        remove_if_there(&self.sled())?;
         fs::write(&unfinished, format!("{FORMAT}\n"))?;
         sync(&unfinished)?;
         self.handle.sync_all()?;
@@ -137,7 +164,8 @@ impl Folder {
         if !self.journal().try_exists()? {
             return Err(damaged("`journal` is missing"));
         }
-        let log = self.open_log().map_err(|error| match error.kind() {
+        self.settle_replacement()?;
+        let log = open_log(&self.sled()).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged("`sled/db` is missing"),
             _ => error,
         })?;
@@ -154,6 +182,21 @@ impl Folder {
         }
         log.unlock()
     }
+}
+
+/// Opens the file to which a database writes all its pages.
+pub fn open_log(database: &Path) -> io::Result<File> {
+    File::open(database.join("db"))
+}
+
+/// Makes durable the files that sled created or renamed as it opened, which it does not do itself.
+pub fn sync_new_files(database: &Path) -> io::Result<()> {
+    sync(&database.join("conf"))?;
+    sync(database)
+}
+
+fn remove_if_there(folder: &Path) -> io::Result<()> {
+    if folder.try_exists()? { fs::remove_dir_all(folder) } else { Ok(()) }
 }
 
 fn create_and_lock(path: &Path) -> io::Result<File> {

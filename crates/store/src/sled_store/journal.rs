@@ -10,6 +10,8 @@
 //! | Write | Key length (2), value length (4, all ones for a deletion), key, value |
 //!
 //! A file is never appended to after a restart, so no frame follows a torn one. If one does, that is damage.
+//! So is a bad last frame that no torn write can explain. A frame is written over zeros or past the end of its
+//! file, so tearing leaves a sector of it blank or missing, and never shortens the file.
 
 #[cfg(test)]
 mod tests;
@@ -28,6 +30,8 @@ use crate::{Commit, Revision, Write};
 const FILE_BYTES: u64 = 2 << 20;
 /// Zeros written ahead. A flush that lands on them changes no metadata, which halves its time.
 const PADDING_BYTES: usize = 128 << 10;
+/// The least that a drive writes at once.
+const SECTOR_BYTES: usize = 512;
 const FRAME_HEADER_BYTES: usize = 8;
 const DELETION: u32 = u32::MAX;
 
@@ -44,6 +48,12 @@ struct Tail {
     file: File,
     used: u64,
     length: u64,
+}
+
+impl Tail {
+    fn has_room(&self) -> bool {
+        self.used < FILE_BYTES
+    }
 }
 
 impl Journal {
@@ -78,10 +88,15 @@ impl Journal {
         Ok(())
     }
 
+    /// Whether the next frame begins a file.
+    pub fn needs_file(&self) -> bool {
+        !self.tail.as_ref().is_some_and(Tail::has_room)
+    }
+
     /// Makes all of `commits` durable, or none. After an error the journal must not be used again.
     pub fn append<'a>(&mut self, commits: impl Iterator<Item = &'a Commit> + Clone) -> io::Result<()> {
         let Some(last) = commits.clone().last() else { return Ok(()) };
-        let mut tail = match self.tail.take().filter(|tail| tail.used < FILE_BYTES) {
+        let mut tail = match self.tail.take().filter(Tail::has_room) {
             Some(tail) => tail,
             None => self.begin_file()?,
         };
@@ -129,7 +144,7 @@ impl Journal {
         file.sync_data()?;
         file.read_to_end(&mut bytes)?;
         let (mut unread, mut commits) = (&bytes[..], Vec::new());
-        let mut due = first;
+        let (mut due, mut padded_length) = (first, 0);
         while let Some((mut payload, rest)) = split_frame(unread) {
             while !payload.is_empty() {
                 let commit = decode(&mut payload).filter(|commit| commit.revision >= due);
@@ -138,8 +153,17 @@ impl Journal {
                 commits.push(commit);
             }
             unread = rest;
+            let used = bytes.len() - unread.len();
+            if used > padded_length {
+                padded_length = used + PADDING_BYTES;
+            }
         }
-        if has_frame_after(unread, due) { Err(corrupt(first)) } else { Ok(commits) }
+        // A frame is begun only once those before it are durable, and their padding with them.
+        let is_cut_short = bytes.len() < padded_length && !is_blank(unread);
+        let is_damaged = is_cut_short
+            || is_written_in_full(&bytes, bytes.len() - unread.len())
+            || has_frame_after(unread, due);
+        if is_damaged { Err(corrupt(first)) } else { Ok(commits) }
     }
 
     fn path(&self, first: Revision) -> PathBuf {
@@ -156,6 +180,21 @@ fn split_frame(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (length, checksum) = (bytes.try_get_u32().ok()?, bytes.try_get_u32().ok()?);
     let (payload, rest) = bytes.split_at_checked(length as usize)?;
     (!payload.is_empty() && crc32fast::hash(payload) == checksum).then_some((payload, rest))
+}
+
+/// Whether every sector of the frame at `start` has reached `file`. Zeros of the frame's own may hide that.
+fn is_written_in_full(file: &[u8], start: usize) -> bool {
+    let length = (&file[start..]).try_get_u32().ok();
+    let frame = length.and_then(|length| file[start..].get(..FRAME_HEADER_BYTES + length as usize));
+    frame.is_some_and(|frame| {
+        let (first, others) = frame.split_at(frame.len().min(SECTOR_BYTES - start % SECTOR_BYTES));
+        // A kill can also stop a write within its last sector.
+        !(is_blank(first) || others.chunks(SECTOR_BYTES).any(is_blank) || frame.ends_with(&[0]))
+    })
+}
+
+fn is_blank(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
 }
 
 /// Looks at every position, since the length of a bad frame cannot be trusted.

@@ -42,7 +42,14 @@ pub struct Head {
 #[derive(Clone, Copy)]
 pub struct Place {
     pub slot: u64,
-    pub chunks: u16,
+    /// The length of the record.
+    pub bytes: u32,
+}
+
+impl Place {
+    pub fn chunks(self) -> u16 {
+        self.bytes.div_ceil(CHUNK_BYTES as u32) as u16
+    }
 }
 
 impl Head {
@@ -102,7 +109,8 @@ pub fn read(
         value = decompress(&value).ok_or_else(broken)?;
     }
     let entry = Entry { key: start.key.into(), value: value.into(), revision: start.revision };
-    Ok(Some((Place { slot, chunks }, entry)))
+    let bytes = (HEADER_BYTES + start.key.len() + start.value_bytes) as u32;
+    Ok(Some((Place { slot, bytes }, entry)))
 }
 
 fn compress(value: &[u8]) -> Vec<u8> {

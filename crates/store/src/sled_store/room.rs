@@ -70,7 +70,7 @@ impl Room {
         Self { available, ..Self::default() }
     }
 
-    /// Deleting makes room inside the log, which sled reuses but hardly ever gives back to the disk.
+    /// Deleting makes room inside the log, which sled reuses until a compaction gives it back to the disk.
     pub fn with_log(self, log_bytes: u64, live_chunks: u64) -> Self {
         Self {
             reusable: log_bytes.saturating_sub(live_chunks * CHUNK_BYTES as u64 * LOG_AMPLIFICATION),
@@ -91,6 +91,11 @@ impl Room {
     /// Whether sled can safely be given that many chunks.
     pub fn holds(&self, chunks: u64) -> bool {
         chunks * BYTES_PER_CHUNK + LAST_RESERVE / 2 <= self.available
+    }
+
+    /// Whether a compaction can write `bytes` and then that many chunks, while commits go on beside it.
+    pub fn holds_copy(&self, bytes: u64, chunks: u64) -> bool {
+        bytes + chunks * BYTES_PER_CHUNK + 2 * LAST_RESERVE <= self.available
     }
 
     pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {

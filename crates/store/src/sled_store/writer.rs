@@ -1,8 +1,9 @@
 //! Group commit. The writer takes every request that is waiting, judges them in order, makes their
 //! changes durable with one flush, and only then answers any of them.
 
-use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 use std::{io, iter, thread};
 
 use futures::channel::oneshot;
@@ -17,6 +18,8 @@ use crate::{Commit, CommitError, Feed, Revision, Snapshot, StoreError, Transacti
 
 /// Refusals take no room in a batch, so a flood of them must not hold up its flush.
 const MAX_GROUP: usize = 1024;
+/// How often a compaction is attended to while no request comes.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 type CommitReply = oneshot::Sender<Result<Revision, CommitError>>;
 type SubscribeReply = oneshot::Sender<Result<(Snapshot, Feed), StoreError>>;
@@ -49,7 +52,20 @@ impl Writer {
     /// Serves until the queue closes or the disk fails.
     pub fn run(mut self, queue: &mpsc::Receiver<Request>) {
         let mut patience = Patience::new(Instant::now());
-        while let Ok(first) = queue.recv() {
+        loop {
+            if let Err(error) = self.disk.keep_up(&self.table) {
+                return self.fail(Vec::new(), StoreError::Failed(Arc::new(error)));
+            }
+            let next = if self.disk.is_busy() {
+                queue.recv_timeout(POLL_INTERVAL)
+            } else {
+                queue.recv().map_err(Into::into)
+            };
+            let first = match next {
+                Ok(first) => first,
+                Err(RecvTimeoutError::Timeout) => continue,
+                Err(RecvTimeoutError::Disconnected) => break,
+            };
             patience.wait(Instant::now()).into_iter().for_each(thread::sleep);
             let mut answers = Vec::new();
             let waiting = iter::once(first).chain(queue.try_iter()).take(MAX_GROUP);
@@ -58,9 +74,6 @@ impl Writer {
             }
             patience.flushed(answers.len(), Instant::now());
             answers.into_iter().for_each(|answer| self.deliver(answer));
-            if let Err(error) = self.disk.keep_up(&self.table) {
-                return self.fail(Vec::new(), StoreError::Failed(Arc::new(error)));
-            }
         }
         if let Err(error) = self.disk.close(&self.table) {
             warn!(%error, "the latest commits stay in the journal");

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Lines};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -21,6 +21,8 @@ pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 const LANES: usize = 6;
 const KEYS_PER_LANE: u32 = 40;
+/// This often, every lane but the first deletes all its keys, which makes a compaction due.
+const STEPS_PER_PURGE: u64 = 60;
 const FOLDER_VARIABLE: &str = "FLYBALL_TEST_WRITER_FOLDER";
 const LARGEST_VALUE: usize = 1 << 20;
 
@@ -48,6 +50,7 @@ pub async fn write_if_asked() -> Outcome {
 pub struct Writer {
     process: Child,
     lines: Lines<BufReader<ChildStdout>>,
+    folder: PathBuf,
 }
 
 impl Writer {
@@ -59,7 +62,7 @@ impl Writer {
             .stdout(Stdio::piped())
             .spawn()?;
         let lines = BufReader::new(process.stdout.take().ok_or("no pipe")?).lines();
-        let mut writer = Self { process, lines };
+        let mut writer = Self { process, lines, folder: folder.into() };
         while writer.lines.next().ok_or("the writer did not start")?? != "opening" {}
         Ok(writer)
     }
@@ -71,6 +74,17 @@ impl Writer {
             progress.note(&self.lines.next().ok_or("the writer stopped by itself")??)?;
         }
         self.kill_within(Duration::from_millis(50), progress)
+    }
+
+    /// Kills the writer at a random moment while `leftover` is in its folder, or soon after.
+    pub fn kill_while_compacting(mut self, leftover: &str, progress: &mut Progress) -> Outcome {
+        for _ in 0..100 * STEPS_PER_PURGE * LANES as u64 {
+            progress.note(&self.lines.next().ok_or("the writer stopped by itself")??)?;
+            if self.folder.join(leftover).exists() {
+                return self.kill_within(Duration::from_millis(1 << fastrand::u32(..9)), progress);
+            }
+        }
+        Err(format!("there was never a {leftover}").into())
     }
 
     /// Kills the writer after a random part of `time`, and adds what it had acknowledged to `progress`.
@@ -156,6 +170,9 @@ fn transaction(lane: usize, step: u64) -> Transaction {
     let counter = format!("steps/{lane}");
     let previous = if step == 1 { Expected::Absent } else { Expected::Value((step - 1).to_string().into()) };
     let mut transaction = Transaction::new().require(&*counter, previous).put(counter, step.to_string());
+    if lane > 0 && step.is_multiple_of(STEPS_PER_PURGE) {
+        return (0..KEYS_PER_LANE).fold(transaction, |all, key| all.delete(format!("data/{lane}/{key}")));
+    }
     for _ in 0..random.u8(1..=3) {
         let key = format!("data/{lane}/{}", random.u32(..KEYS_PER_LANE));
         transaction = match random.u8(..20) {

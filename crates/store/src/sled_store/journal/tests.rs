@@ -36,13 +36,21 @@ fn commits_come_back_as_they_were_written() {
     assert_eq!(replayed(&folder, 3), Ok(vec![4]));
 }
 
+fn set_length(file: &Path, length: usize) {
+    File::options().write(true).open(file).unwrap().set_len(length as u64).unwrap();
+}
+
 #[test]
 fn a_torn_frame_is_dropped_and_its_revision_is_used_again() {
     let frame = encode(iter::once(&commit(2, 10))).len();
     for cut in 0..2 * frame {
         let folder = tempdir().unwrap();
         let file = extend(folder.path(), 2..=3, 10).path(2);
-        File::options().write(true).open(file).unwrap().set_len(cut as u64).unwrap();
+        set_length(&file, cut);
+        // The first frame brings the zeros on which the second lands.
+        if cut > frame {
+            set_length(&file, frame + PADDING_BYTES);
+        }
         let torn = 2 + (cut / frame) as Revision;
         assert_eq!(replayed(&folder, 1), Ok((2..torn).collect()));
         extend(folder.path(), torn..=4, 5);
@@ -51,14 +59,37 @@ fn a_torn_frame_is_dropped_and_its_revision_is_used_again() {
 }
 
 #[test]
-fn a_bad_frame_is_torn_only_if_it_is_the_last() {
+fn a_frame_that_outgrows_the_padding_is_torn_if_the_file_ends_within_it() {
+    let folder = tempdir().unwrap();
+    let mut journal = extend(folder.path(), 2..=2, 10);
+    let padded_length = journal.path(2).metadata().unwrap().len() as usize;
+    journal.append(iter::once(&commit(3, 2 * PADDING_BYTES))).unwrap();
+    for length in [padded_length + 4096, padded_length] {
+        set_length(&journal.path(2), length);
+        assert_eq!(replayed(&folder, 1), Ok(vec![2]));
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_within_a_frame_is_refused() {
     let (folder, frame) = (tempdir().unwrap(), encode(iter::once(&commit(2, 10))).len());
     let file = extend(folder.path(), 2..=4, 10).path(2);
-    File::options().write(true).open(&file).unwrap().set_len(4 * frame as u64).unwrap();
+    for length in [3 * frame - 1, frame + FRAME_HEADER_BYTES] {
+        set_length(&file, length);
+        assert_eq!(replayed(&folder, 1), Err("`journal/00000000000000000002` is corrupt".into()));
+    }
+}
+
+#[test]
+fn a_flipped_bit_is_refused_unless_it_lengthens_the_last_frame() {
+    let (folder, frame) = (tempdir().unwrap(), encode(iter::once(&commit(2, 10))).len());
+    let file = extend(folder.path(), 2..=4, 10).path(2);
     let corrupt = Err("`journal/00000000000000000002` is corrupt".into());
+    let last_length = |file| (&fs::read(file).unwrap()[2 * frame..]).get_u32();
+    let true_length = last_length(&file);
     for position in 0..3 * frame {
         flip(&file, position);
-        let expected = if position < 2 * frame { corrupt.clone() } else { Ok(vec![2, 3]) };
+        let expected = if last_length(&file) > true_length { Ok(vec![2, 3]) } else { corrupt.clone() };
         assert_eq!(replayed(&folder, 1), expected, "byte {position}");
         flip(&file, position);
     }
@@ -66,12 +97,18 @@ fn a_bad_frame_is_torn_only_if_it_is_the_last() {
 
 #[test]
 fn a_frame_is_torn_whichever_of_its_sectors_missed_the_disk() {
-    let frame = encode(iter::once(&commit(2, 2000))).len() as u64;
-    for sector in (frame..2 * frame).step_by(512) {
-        let folder = tempdir().unwrap();
-        let file = extend(folder.path(), 2..=3, 2000).path(2);
-        File::options().write(true).open(file).unwrap().write_all_at(&[0; 512], sector).unwrap();
-        assert_eq!(replayed(&folder, 1), Ok(vec![2]));
+    let overhead = encode(iter::once(&commit(2, 0))).len();
+    // The second frame's header lies within a sector, or across two in every way.
+    for frame in (2048 - FRAME_HEADER_BYTES..=2048).chain([2000]) {
+        for sector in (frame - frame % SECTOR_BYTES..2 * frame).step_by(SECTOR_BYTES) {
+            let folder = tempdir().unwrap();
+            let file = extend(folder.path(), 2..=3, frame - overhead).path(2);
+            let (mut bytes, lost) = (fs::read(&file).unwrap(), sector.max(frame)..sector + SECTOR_BYTES);
+            let expected = if is_blank(&bytes[lost.clone()]) { vec![2, 3] } else { vec![2] };
+            bytes[lost].fill(0);
+            fs::write(file, bytes).unwrap();
+            assert_eq!(replayed(&folder, 1), Ok(expected), "sector {sector} of frames of {frame}");
+        }
     }
 }
 
