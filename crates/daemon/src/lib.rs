@@ -1,5 +1,6 @@
 //! What the main function of every daemon shares: logging, metrics, readiness, signals and a clear last word.
 
+mod log_rotation;
 mod logging;
 mod lull;
 pub mod manual;
@@ -16,6 +17,8 @@ use tokio::{
 pub use tokio_util::sync::CancellationToken;
 use tracing::{info, level_filters::LevelFilter};
 
+#[doc(hidden)]
+pub use self::log_rotation::ROTATE_LOGS;
 pub use self::{logging::LogFormat, lull::after_work};
 
 /// How long blocking work may hold up the exit.
@@ -83,6 +86,7 @@ where
                 monitor::serve(address, shutdown.clone()).await?;
             }
             tokio::spawn(supervisor::feed_watchdog());
+            tokio::spawn(log_rotation::keep_rotated());
             daemon(shutdown).await
         });
         runtime.shutdown_timeout(EXIT_PATIENCE);

@@ -27,6 +27,26 @@ fn port(cluster: &Cluster) -> u16 {
     cluster.kubeconfig().server.rsplit(':').next().unwrap().parse().unwrap()
 }
 
+#[tokio::test]
+async fn a_full_log_is_rotated_and_its_daemon_writes_on() {
+    let cluster = Cluster::up(SERVER_ONLY);
+    cluster.flyball("down").succeeds();
+    let (log, earlier) = (|name| cluster.dir().join("logs").join(name), "an earlier line\n".repeat(700_000));
+    for name in ["apiserver-0.log", "containerd-0.log"] {
+        fs::write(log(name), &earlier).unwrap();
+    }
+    cluster.flyball("up").succeeds();
+    for (name, older) in
+        [("apiserver-0.log", "apiserver-0.log.1"), ("containerd-0.log", "containerd-0.log.1")]
+    {
+        until("the log is rotated", async || log(name).metadata().unwrap().len() < 1 << 20).await;
+        assert!(fs::read_to_string(log(older)).unwrap().starts_with(&earlier));
+    }
+    cluster.flyball("down").succeeds();
+    let latest = fs::read_to_string(log("apiserver-0.log")).unwrap();
+    assert!(latest.contains("shutting down") && !latest.contains('\0'));
+}
+
 #[test]
 fn up_starts_only_what_is_not_running() {
     let cluster = Cluster::unstarted();

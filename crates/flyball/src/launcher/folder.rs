@@ -19,6 +19,7 @@ const OWNER_ONLY: u32 = 0o700;
 const LOCK: &str = "launcher.lock";
 const SETTINGS: &str = "settings.json";
 const KUBECONFIG: &str = "kubeconfig";
+pub const LOGS: &str = "logs";
 
 pub struct Folder(PathBuf);
 
@@ -40,7 +41,7 @@ impl Folder {
                 fs::set_permissions(&self.0, Permissions::from_mode(OWNER_ONLY))?;
             }
             let private = |name| DirBuilder::new().recursive(true).mode(OWNER_ONLY).create(self.0.join(name));
-            ["credentials", "data", "logs", "nodes", "pids", "pki"].into_iter().try_for_each(private)
+            ["credentials", "data", LOGS, "nodes", "pids", "pki"].into_iter().try_for_each(private)
         };
         create().with_context(|| format!("cannot make the folder {self}"))
     }
@@ -143,7 +144,7 @@ impl Folder {
     }
 
     pub fn log(&self, daemon: Daemon) -> PathBuf {
-        self.0.join(format!("logs/{daemon}.log"))
+        self.0.join(format!("{LOGS}/{daemon}.log"))
     }
 
     pub fn pid_file(&self, daemon: Daemon) -> PathBuf {

@@ -25,7 +25,7 @@ use tokio::{
 
 use super::{
     daemon::{Daemon, Role},
-    folder::Folder,
+    folder::{self, Folder},
     process::Process,
 };
 
@@ -107,6 +107,7 @@ impl Launch {
 
         let mut command = command(daemon.role)?;
         command.arg0(daemon.process_name()).args(arguments).current_dir(folder.path()).stdin(input);
+        command.env(flyball_daemon::ROTATE_LOGS, folder::LOGS);
         command.env("NOTIFY_SOCKET", format!("@{address}")).stdout(output.try_clone()?).stderr(output);
         #[allow(unsafe_code)]
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
@@ -137,7 +138,8 @@ impl Launch {
 
     fn last_words(&self) -> io::Result<String> {
         let (mut log, mut bytes) = (File::open(&self.log)?, Vec::new());
-        log.seek(SeekFrom::Start(self.log_start))?;
+        let was_rotated = log.metadata()?.len() < self.log_start;
+        log.seek(SeekFrom::Start(if was_rotated { 0 } else { self.log_start }))?;
         log.read_to_end(&mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);
         let lines: Vec<_> = text.lines().collect();

@@ -14,10 +14,18 @@ use super::charge_of;
 use crate::{
     Cache, Detail,
     admission::{Review, Verdict},
+    layout,
 };
 
 #[derive(Default)]
-pub struct Books(Mutex<BTreeMap<SmolStr, Arc<Mutex<Book>>>>);
+pub struct Books(Mutex<OpenBooks>);
+
+#[derive(Default)]
+struct OpenBooks {
+    by_namespace: BTreeMap<SmolStr, Arc<Mutex<Book>>>,
+    /// How many the last sweep left.
+    swept_to: usize,
+}
 
 #[derive(Default)]
 struct Book {
@@ -44,7 +52,8 @@ impl Books {
     ) -> Result<Reservation, ApiError> {
         let (namespace, holder) =
             (&review.key.namespace, (review.resource.id.clone(), review.key.name.clone()));
-        let shared = self.0.lock().entry(namespace.clone()).or_default().clone();
+        let has_ledger = |namespace: &str| review.api.cache().hidden(&layout::ledger(namespace)).is_some();
+        let shared = self.0.lock().open(namespace, has_ledger);
         let mut book = shared.lock();
         let Book { counted, reserved } = &mut *book;
         let usage =
@@ -75,10 +84,23 @@ impl Books {
 
     /// Forgets a namespace that has no quota, unless a write in flight still has a reservation in it.
     pub fn close(&self, namespace: &str) {
-        let mut books = self.0.lock();
+        let books = &mut self.0.lock().by_namespace;
         if books.get(namespace).is_some_and(|book| Arc::strong_count(book) == 1) {
             books.remove(namespace);
         }
+    }
+}
+
+impl OpenBooks {
+    /// A deleted namespace gets no further write that would close its book, but it loses its ledger key. Such
+    /// books are swept out each time that the number of books has doubled.
+    fn open(&mut self, namespace: &SmolStr, has_ledger: impl Fn(&str) -> bool) -> Arc<Mutex<Book>> {
+        let book = self.by_namespace.entry(namespace.clone()).or_default().clone();
+        if self.by_namespace.len() > 2 * self.swept_to {
+            self.by_namespace.retain(|namespace, book| Arc::strong_count(book) > 1 || has_ledger(namespace));
+            self.swept_to = self.by_namespace.len();
+        }
+        book
     }
 }
 
@@ -108,4 +130,21 @@ fn catch_up<'a>(
     }
     *revision = news.revision;
     usage
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_books_of_deleted_namespaces_go_and_those_in_use_stay() {
+        let (mut books, has_ledger) = (OpenBooks::default(), |namespace: &str| namespace == "lasting");
+        books.open(&"lasting".into(), has_ledger);
+        let reserved = books.open(&"reserved".into(), has_ledger);
+        for number in 0..1000 {
+            books.open(&number.to_string().into(), has_ledger);
+        }
+        assert!(books.by_namespace.len() <= 6 && books.by_namespace.contains_key("lasting"));
+        assert!(Arc::ptr_eq(&books.by_namespace["reserved"], &reserved));
+    }
 }
