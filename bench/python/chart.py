@@ -1,5 +1,6 @@
 """Draws docs/performance.svg, and rewrites the table in docs/performance.md, from bench/figures.json."""
 
+import argparse
 import json
 import math
 import sys
@@ -59,6 +60,9 @@ class Row:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    args = parser.parse_args()
     source, page = REPOSITORY / "bench/figures.json", REPOSITORY / "docs/performance.md"
     figures = json.loads(source.read_text())
     theirs, ours = figures["kubernetes"], figures["flyball"]
@@ -72,8 +76,15 @@ def main() -> None:
     _, found, after = rest.partition(TABLE_END)
     if not found:
         sys.exit(f"{page} lacks the lines {TABLE_START} and {TABLE_END}")
-    page.write_text(f"{before}{TABLE_START}\n\n{table(rows)}\n\n{TABLE_END}{after}")
-    page.with_suffix(".svg").write_text(chart(rows))
+    drawn = {
+        page: f"{before}{TABLE_START}\n\n{table(rows)}\n\n{TABLE_END}{after}",
+        page.with_suffix(".svg"): chart(rows),
+    }
+    for file, contents in drawn.items():
+        if not args.check:
+            file.write_text(contents)
+        elif file.read_text() != contents:
+            sys.exit(f"{file} does not show the figures of {source}")
 
 
 def table(rows: list[Row]) -> str:

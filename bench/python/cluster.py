@@ -1,5 +1,6 @@
 """A control plane under measurement, behind a launcher that takes the flags of `flyball up` and `down`."""
 
+import math
 import os
 import signal
 import subprocess
@@ -18,8 +19,8 @@ AFTERMATH_SECONDS = 5
 
 
 class Cluster:
-    def __init__(self, launcher: list[str], home: Path) -> None:
-        self._launcher, self._home = launcher, home
+    def __init__(self, launcher: list[str], home: Path, percent: int) -> None:
+        self._launcher, self._home, self._percent = launcher, home, percent
         self._killed: set[int] = set()
         self.figures: dict[str, float] = {}
         self.stopped = threading.Event()
@@ -34,6 +35,10 @@ class Cluster:
     def down(self) -> None:
         self.stopped.set()
         self._launch("down")
+
+    def scaled(self, count: int) -> int:
+        """This run's share of a step's repetitions or seconds."""
+        return math.ceil(count * self._percent / 100)
 
     def new_session(self) -> Api:
         return Api(self._home / "kubeconfig")
@@ -71,7 +76,7 @@ class Cluster:
     def metered(self, name: str) -> Iterator[None]:
         before = self.cpu_seconds()
         yield
-        time.sleep(AFTERMATH_SECONDS)
+        time.sleep(self.scaled(AFTERMATH_SECONDS))
         self.figures[f"{name}_cpu_s"] = spent = self.cpu_seconds() - before
         print(f"  {name}: {spent:.2f} s of CPU", file=sys.stderr)
 

@@ -47,10 +47,10 @@ def measure_start(cluster: Cluster) -> None:
 
 
 def measure_idle(cluster: Cluster) -> None:
-    time.sleep(10)
-    before = cluster.cpu_seconds()
-    time.sleep(20)
-    cluster.figures["idle_cpu_percent"] = (cluster.cpu_seconds() - before) / 20 * 100
+    time.sleep(cluster.scaled(10))
+    before, seconds = cluster.cpu_seconds(), cluster.scaled(20)
+    time.sleep(seconds)
+    cluster.figures["idle_cpu_percent"] = (cluster.cpu_seconds() - before) / seconds * 100
     cluster.figures["idle_mib"] = cluster.memory_mib()
 
 
@@ -85,7 +85,8 @@ def add_nodes(cluster: Cluster, count: int) -> None:
 def measure_reaction(cluster: Cluster) -> None:
     """From posting a Deployment to seeing its pod on a node, 100 times."""
     events, send, samples = cluster.new_session().pods.follow(BOUND), cluster.api.connect(), []
-    for name in (f"single-{n}" for n in range(100)):
+    # A quantile takes two samples.
+    for name in (f"single-{n}" for n in range(max(cluster.scaled(100), 2))):
         began = time.monotonic()
         send("POST", cluster.api.deployments.path, deployment(name, 1)).read()
         next(event for event in events if app(event["object"]) == name)
@@ -130,11 +131,11 @@ def measure_restart(cluster: Cluster) -> None:
 
 def measure_failover(cluster: Cluster) -> None:
     cluster.up(managers=2)
-    time.sleep(10)
+    time.sleep(cluster.scaled(10))
     with cluster.timed("leader_failover"):
         cluster.kill("controller-manager-0")
         deploy_one(cluster, "after-failover", fields="")
-    time.sleep(10)
+    time.sleep(cluster.scaled(10))
 
 
 def measure_cascade(cluster: Cluster, names: list[str]) -> None:
@@ -151,7 +152,7 @@ def measure_writes(cluster: Cluster) -> None:
 
     def write(client: int) -> None:
         send = cluster.api.connect()
-        for n in range(500):
+        for n in range(cluster.scaled(500)):
             send("POST", cluster.api.config_maps.path, config_map(f"write-{client}-{n}", "")).read()
 
     with cluster.metered("writes"), ThreadPoolExecutor(16) as pool:
@@ -161,6 +162,7 @@ def measure_writes(cluster: Cluster) -> None:
 def measure_fanout(cluster: Cluster) -> None:
     """200 watchers each receive 300 updates."""
     maps, connect = cluster.new_session().public_config_maps, cluster.api.connect
+    watchers, updates = cluster.scaled(200), cluster.scaled(300)
     first = maps.create(config_map("shared", ""))["metadata"]["resourceVersion"]
 
     def watch(revision: str) -> HTTPResponse:
@@ -169,17 +171,17 @@ def measure_fanout(cluster: Cluster) -> None:
 
     def drain(stream: HTTPResponse) -> None:
         last = b""
-        for _ in range(300):
+        for _ in range(updates):
             while not (line := stream.readline()):  # It was dropped as slow.
                 stream = watch(json.loads(last)["object"]["metadata"]["resourceVersion"] if last else first)
             assert b"MODIFIED" in line, line
             last = line
         stream.close()
 
-    streams, send = [watch(first) for _ in range(200)], connect()
-    with cluster.metered("fanout"), ThreadPoolExecutor(200) as pool:
+    streams, send = [watch(first) for _ in range(watchers)], connect()
+    with cluster.metered("fanout"), ThreadPoolExecutor(watchers) as pool:
         drained = pool.map(drain, streams)
-        for n in range(300):
+        for n in range(updates):
             send("PUT", f"{maps.path}/shared", config_map("shared", str(n))).read()
         list(drained)
 

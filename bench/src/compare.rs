@@ -21,14 +21,25 @@ pub struct Args {
     /// The size of the burst, in whole hundreds, with a node for every 50 [default: 5000]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(100..))]
     pods: Option<u32>,
+    /// Cut the rests and the other steps to this share, for a run whose figures mean little [default: 100]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100))]
+    percent: Option<u32>,
     /// Also write the figures here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
 }
 
+#[derive(clap::Args)]
+pub struct ChartArgs {
+    /// Change nothing, and fail unless both are up to date
+    #[arg(long)]
+    check: bool,
+}
+
 pub fn run(args: &Args, programs: &Path) -> Result<()> {
     let mut compare = script("compare.py")?;
     compare.arg(programs.join("flyball")).arg(format!("--pods={}", args.pods.unwrap_or(DEFAULT_PODS)));
+    compare.arg(format!("--percent={}", args.percent.unwrap_or(100)));
     compare.args(args.alone.then_some("--alone"));
     if let Some(file) = &args.json {
         compare.arg("--json").arg(file);
@@ -36,8 +47,8 @@ pub fn run(args: &Args, programs: &Path) -> Result<()> {
     Err(compare.exec()).context("cannot run Python")
 }
 
-pub fn chart() -> Result<()> {
-    xtask::run(&mut script("chart.py")?)
+pub fn chart(args: &ChartArgs) -> Result<()> {
+    xtask::run(script("chart.py")?.args(args.check.then_some("--check")))
 }
 
 fn script(name: &str) -> Result<Command> {

@@ -37,7 +37,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Benchmark {
     /// Redraw the chart and the table of docs/performance.md from bench/figures.json
-    Chart,
+    Chart(compare::ChartArgs),
     /// How soon a standby acts after its leader is killed or frozen, on sled and on etcd
     Failover(failover::Args),
     /// The node agent beside the kubelet and kube-proxy, on one containerd
@@ -73,9 +73,11 @@ fn main() -> Result<()> {
     match benchmark {
         None => compare::run(&comparison, &programs()?),
         Some(_) if comparison != compare::Args::default() => {
-            bail!("--alone, --pods and --json belong to the comparison; a command's flags follow its name")
+            bail!(
+                "--alone, --pods, --percent and --json belong to the comparison; a command's flags follow its name"
+            )
         }
-        Some(Benchmark::Chart) => compare::chart(),
+        Some(Benchmark::Chart(args)) => compare::chart(&args),
         Some(Benchmark::Failover(args)) => until_stopped(failover::run(&args, &programs()?)),
         Some(Benchmark::Node(args)) => node::run(&args, &programs()?),
         Some(Benchmark::Plan(args)) => until_stopped(plan::run(&args, &programs()?)),

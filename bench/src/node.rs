@@ -27,7 +27,9 @@ pub struct Args {
     pods: u32,
 }
 
-pub fn run(args: &Args, programs: &Path) -> Result<()> {
+/// The rig's client needs a runtime, though nothing here awaits.
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(args: &Args, programs: &Path) -> Result<()> {
     let rig = Rig::with(Options { nodes: 1, programs: Some(programs), ..Options::default() });
     let (node, samples, pods) = (&rig.nodes[0], args.samples, args.pods.max(2 * args.samples));
 

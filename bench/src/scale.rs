@@ -24,7 +24,6 @@ use crate::{
     usage::{Cost, Process, Usage},
 };
 
-const MOST_P99: Duration = Duration::from_millis(100);
 const MOST_MIB: f64 = 3.0 * 1024.0;
 
 #[derive(clap::Args)]
@@ -44,6 +43,9 @@ pub struct Args {
     /// How often each of the four calls is timed, at 50 a second
     #[arg(long, default_value_t = 1000, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     calls: u16,
+    /// What each call's p99 must stay under
+    #[arg(long, default_value_t = 100, value_name = "MILLISECONDS")]
+    max_p99: u64,
 }
 
 struct Findings {
@@ -125,8 +127,9 @@ fn judge(args: &Args, findings: &Findings, incidents: &Incidents) -> Vec<(bool, 
         (lost == 0, format!("{lost} nodes were ever marked lost")),
         (terms == 0, format!("{terms} leaders' terms ended")),
     ];
+    let max_p99 = Duration::from_millis(args.max_p99);
     verdicts.extend(
-        findings.latencies.iter().map(|it| (it.p99 < MOST_P99, format!("{it} (p99 under {MOST_P99:?})"))),
+        findings.latencies.iter().map(|it| (it.p99 < max_p99, format!("{it} (p99 under {max_p99:?})"))),
     );
 
     let control_plane =

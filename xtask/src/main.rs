@@ -70,6 +70,9 @@ enum Group {
     Faults,
     /// Other people's controllers and webhooks. Needs kubectl, git and Python 3.
     Operators,
+    /// A tiny run of every benchmark and of the soak. Needs root, Python 3, the packages in .ci/run, and
+    /// Kubernetes' programs and etcd in one folder on PATH.
+    Benchmarks,
     /// The package under systemd, the manual's commands, and `cargo install`, which builds everything again.
     /// Needs root, git, kubectl, grpcurl and the packages in .ci/run.
     Install,
@@ -125,6 +128,7 @@ impl Group {
             Self::Store => "test --workspace --test power_cut --test contract -- --ignored",
             Self::Faults => "test --workspace --test faults -- --ignored",
             Self::Clients => "test --workspace --test cluster -- --ignored",
+            Self::Benchmarks => "test --workspace --test benchmarks -- --ignored",
             // One by one, or the compiler would starve the clusters of the other tests.
             Self::Install => "test --workspace --test install -- --ignored --test-threads 1",
             Self::Operators => "test --workspace --test operators -- --include-ignored",

@@ -17,7 +17,7 @@ const BLOCK_BYTES: u64 = 512;
 
 pub struct Sample {
     pub at: Duration,
-    /// Each daemon's own memory, and each folder's disk. Logs are left out, since nothing rotates them.
+    /// Each daemon's own memory, and each folder's disk. Logs are left out, since they grow until they are rotated.
     pub mebibytes: BTreeMap<String, f64>,
     processor_seconds: f64,
 }
