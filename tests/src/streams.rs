@@ -193,6 +193,10 @@ impl Client {
         BufReader::new(self.0.stdout.as_mut().unwrap()).lines().map(Result::unwrap)
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_some()
+    }
+
     fn first_line(&mut self) -> String {
         self.lines().next().expect("the client prints a line")
     }

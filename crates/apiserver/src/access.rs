@@ -26,7 +26,8 @@ use rcgen::KeyPair;
 use tracing::warn;
 
 pub use self::builtin::bootstrap;
-pub use self::tokens::AUTOMATIC_TOKEN_SECONDS;
+pub use self::policy::is_bound;
+pub use self::tokens::{AUTOMATIC_TOKEN_SECONDS, account_of, is_bearer_gone};
 use self::{node::Node, policy::Policy, rules::Act, tokens::Tokens};
 use crate::registry::SECRETS;
 use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User};

@@ -180,7 +180,9 @@ impl Api {
         (self.0.config.clock)()
     }
 
+    /// Credentials may have been revoked since the request began, so they are checked too.
     pub fn authorize(&self, user: &User, attributes: &Attributes) -> Result<(), ApiError> {
+        user.lineage.check(self.cache())?;
         self.0.config.authorizer.authorize(self.cache(), user, attributes)
     }
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use flyball_api::{ApiError, ResourceId};
+use jiff::Timestamp;
 use smol_str::SmolStr;
 
-use crate::{Cache, Selection, Target};
+use crate::{Cache, Lineage, Selection, Target};
 
 /// An authenticated caller.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,10 +17,17 @@ pub struct User {
     pub extra: BTreeMap<String, Vec<String>>,
     /// The name of whoever is acting as this user.
     pub impersonator: Option<SmolStr>,
+    /// That of the credentials which the caller has shown, whoever it acts as.
+    pub lineage: Lineage,
+    /// When those run out and its streams end, if they are a person's certificate.
+    pub expiry: Option<Timestamp>,
 }
 
 impl User {
     pub(crate) const SYSTEM: &str = "system:apiserver";
+    /// The holder of the kubeconfig that the API server writes.
+    pub(crate) const ADMINISTRATOR: &str = "flyball-admin";
+    pub(crate) const NODE_PREFIX: &str = "system:node:";
     /// The other daemons, node agents aside.
     pub(crate) const DAEMONS: [&str; 3] =
         ["system:kube-controller-manager", "system:kube-scheduler", "flyball:simulated-nodes"];
@@ -27,6 +35,10 @@ impl User {
     /// The API server itself.
     pub fn system() -> Self {
         Self { name: Self::SYSTEM.into(), groups: vec!["system:masters".into()], ..Self::default() }
+    }
+
+    pub(crate) fn is_daemon_name(name: &str) -> bool {
+        Self::DAEMONS.contains(&name) || name.starts_with(Self::NODE_PREFIX)
     }
 
     pub fn is_in(&self, group: &str) -> bool {

@@ -30,6 +30,7 @@ use self::state::State;
 pub(crate) use self::state::{Hidden, Retention};
 use self::update::{Unreadable, Update};
 pub use self::watch::{Batch, Change, ChangeKind, Part, Watch};
+use crate::revocation::RevocationCounter;
 use crate::{Object, Registry, Selection, Served};
 
 /// How long a read waits for a revision that another API server may have handed out.
@@ -46,6 +47,8 @@ struct Shared {
     reached: Mutex<Option<Revision>>,
     /// Not a `watch` channel, which wakes its waiters in a random order that no simulation can replay.
     moved: Notify,
+    /// Moves while the state is locked, so whoever sees it move then reads the revocation.
+    revocations: RevocationCounter,
 }
 
 impl Cache {
@@ -56,7 +59,8 @@ impl Cache {
     ) -> Result<Self, Unreadable> {
         let state = State::load(snapshot, registry, retention)?;
         let reached = Mutex::new(Some(state.revision));
-        Ok(Self(Arc::new(Shared { state: RwLock::new(state), reached, moved: Notify::new() })))
+        let (moved, revocations) = Default::default();
+        Ok(Self(Arc::new(Shared { state: RwLock::new(state), reached, moved, revocations })))
     }
 
     /// Applies the feed until it ends. The only timer is the one that trims history, while there is any.
@@ -87,6 +91,7 @@ impl Cache {
         let loaded = State::load(snapshot, registry, retention)?;
         let mut state = self.0.state.write();
         state.replace_with(loaded);
+        self.0.revocations.increment();
         self.announce(Some(state.revision));
         Ok(())
     }
@@ -125,6 +130,9 @@ impl Cache {
             );
         }
         let mut state = self.0.state.write();
+        if updates.iter().any(Update::revokes) {
+            self.0.revocations.increment();
+        }
         updates.into_iter().for_each(|update| state.apply(update));
         if is_cut_off {
             state.interrupt_watches();
@@ -192,6 +200,10 @@ impl Cache {
 
     pub(crate) fn hidden(&self, key: &str) -> Option<Hidden> {
         self.0.state.read().hidden.get(key).cloned()
+    }
+
+    pub(crate) fn revocations(&self) -> &RevocationCounter {
+        &self.0.revocations
     }
 
     pub(crate) fn hidden_under(&self, prefix: &str) -> Vec<(Key, Hidden)> {

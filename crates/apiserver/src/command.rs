@@ -95,9 +95,9 @@ pub struct Serve {
     #[arg(long, env = "FLYBALL_HISTORY_HOURS", default_value_t = (HistoryLimits::default().age.as_secs() / 3600) as u32, value_name = "N")]
     history_hours: u32,
 
-    /// The most that the history takes, in memory and in the store
-    #[arg(long, env = "FLYBALL_HISTORY_MIB", default_value_t = (HistoryLimits::default().bytes >> 20) as u16, value_name = "N")]
-    history_mib: u16,
+    /// The most that the history takes, in memory and in the store [default: 32, and 128 with large deletions]
+    #[arg(long, env = "FLYBALL_HISTORY_MIB", value_name = "N")]
+    history_mib: Option<u16>,
 
     /// The most requests that are served at one time, open streams and leases aside
     #[arg(long, env = "FLYBALL_REQUESTS_IN_FLIGHT", default_value_t = ServerConfig::REQUESTS_IN_FLIGHT, value_name = "N")]
@@ -117,7 +117,7 @@ impl Serve {
         let store = tokio::spawn(open_store(self.store.location()?, mark.at_start));
         let pki = Arc::new(self.pki.open()?);
         let token_key = pki.token_key()?;
-        let certificates = self.certificates(pki.clone(), address);
+        let certificates = Arc::new(self.certificates(pki.clone(), address));
         let tls = Tls::new(pki.root(), certificates.issue_server()?)?;
         let config = ServerConfig {
             api: Config {
@@ -132,7 +132,10 @@ impl Serve {
                 event_ttl: Duration::from_secs(self.event_seconds.into()),
                 record: HistoryLimits {
                     age: Duration::from_secs(u64::from(self.history_hours) * 3600),
-                    bytes: usize::from(self.history_mib) << 20,
+                    ..self
+                        .history_mib
+                        .map(|mib| HistoryLimits::of(usize::from(mib) << 20))
+                        .unwrap_or_default()
                 },
                 digest_key: token_key.serialize_der(),
                 ..Config::default()
@@ -145,10 +148,13 @@ impl Serve {
         let encrypted = Encrypted::open(store.clone(), &pki.folder().join(ENCRYPTION_KEYS)).await?;
         let server = Server::start(Arc::new(encrypted), config).await.context("cannot start the API")?;
         let (api, keys) = (server.api().clone(), Keys::read(pki.folder())?);
-        let router = ClusterService { api, store, pki, keys, replication: self.store.replication() }
-            .add_to(server.router());
+        pki.revocations()?.reinstate(&api).await.context("cannot put the revocations back in the store")?;
+        certificates.write_files(api.cache())?;
+        let replication = self.store.replication();
+        let router =
+            ClusterService { api, store, pki, certificates: certificates.clone(), keys, replication }
+                .add_to(server.router());
 
-        certificates.issue_administrator()?;
         info!(%address, "listening");
         flyball_daemon::ready();
 
@@ -162,7 +168,7 @@ impl Serve {
             _ = serve => Ok(()),
             failure = server.api().failure() => Err(failure.into()),
             never = mark.keep_up(server.api().cache()) => match never {},
-            never = certificates.keep_renewed(tls) => match never {},
+            never = certificates.keep_renewed(tls, server.api().cache()) => match never {},
         };
         mark.write(server.api().cache().revision().0);
         outcome
@@ -183,6 +189,7 @@ impl Serve {
             names: names.chain(self.tls_name.clone()).unique().collect(),
             kubeconfig: self.kubeconfig_out.clone(),
             servers: [url].into_iter().chain(self.peer.clone()).collect(),
+            administrator: None.into(),
         }
     }
 }

@@ -6,13 +6,14 @@ mod grpc;
 mod limits;
 mod metrics;
 mod rest;
+mod stream_guard;
 mod streams;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tunnel;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     Router,
@@ -23,15 +24,11 @@ use axum::{
 use flyball_api::{ApiError, document::Document};
 use futures::{Stream, stream};
 use http::{HeaderMap, header::CONTENT_TYPE};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-pub use self::authentication::Certified;
+pub use self::{authentication::Certified, stream_guard::StreamGuard};
 use self::{catalog::Catalogs, limits::Limits, metrics::Samples, tunnel::Tunnel};
 use crate::{Api, Attributes, Batch, Progress, Selection, User, WatchStart, access::Access, telemetry};
-
-/// How long a watch may go on after its holder has lost the right to it.
-const WATCH_REVIEW: Duration = Duration::from_secs(1);
 
 pub struct Edge {
     api: Api,
@@ -79,22 +76,15 @@ impl Edge {
         progress: Progress,
     ) -> Result<impl Stream<Item = Result<Batch, ApiError>> + use<>, ApiError> {
         let watch = self.api.watch(&user, selections.clone(), start, progress).await?;
-        let (api, mut reviewed) = (self.api.clone(), Instant::now());
-        let review = move || {
-            if reviewed.elapsed() < WATCH_REVIEW {
-                return Ok(());
-            }
-            reviewed = Instant::now();
-            selections
-                .iter()
-                .try_for_each(|selection| api.authorize(&user, &Attributes::selecting("watch", selection)))
-        };
-        Ok(stream::try_unfold((self.api.clone(), watch, review), async |(api, mut watch, mut review)| {
+        let batches = stream::try_unfold((self.api.clone(), watch), async |(api, mut watch)| {
             let Some(mut batch) = watch.next().await.transpose()? else { return Ok(None) };
-            review()?;
             api.show(batch.whole_objects()).await?;
-            Ok(Some((batch, (api, watch, review))))
-        }))
+            Ok(Some((batch, (api, watch))))
+        });
+        let guard = StreamGuard::new(&self.api, user, move |api, user| {
+            selections.iter().try_for_each(|it| api.authorize(user, &Attributes::selecting("watch", it)))
+        });
+        Ok(guard.wrap(batches))
     }
 }
 

@@ -8,6 +8,9 @@
 //! | `claims/POOL/ITEM` | The name of the object that holds an address, a port or a name of a custom kind |
 //! | `ledgers/NAMESPACE` | Which run of which server charges the namespace's quotas. Emptied when one changes |
 //! | `history/RESOURCE/NAMESPACE/NAME/ID` | The record of one change to an object. That of a Secret is encrypted |
+//! | `history-age` | For how long API servers have run since each of some revisions, as JSON |
+//! | `revoked/KIND/NAME` | The latest revocation of a user, a node or a join token, as JSON |
+//! | `issued/KIND/NAME/SOURCE` | That one was given credentials, as JSON |
 //! | `encryption` | Nothing, encrypted as Secrets are. It shows that the cluster has a key, and which |
 //!
 //! Only objects are visible to clients. Keys with other prefixes are kept and otherwise ignored.
@@ -17,9 +20,14 @@ use std::fmt::Display;
 use flyball_api::{ObjectKey, ResourceId, Revision, Uid};
 use flyball_store::Key;
 
+use crate::revocation::Subject;
+
 pub const CLAIMS: &str = "claims/";
 pub const ENCRYPTION_PROOF: &str = "encryption";
 pub const HISTORY: &str = "history/";
+pub const HISTORY_AGE: &str = "history-age";
+pub const ISSUED: &str = "issued/";
+pub const REVOCATIONS: &str = "revoked/";
 pub const SECRET_HISTORY: &str = "history/secrets/";
 pub const SECRETS: &str = "objects/secrets/";
 pub const TERMS: &str = "terms/";
@@ -72,6 +80,15 @@ pub fn ledger(namespace: &str) -> Key {
 
 pub fn claim(pool: &str, item: impl Display) -> Key {
     format!("{CLAIMS}{pool}/{item}").into()
+}
+
+pub fn revocation(subject: &Subject) -> String {
+    let (kind, name) = subject.kind_and_name();
+    [REVOCATIONS, kind, "/", name].concat()
+}
+
+pub fn issued(subject: &Subject, source: &str) -> String {
+    format!("{ISSUED}{}/{source}", subject.path())
 }
 
 fn parse_name(text: &str) -> Option<ObjectKey> {

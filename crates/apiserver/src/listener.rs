@@ -76,12 +76,7 @@ impl Connection {
         #[cfg(target_os = "linux")]
         rustix::net::sockopt::set_tcp_user_timeout(&socket, SILENCE.as_millis() as u32)?;
         let (stream, holder) = timeout(GREETING, self.tls.accept(socket)).await??;
-        let certified = holder.map(|holder| {
-            (
-                Certified::new(&holder.user, holder.groups.iter().map(String::as_str), holder.expiry),
-                Arc::new(holder),
-            )
-        });
+        let certified = holder.map(|holder| (Certified::of(&holder), Arc::new(holder)));
         let protocol = protocol(stream.get_ref().1.alpn_protocol() == Some(b"h2"));
 
         let introduced = CancellationToken::new();

@@ -4,32 +4,32 @@
 //! processes that start together agree on them. Every other certificate is issued afresh from those.
 
 mod certificate;
+mod join_token;
 mod keys;
 mod own;
+mod revocations;
 #[cfg(test)]
 mod tests;
 
 use std::{
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
-use flyball_credentials::{
-    files,
-    join_token::{JoinToken, Role},
-    kubeconfig,
-};
+use flyball_credentials::{files, kubeconfig};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rcgen::{Issuer, KeyPair, PublicKeyData};
-use ring::hmac;
 use rustls::pki_types::CertificateDer;
 
 pub use self::{
     certificate::{Credentials, Holder, new_key, to_pem},
+    join_token::VerifiedToken,
     keys::{ENCRYPTION_KEYS, Keys},
     own::OwnCertificates,
 };
+use crate::revocation::{Lineage, Subject};
 
 const AUTHORITY: &str = "ca.pem";
 const TOKEN_KEY: &str = "token.key";
@@ -61,6 +61,8 @@ pub struct Pki {
     issuer: Issuer<'static, KeyPair>,
     root: CertificateDer<'static>,
     lifetime: Duration,
+    /// The last reading of [`Pki::earliest_now`].
+    earliest: Mutex<(Instant, Timestamp)>,
 }
 
 impl Pki {
@@ -72,7 +74,8 @@ impl Pki {
         let load = || {
             let Credentials { certificate: root, key } = Credentials::from_pem(&pem)?;
             let issuer = Issuer::from_ca_cert_der(&root, key)?;
-            anyhow::Ok(Self { folder: folder.into(), issuer, root, lifetime: YEAR })
+            let earliest = Mutex::new((Instant::now(), Timestamp::now()));
+            anyhow::Ok(Self { folder: folder.into(), issuer, root, lifetime: YEAR, earliest })
         };
         load().with_context(|| format!("{file:?} should hold the cluster's certificate and key"))
     }
@@ -104,9 +107,20 @@ impl Pki {
             .context("cannot issue the server's certificate")
     }
 
+    /// For whoever holds the folder of keys, and so needs no server.
     pub fn issue_client(&self, user: &str, groups: &[String]) -> anyhow::Result<Credentials> {
+        let lineage = self.revocations()?.lineage_for(Subject::User(user.into()), &Lineage::default());
+        self.issue_client_of(user, groups, &lineage)
+    }
+
+    fn issue_client_of(
+        &self,
+        user: &str,
+        groups: &[String],
+        lineage: &Lineage,
+    ) -> anyhow::Result<Credentials> {
         let key = new_key()?;
-        Ok(Credentials { certificate: self.certify(user, groups, &key, None)?, key })
+        Ok(Credentials { certificate: self.certify(user, groups, &key, None, lineage)?, key })
     }
 
     /// A client's certificate for a key that stays with its holder.
@@ -116,8 +130,9 @@ impl Pki {
         groups: &[String],
         key: &impl PublicKeyData,
         lifetime: Option<Duration>,
+        lineage: &Lineage,
     ) -> anyhow::Result<CertificateDer<'static>> {
-        certificate::new_client(&self.issuer, user, groups, key, lifetime.unwrap_or(self.lifetime))
+        certificate::new_client(&self.issuer, user, groups, key, lifetime.unwrap_or(self.lifetime), lineage)
             .with_context(|| format!("cannot issue a certificate for {user:?}"))
     }
 
@@ -132,17 +147,13 @@ impl Pki {
         left.saturating_sub(self.lifetime / 3)
     }
 
-    pub fn invite(&self, role: Role, seconds: u32) -> JoinToken {
-        JoinToken::new(role, Timestamp::now().as_second() + i64::from(seconds), &self.root, &self.join_key())
-    }
-
-    pub fn has_invited(&self, token: &JoinToken) -> bool {
-        token.is_signed_by(&self.join_key())
-    }
-
-    fn join_key(&self) -> hmac::Key {
-        let authority = hmac::Key::new(hmac::HMAC_SHA256, self.issuer.key().serialized_der());
-        hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&authority, b"join tokens").as_ref())
+    /// What the time would be, had the clock not been set forward since this process began. A certificate that
+    /// is valid by this has not really run out, or was issued by a clock that was behind.
+    pub fn earliest_now(&self) -> Timestamp {
+        let mut earliest = self.earliest.lock();
+        let (instant, (read_at, reading)) = (Instant::now(), *earliest);
+        *earliest = (instant, Timestamp::now().min(reading + (instant - read_at)));
+        earliest.1
     }
 
     /// The text of a kubeconfig that needs no other file.

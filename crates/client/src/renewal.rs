@@ -10,6 +10,10 @@ use flyball_api::{
     proto::{RenewRequest, cluster_client::ClusterClient},
 };
 use flyball_credentials::{files, kubeconfig};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tracing::{debug, info, warn};
 
 use crate::{Backoff, Client, Kubeconfig, Transport};
@@ -18,23 +22,32 @@ use crate::{Backoff, Client, Kubeconfig, Transport};
 const LONGEST_WAIT: Duration = Duration::from_hours(1);
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_mins(5) };
 
+/// How soon after one look at the certificate a refusal may prompt the next.
+const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+
+/// Told when a server refuses this process's credentials. Its clock may have been set past their expiry.
+pub(crate) static REFUSED: Notify = Notify::const_new();
+
 /// Runs for as long as `file` holds a certificate of the kind that the cluster renews.
 pub async fn keep_renewed(file: PathBuf) {
     let mut failures = 0_u32;
     loop {
-        let wait = match renew_if_due(file.clone()).await {
+        match renew_if_due(file.clone()).await {
             Ok(None) => return debug!(?file, "these credentials are not of a kind that is renewed"),
             Ok(Some(due_in)) => {
                 failures = 0;
-                due_in.min(LONGEST_WAIT)
+                let refused = async {
+                    sleep(SHORTEST_WAIT).await;
+                    REFUSED.notified().await;
+                };
+                timeout(due_in.min(LONGEST_WAIT), refused).await.ok();
             }
             Err(error) => {
                 warn!(?file, error = &*error as &dyn Error, "cannot look after the certificate for now");
                 failures = failures.saturating_add(1);
-                RETRY.after(failures)
+                sleep(RETRY.after(failures)).await;
             }
-        };
-        tokio::time::sleep(wait).await;
+        }
     }
 }
 

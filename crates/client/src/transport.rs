@@ -7,13 +7,13 @@ use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{
-    ConnectError, Status,
+    Code, ConnectError, Status,
     body::Body,
     transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
 };
 use tower::{ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use crate::{Kubeconfig, KubeconfigError};
+use crate::{Kubeconfig, KubeconfigError, renewal};
 
 /// Anything that answers gRPC requests.
 pub type Transport = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
@@ -109,9 +109,18 @@ impl Route {
         ServiceBuilder::new()
             .layer(Transport::layer())
             .map_request(authorize)
+            .map_response(note_refusal)
             .map_err(explain)
             .service(self.endpoint.connect_lazy())
     }
+}
+
+fn note_refusal(response: Response<Body>) -> Response<Body> {
+    let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
+    if code == Some(Code::Unauthenticated) {
+        renewal::REFUSED.notify_waiters();
+    }
+    response
 }
 
 /// A request for which no connection could be made was not sent, so even a write may be repeated.

@@ -2,7 +2,7 @@
 //!
 //! The pin tells the machine which certificate authority to trust before it says anything. The
 //! signature, which covers the rest, tells any API server that an administrator made the token.
-//! Nothing is stored, so a token can be made before the cluster first runs.
+//! A token holds all that is needed to judge it, so one can be made before the cluster first runs.
 
 use std::str::FromStr;
 
@@ -21,6 +21,8 @@ pub struct JoinToken {
     pub role: Role,
     /// In Unix seconds.
     pub expiry: i64,
+    /// For the API server alone. They are written in front of the signature.
+    pub details: Vec<u8>,
     pin: String,
     signature: Vec<u8>,
 }
@@ -31,9 +33,9 @@ pub struct Malformed;
 
 impl JoinToken {
     /// `authority` is the cluster's certificate, as DER.
-    pub fn new(role: Role, expiry: i64, authority: &[u8], key: &hmac::Key) -> Self {
-        let unsigned = Self { role, expiry, pin: fingerprint(authority), signature: Vec::new() };
-        Self { signature: hmac::sign(key, unsigned.claims().as_bytes()).as_ref().into(), ..unsigned }
+    pub fn new(role: Role, expiry: i64, authority: &[u8], details: Vec<u8>, key: &hmac::Key) -> Self {
+        let unsigned = Self { role, expiry, details, pin: fingerprint(authority), signature: Vec::new() };
+        Self { signature: hmac::sign(key, &unsigned.signed()).as_ref().into(), ..unsigned }
     }
 
     pub fn pins(&self, authority: &[u8]) -> bool {
@@ -41,11 +43,22 @@ impl JoinToken {
     }
 
     pub fn is_signed_by(&self, key: &hmac::Key) -> bool {
-        hmac::verify(key, self.claims().as_bytes(), &self.signature).is_ok()
+        hmac::verify(key, &self.signed(), &self.signature).is_ok()
     }
 
     pub fn reveal(&self) -> String {
-        format!("{}.{}", self.claims(), BASE64.encode(&self.signature))
+        format!("{}.{}", self.claims(), BASE64.encode([&self.details[..], &self.signature].concat()))
+    }
+
+    /// Names the token, and is no secret.
+    pub fn id(&self) -> String {
+        short_id(&self.signature)
+    }
+
+    /// A pin holds no dot, so no part of the details can pass for a part of it.
+    fn signed(&self) -> Vec<u8> {
+        let divider = if self.details.is_empty() { "" } else { "." };
+        [self.claims().as_bytes(), divider.as_bytes(), &self.details].concat()
     }
 
     fn claims(&self) -> String {
@@ -60,6 +73,8 @@ impl FromStr for JoinToken {
         let [role, expiry, pin, signature] = text.splitn(4, '.').collect::<Vec<_>>()[..] else {
             return Err(Malformed);
         };
+        let mut details = BASE64.decode(signature).map_err(|_| Malformed)?;
+        let signature = details.split_off(details.len().saturating_sub(digest::SHA256_OUTPUT_LEN));
         Ok(Self {
             role: [Role::Node, Role::ControlPlane]
                 .into_iter()
@@ -67,7 +82,8 @@ impl FromStr for JoinToken {
                 .ok_or(Malformed)?,
             expiry: expiry.parse().map_err(|_| Malformed)?,
             pin: pin.into(),
-            signature: BASE64.decode(signature).map_err(|_| Malformed)?,
+            details,
+            signature,
         })
     }
 }
@@ -86,6 +102,11 @@ pub fn fingerprint(bytes: &[u8]) -> String {
     BASE64.encode(digest::digest(&digest::SHA256, bytes))
 }
 
+/// The start of a SHA-256, in hexadecimal, for people to tell things apart by.
+pub fn short_id(bytes: &[u8]) -> String {
+    digest::digest(&digest::SHA256, bytes).as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -93,7 +114,7 @@ mod tests {
     #[test]
     fn no_part_of_a_token_can_be_changed() {
         let key = |secret: &[u8]| hmac::Key::new(hmac::HMAC_SHA256, secret);
-        let text = JoinToken::new(Role::Node, 1000, b"ours", &key(b"secret")).reveal();
+        let text = JoinToken::new(Role::Node, 1000, b"ours", b"more".into(), &key(b"secret")).reveal();
         let token: JoinToken = text.parse().unwrap();
         assert!(token.is_signed_by(&key(b"secret")) && !token.is_signed_by(&key(b"other")));
         assert!(token.pins(b"ours") && !token.pins(b"theirs"));
@@ -102,5 +123,8 @@ mod tests {
             let forged: JoinToken = text.replacen(from, to, 1).parse().unwrap();
             assert!(!forged.is_signed_by(&key(b"secret")), "{from}");
         }
+        assert_eq!(token.details, b"more");
+        let moved = JoinToken { pin: format!("{ours}more"), details: Vec::new(), ..token };
+        assert!(!moved.is_signed_by(&key(b"secret")));
     }
 }

@@ -35,7 +35,7 @@ pub struct Kubeconfig {
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     group: Vec<String>,
 
-    /// How long the credentials last, such as 8h or 30d. They cannot be revoked [default: a year]
+    /// How long the credentials last, such as 8h or 30d [default: a year]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     valid_for: Option<u32>,
 

@@ -36,7 +36,7 @@ const LEFT_OUT: [&str; 16] = [
 ];
 /// The fields of a Secret whose entries are hidden. Deployment tools copy whole manifests into annotations.
 const CONFIDENTIAL: [&str; 3] = ["data", "stringData", "metadata.annotations"];
-const HIDDEN: &str = "(hidden)";
+pub const HIDDEN: &str = "(hidden)";
 
 /// Text is cut off at these sizes. JSON output is not.
 const MOST_CHARACTERS: usize = 200;

@@ -74,6 +74,9 @@ pub struct Entry {
     undoes: Option<u64>,
     /// Nothing, for an update of an object that was too large to keep.
     changes: Option<Vec<Change>>,
+    /// Values take the right to change the object.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    values_hidden: bool,
 }
 
 /// The object that a change is about.
@@ -104,6 +107,9 @@ impl History {
         };
         let report = Report { entries, more };
         self.output.show(&report, |palette| report.entries.iter().map(|it| it.render(palette)).collect())?;
+        if report.entries.iter().any(|entry| entry.values_hidden) {
+            terminal::remark("Values are shown only to those who may change the object.");
+        }
         if report.entries.is_empty() {
             terminal::remark("The history has no such change, or none that you may see.");
         } else if more {
@@ -132,13 +138,19 @@ impl History {
 
 impl Entry {
     pub fn of(record: Record, catalog: &Catalog) -> Result<Self> {
-        let (action, changes) = match record.action() {
+        let (action, mut changes) = match record.action() {
             Action::Created => ("created", Some(Vec::new())),
             Action::Deleted => ("deleted", Some(Vec::new())),
             Action::Evicted => ("evicted", Some(Vec::new())),
             _ if record.before.is_empty() => ("updated", None),
             _ => ("updated", Some(changes(&record.before, &record.after)?)),
         };
+        for change in changes.iter_mut().flatten().filter(|_| record.values_hidden) {
+            [&mut change.before, &mut change.after]
+                .into_iter()
+                .flatten()
+                .for_each(|it| *it = diff::HIDDEN.into());
+        }
         let target = record.target.unwrap_or_default();
         Ok(Self {
             id: record.id,
@@ -151,6 +163,7 @@ impl Entry {
             subresource: target.subresource,
             undoes: Some(record.undoes).filter(|&id| id != 0),
             changes,
+            values_hidden: record.values_hidden,
         })
     }
 
@@ -182,7 +195,7 @@ impl Entry {
     fn render(&self, palette: Palette) -> String {
         let details = match &self.changes {
             Some(changes) => diff::render(changes, "    ", palette),
-            None => "    The object was too large for the history to keep.\n".into(),
+            None => "    The object was too large for the history to keep, or the store was full.\n".into(),
         };
         format!("{}\n{details}", self.headline(palette))
     }

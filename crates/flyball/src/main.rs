@@ -13,6 +13,7 @@ mod launcher;
 mod machine;
 mod manifest;
 mod plan;
+mod revoke;
 mod session;
 mod status;
 mod terminal;
@@ -65,6 +66,9 @@ enum Command {
     Token(credentials::Token),
     /// Issue credentials to a user
     Kubeconfig(credentials::Kubeconfig),
+    /// End the credentials of a user, a node or a join token, at once
+    #[command(subcommand)]
+    Revoke(revoke::Revoke),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -87,6 +91,7 @@ async fn main() -> ExitCode {
         Command::Join(join) => join.run().await,
         Command::Token(token) => token.run().await,
         Command::Kubeconfig(kubeconfig) => kubeconfig.run().await,
+        Command::Revoke(revoke) => revoke.run().await,
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

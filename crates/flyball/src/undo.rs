@@ -67,7 +67,7 @@ impl Undo {
             failures: reply.failures,
         };
         self.output.show(&report, |palette| report.render(palette))?;
-        ensure!(report.failures.is_empty(), "{} of the objects could not be restored", report.failures.len());
+        ensure!(report.failures.is_empty(), "not all that was deleted comes back");
         Ok(())
     }
 }

@@ -64,10 +64,11 @@ async fn history_survives_a_kill_and_a_restore_and_shows_each_user_their_part() 
     };
     let visible = [
         "flyball-admin updated configmap/a in default (flyball)",
-        "~ data.key: first-value -> second-value",
+        "~ data.key: (hidden)",
         "flyball-admin created configmap/a in default (flyball)",
     ];
     assert_eq!(story(&mut as_ada("history -A")), visible);
+    assert!(!as_ada("history -o json").succeeds().contains("first-value"));
     as_ada("history secret/login").fails_with(r#"User "ada" cannot get"#);
     as_ada("undo cm/a").fails_with(r#"User "ada" cannot update"#);
 
@@ -107,4 +108,27 @@ async fn a_workload_and_a_whole_namespace_come_back() {
         object(&cluster, "deploy/hello -n shop")["status"]["readyReplicas"] == 1
     })
     .await;
+}
+
+#[test]
+fn an_undo_that_leaves_something_out_fails() {
+    let cluster = Cluster::unstarted();
+    cluster
+        .flyball("up --port 0 --nodes 0 --managers 1 --schedulers 0")
+        .env("FLYBALL_HISTORY_MIB", "1")
+        .succeeds();
+    cluster.apply("{apiVersion: v1, kind: Namespace, metadata: {name: shop}}");
+    let maps: String =
+        (0..10).map(|number| config_map(&format!("c{number}"), &"x".repeat(200_000))).collect();
+    cluster.write("maps.yaml", &maps);
+    cluster.flyball("apply -f maps.yaml -n shop").succeeds();
+    cluster.flyball("delete namespace shop").succeeds();
+    flyball_tests::block_until("the history is trimmed", || {
+        !cluster.flyball("undo ns/shop --dry-run").output().unwrap().status.success()
+    });
+    let output = cluster.flyball("undo ns/shop").output().unwrap();
+    let said = String::from_utf8(output.stdout).unwrap();
+    let lost = 10 - said.matches("+ configmap/c").count();
+    assert!(said.contains(&format!("not restored: {lost} of its configmaps")), "{said}");
+    assert_eq!(output.status.code(), Some(1));
 }

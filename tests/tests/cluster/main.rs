@@ -15,6 +15,7 @@ mod plan;
 mod pod_security;
 mod put_back;
 mod recovery;
+mod revoke;
 mod rollouts;
 mod services;
 mod streams;
@@ -22,6 +23,7 @@ mod virtual_time;
 mod volumes;
 mod why;
 mod workloads;
+mod wrong_clock;
 
 use std::fs;
 

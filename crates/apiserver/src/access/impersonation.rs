@@ -36,6 +36,7 @@ impl Access {
                 .groups
                 .push(if disguise.name == ANONYMOUS { UNAUTHENTICATED } else { AUTHENTICATED }.into());
         }
-        Ok(User { impersonator: Some(user.name.clone()), ..disguise })
+        let (lineage, expiry) = (user.lineage.clone(), user.expiry);
+        Ok(User { impersonator: Some(user.name.clone()), lineage, expiry, ..disguise })
     }
 }

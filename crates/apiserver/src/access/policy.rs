@@ -95,6 +95,16 @@ impl Policy {
     }
 }
 
+/// Whether any binding names this user.
+pub fn is_bound(cache: &Cache, user: &str) -> bool {
+    let mut bindings =
+        [BINDINGS, CLUSTER_BINDINGS].into_iter().flat_map(|id| cache.select(&Selection::all(id)));
+    bindings.any(|binding| {
+        let subjects = binding.stored().field("subjects").unwrap_or_default();
+        items(&subjects).iter().any(|subject| subject["kind"] == "User" && subject["name"] == user)
+    })
+}
+
 #[derive(Default)]
 struct Grants {
     by_user: HashMap<SmolStr, Vec<Rules>>,

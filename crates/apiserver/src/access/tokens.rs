@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::format_smolstr;
 
 use super::{AUTHENTICATED, NODES, SECRETS, SERVICE_ACCOUNTS, token_secrets};
-use crate::{Api, Detail, Object, User, json::text, registry::PODS};
+use crate::{Api, Cache, Detail, Lineage, Object, User, json::text, registry::PODS, revocation::Subject};
 
 /// Also the audience that means this server.
 pub const ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
@@ -51,6 +51,9 @@ struct Claims {
 pub struct Binding {
     namespace: SmolStr,
     serviceaccount: Reference,
+    /// That of whoever asked for the token.
+    #[serde(rename = "flyball/lineage", skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<Reference>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -142,13 +145,16 @@ impl Tokens {
         if exp.is_none() && !secret.is_some_and(|secret| token_secrets::holds(&secret, token)) {
             return Err("the token's Secret no longer holds it");
         }
+        let lineage = binding.lineage();
+        lineage.check(api.cache()).map_err(|_| "the token has been revoked")?;
         let groups = groups(&binding.namespace).into_iter().chain([AUTHENTICATED.into()]).collect();
         let user = User {
             name: sub,
             uid: binding.serviceaccount.uid.as_str().into(),
             groups,
             extra: binding.extra(&jti),
-            impersonator: None,
+            lineage,
+            ..User::default()
         };
         Ok(Bearer { user, audiences: aud })
     }
@@ -160,11 +166,19 @@ impl Binding {
         Self {
             namespace,
             serviceaccount: account.into(),
+            lineage: None,
             pod: None,
             secret: None,
             node: None,
             warnafter: None,
         }
+    }
+
+    /// A pod's token that states none counts as fetched by the pod's node.
+    fn lineage(&self) -> Lineage {
+        let node = self.pod.as_ref().and(self.node.as_ref());
+        let assumed = || node.map(|node| Lineage::assumed(Subject::node(&node.name)).passed_on());
+        self.lineage.clone().or_else(assumed).unwrap_or_default()
     }
 
     /// Checks that all is still there, and returns the Secret if there is one.
@@ -216,6 +230,19 @@ impl From<&Object> for Reference {
     fn from(object: &Object) -> Self {
         Self { name: object.key().name.clone(), uid: object.uid().clone() }
     }
+}
+
+/// Whether `user` showed a token whose account or pod has been deleted since.
+pub fn is_bearer_gone(cache: &Cache, user: &User) -> bool {
+    let is_bearer = user.impersonator.is_none() && !user.uid.is_empty();
+    let Some(account) = account_of(&user.name).filter(|_| is_bearer) else { return false };
+    let is_gone = |resource, key: &ObjectKey, uid: &str| {
+        cache.get(&resource, key).is_none_or(|object| object.uid().as_str() != uid)
+    };
+    let fact = |name: &str| user.extra.get(&format!("authentication.kubernetes.io/{name}"))?.first();
+    let pod = fact("pod-name").zip(fact("pod-uid"));
+    is_gone(SERVICE_ACCOUNTS, &account, &user.uid)
+        || pod.is_some_and(|(name, uid)| is_gone(PODS, &account.sibling(name.as_str()), uid))
 }
 
 pub fn user_name(namespace: &str, account: &str) -> SmolStr {

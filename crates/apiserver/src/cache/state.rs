@@ -40,6 +40,8 @@ impl Retention {
 pub struct Hidden {
     pub value: Bytes,
     pub revision: Revision,
+    /// When this server first had it.
+    pub arrived: Instant,
 }
 
 pub struct Table {
@@ -94,7 +96,7 @@ impl State {
                 let object = decode(&entry.key, &resource, &name, entry.value, revision)?;
                 state.table(&resource).contents.set(&name, Some(object));
             } else {
-                state.hide(entry.key, Hidden { value: entry.value, revision });
+                state.hide(entry.key, Hidden { value: entry.value, revision, arrived: Instant::now() });
             }
         }
         let mut registry = Registry::clone(state.registry());
@@ -120,7 +122,9 @@ impl State {
         let Update { revision, objects, hidden, registry } = update;
         for write in hidden {
             match write {
-                Write::Put { key, value } => self.hide(key, Hidden { value, revision }),
+                Write::Put { key, value } => {
+                    self.hide(key, Hidden { value, revision, arrived: Instant::now() })
+                }
                 Write::Delete { key } => _ = self.hidden.remove(&key),
             }
         }

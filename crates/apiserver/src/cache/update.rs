@@ -51,6 +51,10 @@ impl Update {
         }
         Ok(update)
     }
+
+    pub fn revokes(&self) -> bool {
+        self.hidden.iter().any(|write| write.key().starts_with(layout::REVOCATIONS))
+    }
 }
 
 pub fn decode(

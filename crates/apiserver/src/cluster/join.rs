@@ -2,25 +2,31 @@
 //!
 //! A node's name is taken by creating its Node, so of two machines that want one name only one gets a
 //! certificate. The Node records the machine's key, and the holder of that key may join again.
+//! Once the node has been revoked, its name goes to a new key that comes with a token made since.
 //! A pod range that a machine asks for overlaps neither the Services' nor another node's.
 
 use std::{collections::HashMap, path::PathBuf};
 
-use flyball_api::{ApiError, ErrorReason, ObjectKey, Revision, names, proto};
+use flyball_api::{ApiError, ErrorReason, ObjectKey, names, proto};
 use flyball_credentials::{
     files,
-    join_token::{JoinToken, Role, fingerprint},
+    join_token::{Role, fingerprint},
 };
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tracing::info;
 
-use super::{ClusterService, NODE_PREFIX, NODES_GROUP, forbidden};
+use super::{
+    ClusterService, NODES_GROUP, forbidden,
+    issued::{Issued, Terms},
+};
 use crate::{
-    Deletion, Detail, ListOptions, Selection, Target, User, WriteOptions,
+    Deletion, Detail, Lineage, ListOptions, Object, PatchType, Selection, Target, User, WriteOptions,
     json::{items, text},
+    pki::VerifiedToken,
     registry::NODES,
+    revocation::{Revocation, Revocations, Subject},
 };
 
 const KEY_ANNOTATION: &str = "flyball/node-key";
@@ -33,15 +39,28 @@ pub struct Replication {
 
 impl ClusterService {
     pub(super) async fn admit(&self, request: &proto::JoinRequest) -> Result<proto::JoinResponse, ApiError> {
-        let role = self.check_token(&request.token)?;
-        if request.control_plane && role != Role::ControlPlane {
+        let token = self.pki.verify_token(&request.token);
+        let token = token.ok_or_else(|| refuse_token("is not one that this cluster made"))?;
+        self.api.refresh().await?;
+        let revocations = Revocations::stored(self.api.cache())?;
+        if token.is_revoked(&revocations) {
+            return Err(refuse_token("has been revoked"));
+        } else if token.expiry <= Timestamp::now() {
+            return Err(refuse_token(&format!("expired at {}", token.expiry)));
+        }
+        if request.control_plane && token.role != Role::ControlPlane {
             return Err(forbidden(
                 "this token admits only nodes; make one with `flyball token --control-plane`",
             ));
         }
-        let control_plane = request.control_plane.then(|| self.control_plane()).transpose()?;
-        let node_certificate =
-            if request.node_name.is_empty() { String::new() } else { self.admit_node(request).await? };
+        let control_plane = request.control_plane.then(|| self.control_plane(&revocations)).transpose()?;
+        // One that `init` printed is not on the list yet.
+        Issued::token(&token, None).save(&self.api).await?;
+        let node_certificate = if request.node_name.is_empty() {
+            String::new()
+        } else {
+            self.admit_node(request, token, &revocations).await?
+        };
         info!(node = ?request.node_name, control_plane = request.control_plane, "machine admitted");
         Ok(proto::JoinResponse { node_certificate, control_plane })
     }
@@ -54,33 +73,46 @@ impl ClusterService {
         })
     }
 
-    fn check_token(&self, text: &str) -> Result<Role, ApiError> {
-        let refusal = |why: &str| {
-            ApiError::new(
-                ErrorReason::Unauthorized,
-                format_args!("the join token {why}; `flyball token` makes a new one"),
-            )
-        };
-        let token = text.parse::<JoinToken>().ok().filter(|token| self.pki.has_invited(token));
-        let token = token.ok_or_else(|| refusal("is not one that this cluster made"))?;
-        match Timestamp::from_second(token.expiry) {
-            Ok(expiry) if expiry <= Timestamp::now() => Err(refusal(&format!("expired at {expiry}"))),
-            _ => Ok(token.role),
-        }
-    }
-
-    async fn admit_node(&self, request: &proto::JoinRequest) -> Result<String, ApiError> {
+    async fn admit_node(
+        &self,
+        request: &proto::JoinRequest,
+        token: VerifiedToken,
+        revocations: &Revocations,
+    ) -> Result<String, ApiError> {
         let proto::JoinRequest { node_name: name, node_public_key: key, node_pod_range: range, .. } = request;
         // The name is also the value of the label `kubernetes.io/hostname`.
         names::dns_subdomain(name)
             .and(names::label_value(name))
             .map_err(|why| ApiError::bad_request(format_args!("{name:?} cannot be a node's name: {why}")))?;
+        let (subject, print) = (Subject::node(name), fingerprint(key));
+        let revocation = revocations.get(&subject);
+        if revocation.is_some_and(|revocation| token.sequence < revocation.sequence) {
+            return Err(refuse_token(&format!("was made before the node {name:?} was revoked")));
+        }
+        if revocations.iter().any(|revocation| revocation.keys.contains(&print)) {
+            return Err(ApiError::new(ErrorReason::Expired, "this machine's key has been revoked"));
+        }
+        // A node outlives its token, and the credentials of whoever made that.
+        let lineage = revocations.lineage_for(subject.clone(), &Lineage::default());
         // First, so that an unusable key takes no name.
-        let certificate = self.certify(&format!("{NODE_PREFIX}{name}"), &[NODES_GROUP.into()], key, None)?;
-        let range = pod_range(range)?;
-        self.check_pod_range(name, range).await?;
+        let user = format!("{}{name}", User::NODE_PREFIX);
+        let certificate = self.certify(&user, &[NODES_GROUP.into()], key, None, &lineage)?;
+        self.take_name(name, &print, pod_range(range)?, revocation).await?;
+        let terms = Terms::Node { key: print, token: token.lineage };
+        Issued { subject, issuer: Some(token.subject), lineage, terms }.save(&self.api).await?;
+        Ok(certificate)
+    }
 
-        let mut node = json!({"metadata": {"name": name, "annotations": {KEY_ANNOTATION: fingerprint(key)}}});
+    /// `key` is a fingerprint, and `revocation` the last of a node of this name.
+    async fn take_name(
+        &self,
+        name: &str,
+        key: &str,
+        range: Option<IpNet>,
+        revocation: Option<&Revocation>,
+    ) -> Result<(), ApiError> {
+        self.check_pod_range(name, range).await?;
+        let mut node = json!({"metadata": {"name": name, "annotations": {KEY_ANNOTATION: key}}});
         if let Some(range) = range {
             node["spec"] = json!({"podCIDR": range, "podCIDRs": [range]});
         }
@@ -94,12 +126,24 @@ impl ClusterService {
                 if verdict.is_err() {
                     self.api.delete(&server, target, Deletion::default(), WriteOptions::own()).await?;
                 }
-                return verdict.map(|()| certificate);
+                return verdict;
             }
         }
         let existing =
-            self.api.get(&server, &target, Revision::ZERO).await?.to_value(Detail::WithoutManagedFields);
-        check_return(name, &existing, key, range).map(|()| certificate)
+            self.api.cache().get(&NODES, &target.key).ok_or_else(|| ApiError::not_found(&NODES, name))?;
+        let is_revoked = |held: &String| revocation.is_some_and(|revocation| revocation.keys.contains(held));
+        let held =
+            key_of(&existing).filter(|held| held == key || is_revoked(held)).ok_or_else(|| taken(name))?;
+        check_same_range(name, &existing, range)?;
+        if held != key {
+            let path = format!("/metadata/annotations/{}", KEY_ANNOTATION.replace('/', "~1"));
+            let swap = json!([
+                {"op": "test", "path": path, "value": held},
+                {"op": "replace", "path": path, "value": key},
+            ]);
+            self.api.patch(&server, target, PatchType::Json, swap.into(), WriteOptions::own()).await?;
+        }
+        Ok(())
     }
 
     async fn check_pod_range(&self, name: &str, range: Option<IpNet>) -> Result<(), ApiError> {
@@ -123,13 +167,13 @@ impl ClusterService {
         Ok(())
     }
 
-    fn control_plane(&self) -> Result<proto::ControlPlane, ApiError> {
+    fn control_plane(&self, revocations: &Revocations) -> Result<proto::ControlPlane, ApiError> {
         let Replication { settings, files } = self.replication()?;
         let range = ("FLYBALL_SERVICE_RANGE", self.api.0.config.service_range.to_string());
         let contents =
             files.iter().map(|(name, file)| files::read(file).map(|text| (name.to_string(), text)));
         Ok(proto::ControlPlane {
-            keys: self.keys.by_name(),
+            keys: self.keys.by_name().into_iter().chain(self.pki.copy_of(revocations)).collect(),
             settings: settings
                 .iter()
                 .cloned()
@@ -141,14 +185,25 @@ impl ClusterService {
     }
 }
 
-/// Whether the machine that holds `key` may be the existing `node` again.
-fn check_return(name: &str, node: &Value, key: &[u8], range: Option<IpNet>) -> Result<(), ApiError> {
-    if node["metadata"]["annotations"][KEY_ANNOTATION] != fingerprint(key) {
-        let message = format_args!(
-            "another machine is already the node {name:?}; choose another --node-name, or delete that node if it is gone"
-        );
-        return Err(ApiError::new(ErrorReason::AlreadyExists, message));
-    }
+/// The fingerprint of the key with which a node joined.
+pub fn key_of(node: &Object) -> Option<String> {
+    Some(node.stored().field("metadata.annotations")?[KEY_ANNOTATION].as_str()?.into())
+}
+
+fn refuse_token(why: &str) -> ApiError {
+    let message = format_args!("the join token {why}; `flyball token` makes a new one");
+    ApiError::new(ErrorReason::Unauthorized, message)
+}
+
+fn taken(name: &str) -> ApiError {
+    let message = format_args!(
+        "another machine is already the node {name:?}; choose another --node-name, or delete that node if it is gone"
+    );
+    ApiError::new(ErrorReason::AlreadyExists, message)
+}
+
+fn check_same_range(name: &str, node: &Object, range: Option<IpNet>) -> Result<(), ApiError> {
+    let node = &node.to_value(Detail::WithoutManagedFields);
     match range {
         Some(range) if !pod_ranges(node).contains(&range) => Err(ApiError::bad_request(format_args!(
             "the node {name:?} keeps the pod range of its first join; to give it {range}, drain and delete it first"

@@ -5,7 +5,7 @@ use std::{io::Write, path::PathBuf};
 use clap::builder::NonEmptyStringValueParser;
 use flyball_credentials::{files, join_token::Role};
 
-use crate::pki::PkiOptions;
+use crate::{Lineage, pki::PkiOptions};
 
 #[derive(Debug, clap::Args)]
 pub struct Issue {
@@ -49,7 +49,9 @@ pub struct Invite {
 
 impl Invite {
     pub fn run(self) -> anyhow::Result<()> {
-        Ok(writeln!(std::io::stdout(), "{}", self.pki.open()?.invite(Role::Node, self.seconds).reveal())?)
+        let pki = self.pki.open()?;
+        let token = pki.invite(Role::Node, self.seconds, &pki.revocations()?, &Lineage::default());
+        Ok(writeln!(std::io::stdout(), "{}", token.reveal())?)
     }
 }
 

@@ -18,8 +18,9 @@ use crate::{
     backup::{Backup, Header},
     encryption::{Keyring, is_secret},
     layout,
-    pki::ENCRYPTION_KEYS,
+    pki::{ENCRYPTION_KEYS, Pki},
     registry::NODES,
+    revocation::{Revocation, Revocations},
     storage::StoreOptions,
 };
 
@@ -89,6 +90,9 @@ impl Restore {
             "{:?} holds other keys than the backup; --force replaces them, and the data",
             self.pki_dir
         );
+        let revoked = backup.entries.iter().filter(|(key, _)| key.starts_with(layout::REVOCATIONS));
+        let revocations: Revocations =
+            revoked.map(|(_, value)| Revocation::decode(value)).collect::<Result<_, _>>()?;
         files::create_folder(&self.pki_dir)?;
         let existing = if self.force { Existing::Replace } else { Existing::Refuse };
         let revision =
@@ -97,6 +101,7 @@ impl Restore {
                 outcome => outcome?,
             };
         keys.write(&self.pki_dir)?;
+        Pki::open(&self.pki_dir)?.remember(&revocations)?;
         info!(revision, %service_range, "restored");
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The layer that gives every request a [`User`], or refuses it.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use axum::{
     extract::{Request, State},
@@ -13,20 +13,43 @@ use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 
 use super::{Edge, Protocol};
-use crate::{User, access::AUTHENTICATED};
+use crate::{Lineage, User, access::AUTHENTICATED, pki::Holder, revocation::Subject};
 
 /// Whom a connection's client certificate names.
 #[derive(Clone, Debug)]
 pub struct Certified {
-    user: Arc<User>,
-    /// Checked for each request, since a connection may outlive its certificate.
-    expiry: Timestamp,
+    pub(crate) user: Arc<User>,
+    /// Checked for each request, since a connection may outlive its certificate, or a wrong clock.
+    validity: Range<Timestamp>,
 }
 
 impl Certified {
     pub fn new<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>, expiry: Timestamp) -> Self {
+        Self::with(name, groups, Timestamp::MIN..expiry, Lineage::assumed(Subject::User(name.into())))
+    }
+
+    pub(crate) fn of(holder: &Holder) -> Self {
+        let groups = holder.groups.iter().map(String::as_str);
+        Self::with(&holder.user, groups, holder.not_before..holder.expiry, holder.lineage.clone())
+    }
+
+    pub(crate) fn is_valid_at(&self, time: Timestamp) -> bool {
+        self.validity.contains(&time)
+    }
+
+    fn with<'a>(
+        name: &str,
+        groups: impl IntoIterator<Item = &'a str>,
+        validity: Range<Timestamp>,
+        lineage: Lineage,
+    ) -> Self {
         let groups = groups.into_iter().chain([AUTHENTICATED]).map(Into::into).collect();
-        Self { user: Arc::new(User { name: name.into(), groups, ..User::default() }), expiry }
+        // A daemon's streams outlast the certificate that it has renewed meanwhile.
+        let expiry = Some(validity.end).filter(|&end| end < Timestamp::MAX && !User::is_daemon_name(name));
+        Self {
+            user: Arc::new(User { name: name.into(), groups, lineage, expiry, ..User::default() }),
+            validity,
+        }
     }
 }
 
@@ -44,11 +67,13 @@ pub async fn authenticate(State(edge): State<Arc<Edge>>, mut request: Request, n
 
 fn identify(edge: &Edge, request: &Request) -> Result<Arc<User>, ApiError> {
     let api = &edge.api;
-    let certified = request.extensions().get::<Certified>().filter(|certified| api.now() < certified.expiry);
+    let certified =
+        request.extensions().get::<Certified>().filter(|certified| certified.is_valid_at(api.now()));
     let user = certified
         .map(|certified| certified.user.clone())
         .or_else(|| edge.access.authenticate(api, bearer(request.headers())?).map(Arc::new))
         .ok_or_else(|| ApiError::new(ErrorReason::Unauthorized, "Unauthorized"))?;
+    user.lineage.check(api.cache())?;
     match disguise(request.headers())? {
         Some(disguise) => edge.access.impersonate(api.cache(), &user, disguise).map(Arc::new),
         None => Ok(user),

@@ -1,19 +1,19 @@
-//! Showing records to those who may read their objects now. A Secret's values never leave this module.
+//! Showing records to those who may read their objects now. Earlier values take the right to change the
+//! object, and a Secret's are never shown.
 
 use flyball_api::{ApiError, ObjectKey, ResourceId, Revision, proto};
 use flyball_kinds::Edit;
 use serde_json::Value;
 
+use super::age::current_entries;
 use super::record::{Action, Entry, Record};
-use super::trimming::{has_expired, seconds_since};
-use crate::registry::{NAMESPACES, SECRETS};
+use super::redaction::{outline, without_secrets};
+use crate::registry::NAMESPACES;
 use crate::{Api, Attributes, Stored, Target, User, layout};
 
 const PAGE_RECORDS: usize = 1000;
 /// With the record that crosses it, a page stays near the 4 MiB that gRPC clients take by default.
 const PAGE_BYTES: usize = 1 << 20;
-/// Where a Secret has its values. Deployment tools copy whole manifests into annotations.
-const CONFIDENTIAL: [&str; 2] = ["data", "metadata.annotations"];
 
 impl Api {
     /// One page of the record, the latest change first.
@@ -22,7 +22,9 @@ impl Api {
         user: &User,
         request: &proto::HistoryRequest,
     ) -> Result<proto::HistoryResponse, ApiError> {
-        let entries = Entry::under(self.cache(), &self.scope_of(user, request)?);
+        let (scope, now) = (self.scope_of(user, request)?, self.now().as_second());
+        let mut entries = current_entries(self);
+        entries.retain(|entry| entry.key.starts_with(&scope));
         let start = match request.continue_token.as_str() {
             "" => 0,
             token => {
@@ -34,7 +36,7 @@ impl Api {
             let namespace = record.target.key.namespace.as_str();
             (request.namespace.is_empty() || namespace.is_empty() || namespace == request.namespace)
                 && (request.since_seconds == 0
-                    || seconds_since(self, &record.header) <= request.since_seconds)
+                    || record.header.second >= now.saturating_sub_unsigned(request.since_seconds))
                 && self.may_see(user, record)
         };
         let limit = if request.limit == 0 { PAGE_RECORDS } else { PAGE_RECORDS.min(request.limit as usize) };
@@ -45,7 +47,7 @@ impl Api {
                 page.continue_token = format!("{} {}", last.id, last.key);
                 break;
             }
-            let message = record.to_message();
+            let message = self.describe(user, &record);
             bytes += message.before.len() + message.after.len();
             page.records.push(message);
             last = Some(entry);
@@ -68,16 +70,39 @@ impl Api {
         }
     }
 
-    /// A role in a namespace gives no right to the past of an earlier namespace of that name.
     pub(super) fn may_see(&self, user: &User, record: &Record) -> bool {
-        let mut attributes = Attributes::of("get", &record.target);
+        self.authorize_past(user, "get", record).is_ok()
+    }
+
+    pub(super) fn may_change(&self, user: &User, record: &Record) -> Result<(), ApiError> {
+        self.authorize_past(user, "patch", record).or_else(|_| self.authorize_past(user, "update", record))
+    }
+
+    /// A role in a namespace gives no right to the past of an earlier namespace of that name.
+    pub(super) fn authorize_past(&self, user: &User, verb: &str, record: &Record) -> Result<(), ApiError> {
+        let mut attributes = Attributes::of(verb, &record.target);
         if let Some(uid) = &record.header.namespace_uid {
             let namespace = self.cache().get(&NAMESPACES, &ObjectKey::cluster_wide(attributes.namespace));
             if namespace.is_none_or(|namespace| namespace.uid() != uid) {
                 attributes.namespace = "";
             }
         }
-        !has_expired(self, &record.header) && self.authorize(user, &attributes).is_ok()
+        self.authorize(user, &attributes)
+    }
+
+    /// For a user who may see the record.
+    pub(super) fn describe(&self, user: &User, record: &Record) -> proto::Record {
+        let Target { resource, key, .. } = &record.target;
+        let states = record.after().and_then(|after| Some([to_value(&record.before()?), to_value(&after)]));
+        let Some(states) = states else { return record.to_message() };
+        let mut states = without_secrets(resource, states);
+        let values_hidden = self.may_change(user, record).is_err();
+        if values_hidden {
+            let live = self.cache().get(resource, key).map(|live| to_value(live.stored()));
+            states = outline(states.each_ref(), &live.unwrap_or_default());
+        }
+        let [before, after] = states.map(|state| state.to_string());
+        proto::Record { before, after, values_hidden, ..record.to_message() }
     }
 }
 
@@ -87,12 +112,10 @@ fn parse_token(token: &str) -> Result<(Revision, &str), ApiError> {
 }
 
 impl Record {
-    pub(super) fn to_message(&self) -> proto::Record {
+    /// Without the states.
+    fn to_message(&self) -> proto::Record {
         use proto::record::Action as Sent;
         let header = &self.header;
-        let states = self.after().and_then(|after| Some((to_value(&self.before()?), to_value(&after))));
-        let (before, after) =
-            states.map(|(before, after)| shown(&self.target.resource, before, after)).unwrap_or_default();
         proto::Record {
             id: self.id.0,
             unix_seconds: header.second,
@@ -107,8 +130,7 @@ impl Record {
             impersonator: header.impersonator.as_deref().unwrap_or_default().into(),
             field_manager: header.manager.to_string(),
             undoes: header.undoes.unwrap_or_default().0,
-            before,
-            after,
+            ..Default::default()
         }
     }
 }
@@ -128,23 +150,4 @@ fn to_value(stored: &Stored) -> Value {
     let mut object = parse(stored.body());
     object.set("apiVersion", stored.api_version.as_str()).set("metadata", parse(stored.metadata()));
     object
-}
-
-/// The JSON of two states of an object. Of a Secret's values, it tells only which have changed.
-pub fn shown(resource: &ResourceId, mut before: Value, mut after: Value) -> (String, String) {
-    for object in [&mut before, &mut after] {
-        object.unset("metadata.managedFields");
-    }
-    if *resource == SECRETS {
-        for path in CONFIDENTIAL {
-            let old = crate::json::at(&before, path);
-            for (name, value) in after.at_mut(path).and_then(Value::as_object_mut).into_iter().flatten() {
-                *value = if old[name.as_str()] == *value { "(hidden)" } else { "(hidden, new)" }.into();
-            }
-            before.each_mut(path).for_each(|value| *value = "(hidden)".into());
-        }
-        before.set("kind", "Secret");
-        after.set("kind", "Secret");
-    }
-    (before.to_string(), after.to_string())
 }

@@ -13,9 +13,11 @@ use flyball_api::{ObjectKey, ResourceId, Revision, Uid};
 use flyball_store::Key;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
+use tokio::time::Instant;
 
+use super::census::{Census, owners_of};
 use super::delta;
-use crate::{Cache, Stored, Target, layout};
+use crate::{Cache, Stored, Target, cache::Hidden, layout};
 
 /// JSON text never holds this byte.
 const DIVIDER: u8 = 0;
@@ -51,6 +53,14 @@ pub struct Header {
     /// Tells the object's namespace from later ones of the same name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_uid: Option<Uid>,
+    /// Of a deleted object, so that deletions can be told to follow from each other without their states.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uid: Option<Uid>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub owners: Vec<Uid>,
+    /// Of a deleted namespace or definition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub contents: Option<Census>,
 }
 
 /// A record whose value has yet to be read.
@@ -59,6 +69,10 @@ pub struct Entry {
     pub id: Revision,
     pub key: Key,
     pub value: Bytes,
+    pub revision: Revision,
+    pub arrived: Instant,
+    /// The time to show in place of the header's.
+    pub second: Option<i64>,
 }
 
 /// One change to one object.
@@ -98,12 +112,12 @@ fn header_line(value: &[u8]) -> &[u8] {
 }
 
 impl Entry {
-    /// Those whose keys start with `prefix`, the latest first.
-    pub fn under(cache: &Cache, prefix: &str) -> Vec<Self> {
-        let found = cache.hidden_under(prefix).into_iter();
+    /// The latest first.
+    pub fn all(cache: &Cache) -> Vec<Self> {
+        let found = cache.hidden_under(layout::HISTORY).into_iter();
         let mut entries: Vec<_> = found
-            .filter_map(|(key, hidden)| {
-                Some(Self { id: key.rsplit('/').next()?.parse().ok()?, key, value: hidden.value })
+            .filter_map(|(key, Hidden { value, revision, arrived })| {
+                Some(Self { id: layout::parse_record_id(&key)?, key, value, revision, arrived, second: None })
             })
             .collect();
         entries.sort_unstable_by(|a, b| b.position().cmp(&a.position()));
@@ -121,7 +135,14 @@ impl Entry {
     }
 
     pub fn header(&self) -> Option<Header> {
-        serde_json::from_slice(header_line(&self.value)).ok()
+        let header: Header = serde_json::from_slice(header_line(&self.value)).ok()?;
+        Some(Header { second: self.second.unwrap_or(header.second), ..header })
+    }
+
+    /// The time in its header, which begins with that.
+    pub fn stated_second(&self) -> Option<i64> {
+        let digits = self.value.strip_prefix(br#"{"second":"#)?.split(|&byte| byte == b',').next()?;
+        str::from_utf8(digits).ok()?.parse().ok()
     }
 
     /// Nothing, if it is damaged.
@@ -135,6 +156,12 @@ impl Entry {
 impl Record {
     pub fn is_deletion(&self) -> bool {
         matches!(self.header.action, Action::Deleted | Action::Evicted)
+    }
+
+    /// The uid of a deleted object, and those of its owners.
+    pub fn identity(&self) -> Option<(Uid, Vec<Uid>)> {
+        let stated = self.header.uid.clone().map(|uid| (uid, self.header.owners.clone()));
+        stated.or_else(|| self.before().map(|deleted| (deleted.uid.clone(), owners_of(&deleted))))
     }
 
     /// Whether it befell an object on its way out, as the lifting of a finalizer does.

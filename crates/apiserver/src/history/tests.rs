@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{delta, revert::revert};
+use super::{delta, redaction::outline, revert::revert};
 use crate::access::sealed::LAST_APPLIED;
 
 #[test]
@@ -76,4 +76,16 @@ fn kubectls_copy_goes_back_with_the_fields_and_the_clusters_annotations_stay() {
         let reverted = revert(&before, &after, &live);
         assert_eq!((reverted.object, reverted.overtaken.len()), (expected, overtaken));
     }
+}
+
+#[test]
+fn an_outline_names_a_lists_item_only_if_the_object_still_has_it() {
+    let var = |name: &str, value: &str| json!({"name": name, "value": value});
+    let before = json!({"args": ["old"], "env": [var("kept", "1"), var("same", "1"), var("removed", "1")]});
+    let after = json!({"args": ["new"], "env": [var("kept", "2"), var("same", "1")]});
+    let expected = [
+        json!({"args": "(hidden)", "env": [var("kept", "(hidden)"), var("(hidden 1)", "(hidden)")]}),
+        json!({"args": "(hidden, new)", "env": [var("kept", "(hidden, new)")]}),
+    ];
+    assert_eq!(outline([&before, &after], &after), expected);
 }

@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use flyball_api::{ApiError, ErrorReason, Revision, proto};
 use flyball_kinds::Edit;
+use flyball_store::Transaction;
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::reading::shown;
+use super::age::current_entries;
 use super::record::{Action, Entry, Record};
+use super::redaction::without_secrets;
 use super::revert::{Reverted, is_restart, is_upkeep, revert};
 use crate::json::{items, text};
 use crate::write::{Intent, Write, detach, scale};
 use crate::{Api, Attributes, Detail, Object, Served, Stored, Target, User, WriteOptions, Written, layout};
 
 const FIELD_MANAGER: &str = "flyball-undo";
+pub const NOT_KEPT: &str = "the object was too large for the history to keep, or the store was full";
 /// How often an undo starts over because the object has changed under it, as its status may.
 const ATTEMPTS: usize = 16;
 
@@ -31,7 +34,12 @@ impl Api {
         let target = Target::new(target.resource, target.key);
         self.authorize(user, &Attributes::of("get", &target))?;
         self.resolve("get", &target)?;
-        let entries = Entry::under(self.cache(), &layout::records_of(&target.resource, &target.key));
+        if self.0.history_growth.backlog.flush(self).await {
+            self.commit(Transaction::new()).await?;
+        }
+        let (mut entries, own) = (current_entries(self), layout::records_of(&target.resource, &target.key));
+        entries.retain(|entry| entry.key.starts_with(&own));
+        let is_gone = self.cache().get(&target.resource, &target.key).is_none();
         let (mut is_last, mut later_creations) = (true, Vec::new());
         for record in entries.iter().filter_map(Entry::read) {
             let is_wanted = id.map_or(!record.is_part_of_a_deletion(), |id| record.id == id);
@@ -42,6 +50,13 @@ impl Api {
             if !(is_wanted && self.may_see(user, &record)) {
                 is_last = false;
                 continue;
+            }
+            if id.is_none() && is_gone && !record.is_deletion() {
+                let message = format_args!(
+                    "{} {:?} is gone, and the history has no record of its deletion",
+                    target.resource, target.key.name
+                );
+                return Err(ApiError::new(ErrorReason::NotFound, message));
             }
             let undo = Undo { api: self.clone(), user: user.clone(), record, is_last, is_restored, dry_run };
             if id.is_some() || !undo.is_bookkeeping().await {
@@ -72,7 +87,7 @@ impl Undo {
             Action::Updated => self.revert_update().await,
             Action::Deleted | Action::Evicted => self.revert_deletion().await,
         };
-        Ok(proto::UndoResponse { undone: Some(self.record.to_message()), ..outcome? })
+        Ok(proto::UndoResponse { undone: Some(self.api.describe(&self.user, &self.record)), ..outcome? })
     }
 
     /// Whether the change is one that its author would not know they had made.
@@ -91,6 +106,9 @@ impl Undo {
 
     async fn revert_update(&self) -> Result<proto::UndoResponse, ApiError> {
         let target = &self.record.target;
+        // First, since even a refusal tells something of the earlier values.
+        let may = |verb: &str| self.api.authorize(&self.user, &Attributes::of(verb, &self.written_target()));
+        may("patch").or_else(|_| may("update"))?;
         let (served, before, after) = self.update().await?;
         if is_upkeep(&before, &after) {
             return Err(self.refusal(if is_restart(&before, &after) {
@@ -129,17 +147,20 @@ impl Undo {
             if revert(&before, &after, &object).object != object {
                 caveats.push("defaults or admission have kept some of the change in place".into());
             }
-            let (before, after) = shown(&target.resource, live, object);
+            let [before, after] = without_secrets(&target.resource, [live, object]).map(|it| it.to_string());
             return Ok(proto::UndoResponse { before, after, caveats, ..Default::default() });
         }
         Err(self.refusal("the object keeps changing"))
     }
 
-    /// Goes through the same subresource as the change did. `object` names the revision that it replaces.
+    /// An undo goes through the same subresource as the change did.
+    fn written_target(&self) -> Target {
+        self.record.target.clone().subresource(&self.record.header.subresource)
+    }
+
+    /// `object` names the revision that it replaces.
     async fn replace(&self, served: &Served, object: &Value) -> Result<Written, ApiError> {
-        let target = self.record.target.clone().subresource(&self.record.header.subresource);
-        let may = |verb: &str| self.api.authorize(&self.user, &Attributes::of(verb, &target));
-        may("patch").or_else(|_| may("update"))?;
+        let target = self.written_target();
         let body = match &served.definition.scale {
             Some(paths) if target.subresource == "scale" => scale::of(paths, object),
             _ => object.clone(),
@@ -161,7 +182,7 @@ impl Undo {
 
     /// A recorded state, as the resource is served now.
     pub(super) async fn past(&self, served: &Arc<Served>, state: Option<Stored>) -> Result<Value, ApiError> {
-        let state = state.ok_or_else(|| self.refusal("the object was too large for the history to keep"))?;
+        let state = state.ok_or_else(|| self.refusal(NOT_KEPT))?;
         let mut object = Object::new(served.clone(), Arc::new(state));
         self.api.show([&mut object]).await?;
         Ok(object.to_value(Detail::Full))

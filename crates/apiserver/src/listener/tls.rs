@@ -1,8 +1,10 @@
 //! The TLS handshake. A client's certificate is judged after it, so that a bad one earns a 401 that
 //! a person can read, and not a broken connection.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
+use anyhow::Context;
+use jiff::Timestamp;
 use parking_lot::RwLock;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig, SignatureScheme,
@@ -48,6 +50,11 @@ impl Tls {
         Ok(())
     }
 
+    /// That of the server's certificate.
+    pub fn expiry(&self) -> Timestamp {
+        self.presented.chain.read().expiry
+    }
+
     /// Also returns whom the cluster's authority says the client is.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Holder>)> {
         let stream = self.acceptor.accept(socket).await?;
@@ -55,29 +62,39 @@ impl Tls {
         Ok((stream, holder))
     }
 
+    /// Leaves the certificate's own dates for each request to check, since the clock may be wrong just now.
     fn certify(&self, chain: &[CertificateDer]) -> Option<Holder> {
         let (leaf, intermediates) = chain.split_first()?;
-        self.verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).ok()?;
-        Holder::of(leaf)
+        let holder = Holder::of(leaf)?;
+        let second = Timestamp::now().min(holder.expiry).max(holder.not_before).as_second();
+        let time = UnixTime::since_unix_epoch(Duration::from_secs(second.try_into().ok()?));
+        self.verifier.verify_client_cert(leaf, intermediates, time).ok().map(|_| holder)
     }
 }
 
 #[derive(Debug)]
 struct Presented {
     root: CertificateDer<'static>,
-    chain: RwLock<Arc<CertifiedKey>>,
+    chain: RwLock<Chain>,
+}
+
+#[derive(Debug)]
+struct Chain {
+    key: Arc<CertifiedKey>,
+    expiry: Timestamp,
 }
 
 impl ResolvesServerCert for Presented {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        Some(self.chain.read().clone())
+        Some(self.chain.read().key.clone())
     }
 }
 
 /// The root is sent too, for a machine that is joining and has only its fingerprint.
-fn chain(root: &CertificateDer<'static>, server: Credentials) -> Result<Arc<CertifiedKey>, Error> {
-    CertifiedKey::from_der(vec![server.certificate, root.clone()], server.key.into(), &provider())
-        .map(Arc::new)
+fn chain(root: &CertificateDer<'static>, server: Credentials) -> anyhow::Result<Chain> {
+    let expiry = Holder::of(&server.certificate).context("cannot read the server's certificate")?.expiry;
+    let key = CertifiedKey::from_der(vec![server.certificate, root.clone()], server.key.into(), &provider())?;
+    Ok(Chain { key: Arc::new(key), expiry })
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is what all of Flyball links")]

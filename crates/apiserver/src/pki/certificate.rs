@@ -1,19 +1,25 @@
 //! Certificates on P-256 keys, with the key identifiers and usages that strict verifiers demand.
+//!
+//! The clock may be wrong when one is issued, so each is valid from a fixed day in the past, and the authority's
+//! has no end.
 
 use std::time::{Duration, SystemTime};
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, PublicKeyData, SigningKey,
+    KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SigningKey, date_time_ymd,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, X509Certificate};
 use yasna::{DERWriterSeq, models::ObjectIdentifier};
 
-const AUTHORITY_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
-/// How far a peer's clock may trail ours.
-const CLOCK_SKEW: Duration = Duration::from_hours(24);
+use crate::revocation::{Lineage, Subject};
+
+/// What starts the alternative name that holds a client's lineage. Unlike an extension, a URI needs no
+/// registered identifier.
+const LINEAGE_URI: &str = "flyball:lineage:";
 
 pub struct Credentials {
     pub certificate: CertificateDer<'static>,
@@ -37,7 +43,9 @@ pub struct Holder {
     pub groups: Vec<String>,
     /// A SubjectPublicKeyInfo, as DER.
     pub public_key: Vec<u8>,
+    pub not_before: Timestamp,
     pub expiry: Timestamp,
+    pub lineage: Lineage,
 }
 
 impl Holder {
@@ -45,15 +53,26 @@ impl Holder {
     pub fn of(certificate: &CertificateDer) -> Option<Self> {
         let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
         let subject = certificate.subject();
+        let user = subject.iter_common_name().next()?.as_str().ok().filter(|name| !name.is_empty())?;
+        let names = certificate.subject_alternative_name().ok()?;
+        let stated = names.iter().flat_map(|names| &names.value.general_names).find_map(|name| match name {
+            GeneralName::URI(uri) => uri.strip_prefix(LINEAGE_URI),
+            _ => None,
+        });
+        let time = |time: ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
         Some(Self {
-            user: subject.iter_common_name().next()?.as_str().ok().filter(|name| !name.is_empty())?.into(),
+            user: user.into(),
             groups: subject
                 .iter_organization()
                 .filter_map(|group| Some(group.as_str().ok()?.into()))
                 .collect(),
             public_key: certificate.public_key().raw.into(),
-            expiry: Timestamp::from_second(certificate.validity().not_after.timestamp())
-                .unwrap_or(Timestamp::MAX),
+            not_before: time(certificate.validity().not_before),
+            expiry: time(certificate.validity().not_after),
+            lineage: match stated {
+                Some(text) => serde_json::from_slice(&BASE64.decode(text).ok()?).ok()?,
+                None => Lineage::assumed(Subject::User(user.into())),
+            },
         })
     }
 }
@@ -68,7 +87,8 @@ pub fn new_key() -> Result<KeyPair, rcgen::Error> {
 }
 
 pub fn new_authority() -> anyhow::Result<Credentials> {
-    let mut params = params("flyball-ca", Vec::new(), AUTHORITY_LIFETIME)?;
+    let mut params = params("flyball-ca", Vec::new(), Duration::ZERO)?;
+    params.not_after = date_time_ymd(9999, 1, 1);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages.extend([KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign]);
     let key = new_key()?;
@@ -90,9 +110,12 @@ pub fn new_client(
     groups: &[String],
     key: &impl PublicKeyData,
     lifetime: Duration,
+    lineage: &Lineage,
 ) -> anyhow::Result<CertificateDer<'static>> {
-    let leaf =
-        new_leaf(issuer, params(user, Vec::new(), lifetime)?, key, ExtendedKeyUsagePurpose::ClientAuth)?;
+    let mut params = params(user, Vec::new(), lifetime)?;
+    let uri = format!("{LINEAGE_URI}{}", BASE64.encode(serde_json::to_vec(lineage)?));
+    params.subject_alt_names.push(SanType::URI(uri.try_into()?));
+    let leaf = new_leaf(issuer, params, key, ExtendedKeyUsagePurpose::ClientAuth)?;
     with_subject(&leaf, subject(user, groups), issuer.key())
 }
 
@@ -118,7 +141,7 @@ fn params(
     let mut params = CertificateParams::new(alternative_names)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
-    params.not_before = (SystemTime::now() - CLOCK_SKEW).into();
+    params.not_before = date_time_ymd(1970, 1, 1);
     params.not_after = (SystemTime::now() + lifetime).into();
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     Ok(params)

@@ -1,17 +1,24 @@
 //! The certificates that an API server issues unasked: its own and the administrator's. It issues them
-//! at each start, and again whenever they fall due.
+//! at each start and whenever they fall due, and the administrator's also when that is revoked.
 
 use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use flyball_credentials::files;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Credentials, Pki};
-use crate::{access::MASTERS, listener::Tls};
+use crate::{
+    Cache, User,
+    access::MASTERS,
+    listener::Tls,
+    revocation::{Lineage, Revocations, Subject},
+};
 
-const ADMINISTRATOR: &str = "flyball-admin";
-/// Timers stand still while a machine sleeps, and certificates do not. Also the pause after a failure.
-const LONGEST_WAIT: Duration = Duration::from_mins(10);
+/// No timer notices that the clock has been set, which may leave the certificates expired.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_mins(1);
 
 pub struct OwnCertificates {
     pub pki: Arc<Pki>,
@@ -20,6 +27,8 @@ pub struct OwnCertificates {
     /// Where the administrator's kubeconfig goes, and the URLs in it.
     pub kubeconfig: Option<PathBuf>,
     pub servers: Vec<String>,
+    /// That of the administrator's certificate, unless a new one is due.
+    pub administrator: Mutex<Option<Lineage>>,
 }
 
 impl OwnCertificates {
@@ -27,35 +36,56 @@ impl OwnCertificates {
         self.pki.issue_server(self.names.clone())
     }
 
-    pub fn issue_administrator(&self) -> anyhow::Result<()> {
-        let administrator = self.pki.issue_client(ADMINISTRATOR, &[MASTERS.into()])?;
-        self.pki.export(&administrator)?;
-        if let Some(file) = &self.kubeconfig {
-            files::refresh(file, &self.pki.kubeconfig(&self.servers, ADMINISTRATOR, &administrator))?;
+    /// Brings the administrator's credentials, and the copy of the revocations, up to date.
+    pub fn write_files(&self, cache: &Cache) -> anyhow::Result<()> {
+        let mut administrator = self.administrator.lock();
+        let revocations = Revocations::stored(cache)?;
+        if administrator.as_ref().is_none_or(|lineage| revocations.ends(lineage)) {
+            *administrator = Some(self.issue_administrator(&revocations)?);
         }
-        Ok(())
+        self.pki.remember(&revocations)
     }
 
-    /// For certificates that have just been issued. Open connections are not disturbed.
-    pub async fn keep_renewed(&self, tls: Tls) -> Infallible {
-        let mut expiry = self.pki.next_expiry();
+    pub(super) fn issue_administrator(&self, revocations: &Revocations) -> anyhow::Result<Lineage> {
+        let lineage = revocations.lineage_for(Subject::administrator(), &Lineage::default());
+        let credentials = self.pki.issue_client_of(User::ADMINISTRATOR, &[MASTERS.into()], &lineage)?;
+        self.pki.export(&credentials)?;
+        if let Some(file) = &self.kubeconfig {
+            files::refresh(file, &self.pki.kubeconfig(&self.servers, User::ADMINISTRATOR, &credentials))?;
+        }
+        Ok(lineage)
+    }
+
+    /// Open connections are not disturbed.
+    pub async fn keep_renewed(&self, tls: Tls, cache: &Cache) -> Infallible {
+        let mut revocations_seen = None;
         loop {
-            let due_in = self.pki.due_in(expiry);
-            if !due_in.is_zero() {
-                tokio::time::sleep(due_in.min(LONGEST_WAIT)).await;
-                continue;
-            }
-            let served = self.issue_server().and_then(|credentials| tls.present(credentials));
-            match served.and_then(|()| self.issue_administrator()) {
+            let revocations = cache.revocations().get();
+            let update = self.renew_if_due(&tls).and_then(|()| {
+                let is_current = revocations_seen == Some(revocations) && self.administrator.lock().is_some();
+                if is_current { Ok(()) } else { self.write_files(cache) }
+            });
+            match update {
                 Ok(()) => {
-                    expiry = self.pki.next_expiry();
-                    info!(%expiry, "certificates renewed");
+                    revocations_seen = Some(revocations);
+                    timeout(CHECK_INTERVAL, cache.revocations().moves_from(revocations)).await.ok();
                 }
                 Err(error) => {
                     warn!(error = format!("{error:#}"), "cannot renew the certificates for now");
-                    tokio::time::sleep(LONGEST_WAIT.min(self.pki.lifetime / 10)).await;
+                    sleep(RETRY_AFTER.min(self.pki.lifetime / 10)).await;
                 }
             }
         }
+    }
+
+    fn renew_if_due(&self, tls: &Tls) -> anyhow::Result<()> {
+        // So that it learns of a clock that is behind for a while.
+        self.pki.earliest_now();
+        if self.pki.due_in(tls.expiry()).is_zero() {
+            tls.present(self.issue_server()?)?;
+            *self.administrator.lock() = None;
+            info!(expiry = %tls.expiry(), "renewing the server's and the administrator's certificates");
+        }
+        Ok(())
     }
 }

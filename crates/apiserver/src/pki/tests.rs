@@ -16,8 +16,14 @@ fn every_file_is_private() {
     let pki = Pki::open(folder.path()).unwrap();
     pki.token_key().unwrap();
     let kubeconfig = Some(folder.path().join("kubeconfig"));
-    let own = OwnCertificates { pki: pki.into(), names: Vec::new(), kubeconfig, servers: Vec::new() };
-    own.issue_administrator().unwrap();
+    let own = OwnCertificates {
+        pki: pki.into(),
+        names: Vec::new(),
+        kubeconfig,
+        servers: Vec::new(),
+        administrator: None.into(),
+    };
+    own.issue_administrator(&Default::default()).unwrap();
     let files = fs::read_dir(folder.path()).unwrap();
     let modes: Vec<_> =
         files.map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777).collect();
@@ -40,4 +46,23 @@ fn a_certificate_lasts_a_year_and_is_due_after_eight_months() {
     assert_eq!(Timestamp::now().duration_until(holder.expiry).as_hours() / 24, 364);
     assert_eq!(pki.due_in(holder.expiry).as_secs() / 86_400, 243);
     assert_eq!(pki.due_in(Timestamp::UNIX_EPOCH), Duration::ZERO);
+}
+
+#[test]
+fn no_certificate_is_too_new_for_any_clock() {
+    let pki = Pki::open(tempfile::tempdir().unwrap().path()).unwrap();
+    let (client, server) = (pki.issue_client("ada", &[]).unwrap(), pki.issue_server(Vec::new()).unwrap());
+    for certificate in [pki.root(), &client.certificate, &server.certificate] {
+        assert_eq!(Holder::of(certificate).unwrap().not_before, Timestamp::UNIX_EPOCH);
+    }
+}
+
+#[test]
+fn credentials_that_state_no_lineage_are_valid_and_can_be_revoked() {
+    use flyball_credentials::join_token::{JoinToken, Role};
+    let pki = Pki::open(tempfile::tempdir().unwrap().path()).unwrap();
+    let plain = Holder::of(&pki.issue_server(Vec::new()).unwrap().certificate).unwrap();
+    assert_eq!(plain.lineage, Lineage::assumed(Subject::User(plain.user.into())));
+    let token = JoinToken::new(Role::Node, 1, pki.root(), Vec::new(), &pki.join_key());
+    assert_eq!(pki.verify_token(&token.reveal()).unwrap().lineage, Lineage::assumed(Subject::Tokens));
 }

@@ -1,5 +1,7 @@
 //! What enters the history, and how long it stays.
 
+mod clock;
+mod limits;
 mod undo;
 
 use flyball_api::proto::{HistoryRequest, Record};
@@ -206,7 +208,7 @@ impl Store for SmallStore {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_full_store_still_takes_deletions() {
+async fn a_full_store_still_takes_deletions_and_their_records_follow() {
     let store = Arc::new(SmallStore::default());
     let cluster =
         Cluster { api: Api::start(store.clone(), config()).await.unwrap(), ..Cluster::start().await };
@@ -215,6 +217,9 @@ async fn a_full_store_still_takes_deletions() {
     assert_eq!(refusal(cluster.create("configmaps b", data(1)).await), ErrorReason::ServiceUnavailable);
     cluster.delete("configmaps a").await.unwrap();
     assert_eq!(cluster.deeds(), ["tester Created a"]);
+    *store.is_full.lock() = false;
+    cluster.undo("configmaps a").await.unwrap();
+    assert_eq!(cluster.deeds(), ["tester Created a", "tester Deleted a", "tester Created a"]);
 }
 
 #[tokio::test(start_paused = true)]

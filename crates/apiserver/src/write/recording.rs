@@ -7,13 +7,10 @@ use flyball_api::{ObjectKey, Revision};
 
 use super::commit::Fate;
 use super::{Intent, Write};
-use crate::history::{self, Action, Header};
-use crate::json::items;
+use crate::history::{self, Action, Census, Header, Loss, owners_of};
 use crate::registry::{EVENTS, LEASES, NAMESPACES};
 use crate::{Attributes, Object, Operation, Stored, User, layout};
 
-/// What the daemons make again, or no longer need, although no owner reference says so.
-const DERIVED: [&str; 2] = ["endpoints", "volumeattachments.storage.k8s.io"];
 /// What the controller manager may restart or roll back.
 const WORKLOADS: [&str; 3] = ["daemonsets.apps", "deployments.apps", "statefulsets.apps"];
 
@@ -49,27 +46,24 @@ impl Write {
         };
         let is_news = match (before, after) {
             (None, _) => !by_daemon,
-            (Some(before), None) => !by_daemon || self.is_a_loss(before),
+            (Some(before), None) => !by_daemon || Loss::of(resource, before) == Loss::Recorded,
             (Some(before), Some(after)) if by_daemon => {
                 subresource.is_empty() && WORKLOADS.contains(&resource.as_str()) && !before.has_body_of(after)
             }
             (Some(before), Some(after)) => !(before.has_body_of(after) && before.has_metadata_of(after)),
         };
+        let deleted = before.filter(|_| after.is_none());
         is_news.then(|| flyball_store::Write::Put {
             key: layout::record(resource, &self.target.key, history::next_id(&self.api)),
-            value: history::encode(&self.header(action, by_daemon), before.map(Stored::bytes), after),
+            value: history::encode(
+                &self.header(action, by_daemon, deleted),
+                before.map(Stored::bytes),
+                after,
+            ),
         })
     }
 
-    fn is_a_loss(&self, deleted: &Stored) -> bool {
-        let has_controller = || {
-            let owners = deleted.field("metadata.ownerReferences").unwrap_or_default();
-            items(&owners).iter().any(|owner| owner["controller"] == true)
-        };
-        !deleted.is_deleting && !DERIVED.contains(&self.served.storage().as_str()) && !has_controller()
-    }
-
-    fn header(&self, action: Action, by_daemon: bool) -> Header {
+    fn header(&self, action: Action, by_daemon: bool, deleted: Option<&Stored>) -> Header {
         let namespace = ObjectKey::cluster_wide(Attributes::of("get", &self.target).namespace);
         Header {
             second: self.api.now().as_second(),
@@ -81,6 +75,9 @@ impl Write {
             by_daemon,
             undoes: self.undoes,
             namespace_uid: self.api.cache().get(&NAMESPACES, &namespace).map(|found| found.uid().clone()),
+            uid: deleted.map(|deleted| deleted.uid.clone()),
+            owners: deleted.map(owners_of).unwrap_or_default(),
+            contents: deleted.and_then(|_| Census::take(self.api.cache(), &self.target)),
         }
     }
 }

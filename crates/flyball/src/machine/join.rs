@@ -2,9 +2,11 @@
 //!
 //! The token is sent only over a connection to a server that the authority it pins has certified.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use flyball_api::{
-    ApiError,
+    ApiError, ErrorReason,
     proto::{ControlPlane, JoinRequest, JoinResponse},
 };
 use flyball_client::{Client, Kubeconfig};
@@ -21,7 +23,7 @@ use rcgen::{KeyPair, PublicKeyData};
 use super::{
     Installation, Machine, Plan, control_plane::ServerOptions, create_private, node::NodeOptions, pin,
 };
-use crate::launcher::Role;
+use crate::{launcher::Role, terminal};
 
 #[derive(clap::Args)]
 pub struct Join {
@@ -59,16 +61,26 @@ impl Join {
             self.node.check_route(&machine, own).await?;
         }
         let cluster = self.find_cluster(&token).await?;
-        let key = (!self.node.no_node).then(|| node_key(&machine)).transpose()?;
+        let mut key = (!self.node.no_node).then(|| node_key(&machine)).transpose()?;
 
-        let request = JoinRequest {
-            token: token.reveal(),
-            node_name: key.as_ref().map(|_| name.clone()).unwrap_or_default(),
-            node_public_key: key.as_ref().map(|key| key.subject_public_key_info().into()).unwrap_or_default(),
-            node_pod_range: self.node.pod_range.map(|range| range.to_string()).unwrap_or_default(),
-            control_plane: self.control_plane,
+        let client = Client::new(&cluster)?;
+        let ask = async |key: Option<&KeyPair>| {
+            let request = JoinRequest {
+                token: token.reveal(),
+                node_name: key.map(|_| name.clone()).unwrap_or_default(),
+                node_public_key: key.map(|key| key.subject_public_key_info().into()).unwrap_or_default(),
+                node_pod_range: self.node.pod_range.map(|range| range.to_string()).unwrap_or_default(),
+                control_plane: self.control_plane,
+            };
+            client.cluster().join(request).await.map_err(ApiError::from)
         };
-        let answer = Client::new(&cluster)?.cluster().join(request).await.map_err(ApiError::from);
+        let mut answer = ask(key.as_ref()).await;
+        if answer.as_ref().is_err_and(|error| error.reason == ErrorReason::Expired) {
+            terminal::remark("This machine's key has been revoked, so it gets a new one.");
+            files::replace(&key_file(&machine), &KeyPair::generate()?.serialize_pem())?;
+            key = Some(node_key(&machine)?);
+            answer = ask(key.as_ref()).await;
+        }
         let JoinResponse { node_certificate, control_plane } =
             answer.with_context(|| format!("cannot join through {}", cluster.server))?.into_inner();
 
@@ -145,11 +157,14 @@ impl Join {
 
 /// Saved before it is shown to anybody, so that a join whose answer is lost can be repeated.
 fn node_key(machine: &Machine) -> Result<KeyPair> {
-    let folder = machine.data(Role::NodeAgent);
-    create_private(&folder)?;
-    let file = folder.join("node.key");
+    create_private(&machine.data(Role::NodeAgent))?;
+    let file = key_file(machine);
     let pem = files::read_or_create(&file, || anyhow::Ok(KeyPair::generate()?.serialize_pem()))?;
     KeyPair::from_pem(&pem).with_context(|| format!("{} should hold the node's key", file.display()))
+}
+
+fn key_file(machine: &Machine) -> PathBuf {
+    machine.data(Role::NodeAgent).join("node.key")
 }
 
 fn https_url(text: &str) -> Result<Uri, &'static str> {

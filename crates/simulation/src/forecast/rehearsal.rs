@@ -327,7 +327,7 @@ fn config(capture: &Capture) -> Config {
             Ipv4Net::default().into()
         },
         node_ports: 1..=u16::MAX,
-        record: HistoryLimits { age: Duration::ZERO, bytes: 0 },
+        record: HistoryLimits::of(0),
         random: Rng::with_seed(capture.snapshot.revision),
         ..Config::default()
     }

@@ -87,6 +87,7 @@ fn bind(question: &Question, reference: &Value) -> Result<Binding, ApiError> {
         cache.get(resource, key).ok_or_else(|| ApiError::not_found(resource, &key.name))
     };
     let mut binding = Binding::to(&find(&SERVICE_ACCOUNTS, account)?);
+    binding.lineage = Some(question.user.lineage.passed_on());
     let (kind, name) = (text(&reference["kind"]), text(&reference["name"]));
     let is_core = !text(&reference["apiVersion"]).contains('/');
     let (object, slot) = match kind {

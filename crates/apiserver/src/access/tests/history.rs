@@ -93,7 +93,7 @@ async fn a_secret_is_undone_without_showing_its_values() {
 #[tokio::test]
 async fn an_undo_grants_nothing_that_its_caller_could_not() {
     let cluster = Cluster::start().await;
-    let ann = cluster.holder("ann", &[rule(&["get", "create"], RBAC_GROUP, "roles")]).await;
+    let ann = cluster.holder("ann", &[rule(&["get", "create", "delete"], RBAC_GROUP, "roles")]).await;
     cluster.admin.create(&in_default("roles"), role("mighty", &[rule(&["get"], "", "secrets")])).await;
     cluster.admin.delete(&format!("{}/mighty", in_default("roles"))).await;
     let refusal = undo(&ann, &format!("roles.{RBAC_GROUP}"), "default", "mighty").await.unwrap_err();
@@ -107,4 +107,61 @@ async fn whoever_acts_as_another_is_named_even_behind_a_daemon() {
     disguised.with("impersonate-group", "system:masters").create(CONFIGMAPS, named("a")).await;
     let record = records(&cluster.admin).await.remove(0);
     assert_eq!([record.user, record.impersonator], ["system:kube-scheduler", "admin"]);
+}
+
+#[tokio::test]
+async fn earlier_values_take_the_right_to_change_the_object() {
+    let cluster = Cluster::start().await;
+    for name in ["a", "b"] {
+        let map = json!({"metadata": {"name": name}, "data": {"password": "hunter2", "same": "unchanged"}});
+        cluster.admin.create(CONFIGMAPS, map).await;
+        cluster.admin.merge(&format!("{CONFIGMAPS}/{name}"), json!({"data": {"password": null}})).await;
+    }
+    let mut only_a = rule(&["patch"], "", "configmaps");
+    only_a["resourceNames"] = json!(["a"]);
+    let viewer = cluster.holder("viewer", &[rule(&["get", "create"], "", "configmaps")]).await;
+    let editor = cluster.holder("editor", &[rule(&["get"], "", "configmaps"), only_a]).await;
+    let told = async |caller: &Caller| {
+        let telling =
+            records(caller).await.into_iter().filter(|record| format!("{record:?}").contains("hunter2"));
+        telling.map(|record| record.target.unwrap().name).collect::<Vec<_>>()
+    };
+    let latest = records(&viewer).await.remove(0);
+    assert_eq!([latest.before, latest.after], [r#"{"data":{"password":"(hidden)"}}"#, r#"{"data":{}}"#]);
+
+    // A refusal for any other reason would confirm a guess.
+    let guess = json!({"data": {"password": "hunter2"}});
+    cluster.admin.merge(&format!("{CONFIGMAPS}/b"), guess).await;
+    let target = latest.target;
+    let tried = viewer.grpc().undo(UndoRequest { target, id: latest.id, dry_run: true }).await;
+    assert_eq!(tried.unwrap_err().reason, ErrorReason::Forbidden);
+
+    for is_deleted in [false, true] {
+        assert_eq!(
+            (told(&viewer).await, told(&editor).await),
+            (vec![], vec!["a".to_owned()]),
+            "{is_deleted}"
+        );
+        cluster.admin.delete(CONFIGMAPS).await;
+    }
+    assert_eq!(undo(&viewer, "configmaps", "default", "b").await.unwrap_err().reason, ErrorReason::Forbidden);
+}
+
+#[tokio::test]
+async fn an_undo_counts_the_dependents_that_its_caller_may_not_read() {
+    let cluster = Cluster::start().await;
+    let owner = cluster.admin.create(CONFIGMAPS, named("owner")).await;
+    let reference =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner["metadata"]["uid"]});
+    cluster
+        .admin
+        .create(SECRETS, json!({"metadata": {"name": "child", "ownerReferences": [reference]}}))
+        .await;
+    let ann = cluster.holder("ann", &[rule(&["*"], "", "configmaps")]).await;
+    ann.delete(&format!("{CONFIGMAPS}/owner")).await;
+    cluster.user("system:apiserver", &["system:masters"]).delete(&format!("{SECRETS}/child")).await;
+    assert_eq!(
+        undo(&ann, "configmaps", "default", "owner").await.unwrap().failures,
+        ["1 that you may not read"]
+    );
 }

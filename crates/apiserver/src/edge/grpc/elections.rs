@@ -4,11 +4,11 @@ use flyball_api::{
     ApiError, ObjectKey,
     proto::{self, elections_server::Elections},
 };
-use futures::{StreamExt, future::ready};
+use futures::{StreamExt, TryStreamExt, future::ready};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Replies, Service, open};
-use crate::Candidacy;
+use crate::{Candidacy, Target, edge::StreamGuard, registry::LEASES};
 
 #[tonic::async_trait]
 impl Elections for Service {
@@ -25,6 +25,9 @@ impl Elections for Service {
             identity: first.identity,
             duration_seconds: first.duration_seconds,
         };
+        let lease = Target::new(LEASES, candidacy.lease.clone());
+        let messages = StreamGuard::of(&self.0.api, user.clone(), "update", lease)
+            .wrap(messages.map_err(ApiError::from));
         let heartbeats = messages.take_while(|message| ready(message.is_ok())).map(drop).boxed();
         let terms = self.0.api.campaign(&user, candidacy, heartbeats).await?;
         Ok(Response::new(terms.map(|term| Ok(term.into())).boxed()))

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Replies, Service, endless, open};
-use crate::{Attributes, Target, User};
+use crate::{Api, Attributes, Target, User, edge::StreamGuard};
 
 #[tonic::async_trait]
 impl Nodes for Service {
@@ -20,10 +20,13 @@ impl Nodes for Service {
         request: Request<proto::AttendRequest>,
     ) -> Result<Response<Self::AttendStream>, Status> {
         let (user, request) = open(request);
-        request.nodes.iter().try_for_each(|node| self.may_attend(&user, node))?;
+        request.nodes.iter().try_for_each(|node| may_attend(&self.0.api, &user, node))?;
         let calls =
             self.0.tunnel.attend(&request.nodes).take_until(self.0.stopping.clone().cancelled_owned());
-        Ok(Response::new(endless(calls.map(Ok))))
+        let guard = StreamGuard::new(&self.0.api, user, move |api, user| {
+            request.nodes.iter().try_for_each(|node| may_attend(api, user, node))
+        });
+        Ok(Response::new(endless(guard.wrap(calls.map(Ok)))))
     }
 
     async fn answer(
@@ -31,20 +34,19 @@ impl Nodes for Service {
         request: Request<Streaming<proto::AnswerFrame>>,
     ) -> Result<Response<Self::AnswerStream>, Status> {
         let (user, frames) = open(request);
-        let service = self.clone();
+        let edge = self.0.clone();
         // Inside the response, so that its headers do not wait for the first frame.
         let relay = async move {
-            let may_attend = |node: &str| service.may_attend(&user, node);
-            service.0.tunnel.answer(frames.map_err(ApiError::from).boxed(), may_attend).await
+            let guard = || StreamGuard::new(&edge.api, user.clone(), |_, _| Ok(()));
+            let frames = guard().wrap(frames.map_err(ApiError::from)).boxed();
+            let input = edge.tunnel.answer(frames, |node| may_attend(&edge.api, &user, node)).await?;
+            Ok::<_, ApiError>(guard().wrap(input.map(Ok)))
         };
-        let input = relay.map_ok(|input| input.map(Ok)).map_err(Status::from).try_flatten_stream();
-        Ok(Response::new(input.boxed()))
+        Ok(Response::new(relay.try_flatten_stream().map_err(Status::from).boxed()))
     }
 }
 
-impl Service {
-    fn may_attend(&self, user: &User, node: &str) -> Result<(), ApiError> {
-        let target = Target::new("nodes", ObjectKey::cluster_wide(node));
-        self.0.api.authorize(user, &Attributes::of("attend", &target))
-    }
+fn may_attend(api: &Api, user: &User, node: &str) -> Result<(), ApiError> {
+    let target = Target::new("nodes", ObjectKey::cluster_wide(node));
+    api.authorize(user, &Attributes::of("attend", &target))
 }

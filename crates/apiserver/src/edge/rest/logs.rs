@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{Call, media};
-use crate::{Attributes, Detail, Target, options::invalid};
+use crate::{Attributes, Detail, Target, edge::StreamGuard, options::invalid};
 
 const OPTIONS: &str = "PodLogOptions";
 
@@ -37,6 +37,8 @@ impl Call {
             return Ok(StatusCode::NO_CONTENT.into_response());
         };
         let text = edge.tunnel.call(node, Request::Logs(request)).await?;
+        let guard = StreamGuard::of(&edge.api, self.user.clone(), "get", target.clone());
+        let text = guard.reviewing_while_idle().wrap(text);
         Ok(media::respond(
             "text/plain",
             Body::from_stream(text.take_until(edge.stopping.clone().cancelled_owned())),

@@ -26,6 +26,7 @@ use tracing::{debug, info};
 
 use super::{Call, Route, Verb, logs::container, no_such_method};
 use crate::edge::{
+    StreamGuard,
     streams::{
         Link,
         forward::{self, Destination, MOST_PORTS},
@@ -89,9 +90,17 @@ impl Call {
         };
         info!(user = ?self.user.name, pod = %target.key, stream = %target.subresource, "opened a stream");
         let stopping = edge.stopping.clone();
+        let mut guard =
+            StreamGuard::of(&edge.api, self.user.clone(), "create", target.clone()).reviewing_while_idle();
         Ok(upgrade.accept(move |mut link| async move {
-            if let Some(Err(error)) = stopping.run_until_cancelled(conversation.hold(&mut link)).await {
-                debug!(%error, "a stream broke");
+            tokio::select! {
+                biased;
+                refusal = guard.refusal() => info!(%refusal, "ended a stream"),
+                outcome = stopping.run_until_cancelled(conversation.hold(&mut link)) => {
+                    if let Some(Err(error)) = outcome {
+                        debug!(%error, "a stream broke");
+                    }
+                }
             }
             link.close().await;
         }))

@@ -1,0 +1,250 @@
+//! Revoking certificates and tokens, by a rule that reads no clock and needs no list of what was issued.
+//!
+//! Each subject has a generation, which a revocation replaces with a random one. A credential carries its
+//! [`Lineage`]: the generations, when it was issued, of its holder and of every credential that led to it. It is
+//! good while none of those has been replaced. So a check is one lookup for each, and nothing depends on the
+//! order of generations, which a restore could upset.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+};
+
+use flyball_api::{ApiError, ErrorReason};
+use flyball_store::{Expected, Transaction};
+use itertools::Itertools;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use smol_str::{SmolStr, format_smolstr};
+use tokio::sync::Notify;
+
+use crate::{Api, Cache, User, cache::Hidden, layout};
+
+/// Whose credentials a revocation ends.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Subject {
+    /// The certificates of a person, a daemon or a node.
+    User(SmolStr),
+    /// One join token, by its id.
+    Token(SmolStr),
+    /// Every join token.
+    Tokens,
+}
+
+impl Subject {
+    pub fn node(name: &str) -> Self {
+        Self::User(format_smolstr!("{}{name}", User::NODE_PREFIX))
+    }
+
+    pub fn administrator() -> Self {
+        Self::User(User::ADMINISTRATOR.into())
+    }
+
+    /// As `flyball revoke` takes it.
+    pub fn kind_and_name(&self) -> (&'static str, &str) {
+        match self {
+            Self::User(name) => {
+                name.strip_prefix(User::NODE_PREFIX).map_or(("user", name), |it| ("node", it))
+            }
+            Self::Token(id) => ("token", id),
+            Self::Tokens => ("token", "--all"),
+        }
+    }
+
+    /// The part of a store's key that stands for it.
+    pub fn path(&self) -> String {
+        let (kind, name) = self.kind_and_name();
+        [kind, "/", name].concat()
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, name) = self.kind_and_name();
+        write!(f, "{kind} {name}")
+    }
+}
+
+/// The default is that of a subject that has never been revoked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Generation(u64);
+
+type Link = (Subject, Generation);
+
+/// What a credential's validity rests on. The default rests on nothing, and cannot be revoked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lineage {
+    holder: Option<Link>,
+    issuers: Arc<[Link]>,
+}
+
+impl Lineage {
+    /// For a credential that states none. It is from before any revocation, and unless it is a daemon's or a
+    /// node's, it counts as issued by the administrator.
+    pub(crate) fn assumed(holder: Subject) -> Self {
+        let is_daemon = matches!(&holder, Subject::User(name) if User::is_daemon_name(name));
+        let issuer = (!is_daemon).then(|| (Subject::administrator(), Generation::default()));
+        Self { holder: Some((holder, Generation::default())), issuers: issuer.into_iter().collect() }
+    }
+
+    /// For a ServiceAccount token that the holder of this lineage asks for.
+    pub(crate) fn passed_on(&self) -> Self {
+        Self { holder: None, issuers: self.holder.iter().chain(&*self.issuers).unique().cloned().collect() }
+    }
+
+    pub(crate) fn check(&self, cache: &Cache) -> Result<(), ApiError> {
+        let mut subjects = self.holder.iter().chain(&*self.issuers).map(|(subject, _)| subject);
+        subjects.try_for_each(|subject| match cache.hidden(&layout::revocation(subject)) {
+            Some(stored) if Revocation::decode(&stored.value)?.ends(self) => {
+                let message =
+                    format_args!("Unauthorized: the credentials were revoked, with those of {subject}");
+                Err(ApiError::new(ErrorReason::Unauthorized, message))
+            }
+            _ => Ok(()),
+        })
+    }
+}
+
+/// The latest revocation of a subject. Its JSON is part of the data folder's format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Revocation {
+    pub subject: Subject,
+    generation: Generation,
+    /// The earlier generations whose holders are refused, while what they issued is not.
+    spared: Vec<Generation>,
+    /// Higher than that of every revocation that the cluster knew before.
+    pub sequence: u64,
+    /// For a node, the fingerprints of the keys that it had.
+    pub keys: Vec<String>,
+    /// These two are for people to read.
+    pub time: Timestamp,
+    pub by: SmolStr,
+}
+
+impl Revocation {
+    pub fn decode(value: &[u8]) -> Result<Self, ApiError> {
+        serde_json::from_slice(value).map_err(|_| ApiError::internal("a stored revocation is damaged"))
+    }
+
+    pub fn ends(&self, lineage: &Lineage) -> bool {
+        let is_replaced =
+            |(subject, generation): &Link| *subject == self.subject && *generation != self.generation;
+        lineage.holder.iter().any(is_replaced)
+            || lineage.issuers.iter().any(|link| is_replaced(link) && !self.spared.contains(&link.1))
+    }
+
+    /// Its write, on the condition that it replaces `previous`.
+    pub(crate) fn write(&self, previous: Option<&Hidden>) -> Transaction {
+        let key = layout::revocation(&self.subject);
+        let expected = previous.map_or(Expected::Absent, |previous| Expected::Revision(previous.revision.0));
+        let value = serde_json::to_vec(self).expect("a revocation is plain data");
+        Transaction::new().require(key.as_str(), expected).put(key, value)
+    }
+}
+
+/// All of a cluster's revocations, as they were at one moment.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Revocations(BTreeMap<Subject, Revocation>);
+
+impl Revocations {
+    pub fn stored(cache: &Cache) -> Result<Self, ApiError> {
+        let stored = cache.hidden_under(layout::REVOCATIONS);
+        stored.iter().map(|(_, stored)| Revocation::decode(&stored.value)).collect()
+    }
+
+    pub fn get(&self, subject: &Subject) -> Option<&Revocation> {
+        self.0.get(subject)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Revocation> {
+        self.0.values()
+    }
+
+    pub fn last_sequence(&self) -> u64 {
+        self.iter().map(|revocation| revocation.sequence).max().unwrap_or_default()
+    }
+
+    pub fn ends(&self, lineage: &Lineage) -> bool {
+        let links = lineage.holder.iter().chain(&*lineage.issuers);
+        links.filter_map(|(subject, _)| self.get(subject)).any(|revocation| revocation.ends(lineage))
+    }
+
+    /// For new credentials, which the holder of `issuer` has asked for.
+    pub fn lineage_for(&self, holder: Subject, issuer: &Lineage) -> Lineage {
+        let generation = self.generation(&holder);
+        Lineage { holder: Some((holder, generation)), ..issuer.passed_on() }
+    }
+
+    /// A revocation that ends the credentials that `subject` has now.
+    pub fn next(&self, api: &Api, subject: Subject, by: &User, keeps_issued: bool) -> Revocation {
+        let previous = self.get(&subject);
+        let spared =
+            previous.iter().flat_map(|previous| previous.spared.clone()).chain([self.generation(&subject)]);
+        Revocation {
+            generation: Generation(api.0.random.lock().u64(1..)),
+            spared: if keeps_issued { spared.collect() } else { Vec::new() },
+            sequence: self.last_sequence() + 1,
+            keys: previous.map(|previous| previous.keys.clone()).unwrap_or_default(),
+            time: api.now(),
+            by: by.name.clone(),
+            subject,
+        }
+    }
+
+    /// Commits those that are later than what the store holds, as after a restore.
+    pub async fn reinstate(&self, api: &Api) -> Result<(), ApiError> {
+        for revocation in self.iter() {
+            loop {
+                let stored = api.cache().hidden(&layout::revocation(&revocation.subject));
+                let known = stored.as_ref().map(|stored| Revocation::decode(&stored.value)).transpose()?;
+                if known.is_some_and(|known| known.sequence >= revocation.sequence) {
+                    break;
+                }
+                api.commit(revocation.write(stored.as_ref())).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn generation(&self, subject: &Subject) -> Generation {
+        self.get(subject).map(|revocation| revocation.generation).unwrap_or_default()
+    }
+}
+
+/// Keeps the latest of each subject.
+impl FromIterator<Revocation> for Revocations {
+    fn from_iter<I: IntoIterator<Item = Revocation>>(revocations: I) -> Self {
+        let in_order = revocations.into_iter().sorted_by_key(|revocation| revocation.sequence);
+        Self(in_order.map(|revocation| (revocation.subject.clone(), revocation)).collect())
+    }
+}
+
+/// Counts the commits that revoke, so that open streams need not look at any other.
+#[derive(Default)]
+pub struct RevocationCounter {
+    count: AtomicU64,
+    moved: Notify,
+}
+
+impl RevocationCounter {
+    pub fn increment(&self) {
+        self.count.fetch_add(1, SeqCst);
+        self.moved.notify_waiters();
+    }
+
+    pub fn get(&self) -> u64 {
+        self.count.load(SeqCst)
+    }
+
+    pub async fn moves_from(&self, count: u64) {
+        let moved = self.moved.notified();
+        if self.get() == count {
+            moved.await;
+        }
+    }
+}
