@@ -193,8 +193,8 @@ impl Client {
         BufReader::new(self.0.stdout.as_mut().unwrap()).lines().map(Result::unwrap)
     }
 
-    pub fn has_ended(&mut self) -> bool {
-        self.0.try_wait().unwrap().is_some()
+    pub fn has_failed(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_some_and(|status| !status.success())
     }
 
     fn first_line(&mut self) -> String {

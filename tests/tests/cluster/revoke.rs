@@ -228,6 +228,9 @@ async fn kubectls_streams_end_with_a_revocation_and_with_the_right_to_them() {
             open("port-forward web :8080", false),
         ];
         withdrawal.succeeds();
-        until("every stream has ended", async || clients.iter_mut().all(streams::Client::has_ended)).await;
+        until("every stream has ended in an error", async || {
+            clients.iter_mut().all(streams::Client::has_failed)
+        })
+        .await;
     }
 }

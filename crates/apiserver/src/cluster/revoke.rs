@@ -171,6 +171,12 @@ impl ClusterService {
             _ => {}
         }
 
+        if *subject == Subject::administrator() && !request.keep_issued {
+            notes.push(
+                "people's certificates and join tokens that do not state their issuer have ended too".into(),
+            );
+        }
+
         let is_administrator = |issued: &Issued| matches!(&issued.terms, Terms::Certificate { groups, .. } if groups.iter().any(|it| it == MASTERS));
         if *subject == Subject::administrator() || own().any(is_administrator) {
             notes

@@ -46,6 +46,22 @@ pub struct Line {
     pub output: Frames,
 }
 
+impl Line {
+    /// Ends the output with the error that `cause` brings, ahead of any frame that is waiting.
+    pub fn fail_with(&mut self, cause: oneshot::Receiver<ApiError>) {
+        let output = std::mem::replace(&mut self.output, stream::empty().boxed());
+        let frames = stream::try_unfold((output, cause), |(mut output, mut cause)| async move {
+            let frame = tokio::select! {
+                biased;
+                cause = &mut cause => return Err(cause.unwrap_or_else(ApiError::internal)),
+                frame = output.try_next() => frame?,
+            };
+            Ok(frame.map(|frame| (frame, (output, cause))))
+        });
+        self.output = frames.boxed();
+    }
+}
+
 impl Tunnel {
     /// Makes a call that takes no input, and returns the data of the agent's answer.
     pub async fn call(

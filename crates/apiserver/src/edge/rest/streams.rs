@@ -3,14 +3,14 @@
 //! Each needs the verb `create` whatever its method. A WebSocket begins with a GET, and the right to
 //! read must not give a shell.
 
-use std::{io, num::NonZeroU16};
+use std::{io, num::NonZeroU16, pin::pin, time::Duration};
 
 use axum::{
     extract::{FromRequestParts, WebSocketUpgrade},
     response::{IntoResponse, Response},
 };
 use flyball_api::{
-    ApiError,
+    ApiError, ErrorReason,
     proto::{SessionRequest, call::Request},
 };
 use flyball_kinds::Edit;
@@ -22,6 +22,7 @@ use http::{
 };
 use hyper::upgrade::OnUpgrade;
 use serde_json::json;
+use tokio::{sync::oneshot, time::timeout};
 use tracing::{debug, info};
 
 use super::{Call, Route, Verb, logs::container, no_such_method};
@@ -41,6 +42,8 @@ const CHANNELS_V5: &str = "v5.channel.k8s.io";
 const PORTS: &str = "portforward.k8s.io";
 const PORTS_IN_WEBSOCKET: &str = "SPDY/3.1+portforward.k8s.io";
 const MESSAGE_BYTES: usize = 8 << 20;
+/// How long an interrupted session waits for room to tell its client why.
+const LAST_STATUS_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// What happens on the upgraded connection.
 enum Conversation {
@@ -93,14 +96,14 @@ impl Call {
         let mut guard =
             StreamGuard::of(&edge.api, self.user.clone(), "create", target.clone()).reviewing_while_idle();
         Ok(upgrade.accept(move |mut link| async move {
-            tokio::select! {
-                biased;
-                refusal = guard.refusal() => info!(%refusal, "ended a stream"),
-                outcome = stopping.run_until_cancelled(conversation.hold(&mut link)) => {
-                    if let Some(Err(error)) = outcome {
-                        debug!(%error, "a stream broke");
-                    }
-                }
+            let interruption = async {
+                let refusal = stopping.run_until_cancelled(guard.refusal()).await;
+                refusal.unwrap_or_else(|| {
+                    ApiError::new(ErrorReason::ServiceUnavailable, "the API server is stopping")
+                })
+            };
+            if let Err(error) = conversation.hold_until(&mut link, interruption).await {
+                debug!(%error, "a stream broke");
             }
             link.close().await;
         }))
@@ -208,6 +211,30 @@ impl Upgrade {
 }
 
 impl Conversation {
+    /// A session's client is told of the interruption, since kubectl takes a silent end for success.
+    async fn hold_until(
+        mut self,
+        link: &mut Link,
+        interruption: impl Future<Output = ApiError>,
+    ) -> io::Result<()> {
+        let (tell, told) = oneshot::channel();
+        match &mut self {
+            Self::ChannelSession(line) | Self::SpdySession(line, _) => line.fail_with(told),
+            Self::ChannelPorts(..) | Self::SpdyPorts(_) => drop(told),
+        }
+        let mut held = pin!(self.hold(link));
+        let cause = tokio::select! {
+            biased;
+            cause = interruption => cause,
+            outcome = &mut held => return outcome,
+        };
+        info!(%cause, "ended a stream");
+        match tell.send(cause) {
+            Ok(()) => timeout(LAST_STATUS_TIMEOUT, held).await?,
+            Err(_) => Ok(()),
+        }
+    }
+
     async fn hold(self, link: &mut Link) -> io::Result<()> {
         match self {
             Self::ChannelSession(line) => session::over_channels(link, line).await,

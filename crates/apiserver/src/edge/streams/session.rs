@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, io, time::Duration};
 use bytes::{Buf, Bytes};
 use flyball_api::{
     ApiError,
+    ErrorReason::{Forbidden, ServiceUnavailable, Unauthorized},
     proto::{CallerFrame, SessionRequest, TerminalSize},
 };
 use flyball_spdy::{self as spdy, Frame, StreamId};
@@ -112,8 +113,12 @@ async fn accept_streams(
 async fn speak(mut output: Frames, outgoing: &Outgoing, wrap: impl Fn(u8, &[u8]) -> Bytes) {
     let send = |channel, data: &[u8]| outgoing.send(wrap(channel, data));
     let status = loop {
-        let Ok(Some(frame)) = output.try_next().await else {
-            break ApiError::internal("the connection to the pod's node was lost").to_status();
+        let frame = match output.try_next().await {
+            Ok(Some(frame)) => frame,
+            Err(error) if matches!(error.reason, Unauthorized | Forbidden | ServiceUnavailable) => {
+                break error.to_status();
+            }
+            _ => break ApiError::internal("the connection to the pod's node was lost").to_status(),
         };
         if !frame.data.is_empty()
             && send(if frame.is_stderr { STDERR } else { STDOUT }, &frame.data).await.is_err()
