@@ -136,11 +136,6 @@ impl CriRuntime {
         let security =
             security::of_container(pod, container, image, target.transpose()?, &self.state.join("seccomp"))?;
         let mounts = self.with_own_mounts(container, &run.id, launch.mounts);
-        let variable = |(key, value): (String, String)| {
-            // The runtime's own complaint would quote the value.
-            ensure!(!value.contains('\0'), "the variable {key} holds a NUL byte");
-            Ok(api::KeyValue { key, value })
-        };
         Ok(api::ContainerConfig {
             metadata: Some(api::ContainerMetadata { name: container.name.to_string(), attempt: *attempt }),
             image: Some(api::ImageSpec {
@@ -150,7 +145,7 @@ impl CriRuntime {
             command: launch.command,
             args: launch.args,
             working_dir: container.working_dir.to_string(),
-            envs: launch.environment.into_iter().map(variable).collect::<anyhow::Result<_>>()?,
+            envs: launch.environment.into_iter().map(|(key, value)| api::KeyValue { key, value }).collect(),
             mounts: mounts.iter().map(|mount| self.mount(mount, place)).collect::<anyhow::Result<_>>()?,
             devices: launch.devices.iter().map(device).collect(),
             labels: self.labels(pod).into_iter().chain(self.run_selector(&run.id)).collect(),
