@@ -129,10 +129,10 @@ async fn a_folder_in_use_is_refused_and_its_holder_goes_on() -> Outcome {
 async fn a_format_that_is_not_ours_is_refused_and_nothing_is_lost() -> Outcome {
     let (folder, written) = used_folder().await?;
     let format = folder.path().join("format");
-    assert_eq!(fs::read_to_string(&format)?, "2\n");
+    assert_eq!(fs::read_to_string(&format)?, "3\n");
     for (text, message) in [
-        (Some("3\n"), "has format 3, and this version of Flyball reads format 2"),
-        (Some("1\n"), "has format 1, and this version of Flyball reads format 2"),
+        (Some("4\n"), "has format 4, and this version of Flyball reads format 3"),
+        (Some("1\n"), "has format 1, and this version of Flyball reads format 3"),
         (Some("one"), "is damaged: its `format` file holds no number"),
         (None, "is damaged: it has a database but no `format` file"),
     ] {
@@ -142,6 +142,7 @@ async fn a_format_that_is_not_ours_is_refused_and_nothing_is_lost() -> Outcome {
     }
     fs::write(&format, "2\n")?;
     assert_eq!(contents(folder.path()).await?, written);
+    assert_eq!(fs::read_to_string(&format)?, "3\n");
     Ok(())
 }
 

@@ -14,7 +14,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -23,7 +23,9 @@ use super::damaged;
 use crate::{OpenError, Revision};
 
 /// The version of this layout and of the records in the database.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
+/// Its journal never skips a revision. That is all the difference, so such a folder only needs a new label.
+const FORMAT_WITHOUT_SKIPS: u32 = 2;
 
 const FORMAT_FILE: &str = "format";
 const UNFINISHED_FORMAT_FILE: &str = "format.new";
@@ -55,6 +57,7 @@ impl Folder {
         let is_new = match read_format(path).map_err(failed)? {
             None => true,
             Some(FORMAT) => false,
+            Some(FORMAT_WITHOUT_SKIPS) => relabel(path).map(|()| false).map_err(failed)?,
             Some(found) => return Err(OpenError::OtherFormat { folder: path.to_owned(), found }),
         };
         let folder = Self { path: path.to_owned(), handle, is_new };
@@ -215,6 +218,13 @@ fn lock(file: &File) -> io::Result<()> {
             outcome => return Ok(outcome?),
         }
     }
+}
+
+/// One byte changes in place, which cannot tear and needs no free room.
+fn relabel(folder: &Path) -> io::Result<()> {
+    let file = File::options().write(true).open(folder.join(FORMAT_FILE))?;
+    file.write_all_at(FORMAT.to_string().as_bytes(), 0)?;
+    file.sync_data()
 }
 
 fn read_format(folder: &Path) -> io::Result<Option<u32>> {
