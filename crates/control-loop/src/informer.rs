@@ -38,12 +38,23 @@ use crate::{AnyChange, Snapshot};
 pub struct Informer {
     updates: BoxStream<'static, Update>,
     snapshot: Snapshot,
+    repeats_after_relist: bool,
 }
 
 impl Informer {
     /// Nothing is sent before the first call of [`next`](Self::next).
     pub fn new(client: &Client, interests: Interests) -> Self {
-        Self { updates: Updates::new(client.clone(), interests).into_stream(), snapshot: Snapshot::default() }
+        Self {
+            updates: Updates::new(client.clone(), interests).into_stream(),
+            snapshot: Snapshot::default(),
+            repeats_after_relist: false,
+        }
+    }
+
+    /// From now on, a new snapshot is also reported whole, as if each object were new. That is for a caller who
+    /// remembers its own writes: a store that was put back can lose one before any watch has shown it.
+    pub fn repeat_after_relist(&mut self) {
+        self.repeats_after_relist = true;
     }
 
     /// Empty, and at revision zero, until [`next`](Self::next) has returned once.
@@ -57,7 +68,11 @@ impl Informer {
         match self.updates.next().await.expect("the stream of updates never ends") {
             Update::Whole(snapshot) => {
                 let earlier = mem::replace(&mut self.snapshot, snapshot);
-                self.snapshot.changes_since(&earlier)
+                let mut changes = self.snapshot.changes_since(&earlier);
+                if self.repeats_after_relist {
+                    changes.extend(self.snapshot.changes_since(&Snapshot::default()));
+                }
+                changes
             }
             Update::Step(step) => step.apply_to(&mut self.snapshot),
         }

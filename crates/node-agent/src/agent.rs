@@ -9,6 +9,7 @@ use flyball_api::{
 };
 use flyball_client::Client;
 use flyball_control_loop::{AnyChange, Clock, Informer, Interests, Snapshot};
+use futures::FutureExt;
 use http::uri::Authority;
 use itertools::Itertools;
 use tokio::{sync::mpsc, task::JoinSet, time::Instant};
@@ -73,6 +74,7 @@ impl Agent {
     pub async fn run(self, ready: impl FnOnce()) -> anyhow::Result<()> {
         let mut informer = Informer::new(&self.client, self.interests());
         let changes = informer.next().await;
+        informer.repeat_after_relist();
         let context = Arc::new(Context::new(&self));
         context.set_condition(node::readiness(self.runtime.health().await));
         let mut dispatcher = Dispatcher {
@@ -81,6 +83,8 @@ impl Agent {
             nodes: BTreeMap::new(),
             ledger: Ledger::default(),
             tasks: JoinSet::new(),
+            workers: JoinSet::new(),
+            leaving: BTreeMap::new(),
         };
         let mut unregistered = dispatcher.keep_nodes(&self, informer.snapshot());
         if self.runtime.machine().isolates {
@@ -100,6 +104,10 @@ impl Agent {
                         error!(%error, "a task has failed");
                     }
                 }
+                Some(ended) = dispatcher.workers.join_next() => match ended {
+                    Ok(uid) => dispatcher.pod_has_left(&uid),
+                    Err(error) => error!(%error, "a pod's worker has failed"),
+                },
                 changes = informer.next() => {
                     changes.iter().for_each(|change| dispatcher.dispatch(change));
                     dispatcher.revision = informer.snapshot().revision();
@@ -131,6 +139,10 @@ struct Dispatcher {
     nodes: BTreeMap<SmolStr, Registration>,
     ledger: Ledger,
     tasks: JoinSet<()>,
+    workers: JoinSet<Uid>,
+    /// The pods that the API no longer had, until their workers have cleaned up. A store that is put back can
+    /// bring one back meanwhile, which waits here so that two workers never share a sandbox.
+    leaving: BTreeMap<Uid, Option<Arc<Pod>>>,
 }
 
 impl Dispatcher {
@@ -237,7 +249,9 @@ impl Dispatcher {
             worker.update(pod);
             return;
         }
-        if self.nodes.contains_key(&pod.spec.node_name) {
+        if let Some(returned) = self.leaving.get_mut(&pod.metadata.uid) {
+            *returned = Some(pod);
+        } else if self.nodes.contains_key(&pod.spec.node_name) {
             self.start_worker(pod, None);
         }
     }
@@ -259,12 +273,21 @@ impl Dispatcher {
             }
         }
         self.context.pods.lock().insert(pod.metadata.uid.clone(), handle);
-        self.tasks.spawn(worker.run());
+        let uid = pod.metadata.uid.clone();
+        self.workers.spawn(worker.run().map(|()| uid));
     }
 
     fn forget_pod(&mut self, uid: &Uid) {
-        self.context.pods.lock().remove(uid);
+        if self.context.pods.lock().remove(uid).is_some() || self.leaving.contains_key(uid) {
+            self.leaving.insert(uid.clone(), None);
+        }
         self.ledger.remove(uid);
+    }
+
+    fn pod_has_left(&mut self, uid: &Uid) {
+        if let Some(returned) = self.leaving.remove(uid).flatten() {
+            self.update_pod(returned);
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 mod operations;
 mod report;
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use flyball_api::{ApiError, SmolStr};
 use flyball_client::Backoff;
@@ -40,6 +40,8 @@ pub struct Worker {
     context: Arc<Context>,
     pod: Arc<Pod>,
     updates: watch::Receiver<Arc<Pod>>,
+    /// As the watch last showed it.
+    watched: Arc<Pod>,
     observed: Observed,
     reporter: Reporter,
     /// While programs can run in the sandbox.
@@ -101,6 +103,7 @@ impl Worker {
             observed: Observed::new(&pod, recovered, context.clock.now()),
             lifetimes: pod.containers().map(|_| CancellationToken::new()).collect(),
             ending: CancellationToken::new(),
+            watched: pod.clone(),
             reporter: Reporter::default(),
             supplies: None,
             volume_work: Arc::default(),
@@ -124,6 +127,7 @@ impl Worker {
         (0..self.lifetimes.len()).for_each(|index| self.supervise(index));
         loop {
             let now = self.context.clock.now();
+            self.observed.clamp_to(now);
             self.release_when_over();
             let plan = plan::plan(&self.pod, &self.observed, now);
             match plan.operations[..] {
@@ -157,14 +161,15 @@ impl Worker {
             self.absorb(outcome);
         }
         let latest = self.updates.borrow_and_update().clone();
-        self.update(latest);
+        let (revision, earlier) = (latest.metadata.revision, mem::replace(&mut self.watched, latest.clone()));
+        // The watch may trail the answer to a write. If it starts over, the store may have lost that write.
+        let is_relisted = !Arc::ptr_eq(&latest, &earlier) && revision <= earlier.metadata.revision;
+        if is_relisted || revision >= self.pod.metadata.revision {
+            self.update(latest);
+        }
     }
 
-    /// The watch may trail the answer to a write.
     fn update(&mut self, pod: Arc<Pod>) {
-        if pod.metadata.revision < self.pod.metadata.revision {
-            return;
-        }
         let images = pod.containers().zip(self.pod.containers());
         for ((new, old), container) in images.zip(&mut self.observed.containers) {
             if new.image != old.image {

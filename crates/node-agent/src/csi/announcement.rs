@@ -25,7 +25,7 @@ impl Csi {
     /// given it up.
     pub(super) async fn announce_use(&self, context: &Context, mut updates: NodeUpdates) {
         let mut outdated = Revision::ZERO;
-        while let Some(node) = newer_than(outdated, &mut updates).await {
+        while let Some(node) = other_than(outdated, &mut updates).await {
             let (in_use, has_news) = self.ledger.compare(&node.status);
             if has_news {
                 self.progress.send_replace(());
@@ -50,7 +50,7 @@ impl Csi {
 
     pub(super) async fn announce_drivers(&self, context: &Context, mut updates: NodeUpdates) {
         let (mut registered, mut failures) = (self.drivers.subscribe(), 0_u32);
-        while let Some(node) = newer_than(Revision::ZERO, &mut updates).await {
+        while let Some(node) = other_than(Revision::ZERO, &mut updates).await {
             let drivers: Vec<_> =
                 registered.borrow_and_update().values().unique_by(|it| it.name.clone()).cloned().collect();
             let announce = async {
@@ -115,10 +115,10 @@ async fn list(context: &Context, node: &Node, drivers: &[Arc<Driver>]) -> Result
 }
 
 /// `None` once the agent is stopping.
-async fn newer_than(revision: Revision, updates: &mut NodeUpdates) -> Option<Arc<Node>> {
+async fn other_than(revision: Revision, updates: &mut NodeUpdates) -> Option<Arc<Node>> {
     updates.has_changed().ok()?;
     updates
-        .wait_for(|node| node.as_ref().is_some_and(|node| node.metadata.revision > revision))
+        .wait_for(|node| node.as_ref().is_some_and(|node| node.metadata.revision != revision))
         .await
         .ok()?
         .clone()

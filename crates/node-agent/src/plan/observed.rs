@@ -188,6 +188,12 @@ impl Effort {
         }
     }
 
+    fn clamp_to(&mut self, now: Timestamp) {
+        if let Some(setback) = self.setback.as_mut().filter(|setback| setback.at > now) {
+            (setback.at, setback.retry_at) = (now, setback.retry_at.min(now));
+        }
+    }
+
     fn back_off_pull(&mut self) {
         if let Some(setback) = &mut self.setback {
             setback.hindrance = image::backing_off(&setback.hindrance);
@@ -235,6 +241,26 @@ impl Observed {
     /// Makes room for the ephemeral containers that the pod has gained.
     pub fn extend_to(&mut self, pod: &Pod) {
         self.containers.resize_with(pod.containers().count(), ObservedContainer::default);
+    }
+
+    /// What lies in the future was noted before the clock was set back. Waits then count from now.
+    pub fn clamp_to(&mut self, now: Timestamp) {
+        let clamp = |time: &mut Timestamp| *time = now.min(*time);
+        self.ending.iter_mut().for_each(|ending| clamp(&mut ending.since));
+        self.sandbox_effort.clamp_to(now);
+        self.deletion.clamp_to(now);
+        for container in &mut self.containers {
+            container.effort.clamp_to(now);
+            if let Some(exit) = container.run.as_mut().and_then(|run| run.exit.as_mut()) {
+                clamp(&mut exit.finished_at);
+            }
+            if let Some(stop) = &mut container.stop {
+                clamp(&mut stop.since);
+                if let Stage::Terminated { at } = &mut stop.stage {
+                    clamp(at);
+                }
+            }
+        }
     }
 
     /// Notes that an operation is being performed.

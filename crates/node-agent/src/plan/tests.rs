@@ -46,6 +46,7 @@ impl Scene {
     fn at(&mut self, second: i64, happen: impl FnOnce(&mut Self)) -> &mut Self {
         self.now = Timestamp::from_second(second).unwrap();
         happen(self);
+        self.observed.clamp_to(self.now);
         let runtime = SimulatedRuntime::new("10.0.0.0/24".parse().unwrap(), Clock::System).unwrap();
         let mut deeds = Vec::new();
         for _ in 0..20 {
@@ -401,4 +402,24 @@ fn a_finished_pod_keeps_its_address_and_says_why_it_is_unready() {
         ContainersReady=False PodCompleted
         PodScheduled=True"#]]
     .assert_eq(&conditions.map(|line| line.trim().to_owned()).join("\n"));
+}
+
+#[test]
+fn no_wait_grows_when_the_clock_is_set_back() {
+    const AHEAD: i64 = 400 * 24 * 3600;
+    let mut crashing = scene(json!({"containers": [{"name": "a"}]}));
+    crashing
+        .tick(AHEAD)
+        .exit(AHEAD, "a", 1)
+        .exit(AHEAD, "a", 1)
+        .tick(5)
+        .tick(15)
+        .delete(AHEAD, 30)
+        .tick(20)
+        .tick(50);
+    let story = crashing.story.iter().map(|line| line.split(" =>").next().unwrap()).skip(4).join("; ");
+    assert_eq!(
+        story,
+        "5: wake at 15; 15: start a; 34560000: TERM a, wake at 34560030; 20: wake at 50; 50: KILL a"
+    );
 }

@@ -48,7 +48,10 @@ impl Worker {
             observed.is_starting() || (self.supplies.is_some() && observed.volumes == Volumes::Preparing);
         // A container that has died must leave its Services at once, however quick its restart.
         let may_hold = is_starting && !self.pod.status.conditions.is_true("Ready");
-        reporter.held_until = may_hold.then(|| reporter.held_until.unwrap_or(after(now, QUICK_START)));
+        // Neither wait may grow when the clock is set back.
+        let latest = after(now, QUICK_START);
+        reporter.held_until = may_hold.then(|| reporter.held_until.unwrap_or(latest).min(latest));
+        reporter.retry = reporter.retry.filter(|(_, at)| *at <= after(now, WRITE_RETRY.longest));
         let retry_at = reporter.retry.filter(|(revision, _)| *revision == base).map(|(_, at)| at);
         if let Some(later) = reporter.held_until.max(retry_at).filter(|later| now < *later) {
             return Some(later);
@@ -70,7 +73,9 @@ impl Worker {
         self.reporter = Reporter { held_until, ..Reporter::default() };
         match result {
             Ok(pod) if pod.metadata.revision == base => self.reporter.futile = Some(status.into()),
-            Ok(pod) => self.update(Arc::new(pod)),
+            // Whatever else the watch has shown meanwhile is at least as new, or from a store that went back.
+            Ok(pod) if self.pod.metadata.revision == base => self.update(Arc::new(pod)),
+            Ok(_) => {}
             Err(error) => {
                 let failures = failures.saturating_add(1);
                 if !error.is_stale_view() && failures.is_power_of_two() {
