@@ -106,6 +106,9 @@ pub struct Cause {
 }
 
 impl ApiError {
+    /// How the refusal of a create in a terminating namespace ends. Its cause does not cross gRPC.
+    pub const NAMESPACE_TERMINATING: &str = "because it is being terminated";
+
     pub fn new(reason: ErrorReason, message: impl fmt::Display) -> Self {
         Self { reason, message: message.to_string(), details: None, revision: Revision::ZERO }
     }
@@ -185,9 +188,11 @@ impl ApiError {
         Self { revision, ..self }
     }
 
-    /// Whether the caller acted on a view of the cluster that is out of date.
+    /// Whether the caller acted on a view of the cluster that is out of date, or created an object in a
+    /// namespace that is being deleted.
     pub fn is_stale_view(&self) -> bool {
         matches!(self.reason, ErrorReason::Conflict | ErrorReason::AlreadyExists | ErrorReason::NotFound)
+            || (self.reason == ErrorReason::Forbidden && self.message.ends_with(Self::NAMESPACE_TERMINATING))
     }
 
     /// Whether a write that failed like this may have committed all the same.

@@ -1,7 +1,7 @@
 //! The kinds that daemons read and write, as Rust types.
 //!
 //! A type may hold only some of its kind's fields. That is safe because daemons change objects with
-//! patches. Decoding is instantiated here, once, because it dominates build time.
+//! patches, which [keep what the type lacks](crate::views). Decoding is instantiated here, once, because it dominates build time.
 
 mod apps;
 mod autoscaling;

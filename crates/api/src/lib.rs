@@ -23,8 +23,10 @@ mod resources;
 pub mod rollouts;
 pub mod schedule;
 mod selector;
+pub mod services;
 mod shared;
 mod small_map;
+pub mod views;
 pub mod volumes;
 
 pub use condition::{Condition, Conditions, Truth};

@@ -6,6 +6,7 @@
 
 mod claims;
 mod classes;
+mod cron_job;
 pub(crate) mod definitions;
 mod limit_range;
 mod namespace;
@@ -152,6 +153,7 @@ const LAST_WORDS: &[Step] = &[
     definitions::hold_for_cleanup,
     classes::protect_storage,
     classes::date_volume_phase,
+    cron_job::date_schedule,
     service::allocate,
     rollouts::look_after,
 ];

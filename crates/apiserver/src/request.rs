@@ -140,6 +140,8 @@ pub struct WriteOptions {
     pub term: Option<Term>,
     /// Commit only while this object exists and is not being deleted.
     pub live_owner: Option<Owner>,
+    /// For a merge patch from a [view](flyball_api::views): the lists that it replaces, as JSON. Or empty.
+    pub seen_json: String,
     /// An apply is refused without one.
     pub field_manager: SmolStr,
     pub field_validation: FieldValidation,

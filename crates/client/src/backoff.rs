@@ -2,6 +2,17 @@
 
 use std::time::Duration;
 
+use flyball_api::{ApiError, ErrorReason};
+
+/// About ten seconds of [`Backoff::RECONNECT`], within which an API server that starts or restarts is back.
+const QUIET_FAILURES: u32 = 16;
+
+/// Whether to log the latest of this many failures in a row. The log thins out as they go on.
+pub fn is_worth_warning(error: &ApiError, failures: u32) -> bool {
+    let is_away = matches!(error.reason, ErrorReason::Unreachable | ErrorReason::ServiceUnavailable);
+    failures.is_power_of_two() && (!is_away || failures >= QUIET_FAILURES)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     pub first: Duration,
@@ -24,6 +35,14 @@ impl Backoff {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_refusal_is_logged_at_once_and_an_absent_server_once_it_stays_away() {
+        let logged =
+            |reason| Vec::from_iter((1..40).filter(|it| is_worth_warning(&ApiError::new(reason, ""), *it)));
+        assert_eq!(logged(ErrorReason::Forbidden), [1, 2, 4, 8, 16, 32]);
+        assert_eq!(logged(ErrorReason::Unreachable), [16, 32]);
+    }
 
     #[test]
     fn doubles_up_to_the_longest() {

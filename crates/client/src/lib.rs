@@ -28,7 +28,7 @@ use tonic::{Response, Status, Streaming};
 use tower::{ServiceBuilder, ServiceExt};
 
 pub use self::{
-    backoff::Backoff,
+    backoff::{Backoff, is_worth_warning},
     kubeconfig::{Kubeconfig, KubeconfigError, Origin},
     logs::LogTail,
     transport::{Dial, Transport},

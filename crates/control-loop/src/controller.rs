@@ -5,7 +5,7 @@ use std::{fmt::Display, sync::Arc, time::Duration};
 use flyball_api::ApiError;
 use jiff::Timestamp;
 
-use crate::{Answer, Plan, Query, Reason, Snapshot, Trigger, Watches};
+use crate::{Answer, Plan, Query, Reason, Snapshot, Trigger, Watches, stored_times::FutureTimes};
 
 /// Decides what to do about one key at a time, and does nothing itself.
 ///
@@ -15,7 +15,8 @@ use crate::{Answer, Plan, Query, Reason, Snapshot, Trigger, Watches};
 /// rests, for 50 µs each and at most 2 s, so that one pass over them answers many changes.
 ///
 /// Each term of leadership starts with a fresh clone, which is told of every object as an addition.
-/// What a controller remembers therefore never outlives the term in which it learned it.
+/// What a controller remembers therefore never outlives the term in which it learned it. A jump of the
+/// clock ends the term.
 pub trait Controller: Clone + Send + 'static {
     /// In logs, and as the source of events.
     const NAME: &'static str;
@@ -23,7 +24,7 @@ pub trait Controller: Clone + Send + 'static {
     /// What one plan is about. It is usually an [`ObjectKey`](crate::ObjectKey).
     type Key: Clone + Ord + Display + Send + 'static;
 
-    /// Declares the kinds that `plan` reads, and which keys a change to them concerns.
+    /// Declares the kinds that `plan` reads, and which keys a change to them concerns. To read any other is a panic.
     fn watches(watches: &mut Watches<Self>);
 
     /// Compares what is wanted with what there is, and says what to do about it.
@@ -59,6 +60,7 @@ pub struct Context<'a> {
     /// plan succeeds. A conflict is no refusal.
     pub refusal: Option<&'a Refusal>,
     pub(crate) answers: &'a [(Query, Answer)],
+    pub(crate) future_times: &'a FutureTimes,
 }
 
 impl<'a> Context<'a> {

@@ -37,7 +37,7 @@ impl Campaign {
         self.verdicts
             .message()
             .await?
-            .ok_or_else(|| ApiError::new(ErrorReason::Deposed, "the server ended the campaign"))
+            .ok_or_else(|| ApiError::new(ErrorReason::Unreachable, "the server ended the campaign"))
     }
 
     /// Waits for the end of a term that was won, and says why it ended.

@@ -44,9 +44,11 @@ pub struct Informer {
 impl Informer {
     /// Nothing is sent before the first call of [`next`](Self::next).
     pub fn new(client: &Client, interests: Interests) -> Self {
+        let snapshot = Snapshot::default();
+        snapshot.declare(Some(interests.declared()));
         Self {
             updates: Updates::new(client.clone(), interests).into_stream(),
-            snapshot: Snapshot::default(),
+            snapshot,
             repeats_after_relist: false,
         }
     }
@@ -68,6 +70,7 @@ impl Informer {
         match self.updates.next().await.expect("the stream of updates never ends") {
             Update::Whole(snapshot) => {
                 let earlier = mem::replace(&mut self.snapshot, snapshot);
+                self.snapshot.declare(earlier.declare(None));
                 let mut changes = self.snapshot.changes_since(&earlier);
                 if self.repeats_after_relist {
                     changes.extend(self.snapshot.changes_since(&Snapshot::default()));

@@ -80,6 +80,7 @@ mod query;
 mod queue;
 mod sandbox;
 mod snapshot;
+mod stored_times;
 mod watches;
 mod worker;
 mod write;

@@ -9,7 +9,7 @@ mod rest;
 use std::{future, path::PathBuf, pin::pin, time::Duration};
 
 use flyball_api::{ApiError, proto};
-use flyball_client::{Backoff, Client};
+use flyball_client::{Backoff, Client, is_worth_warning};
 use futures::FutureExt;
 use tokio::{
     task::JoinSet,
@@ -22,6 +22,7 @@ use crate::{
     election::Campaign,
     executor::{Executor, ends_term},
     metrics::{Meters, Share},
+    stored_times::JumpDetector,
     worker::{Moment, Performance, Ticket, Work, Worker},
 };
 
@@ -122,13 +123,13 @@ impl Manager {
                         why = campaign.lost() => why,
                         why = self.lead(term, &mut informer) => why,
                     };
-                    warn!(%why, "no longer leading");
+                    info!(%why, "no longer leading");
                     leading.set(0);
                     failures = 1;
                 }
                 Err(error) => {
                     failures = failures.saturating_add(1);
-                    if failures.is_power_of_two() {
+                    if is_worth_warning(&error, failures) {
                         warn!(%error, failures, "cannot stand for election");
                     }
                 }
@@ -166,6 +167,7 @@ impl Manager {
             performing: JoinSet::new(),
             clock: self.clock,
             since: Instant::now(),
+            jumps: JumpDetector::new(self.clock.now()),
         };
         office.observe(&informer.snapshot().changes_since(&Snapshot::default()), informer.snapshot());
         loop {
@@ -197,6 +199,7 @@ struct Office {
     performing: JoinSet<(Errand, Performance)>,
     clock: Clock,
     since: Instant,
+    jumps: JumpDetector,
 }
 
 /// A plan that is under way.
@@ -210,6 +213,10 @@ struct Errand {
 
 impl Office {
     async fn turn(&mut self, informer: &mut Informer) -> Result<(), ApiError> {
+        // Every wake-up, and every time that a controller remembers, went by the clock as it was.
+        if let Some(jump) = self.jumps.jump(self.clock.now(), self.since.elapsed()) {
+            return Err(ApiError::internal(format_args!("the clock has jumped by {} s", jump.as_secs())));
+        }
         self.plan(informer.snapshot());
         let due = self.workers.iter().filter_map(|worker| worker.next_due()).min();
         let mut performed = None;

@@ -2,6 +2,8 @@
 //! moves, against a small stand-in for the API server that neither defaults nor validates.
 
 mod objects;
+#[cfg(test)]
+mod tests;
 
 use std::{cell::RefCell, future, pin::pin, thread, time::Duration};
 
@@ -136,6 +138,12 @@ impl Sandbox {
         self.now += Duration::from_secs(seconds);
     }
 
+    /// Sets the clock, forwards or back. As in a cluster, that starts a new term.
+    pub fn set_clock(&mut self, now: Timestamp) {
+        self.now = now;
+        self.restart();
+    }
+
     /// Starts a new term: the controllers forget all, and plan everything again.
     pub fn restart(&mut self) {
         self.workers = self.hires.iter().map(|hire| hire(&mut self.interests)).collect();
@@ -148,9 +156,9 @@ impl Sandbox {
         self.observe(&[]);
         let moment = moment(&self.cluster, self.now, self.term_start);
         let mut workers = self.workers.iter_mut().enumerate();
-        let (position, (ticket, plan)) =
-            workers.find_map(|(position, worker)| Some((position, worker.plan_next(moment)?)))?;
-        assert!(!self.workers[position].has_panicked(ticket), "planning panicked");
+        let planned = workers.find_map(|(position, worker)| Some((position, worker.plan_next(moment)?)));
+        repeat_panics(&mut self.workers);
+        let (position, (ticket, plan)) = planned?;
         let text = plan.to_string();
         if let Some(query) = plan.query {
             self.workers[position].finish(
@@ -222,6 +230,16 @@ impl Sandbox {
     fn observe(&mut self, changes: &[AnyChange]) {
         let moment = moment(&self.cluster, self.now, self.term_start);
         self.workers.iter_mut().for_each(|worker| worker.observe(changes, moment));
+        repeat_panics(&mut self.workers);
+    }
+}
+
+/// A worker outlives a panic of its controller, and a test must not.
+fn repeat_panics(workers: &mut [Box<dyn Work>]) {
+    for worker in workers {
+        if let Some(why) = worker.take_panic() {
+            panic!("{} panicked: {why}", worker.name());
+        }
     }
 }
 

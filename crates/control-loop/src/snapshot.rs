@@ -1,5 +1,6 @@
 //! The watched part of the cluster, at one revision, with the listers that controllers read it through.
 
+mod declared;
 mod index;
 mod table;
 #[cfg(test)]
@@ -18,14 +19,20 @@ use flyball_api::{
     Kind, Meta, Object, ObjectKey, OwnerReference, Resource, ResourceId, Revision, Selector, Uid,
     kinds::PodView,
 };
+use parking_lot::Mutex;
 
+pub(crate) use self::declared::Declared;
 pub use self::index::Index;
 use self::{index::label_term, table::Table};
 
 /// The watched part of the cluster at one revision, and the lister of every kind in it.
 ///
-/// Objects come in the order of their keys. A kind that is not watched, or is watched as another type,
-/// looks empty.
+/// Objects come in the order of their keys.
+///
+/// # Panics
+///
+/// Each lister does, if the controller or informer that it serves has not declared what is read: a kind as
+/// that very type, or for the listers of metadata in any way. A snapshot that is made by hand allows any read.
 ///
 /// ```
 /// # use flyball_control_loop::{kinds::ConfigMap, *};
@@ -42,6 +49,8 @@ pub struct Snapshot {
     tables: BTreeMap<ResourceId, Table>,
     /// How many objects the listers have handed out, which measures what a plan has cost.
     listed: AtomicUsize,
+    /// What the present reader may read. The controllers that share a snapshot take turns.
+    declared: Mutex<Option<Arc<Declared>>>,
 }
 
 /// An object before and after. At least one of the two is there, and if both, they have one uid.
@@ -74,6 +83,18 @@ impl Snapshot {
     /// The object with this key.
     pub fn get<K: Kind>(&self, key: &ObjectKey) -> Option<&K> {
         self.table::<K>()?.get(key).and_then(downcast)
+    }
+
+    /// The metadata of the object with this key, which is all that [`on_metadata`](crate::Watches::on_metadata) keeps.
+    pub fn metadata<K: Kind>(&self, key: &ObjectKey) -> Option<&Meta> {
+        self.meta(&K::resource().id, key)
+    }
+
+    /// The metadata of the objects of every namespace.
+    pub fn all_metadata<K: Kind>(&self) -> impl Iterator<Item = &Meta> {
+        self.check(|declared| declared.require_metadata(&K::resource().id));
+        let objects = self.tables.get(&K::resource().id).into_iter().flat_map(Table::all);
+        objects.inspect(|_| self.count_listed()).map(Object::meta)
     }
 
     /// The objects of every namespace.
@@ -110,8 +131,11 @@ impl Snapshot {
 
     /// The `K` that controls `dependent`.
     pub fn controller_of<K: Kind>(&self, dependent: &Meta) -> Option<&K> {
+        let table = self.table::<K>()?;
         let reference = dependent.controller().filter(|reference| reference.is_a(K::resource()))?;
-        self.get::<K>(&reference.key(K::resource(), dependent))
+        table
+            .get(&reference.key(K::resource(), dependent))
+            .and_then(downcast::<K>)
             .filter(|owner| owner.meta().uid == reference.uid)
     }
 
@@ -169,7 +193,19 @@ impl Snapshot {
         found.into_iter().flatten().inspect(|_| self.count_listed()).filter_map(downcast).collect()
     }
 
+    /// Holds reads to `declared` from here on, and returns what they were held to.
+    pub(crate) fn declare(&self, declared: Option<Arc<Declared>>) -> Option<Arc<Declared>> {
+        std::mem::replace(&mut self.declared.lock(), declared)
+    }
+
+    fn check(&self, requirement: impl FnOnce(&Declared)) {
+        if let Some(declared) = &*self.declared.lock() {
+            requirement(declared);
+        }
+    }
+
     fn table<K: Kind>(&self) -> Option<&Table> {
+        self.check(Declared::require::<K>);
         self.tables.get(&K::resource().id)
     }
 }
@@ -178,27 +214,29 @@ impl Snapshot {
 impl Snapshot {
     /// The resources whose objects are stored.
     pub fn served(&self) -> &[Resource] {
+        self.check(Declared::require_every_resource);
         &self.served
     }
 
     /// The resource of this name, if it is served.
     pub fn resource(&self, id: &ResourceId) -> Option<&Resource> {
-        self.served.iter().find(|resource| resource.id == *id)
+        self.served().iter().find(|resource| resource.id == *id)
     }
 
     /// The resource that an owner belongs to, unless no such kind is served.
     pub fn resource_of(&self, owner: &OwnerReference) -> Option<&Resource> {
-        self.served.iter().find(|resource| owner.is_a(resource))
+        self.served().iter().find(|resource| owner.is_a(resource))
     }
 
     /// The metadata of an object, also of one that does not decode.
     pub fn meta(&self, resource: &ResourceId, key: &ObjectKey) -> Option<&Meta> {
+        self.check(|declared| declared.require_metadata(resource));
         self.tables.get(resource)?.get(key).map(Object::meta)
     }
 
     /// Whatever names this uid as an owner, in any namespace.
     pub fn dependents(&self, owner: &Uid) -> impl Iterator<Item = (&ResourceId, &Meta)> {
-        self.tables
+        self.every_table()
             .iter()
             .flat_map(|(id, table)| {
                 table
@@ -211,15 +249,20 @@ impl Snapshot {
 
     /// Whether anything names this uid as an owner.
     pub fn has_dependents(&self, owner: &Uid) -> bool {
-        self.tables.values().any(|table| table.count(&index::OWNERS, owner.as_str()) > 0)
+        self.every_table().values().any(|table| table.count(&index::OWNERS, owner.as_str()) > 0)
     }
 
     /// Whatever is in a namespace.
     pub fn contents(&self, namespace: &str) -> impl Iterator<Item = (&ResourceId, &Meta)> {
-        self.tables
+        self.every_table()
             .iter()
             .flat_map(move |(id, table)| table.in_namespace(namespace).map(move |object| (id, object.meta())))
             .inspect(|_| self.count_listed())
+    }
+
+    fn every_table(&self) -> &BTreeMap<ResourceId, Table> {
+        self.check(Declared::require_every_resource);
+        &self.tables
     }
 }
 

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, time::Duration};
 use flyball_api::{Kind, Meta, ObjectKey, ResourceId, kinds::Namespace};
 use jiff::Timestamp;
 
-use crate::{AnyChange, Change, Controller, Interests, Snapshot, worker::Streak};
+use crate::{AnyChange, Change, Controller, Interests, Snapshot, snapshot::Declared, worker::Streak};
 
 type Handler<C> = Box<dyn Fn(&mut C, &AnyChange, &mut Trigger<<C as Controller>::Key>) + Send>;
 
 /// Where a controller declares what it is for ([`plans`](Self::plans)), what it [`owns`](Self::owns) and
-/// what else it watches ([`on`](Self::on)).
+/// what else it watches ([`on`](Self::on)). To read a kind that is not declared here is a panic.
 ///
 /// ```
 /// # use flyball_control_loop::{kinds::*, *};
@@ -33,6 +33,7 @@ type Handler<C> = Box<dyn Fn(&mut C, &AnyChange, &mut Trigger<<C as Controller>:
 pub struct Watches<'a, C: Controller> {
     pub(crate) interests: &'a mut Interests,
     pub(crate) handlers: Handlers<C>,
+    declared: Declared,
 }
 
 pub(crate) struct Handlers<C: Controller> {
@@ -68,11 +69,13 @@ impl<C: Controller> Watches<'_, C> {
     /// Keeps a kind in the snapshot. Its changes queue nothing.
     pub fn reads<K: Kind>(&mut self) {
         self.interests.all::<K>();
+        self.declared.add::<K>();
     }
 
     /// Keeps the metadata of every kind in the snapshot, and the list of the kinds that are served.
     pub fn reads_any(&mut self) {
         self.interests.every_other_resource();
+        self.declared.add_every_resource();
     }
 
     /// Calls `handler` for each addition, update and deletion of a `K`.
@@ -88,12 +91,14 @@ impl<C: Controller> Watches<'_, C> {
         }));
     }
 
-    /// Like [`on`](Self::on), where the metadata is all that the controller needs of a `K`.
+    /// Like [`on`](Self::on), where the metadata is all that the controller needs of a `K`. It is read with
+    /// [`Snapshot::metadata`].
     pub fn on_metadata<K: Kind>(
         &mut self,
         handler: impl Fn(&mut C, Change<Meta>, &mut Trigger<C::Key>) + Send + 'static,
     ) {
         self.interests.metadata::<K>();
+        self.declared.add_metadata::<K>();
         self.handle::<K>(Box::new(move |controller, change, trigger| {
             handler(controller, change.metadata(), trigger)
         }));
@@ -132,6 +137,7 @@ impl<C: Controller<Key = ObjectKey>> Watches<'_, C> {
 
     /// A change to a `K` queues the `Owner` that controls it, or did until now.
     pub fn owns<Owner: Kind, K: Kind>(&mut self) {
+        self.reads::<Owner>();
         self.on::<K>(|_, change, trigger| {
             let cluster = trigger.cluster;
             let owners = change.states().filter_map(|owned| cluster.controller_of::<Owner>(owned.meta()));
@@ -141,12 +147,12 @@ impl<C: Controller<Key = ObjectKey>> Watches<'_, C> {
 }
 
 impl<C: Controller> Handlers<C> {
-    /// The controller's handlers. What they need to be watched is added to `interests`.
-    pub fn declared(interests: &mut Interests) -> Self {
-        let mut watches =
-            Watches { interests, handlers: Self { by_resource: BTreeMap::new(), for_all: Vec::new() } };
+    /// The controller's handlers, and what it may read. What must be watched for it is added to `interests`.
+    pub fn declared(interests: &mut Interests) -> (Self, Declared) {
+        let handlers = Self { by_resource: BTreeMap::new(), for_all: Vec::new() };
+        let mut watches = Watches { interests, handlers, declared: Declared::default() };
         C::watches(&mut watches);
-        watches.handlers
+        (watches.handlers, watches.declared)
     }
 
     pub fn call(&self, controller: &mut C, change: &AnyChange, trigger: &mut Trigger<C::Key>) {

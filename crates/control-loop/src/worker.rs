@@ -8,6 +8,7 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet},
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,7 +19,7 @@ use tracing::{debug, error, info_span, warn};
 
 use crate::{
     Answer, AnyChange, Context, Controller, Interests, Plan, Query, Refusal, Snapshot, Trigger,
-    queue::WorkQueue, watches::Handlers,
+    queue::WorkQueue, snapshot::Declared, stored_times::FutureTimes, watches::Handlers,
 };
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_secs(120) };
@@ -59,6 +60,8 @@ pub(crate) trait Work: Send {
     fn plan_next(&mut self, moment: Moment) -> Option<(Ticket, Plan)>;
     fn finish(&mut self, ticket: Ticket, performance: Performance, moment: Moment);
     fn has_panicked(&self, ticket: Ticket) -> bool;
+    /// The message of the latest panic, in a handler or a plan.
+    fn take_panic(&mut self) -> Option<String>;
     /// How many keys are due.
     fn queue_depth(&self) -> usize;
     /// The uptime at which there is next something to plan.
@@ -68,6 +71,9 @@ pub(crate) trait Work: Send {
 pub(crate) struct Worker<C: Controller> {
     controller: C,
     handlers: Handlers<C>,
+    declared: Arc<Declared>,
+    future_times: FutureTimes,
+    panic: Option<String>,
     queue: WorkQueue<C::Key>,
     under_way: BTreeMap<Ticket, Attempt<C::Key>>,
     /// Plans that are over, until the snapshot reaches their revision.
@@ -94,11 +100,41 @@ pub(crate) struct Streak {
     refusal: Option<Refusal>,
 }
 
+/// While it lasts, the snapshot allows only the reads that one controller has declared.
+struct Reading<'a> {
+    cluster: &'a Snapshot,
+    earlier: Option<Arc<Declared>>,
+}
+
+impl<'a> Reading<'a> {
+    fn begin(cluster: &'a Snapshot, declared: &Arc<Declared>) -> Self {
+        Self { cluster, earlier: cluster.declare(Some(declared.clone())) }
+    }
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        self.cluster.declare(self.earlier.take());
+    }
+}
+
+/// Turns a panic into its message.
+fn catch<T>(call: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|payload| {
+        let formatted = payload.downcast_ref::<String>().map(String::as_str);
+        formatted.or(payload.downcast_ref::<&str>().copied()).unwrap_or_default().to_owned()
+    })
+}
+
 impl<C: Controller> Worker<C> {
     pub fn new(controller: C, interests: &mut Interests) -> Self {
+        let (handlers, declared) = Handlers::declared(interests);
         Self {
             controller,
-            handlers: Handlers::declared(interests),
+            handlers,
+            declared: declared.into(),
+            future_times: FutureTimes::default(),
+            panic: None,
             queue: WorkQueue::new(),
             under_way: BTreeMap::new(),
             unseen: BTreeSet::new(),
@@ -114,10 +150,9 @@ impl<C: Controller> Worker<C> {
     fn trigger(&mut self, moment: Moment, handle: impl FnOnce(&mut C, &Handlers<C>, &mut Trigger<C::Key>)) {
         let Moment { cluster, now, uptime } = moment;
         let mut trigger = Trigger { cluster, now, uptime, failing: &self.failing, keys: Vec::new() };
-        if catch_unwind(AssertUnwindSafe(|| handle(&mut self.controller, &self.handlers, &mut trigger)))
-            .is_err()
-        {
-            error!(controller = C::NAME, "a handler panicked");
+        if let Err(why) = catch(|| handle(&mut self.controller, &self.handlers, &mut trigger)) {
+            error!(controller = C::NAME, why, "a handler panicked");
+            self.panic = Some(why);
         }
         for key in trigger.keys {
             self.queue.add(key, |key| self.controller.priority(key, cluster));
@@ -166,6 +201,7 @@ impl<C: Controller> Work for Worker<C> {
     }
 
     fn observe(&mut self, changes: &[AnyChange], moment: Moment) {
+        let _reading = Reading::begin(moment.cluster, &self.declared);
         for change in changes {
             self.trigger(moment, |controller, handlers, trigger| handlers.call(controller, change, trigger));
             self.unblock(change, moment.cluster);
@@ -176,15 +212,20 @@ impl<C: Controller> Work for Worker<C> {
 
     fn plan_next(&mut self, moment: Moment) -> Option<(Ticket, Plan)> {
         let Moment { cluster, now, uptime } = moment;
+        let _reading = Reading::begin(cluster, &self.declared);
         self.trigger(moment, |controller, _, trigger| controller.between_plans(trigger));
         let key = self.has_room().then(|| self.queue.take())??;
         let _span = info_span!("plan", controller = C::NAME, %key).entered();
         let refusal = self.failing.get(&key).and_then(|streak| streak.refusal.as_ref());
         let answers = self.answers.get(&key).map(Vec::as_slice).unwrap_or_default();
-        let context = Context { cluster, now, uptime, refusal, answers };
-        let planned = catch_unwind(AssertUnwindSafe(|| self.controller.plan(&key, &context)));
+        let context = Context { cluster, now, uptime, refusal, answers, future_times: &self.future_times };
+        let planned = catch(|| self.controller.plan(&key, &context));
         let panicked = planned.is_err();
-        let plan = planned.unwrap_or_default();
+        let plan = planned.unwrap_or_else(|why| {
+            error!(controller = C::NAME, %key, why, "planning panicked");
+            self.panic = Some(why);
+            Plan::idle()
+        });
         debug!(%plan);
         self.trigger(moment, |controller, _, trigger| controller.between_plans(trigger));
         if plan.query.is_none() {
@@ -222,7 +263,7 @@ impl<C: Controller> Work for Worker<C> {
             let retry = moment.uptime + RETRY.after(streak.failures);
             *again = Some(again.map_or(retry, |wake_up| wake_up.min(retry)));
             match failure {
-                None => error!(controller = C::NAME, %key, "planning panicked"),
+                None => {}
                 Some(Refusal { error, .. }) if error.is_stale_view() => {
                     debug!(controller = C::NAME, %key, %error)
                 }
@@ -233,11 +274,16 @@ impl<C: Controller> Work for Worker<C> {
             }
         }
         self.unseen.insert((revision, ticket));
+        let _reading = Reading::begin(moment.cluster, &self.declared);
         self.release_seen(moment);
     }
 
     fn has_panicked(&self, ticket: Ticket) -> bool {
         self.under_way.get(&ticket).is_some_and(|attempt| attempt.panicked)
+    }
+
+    fn take_panic(&mut self) -> Option<String> {
+        self.panic.take()
     }
 
     fn queue_depth(&self) -> usize {

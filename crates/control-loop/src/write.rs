@@ -7,6 +7,7 @@ use std::{fmt, sync::Arc};
 use flyball_api::{
     ApiError, Kind, Meta, ObjectKey, OwnerReference, Resource,
     proto::{self, deletion::Propagation},
+    views,
 };
 use flyball_client::Client;
 use serde_json::{Map, Value, json};
@@ -36,6 +37,8 @@ pub struct Write {
     pub verb: Verb,
     /// See [`while_alive`](Self::while_alive).
     pub live_owner: Option<proto::Owner>,
+    /// For a patch: the lists that it replaces, as they were seen.
+    pub(crate) seen_lists: Option<Value>,
 }
 
 /// What a write does.
@@ -76,12 +79,17 @@ impl Write {
     /// Patches in what `edit` changes, provided that the object is still at the revision that was seen.
     /// It is `None` if `edit` changes nothing.
     ///
-    /// A list that changes is replaced whole, so `K` must hold every field of that list's items.
+    /// Fields that `K` lacks stay as they are, also in the items of a list that changes. An edited item is
+    /// known by its `name`, `type`, `key` or the like, and otherwise by its position.
     pub fn update<K: Kind + PartialEq>(object: &K, edit: impl FnOnce(&mut K)) -> Option<Self> {
         let mut edited = object.clone();
         edit(&mut edited);
-        (edited != *object)
-            .then(|| Self::patch(K::resource(), object.meta(), difference(object.encode(), edited.encode())))
+        (edited != *object).then(|| {
+            let seen = object.encode();
+            let patch = difference(&seen, edited.encode());
+            let seen_lists = views::replaced_lists(&seen, &patch);
+            Self { seen_lists, ..Self::patch(K::resource(), object.meta(), patch) }
+        })
     }
 
     /// Like [`update`](Self::update), through the `status` subresource.
@@ -90,10 +98,15 @@ impl Write {
     }
 
     /// A merge patch, which must be a JSON object, for an object of any kind at the revision that was seen.
+    /// Its lists replace the object's whole.
     pub fn patch(resource: &Resource, seen: &Meta, mut patch: Value) -> Self {
+        // References that are copied from `seen` have lost each `false`.
+        let seen_lists = patch["metadata"]["ownerReferences"]
+            .is_array()
+            .then(|| json!({"metadata": {"ownerReferences": seen.owner_references}}));
         patch["metadata"]["uid"] = json!(seen.uid);
         patch["metadata"]["resourceVersion"] = json!(seen.revision);
-        Self::new(resource, seen, Verb::Patch(patch))
+        Self { seen_lists, ..Self::new(resource, seen, Verb::Patch(patch)) }
     }
 
     /// Deletes this object, whatever has happened to it since it was seen.
@@ -130,6 +143,12 @@ impl Write {
     /// Sends the write to a subresource, such as `status` or `scale`.
     pub fn through(self, subresource: &'static str) -> Self {
         Self { subresource, ..self }
+    }
+
+    /// For an update: replaces each list that changes whole, with no field that the type lacks. For long lists
+    /// that are the controller's alone, that halves the request.
+    pub fn replacing_lists(self) -> Self {
+        Self { seen_lists: None, ..self }
     }
 
     /// Commits only while `owner` exists and is not being deleted.
@@ -181,9 +200,10 @@ impl Write {
         client: &Client,
         options: proto::WriteOptions,
     ) -> Result<proto::WriteResponse, ApiError> {
-        let Self { resource, key, subresource, verb, live_owner } = self;
+        let Self { resource, key, subresource, verb, live_owner, seen_lists } = self;
         let target = Some(proto::Target::new(&resource, &key).subresource(subresource));
-        let options = Some(proto::WriteOptions { live_owner, ..options });
+        let seen_json = seen_lists.as_ref().map(text).unwrap_or_default();
+        let options = Some(proto::WriteOptions { live_owner, seen_json, ..options });
         match verb {
             Verb::Create(body) => {
                 client.create(proto::CreateRequest { target, json: text(&body), options }).await
@@ -204,7 +224,14 @@ impl Write {
     }
 
     pub(crate) fn new(resource: &Resource, meta: &Meta, verb: Verb) -> Self {
-        Self { resource: resource.clone(), key: meta.key(), subresource: "", verb, live_owner: None }
+        Self {
+            resource: resource.clone(),
+            key: meta.key(),
+            subresource: "",
+            verb,
+            live_owner: None,
+            seen_lists: None,
+        }
     }
 }
 
@@ -214,17 +241,17 @@ pub(crate) fn text(json: &Value) -> String {
 }
 
 /// The merge patch that turns `old` into `new`.
-fn difference(old: Value, new: Value) -> Value {
+fn difference(old: &Value, new: Value) -> Value {
     match (old, new) {
-        (Value::Object(mut old), Value::Object(new)) => {
-            let mut patch = Map::new();
+        (Value::Object(old), Value::Object(new)) => {
+            let removed = old.keys().filter(|field| !new.contains_key(*field));
+            let mut patch: Map<_, _> = removed.map(|field| (field.clone(), Value::Null)).collect();
             for (field, new) in new {
-                let old = old.remove(&field).unwrap_or_default();
-                if old != new {
+                let old = old.get(&field).unwrap_or(&Value::Null);
+                if *old != new {
                     patch.insert(field, difference(old, new));
                 }
             }
-            patch.extend(old.into_iter().map(|(removed, _)| (removed, Value::Null)));
             patch.into()
         }
         (_, new) => new,

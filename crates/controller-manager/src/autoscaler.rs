@@ -250,7 +250,7 @@ impl<'a> Look<'a> {
         let measured = answer.as_ref().map_err(ApiError::to_string);
         let measured =
             measured.map(|list| list.iter().filter_map(|json| PodMetrics::decode(json).ok()).collect());
-        let fleet = Fleet::new(pods, measured, scale.spec.replicas, self.cx.now);
+        let fleet = Fleet::new(pods, measured, scale.spec.replicas, self.cx);
 
         let recommendation = fleet.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default());
         self.status.current_metrics = recommendation.statuses;

@@ -1,7 +1,8 @@
 //! Starts a Job for each slot of a CronJob's schedule, and trims the history of finished ones.
 //!
 //! No slot gets two Jobs: a Job is named after its slot and records it, so one that a crash kept out of
-//! the status is found again. Of several slots that were missed, only the latest is run.
+//! the status is found again. Of several slots that were missed, only the latest is run. A schedule
+//! counts from when it was set, which the API server records.
 
 #[cfg(test)]
 mod tests;
@@ -14,13 +15,15 @@ use flyball_api::{
     kinds::{CronJob, CronJobStatus, Job, ResourceQuota},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use self::timetable::{MANY_MISSED, Timetable};
 use crate::workload::{MOST_PODS_AT_ONCE, template};
 
 const SCHEDULED_FOR: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
+/// A stored time that is further ahead than this comes from a clock that was wrong.
+const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Clone)]
 pub struct CronJobs;
@@ -105,12 +108,18 @@ impl Controller for CronJobs {
         let mut plan = Plan::about(cron);
 
         // The status comes first and alone, so that no Job is deleted before it is on record there.
-        if let Some(write) = Write::update_status(cron, |cron| cron.status = status(cron, &jobs)) {
+        let update = |cron: &mut CronJob| {
+            if is_future(cron.scheduled_until(), cx.now) {
+                cron.metadata.annotations.insert(CronJob::SCHEDULE_SET.into(), format!("{:.0}", cx.now));
+            }
+            cron.status = status(cron, &jobs, cx.now);
+        };
+        if let Some(write) = Write::update_status(cron, update) {
             announce_departures(cron, &jobs, &mut plan);
             return plan.with(write, Why::Status);
         }
         if !cron.metadata.is_deleting() {
-            trim_history(cron, &jobs, &mut plan);
+            trim_history(cron, &jobs, cx.now, &mut plan);
             if cron.spec.suspend != Some(true) {
                 keep_schedule(cron, &jobs, cx, &mut plan);
             }
@@ -127,7 +136,7 @@ fn keep_schedule(cron: &CronJob, jobs: &[&Job], cx: &Context, plan: &mut Plan) {
     let Some(next) = timetable.next_after(cx.now) else { return plan.wait(Why::NeverDue) };
     plan.wake_at(next, Why::NextSlot);
 
-    let last = cron.status.last_schedule_time.unwrap_or(cron.metadata.creation_timestamp);
+    let last = cron.scheduled_until();
     let Some(slot) = timetable.latest_by(cx.now).filter(|slot| *slot > last) else { return };
     let deadline = cron.spec.starting_deadline_seconds;
     if deadline.is_some_and(|seconds| cx.now.as_second() - slot.as_second() > seconds) {
@@ -181,7 +190,11 @@ fn running<'a>(jobs: &[&'a Job]) -> impl Iterator<Item = &'a Job> {
     jobs.iter().copied().filter(|job| !job.is_finished() && slot_of(job).is_some())
 }
 
-fn status(cron: &CronJob, jobs: &[&Job]) -> CronJobStatus {
+fn is_future(time: Timestamp, now: Timestamp) -> bool {
+    time.duration_since(now) > MAX_CLOCK_SKEW
+}
+
+fn status(cron: &CronJob, jobs: &[&Job], now: Timestamp) -> CronJobStatus {
     let reference = |Job { metadata, .. }: &Job| ObjectReference {
         api_version: Some(Job::resource().api_version.to_string()),
         kind: Some(Job::resource().kind.to_string()),
@@ -197,10 +210,11 @@ fn status(cron: &CronJob, jobs: &[&Job]) -> CronJobStatus {
         .filter_map(|job| own_slot(job))
         .filter_map(|slot| Timestamp::from_second(slot.as_second()).ok());
     let successes = jobs.iter().filter_map(|job| job.status.completion_time);
+    let is_past = |time: &Timestamp| !is_future(*time, now);
     CronJobStatus {
         active: running(jobs).map(reference).collect(),
-        last_schedule_time: slots.chain(cron.status.last_schedule_time).max(),
-        last_successful_time: successes.chain(cron.status.last_successful_time).max(),
+        last_schedule_time: slots.chain(cron.status.last_schedule_time).filter(is_past).max(),
+        last_successful_time: successes.chain(cron.status.last_successful_time).filter(is_past).max(),
     }
 }
 
@@ -221,7 +235,8 @@ fn announce_departures(cron: &CronJob, jobs: &[&Job], plan: &mut Plan) {
     }
 }
 
-fn trim_history(cron: &CronJob, jobs: &[&Job], plan: &mut Plan) {
+/// A Job that is dated in the future goes first, or it would outlast all that really come after it.
+fn trim_history(cron: &CronJob, jobs: &[&Job], now: Timestamp, plan: &mut Plan) {
     let limits = [
         (Job::COMPLETE, cron.spec.successful_jobs_history_limit),
         (Job::FAILED, cron.spec.failed_jobs_history_limit),
@@ -229,7 +244,10 @@ fn trim_history(cron: &CronJob, jobs: &[&Job], plan: &mut Plan) {
     for (ending, limit) in limits {
         let mut ended = jobs.to_vec();
         ended.retain(|job| job.status.conditions.is_true(ending) && !job.metadata.is_deleting());
-        ended.sort_by_key(|job| Reverse((job.status.start_time, job.metadata.creation_timestamp)));
+        ended.sort_by_key(|Job { metadata, status, .. }| {
+            let created = metadata.creation_timestamp;
+            (is_future(created, now), Reverse((status.start_time, created)))
+        });
         let limit = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
         for job in ended.into_iter().skip(limit).take(MOST_PODS_AT_ONCE) {
             plan.write(Write::delete(job), Why::BeyondHistoryLimit);

@@ -111,19 +111,28 @@ fn notice_node(change: &Change<Node>, trigger: &mut Trigger<ObjectKey>) {
 impl DaemonSets {
     fn plan_set(&self, set: &DaemonSet, cx: &Context) -> Result<Plan, Box<Plan>> {
         let pods = claim::<PodView>(set, cx.cluster)?;
-        let history = History::of(set, cx.cluster)?;
         let rules = Rules::of(set).ok_or_else(Box::default)?;
-        let (mark, availability) =
-            (DaemonSet::mark(history.latest), Availability::new(set.spec.min_ready_seconds, cx.now));
+        let availability = Availability::new(set.spec.min_ready_seconds, cx);
+        let report = |sites: &[Site], mark: &str| {
+            let status = status(set, sites, mark, availability);
+            let mut plan =
+                Plan::about(set).with(Write::update_status(set, |set| set.status = status), Why::Status);
+            availability.wake_for(pods.iter().copied(), &mut plan);
+            plan
+        };
+        let history = match History::of(set, cx.cluster) {
+            Ok(history) if !set.metadata.is_deleting() => history,
+            Err(first) if !set.metadata.is_deleting() => return Err(first),
+            // In a foreground deletion, the revisions go before the pods do.
+            going => {
+                let hash = template::hash(&set.spec.template, set.status.collision_count);
+                let mark = going.map_or(hash.as_str(), |history| DaemonSet::mark(history.latest));
+                return Ok(report(&site::survey(&rules, &pods, mark, cx.cluster).0, mark));
+            }
+        };
+        let mark = DaemonSet::mark(history.latest);
         let (sites, homeless) = site::survey(&rules, &pods, mark, cx.cluster);
-
-        let status = status(set, &sites, mark, availability);
-        let mut plan =
-            Plan::about(set).with(Write::update_status(set, |set| set.status = status), Why::Status);
-        availability.wake_for(pods.iter().copied(), &mut plan);
-        if set.metadata.is_deleting() {
-            return Ok(plan);
-        }
+        let mut plan = report(&sites, mark);
 
         let mut steps = rollout::steps(set, &sites, availability);
         steps.extend(homeless.into_iter().map(|pod| Step::Delete(pod, Why::Ineligible)));
@@ -163,12 +172,14 @@ fn create(set: &DaemonSet, node: &str, mark: &str) -> Write {
 fn status(set: &DaemonSet, sites: &[Site], mark: &str, availability: Availability) -> DaemonSetStatus {
     let desired = || sites.iter().filter(|site| site.eligibility == Eligibility::Wanted);
     let scheduled = || desired().filter_map(Site::representative);
-    let number_available = count(scheduled().filter(|pod| availability.holds_for(pod)));
+    // A pod that is on its way out completes no rollout.
+    let staying = || scheduled().filter(|pod| pod.is_active());
+    let number_available = count(staying().filter(|pod| availability.holds_for(pod)));
     DaemonSetStatus {
         observed_generation: set.metadata.generation,
         desired_number_scheduled: count(desired()),
         current_number_scheduled: count(scheduled()),
-        updated_number_scheduled: count(scheduled().filter(|pod| mark_of(pod) == mark)),
+        updated_number_scheduled: count(staying().filter(|pod| mark_of(pod) == mark)),
         number_misscheduled: count(sites) - count(desired()),
         number_ready: count(scheduled().filter(|pod| pod.is_ready())),
         number_available,

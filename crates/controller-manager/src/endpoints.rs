@@ -126,7 +126,7 @@ fn queue_services_of(pod: &PodView, trigger: &mut Trigger<ObjectKey>) {
     trigger.queue_all(candidates.filter(selects).map(|service| service.metadata.key()));
 }
 
-fn selector(service: &Service) -> Option<Selector> {
+pub fn selector(service: &Service) -> Option<Selector> {
     service.spec.selector.as_ref().filter(|labels| !labels.is_empty()).map(Selector::exactly)
 }
 

@@ -22,7 +22,6 @@ use flyball_api::{
     kinds::{Job, PodView},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
-use jiff::Timestamp;
 
 pub use self::{expiry::JobExpiry, tracking::Untracker};
 use self::{ledger::Ledger, retries::Streak, staffing::Staffing, verdict::Verdict};
@@ -90,27 +89,31 @@ impl Controller for Jobs {
     }
 
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
-        let job = cx.cluster.get::<Job>(key).filter(|job| !is_managed_elsewhere(job) && !is_over(job));
+        let job = cx.cluster.get::<Job>(key).filter(|job| !is_managed_elsewhere(job) && !job.is_finished());
         let Some(job) = job else { return Plan::idle() };
         match claim(job, cx.cluster) {
-            Ok(pods) => plan(job, &pods, self.streaks.entry(key.clone()).or_default(), cx.now),
+            Ok(pods) if job.metadata.is_deleting() => {
+                let recount = Write::update_status(job, |job| status::count_pods(&mut job.status, &pods));
+                Plan::about(job).with(recount, status::Milestone::Status)
+            }
+            Ok(pods) => plan(job, &pods, self.streaks.entry(key.clone()).or_default(), cx),
             Err(claiming) => *claiming,
         }
     }
 }
 
-fn plan(job: &Job, pods: &[&PodView], streak: &mut Streak, now: Timestamp) -> Plan {
+fn plan(job: &Job, pods: &[&PodView], streak: &mut Streak, cx: &Context) -> Plan {
     let ledger = Ledger::new(job, pods);
-    let verdict = verdict::reach(job, pods, &ledger, now);
+    let verdict = verdict::reach(job, pods, &ledger, cx);
     let staffing = match verdict {
         Some(_) => Staffing::nobody(pods),
-        None => staffing::decide(job, pods, &ledger, streak.pause(job, pods), now),
+        None => staffing::decide(job, pods, &ledger, streak.pause(job, pods, cx), cx),
     };
     let (mut status, on_record) = ledger.close(verdict.as_ref());
-    let milestone = status::complete(&mut status, job, pods, verdict.as_ref(), now);
+    let milestone = status::complete(&mut status, job, pods, verdict.as_ref(), cx.now);
 
     let mut plan = Plan::about(job);
-    if let Some(deadline) = verdict::deadline(job, now).filter(|_| verdict.is_none()) {
+    if let Some(deadline) = verdict::deadline(job, cx).filter(|_| verdict.is_none()) {
         plan.wake_at(deadline, Why::ActiveDeadline);
     }
     if let Some(time) = staffing.retry_at {

@@ -1,45 +1,73 @@
 //! Gives every Service of type LoadBalancer an address: a virtual one from the configured range, or
-//! else those of the nodes. No virtual address is given twice.
+//! else those of the nodes that serve it. No virtual address is given twice, nor any port of a node.
 
+mod conflicts;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 use flyball_api::{
     ObjectKey, SmolStr,
-    kinds::{Node, Service},
+    kinds::{EndpointSlice, Node, PodView, Protocol, Service},
+    services::{self, EXCLUDED_NODE},
 };
 use flyball_control_loop::{
-    Context, Controller, Index, Note, Outcome, Plan, Reason, Snapshot, Trigger, Watches, Write,
+    Change, Context, Controller, Index, Note, Outcome, Plan, Reason, Snapshot, Trigger, Watches, Write,
 };
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1::LoadBalancerIngress;
 
+use self::conflicts::{Conflict, host_ports};
 use crate::address_pool::AddressPool;
 
 /// Every node serves the port, so a few addresses are as good as thousands.
 const MOST_NODE_ADDRESSES: usize = 16;
-const EXCLUDED_NODE: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// The nodes of a cluster that is starting have this long to become ready, before their lack is a warning.
+const STARTUP_GRACE: Duration = Duration::from_secs(30);
+/// Events expire after an hour, so a reason that still holds is given again before then.
+const REMINDER_PERIOD: Duration = Duration::from_secs(1800);
 
 static HOLDERS: Index<Service> = Index(|service| addresses(service).map(SmolStr::from).collect());
 static REQUESTERS: Index<Service> =
-    Index(|service| requested(service).map(SmolStr::from).into_iter().collect());
+    Index(|service| named_addresses(service).map(|address| address.to_string().into()).collect());
 static BALANCED: Index<Service> = Index(|service| Vec::from_iter(is_ours(service).then(SmolStr::default)));
+/// Load balancers, each under the terms that node ports with its ports' numbers would have.
+static BY_PORT: Index<Service> = Index(|service| {
+    let ports = services::ports(service).filter(|_| is_ours(service));
+    ports.map(|port| services::term(port.protocol, None, port.number)).collect()
+});
+/// Services that name an address, under the terms of the listeners that could be in their way there.
+static BY_NAMED_ADDRESS: Index<Service> = Index(|service| {
+    let terms =
+        |address| services::ports(service).map(move |it| services::term(it.protocol, address, it.number));
+    named_addresses(service).flat_map(|address| [Some(address), None]).flat_map(terms).collect()
+});
 
 #[derive(Clone)]
 pub struct LoadBalancers {
     pool: AddressPool,
     has_range: bool,
-    /// Services that may get an address when another gives one up.
+    /// Services that may get a virtual address when another gives one up.
     waiting: BTreeSet<ObjectKey>,
+    /// Ports of the nodes that were given in plans whose outcome the snapshot does not show yet.
+    promised_ports: BTreeMap<(Protocol, u16), ObjectKey>,
+    /// Services that wait for such an outcome.
+    deferred: BTreeSet<ObjectKey>,
 }
 
 #[derive(Debug)]
 enum Why {
     Assigned(Vec<String>),
     Released,
+    PortPromised,
+    NodesMayBeStarting,
     Unavailable(Shortage),
+    ExternalIpTaken(Conflict),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,8 +78,12 @@ enum Shortage {
     Taken(Ipv4Addr),
     #[error("The requested address {0:?} is not in {1}")]
     OutOfRange(String, Ipv4Net),
-    #[error("No node is ready and has an address, and the controller manager has no --load-balancer-range")]
+    #[error("No node is ready, has an address and is not excluded from load balancers")]
     NoNodes,
+    #[error("Its externalTrafficPolicy is Local, and its endpoints' nodes are unready or excluded")]
+    NoLocalNodes,
+    #[error("{0}. Choose another port, or give the Service an address from --load-balancer-range")]
+    Conflict(Conflict),
 }
 
 impl Reason for Why {
@@ -61,6 +93,8 @@ impl Reason for Why {
                 Some(Note::normal("EnsuredLoadBalancer", format_args!("Assigned {}", addresses.join(", "))))
             }
             (Self::Unavailable(shortage), _) => Some(Note::warning("AllocationFailed", shortage)),
+            (Self::NodesMayBeStarting, _) => Some(Note::normal("AllocationFailed", Shortage::NoNodes)),
+            (Self::ExternalIpTaken(conflict), _) => Some(Note::warning("ExternalIPConflict", conflict)),
             _ => None,
         }
     }
@@ -72,6 +106,8 @@ impl LoadBalancers {
             pool: AddressPool::new(range.unwrap_or_default(), 32),
             has_range: range.is_some(),
             waiting: BTreeSet::new(),
+            promised_ports: BTreeMap::new(),
+            deferred: BTreeSet::new(),
         }
     }
 
@@ -88,11 +124,16 @@ impl LoadBalancers {
 
         let address = if let Some(text) = requested(service) {
             let address = in_range(text).ok_or_else(|| Shortage::OutOfRange(text.into(), range))?;
-            (may_hold(address) && self.pool.promise(&key, address.into()))
-                .then_some(address)
-                .ok_or(Shortage::Taken(address))?
+            if !may_hold(address) {
+                return Err(Shortage::Taken(address));
+            }
+            let node = conflicts::node_at(address.into(), cluster);
+            if let Some(conflict) = conflicts::of_balancer(service, address.into(), node, cluster) {
+                return Err(Shortage::Conflict(conflict));
+            }
+            self.pool.promise(&key, address.into()).then_some(address).ok_or(Shortage::Taken(address))?
         } else if !self.has_range {
-            return node_addresses(cluster);
+            return node_addresses(service, cluster);
         } else if let Some(held) = addresses(service).filter_map(in_range).find(|held| may_hold(*held)) {
             held
         } else {
@@ -100,11 +141,67 @@ impl LoadBalancers {
                 |address| range.prefix_len() < 31 && [range.network(), range.broadcast()].contains(&address);
             let is_free = |block: Ipv4Net| {
                 let is_wanted = !cluster.indexed(&REQUESTERS, &block.addr().to_string()).is_empty();
-                !is_edge(block.addr()) && !is_wanted && may_hold(block.addr())
+                let is_a_nodes = conflicts::node_at(block.addr().into(), cluster).is_some();
+                !is_edge(block.addr()) && !is_wanted && !is_a_nodes && may_hold(block.addr())
             };
             self.pool.promise_any(&key, is_free).ok_or(Shortage::Exhausted(range))?.addr()
         };
         Ok(vec![address.to_string()])
+    }
+
+    fn balance(&mut self, service: &Service, cx: &Context, plan: &mut Plan) {
+        let key = service.metadata.key();
+        let has_virtual_address = self.has_range || requested(service).is_some();
+        let shortage = match self.choose(service, cx.cluster) {
+            Ok(addresses) => {
+                let Some(write) = publish(service, &addresses) else { return };
+                if has_virtual_address || self.promise_ports(service) {
+                    return plan.write(write, Why::Assigned(addresses));
+                }
+                self.deferred.insert(key);
+                return plan.wait(Why::PortPromised);
+            }
+            Err(shortage) => shortage,
+        };
+        self.waiting.extend(has_virtual_address.then_some(key));
+        plan.write(publish(service, &[]), Why::Released);
+        let since = cx.happened_at(service.metadata.creation_timestamp).max(cx.now - cx.uptime);
+        match shortage {
+            Shortage::NoNodes if cx.now < since + STARTUP_GRACE => {
+                plan.wake_at(since + STARTUP_GRACE, Why::NodesMayBeStarting)
+            }
+            _ => plan.wake_at(cx.now + REMINDER_PERIOD, Why::Unavailable(shortage)),
+        }
+    }
+
+    /// False if one of the Service's ports is promised to another.
+    fn promise_ports(&mut self, service: &Service) -> bool {
+        let ports = || services::ports(service).map(|port| (port.protocol, port.number));
+        let are_free = ports().all(|port| !self.promised_ports.contains_key(&port));
+        if are_free {
+            self.promised_ports.extend(ports().map(|port| (port, service.metadata.key())));
+        }
+        are_free
+    }
+
+    fn notice_service(&mut self, change: Change<Service>, trigger: &mut Trigger<ObjectKey>) {
+        let cluster = trigger.cluster;
+        trigger.queue(change.latest().metadata.key());
+        let mut concerned = Vec::new();
+        let holdings =
+            |service| (Vec::from_iter(addresses(service)), Vec::from_iter(named_addresses(service)));
+        if change.old.is_some() && change.affects(holdings) {
+            concerned.extend(self.waiting.iter().filter_map(|key| cluster.get::<Service>(key)));
+        }
+        if change.affects(|service| Vec::from_iter(services::listeners(service))) {
+            for listener in change.states().flat_map(services::listeners) {
+                concerned.extend(cluster.indexed(&BY_NAMED_ADDRESS, &listener.term()));
+                if !self.has_range {
+                    concerned.extend(on_port(listener.protocol, listener.port, cluster));
+                }
+            }
+        }
+        queue_oldest_first(concerned, trigger);
     }
 }
 
@@ -113,50 +210,71 @@ impl Controller for LoadBalancers {
     type Key = ObjectKey;
 
     fn watches(watches: &mut Watches<Self>) {
-        watches.on::<Service>(|this, change, trigger| {
-            trigger.queue(change.latest().metadata.key());
-            if change.old.is_some()
-                && change.affects(|service| (Vec::from_iter(addresses(service)), requested(service)))
-            {
-                trigger.queue_all(this.waiting.iter().cloned());
-            }
-        });
+        watches.on(Self::notice_service);
         watches.on::<Node>(|this, change, trigger| {
             if !this.has_range && change.affects(node_address) {
-                trigger.queue_all(
-                    trigger.cluster.indexed(&BALANCED, "").into_iter().map(|service| service.metadata.key()),
-                );
+                queue_oldest_first(trigger.cluster.indexed(&BALANCED, ""), trigger);
+            }
+        });
+        watches.on::<PodView>(|_, change, trigger| {
+            let has_host_ports = change.states().any(|pod| host_ports(pod).next().is_some());
+            if has_host_ports && change.affects(|pod| (host_ports(pod).count(), &pod.metadata.labels)) {
+                let ports = change.states().flat_map(host_ports);
+                let concerned = ports.flat_map(|(number, it)| on_port(it.protocol, number, trigger.cluster));
+                queue_oldest_first(concerned.collect(), trigger);
+            }
+        });
+        watches.on::<EndpointSlice>(|this, change, trigger| {
+            let slice = &change.latest().metadata;
+            let Some(key) = slice.label(EndpointSlice::SERVICE_NAME).map(|name| slice.key().sibling(name))
+            else {
+                return;
+            };
+            if key == services::api_server() {
+                queue_oldest_first(trigger.cluster.indexed(&BALANCED, ""), trigger);
+            } else if !this.has_range && trigger.cluster.get(&key).is_some_and(services::keeps_external_local)
+            {
+                trigger.queue(key);
             }
         });
     }
 
-    fn plan(&mut self, key: &ObjectKey, Context { cluster, .. }: &Context) -> Plan {
+    fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
         self.waiting.remove(key);
-        let service =
-            cluster.get::<Service>(key).filter(|service| service.spec.load_balancer_class.is_none());
-        let Some(service) = service else { return Plan::idle() };
+        let Some(service) = cx.cluster.get::<Service>(key) else { return Plan::idle() };
         let mut plan = Plan::about(service);
-        match is_ours(service).then(|| self.choose(service, cluster)) {
-            Some(Ok(addresses)) => plan.write(publish(service, &addresses), Why::Assigned(addresses)),
-            Some(Err(shortage)) => {
-                self.waiting.insert(key.clone());
-                // When no node is ready, the last addresses are the best guess at where one will be.
-                if !matches!(shortage, Shortage::NoNodes) {
-                    plan.write(publish(service, &[]), Why::Released);
-                }
-                plan.wait(Why::Unavailable(shortage));
-            }
-            None => plan.write(publish(service, &[]), Why::Released),
+        if is_ours(service) {
+            self.balance(service, cx, &mut plan);
+        } else if service.spec.load_balancer_class.is_none() {
+            plan.write(publish(service, &[]), Why::Released);
+        }
+        if let Some(conflict) = conflicts::of_external_ips(service, cx.cluster) {
+            plan.wake_at(cx.now + REMINDER_PERIOD, Why::ExternalIpTaken(conflict));
         }
         plan
     }
 
     fn settled(&mut self, key: &ObjectKey, trigger: &mut Trigger<ObjectKey>) {
-        let is_unkept = || trigger.cluster.get(key).is_none_or(|service| addresses(service).next().is_none());
+        let cluster = trigger.cluster;
+        let is_unkept = || cluster.get(key).is_none_or(|service| addresses(service).next().is_none());
         if self.pool.settle(key) && is_unkept() {
             trigger.queue_all(self.waiting.iter().cloned());
         }
+        if self.promised_ports.extract_if(.., |_, holder| holder == key).count() > 0 {
+            let deferred = std::mem::take(&mut self.deferred);
+            queue_oldest_first(deferred.iter().filter_map(|key| cluster.get(key)).collect(), trigger);
+        }
     }
+}
+
+fn on_port(protocol: Protocol, port: u16, cluster: &Snapshot) -> Vec<&Service> {
+    cluster.indexed(&BY_PORT, &services::term(protocol, None, port))
+}
+
+/// What has become free goes to the first that is planned.
+fn queue_oldest_first(mut services: Vec<&Service>, trigger: &mut Trigger<ObjectKey>) {
+    services.sort_by_key(|service| service.metadata.creation_timestamp);
+    trigger.queue_all(services.into_iter().map(|service| service.metadata.key()));
 }
 
 /// A Service that names a class is left to that class's controller.
@@ -166,6 +284,14 @@ fn is_ours(service: &Service) -> bool {
 
 fn requested(service: &Service) -> Option<&str> {
     service.spec.load_balancer_ip.as_deref().filter(|_| is_ours(service))
+}
+
+/// The addresses that the user has chosen.
+fn named_addresses(service: &Service) -> impl Iterator<Item = IpAddr> {
+    requested(service)
+        .and_then(|address| address.parse().ok())
+        .into_iter()
+        .chain(services::external_ips(service))
 }
 
 fn addresses(service: &Service) -> impl Iterator<Item = &str> {
@@ -188,18 +314,29 @@ fn publish(service: &Service, wanted: &[String]) -> Option<Write> {
     })
 }
 
-fn node_addresses(cluster: &Snapshot) -> Result<Vec<String>, Shortage> {
-    let addresses: BTreeSet<_> = cluster.all().filter_map(node_address).take(MOST_NODE_ADDRESSES).collect();
-    if addresses.is_empty() {
-        Err(Shortage::NoNodes)
-    } else {
-        Ok(addresses.into_iter().map(String::from).collect())
+/// Those of the nodes at which every port of the Service is served.
+fn node_addresses(service: &Service, cluster: &Snapshot) -> Result<Vec<String>, Shortage> {
+    let local = services::local_nodes(service, &conflicts::slices(&service.metadata.key(), cluster));
+    let mut shortage = if local.is_some() { Shortage::NoLocalNodes } else { Shortage::NoNodes };
+    let mut served = BTreeSet::new();
+    for node in cluster.all::<Node>() {
+        let has_endpoints = local.as_ref().is_none_or(|local| local.contains(&node.metadata.name));
+        let Some(address) = node_address(node).filter(|_| has_endpoints) else { continue };
+        match conflicts::of_balancer(service, address, Some(node), cluster) {
+            Some(_) if matches!(shortage, Shortage::Conflict(_)) => {}
+            Some(conflict) => shortage = Shortage::Conflict(conflict),
+            None => _ = served.insert(address.to_string()),
+        }
+        if served.len() == MOST_NODE_ADDRESSES {
+            break;
+        }
     }
+    if served.is_empty() { Err(shortage) } else { Ok(served.into_iter().collect()) }
 }
 
-fn node_address(node: &Node) -> Option<&str> {
+/// `None` for a node that serves no load balancer.
+fn node_address(node: &Node) -> Option<IpAddr> {
     let of_type = |type_: &str| node.status.addresses.iter().find(|address| address.type_ == type_);
-    let address = of_type("ExternalIP").or_else(|| of_type("InternalIP"))?.address.as_str();
-    let serves = node.is_ready() && !node.metadata.labels.contains_key(EXCLUDED_NODE);
-    (serves && address.parse::<std::net::IpAddr>().is_ok()).then_some(address)
+    let address = of_type("ExternalIP").or_else(|| of_type("InternalIP"))?.address.parse().ok();
+    address.filter(|_| node.is_ready() && !node.metadata.labels.contains_key(EXCLUDED_NODE))
 }

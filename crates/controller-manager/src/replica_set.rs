@@ -108,7 +108,7 @@ fn plan<Set: Replicated>(
     cx: &Context,
 ) -> Plan {
     let active: Vec<_> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
-    let availability = Availability::new(set.min_ready_seconds(), cx.now);
+    let availability = Availability::new(set.min_ready_seconds(), cx);
     let status = status(set, &active, availability, cx);
 
     let mut plan =

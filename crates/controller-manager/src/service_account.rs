@@ -51,16 +51,14 @@ impl Controller for ServiceAccounts {
             plan.write(Write::create(&ServiceAccount { metadata: Meta::named(&account) }), Why::Missing);
         }
         let data = [("ca.crt".into(), self.authority.to_string())].into();
-        match cluster.get::<ConfigMap>(&bundle) {
+        match cluster.metadata::<ConfigMap>(&bundle) {
             None => plan.with(
                 Write::create(&ConfigMap { metadata: Meta::named(&bundle), data, ..Default::default() }),
                 Why::Missing,
             ),
             // Caching the data of every ConfigMap would cost far more than a patch that changes nothing.
-            Some(seen) => plan.with(
-                Write::patch(ConfigMap::resource(), &seen.metadata, json!({"data": data})),
-                Why::MayHaveChanged,
-            ),
+            Some(seen) => plan
+                .with(Write::patch(ConfigMap::resource(), seen, json!({"data": data})), Why::MayHaveChanged),
         }
     }
 }

@@ -39,7 +39,7 @@ struct Observed<'a> {
     /// The revision from which the present rollout started, and the one to which it leads.
     current: &'a ControllerRevision,
     update: &'a ControllerRevision,
-    availability: Availability,
+    availability: Availability<'a>,
 }
 
 #[derive(Debug)]
@@ -79,7 +79,7 @@ impl Reason for Why {
                 Some(Note::warning("FailedCreate", format_args!("Pod {pod} exists, and is not this set's")))
             }
             (Self::ClaimIsGoing(claim), _) => {
-                Some(Note::warning("FailedCreate", format_args!("Waiting for claim {claim} to be deleted")))
+                Some(Note::normal("WaitingForClaim", format_args!("Waiting for claim {claim} to be deleted")))
             }
             (Self::Identity | Self::Retention | Self::Status, _) => None,
         }
@@ -122,23 +122,31 @@ impl StatefulSets {
     fn plan_set(&self, set: &StatefulSet, cx: &Context) -> Result<Plan, Box<Plan>> {
         let ordinal = |pod: &Meta| member::ordinal(set, pod);
         let pods = claim_if::<PodView>(set, cx.cluster, |pod| ordinal(pod).is_some())?;
+        let availability = Availability::new(set.spec.min_ready_seconds, cx);
+        let report = |current: &SmolStr, update: &SmolStr| {
+            let status = status(set, &pods, current, update, availability);
+            let mut plan =
+                Plan::about(set).with(Write::update_status(set, |set| set.status = status), Why::Status);
+            availability.wake_for(pods.iter().copied(), &mut plan);
+            plan
+        };
+        // In a foreground deletion, the revisions go before the pods do.
+        if set.metadata.is_deleting() {
+            return Ok(report(&set.status.current_revision, &set.status.update_revision));
+        }
+
         let history = History::of(set, cx.cluster)?;
         let observed = Observed {
             set,
             pods: pods.iter().filter_map(|pod| Some((ordinal(&pod.metadata)?, *pod))).collect(),
             current: history.named(&set.status.current_revision).unwrap_or(history.latest),
             update: history.latest,
-            availability: Availability::new(set.spec.min_ready_seconds, cx.now),
+            availability,
         };
-
-        let mut plan = Plan::about(set)
-            .with(Write::update_status(set, |set| set.status = observed.status()), Why::Status);
-        observed.availability.wake_for(pods.iter().copied(), &mut plan);
-        if !set.metadata.is_deleting() {
-            self.act(&observed, cx, &mut plan);
-            let in_use = pods.iter().map(|pod| mark_of(pod)).chain([StatefulSet::mark(observed.current)]);
-            history.trim(set, in_use, &mut plan);
-        }
+        let mut plan = report(&observed.current.metadata.name, &observed.update.metadata.name);
+        self.act(&observed, cx, &mut plan);
+        let in_use = pods.iter().map(|pod| mark_of(pod)).chain([StatefulSet::mark(observed.current)]);
+        history.trim(set, in_use, &mut plan);
         Ok(plan)
     }
 
@@ -189,29 +197,32 @@ impl StatefulSets {
     }
 }
 
-impl Observed<'_> {
-    fn status(&self) -> StatefulSetStatus {
-        let pods = || self.pods.values().copied();
-        let staying_at =
-            |revision| count(pods().filter(|pod| !pod.metadata.is_deleting() && is_at(pod, revision)));
-        let (replicas, updated_replicas) = (count(pods()), staying_at(self.update));
-        let ready_replicas = count(pods().filter(|pod| pod.is_ready() && !pod.is_finished()));
-        let is_rolled_out =
-            [replicas, updated_replicas, ready_replicas] == [self.set.spec.replicas.unwrap_or(1); 3];
-        let current = if is_rolled_out { self.update } else { self.current };
-        StatefulSetStatus {
-            observed_generation: self.set.metadata.generation,
-            replicas,
-            ready_replicas,
-            available_replicas: count(
-                pods().filter(|pod| self.availability.holds_for(pod) && !pod.is_finished()),
-            ),
-            current_replicas: staying_at(current),
-            updated_replicas,
-            current_revision: current.metadata.name.clone(),
-            update_revision: self.update.metadata.name.clone(),
-            collision_count: Some(self.set.status.collision_count.unwrap_or_default()),
-        }
+/// `current` and `update` name revisions. The second becomes the first once all its pods are available.
+fn status(
+    set: &StatefulSet,
+    pods: &[&PodView],
+    current: &SmolStr,
+    update: &SmolStr,
+    availability: Availability,
+) -> StatefulSetStatus {
+    let staying_at = |revision: &str| {
+        count(pods.iter().filter(|pod| !pod.metadata.is_deleting() && mark_of(pod) == revision))
+    };
+    let (replicas, updated_replicas) = (count(pods), staying_at(update));
+    let available_replicas = count(pods.iter().filter(|pod| pod.is_active() && availability.holds_for(pod)));
+    let is_rolled_out =
+        [replicas, updated_replicas, available_replicas] == [set.spec.replicas.unwrap_or(1); 3];
+    let current = if is_rolled_out { update } else { current };
+    StatefulSetStatus {
+        observed_generation: set.metadata.generation,
+        replicas,
+        ready_replicas: count(pods.iter().filter(|pod| pod.is_ready() && !pod.is_finished())),
+        available_replicas,
+        current_replicas: staying_at(current),
+        updated_replicas,
+        current_revision: current.clone(),
+        update_revision: update.clone(),
+        collision_count: Some(set.status.collision_count.unwrap_or_default()),
     }
 }
 

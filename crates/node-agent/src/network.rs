@@ -35,7 +35,10 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail, ensure};
-use flyball_api::{SmolStr, names};
+use flyball_api::{
+    SmolStr, names,
+    services::{DNS_PORT, RELAY_PORT},
+};
 use flyball_client::Client;
 use http::uri::Authority;
 use ipnet::Ipv4Net;
@@ -55,10 +58,6 @@ use crate::{
     pod::Pod,
 };
 
-/// The agent's ports on the node's address. They are unassigned, and below 1024 so that no user can
-/// take them while the agent restarts.
-const DNS_PORT: u16 = 293;
-const RELAY_PORT: u16 = 294;
 /// How long a pod waits for the network before it is told what is missing.
 const PATIENCE: Duration = Duration::from_secs(10);
 

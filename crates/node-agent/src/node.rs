@@ -30,7 +30,7 @@ use crate::{
     runtime::{Machine, host},
 };
 
-pub const RUNTIME_LABEL: &str = "flyball/runtime";
+pub const RUNTIME_LABEL: &str = Node::RUNTIME_LABEL;
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 const HEARTBEATS_PER_LEASE: u64 = 4;
 const HEALTHY_PAUSE: Duration = Duration::from_secs(5);
@@ -86,7 +86,7 @@ impl Keeper {
                 Ok(()) => (pending, failures) = (None, 0),
                 Err(error) => {
                     failures = failures.saturating_add(1);
-                    if !error.is_stale_view() && failures.is_power_of_two() {
+                    if !error.is_stale_view() && flyball_client::is_worth_warning(&error, failures) {
                         warn!(node = %self.name, %error, "cannot register");
                     }
                 }

@@ -1,66 +1,36 @@
 //! A Service's addresses, ports and backends, as the proxy, the rules, DNS and a pod's variables need them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{net::SocketAddr, sync::Arc};
 
+pub use flyball_api::services::{
+    Port, api_server, balancer_ips, cluster_ip, is_draining, is_ready, keeps_external_local, ports,
+};
 use flyball_api::{
-    ObjectKey, Selector,
-    kinds::{EndpointConditions, EndpointSlice, Protocol, Service},
+    ObjectKey,
+    kinds::{EndpointConditions, EndpointSlice, Service},
+    services::slice_selector,
 };
 use flyball_control_loop::{AnyChange, Snapshot};
+use ipnet::Ipv4Net;
 use itertools::Itertools;
 
-pub struct Port<'a> {
-    pub name: &'a str,
-    pub protocol: Protocol,
-    pub number: u16,
-    pub node_port: Option<u16>,
-}
-
-/// The Service that stands for the API server.
-pub fn api_server() -> ObjectKey {
-    ObjectKey::new("default", "kubernetes")
-}
-
-/// A headless or ExternalName Service has none.
-pub fn cluster_ip(service: &Service) -> Option<IpAddr> {
-    service.spec.cluster_ip.as_ref()?.parse().ok()
-}
-
-/// Those that the user gave it.
-pub fn external_ips(service: &Service) -> impl Iterator<Item = IpAddr> {
-    service.spec.external_ips.iter().flatten().filter_map(|address| address.parse().ok())
-}
-
-/// Leaves out those of a load balancer that must see the traffic itself.
-pub fn balancer_ips(service: &Service) -> impl Iterator<Item = IpAddr> {
-    let ingresses = service.status.load_balancer.iter().flat_map(|balancer| &balancer.ingress).flatten();
-    let direct = ingresses.filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));
-    direct.filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
-}
+/// What `spec.loadBalancerSourceRanges` has replaced.
+const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 pub fn is_sticky(service: &Service) -> bool {
     service.spec.session_affinity.as_deref() == Some("ClientIP")
 }
 
-/// Whether traffic from outside the cluster stays on the node that it arrives at.
-pub fn keeps_external_local(service: &Service) -> bool {
-    service.spec.external_traffic_policy.as_deref() == Some("Local")
-}
-
-pub fn ports(service: &Service) -> impl Iterator<Item = Port<'_>> {
-    service.spec.ports.iter().flatten().filter_map(|port| {
-        let protocol = match port.protocol.as_deref() {
-            Some("UDP") => Protocol::Udp,
-            Some("SCTP") => Protocol::Sctp,
-            _ => Protocol::Tcp,
-        };
-        Some(Port {
-            name: port.name.as_deref().unwrap_or_default(),
-            protocol,
-            number: port.port.try_into().ok()?,
-            node_port: port.node_port.and_then(|number| number.try_into().ok()),
-        })
-    })
+/// The clients that may use the load balancer, if not all may. A list with no range that can be read lets nobody in.
+pub fn source_ranges(service: &Service) -> Option<Arc<[Ipv4Net]>> {
+    let mut listed: Vec<_> =
+        service.spec.load_balancer_source_ranges.iter().flatten().map(String::as_str).collect();
+    if listed.is_empty() {
+        let annotation = service.metadata.annotation(SOURCE_RANGES).filter(|text| !text.trim().is_empty());
+        listed = annotation?.split(',').collect();
+    }
+    let ranges = listed.iter().filter_map(|range| range.trim().parse().ok()).collect();
+    Some(Ipv4Net::aggregate(&ranges).into())
 }
 
 /// Where a port leads, in order: to the ready endpoints or, with none, to those that are still serving
@@ -88,17 +58,8 @@ pub fn target_port(slice: &EndpointSlice, wanted: &Port) -> Option<u16> {
     port.port?.try_into().ok()
 }
 
-pub fn is_ready(conditions: &EndpointConditions) -> bool {
-    conditions.ready != Some(false)
-}
-
-pub fn is_draining(conditions: &EndpointConditions) -> bool {
-    conditions.serving == Some(true) && conditions.terminating == Some(true)
-}
-
 pub fn slices<'a>(snapshot: &'a Snapshot, service: &ObjectKey) -> Vec<&'a EndpointSlice> {
-    let selector = Selector::exactly([(EndpointSlice::SERVICE_NAME, service.name.clone())]);
-    snapshot.matching(&service.namespace, &selector)
+    snapshot.matching(&service.namespace, &slice_selector(service))
 }
 
 /// The Services that a change to a Service or to a slice concerns.

@@ -295,6 +295,8 @@ impl Worker {
             Finding::PreStopDone => container.finish_hook(),
             // A program that was told to stop is expected to fail its probes.
             Finding::ProbeFailed(_) if container.stop.is_some() => {}
+            // A container that is told to stop may well stop answering.
+            Finding::ProbeFailed(_) if self.pod.metadata.is_deleting() => {}
             Finding::ProbeFailed(message) => self.note(Some(index), Note::warning("Unhealthy", message)),
             Finding::Warning(reason, message) => self.note(Some(index), Note::warning(reason, message)),
         }

@@ -80,6 +80,14 @@ pub enum ClaimProblem {
     InUse,
 }
 
+impl Obstacle {
+    /// Whether a healthy cluster shows it for a moment, while a node starts or a claim is made and bound.
+    fn is_transient(&self) -> bool {
+        use ClaimProblem::{NotCreated, NotFound, Unbound};
+        matches!(self, Self::NotReady | Self::Claim { problem: NotFound | NotCreated | Unbound, .. })
+    }
+}
+
 impl From<Obstacle> for Misfit {
     fn from(obstacle: Obstacle) -> Self {
         Self { obstacle, shortfall: Quantity::ZERO }
@@ -170,16 +178,26 @@ pub struct Diagnosis {
     pub node_count: usize,
     /// How many nodes have it, and the least shortfall among them.
     obstacles: BTreeMap<Obstacle, (usize, Quantity)>,
+    /// Whether a node has only transient obstacles.
+    has_prospect: bool,
 }
 
 impl Diagnosis {
     /// Adds `count` nodes, each of which has these misfits.
     pub fn add(&mut self, count: usize, misfits: impl IntoIterator<Item = Misfit>) {
         self.node_count += count;
+        let mut is_prospect = count > 0;
         for Misfit { obstacle, shortfall } in misfits.into_iter().filter(|_| count > 0) {
+            is_prospect &= obstacle.is_transient();
             let (nodes, least) = self.obstacles.entry(obstacle).or_insert((0, shortfall));
             (*nodes, *least) = (*nodes + count, shortfall.min(*least));
         }
+        self.has_prospect |= is_prospect;
+    }
+
+    /// Whether the pod may well get a node soon, with no help from anybody.
+    pub fn is_transient(&self) -> bool {
+        self.has_prospect || self.node_count == 0
     }
 
     /// Whether the two differ at most in their numbers.

@@ -3,13 +3,15 @@
 use std::{fmt, sync::Arc};
 
 use flyball_api::{Condition, ObjectKey, SmolStr, kinds::PodView, volumes};
-use flyball_control_loop::{Note, Outcome, Plan, Reason, Subject, Write};
+use flyball_control_loop::{Note, Outcome, Plan, Reason, Subject, Write, after_seconds};
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::{diagnosis::Diagnosis, storage::Supply};
 
 const SCHEDULED: &str = "PodScheduled";
+/// How long a node may take to start, or a claim to be bound, before a pod's wait for it is a warning.
+const GRACE_SECONDS: i64 = 30;
 
 #[derive(Debug)]
 pub enum Why {
@@ -19,6 +21,11 @@ pub enum Why {
     },
     Gated,
     Unschedulable(Arc<Diagnosis>),
+    /// The obstacles are those of a healthy cluster, and have not lasted long.
+    NotYet(Arc<Diagnosis>),
+    GracePeriod,
+    /// The obstacles are the same, and have outlasted the grace period.
+    Overdue(Arc<Diagnosis>),
     /// The condition is right but for its numbers, and was written a moment ago.
     RecentlyReported,
     FirstConsumer,
@@ -46,7 +53,8 @@ impl Reason for Why {
             (Self::Fits { node, namespace }, Outcome::Done(pod)) => {
                 Note::normal("Scheduled", format!("Successfully assigned {namespace}/{pod} to {node}"))
             }
-            (Self::Unschedulable(diagnosis), Outcome::Done(_)) => {
+            (Self::NotYet(diagnosis), Outcome::Done(_)) => Note::normal("FailedScheduling", diagnosis),
+            (Self::Unschedulable(diagnosis), Outcome::Done(_)) | (Self::Overdue(diagnosis), _) => {
                 Note::warning("FailedScheduling", diagnosis)
             }
             (Self::AwaitingVolumes(node), Outcome::Done(_)) => Note::normal(
@@ -108,7 +116,19 @@ pub fn report(
         set_unscheduled(pod, "Unschedulable", diagnosis.to_string(), now);
         pod.status.nominated_node_name = nominated.cloned();
     });
-    Plan::about(pod).with(status, Why::Unschedulable(diagnosis.clone()))
+    let since = pod.status.conditions.get(SCHEDULED).and_then(|it| it.last_transition_time).unwrap_or(now);
+    // A clock that was ahead gives no grace.
+    let grace_end = Some(after_seconds(since, GRACE_SECONDS)).filter(|end| (since..*end).contains(&now));
+    let (mut plan, diagnosis) = (Plan::about(pod), diagnosis.clone());
+    match (diagnosis.is_transient(), grace_end) {
+        (true, Some(end)) => {
+            plan.write(status, Why::NotYet(diagnosis));
+            plan.wake_at(end, Why::GracePeriod);
+        }
+        (true, None) if status.is_none() => plan.wait(Why::Overdue(diagnosis)),
+        _ => plan.write(status, Why::Unschedulable(diagnosis)),
+    }
+    plan
 }
 
 /// Follows the nomination, so that no victim dies for room that is not kept.

@@ -110,7 +110,7 @@ impl HostPort {
 
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.number, format!("{:?}", self.protocol).to_uppercase())?;
+        write!(f, "{}/{}", self.number, self.protocol)?;
         self.address.iter().try_for_each(|address| write!(f, " on {address}"))
     }
 }

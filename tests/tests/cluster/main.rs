@@ -21,6 +21,7 @@ mod services;
 mod streams;
 mod virtual_time;
 mod volumes;
+mod warnings;
 mod why;
 mod workloads;
 mod wrong_clock;

@@ -9,7 +9,7 @@ use std::{
 
 use flyball_api::{
     ObjectKey,
-    kinds::{Namespace, Node, PodView, Service},
+    kinds::{Event, Namespace, Node, PodView, Service},
     proto::{DiscoverRequest, Selection},
 };
 use flyball_tests::{Cluster, Run, eventually, until};
@@ -75,4 +75,23 @@ async fn a_load_balancer_gets_an_address_and_its_namespace_leaves_nothing_behind
         let left = client.list_all(Selection::all(&served.into()).namespace("shop")).await.unwrap();
         assert_eq!(left, [], "{}", served.resource);
     }
+}
+
+#[tokio::test]
+async fn of_two_load_balancers_on_one_port_only_the_one_that_is_served_has_addresses() {
+    let cluster = Cluster::up("--nodes 1");
+    let second = service("LoadBalancer").replace("{name: hello}", "{name: second}");
+    cluster.apply(&(hello(1) + &service("LoadBalancer") + &second));
+    let address = async |name| cluster.find::<Service>(name).await?.status.load_balancer?.ingress?.pop()?.ip;
+    let first = eventually("the first has an address", async || address("hello").await).await;
+    until("the second says why it has none", async || {
+        let events = cluster.list::<Event>().await;
+        events.iter().any(|event| event.message.contains("is in use by the Service default/hello"))
+    })
+    .await;
+    assert_eq!(address("second").await, None);
+
+    cluster.flyball("delete service hello").succeeds();
+    until("the second has the address", async || address("second").await.as_ref() == Some(&first)).await;
+    until("it is served there", async || answering(&first).is_some()).await;
 }

@@ -183,3 +183,27 @@ async fn an_object_that_cannot_be_read_is_reported_and_holds_up_no_other() {
     }
     assert_eq!(Api::<Website>::new(&cluster.client(), "").list("").await.unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn an_update_through_a_view_erases_nothing() {
+    use flyball_api::kinds::{Pod, PodView};
+
+    let cluster = Cluster::up(NO_NODES);
+    cluster.apply(
+        "{apiVersion: v1, kind: Pod, metadata: {name: web}, spec: {containers: [{name: main, image: one}], \
+         tolerations: [{key: gpu, operator: Exists, effect: NoExecute, tolerationSeconds: 5}]}}",
+    );
+    let (views, pods) =
+        (Api::<PodView>::new(&cluster.client(), "default"), Api::<Pod>::new(&cluster.client(), "default"));
+    let running = serde_json::json!([{"name": "main", "image": "one", "imageID": "id", "ready": true, "restartCount": 0}]);
+    let statuses = serde_json::from_value(running).unwrap();
+    let mut expected =
+        pods.update_status("web", |pod| pod.status.container_statuses.clone_from(&statuses)).await.unwrap();
+
+    views.update_status("web", |pod| pod.status.container_statuses[0].restart_count = 1).await.unwrap();
+    views.update("web", |pod| pod.spec.tolerations[0].toleration_seconds = Some(9)).await.unwrap();
+    expected.status.container_statuses.as_mut().unwrap()[0].restart_count = 1;
+    expected.spec.tolerations.as_mut().unwrap()[0].toleration_seconds = Some(9);
+    let stored = pods.get("web").await.unwrap().unwrap();
+    assert_eq!((stored.spec, stored.status), (expected.spec, expected.status));
+}

@@ -21,6 +21,17 @@ kind! {
     }
 }
 
+impl CronJob {
+    /// The annotation in which the API server keeps the time of the last change to `schedule` or `timeZone`.
+    pub const SCHEDULE_SET: &str = "flyball/schedule-set";
+
+    /// Only a slot after this time is still to be run.
+    pub fn scheduled_until(&self) -> Timestamp {
+        let set = self.metadata.annotation(Self::SCHEDULE_SET).and_then(|time| time.parse().ok());
+        self.status.last_schedule_time.max(set).unwrap_or(self.metadata.creation_timestamp)
+    }
+}
+
 impl Job {
     pub const COMPLETE: &str = "Complete";
     pub const FAILED: &str = "Failed";

@@ -18,6 +18,9 @@ kind! {
 }
 
 impl Node {
+    /// The label that names the runtime of the node's agent.
+    pub const RUNTIME_LABEL: &str = "flyball/runtime";
+
     pub fn is_ready(&self) -> bool {
         self.status.conditions.is_true("Ready")
     }

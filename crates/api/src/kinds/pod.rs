@@ -1,5 +1,7 @@
 //! Pods: whole, for whoever makes or runs one, and as the slim view that controllers cache.
 
+use std::fmt;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
@@ -237,6 +239,17 @@ pub enum Protocol {
     Tcp,
     Udp,
     Sctp,
+}
+
+/// As the API spells it.
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        })
+    }
 }
 
 #[cfg(test)]

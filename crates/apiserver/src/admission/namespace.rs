@@ -23,7 +23,7 @@ fn require_open_namespace(review: &mut Review) -> Verdict {
     let namespace = namespace.ok_or_else(|| ApiError::not_found(&NAMESPACES, name))?;
     if namespace.is_deleting() {
         let why =
-            format_args!("unable to create new content in namespace {name} because it is being terminated");
+            format!("unable to create new content in namespace {name} {}", ApiError::NAMESPACE_TERMINATING);
         return Err(review.forbid(why).with_cause(Cause {
             reason: "NamespaceTerminating",
             message: format!("namespace {name} is being terminated"),

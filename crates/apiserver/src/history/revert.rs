@@ -12,9 +12,10 @@ use crate::json::{annotate, at};
 const OWN: &str = "metadata.annotations";
 const TEMPLATE: &str = "spec.template.metadata.annotations";
 /// The annotations that change along with an edit and are not its author's, each with its place.
-const UPKEEP: [(&str, &str); 7] = [
+const UPKEEP: [(&str, &str); 8] = [
     (OWN, CONFIG_DIGESTS),
     (OWN, FAILED_RESTART),
+    (OWN, flyball_api::kinds::CronJob::SCHEDULE_SET),
     (OWN, LAST_APPLIED),
     (OWN, LAST_AVAILABLE),
     (OWN, "deployment.kubernetes.io/revision"),

@@ -247,3 +247,29 @@ async fn a_misspelt_pod_security_label_in_the_store_lets_nothing_in_and_can_be_m
     }
     admitted(&cluster, json!({})).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cron_job_records_when_its_schedule_or_zone_was_last_changed() {
+    const PATH: &str = "cronjobs.batch nightly";
+    const SET: &str = flyball_api::kinds::CronJob::SCHEDULE_SET;
+    let cluster = Cluster::start().await;
+    let template = pod(json!({"restartPolicy": "Never"}));
+    let manifest = json!({
+        "metadata": {"annotations": {SET: "2999-01-01T00:00:00Z"}},
+        "spec": {"schedule": "0 0 * * *", "jobTemplate": {"spec": {"template": {"spec": template["spec"]}}}},
+    });
+    let mut last = cluster.create(PATH, manifest).await.unwrap()["metadata"]["annotations"][SET].take();
+    assert_eq!(last, Value::Null);
+    for (edit, moves) in [
+        (json!({"spec": {"suspend": true}}), false),
+        (json!({"spec": {"schedule": "5 0 * * *"}}), true),
+        (json!({"spec": {"suspend": false}, "metadata": {"annotations": null}}), false),
+        (json!({"spec": {"timeZone": "Asia/Tokyo"}}), true),
+        (json!({"spec": {"schedule": "0 0 * * *"}}), true),
+    ] {
+        pass(60).await;
+        let expected = if moves { crate::json::time(cluster.api.now()) } else { last };
+        last = cluster.patch(PATH, edit).await.unwrap()["metadata"]["annotations"][SET].take();
+        assert_eq!(last, expected);
+    }
+}

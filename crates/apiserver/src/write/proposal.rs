@@ -113,7 +113,16 @@ impl Write {
         warnings: &mut Vec<String>,
     ) -> Result<Value, ApiError> {
         let mut value = old.cloned().unwrap_or_default();
-        patch.apply(input.schema, &mut value)?;
+        match patch {
+            Patch::Merge(patch) if !self.options.seen_json.is_empty() => {
+                let seen = serde_json::from_str(&self.options.seen_json)
+                    .map_err(|error| ApiError::bad_request(format_args!("seen_json is not JSON: {error}")))?;
+                let mut patch = patch.clone();
+                flyball_api::views::keep_unseen(&mut patch, &seen, &value);
+                Patch::Merge(patch).apply(input.schema, &mut value)?;
+            }
+            _ => patch.apply(input.schema, &mut value)?,
+        }
         input.check_type(&mut value)?;
         let patched = Body { value, duplicates: duplicates.to_vec() };
         input.read(patched, warnings).map_err(|error| match error.reason {

@@ -119,6 +119,10 @@ impl Topic {
     }
 
     fn admits_write(&mut self, time: Timestamp) -> bool {
+        // Only a clock that has gone back leaves it further ahead than a whole burst.
+        if self.refilled_at > time + REFILL * BURST {
+            self.refilled_at = time;
+        }
         let after_this = self.refilled_at.max(time) + REFILL;
         let is_allowed = after_this <= time + REFILL * BURST;
         if is_allowed {

@@ -13,7 +13,7 @@ use flyball_api::{
 };
 use tracing::warn;
 
-use crate::{AnyChange, Subject};
+use crate::{AnyChange, Subject, snapshot::Declared};
 
 type Decode = fn(&str) -> serde_json::Result<Arc<dyn Object>>;
 
@@ -23,6 +23,7 @@ pub struct Interests {
     kinds: BTreeMap<ResourceId, Interest>,
     every_other_resource: bool,
     progress: bool,
+    declared: Declared,
 }
 
 #[derive(Clone)]
@@ -54,6 +55,7 @@ impl Interests {
         let earlier = self.kinds.insert(K::resource().id.clone(), interest);
         let is_one_type = earlier.is_none_or(|earlier| earlier.held_as == TypeId::of::<K>());
         assert!(is_one_type, "{} are watched as two types", K::resource().id);
+        self.declared.add::<K>();
         self
     }
 
@@ -68,6 +70,7 @@ impl Interests {
     /// The metadata of every other resource but Events, including those that are defined later.
     pub fn every_other_resource(&mut self) -> &mut Self {
         self.every_other_resource = true;
+        self.declared.add_every_resource();
         self
     }
 
@@ -75,6 +78,10 @@ impl Interests {
     pub fn progress(&mut self) -> &mut Self {
         self.progress = true;
         self
+    }
+
+    pub(super) fn declared(&self) -> Arc<Declared> {
+        self.declared.clone().into()
     }
 
     pub(crate) fn confine_to(&mut self, namespace: &str) {

@@ -6,7 +6,7 @@ use flyball_api::{
     ApiError, ErrorReason, Object, ObjectKey, Resource, ResourceId, Revision,
     proto::{self, change::Type, watch_response::Part},
 };
-use flyball_client::{Backoff, Client};
+use flyball_client::{Backoff, Client, is_worth_warning};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::Streaming;
 use tracing::{info, warn};
@@ -106,7 +106,7 @@ impl Updates {
         } else if self.is_ahead_of_store(error) {
             warn!(ours = %self.revision, store = %error.revision, "the store has gone back; taking a new snapshot");
             (self.revision, self.can_resume) = (Revision::ZERO, false);
-        } else if self.failures.is_power_of_two() {
+        } else if is_worth_warning(error, self.failures) {
             warn!(%error, failures = self.failures, "cannot watch");
         }
         tokio::time::sleep(Backoff::RECONNECT.after(self.failures)).await;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use flyball_api::{
     ApiError, Labels, Meta, ObjectKey, Resource, ResourceId, Revision, Selector,
     proto::{self, deletion::Propagation},
+    views,
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -83,7 +84,7 @@ impl Objects {
     pub fn send(&mut self, write: Write, now: Timestamp) -> Result<Receipt, ApiError> {
         self.writes_seen += 1;
         self.check(&write).map_err(|error| error.at(self.revision()))?;
-        let Write { resource, mut key, subresource, verb, .. } = write;
+        let Write { resource, mut key, subresource, verb, seen_lists, .. } = write;
         let patch = match verb {
             Verb::Create(binding) if subresource == "binding" => {
                 json!({"spec": {"nodeName": binding["target"]["name"]}})
@@ -97,7 +98,12 @@ impl Objects {
                 }
                 Value::clone(&body)
             }
-            Verb::Patch(patch) => patch,
+            Verb::Patch(mut patch) => {
+                if let Some((seen, live)) = seen_lists.zip(self.get(&resource.id, &key)) {
+                    views::keep_unseen(&mut patch, &seen, live);
+                }
+                patch
+            }
             Verb::Delete(deletion) => self.deletion(&resource, &key, &deletion, now),
             Verb::DeleteCollection(options) => {
                 let inside = self.list(&resource.id).map(meta).filter(|meta| meta.namespace == key.namespace);

@@ -6,8 +6,7 @@ use flyball_api::{
     Quantity, SmolStr, Truth,
     kinds::{Phase, PodMetrics, PodView},
 };
-use flyball_control_loop::after_seconds;
-use jiff::Timestamp;
+use flyball_control_loop::{Context, after_seconds};
 use k8s_openapi::{
     api::autoscaling::v2::{
         ContainerResourceMetricStatus, MetricSpec, MetricStatus, MetricTarget, MetricValueStatus,
@@ -30,7 +29,7 @@ pub struct Fleet<'a> {
     pods: Vec<&'a PodView>,
     measured: Result<BTreeMap<SmolStr, PodMetrics>, String>,
     replicas: i32,
-    now: Timestamp,
+    cx: &'a Context<'a>,
 }
 
 pub struct Recommendation {
@@ -61,12 +60,12 @@ impl<'a> Fleet<'a> {
         mut pods: Vec<&'a PodView>,
         measured: Result<Vec<PodMetrics>, String>,
         replicas: i32,
-        now: Timestamp,
+        cx: &'a Context,
     ) -> Self {
         pods.retain(|pod| pod.is_active());
         let measured =
             measured.map(|all| all.into_iter().map(|pod| (pod.metadata.name.clone(), pod)).collect());
-        Self { pods, measured, replicas, now }
+        Self { pods, measured, replicas, cx }
     }
 
     /// The largest size wins. A metric that cannot be measured might have asked for more, so it
@@ -153,7 +152,7 @@ impl<'a> Fleet<'a> {
         };
         let (is_unready, since) =
             (ready.status == Truth::False, ready.last_transition_time.unwrap_or(started));
-        if self.now < after_seconds(started, WARM_UP_SECONDS) {
+        if self.cx.now < after_seconds(self.cx.happened_at(started), WARM_UP_SECONDS) {
             is_unready || sample.timestamp.duration_since(since) < sample.window
         } else {
             is_unready && since < after_seconds(started, NEVER_READY_SECONDS)

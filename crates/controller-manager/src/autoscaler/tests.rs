@@ -193,3 +193,15 @@ fn autoscalers_whose_targets_share_pods_stand_still_until_one_goes() {
     sandbox.delete::<Autoscaler>("twin");
     assert_eq!(look(&mut sandbox), 2);
 }
+
+#[test]
+fn a_pod_that_started_under_a_clock_that_was_ahead_warms_up_in_the_usual_time() {
+    let mut sandbox = autoscaled(1, at_once());
+    set_pods(&mut sandbox, "100m");
+    let ahead = "1971-02-05T00:00:00Z";
+    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": ahead});
+    sandbox.put::<PodView>("web-0", json!({"status": {"startTime": ahead, "conditions": [ready]}}));
+    assert_eq!(look(&mut sandbox), 1);
+    sandbox.advance(300);
+    assert_eq!(look(&mut sandbox), 2);
+}

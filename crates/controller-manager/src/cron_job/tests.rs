@@ -175,3 +175,45 @@ fn each_ending_has_its_own_history_limit() {
     }
     assert_eq!(after(&mut sandbox, 60), "cron-2 cron-5 cron-6 cron-7");
 }
+
+const DAYS_400: u64 = 400 * 86_400;
+
+#[test]
+fn a_schedule_counts_from_when_it_was_set() {
+    let mut sandbox = sandbox(json!({"schedule": "0 12 * * *"}));
+    sandbox.advance(330);
+    let metadata = json!({"annotations": {CronJob::SCHEDULE_SET: sandbox.now()}});
+    sandbox.put::<CronJob>("cron", json!({"metadata": metadata, "spec": {"schedule": "5 * * * *"}}));
+    assert_eq!(after(&mut sandbox, 0), "");
+    sandbox.advance(3600);
+    sandbox.restart();
+    assert_eq!(after(&mut sandbox, 0), "cron-65", "a slot that came after the edit is made up");
+}
+
+#[test]
+fn a_run_under_a_clock_that_was_ahead_silences_nothing() {
+    let mut sandbox = sandbox(json!({"successfulJobsHistoryLimit": 1}));
+    sandbox.advance(90);
+    let right = sandbox.now();
+    assert_eq!(after(&mut sandbox, DAYS_400), "cron-576001");
+    finish(&mut sandbox, "cron-576001", Job::COMPLETE);
+    sandbox.converge();
+
+    sandbox.set_clock(right);
+    assert_eq!(after(&mut sandbox, 0), "cron-576001");
+    assert_eq!(after(&mut sandbox, 30), "cron-2 cron-576001");
+    finish(&mut sandbox, "cron-2", Job::COMPLETE);
+    assert_eq!(after(&mut sandbox, 0), "cron-2");
+    let status = sandbox.get::<CronJob>("cron").status;
+    assert_eq!([status.last_schedule_time, status.last_successful_time], [Some(sandbox.now()); 2]);
+}
+
+#[test]
+fn a_cron_job_that_was_made_under_a_clock_that_was_ahead_runs() {
+    let mut sandbox = sandbox_at("1971-02-05T00:00:00Z", json!({}));
+    sandbox.set_clock(Timestamp::from_second(90).unwrap());
+    assert_eq!(after(&mut sandbox, 0), "");
+    sandbox.advance(30);
+    sandbox.restart();
+    assert_eq!(after(&mut sandbox, 0), "cron-2");
+}

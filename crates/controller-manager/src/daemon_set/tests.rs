@@ -255,3 +255,26 @@ fn a_rolling_update_keeps_within_its_bounds_throughout() {
         );
     }
 }
+
+#[test]
+fn a_pod_that_is_going_completes_no_rollout() {
+    let mut sandbox = running(1, json!({}));
+    for image in ["v2", "v1"] {
+        set_image(&mut sandbox, image);
+        sandbox.converge();
+    }
+    let status = sandbox.get::<DaemonSet>("agent").status;
+    assert_eq!((status.updated_number_scheduled, status.number_available), (0, 0));
+}
+
+#[test]
+fn the_status_follows_a_foreground_deletion() {
+    let mut sandbox = running(2, json!({}));
+    sandbox.put::<DaemonSet>("agent", json!({"metadata": {"finalizers": ["foregroundDeletion"]}}));
+    sandbox.delete::<DaemonSet>("agent");
+    sandbox.remove::<ControllerRevision>(&sandbox.list::<ControllerRevision>()[0].metadata.name);
+    sandbox.remove::<PodView>(&pod_names(&sandbox, |_| true)[0]);
+    sandbox.converge();
+    let status = sandbox.get::<DaemonSet>("agent").status;
+    assert_eq!((status.current_number_scheduled, status.updated_number_scheduled), (1, 1));
+}

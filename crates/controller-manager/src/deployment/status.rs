@@ -4,12 +4,12 @@ use flyball_api::{
     Condition, Conditions, SmolStr, Truth,
     kinds::{Deployment, DeploymentStatus, ReplicaSet},
 };
-use flyball_control_loop::{Context, Write, after_seconds};
+use flyball_control_loop::{Context, Write};
 use jiff::Timestamp;
 
 use super::{
     Why, desired, is_paused,
-    revisions::{REVISION, Revisions, number_of},
+    revisions::{REVISION, Revisions, is_observed, number_of},
     sizes::{Strategy, sum},
 };
 use crate::replica_set::{REPLICA_FAILURE, Replicated};
@@ -49,7 +49,12 @@ pub fn report(revisions: &Revisions, created: Option<SmolStr>, cx: &Context) -> 
         counts: &status,
         current: revisions.current.map(|set| &set.metadata.name).or(created.as_ref()),
         is_creating: created.is_some(),
-        is_new_revision: number.is_some_and(|number| number != number_of(&deployment.metadata)),
+        is_new_revision: match number {
+            Some(number) => number != number_of(&deployment.metadata),
+            // Under `Recreate`, a new template has no ReplicaSet until the old pods are gone.
+            None => deployment.status.observed_generation < deployment.metadata.generation,
+        },
+        are_old_sets_done: revisions.old.iter().all(|set| set.replicas() == 0 && is_observed(set)),
     };
     let is_at_rest = is_paused(deployment) || rollout.is_complete();
     match rollout.progress(cx) {
@@ -59,7 +64,7 @@ pub fn report(revisions: &Revisions, created: Option<SmolStr>, cx: &Context) -> 
         Progress::Moved(condition) => stamp(&mut status.conditions, condition, cx.now),
     }
 
-    let deadline = deadline(deployment, &status.conditions);
+    let deadline = deadline(deployment, &status.conditions, cx);
     let write = Write::update_status(deployment, |deployment| {
         deployment.status = status;
         deployment.metadata.annotations.extend(number.map(|number| (REVISION.into(), number.to_string())));
@@ -100,6 +105,8 @@ struct Rollout<'a> {
     current: Option<&'a SmolStr>,
     is_creating: bool,
     is_new_revision: bool,
+    /// Otherwise one of them may yet make a pod that the counts do not show.
+    are_old_sets_done: bool,
 }
 
 enum Progress {
@@ -151,7 +158,7 @@ impl Rollout<'_> {
             || matches!(was, None | Some(COMPLETE | CREATE_REFUSED))
         {
             Progress::Moved(progressing(Truth::True, "ReplicaSetUpdated", "is rolling out."))
-        } else if deadline(self.deployment, &self.counts.conditions)
+        } else if deadline(self.deployment, &self.counts.conditions, cx)
             .is_some_and(|deadline| deadline <= cx.now)
         {
             Progress::Is(progressing(Truth::False, TIMED_OUT, "has made no progress within its deadline."))
@@ -163,6 +170,7 @@ impl Rollout<'_> {
     fn is_complete(&self) -> bool {
         let DeploymentStatus { replicas, updated_replicas, available_replicas, .. } = *self.counts;
         self.current.is_some()
+            && self.are_old_sets_done
             && [replicas, updated_replicas, available_replicas] == [desired(self.deployment); 3]
     }
 
@@ -181,13 +189,13 @@ fn allowance(deployment: &Deployment) -> Option<i32> {
     deployment.spec.progress_deadline_seconds.filter(|seconds| *seconds != i32::MAX)
 }
 
-fn deadline(deployment: &Deployment, conditions: &Conditions) -> Option<Timestamp> {
+fn deadline(deployment: &Deployment, conditions: &Conditions, cx: &Context) -> Option<Timestamp> {
     let is_running = |condition: &&Condition| {
         ![COMPLETE, PAUSED, CREATE_REFUSED, TIMED_OUT].contains(&condition.reason.as_str())
     };
     let last_moved = conditions.get(PROGRESSING).filter(is_running)?.last_update_time?;
     // The stored time has lost its fraction of a second, hence one more.
-    Some(after_seconds(last_moved, i64::from(allowance(deployment)?) + 1))
+    Some(cx.deadline(last_moved, i64::from(allowance(deployment)?) + 1))
 }
 
 fn update(conditions: &mut Conditions, condition: Condition, now: Timestamp) {

@@ -200,6 +200,34 @@ fn a_stalled_rollout_is_reported_at_its_deadline_and_a_new_one_starts_afresh() {
 }
 
 #[test]
+fn a_recreation_after_a_stalled_one_starts_afresh() {
+    let recreate = json!({"type": "Recreate", "rollingUpdate": null});
+    let mut sandbox = deployed(json!({"progressDeadlineSeconds": 60, "strategy": recreate}));
+    roll(&mut sandbox, "bad");
+    sandbox.advance(61);
+    sandbox.settle();
+    assert_eq!(reason(&sandbox, "Progressing"), "ProgressDeadlineExceeded");
+    edit(&mut sandbox, json!({"template": template("v2")}));
+    run(&mut sandbox, |sandbox| assert_ne!(reason(sandbox, "Progressing"), "ProgressDeadlineExceeded"));
+}
+
+#[test]
+fn a_wrong_clock_neither_ends_a_rollout_early_nor_lets_it_stall_unreported() {
+    let (right, ahead) = (jiff::Timestamp::UNIX_EPOCH, "1971-02-05T00:00:00Z".parse().unwrap());
+    for (before, after) in [(right, ahead), (ahead, right)] {
+        let mut sandbox = deployed(json!({"progressDeadlineSeconds": 60}));
+        sandbox.set_clock(before);
+        roll(&mut sandbox, "bad");
+        sandbox.set_clock(after);
+        for (seconds, expected) in [(0, "ReplicaSetUpdated"), (61, "ProgressDeadlineExceeded")] {
+            sandbox.advance(seconds);
+            sandbox.settle();
+            assert_eq!(reason(&sandbox, "Progressing"), expected);
+        }
+    }
+}
+
+#[test]
 fn losing_a_pod_after_the_rollout_starts_no_deadline() {
     let mut sandbox = deployed(json!({}));
     let pod = pod_names(&sandbox, |_| true).remove(0);

@@ -134,5 +134,6 @@ impl Draft<'_> {
         Write::update(existing, |slice| {
             (slice.metadata.labels, slice.ports, slice.endpoints) = (labels.clone(), ports, endpoints)
         })
+        .map(Write::replacing_lists)
     }
 }

@@ -36,7 +36,7 @@ pub fn publish(service: &Service, existing: Option<&Endpoints>, backends: &Backe
         listing.metadata.annotations.extend(is_truncated.then(|| (OVER_CAPACITY.into(), "truncated".into())));
     };
     if let Some(existing) = existing {
-        return Write::update(existing, fill);
+        return Write::update(existing, fill).map(Write::replacing_lists);
     }
     let mut listing = Endpoints { metadata: Meta::named(&service.metadata.key()), subsets: Vec::new() };
     fill(&mut listing);

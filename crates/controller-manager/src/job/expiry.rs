@@ -1,7 +1,7 @@
 //! Deletes a finished Job, and its pods with it, once its time to live has run out.
 
 use flyball_api::{ObjectKey, kinds::Job, proto::deletion::Propagation};
-use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write, after_seconds};
+use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 use jiff::Timestamp;
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ impl Controller for JobExpiry {
         let Some(job) = cx.cluster.get::<Job>(key).filter(|job| !job.metadata.is_deleting()) else {
             return plan;
         };
-        match expiry(job) {
+        match expiry(job, cx) {
             Some(time) if cx.now < time => plan.wake_at(time, TimeToLive),
             // The snapshot may trail an extension of the time, so only the version that was seen is deleted.
             Some(_) => {
@@ -37,6 +37,6 @@ impl Controller for JobExpiry {
     }
 }
 
-fn expiry(job: &Job) -> Option<Timestamp> {
-    Some(after_seconds(job.ending()?.last_transition_time?, job.spec.ttl_seconds_after_finished?))
+fn expiry(job: &Job, cx: &Context) -> Option<Timestamp> {
+    Some(cx.deadline(job.ending()?.last_transition_time?, job.spec.ttl_seconds_after_finished?))
 }

@@ -10,6 +10,7 @@ use flyball_api::{
     kinds::{Job, PodView},
 };
 use flyball_client::Backoff;
+use flyball_control_loop::Context;
 use jiff::Timestamp;
 
 use super::worker;
@@ -27,14 +28,14 @@ pub struct Streak {
 
 impl Streak {
     /// Takes in what the pods show, and says until when the whole Job waits.
-    pub fn pause(&mut self, job: &Job, pods: &[&PodView]) -> Option<Timestamp> {
+    pub fn pause(&mut self, job: &Job, pods: &[&PodView], cx: &Context) -> Option<Timestamp> {
         if job.spec.backoff_limit_per_index.is_some() {
             return None;
         }
-        let successes = pods.iter().filter(|pod| worker::has_succeeded(pod)).map(|pod| worker::end(pod));
+        let successes = pods.iter().filter(|pod| worker::has_succeeded(pod)).map(|pod| worker::end(pod, cx));
         self.last_success = successes.chain(self.last_success).max();
         let failed = pods.iter().filter(|pod| worker::has_failed(job, pod) && worker::is_evidence(pod));
-        self.failures.extend(failed.map(|pod| (pod.metadata.uid.clone(), worker::end(pod))));
+        self.failures.extend(failed.map(|pod| (pod.metadata.uid.clone(), worker::end(pod, cx))));
 
         let mut failures = Vec::from_iter(std::mem::take(&mut self.failures));
         failures.retain(|(_, end)| Some(*end) > self.last_success);

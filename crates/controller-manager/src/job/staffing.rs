@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use flyball_api::kinds::{Job, Pod, PodView};
+use flyball_control_loop::Context;
 use jiff::Timestamp;
 
 use super::{
@@ -33,13 +34,13 @@ pub fn decide<'a>(
     pods: &[&'a PodView],
     ledger: &Ledger,
     pause: Option<Timestamp>,
-    now: Timestamp,
+    cx: &Context,
 ) -> Staffing<'a> {
     let active: Vec<_> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
     let wanted = wanted(job, ledger, active.len());
     let mut staffing = Staffing::default();
     let mut taken = BTreeSet::new();
-    for pod in surplus::choose(&active, active.len(), Availability::new(None, now)).into_iter().rev() {
+    for pod in surplus::choose(&active, active.len(), Availability::new(None, cx)).into_iter().rev() {
         let has_work = || match worker::index(job, pod) {
             Some(index) => ledger.is_open(index) && !taken.contains(&index),
             None => index_count(job).is_none(),
@@ -57,14 +58,14 @@ pub fn decide<'a>(
     taken.extend(awaited.iter().filter_map(|pod| worker::index(job, pod)));
     let vacancies = wanted.saturating_sub(active.len() + awaited.len()).min(MOST_PODS_AT_ONCE);
     if vacancies > 0 && staffing.dismissed.is_empty() {
-        staffing.retry_at = pause.filter(|time| now < *time);
+        staffing.retry_at = pause.filter(|time| cx.now < *time);
         match (staffing.retry_at, index_count(job)) {
             (Some(_), _) => {}
             (None, None) => staffing.hired = vec![worker::plain(job); vacancies],
             (None, Some(count)) => {
                 let settled = ledger.completed_indexes.union(&ledger.failed_indexes);
                 let vacant = settled.absent_below(count).filter(|index| !taken.contains(index));
-                staffing.hire_for(vacant, vacancies, job, ledger, now);
+                staffing.hire_for(vacant, vacancies, job, ledger, cx);
             }
         }
     }
@@ -79,13 +80,13 @@ impl Staffing<'_> {
         most: usize,
         job: &Job,
         ledger: &Ledger,
-        now: Timestamp,
+        cx: &Context,
     ) {
         for index in vacant {
             let last_try = ledger.to_retry.get(&index);
             let setbacks = last_try.map(|pod| Setbacks::after(job, pod)).unwrap_or_default();
-            match last_try.map(|pod| retry_time(worker::end(pod), setbacks.total())) {
-                Some(time) if now < time => {
+            match last_try.map(|pod| retry_time(worker::end(pod, cx), setbacks.total())) {
+                Some(time) if cx.now < time => {
                     self.retry_at = Some(self.retry_at.map_or(time, |other| other.min(time)))
                 }
                 _ => self.hired.push(worker::indexed(job, index, setbacks)),

@@ -44,10 +44,7 @@ pub fn complete(
     verdict: Option<&Verdict>,
     now: Timestamp,
 ) -> Milestone {
-    let active = || pods.iter().filter(|pod| pod.is_active());
-    status.active = count(active());
-    status.ready = Some(count(active().filter(|pod| pod.is_ready())));
-    status.terminating = Some(count(pods.iter().filter(|pod| worker::is_terminating(pod))));
+    count_pods(status, pods);
     if !is_suspended(job) || verdict.is_some() {
         status.start_time.get_or_insert(now);
     }
@@ -55,6 +52,13 @@ pub fn complete(
         Some(verdict) => conclude(status, pods, verdict, now),
         None => follow_suspension(status, is_suspended(job), now),
     }
+}
+
+pub fn count_pods(status: &mut JobStatus, pods: &[&PodView]) {
+    let active = || pods.iter().filter(|pod| pod.is_active());
+    status.active = count(active());
+    status.ready = Some(count(active().filter(|pod| pod.is_ready())));
+    status.terminating = Some(count(pods.iter().filter(|pod| worker::is_terminating(pod))));
 }
 
 fn conclude(status: &mut JobStatus, pods: &[&PodView], verdict: &Verdict, now: Timestamp) -> Milestone {

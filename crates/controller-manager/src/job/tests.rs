@@ -1,3 +1,4 @@
+mod clocks;
 mod crashes;
 mod indexed;
 
@@ -331,4 +332,15 @@ fn a_finished_job_lives_out_its_time_to_live() {
     sandbox.advance(1);
     expect!["delete Job work: TimeToLive"].assert_eq(&sandbox.settle());
     assert_eq!(sandbox.get::<Job>("work").metadata.finalizers, ["foregroundDeletion"]);
+}
+
+#[test]
+fn the_status_follows_a_foreground_deletion() {
+    let mut sandbox = sandbox(json!({}));
+    sandbox.put::<Job>("work", json!({"metadata": {"finalizers": ["foregroundDeletion"]}}));
+    sandbox.delete::<Job>("work");
+    sandbox.delete::<PodView>(&active(&sandbox)[0]);
+    sandbox.converge();
+    let status = sandbox.get::<Job>("work").status;
+    assert_eq!((status.active, status.terminating), (0, Some(1)));
 }

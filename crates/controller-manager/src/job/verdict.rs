@@ -5,7 +5,7 @@ use flyball_api::{
     indexes::Indexes,
     kinds::{Job, PodView, RestartPolicy},
 };
-use flyball_control_loop::after_seconds;
+use flyball_control_loop::Context;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::SuccessPolicyRule;
 
@@ -37,15 +37,15 @@ pub enum Ground {
     FailedIndexes,
 }
 
-pub fn reach(job: &Job, pods: &[&PodView], ledger: &Ledger, now: Timestamp) -> Option<Verdict> {
-    on_record(job).or_else(|| failure(job, pods, ledger, now)).or_else(|| success(job, pods, ledger))
+pub fn reach(job: &Job, pods: &[&PodView], ledger: &Ledger, cx: &Context) -> Option<Verdict> {
+    on_record(job).or_else(|| failure(job, pods, ledger, cx)).or_else(|| success(job, pods, ledger))
 }
 
 /// The clock stands still while a Job is suspended, and starts anew when the status shows it resumed.
-pub fn deadline(job: &Job, now: Timestamp) -> Option<Timestamp> {
+pub fn deadline(job: &Job, cx: &Context) -> Option<Timestamp> {
     let is_running = !is_suspended(job) && !job.status.conditions.is_true(SUSPENDED);
     let allowed = job.spec.active_deadline_seconds.filter(|_| is_running)?;
-    Some(after_seconds(job.status.start_time.unwrap_or(now), allowed))
+    Some(cx.deadline(job.status.start_time.unwrap_or(cx.now), allowed))
 }
 
 fn on_record(job: &Job) -> Option<Verdict> {
@@ -60,7 +60,7 @@ fn on_record(job: &Job) -> Option<Verdict> {
     })
 }
 
-fn failure(job: &Job, pods: &[&PodView], ledger: &Ledger, now: Timestamp) -> Option<Verdict> {
+fn failure(job: &Job, pods: &[&PodView], ledger: &Ledger, cx: &Context) -> Option<Verdict> {
     let spec = &job.spec;
     let fatal = ledger.fresh_failures().find_map(|pod| match failure_policy::action(job, pod) {
         Action::FailJob(explanation) => Some(explanation),
@@ -75,7 +75,7 @@ fn failure(job: &Job, pods: &[&PodView], ledger: &Ledger, now: Timestamp) -> Opt
         Ground::PodFailurePolicy.with(explanation)
     } else if ledger.failed > limit || restarts(pods) >= limit.max(1).into() {
         Ground::BackoffLimitExceeded.with("Job has reached the specified backoff limit")
-    } else if deadline(job, now).is_some_and(|deadline| deadline <= now) {
+    } else if deadline(job, cx).is_some_and(|deadline| deadline <= cx.now) {
         Ground::DeadlineExceeded.with("Job was active longer than specified deadline")
     } else if spec.max_failed_indexes.is_some_and(|most| failed_indexes > most.into()) {
         Ground::MaxFailedIndexesExceeded

@@ -4,6 +4,7 @@ use flyball_api::{
     kinds::{Job, Phase, Pod, PodView},
     names::LABEL_MAX,
 };
+use flyball_control_loop::Context;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{EnvVar, EnvVarSource, ObjectFieldSelector};
 
@@ -112,7 +113,7 @@ pub fn is_evidence(pod: &PodView) -> bool {
 }
 
 /// When the pod's last container stopped, or the nearest thing to that which the pod shows.
-pub fn end(pod: &PodView) -> Timestamp {
+pub fn end(pod: &PodView, cx: &Context) -> Timestamp {
     let containers = pod.status.container_statuses.iter().chain(&pod.status.init_container_statuses);
     let last_exit = containers.filter_map(|container| container.state.terminated.as_ref()?.finished_at).max();
     let unready = pod.status.conditions.get("Ready").filter(|ready| !ready.is_true());
@@ -122,5 +123,5 @@ pub fn end(pod: &PodView) -> Timestamp {
         .deletion_timestamp
         .map(|due| flyball_control_loop::after_seconds(due, grace.saturating_neg()));
     let signs = [last_exit, unready.and_then(|ready| ready.last_transition_time), deleted];
-    signs.into_iter().flatten().next().unwrap_or(pod.metadata.creation_timestamp)
+    cx.happened_at(signs.into_iter().flatten().next().unwrap_or(pod.metadata.creation_timestamp))
 }

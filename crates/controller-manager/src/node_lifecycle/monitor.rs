@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use flyball_api::{
     Condition, ObjectKey, Truth,
-    kinds::{Lease, Node, Taint, TaintEffect},
+    kinds::{Lease, Node, PodView, Taint, TaintEffect},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
 use jiff::Timestamp;
@@ -40,6 +40,7 @@ enum Why {
     HeartbeatDue,
     EvictionsPaced,
     EvictionsHalted,
+    MayBeStarting,
 }
 
 impl Reason for Why {
@@ -62,6 +63,7 @@ impl Controller for Monitor {
     type Key = ObjectKey;
 
     fn watches(watches: &mut Watches<Self>) {
+        watches.reads::<PodView>();
         // A heartbeat queues nothing: the node's timer finds it when it rings.
         watches.on_metadata::<Lease>(|this, change, trigger| {
             let lease = change.new.filter(|lease| lease.namespace == LEASES);
@@ -121,9 +123,23 @@ impl Monitor {
                 return Some(Taint { time_added: Some(cx.now), ..Taint::new(key, TaintEffect::NoExecute) });
             }
             Turn::After(pause) => plan.wake_at(cx.now + pause, Why::EvictionsPaced),
-            Turn::Halted => plan.wait(Why::EvictionsHalted),
+            Turn::Halted => self.report_halt(node, cx, plan),
         }
         None
+    }
+
+    /// A node is unready for a moment whenever it starts, and one without pods has none to be spared.
+    fn report_halt(&self, node: &Node, cx: &Context, plan: &mut Plan) {
+        let unready = node.status.conditions.get("Ready").filter(|ready| ready.status == Truth::False);
+        let due =
+            unready.and_then(|it| it.last_transition_time).map(|since| cx.happened_at(since) + self.grace);
+        match due.filter(|due| cx.now < *due) {
+            Some(due) => plan.wake_at(due, Why::MayBeStarting),
+            None if cx.cluster.pods_on(&node.metadata.name).into_iter().any(PodView::is_active) => {
+                plan.wait(Why::EvictionsHalted)
+            }
+            None => {}
+        }
     }
 }
 

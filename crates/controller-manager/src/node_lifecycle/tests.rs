@@ -127,6 +127,19 @@ fn when_most_nodes_fall_silent_together_no_pod_is_evicted() {
 }
 
 #[test]
+fn halted_evictions_are_a_warning_only_for_a_node_that_stays_down_with_pods() {
+    for (has_pod, seconds, is_warned) in [(true, 40, false), (false, 100, false), (true, 60, true)] {
+        let mut sandbox = cluster(1);
+        if !has_pod {
+            sandbox.remove::<PodView>("n0");
+        }
+        set_ready(&mut sandbox, "n0", "False");
+        pass(&mut sandbox, seconds, 0..1);
+        assert_eq!(sandbox.events().iter().any(|event| event.contains("EvictionsHalted")), is_warned);
+    }
+}
+
+#[test]
 fn after_an_outage_of_the_control_plane_nodes_have_their_whole_grace() {
     let mut sandbox = cluster(3);
     sandbox.advance(3600);

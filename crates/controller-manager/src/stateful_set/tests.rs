@@ -333,3 +333,42 @@ fn a_pod_waits_for_a_departing_claim_and_leaves_a_foreign_one_alone() {
     sandbox.remove::<PersistentVolumeClaim>("data-db-1");
     assert_eq!(live(&mut sandbox), "db-0 db-1");
 }
+
+#[test]
+fn the_current_revision_moves_only_once_the_pods_are_available() {
+    let mut sandbox = running(json!({"replicas": 1}));
+    let first = status(&sandbox).current_revision;
+    edit(&mut sandbox, json!({"minReadySeconds": 10}));
+    sandbox.advance(10);
+    assert_eq!(roll_out(&mut sandbox, "v2"), "v2");
+    assert_eq!((status(&sandbox).ready_replicas, status(&sandbox).current_revision), (1, first));
+    sandbox.advance(10);
+    sandbox.settle();
+    assert_eq!(status(&sandbox).current_revision, status(&sandbox).update_revision);
+}
+
+#[test]
+fn a_pod_that_became_ready_under_a_clock_that_was_ahead_waits_only_its_minimum() {
+    let mut sandbox = sandbox("v1", json!({"replicas": 1, "minReadySeconds": 10}));
+    let right = sandbox.now();
+    sandbox.advance(400 * 86_400);
+    run_nodes(&mut sandbox);
+    sandbox.set_clock(right);
+    for (seconds, available) in [(0, 0), (9, 0), (1, 1)] {
+        sandbox.advance(seconds);
+        sandbox.settle();
+        assert_eq!(status(&sandbox).available_replicas, available);
+    }
+}
+
+#[test]
+fn the_status_follows_a_foreground_deletion() {
+    let mut sandbox = running(json!({}));
+    sandbox.put::<StatefulSet>("db", json!({"metadata": {"finalizers": ["foregroundDeletion"]}}));
+    sandbox.delete::<StatefulSet>("db");
+    sandbox.settle();
+    assert!(sandbox.list::<ControllerRevision>().is_empty());
+    sandbox.remove::<PodView>("db-2");
+    sandbox.converge();
+    assert_eq!((status(&sandbox).replicas, status(&sandbox).available_replicas), (2, 0));
+}

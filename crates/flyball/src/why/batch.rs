@@ -86,7 +86,7 @@ pub fn cron_job(evidence: &Evidence, cron: &CronJob) -> Finding {
     }
     let text = &cron.spec.schedule;
     let zone = cron.spec.time_zone.as_deref().map_or(Ok(TimeZone::UTC), schedule::time_zone);
-    let last = cron.status.last_schedule_time.unwrap_or(cron.metadata.creation_timestamp);
+    let last = cron.scheduled_until();
     let due = text.parse::<Schedule>().ok().zip(zone.ok()).and_then(|(it, zone)| it.next_after(last, &zone));
     let Some(due) = due else {
         return Finding::fault("NeverDue", format!("its schedule {text:?} never comes"))

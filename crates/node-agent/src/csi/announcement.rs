@@ -125,7 +125,7 @@ async fn other_than(revision: Revision, updates: &mut NodeUpdates) -> Option<Arc
 }
 
 async fn pause(error: &ApiError, failures: u32) {
-    if !error.is_stale_view() && failures.is_power_of_two() {
+    if !error.is_stale_view() && flyball_client::is_worth_warning(error, failures) {
         warn!(%error, "cannot report on CSI drivers and volumes");
     }
     sleep(WRITE_RETRY.after(failures)).await;

@@ -10,7 +10,8 @@ use std::{
 
 use flyball_api::{
     ObjectKey, SmolStr,
-    kinds::{EndpointConditions, EndpointSlice, Service},
+    kinds::{EndpointSlice, Service},
+    services::local_nodes,
 };
 
 use super::{peers::Peer, services::routable};
@@ -80,16 +81,9 @@ impl Vacancy {
         if spec.type_.as_deref() != Some("LoadBalancer") || spec.load_balancer_class.is_some() {
             return None;
         }
-        let hosts_of = |admit: fn(&EndpointConditions) -> bool| -> BTreeSet<_> {
-            let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
-            endpoints.filter(|it| admit(&it.conditions)).filter_map(|it| it.node_name.clone()).collect()
-        };
-        // With no endpoint at all, any node can refuse.
-        let hosts =
-            || [service::is_ready, service::is_draining].into_iter().map(hosts_of).find(|it| !it.is_empty());
         Some(Self {
             addresses: service::balancer_ips(service).filter_map(routable).collect(),
-            hosts: service::keeps_external_local(service).then(hosts).flatten(),
+            hosts: local_nodes(service, slices),
         })
     }
 }

@@ -67,7 +67,7 @@ impl<'a> Keeper<'a> {
         let is_builtin = options.pod_network == PodNetwork::Builtin;
         let (mut nft, filters_bridges) = (Nft::open().await?, cni::prepare_kernel()?);
         if !filters_bridges && is_builtin {
-            warn!("br_netfilter is not loaded, so a Service's pods see this node's pods as the node itself");
+            info!("br_netfilter is not loaded, so a Service's pods see this node's pods as the node itself");
         }
         if !is_builtin {
             cni::uninstall(&options.cni_conf_dir)?;

@@ -2,15 +2,13 @@
 
 use std::net::Ipv4Addr;
 
-use flyball_api::{SmolStr, kind};
+use flyball_api::{SmolStr, kind, services::EXCLUDED_NODE};
 use ipnet::Ipv4Net;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::links::Routes;
 use crate::node::RUNTIME_LABEL;
-
-const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 kind! {
     /// Every agent holds every node, so this is all that it keeps of one.
@@ -64,7 +62,7 @@ impl Peer {
 
     pub fn may_hold_virtual_addresses(&self) -> bool {
         self.status.conditions.iter().any(|it| it.r#type == "Ready" && it.status == "True")
-            && !self.metadata.labels.contains_key(EXCLUDED)
+            && !self.metadata.labels.contains_key(EXCLUDED_NODE)
     }
 
     /// All that a change matters for.

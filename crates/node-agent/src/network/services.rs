@@ -9,7 +9,11 @@ use std::{
     sync::Arc,
 };
 
-use flyball_api::kinds::{EndpointSlice, Protocol, Service};
+pub use flyball_api::services::Door;
+use flyball_api::{
+    kinds::{EndpointSlice, Protocol, Service},
+    services::{Listener, listeners_of},
+};
 use ipnet::Ipv4Net;
 
 pub use self::claims::Claims;
@@ -17,23 +21,12 @@ use super::{DNS_PORT, RELAY_PORT};
 use crate::service::{self, Port};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 60 * 60;
-/// What `spec.loadBalancerSourceRanges` has replaced.
-const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 /// Where clients send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Front {
     pub protocol: Protocol,
     pub address: SocketAddrV4,
-}
-
-/// When Services want the same front, the earlier of these wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Door {
-    ClusterIp,
-    NodePort,
-    Balancer,
-    ExternalIp,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,7 +82,7 @@ pub fn routes(service: &Service, slices: &[&EndpointSlice], node: &str, node_add
             inner.destination = here();
         }
         routes.push(inner);
-        let sources = source_ranges(service);
+        let sources = service::source_ranges(service);
         routes.extend(outer_doors(service, &port, node_address).map(|(door, address)| Route {
             front: Front { protocol: port.protocol, address },
             door,
@@ -147,10 +140,9 @@ fn destination(slices: &[&EndpointSlice], port: &Port, node: Option<&str>) -> Op
 }
 
 fn outer_doors(service: &Service, port: &Port, node: Ipv4Addr) -> impl Iterator<Item = (Door, SocketAddrV4)> {
-    let on = |door| move |address| Some((door, SocketAddrV4::new(routable(address)?, port.number)));
-    (port.node_port.map(|number| (Door::NodePort, SocketAddrV4::new(node, number))).into_iter())
-        .chain(service::balancer_ips(service).filter_map(on(Door::Balancer)))
-        .chain(service::external_ips(service).filter_map(on(Door::ExternalIp)))
+    listeners_of(service, *port).filter_map(move |Listener { door, address, port, .. }| {
+        Some((door, SocketAddrV4::new(address.map_or(Some(node), routable)?, port)))
+    })
 }
 
 /// Nothing validates the addresses in a Service's status.
@@ -169,16 +161,4 @@ fn affinity_seconds(service: &Service) -> Option<u32> {
         service.spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds?.try_into().ok()
     };
     service::is_sticky(service).then(|| asked().unwrap_or(DEFAULT_AFFINITY_SECONDS))
-}
-
-/// A list with no range that can be read lets nobody in.
-fn source_ranges(service: &Service) -> Option<Arc<[Ipv4Net]>> {
-    let mut listed: Vec<_> =
-        service.spec.load_balancer_source_ranges.iter().flatten().map(String::as_str).collect();
-    if listed.is_empty() {
-        let annotation = service.metadata.annotation(SOURCE_RANGES).filter(|text| !text.trim().is_empty());
-        listed = annotation?.split(',').collect();
-    }
-    let ranges = listed.iter().filter_map(|range| range.trim().parse().ok()).collect();
-    Some(Ipv4Net::aggregate(&ranges).into())
 }

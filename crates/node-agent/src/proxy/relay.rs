@@ -45,6 +45,9 @@ pub async fn serve(front: Front, routes: Routes, connections: &Arc<Semaphore>) -
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
+        if !routes.borrow().admits(peer.ip()) {
+            continue;
+        }
         let Ok(permit) = connections.clone().try_acquire_owned() else { continue };
         let backends = routes.borrow().candidates(peer.ip(), turn).take(MOST_TRIES).collect();
         turn = turn.wrapping_add(1);
@@ -95,6 +98,9 @@ async fn serve_udp(front: UdpSocket, routes: Routes, connections: &Arc<Semaphore
             }
         };
         let route = routes.borrow().clone();
+        if !route.admits(client.ip()) {
+            continue;
+        }
         let is_sound =
             |flow: &Flow| !flow.replies.is_finished() && route.backends.binary_search(&flow.backend).is_ok();
         if !flows.get(&client).is_some_and(is_sound) {

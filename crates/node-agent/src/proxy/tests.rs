@@ -11,6 +11,47 @@ use tokio::{
 
 use super::*;
 
+/// Each Service has two copies of `slice`. The nodes are `a` at 127.1.0.1 and `b` at 127.2.0.1.
+fn cluster(services: &[(&str, Value)], slice: Value) -> Snapshot {
+    fn named<K: Kind>(name: &str, json: &Value) -> K {
+        let mut object = K::decode(&json.to_string()).unwrap();
+        object.meta_mut().name = name.into();
+        object
+    }
+    let mut cluster = Snapshot::default();
+    for (name, address) in [("a", "127.1.0.1"), ("b", "127.2.0.1")] {
+        let addresses = json!([{"type": "InternalIP", "address": address}]);
+        cluster.insert(named::<Node>(name, &json!({"status": {"addresses": addresses}})));
+    }
+    for (name, service) in services {
+        cluster.insert(named::<Service>(name, service));
+        for copy in 0..2 {
+            let mut slice = named::<EndpointSlice>(&format!("{name}-{copy}"), &slice);
+            slice.metadata.labels.insert(EndpointSlice::SERVICE_NAME, *name);
+            cluster.insert(slice);
+        }
+    }
+    cluster
+}
+
+fn routes_on_a(service: &str, cluster: &Snapshot) -> BTreeMap<Front, Arc<Route>> {
+    routes(cluster.get(&ObjectKey::cluster_wide(service)).unwrap(), cluster, "a", [127, 1, 0, 1].into())
+}
+
+/// A load balancer on port 8000 of both nodes, with `spec` over that.
+fn balanced(mut spec: Value) -> Value {
+    spec["ports"] = json!([{"port": 8000, "nodePort": 30000}]);
+    json!({"spec": spec, "status": {"loadBalancer": {"ingress": [{"ip": "127.1.0.1"}, {"ip": "127.2.0.1"}]}}})
+}
+
+fn slice_on(node: &str) -> Value {
+    json!({"ports": [{"port": 80}], "endpoints": [{"addresses": ["127.9.0.2"], "nodeName": node}]})
+}
+
+fn addresses(routes: &BTreeMap<Front, Arc<Route>>) -> String {
+    routes.keys().map(|front| front.address).join(" ")
+}
+
 fn routes_to(conditions: [Value; 3]) -> String {
     let service = json!({"spec": {"clusterIP": "127.5.0.1", "externalIPs": ["192.0.2.1", "127.6.0.1"], "ports": [
         {"name": "web", "port": 8000, "nodePort": 30000},
@@ -19,9 +60,8 @@ fn routes_to(conditions: [Value; 3]) -> String {
     let endpoint =
         |(number, conditions)| json!({"addresses": [format!("127.1.0.{number}")], "conditions": conditions});
     let slice = json!({"ports": [{"name": "web", "port": 80}], "endpoints": (2..).zip(conditions).map(endpoint).collect_vec()});
-    let (service, slice) =
-        (Service::decode(&service.to_string()).unwrap(), EndpointSlice::decode(&slice.to_string()).unwrap());
-    let routes = routes(&service, &[&slice, &slice], "a", [127, 1, 0, 1].into());
+    let cluster = cluster(&[("web", service)], slice);
+    let routes = routes_on_a("web", &cluster);
     routes
         .iter()
         .map(|(front, route)| format!("{} {:?} {:?}\n", front.address, front.tenure, route.backends))
@@ -44,26 +84,53 @@ fn only_ready_endpoints_are_used_while_there_are_any() {
 }
 
 #[test]
-fn a_local_policy_closes_the_node_port_of_a_node_without_endpoints() {
-    let service =
-        r#"{"spec": {"externalTrafficPolicy": "Local", "ports": [{"port": 80, "nodePort": 30000}]}}"#;
-    let slice = r#"{"ports": [{"port": 80}], "endpoints": [{"addresses": ["127.1.0.2"], "nodeName": "a"}]}"#;
-    let (service, slice) = (Service::decode(service).unwrap(), EndpointSlice::decode(slice).unwrap());
-    let tenures = |node| {
-        routes(&service, &[&slice], node, [127, 1, 0, 1].into())
-            .keys()
-            .map(|front| front.tenure)
-            .collect_vec()
-    };
-    assert_eq!(tenures("a"), [Tenure::FirstComer, Tenure::Own]);
-    assert_eq!(tenures("b"), [Tenure::FirstComer]);
+fn a_local_policy_closes_the_addresses_of_a_node_without_endpoints() {
+    let services = [("web", balanced(json!({"externalTrafficPolicy": "Local"})))];
+    let open = |node| addresses(&routes_on_a("web", &cluster(&services, slice_on(node))));
+    assert_eq!(open("a"), "127.0.0.1:30000 127.1.0.1:8000 127.1.0.1:30000");
+    assert_eq!(open("b"), "127.0.0.1:30000 127.2.0.1:8000");
+}
+
+#[test]
+fn only_the_winner_of_an_address_listens_there() {
+    let external = json!({"spec": {"externalIPs": ["127.1.0.1", "127.6.0.1"], "ports": [{"port": 8000}]}});
+    let mut cluster = cluster(&[("external", external), ("web", balanced(json!({})))], slice_on("a"));
+    assert_eq!(addresses(&routes_on_a("external", &cluster)), "127.6.0.1:8000");
+    let mut web = cluster.get::<Service>(&ObjectKey::cluster_wide("web")).unwrap().clone();
+    web.status.load_balancer = None;
+    cluster.insert(web);
+    assert_eq!(addresses(&routes_on_a("external", &cluster)), "127.1.0.1:8000 127.6.0.1:8000");
+}
+
+#[test]
+fn source_ranges_guard_the_balancer_alone() {
+    let services = [("web", balanced(json!({"loadBalancerSourceRanges": ["127.7.0.0/16"]})))];
+    for (front, route) in routes_on_a("web", &cluster(&services, slice_on("a"))) {
+        assert!(route.admits([127, 7, 0, 9].into()));
+        assert_eq!(route.admits([127, 0, 0, 1].into()), front.address.port() == 30000);
+    }
+}
+
+#[tokio::test]
+async fn a_client_outside_the_source_ranges_reaches_no_backend() {
+    let backend = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let backends = vec![backend.local_addr().unwrap()];
+    let front = SocketAddr::from(([127, 0, 0, 2], backends[0].port()));
+    tokio::spawn(async move { backend.accept().await.unwrap().0.write_u8(1).await });
+    let (routing, routes) = watch::channel(route([]));
+    serve(front, Protocol::Tcp, routes).await;
+    for (range, answer) in [("127.7.0.0/16", None), ("127.0.0.0/16", Some(1))] {
+        let sources = Some([range.parse().unwrap()].into());
+        routing.send_replace(Arc::new(Route { backends: backends.clone(), is_sticky: false, sources }));
+        assert_eq!(TcpStream::connect(front).await.unwrap().read_u8().await.ok(), answer);
+    }
 }
 
 #[test]
 fn a_sticky_client_keeps_its_backend() {
     let backends = (1..=5).map(|port| SocketAddr::from(([127, 0, 0, 1], port))).collect_vec();
     for (is_sticky, distinct) in [(true, 1), (false, 5)] {
-        let route = Route { backends: backends.clone(), is_sticky };
+        let route = Route { backends: backends.clone(), is_sticky, sources: None };
         assert_eq!(
             (0..9).map(|turn| route.candidates([127, 0, 0, 9].into(), turn).next()).unique().count(),
             distinct
@@ -72,7 +139,7 @@ fn a_sticky_client_keeps_its_backend() {
 }
 
 fn route(backends: impl IntoIterator<Item = SocketAddr>) -> Arc<Route> {
-    Arc::new(Route { backends: backends.into_iter().sorted().collect(), is_sticky: false })
+    Arc::new(Route { backends: backends.into_iter().sorted().collect(), is_sticky: false, sources: None })
 }
 
 /// Tests run on one thread, so the front is bound once its task has been polled.

@@ -78,7 +78,7 @@ impl Worker {
             Ok(_) => {}
             Err(error) => {
                 let failures = failures.saturating_add(1);
-                if !error.is_stale_view() && failures.is_power_of_two() {
+                if !error.is_stale_view() && flyball_client::is_worth_warning(&error, failures) {
                     warn!(pod = %self.pod.metadata.key(), %error, failures, "cannot write the status");
                 }
                 self.reporter.failures = failures;

@@ -258,3 +258,19 @@ fn a_node_takes_no_more_volumes_than_its_driver_allows() {
     sandbox.settle();
     assert_eq!(placements(&sandbox), "n0 n0 n0");
 }
+
+#[test]
+fn a_wait_for_the_first_node_or_for_a_claim_is_a_warning_only_once_it_has_lasted() {
+    for (cpus, pod) in [(&[][..], pod("1")), (&["1"][..], pod("1").claiming(&["data"]))] {
+        let mut sandbox = sandbox(cpus);
+        sandbox.put::<PodView>("p", pod);
+        let plans = sandbox.settle();
+        assert!(
+            plans.starts_with("patch Pod p/status: NotYet(") && plans.ends_with("wake at 30s"),
+            "{plans}"
+        );
+        sandbox.advance(30);
+        assert!(sandbox.settle().starts_with("wait: Overdue("));
+        sandbox.converge();
+    }
+}

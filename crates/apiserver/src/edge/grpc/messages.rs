@@ -40,6 +40,7 @@ impl From<proto::WriteOptions> for WriteOptions {
             field_manager: manager.unwrap_or(FIELD_MANAGER).into(),
             field_validation: if options.strict { FieldValidation::Strict } else { FieldValidation::Warn },
             dry_run: options.dry_run,
+            seen_json: options.seen_json,
             term: options.term.map(|term| Term {
                 lease: ObjectKey::new(term.namespace, term.lease),
                 revision: Revision(term.revision),

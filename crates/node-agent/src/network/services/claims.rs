@@ -2,11 +2,10 @@
 
 use std::{collections::BTreeMap, mem};
 
-use flyball_api::{ObjectKey, kinds::Protocol};
+use flyball_api::{ObjectKey, kinds::Protocol, services::Precedence};
 use itertools::Itertools;
-use jiff::Timestamp;
 
-use super::{Door, Front, Offer, Route};
+use super::{Front, Offer, Route};
 use crate::network::{conntrack, rules::Ruleset};
 
 #[derive(Default)]
@@ -19,15 +18,8 @@ pub struct Claims {
 }
 
 struct Claim {
-    service: ObjectKey,
-    created: Timestamp,
+    precedence: Precedence,
     route: Route,
-}
-
-impl Claim {
-    fn precedence(&self) -> (Door, Timestamp, &ObjectKey) {
-        (self.route.door, self.created, &self.service)
-    }
 }
 
 impl Claims {
@@ -43,9 +35,12 @@ impl Claims {
         for (front, routes) in offered {
             let mut claims = self.by_front.remove(&front).unwrap_or_default();
             let old = claims.first().map(|claim| claim.route.clone());
-            claims.retain(|claim| claim.service != *service);
-            claims.extend(routes.into_iter().map(|route| Claim { service: service.clone(), created, route }));
-            claims.sort_by(|a, b| a.precedence().cmp(&b.precedence()));
+            claims.retain(|claim| claim.precedence.service != *service);
+            claims.extend(routes.into_iter().map(|route| Claim {
+                precedence: Precedence { door: route.door, created, service: service.clone() },
+                route,
+            }));
+            claims.sort_by(|a, b| a.precedence.cmp(&b.precedence));
             let new = claims.first().map(|claim| &claim.route);
             if old.as_ref() != new {
                 ruleset.reroute(old.as_ref(), new);
