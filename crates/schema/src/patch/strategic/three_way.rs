@@ -104,7 +104,8 @@ mod tests {
 
         let schema = Schema::builtin("v1", "Pod").unwrap();
         Patch::Strategic(schema.three_way_patch(&old, &new, &live)).apply(&schema, &mut live).unwrap();
-        assert_eq!(live, pod(&["b", "theirs"], json!([c, b, theirs]), secret));
+        // The order of the variables is the one that Kubernetes gives.
+        assert_eq!(live, pod(&["b", "theirs"], json!([theirs, c, b]), secret));
         assert_eq!(schema.three_way_patch(&old, &old, &old), json!({}));
     }
 }
