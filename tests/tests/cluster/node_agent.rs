@@ -314,13 +314,9 @@ async fn a_node_that_the_store_has_lost_registers_again() {
         let (uid, agent) =
             (cluster.find::<Node>("node-0").await.unwrap().metadata.uid, cluster.pid("node-agent-0"));
         // Its watch has passed the Node once it runs a later pod.
-        apply_pod(
-            &cluster,
-            "later",
-            "true",
-            json!({}),
-            json!({"nodeName": "node-0", "restartPolicy": "Never"}),
-        );
+        let spec =
+            json!({"nodeName": "node-0", "restartPolicy": "Never", "automountServiceAccountToken": false});
+        apply_pod(&cluster, "later", "true", json!({}), spec);
         status_has(&cluster, "later", "/phase", "Succeeded").await;
 
         kill(&cluster, &server).await;
