@@ -31,7 +31,7 @@ pub(crate) use self::state::{Hidden, Retention};
 use self::update::{Unreadable, Update};
 pub use self::watch::{Batch, Change, ChangeKind, Part, Watch};
 use crate::revocation::RevocationCounter;
-use crate::{Object, Registry, Selection, Served};
+use crate::{Object, Registry, Selection, Served, layout};
 
 /// How long a read waits for a revision that another API server may have handed out.
 const CATCH_UP: Duration = Duration::from_secs(3);
@@ -60,7 +60,11 @@ impl Cache {
         let state = State::load(snapshot, registry, retention)?;
         let reached = Mutex::new(Some(state.revision));
         let (moved, revocations) = Default::default();
-        Ok(Self(Arc::new(Shared { state: RwLock::new(state), reached, moved, revocations })))
+        let cache = Self(Arc::new(Shared { state: RwLock::new(state), reached, moved, revocations }));
+        if !cache.hidden_under(layout::REVOCATIONS).is_empty() {
+            cache.0.revocations.increment();
+        }
+        Ok(cache)
     }
 
     /// Applies the feed until it ends. The only timer is the one that trims history, while there is any.

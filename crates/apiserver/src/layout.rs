@@ -83,8 +83,7 @@ pub fn claim(pool: &str, item: impl Display) -> Key {
 }
 
 pub fn revocation(subject: &Subject) -> String {
-    let (kind, name) = subject.kind_and_name();
-    [REVOCATIONS, kind, "/", name].concat()
+    format!("{REVOCATIONS}{}", subject.path())
 }
 
 pub fn issued(subject: &Subject, source: &str) -> String {

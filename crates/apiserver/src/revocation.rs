@@ -98,6 +98,9 @@ impl Lineage {
     }
 
     pub(crate) fn check(&self, cache: &Cache) -> Result<(), ApiError> {
+        if cache.revocations().get() == 0 {
+            return Ok(());
+        }
         let mut subjects = self.holder.iter().chain(&*self.issuers).map(|(subject, _)| subject);
         subjects.try_for_each(|subject| match cache.hidden(&layout::revocation(subject)) {
             Some(stored) if Revocation::decode(&stored.value)?.ends(self) => {
@@ -224,7 +227,8 @@ impl FromIterator<Revocation> for Revocations {
     }
 }
 
-/// Counts the commits that revoke, so that open streams need not look at any other.
+/// Counts the commits that revoke, so that open streams need not look at any other. Revocations that
+/// were loaded count as one, so at zero there is none to look up.
 #[derive(Default)]
 pub struct RevocationCounter {
     count: AtomicU64,

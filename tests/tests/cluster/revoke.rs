@@ -102,6 +102,9 @@ async fn a_user_stays_revoked_through_restarts_and_the_restore_of_an_older_backu
         "{listed}"
     );
 
+    let said = cluster.flyball("revoke user system:serviceaccount:default:default --force").succeeds();
+    assert!(said.contains("only certificates of that name have ended"), "{said}");
+
     let files = ["early", "old", "new", "bob"];
     for steps in [&["down", "up"][..], &["down", "restore before --force", "up"]] {
         steps.iter().for_each(|step| drop(cluster.flyball(step).succeeds()));

@@ -23,6 +23,7 @@ use crate::{
 
 const NEW_DAEMON_CREDENTIALS: &str =
     "`flyball down` and `flyball up`, or `flyball init` or `flyball join` with --force, issue new ones";
+const END_TOKENS: &str = "to end a ServiceAccount's tokens, delete it and create it again";
 const KEYS_STAY: &str = "the cluster's keys, which cannot be revoked";
 
 impl ClusterService {
@@ -102,9 +103,7 @@ impl ClusterService {
                 cache.get(&NODES, &ObjectKey::cluster_wide(name)).is_some(),
                 "--force revokes the name anyway",
             ),
-            (Subject::User(name), _) if access::account_of(name).is_some() => {
-                (false, "to end a ServiceAccount's tokens, delete it and create it again")
-            }
+            (Subject::User(name), _) if access::account_of(name).is_some() => (false, END_TOKENS),
             (Subject::User(name), _) => (
                 name == User::ADMINISTRATOR
                     || User::is_daemon_name(name)
@@ -168,12 +167,15 @@ impl ClusterService {
                     "that daemon does nothing until it has credentials; {NEW_DAEMON_CREDENTIALS}"
                 ));
             }
+            ("user", name) if access::account_of(name).is_some() => {
+                notes.push(format!("only certificates of that name have ended; {END_TOKENS}"));
+            }
             _ => {}
         }
 
         if *subject == Subject::administrator() && !request.keep_issued {
             notes.push(
-                "people's certificates and join tokens that do not state their issuer have ended too".into(),
+                "people's certificates and join tokens from a Flyball without `revoke` have ended too".into(),
             );
         }
 

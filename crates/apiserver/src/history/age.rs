@@ -41,9 +41,13 @@ impl Ages {
         if Instant::now() < due {
             return due;
         }
+        let is_empty = api.cache().hidden_under(layout::HISTORY).is_empty();
+        if is_empty && stored.is_none() {
+            return Instant::now() + period;
+        }
         let unchanged = stored.map_or(Expected::Absent, |stored| Expected::Revision(stored.revision.0));
         let transaction = Transaction::new().require(layout::HISTORY_AGE, unchanged);
-        let transaction = if api.cache().hidden_under(layout::HISTORY).is_empty() {
+        let transaction = if is_empty {
             transaction.delete(layout::HISTORY_AGE)
         } else {
             let older = Self::stored(api)

@@ -66,9 +66,11 @@ pub struct Header {
 /// A record whose value has yet to be read.
 #[derive(Clone)]
 pub struct Entry {
+    /// From [`next_id`](super::next_id), and so not comparable with the store's revisions.
     pub id: Revision,
     pub key: Key,
     pub value: Bytes,
+    /// That of the commit that wrote it.
     pub revision: Revision,
     pub arrived: Instant,
     /// The time to show in place of the header's.

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// No timer notices that the clock has been set, which may leave the certificates expired.
-const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_mins(1);
 
 pub struct OwnCertificates {
@@ -68,7 +68,8 @@ impl OwnCertificates {
             match update {
                 Ok(()) => {
                     revocations_seen = Some(revocations);
-                    timeout(CHECK_INTERVAL, cache.revocations().moves_from(revocations)).await.ok();
+                    let wait = CHECK_INTERVAL.min(self.pki.due_in(tls.expiry()));
+                    timeout(wait, cache.revocations().moves_from(revocations)).await.ok();
                 }
                 Err(error) => {
                     warn!(error = format!("{error:#}"), "cannot renew the certificates for now");

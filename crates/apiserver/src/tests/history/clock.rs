@@ -59,3 +59,12 @@ async fn a_record_from_the_future_expires_as_any_other_across_restarts() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_history_writes_nothing_as_time_passes() {
+    let cluster = Cluster::start().await;
+    pass(60).await;
+    let revision = cluster.api.cache().revision();
+    pass(DAY).await;
+    assert_eq!(cluster.api.cache().revision(), revision);
+}
