@@ -5,7 +5,6 @@
 //! even when it sits inside an annotation or a Secret.
 
 mod json;
-mod scalar;
 #[cfg(test)]
 mod tests;
 mod yaml;
@@ -62,13 +61,19 @@ pub enum Fault {
 /// left out.
 pub fn read_all(bytes: &[u8]) -> Result<Vec<Document>, DocumentError> {
     // Files that were joined with `cat` keep a byte-order mark each.
-    let text = decode(bytes)?.replace("\n\u{feff}", "\n");
+    let mut text = decode(bytes)?.replace("\n\u{feff}", "\n");
+    // kubectl ends the last line, which shows in a `|` block there.
+    text.extend((!text.ends_with('\n')).then_some('\n'));
+    read_documents(&text)
+}
+
+fn read_documents(text: &str) -> Result<Vec<Document>, DocumentError> {
     if !text.trim_start().starts_with('{') {
-        return yaml::read(&text);
+        return yaml::read(text);
     }
     // YAML's flow style opens with a brace too. The reader that got further knows best what is wrong.
-    json::read_all(&text).or_else(|as_json| {
-        yaml::read(&text).map_err(|as_yaml| if as_yaml.line > as_json.line { as_yaml } else { as_json })
+    json::read_all(text).or_else(|as_json| {
+        yaml::read(text).map_err(|as_yaml| if as_yaml.line > as_json.line { as_yaml } else { as_json })
     })
 }
 
@@ -79,7 +84,7 @@ pub fn read_json(bytes: &[u8]) -> Result<Document, DocumentError> {
 
 /// Reads exactly one YAML document, which may be written as JSON.
 pub fn read_yaml(bytes: &[u8]) -> Result<Document, DocumentError> {
-    let mut documents = read_all(bytes)?.into_iter();
+    let mut documents = read_documents(&decode(bytes)?)?.into_iter();
     match (documents.next(), documents.next()) {
         (Some(only), None) => Ok(only),
         (None, _) => Err(Fault::malformed("the document is empty").at(1)),

@@ -33,6 +33,44 @@ fn scalars_have_the_types_that_kubectl_gives_them() {
     }
 }
 
+/// The right-hand sides are what kubectl 1.34 makes of the left.
+#[test]
+fn syntax_is_read_as_kubectl_reads_it() {
+    for (text, expected) in [
+        ("a: [apply, -f, -]", json!(["apply", "-f", "-"])),
+        ("a: [-,x, [-], {-: -}]", json!(["-", "x", ["-"], {"-": "-"}])),
+        ("a: [echo, error:]", json!(["echo", "error:"])),
+        ("a: [b:c, d: e, \"f\":g, ? h]", json!(["b:c", {"d": "e"}, {"f": "g"}, {"h": null}])),
+        ("a: {b, c: , ? d : e,}", json!({"b": null, "c": null, "d": "e"})),
+        ("a: [\n\tb,\nc\n  d\n]", json!(["b", "c d"])),
+        ("a: [#c\n 'b'#c\n]#c", json!(["b"])),
+        ("a: b#c #d", json!("b#c")),
+        ("a: b\n  - c\n\n  d", json!("b - c\nd")),
+        ("a: 'b''c\\ \nd'", json!("b'c\\ d")),
+        ("a: \"\\'\\e\\x41\\u00e9\\U0001F600 \\\n   b\"", json!("'\x1bAé😀 b")),
+        ("a: |#c\n b\n  \tc\n\n # d\n\n# e", json!("b\n \tc\n\n# d\n")),
+        ("a: |+\n b\n\n", json!("b\n\n")),
+        ("a: |2-\n   b\n", json!(" b")),
+        ("a: >\n\n b\n c\n\n d\n  e\n f", json!("\nb c\nd\n e\nf\n")),
+        ("a: |\n  b\u{2028}  c\n", json!("b\u{2028}c\n")),
+        ("a:\n- - b\n  - c: d\n    e:\n-\n- f", json!([["b", {"c": "d", "e": null}], null, "f"])),
+        ("a:\n  ? b\n  : - c\n  ? d", json!({"b": ["c"], "d": null})),
+        ("k: &k b\nm: &m\n  *k: c\na: [*m, {*k: d}]", json!([{"b": "c"}, {"b": "d"}])),
+        ("a:\n  &k b: !!str\n    1\n  c: *k", json!({"b": "1", "c": "b"})),
+        ("a: b\n---#c\n", json!("b")),
+    ] {
+        assert_eq!(read_all(text.as_bytes()).unwrap()[0].value["a"], expected, "{text}");
+    }
+    // Unlike kubectl, an API server does not end the last line.
+    assert_eq!(value("a: |\n b")["a"], "b");
+}
+
+#[test]
+fn yaml_1_2_is_read_where_kubectl_refuses_it() {
+    let text = "%YAML 1.2\n---\n-\t[::1, http://a?b, \"\\/\\ud83d\\ude00\", &a.b c, *a.b]";
+    assert_eq!(value(text), json!([["::1", "http://a?b", "/😀", "c", "c"]]));
+}
+
 #[test]
 fn keys_become_text() {
     assert_eq!(
@@ -86,6 +124,15 @@ fn errors_name_the_line_and_the_cause() {
         b"a: &a [*a]",
         b"a: .inf",
         b"a: !!int b",
+        b"a: !!binary /w==",
+        b"a: 'b\n---",
+        b"a: [b,\nc: d",
+        b"a: \"\\d\"",
+        b"a: \x1b",
+        b"a:\n    b: 1\n  c: 2",
+        b" a: 1\nb: 2",
+        b"a: 1\nb",
+        b"a: - b",
         b"a: {<<: 1}",
         b"a: 1\nb: {{ .Values.b }}",
         b"~: 1",
@@ -96,12 +143,21 @@ fn errors_name_the_line_and_the_cause() {
     ];
     expect![[r#"
         line 2: mapping values are not allowed in this context (column 5)
-        line 2: tabs disallowed within this context (block indentation) (column 2)
+        line 2: a tab cannot indent; use spaces (column 2)
         line 2: the text is not valid UTF-8
-        line 1: while parsing node, found unknown anchor (column 4)
-        line 1: an anchored value contains itself
+        line 1: an alias needs an anchor that ends before it; quote the * if it is text
+        line 1: an alias needs an anchor that ends before it; quote the * if it is text
         line 1: .inf is not a finite number; quote it if it is text
         line 1: the value does not fit its tag !!int
+        line 1: the bytes of this !!binary value are not UTF-8; leave out the tag in a field that takes base64
+        line 1: the quote is never closed (column 4)
+        line 1: the bracket is never closed (column 4)
+        line 1: unknown escape; write \\ for a backslash (column 6)
+        line 1: the character '\u{1b}' must be escaped (column 4)
+        line 3: this line is not indented like any entry above it (column 3)
+        line 2: expected --- before another document (column 1)
+        line 2: expected a key, followed by a colon and a space (column 1)
+        line 1: a value cannot start with '-' here; quote it if it is text (column 4)
         line 1: the merge key << takes a map or a list of maps
         line 2: a key cannot be a list or a map; is this a template that was not filled in?
         line 1: a key cannot be null; quote it if it is text

@@ -1,167 +1,382 @@
-//! Builds values from the events of `serde-saphyr`'s parser, because its serde layer types scalars,
-//! merges maps and treats repeated keys differently from kubectl.
+//! Reads YAML in kubectl's dialect, by recursive descent.
+//!
+//! That dialect is a lenient YAML 1.1, which the maintained crates do not read: they refuse `[-f, -]`, `"a"#b` and
+//! tabs inside brackets, and take `[error:]` for a map. What only YAML 1.2 allows is read too, unless kubectl
+//! gives it another meaning.
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem,
-};
+mod cursor;
+mod scalars;
+mod typing;
+mod values;
 
-use serde_json::{Map, Value};
-use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, options};
+use std::mem;
 
-use super::{Document, DocumentError, Fault, Place, RepeatedKey, Step, scalar};
+use serde_json::Value;
 
-/// Anchors and aliases may copy this many bytes, and `COPIES_PER_BYTE` more for each byte of text.
-const COPY_ALLOWANCE: usize = 8 << 20;
-const COPIES_PER_BYTE: usize = 4;
+use self::cursor::{Cursor, is_blank, is_space};
+use self::values::{Anchors, Entries, Key};
+use super::{Document, DocumentError, Fault, Place, RepeatedKey, Step};
 
-pub fn read(text: &str) -> Result<Vec<Document>, DocumentError> {
-    let mut reader = Reader {
-        events: Parser::new_from_str_with_options(text, options! { emit_comments: false }),
-        line: 1,
-        anchors: HashMap::new(),
-        allowance: text.len().saturating_mul(COPIES_PER_BYTE).saturating_add(COPY_ALLOWANCE),
-        repeated: Vec::new(),
-    };
-    reader.documents().map_err(|fault| fault.at(reader.line))
+type Result<T> = std::result::Result<T, DocumentError>;
+
+pub fn read(text: &str) -> Result<Vec<Document>> {
+    let cursor = Cursor::new(text);
+    cursor.check_printable()?;
+    Reader { cursor, anchors: Anchors::new(text), repeated: Vec::new() }.documents()
 }
 
 struct Reader<'text> {
-    events: Parser<'text, StrInput<'text>>,
-    /// The line of the latest event.
-    line: usize,
-    anchors: HashMap<usize, Value>,
-    /// How many more bytes may be copied.
-    allowance: usize,
+    cursor: Cursor<'text>,
+    anchors: Anchors<'text>,
     repeated: Vec<RepeatedKey>,
 }
 
+/// What precedes a node outside brackets.
+#[derive(Clone, Copy, PartialEq)]
+enum After {
+    /// `key:`. A list may be indented no further than the key, but must start on another line.
+    Key,
+    /// `? ` or the `: ` that answers it. The same, but a list or map may start on this line.
+    ExplicitKey,
+    /// `- `, or the start of the document.
+    Dash,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Properties<'text> {
+    anchor: Option<&'text str>,
+    tag: Option<&'text str>,
+}
+
+/// A node as it is read, before it is known to be a key or a value.
+struct Node<'text> {
+    properties: Properties<'text>,
+    content: Content,
+}
+
+enum Content {
+    Plain(String),
+    Quoted(String),
+    /// A list, a map, or what an alias stands for.
+    Built(Value),
+}
+
+const EMPTY: Content = Content::Plain(String::new());
+
+/// Documents, and the block style.
 impl<'text> Reader<'text> {
-    fn documents(&mut self) -> Result<Vec<Document>, Fault> {
+    fn documents(&mut self) -> Result<Vec<Document>> {
         let mut documents = Vec::new();
         loop {
-            match self.next()? {
-                Event::StreamEnd { .. } => return Ok(documents),
-                event if event.is_node() => {
-                    let line = self.line;
-                    let value = self.value(&event, Place::ROOT)?;
-                    if !value.is_null() {
-                        documents.push(Document { value, line, repeated: mem::take(&mut self.repeated) });
-                    }
+            self.cursor.skip_to_token();
+            if self.cursor.rest().is_empty() {
+                return Ok(documents);
+            } else if self.cursor.is_at_document_end() {
+                self.cursor.take("---".len());
+            } else if self.cursor.column() == 0 && self.cursor.eat('%') {
+                // A directive, such as `%YAML 1.1`.
+                self.cursor.take_while(|_| true);
+            } else {
+                let (line, value) = (self.cursor.line, self.block_value(0, After::Dash, Place::ROOT)?);
+                if self.next_column()?.is_some() {
+                    return Err(self.cursor.error("expected --- before another document"));
                 }
-                _ => self.anchors.clear(),
+                let repeated = mem::take(&mut self.repeated);
+                documents.extend((!value.is_null()).then_some(Document { value, line, repeated }));
+                self.anchors.clear();
             }
         }
     }
 
-    fn next(&mut self) -> Result<Event<'text>, Fault> {
-        match self.events.next_event() {
-            Some(Ok((event, span))) => {
-                self.line = span.start.line();
-                Ok(event)
-            }
-            Some(Err(error)) => {
-                self.line = error.marker().line();
-                Err(Fault::malformed(format_args!("{} (column {})", error.info(), error.marker().col() + 1)))
-            }
-            None => Err(Fault::malformed("the text ends too early")),
+    /// Goes to the next token of the document, and returns its column.
+    fn next_column(&mut self) -> Result<Option<usize>> {
+        self.cursor.skip_to_token();
+        if self.cursor.is_at_document_end() {
+            return Ok(None);
         }
+        if self.cursor.starts_line() && self.cursor.indentation() < self.cursor.column() {
+            return Err(self.cursor.error("a tab cannot indent; use spaces"));
+        }
+        Ok(Some(self.cursor.column()))
     }
 
-    /// Reads the value that `opening` begins.
-    fn value(&mut self, opening: &Event<'text>, place: Place<'_>) -> Result<Value, Fault> {
-        let value = match opening {
-            Event::Scalar { value, style, tag, .. } => scalar::resolve(value, *style, tag.as_deref())?,
-            Event::SequenceStart { .. } => self.sequence(place)?,
-            Event::MappingStart { .. } => self.mapping(place)?,
-            Event::Alias { anchor_id, .. } => {
-                let anchored = self.anchors.get(anchor_id);
-                let anchored =
-                    anchored.ok_or_else(|| Fault::malformed("an anchored value contains itself"))?;
-                place.admit(charge(anchored, &mut self.allowance)?)?;
-                anchored.clone()
+    /// Goes to the next token, and returns whether it may be another entry of the list or map at `column`.
+    fn continues_at(&mut self, column: usize) -> Result<bool> {
+        let Some(next) = self.next_column()? else { return Ok(false) };
+        if !self.cursor.starts_line() {
+            return Err(self.cursor.error("expected the end of the line"));
+        }
+        if next > column {
+            return Err(self.cursor.error("this line is not indented like any entry above it"));
+        }
+        Ok(next == column)
+    }
+
+    fn block_value(&mut self, indent: usize, after: After, place: Place) -> Result<Value> {
+        let node = self.block_node(indent, after, place)?;
+        self.value(node)
+    }
+
+    /// Reads a node whose lines are indented by at least `indent`.
+    fn block_node(&mut self, indent: usize, after: After, place: Place) -> Result<Node<'text>> {
+        let mut properties = Properties::default();
+        let content = loop {
+            let Some(column) = self.next_column()? else { break EMPTY };
+            let (start, starts_line) = (self.cursor, self.cursor.starts_line());
+            let may_hang = start.is_at("-") && after != After::Dash || start.rest().starts_with(['|', '>']);
+            if starts_line && column + usize::from(may_hang) < indent {
+                break EMPTY;
             }
-            _ => return Err(Fault::malformed("expected a value")),
+            let may_nest = starts_line || after != After::Key;
+            if may_nest && start.is_at("-") {
+                break self.block_list(column, place)?;
+            }
+            if may_nest && start.is_at("?") {
+                break self.block_map(column, None, place)?;
+            }
+
+            // Properties on the line of a key are the key's, and those above it the map's.
+            let own = self.properties()?;
+            if self.cursor.skip_in_line() {
+                properties = self.combined(properties, own)?;
+                continue;
+            }
+            if self.cursor.rest().starts_with(['|', '>']) {
+                properties = self.combined(properties, own)?;
+                break Content::Quoted(scalars::block(&mut self.cursor, indent)?);
+            }
+            let content = self.inline_content(indent, false, place)?;
+            if !self.is_at_colon() {
+                properties = self.combined(properties, own)?;
+                break content;
+            }
+            if !may_nest || self.cursor.line > start.line {
+                return Err(self.cursor.error("mapping values are not allowed in this context"));
+            }
+            let key = self.key(Node { properties: own, content })?;
+            break self.block_map(column, Some(key), place)?;
         };
-        if let Some(anchor) = opening.anchor_id() {
-            charge(&value, &mut self.allowance)?;
-            self.anchors.insert(anchor, value.clone());
-        }
-        Ok(value)
+        Ok(Node { properties, content })
     }
 
-    fn sequence(&mut self, place: Place<'_>) -> Result<Value, Fault> {
-        place.admit(1)?;
+    fn is_at_colon(&mut self) -> bool {
+        self.cursor.take_while(is_blank);
+        self.cursor.is_at(":")
+    }
+
+    fn block_list(&mut self, column: usize, place: Place) -> Result<Content> {
+        self.located(place.admit(1))?;
         let mut items = Vec::new();
         loop {
-            match self.next()? {
-                Event::SequenceEnd { .. } => return Ok(items.into()),
-                event => items.push(self.value(&event, place.child(Step::Index(items.len())))?),
+            self.cursor.eat('-');
+            items.push(self.block_value(column + 1, After::Dash, place.child(Step::Index(items.len())))?);
+            if !(self.continues_at(column)? && self.cursor.is_at("-")) {
+                return Ok(Content::Built(items.into()));
             }
         }
     }
 
-    fn mapping(&mut self, place: Place<'_>) -> Result<Value, Fault> {
-        place.admit(1)?;
-        let (mut map, mut merged) = (Map::new(), HashSet::new());
+    /// `first` is the key that has shown this to be a map. The cursor is at its colon.
+    fn block_map(&mut self, column: usize, mut first: Option<Key>, place: Place) -> Result<Content> {
+        self.located(place.admit(1))?;
+        let mut entries = Entries::default();
         loop {
-            let event = self.next()?;
-            if matches!(event, Event::MappingEnd { .. }) {
-                return Ok(map.into());
-            }
-            let key = key_text(self.value(&event, place.child(Step::Key("?")))?)?;
-            let opening = self.next()?;
-            let value = self.value(&opening, place.child(Step::Key(&key)))?;
-            if matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. }))) {
-                for (key, value) in entries_to_merge(value)? {
-                    merged.insert(key.clone());
-                    map.insert(key, value);
+            let (key, after) = match first.take() {
+                Some(key) => (key, Some(After::Key)),
+                None => self.block_key(column, place.child(Step::Key("?")))?,
+            };
+            let value = match after {
+                Some(after) => {
+                    self.cursor.eat(':');
+                    self.block_value(column + 1, after, place.child(Step::Key(&key.text)))?
                 }
-            } else if merged.remove(&key) {
-                map.insert(key, value);
-            } else {
-                place.insert(&mut map, (key, value), &mut self.repeated)?;
+                None => Value::Null,
+            };
+            self.insert(&mut entries, (key, value), place)?;
+            if !self.continues_at(column)? {
+                return Ok(Content::Built(entries.map.into()));
             }
         }
     }
-}
 
-fn key_text(key: Value) -> Result<String, Fault> {
-    match key {
-        Value::String(text) => Ok(text),
-        Value::Bool(_) | Value::Number(_) => Ok(key.to_string()),
-        Value::Null => Err(Fault::malformed("a key cannot be null; quote it if it is text")),
-        _ => Err(Fault::malformed(
-            "a key cannot be a list or a map; is this a template that was not filled in?",
-        )),
+    /// Reads up to the key's colon, if it has one, and returns what its value comes after.
+    fn block_key(&mut self, column: usize, place: Place) -> Result<(Key, Option<After>)> {
+        let start = self.cursor;
+        if start.is_at("?") {
+            self.cursor.eat('?');
+            let node = self.block_node(column + 1, After::ExplicitKey, place)?;
+            let key = self.key(node)?;
+            let has_value = self.continues_at(column)? && self.cursor.is_at(":");
+            return Ok((key, has_value.then_some(After::ExplicitKey)));
+        }
+        let node =
+            Node { properties: self.properties()?, content: self.inline_content(column + 1, false, place)? };
+        if !self.is_at_colon() || self.cursor.line > start.line {
+            return Err(start.error("expected a key, followed by a colon and a space"));
+        }
+        Ok((self.key(node)?, Some(After::Key)))
     }
 }
 
-/// What `<<` brings in, ordered so that the earlier of two maps has the last word.
-fn entries_to_merge(value: Value) -> Result<Vec<(String, Value)>, Fault> {
-    let sources = if let Value::Array(sources) = value { sources } else { vec![value] };
-    let mut entries = Vec::new();
-    for source in sources.into_iter().rev() {
-        let Value::Object(map) = source else {
-            return Err(Fault::malformed("the merge key << takes a map or a list of maps"));
-        };
-        entries.extend(map);
+/// The flow style: what stands in brackets or braces.
+impl<'text> Reader<'text> {
+    /// Reads anything but a block.
+    fn inline_content(&mut self, indent: usize, in_flow: bool, place: Place) -> Result<Content> {
+        Ok(match self.cursor.peek() {
+            Some('[') => Content::Built(self.flow_list(place)?),
+            Some('{') => Content::Built(self.flow_map(place)?),
+            Some(quote @ ('"' | '\'')) => Content::Quoted(scalars::quoted(&mut self.cursor, quote)?),
+            Some('*') => {
+                let name = self.anchor_name()?;
+                let copy = self.anchors.copy(name, place);
+                Content::Built(self.located(copy)?)
+            }
+            Some(',' | ']' | '}') if in_flow => EMPTY,
+            _ if self.cursor.is_at("?") => return Err(self.cursor.error("quote this ? if it is text")),
+            _ => Content::Plain(scalars::plain(&mut self.cursor, indent, in_flow)?),
+        })
     }
-    Ok(entries)
+
+    fn flow_list(&mut self, place: Place) -> Result<Value> {
+        let mut items = Vec::new();
+        self.flow_entries(']', place, |reader| {
+            let place = place.child(Step::Index(items.len()));
+            let is_pair = reader.cursor.eat('?');
+            let node = reader.flow_node(place)?;
+            items.push(if is_pair || reader.cursor.peek() == Some(':') {
+                reader.located(place.admit(1))?;
+                let mut pair = Entries::default();
+                reader.flow_pair(node, &mut pair, place)?;
+                pair.map.into()
+            } else {
+                reader.value(node)?
+            });
+            Ok(())
+        })?;
+        Ok(items.into())
+    }
+
+    fn flow_map(&mut self, place: Place) -> Result<Value> {
+        let mut entries = Entries::default();
+        self.flow_entries('}', place, |reader| {
+            reader.cursor.eat('?');
+            let key = reader.flow_node(place.child(Step::Key("?")))?;
+            reader.flow_pair(key, &mut entries, place)
+        })?;
+        Ok(entries.map.into())
+    }
+
+    /// Goes from the opening bracket past the `closing` one.
+    fn flow_entries(
+        &mut self,
+        closing: char,
+        place: Place,
+        mut read_entry: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.located(place.admit(1))?;
+        let opening = self.cursor;
+        self.cursor.take(1);
+        let mut may_go_on = true;
+        loop {
+            self.cursor.skip_to_token();
+            if self.cursor.eat(closing) {
+                return Ok(());
+            } else if self.cursor.is_at_document_end() {
+                return Err(opening.error("the bracket is never closed"));
+            } else if !may_go_on {
+                return Err(self.cursor.error(format_args!("expected ',' or '{closing}'")));
+            } else if self.cursor.rest().starts_with([',', ']', '}']) {
+                return Err(self.cursor.error("expected a value"));
+            }
+            read_entry(self)?;
+            may_go_on = self.cursor.eat(',');
+        }
+    }
+
+    fn flow_pair(&mut self, key: Node<'text>, entries: &mut Entries, place: Place) -> Result<()> {
+        let (key, mut value) = (self.key(key)?, Value::Null);
+        if self.cursor.eat(':') {
+            let node = self.flow_node(place.child(Step::Key(&key.text)))?;
+            value = self.value(node)?;
+        }
+        self.insert(entries, (key, value), place)
+    }
+
+    /// Leaves the cursor at the next token.
+    fn flow_node(&mut self, place: Place) -> Result<Node<'text>> {
+        let mut properties = Properties::default();
+        self.cursor.skip_to_token();
+        while self.cursor.rest().starts_with(['&', '!']) {
+            let more = self.properties()?;
+            properties = self.combined(properties, more)?;
+            self.cursor.skip_to_token();
+        }
+        let content =
+            if self.cursor.is_at_document_end() { EMPTY } else { self.inline_content(0, true, place)? };
+        self.cursor.skip_to_token();
+        Ok(Node { properties, content })
+    }
 }
 
-/// Takes the size of a copy of `value` from the allowance, and returns how many levels it has.
-fn charge(value: &Value, allowance: &mut usize) -> Result<usize, Fault> {
-    let text_bytes = match value {
-        Value::String(text) => text.len(),
-        Value::Object(map) => map.keys().map(|key| size_of::<String>() + key.len()).sum(),
-        _ => 0,
-    };
-    *allowance = allowance.checked_sub(size_of::<Value>() + text_bytes).ok_or(Fault::TooManyAliases)?;
-    let taller = |height: usize, child| Ok(height.max(1 + charge(child, allowance)?));
-    match value {
-        Value::Array(items) => items.iter().try_fold(1, taller),
-        Value::Object(map) => map.values().try_fold(1, taller),
-        _ => Ok(0),
+/// What both styles share.
+impl<'text> Reader<'text> {
+    /// Reads those on this line, and the blanks after them.
+    fn properties(&mut self) -> Result<Properties<'text>> {
+        let mut properties = Properties::default();
+        loop {
+            let next = match self.cursor.peek() {
+                Some('&') => Properties { anchor: Some(self.anchor_name()?), tag: None },
+                Some('!') => {
+                    let is_verbatim = self.cursor.rest().starts_with("!<");
+                    let tag = self.cursor.take_while(|c| !is_space(c) && (is_verbatim || !",]}".contains(c)));
+                    Properties { anchor: None, tag: Some(tag) }
+                }
+                _ => return Ok(properties),
+            };
+            properties = self.combined(properties, next)?;
+            self.cursor.take_while(is_blank);
+        }
+    }
+
+    fn combined(&self, a: Properties<'text>, b: Properties<'text>) -> Result<Properties<'text>> {
+        if a.anchor.and(b.anchor).or(a.tag.and(b.tag)).is_some() {
+            return Err(self.cursor.error("a value can have only one anchor and one tag"));
+        }
+        Ok(Properties { anchor: a.anchor.or(b.anchor), tag: a.tag.or(b.tag) })
+    }
+
+    /// Reads `&name` or `*name`.
+    fn anchor_name(&mut self) -> Result<&'text str> {
+        let start = self.cursor;
+        let sign = self.cursor.take(1);
+        match self.cursor.take_while(|c| !is_space(c) && !",[]{}:?".contains(c)) {
+            "" => Err(start.error(format_args!("expected a name after {sign}; quote it if it is text"))),
+            name => Ok(name),
+        }
+    }
+
+    fn value(&mut self, Node { properties, content }: Node<'text>) -> Result<Value> {
+        let value = self.located(match content {
+            Content::Plain(text) => typing::resolve(text, true, properties.tag),
+            Content::Quoted(text) => typing::resolve(text, false, properties.tag),
+            Content::Built(value) => Ok(value),
+        })?;
+        let defined = properties.anchor.map_or(Ok(()), |name| self.anchors.define(name, &value));
+        self.located(defined).map(|()| value)
+    }
+
+    fn key(&mut self, node: Node<'text>) -> Result<Key> {
+        let is_plain = matches!(node.content, Content::Plain(_));
+        let value = self.value(node)?;
+        self.located(Key::new(value, is_plain))
+    }
+
+    fn insert(&mut self, entries: &mut Entries, entry: (Key, Value), place: Place) -> Result<()> {
+        let inserted = entries.insert(entry, place, &mut self.repeated);
+        self.located(inserted)
+    }
+
+    fn located<T>(&self, outcome: std::result::Result<T, Fault>) -> Result<T> {
+        outcome.map_err(|fault| fault.at(self.cursor.line))
     }
 }

@@ -2,21 +2,19 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
-use serde_saphyr::granit_parser::{ScalarStyle, Tag};
 
-use super::Fault;
+use crate::document::Fault;
 
-pub fn resolve(text: &str, style: ScalarStyle, tag: Option<&Tag>) -> Result<Value, Fault> {
-    let Some(tag) = tag else {
-        return if matches!(style, ScalarStyle::Plain { .. }) { plain(text) } else { Ok(text.into()) };
-    };
-    let name = tag.suffix_in_namespace("tag:yaml.org,2002:").unwrap_or_default();
-    let value = match &*name {
-        "null" => plain(text).ok().filter(Value::is_null),
-        "bool" => plain(text).ok().filter(Value::is_boolean),
+pub fn resolve(text: String, is_plain: bool, tag: Option<&str>) -> Result<Value, Fault> {
+    let Some(tag) = tag else { return if is_plain { plain(&text) } else { Ok(text.into()) } };
+    let spelt_out = || tag.strip_prefix("!<tag:yaml.org,2002:")?.strip_suffix('>');
+    let name = tag.strip_prefix("!!").or_else(spelt_out).unwrap_or_default();
+    let value = match name {
+        "null" => plain(&text).ok().filter(Value::is_null),
+        "bool" => plain(&text).ok().filter(Value::is_boolean),
         "int" => integer(&text.replace('_', "")),
-        "float" => plain(text).ok().filter(Value::is_number),
-        "binary" => binary(text),
+        "float" => plain(&text).ok().filter(Value::is_number),
+        "binary" => return binary(&text),
         _ => Some(text.into()),
     };
     value.ok_or_else(|| Fault::malformed(format_args!("the value does not fit its tag !!{name}")))
@@ -71,7 +69,10 @@ fn sign(text: &str) -> (i128, &str) {
     }
 }
 
-fn binary(text: &str) -> Option<Value> {
-    let bytes = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into())
+fn binary(text: &str) -> Result<Value, Fault> {
+    let bytes = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>());
+    let bytes = bytes.map_err(|_| Fault::malformed("the value does not fit its tag !!binary"))?;
+    let not_text =
+        "the bytes of this !!binary value are not UTF-8; leave out the tag in a field that takes base64";
+    String::from_utf8(bytes).map(Value::from).map_err(|_| Fault::malformed(not_text))
 }
