@@ -12,9 +12,9 @@ mod pattern;
 mod resource;
 mod rule;
 mod structure;
-
 #[cfg(test)]
 mod tests;
+mod time;
 mod url;
 mod values;
 

@@ -79,7 +79,8 @@ pub fn descending_path(path: &str) -> Verdict {
 /// Checks the start of a name, which may end in a dash since more will follow.
 pub fn prefix_of(format: crate::Format, prefix: &str) -> Verdict {
     match prefix.strip_suffix('-') {
-        Some(stem) if !stem.is_empty() => format(&format!("{stem}a")),
+        // Kubernetes does not look at the byte before the dash either.
+        Some(stem) if !stem.is_empty() => format(&format!("{}a", stem.get(..stem.len() - 1).unwrap_or(stem))),
         _ => format(prefix),
     }
 }

@@ -128,7 +128,7 @@ fn validate_approval(definition: Field) {
     let group = format!(".{}", definition.at("spec.group").str());
     if group.ends_with(".k8s.io") || group.ends_with(".kubernetes.io") {
         let approval = definition.at("metadata.annotations").key(APPROVAL).required();
-        let is_link = Url::parse(approval.str()).is_some_and(|url| !url.host.is_empty());
+        let is_link = Url::parse_request(approval.str()).is_some_and(|url| !url.host.is_empty());
         approval.must(
             is_link || approval.str().starts_with("unapproved"),
             "must be a URL, or a reason that starts with \"unapproved\"",

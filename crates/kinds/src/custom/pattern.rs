@@ -79,6 +79,7 @@ fn translate(source: &str) -> String {
         match next {
             '\\' => rest = escape(rest, &mut out),
             '[' => rest = class(rest, &mut out),
+            '(' => rest = group(rest, &mut out),
             '{' if !opens_count(rest) => out.push_str(r"\{"),
             other => out.push(other),
         }
@@ -86,11 +87,23 @@ fn translate(source: &str) -> String {
     out
 }
 
+/// Drops a group's name, which Go lets start with a digit and repeat. Returns the rest.
+fn group<'a>(source: &'a str, out: &mut String) -> &'a str {
+    out.push('(');
+    let Some(named) = source.strip_prefix("?P<").or_else(|| source.strip_prefix("?<")) else { return source };
+    let after = named.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+    after.strip_prefix('>').filter(|_| after.len() < named.len()).unwrap_or(source)
+}
+
+/// A count has no leading zero.
 fn opens_count(rest: &str) -> bool {
-    let digit = |c: char| c.is_ascii_digit();
-    let after = rest.trim_start_matches(digit);
-    rest.starts_with(digit)
-        && after.strip_prefix(',').unwrap_or(after).trim_start_matches(digit).starts_with('}')
+    fn after_number(text: &str) -> Option<&str> {
+        let rest = text.trim_start_matches(|c: char| c.is_ascii_digit());
+        let digits = text.len() - rest.len();
+        (digits == 1 || digits > 1 && !text.starts_with('0')).then_some(rest)
+    }
+    let Some(rest) = after_number(rest) else { return false };
+    rest.strip_prefix(',').map_or(rest, |rest| after_number(rest).unwrap_or(rest)).starts_with('}')
 }
 
 /// Translates what follows a backslash, and returns the rest.
@@ -109,6 +122,11 @@ fn escape<'a>(source: &'a str, out: &mut String) -> &'a str {
         Some('Q') => {
             let (quoted, rest) = rest.split_once(r"\E").unwrap_or((rest, ""));
             quoted.chars().for_each(|c| literal(c, out));
+            return rest;
+        }
+        Some(class @ ('p' | 'P')) if rest.starts_with("{^") => {
+            let (name, rest) = rest[2..].split_at(rest.find('}').map_or(0, |end| end - 1));
+            out.extend([if class == 'p' { r"\P{" } else { r"\p{" }, name]);
             return rest;
         }
         Some('p' | 'P' | 'x') if rest.starts_with('{') => {
@@ -185,6 +203,8 @@ mod tests {
             (r"^{{a{2}}}b{,2}$", "{{aa}}b{,2}", "{{aa}}b"),
             (r"^\Qa.b\E\<\/$", "a.b</", "axb</"),
             (r"^\p{Greek}\x{41}\b", "αA", "aA"),
+            (r"^\p{^Greek}\P{^Greek}$", "aα", "αa"),
+            (r"^(?P<1>a)(?<n>b)(?P<n>c){01}$", "abc{01}", "abc"),
             (r"(?i)^\w{1,1000}$", "Ab", ""),
         ] {
             let pattern = Pattern::new(source).unwrap();

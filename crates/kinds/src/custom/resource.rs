@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::cel::{Compiler, Meter};
 use super::json_path::JsonPath;
 use super::node::Node;
-use super::{formats, rule};
+use super::rule;
+use super::time::Time;
 use crate::{Column, Edit, Field, Part, Rules, Scale, Selectable};
 
 pub struct CustomKind {
@@ -130,8 +131,8 @@ fn cell(data_type: &str, value: &Value, now: Timestamp) -> Value {
         }
         ("string", other) if !other.is_null() => other.to_string().into(),
         ("integer", _) => value.as_i64().or(value.as_f64().map(|number| number as i64)).into(),
-        ("date", Value::String(text)) => formats::date_time(text)
-            .map_or_else(|| "<invalid>".into(), |then| Column::elapsed(then, now))
+        ("date", Value::String(text)) => Time::parse(text)
+            .map_or_else(|| "<invalid>".into(), |then| Column::elapsed(then.nearest_timestamp(), now))
             .into(),
         _ => Value::Null,
     }

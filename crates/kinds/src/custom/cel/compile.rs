@@ -313,6 +313,7 @@ impl<'a> Checker<'a> {
             ("duration" | "timestamp", [Expr::Literal(LiteralValue::String(text))]) => {
                 function.try_on(text)?
             }
+            ("sum", _) => arguments.push(zero_of(&found)?),
             _ => {}
         }
         Ok((Expr::Call(function, arguments), found))
@@ -356,6 +357,18 @@ impl Gathers {
             (_, body) => Err(format!("the body of this comprehension cannot be of type '{body}'")),
         }
     }
+}
+
+/// The sum of no values.
+fn zero_of(summable: &Type) -> Result<Expr, String> {
+    let conversion = match summable {
+        Type::Uint => "uint",
+        Type::Double => "double",
+        Type::Duration => "duration",
+        _ => "int",
+    };
+    let (function, _) = library::resolve(conversion, Style::Global, &[Type::String])?;
+    Ok(Expr::Call(function, vec![Expr::Literal(LiteralValue::String("0".to_owned().into()))]))
 }
 
 fn unwrapped(of: &Type) -> &Type {

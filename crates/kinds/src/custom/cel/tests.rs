@@ -58,6 +58,29 @@ semver('1.2.3').isLessThan(semver('1.10.0')) && isSemver('v1.2', true) && !isSem
 !format.dns1123Label().validate('a-b').hasValue() && format.named('uuid').value().validate('x').hasValue()
 "#;
 
+/// Corners, each of which is true on Kubernetes 1.34.
+const CORNERS: &str = r#"
+!isURL('http://#part') && !isURL('http://a#b') && isURL('http://a/#b') && isURL('*') && !isURL('http://[a]')
+url('//a:1/b').getPort() == '1' && url('http://%c3%bc.de').getHost() == 'ü.de' && url('HTTP://a/ b') == url('http://a/%20b')
+url('/%2f b!').getEscapedPath() == '//%20b%21' && url('/%2f!').getEscapedPath() == '/%2f!'
+url('/?a=1;b=2&c=%zz&d=+&e').getQuery() == {'d': [' '], 'e': ['']}
+!isCIDR('1.0.0.0/08') && isCIDR('1.0.0.0/0') && !isQuantity(' 1')
+['1', '1.5k', '1e3', '1Ti'].all(q, quantity(q).isInteger()) && !quantity('1.5').add(quantity('500m')).isInteger()
+['1.0', '1000m', '1.5Ki', '1Pi', '10E'].all(q, !quantity(q).isInteger())
+!isSemver('1.2-a', true) && isSemver('v01.02.03-a', true) && !isSemver('1.2.3-99999999999999999999')
+string(1e6) == '1e+06' && string(100000.0) == '100000' && string(1.5e-7) == '1.5e-07' && string(1.0 / 0.0) == '+Inf'
+'%f %.0f %e'.format([1234.5678, 1e5, 1.5e-7]) == '1,234.567800 100,000 1.500000×10⁻⁰⁷'
+'%s %s'.format([[dyn(0.5), dyn(b'a'), dyn(duration('1s'))], {2: 1, 10: 2}]) == '[0.500000, b"a", duration("1s")] {10:2, 2:1}'
+strings.quote('\a\v') == '"\\a\\v"'
+timestamp('9999-12-31T23:59:59Z') > timestamp('9999-12-31T00:00:00Z') && timestamp(253402300799).getHours() == 23
+string(timestamp('2024-01-01T00:00:00.50+01:00')) == '2024-01-01T00:00:00.5+01:00' && int(timestamp('1969-12-31T23:59:59.5Z')) == -1
+self.at.getHours('1:00') == 11 && self.at.getMinutes('-00:15') == 45 && self.at.getHours('') == 10
+int(duration('0.9ns')) == 0 && int(duration('-9223372036854775808ns')) < 0
+self.text.indexOf('l', 6) == -1 && self.text.lastIndexOf('l', 5) == -1 && self.text.indexOf('', 6) == 6
+[0.5].filter(x, false).sum() + 1.0 == 1.0 && [self.wait].filter(x, false).sum() < self.wait
+[1.0, 0.0 / 0.0].max() == 1.0 && !(dyn(1.5) in {1: 1})
+"#;
+
 const FAILING: &str = "
 self.absent == 'x'
 self.list[3] == 1
@@ -66,6 +89,12 @@ self.count * 9223372036854775807 > 0
 self.text.substring(9) == ''
 self.port.startsWith('8')
 ip(self.text).family() == 4
+url('http://a#' + self.text).getHost() == 'a'
+uint('+' + '1') == 1u
+double('1e' + '400') > 0.0
+timestamp('0001-01-01T00:00:00Z') - self.wait < self.at
+duration('2562047h') + self.wait > self.wait
+self.at.getHours('+0100') == 11
 ";
 
 const REFUSED: &str = "
@@ -94,7 +123,7 @@ fn run(source: &str, object: &Value) -> Result<bool, Fault> {
 
 #[test]
 fn expressions_give_their_documented_values() {
-    for source in TRUE.trim().lines() {
+    for source in TRUE.trim().lines().chain(CORNERS.trim().lines()) {
         assert_eq!(run(source, &yaml(OBJECT)), Ok(true), "{source}");
     }
 }

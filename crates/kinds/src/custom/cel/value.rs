@@ -6,15 +6,19 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::rc::Rc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::engine::{Engine, GeneralPurpose, general_purpose::PAD};
 use flyball_api::Quantity;
 use ipnet::IpNet;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use serde_json::Value;
 
 use super::{Fault, Fields, Meter, Order, Type};
 use crate::custom::formats;
 use crate::custom::pattern::Pattern;
+use crate::custom::time::{self, Time};
+
+const BASE64: GeneralPurpose =
+    GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
 
 pub type Outcome<'a> = Result<Val<'a>, Fault>;
 type JsonMap = serde_json::Map<String, Value>;
@@ -29,12 +33,13 @@ pub enum Val<'a> {
     String(Text<'a>),
     Bytes(Rc<[u8]>),
     Duration(SignedDuration),
-    Timestamp(Timestamp),
+    Timestamp(Time),
     Name(&'static str),
     Url(Text<'a>),
     Ip(IpAddr),
     Cidr(IpNet),
-    Quantity(Quantity),
+    /// With whether Kubernetes holds it as an integer, which depends on how it was spelt.
+    Quantity(Quantity, bool),
     Semver(Rc<semver::Version>),
     Format(&'static str),
     /// A regular expression that was written as a literal, and so compiled with the rule.
@@ -84,9 +89,9 @@ impl<'a> Val<'a> {
             (Value::String(text), Type::Bytes | Type::Duration | Type::Timestamp) => {
                 meter.charge_bytes(text.len())?;
                 match of {
-                    Type::Bytes => BASE64_STANDARD.decode(text).ok().map(|bytes| Self::Bytes(bytes.into())),
-                    Type::Duration => formats::duration(text).map(Self::Duration),
-                    _ => formats::date_time(text).or_else(|| formats::date(text)).map(Self::Timestamp),
+                    Type::Bytes => BASE64.decode(text).ok().map(|bytes| Self::Bytes(bytes.into())),
+                    Type::Duration => time::duration(text).map(Self::Duration),
+                    _ => Time::parse(text).or_else(|| Time::parse_date(text)).map(Self::Timestamp),
                 }
             }
             (Value::String(text), _) => Some(Self::String(Text::Viewed(text))),
@@ -141,7 +146,7 @@ impl<'a> Val<'a> {
             (Self::Map(Entries::Viewed(map, of)), Self::String(name)) => map.get(&**name).zip(Some(*of)),
             (Self::Map(Entries::Viewed(..)), _) => None,
             (Self::Map(Entries::Built(map)), _) => {
-                return Ok(map.get(&key.key()?).map(|entry| entry.1.clone()));
+                return Ok(key.key().ok().and_then(|key| map.get(&key)).map(|entry| entry.1.clone()));
             }
             (Self::List(items), _) => {
                 let Key::Number(index) = key.key()? else { return Err(Fault::NoOverload) };
@@ -173,8 +178,8 @@ impl<'a> Val<'a> {
             (String(a), String(b)) => (**a).partial_cmp(&**b),
             (Bytes(a), Bytes(b)) => a.partial_cmp(b),
             (Duration(a), Duration(b)) => a.partial_cmp(b),
-            (Timestamp(a), Timestamp(b)) => a.partial_cmp(b),
-            (Quantity(a), Quantity(b)) => a.partial_cmp(b),
+            (Timestamp(a), Timestamp(b)) => a.since_epoch.partial_cmp(&b.since_epoch),
+            (Quantity(a, _), Quantity(b, _)) => a.partial_cmp(b),
             (Semver(a), Semver(b)) => Some(a.cmp_precedence(b)),
             _ => self.number()?.partial_cmp(&other.number()?),
         }
@@ -196,7 +201,10 @@ impl<'a> Val<'a> {
             (Null, Null) | (Optional(None), Optional(None)) => true,
             (Optional(Some(a)), Optional(Some(b))) => a.equals(b, meter)?,
             (Name(a), Name(b)) | (Format(a), Format(b)) => a == b,
-            (Url(a), Url(b)) => **a == **b,
+            (Url(a), Url(b)) => {
+                meter.charge_bytes(a.len() + b.len())?;
+                crate::custom::Url::parse(a) == crate::custom::Url::parse(b)
+            }
             (Ip(a), Ip(b)) => a == b,
             (Cidr(a), Cidr(b)) => a == b,
             (List(a), List(b)) => a.equals(b, meter)?,

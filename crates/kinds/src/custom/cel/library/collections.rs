@@ -64,8 +64,10 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
         }
         ("min", [List(items)]) => extreme(items, Ordering::Less, meter)?,
         ("max", [List(items)]) => extreme(items, Ordering::Greater, meter)?,
-        ("sum", [List(items)]) => {
-            fold(items, meter, |sum, item| operators::call("_+_", &[sum, item], meter))?.unwrap_or(Int(0))
+        // The compiler adds the zero of the items' type.
+        ("sum", [List(items), zero]) => {
+            fold(items, meter, |sum, item| operators::call("_+_", &[sum, item], meter))?
+                .unwrap_or_else(|| zero.clone())
         }
         _ => return Err(Fault::NoOverload),
     })
@@ -112,7 +114,8 @@ fn position<'a>(
 
 fn order<'a>(a: &Val<'a>, b: &Val<'a>, meter: &Meter) -> Result<Ordering, Fault> {
     meter.charge_bytes(a.bytes().min(b.bytes()))?;
-    a.compare(b).ok_or(Fault::NoOverload)
+    // A NaN is neither less nor greater than a number.
+    a.compare(b).or(a.number().and(b.number()).map(|_| Ordering::Equal)).ok_or(Fault::NoOverload)
 }
 
 fn extreme<'a>(items: &Items<'a>, better: Ordering, meter: &Meter) -> Outcome<'a> {

@@ -39,8 +39,15 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Meter) -> Outcome<'a> {
         | ("string", [same @ String(_)]) => same.clone(),
         ("type", [value]) => Name(type_name(value)),
         ("int", [value]) => Int(in_range(whole(value)?.try_into().ok())?),
+        ("uint", [String(text)]) if text.starts_with(['+', '-']) => {
+            return Err(Fault::because("a uint has no sign"));
+        }
+        ("uint", [Double(number)]) if *number < 0.0 => in_range(None)?,
         ("uint", [value]) => Uint(in_range(whole(value)?.try_into().ok())?),
-        ("double", [String(text)]) => Double(text.parse().map_err(Fault::because)?),
+        ("double", [String(text)]) => {
+            let number: f64 = text.parse().map_err(Fault::because)?;
+            Double(in_range(Some(number).filter(|_| number.is_finite() || !text.contains(char::is_numeric)))?)
+        }
         ("double", [value]) => Double(value.number().ok_or(Fault::NoOverload)?),
         ("bool", [String(text)]) => match &**text {
             "1" | "t" | "T" | "true" | "True" | "TRUE" => Bool(true),
@@ -62,9 +69,11 @@ fn whole(value: &Val) -> Result<i128, Fault> {
     match value {
         Val::Int(number) => Ok((*number).into()),
         Val::Uint(number) => Ok((*number).into()),
-        Val::Double(number) => in_range(number.is_finite().then_some(*number as i128)),
+        Val::Double(number) => {
+            in_range((number.is_finite() && *number > i64::MIN as f64).then_some(*number as i128))
+        }
         Val::String(text) => text.parse().map_err(Fault::because),
-        Val::Timestamp(time) => Ok(time.as_second().into()),
+        Val::Timestamp(time) => Ok(time.since_epoch.as_nanos().div_euclid(1_000_000_000)),
         Val::Duration(duration) => Ok(duration.as_nanos()),
         _ => Err(Fault::NoOverload),
     }
@@ -77,10 +86,7 @@ pub fn spell(value: &Val) -> Result<String, Fault> {
         Val::Bool(flag) => flag.to_string(),
         Val::Int(number) => number.to_string(),
         Val::Uint(number) => number.to_string(),
-        Val::Double(number) if number.abs() >= 1e21 || *number != 0.0 && number.abs() < 1e-7 => {
-            format!("{number:e}")
-        }
-        Val::Double(number) => number.to_string(),
+        Val::Double(number) => spell_double(*number),
         Val::String(text) => text.to_string(),
         Val::Bytes(bytes) => str::from_utf8(bytes).map_err(Fault::because)?.to_owned(),
         Val::Timestamp(time) => time.to_string(),
@@ -90,6 +96,23 @@ pub fn spell(value: &Val) -> Result<String, Fault> {
         Val::Cidr(network) => network.to_string(),
         _ => return Err(Fault::NoOverload),
     })
+}
+
+/// As Go's `%g` does.
+fn spell_double(number: f64) -> String {
+    if number.is_infinite() {
+        return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();
+    }
+    let scientific = format!("{number:e}");
+    match split_exponent(&scientific) {
+        Some((digits, exponent)) if !(-4..6).contains(&exponent) => format!("{digits}e{exponent:+03}"),
+        _ => number.to_string(),
+    }
+}
+
+pub fn split_exponent(scientific: &str) -> Option<(&str, i32)> {
+    let (digits, exponent) = scientific.split_once('e')?;
+    Some((digits, exponent.parse().ok()?))
 }
 
 fn type_name(value: &Val) -> &'static str {
@@ -107,7 +130,7 @@ fn type_name(value: &Val) -> &'static str {
         Val::Url(_) => "kubernetes.URL",
         Val::Ip(_) => "net.IP",
         Val::Cidr(_) => "net.CIDR",
-        Val::Quantity(_) => "kubernetes.Quantity",
+        Val::Quantity(..) => "kubernetes.Quantity",
         Val::Semver(_) => "kubernetes.Semver",
         Val::Format(_) => "kubernetes.NamedFormat",
         Val::List(_) => "list",

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::conversions::spell;
+use super::conversions::{spell, split_exponent};
 use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
 
 pub fn declare(all: &mut Signatures) {
@@ -54,8 +54,12 @@ fn convert(verb: char, precision: usize, value: &Val, meter: &Meter) -> Result<S
     Ok(match (verb, value) {
         ('s', _) => show(value, meter)?,
         ('d', Val::Int(_) | Val::Uint(_)) => spell(value)?,
-        ('f', Val::Double(number)) => format!("{number:.precision$}"),
-        ('e', Val::Double(number)) => format!("{number:.precision$e}"),
+        ('f' | 'e', Val::String(text)) if matches!(&**text, "NaN" | "Infinity" | "-Infinity") => {
+            convert(verb, precision, &Val::Double(text.parse().map_err(Fault::because)?), meter)?
+        }
+        ('f', Val::Double(number)) => fixed_point(*number, precision),
+        // Kubernetes takes the precision for a width.
+        ('e', Val::Double(number)) => format!("{:>precision$}", scientific(*number)),
         ('b', Val::Bool(flag)) => u8::from(*flag).to_string(),
         ('b' | 'o' | 'x', Val::Int(number)) if *number < 0 => {
             format!("-{}", convert(verb, precision, &Val::Uint(number.unsigned_abs()), meter)?)
@@ -73,20 +77,42 @@ fn convert(verb: char, precision: usize, value: &Val, meter: &Meter) -> Result<S
     })
 }
 
+/// In American English, as in `1,234.50`.
+fn fixed_point(number: f64, precision: usize) -> String {
+    let sign = if number < 0.0 { "-" } else { "" };
+    if number.is_infinite() {
+        return format!("{sign}∞");
+    }
+    let digits = format!("{:.precision$}", number.abs());
+    let (whole, fraction) = digits.split_at(digits.find('.').unwrap_or(digits.len()));
+    let mut groups = whole.as_bytes().rchunks(3).rev().flat_map(str::from_utf8);
+    format!("{sign}{}{fraction}", groups.join(","))
+}
+
+/// Such as `1.500000×10⁻⁰⁷`.
+fn scientific(number: f64) -> String {
+    const RAISED: [char; 10] = ['⁰', '¹', '²', '³', '⁴', '⁵', '⁶', '⁷', '⁸', '⁹'];
+    // Adding zero takes the sign off a negative zero.
+    let text = format!("{:.6e}", number + 0.0);
+    let Some((digits, exponent)) = split_exponent(&text) else { return fixed_point(number, 0) };
+    let raise = |c: char| c.to_digit(10).map_or('⁻', |digit| RAISED[digit as usize]);
+    let width = if exponent < 0 { 3 } else { 2 };
+    format!("{digits}×10{}", format!("{exponent:0width$}").chars().map(raise).format(""))
+}
+
 fn show(value: &Val, meter: &Meter) -> Result<String, Fault> {
-    let member = |value: &Val| match value {
-        Val::String(text) => meter.charge_bytes(text.len()).map(|()| quote(text)),
-        other => show(other, meter),
-    };
     let text = match value {
         Val::List(items) => {
-            let items: Vec<_> = items.iter(meter).map(|item| member(&item?)).try_collect()?;
+            let items: Vec<_> = items.iter(meter).map(|item| show_member(&item?, meter)).try_collect()?;
             format!("[{}]", items.join(", "))
         }
         Val::Map(entries) => {
-            let entry = |(key, value)| Ok(format!("{}:{}", member(&key)?, member(&value)?));
+            let entry = |(key, value)| Ok((show_member(&key, meter)?, show_member(&value, meter)?));
             let entries: Vec<_> = entries.iter(meter).map(|found| found.and_then(entry)).try_collect()?;
-            format!("{{{}}}", entries.join(", "))
+            format!(
+                "{{{}}}",
+                entries.iter().sorted().map(|(key, value)| format!("{key}:{value}")).format(", ")
+            )
         }
         other => spell(other)?,
     };
@@ -94,6 +120,33 @@ fn show(value: &Val, meter: &Meter) -> Result<String, Fault> {
     Ok(text)
 }
 
+/// Within a list or a map, a value looks like its literal.
+fn show_member(value: &Val, meter: &Meter) -> Result<String, Fault> {
+    let text = show(value, meter)?;
+    let literal = || {
+        let spelt = |c: char| match c {
+            '\0'..='\x06' | '\x0e'..='\x1f' | '\x7f' => format!("\\x{:02x}", u32::from(c)),
+            _ => c.into(),
+        };
+        quote(&text).chars().map(spelt).collect::<String>()
+    };
+    Ok(match value {
+        Val::Double(number) if number.is_finite() => format!("{number:.6}"),
+        Val::Double(_) | Val::String(_) => literal(),
+        Val::Bytes(_) => format!("b{}", literal()),
+        Val::Duration(_) => format!("duration({})", literal()),
+        Val::Timestamp(_) => format!("timestamp({})", literal()),
+        _ => text,
+    })
+}
+
 fn quote(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+    let mut quoted = String::from('"');
+    for c in text.chars() {
+        match "\x07\x08\t\n\x0b\x0c\r\"\\".find(c) {
+            Some(index) => quoted.extend(["\\", &"abtnvfr\"\\"[index..=index]]),
+            None => quoted.push(c),
+        }
+    }
+    quoted + "\""
 }

@@ -1,5 +1,8 @@
 //! Quantities, semantic versions, and the named formats of text.
 
+use std::ops;
+
+use flyball_api::Quantity;
 use flyball_api::names::{self, Verdict};
 use itertools::Itertools;
 use semver::Version;
@@ -42,19 +45,18 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Meter) -> Outcome<'a> {
     let units = flyball_api::Quantity::from_units;
     let order = |a: &Val<'a>, b| a.compare(b).ok_or(Fault::NoOverload);
     Ok(match (name, arguments) {
-        ("isQuantity", [String(text)]) => Bool(text.parse::<flyball_api::Quantity>().is_ok()),
-        ("quantity", [String(text)]) => Quantity(text.parse().map_err(Fault::because)?),
-        ("isInteger", [Quantity(amount)]) => Bool(units(amount.units()) == *amount),
-        ("asInteger", [Quantity(amount)]) => Int(or_fail(
-            Some(amount.units()).filter(|whole| units(*whole) == *amount),
-            "the quantity is no integer",
-        )?),
-        ("sign", [Quantity(amount)]) => Int(amount.units().signum()),
-        ("asApproximateFloat", [Quantity(amount)]) => Double(amount.nanos() as f64 / 1e9),
-        ("add", [Quantity(a), Quantity(b)]) => Quantity(*a + *b),
-        ("sub", [Quantity(a), Quantity(b)]) => Quantity(*a - *b),
-        ("add", [Quantity(a), Int(b)]) => Quantity(*a + units(*b)),
-        ("sub", [Quantity(a), Int(b)]) => Quantity(*a - units(*b)),
+        ("isQuantity", [String(text)]) => Bool(quantity(text).is_ok()),
+        ("quantity", [String(text)]) => quantity(text)?,
+        ("isInteger", [amount @ Quantity(..)]) => Bool(integer(amount).is_some()),
+        ("asInteger", [amount @ Quantity(..)]) => {
+            Int(or_fail(integer(amount), "the quantity is no integer")?)
+        }
+        ("sign", [Quantity(amount, _)]) => Int(amount.units().signum()),
+        ("asApproximateFloat", [Quantity(amount, _)]) => Double(amount.nanos() as f64 / 1e9),
+        ("add", [Quantity(a, x), Quantity(b, y)]) => sum((*a, *x), (*b, *y), ops::Add::add),
+        ("sub", [Quantity(a, x), Quantity(b, y)]) => sum((*a, *x), (*b, *y), ops::Sub::sub),
+        ("add", [Quantity(a, x), Int(b)]) => sum((*a, *x), (units(*b), true), ops::Add::add),
+        ("sub", [Quantity(a, x), Int(b)]) => sum((*a, *x), (units(*b), true), ops::Sub::sub),
         ("isSemver", [String(text), lenient @ ..]) => Bool(version(text, lenient).is_ok()),
         ("semver", [String(text), lenient @ ..]) => Semver(version(text, lenient)?.into()),
         ("major", [Semver(version)]) => Int(in_range(version.major.try_into().ok())?),
@@ -72,16 +74,54 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Meter) -> Outcome<'a> {
     })
 }
 
+fn quantity<'a>(text: &str) -> Outcome<'a> {
+    or_fail((text.trim() == text).then_some(()), "a quantity has no spaces")?;
+    Ok(Val::Quantity(text.parse().map_err(Fault::because)?, is_spelt_as_integer(text)))
+}
+
+/// Kubernetes holds a quantity as digits and a power of ten, if the digits surely fit 64 bits. It is an integer if
+/// that power is not negative, so `1.5k` is one, and `1000m`, `1.5Ki` and `1Pi` are not.
+fn is_spelt_as_integer(text: &str) -> bool {
+    let unsigned = text.trim_start_matches(['+', '-']);
+    let (number, suffix) = unsigned.split_at(unsigned.find(char::is_alphabetic).unwrap_or(unsigned.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let (whole, fraction) = (whole.trim_start_matches('0').len().max(1), fraction.len());
+    if let Some(step) = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|binary| *binary == suffix) {
+        return fraction == 0 && whole + 3 * (step + 1) <= 14;
+    }
+    let step = ["", "k", "M", "G", "T", "P", "E"].iter().position(|decimal| *decimal == suffix);
+    let power = step.map(|step| 3 * step as i64).or_else(|| suffix.get(1..)?.parse().ok());
+    whole + fraction <= 18 && power.is_some_and(|power| power >= fraction as i64)
+}
+
+/// Each term comes with whether it is held as an integer.
+fn sum<'a>(a: (Quantity, bool), b: (Quantity, bool), add: fn(Quantity, Quantity) -> Quantity) -> Val<'a> {
+    Val::Quantity(add(a.0, b.0), [a, b].iter().all(|(amount, is_integer)| *is_integer || amount.is_zero()))
+}
+
+fn integer(quantity: &Val) -> Option<i64> {
+    let Val::Quantity(amount, true) = quantity else { return None };
+    Some(amount.units()).filter(|whole| Quantity::from_units(*whole) == *amount)
+}
+
 /// The lenient reading takes `v1.02` for `1.2.0`.
 fn version(text: &str, lenient: &[Val]) -> Result<Version, Fault> {
-    if !matches!(lenient, [Val::Bool(true)]) {
-        return Version::parse(text).map_err(Fault::because);
-    }
-    let text = text.strip_prefix('v').unwrap_or(text);
-    let (numbers, labels) = text.split_at(text.find(['-', '+']).unwrap_or(text.len()));
-    let numbers: Vec<u64> = numbers.splitn(3, '.').map(str::parse).try_collect().map_err(Fault::because)?;
-    let numbers = numbers.into_iter().pad_using(3, |_| 0).join(".");
-    Version::parse(&(numbers + labels)).map_err(Fault::because)
+    let padded = |part: &str| match part.trim_start_matches('0') {
+        _ if part.len() <= 1 => part.to_owned(),
+        digits if digits.starts_with(|c: char| c.is_ascii_digit()) => digits.to_owned(),
+        rest => format!("0{rest}"),
+    };
+    let parsed = if matches!(lenient, [Val::Bool(true)]) {
+        let parts: Vec<_> = text.strip_prefix('v').unwrap_or(text).splitn(3, '.').map(padded).collect();
+        Version::parse(&parts.into_iter().pad_using(3, |_| "0".into()).join("."))
+    } else {
+        Version::parse(text)
+    };
+    let version = parsed.map_err(Fault::because)?;
+    let is_too_large =
+        |label: &str| label.parse::<u64>().is_err() && label.bytes().all(|byte| byte.is_ascii_digit());
+    let is_sound = !version.pre.split_terminator('.').any(is_too_large);
+    in_range(is_sound.then_some(version))
 }
 
 fn format_named<'a>(name: &str) -> Option<Val<'a>> {

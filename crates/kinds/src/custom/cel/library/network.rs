@@ -31,7 +31,7 @@ pub fn declare(all: &mut Signatures) {
 pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
     use Val::*;
     Ok(match (name, arguments) {
-        ("isURL", [String(text)]) => Bool(url(text).is_ok()),
+        ("isURL", [String(text)]) => Bool(is_url(text)),
         ("url", [String(text)]) => url(text).map(|_| Val::Url(text.clone()))?,
         (_, [Val::Url(text)]) => url_part(name, &url(text)?, meter)?,
         ("isIP", [String(text)]) => Bool(ip(text).is_ok()),
@@ -56,23 +56,25 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
     })
 }
 
+fn is_url(text: &str) -> bool {
+    Url::parse_request(text).is_some()
+}
+
 fn url(text: &str) -> Result<Url<'_>, Fault> {
-    or_fail(Url::parse(text), "expected an absolute URL or an absolute path")
+    or_fail(Url::parse(text).filter(|_| is_url(text)), "expected an absolute URL or an absolute path")
 }
 
 fn url_part<'a>(name: &str, url: &Url, meter: &Meter) -> Outcome<'a> {
     Ok(match name {
-        "getScheme" => Val::text(url.scheme.to_ascii_lowercase()),
-        "getHost" => Val::text(url.host),
-        "getHostname" => Val::text(url.hostname),
-        "getPort" => Val::text(url.port),
-        "getEscapedPath" => Val::text(url.escaped_path()),
+        "getScheme" => Val::text(&*url.scheme),
+        "getHost" => Val::text(&*url.host),
+        "getHostname" => Val::text(url.hostname_and_port().0),
+        "getPort" => Val::text(url.hostname_and_port().1),
+        "getEscapedPath" => Val::text(&*url.escaped_path),
         _ => {
             meter.charge(url.query.len())?;
-            let pairs: Vec<(String, String)> =
-                serde_urlencoded::from_str(url.query).map_err(Fault::because)?;
             let mut query = MapBuilder::default();
-            for (key, values) in pairs.into_iter().into_group_map() {
+            for (key, values) in url.parameters().into_iter().into_group_map() {
                 query.insert(
                     Val::text(key),
                     Val::list(values.into_iter().map(Val::text).collect()),
@@ -91,8 +93,10 @@ fn ip(text: &str) -> Result<IpAddr, Fault> {
 }
 
 fn cidr(text: &str) -> Result<IpNet, Fault> {
-    let range =
-        text.split_once('/').and_then(|(address, _)| ip(address).ok()).and_then(|_| text.parse().ok());
+    let range = text.split_once('/').and_then(|(address, digits)| {
+        let length = digits.parse().ok().filter(|length: &u8| length.to_string() == digits)?;
+        IpNet::new(ip(address).ok()?, length).ok()
+    });
     or_fail(range, "expected a CIDR range")
 }
 

@@ -45,6 +45,7 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
         ("!_", [Bool(a)]) => Bool(!a),
         ("-_", [Int(a)]) => Int(in_range(a.checked_neg())?),
         ("-_", [Double(a)]) => Double(-a),
+        ("_%_", [Int(i64::MIN), Int(-1)]) => in_range(None)?,
         (_, [Int(a), Int(b)]) => Int(integer(name, (*a).into(), (*b).into())?),
         (_, [Uint(a), Uint(b)]) => Uint(integer(name, (*a).into(), (*b).into())?),
         ("_+_", [Double(a), Double(b)]) => Double(a + b),
@@ -53,13 +54,13 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
         ("_/_", [Double(a), Double(b)]) => Double(a / b),
         ("_+_", [String(a), String(b)]) => Val::text([&**a, &**b].concat()),
         ("_+_", [Bytes(a), Bytes(b)]) => Bytes([&**a, &**b].concat().into()),
-        ("_+_", [Duration(a), Duration(b)]) => Duration(in_range(a.checked_add(*b))?),
-        ("_-_", [Duration(a), Duration(b)]) => Duration(in_range(a.checked_sub(*b))?),
+        ("_+_", [Duration(a), Duration(b)]) => duration(a.checked_add(*b))?,
+        ("_-_", [Duration(a), Duration(b)]) => duration(a.checked_sub(*b))?,
         ("_+_", [Timestamp(a), Duration(b)] | [Duration(b), Timestamp(a)]) => {
-            Timestamp(in_range(a.checked_add(*b).ok())?)
+            Timestamp(in_range(a.checked_add(*b))?)
         }
-        ("_-_", [Timestamp(a), Duration(b)]) => Timestamp(in_range(a.checked_sub(*b).ok())?),
-        ("_-_", [Timestamp(a), Timestamp(b)]) => Duration(a.duration_since(*b)),
+        ("_-_", [Timestamp(a), Duration(b)]) => Timestamp(in_range(a.checked_add(-*b))?),
+        ("_-_", [Timestamp(a), Timestamp(b)]) => duration(a.since_epoch.checked_sub(b.since_epoch))?,
         _ => return Err(Fault::NoOverload),
     })
 }
@@ -73,6 +74,11 @@ fn integer<T: TryFrom<i128>>(operator: &str, a: i128, b: i128) -> Result<T, Faul
         _ => or_fail(a.checked_rem(b), "modulus by zero")?,
     };
     in_range(exact.try_into().ok())
+}
+
+/// Go counts a duration's nanoseconds in 64 bits, which hold 292 years.
+fn duration<'a>(result: Option<jiff::SignedDuration>) -> Outcome<'a> {
+    in_range(result.filter(|duration| i64::try_from(duration.as_nanos()).is_ok())).map(Val::Duration)
 }
 
 pub fn in_range<T>(result: Option<T>) -> Result<T, Fault> {

@@ -40,6 +40,12 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
             Val::text(or_fail(text.get(offset(text, *from)?..offset(text, *to)?), "invalid substring range")?)
         }
         ("indexOf", [String(text), String(part)]) => position(text, text.find(&**part)),
+        ("indexOf" | "lastIndexOf", [String(_), String(part), Int(from)]) if part.is_empty() => Int(*from),
+        ("indexOf" | "lastIndexOf", [String(text), String(_), Int(from)])
+            if *from >= text.chars().count() as i64 =>
+        {
+            Int(-1)
+        }
         ("indexOf", [String(text), String(part), Int(from)]) => {
             let from = offset(text, *from)?;
             position(text, text[from..].find(&**part).map(|found| from + found))

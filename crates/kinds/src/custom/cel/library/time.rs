@@ -1,12 +1,11 @@
 //! Timestamps and durations.
 
-use jiff::Zoned;
-use jiff::fmt::temporal::DateTimeParser;
-use jiff::tz::TimeZone;
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
 
 use super::operators::in_range;
 use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
-use crate::custom::formats;
+use crate::custom::time::{Time, go_duration};
 
 const CLOCK: &[&str] = &["getHours", "getMinutes", "getSeconds", "getMilliseconds"];
 const CALENDAR: &[&str] =
@@ -33,27 +32,45 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
     Ok(match (name, arguments) {
         ("duration", [same @ Duration(_)]) | ("timestamp", [same @ Timestamp(_)]) => same.clone(),
         ("duration", [String(text)]) => {
-            Duration(or_fail(formats::go_duration(text), "expected a duration such as 1h30m")?)
+            Duration(or_fail(go_duration(text), "expected a duration such as 1h30m")?)
         }
         ("timestamp", [String(text)]) => {
-            Timestamp(or_fail(formats::date_time(text), "expected an RFC 3339 time")?)
+            let time = or_fail(Time::parse(text), "expected an RFC 3339 time")?;
+            Timestamp(in_range(time.checked_add(SignedDuration::ZERO))?)
         }
-        ("timestamp", [Int(second)]) => Timestamp(in_range(jiff::Timestamp::from_second(*second).ok())?),
+        ("timestamp", [Int(second)]) => {
+            Timestamp(in_range(Time::UNIX_EPOCH.checked_add(SignedDuration::from_secs(*second)))?)
+        }
         ("getHours", [Duration(duration)]) => Int(duration.as_hours()),
         ("getMinutes", [Duration(duration)]) => Int(duration.as_mins()),
         ("getSeconds", [Duration(duration)]) => Int(duration.as_secs()),
         ("getMilliseconds", [Duration(duration)]) => Int(in_range(duration.as_millis().try_into().ok())?),
-        (_, [Timestamp(time)]) => Int(part(name, &time.to_zoned(TimeZone::UTC))?.into()),
+        (_, [Timestamp(time)]) => Int(part(name, in_range(time.at_offset(SignedDuration::ZERO))?)?.into()),
         (_, [Timestamp(time), String(zone)]) => {
             meter.charge(ZONE_COST)?;
-            let zone = DateTimeParser::new().parse_time_zone(&**zone).map_err(Fault::because)?;
-            Int(part(name, &time.to_zoned(zone))?.into())
+            let offset = or_fail(offset(zone, *time), "expected a time zone such as Europe/Paris or +01:00")?;
+            Int(part(name, in_range(time.at_offset(offset))?)?.into())
         }
         _ => return Err(Fault::NoOverload),
     })
 }
 
-fn part(name: &str, time: &Zoned) -> Result<i16, Fault> {
+fn offset(zone: &str, time: Time) -> Option<SignedDuration> {
+    if let Some((hours, minutes)) = zone.split_once(':') {
+        let (hours, minutes) =
+            (i64::from(hours.parse::<i32>().ok()?), i64::from(minutes.parse::<i32>().ok()?));
+        return Some(SignedDuration::from_mins(
+            hours * 60 + if zone.starts_with('-') { -minutes } else { minutes },
+        ));
+    }
+    if matches!(zone, "" | "UTC" | "Local") {
+        return Some(SignedDuration::ZERO);
+    }
+    let found = jiff::tz::db().get(zone).ok().filter(|found| found.iana_name() == Some(zone))?;
+    Some(SignedDuration::from_secs(found.to_offset(time.nearest_timestamp()).seconds().into()))
+}
+
+fn part(name: &str, time: DateTime) -> Result<i16, Fault> {
     Ok(match name {
         "getFullYear" => time.year(),
         "getMonth" => (time.month() - 1).into(),
