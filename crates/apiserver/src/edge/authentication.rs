@@ -8,7 +8,7 @@ use axum::{
     response::Response,
 };
 use flyball_api::{ApiError, ErrorReason};
-use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+use http::{HeaderMap, header::AUTHORIZATION};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 
@@ -87,18 +87,19 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 
 /// Whom the `Impersonate-*` headers ask to act as.
 fn disguise(headers: &HeaderMap) -> Result<Option<User>, ApiError> {
-    let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
     let mut disguise: Option<User> = None;
     for (name, value) in headers {
         let Some(part) = name.as_str().strip_prefix("impersonate-") else { continue };
-        let user = disguise.get_or_insert_default();
+        let not_text = |_| ApiError::bad_request(format_args!("the header {name} is not valid UTF-8"));
+        let (user, text) =
+            (disguise.get_or_insert_default(), str::from_utf8(value.as_bytes()).map_err(not_text)?);
         match (part, part.strip_prefix("extra-")) {
-            ("user", _) => user.name = text(value).into(),
-            ("uid", _) => user.uid = text(value).into(),
-            ("group", _) => user.groups.push(text(value).into()),
+            ("user", _) => user.name = text.into(),
+            ("uid", _) => user.uid = text.into(),
+            ("group", _) => user.groups.push(text.into()),
             (_, Some(key)) => {
-                let key = percent_decode_str(key).decode_utf8_lossy().into_owned();
-                user.extra.entry(key).or_default().push(text(value));
+                let key = percent_decode_str(key).decode_utf8().map_err(not_text)?.into_owned();
+                user.extra.entry(key).or_default().push(text.into());
             }
             _ => return Err(ApiError::bad_request(format_args!("unknown header {name}"))),
         }

@@ -21,6 +21,10 @@ pub struct WatchOptions {
 
 impl Query {
     pub fn parse(text: &str) -> Result<Self, ApiError> {
+        // The decoder would replace such bytes, and so run another command in a pod than the one asked for.
+        if percent_encoding::percent_decode_str(text).decode_utf8().is_err() {
+            return Err(ApiError::bad_request("the query is not valid UTF-8"));
+        }
         serde_urlencoded::from_str(text).map(Self).map_err(ApiError::bad_request)
     }
 

@@ -31,8 +31,9 @@ impl Route {
     /// `None` for a path that names no resource.
     pub fn parse(method: &Method, path: &str, query: &Query) -> Result<Option<Self>, ApiError> {
         let segments =
-            path.trim_matches('/').split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy());
-        let segments: Vec<Cow<str>> = segments.collect();
+            path.trim_matches('/').split('/').map(|segment| percent_decode_str(segment).decode_utf8());
+        let segments: Result<Vec<Cow<str>>, _> = segments.collect();
+        let segments = segments.map_err(|_| ApiError::bad_request("the path is not valid UTF-8"))?;
         let segments: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
         let (group, version, rest) = match segments[..] {
             ["api", version, _, ..] => ("", version, &segments[2..]),
@@ -132,6 +133,8 @@ mod tests {
             ("POST /api/v1/nodes/a", "MethodNotAllowed"),
             ("PUT /api/v1/nodes", "MethodNotAllowed"),
             ("GET /api/v1/nodes/a%2Fb", "BadRequest"),
+            ("GET /api/v1/nodes/caf%E9", "BadRequest"),
+            ("GET /api/v1/pods/a/exec?command=caf%E9", "BadRequest"),
             ("GET /api/v1/nodes/a/status/more", "NotFound"),
             ("GET /api/v1/namespaces//pods", "NotFound"),
             ("GET /api/v1/deployments.apps", "NotFound"),
@@ -139,7 +142,9 @@ mod tests {
         ] {
             let (method, url) = request.split_once(' ').unwrap();
             let (path, query) = url.split_once('?').unwrap_or((url, ""));
-            let found = match Route::parse(&method.parse().unwrap(), path, &Query::parse(query).unwrap()) {
+            let found = match Query::parse(query)
+                .and_then(|query| Route::parse(&method.parse().unwrap(), path, &query))
+            {
                 Ok(Some(Route { verb, target })) => {
                     format!("{verb:?} {} {} {}", target.resource, target.key, target.subresource)
                 }
