@@ -1,6 +1,7 @@
 //! The core's tests drive [`Api`] on a store in memory and on tokio's paused clock.
 
 mod admission;
+mod apply;
 mod custom;
 mod elections;
 mod formats;

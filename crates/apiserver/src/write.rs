@@ -16,6 +16,7 @@ mod proposal;
 mod queues;
 mod recording;
 pub mod scale;
+mod versions;
 
 use std::sync::Arc;
 
@@ -315,6 +316,7 @@ impl Write {
         self.api.show(&mut old).await?;
         let old = old.map(|object| object.to_value(self.detail()));
         let mut draft = self.propose(old.as_ref())?;
+        self.apply_in_other_versions(old.as_ref(), &mut draft).await?;
         for step in &self.api.0.admission {
             step.screen(&self.review(&mut draft, old.as_ref(), audit))?;
         }

@@ -20,6 +20,12 @@ pub trait Rules: Send + Sync {
     /// Fills in what a client left out. Idempotent.
     fn set_defaults(&self, _object: &mut Value) {}
 
+    /// JSON pointers to the defaults of `old` that do not suit the variant which `new` has chosen. Each is removed,
+    /// before defaults are set, unless a manager owns it.
+    fn stale_defaults(&self, _new: &Value, _old: &Value) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Removes the fields that Kubernetes 1.34 keeps behind a closed feature gate.
     fn drop_disabled_fields(&self, _object: &mut Value) {}
 

@@ -10,6 +10,18 @@ pub fn set_template_defaults(workload: &mut Value) {
     pod_spec::set_defaults(workload.ensure("spec.template.spec"));
 }
 
+/// See [`Rules::stale_defaults`](crate::Rules::stale_defaults).
+pub fn stale_defaults(new: &Value, old: &Value) -> Vec<String> {
+    let mut stale = pod_spec::stale_defaults(new, old, "/spec/template/spec");
+    for strategy in ["strategy", "updateStrategy"] {
+        let (chosen, previous) = (&new["spec"][strategy]["type"], &old["spec"][strategy]["type"]);
+        if previous == "RollingUpdate" && chosen.is_string() && chosen != previous {
+            stale.push(format!("/spec/{strategy}/rollingUpdate"));
+        }
+    }
+    stale
+}
+
 pub fn drop_disabled_fields(workload: &mut Value) {
     pod_spec::drop_disabled_fields(workload.ensure("spec.template.spec"));
     workload.unset("status.terminatingReplicas");

@@ -1,7 +1,8 @@
 //! Which manager owns which field: `metadata.managedFields`, and server-side apply on top of it.
 //!
 //! An ordinary write takes the fields that it changes. An apply owns exactly the fields that it names, and may
-//! not change another manager's without force. All versions of a kind are taken to have the same field paths.
+//! not change another manager's without force. A path means the same in every version of a kind; where versions
+//! differ, [`Schema::apply_in_version`] finds the remaining conflicts.
 
 mod apply;
 mod diff;
@@ -18,8 +19,9 @@ use serde_json::{Map, Value};
 
 pub use self::apply::{ApplyError, Conflict};
 use self::diff::Changes;
-use self::field_set::FieldSet;
+use self::field_set::{Branch, FieldSet};
 use self::managers::Managers;
+use self::place::{Place, field_step};
 use crate::schema::Schema;
 
 const MANAGED_FIELDS: &str = "managedFields";
@@ -86,6 +88,31 @@ impl Schema {
             None => managers.record_update(self.changes(&self.blank(), new, writer.scope), writer),
         }
         managers.store_in(new);
+    }
+
+    /// Whether `object` has a value at the JSON pointer in which no manager owns anything. Of an untracked object,
+    /// that is not known.
+    pub fn is_unowned(&self, object: &Value, pointer: &str) -> bool {
+        let managers = Managers::stored(managed_fields(object));
+        let mut branches: Vec<Branch> = managers.0.iter().map(|entry| entry.fields.root()).collect();
+        let (mut place, mut value) = (Place::root(self), object);
+        for token in pointer.split('/').skip(1) {
+            if !place.divides(value) {
+                break;
+            }
+            let item = token.parse().ok().and_then(|index: usize| value.get(index));
+            let step;
+            (step, place, value) = match item {
+                Some(item) => (place.item_step(item), place.item(), item),
+                None => (field_step(token), place.field(token), &value[token]),
+            };
+            branches = branches.into_iter().filter_map(|branch| branch.step(&step)).collect();
+        }
+        // Whoever has applied `null` or `{}` owns the block, but none of its defaults.
+        let has_parts = place.divides(value) && !merge::is_empty(value);
+        !managers.is_empty()
+            && !value.is_null()
+            && branches.iter().all(|branch| has_parts && branch.is_leaf())
     }
 
     fn changes(&self, old: &Value, new: &Value, scope: Scope) -> Changes {

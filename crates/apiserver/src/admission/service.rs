@@ -86,8 +86,12 @@ fn choose_families(review: &Review, spec: &mut Value, old: &Value) -> Verdict {
     let (family, other) =
         if review.api.0.config.service_range.addr().is_ipv4() { ("IPv4", "IPv6") } else { ("IPv6", "IPv4") };
     // Nothing is allocated or selected for such a Service, so it may have endpoints of any family.
-    let is_manual = spec["clusterIP"] == HEADLESS && spec["selector"].is_null();
-    spec.or_insert("ipFamilyPolicy", old["ipFamilyPolicy"].clone());
+    let was_manual = old["clusterIP"] == HEADLESS && old["selector"].is_null();
+    let address = if spec["clusterIP"].is_null() { &old["clusterIP"] } else { &spec["clusterIP"] };
+    let is_manual = address == HEADLESS && spec["selector"].is_null();
+    if is_manual || !was_manual {
+        spec.or_insert("ipFamilyPolicy", old["ipFamilyPolicy"].clone());
+    }
     spec.or_insert("ipFamilyPolicy", if is_manual { "RequireDualStack" } else { "SingleStack" });
     let policy = text(&spec["ipFamilyPolicy"]).to_owned();
     let mut families = items(&spec["ipFamilies"]).to_vec();

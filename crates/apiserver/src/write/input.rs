@@ -36,6 +36,10 @@ impl Input<'_> {
         if !document.is_object() {
             return Err(self.refusal("expected an object"));
         }
+        // It has the same fields, and Kubernetes takes it from older clients.
+        if self.kind == "Eviction" && document["apiVersion"] == "policy/v1beta1" {
+            document.unset("apiVersion");
+        }
         for (field, expected) in [("apiVersion", self.api_version), ("kind", self.kind)] {
             if document.or_replace_zero(field, expected)[field] != expected {
                 return Err(self.refusal(format_args!("its {field} is not {expected:?}")));

@@ -82,8 +82,24 @@ impl Write {
             metadata.copy_from(before, "deletionTimestamp");
         }
         metadata.or_insert("deletionGracePeriodSeconds", before["deletionGracePeriodSeconds"].clone());
+        self.drop_stale_defaults(old, &mut object);
         self.default_and_track(Some(old), &mut object);
         Ok(object)
+    }
+
+    /// Defaults that nobody owns give way when the variant changes, as `rollingUpdate` does to `type: Recreate`.
+    fn drop_stale_defaults(&self, old: &Value, object: &mut Value) {
+        let schema = &self.served.schema;
+        for pointer in self.served.definition.rules.stale_defaults(object, old) {
+            let is_unowned = match self.intent {
+                Intent::Apply { .. } => schema.is_unowned(object, &pointer),
+                // Any other write is about to own what it has changed.
+                _ => object.pointer(&pointer) == old.pointer(&pointer) && schema.is_unowned(old, &pointer),
+            };
+            if is_unowned && let Some((holder, field)) = pointer.rsplit_once('/') {
+                object.pointer_mut(holder).and_then(|holder| holder.unset(field));
+            }
+        }
     }
 
     /// What the request makes of `old`, conformed to the schema of `input`.
@@ -122,6 +138,10 @@ impl Write {
                 Patch::Merge(patch).apply(input.schema, &mut value)?;
             }
             _ => patch.apply(input.schema, &mut value)?,
+        }
+        // Ansible names the parent's kind in a patch of `scale`. Kubernetes takes any in a strategic patch.
+        if matches!(patch, Patch::Strategic(_)) || !self.target.subresource.is_empty() {
+            value.set("apiVersion", input.api_version).set("kind", input.kind);
         }
         input.check_type(&mut value)?;
         let patched = Body { value, duplicates: duplicates.to_vec() };

@@ -63,6 +63,7 @@ impl Write {
         }
 
         if let Intent::Apply { force, .. } = self.intent {
+            schema.check_configuration(&scale)?;
             let (holder, field) = replicas_path(paths);
             let mut config = json!({"apiVersion": old["apiVersion"], "kind": old["kind"]});
             config.ensure("metadata").copy_from(&old["metadata"], "name");

@@ -19,6 +19,10 @@ impl Rules for DaemonSet {
         workload::set_template_defaults(set);
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        workload::stale_defaults(new, old)
+    }
+
     fn drop_disabled_fields(&self, set: &mut Value) {
         workload::drop_disabled_fields(set);
     }

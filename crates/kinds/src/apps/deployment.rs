@@ -19,6 +19,10 @@ impl Rules for Deployment {
         workload::set_template_defaults(deployment);
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        workload::stale_defaults(new, old)
+    }
+
     fn drop_disabled_fields(&self, deployment: &mut Value) {
         workload::drop_disabled_fields(deployment);
     }

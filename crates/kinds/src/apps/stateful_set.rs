@@ -36,6 +36,10 @@ impl Rules for StatefulSet {
         workload::set_template_defaults(set);
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        workload::stale_defaults(new, old)
+    }
+
     fn drop_disabled_fields(&self, set: &mut Value) {
         set.unset("spec.updateStrategy.rollingUpdate.maxUnavailable");
         workload::drop_disabled_fields(set);

@@ -21,6 +21,10 @@ impl Rules for CronJob {
         job::set_template_defaults(spec.ensure("jobTemplate"));
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        crate::pod_spec::stale_defaults(new, old, "/spec/jobTemplate/spec/template/spec")
+    }
+
     fn drop_disabled_fields(&self, cron_job: &mut Value) {
         workload::drop_disabled_fields(cron_job.ensure("spec.jobTemplate"));
     }

@@ -11,6 +11,10 @@ impl Rules for PodTemplate {
         pod_spec::set_defaults(object.ensure("template.spec"));
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        pod_spec::stale_defaults(new, old, "/template/spec")
+    }
+
     fn drop_disabled_fields(&self, object: &mut Value) {
         pod_spec::drop_disabled_fields(object.ensure("template.spec"));
     }

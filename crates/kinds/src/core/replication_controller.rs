@@ -14,6 +14,10 @@ impl Rules for ReplicationController {
         controller.at_mut("spec.template.spec").into_iter().for_each(pod_spec::set_defaults);
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        pod_spec::stale_defaults(new, old, "/spec/template/spec")
+    }
+
     fn drop_disabled_fields(&self, controller: &mut Value) {
         controller.at_mut("spec.template.spec").into_iter().for_each(pod_spec::drop_disabled_fields);
     }

@@ -72,6 +72,15 @@ impl Rules for Service {
         }
     }
 
+    /// A headless Service has both IP families for as long as it selects no pods.
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        let (new, old) = (&new["spec"], &old["spec"]);
+        if old["clusterIP"] == "None" && old["selector"].is_null() && !new["selector"].is_null() {
+            return vec!["/spec/ipFamilyPolicy".into(), "/spec/ipFamilies".into()];
+        }
+        Vec::new()
+    }
+
     fn initial_status(&self, _service: Field) -> Value {
         json!({"loadBalancer": {}})
     }

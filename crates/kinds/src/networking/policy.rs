@@ -23,6 +23,11 @@ impl Rules for NetworkPolicy {
         }
     }
 
+    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
+        let has_switched = new["spec"]["egress"].is_null() != old["spec"]["egress"].is_null();
+        Vec::from_iter(has_switched.then(|| "/spec/policyTypes".into()))
+    }
+
     fn validate(&self, policy: Field) {
         let spec = policy.get("spec");
         spec.get("podSelector").label_selector();

@@ -30,6 +30,26 @@ pub fn mirror_service_account(spec: &mut Value) {
     spec.set("serviceAccount", spec["serviceAccountName"].clone());
 }
 
+/// See [`Rules::stale_defaults`](crate::Rules::stale_defaults). `pointer` leads to the spec of a pod template.
+pub fn stale_defaults(new: &Value, old: &Value, pointer: &str) -> Vec<String> {
+    let Some((new, old)) = new.pointer(pointer).zip(old.pointer(pointer)) else { return Vec::new() };
+    let mut stale = Vec::new();
+    for (name, mirror) in [("serviceAccountName", "serviceAccount"), ("serviceAccount", "serviceAccountName")]
+    {
+        if new[name] != old[name] && new[mirror] == old[mirror] {
+            stale.push(format!("{pointer}/{mirror}"));
+        }
+    }
+    for (index, volume) in new["volumes"].as_array().into_iter().flatten().enumerate() {
+        let mut fields = volume.as_object().into_iter().flatten();
+        if volume["emptyDir"] == json!({}) && fields.any(|(field, _)| field != "name" && field != "emptyDir")
+        {
+            stale.push(format!("{pointer}/volumes/{index}/emptyDir"));
+        }
+    }
+    stale
+}
+
 pub fn drop_disabled_fields(spec: &mut Value) {
     spec.unset("hostnameOverride");
     drop_image_volumes(spec);

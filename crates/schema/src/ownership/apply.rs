@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::field_set::FieldSet;
 use super::managers::{Managers, Operation};
-use super::merge::{Named, merge, named_fields, release};
+use super::merge::{Claims, Named, merge, named_fields, release};
 use super::place::Place;
 use super::{Writer, kubectl, managed_fields, take_managed_fields};
 use crate::conform::{ConformError, UnknownField};
@@ -59,7 +59,7 @@ impl Schema {
         writer: &Writer,
         force: bool,
     ) -> Result<Value, ApplyError> {
-        let applied = self.applied_fields(config, writer)?;
+        let Named { fields: applied, nulls, .. } = self.applied_fields(config, writer)?;
         let mut managers = live.map(|live| self.managers_of(live, writer)).unwrap_or_default();
         let mut own = managers.take(Operation::Apply, writer);
         own.fields.add(kubectl::take_over(&mut managers, writer));
@@ -67,13 +67,11 @@ impl Schema {
         take_managed_fields(&mut before);
 
         let mut object = before.clone();
-        merge(Place::root(self), &mut object, config);
-        release(
-            Place::root(self),
-            &mut object,
-            own.fields.root(),
-            Some(all_owned(&managers, &applied).root()),
-        );
+        merge(Place::root(self), &mut object, config, Some(own.fields.root()));
+        let owned = all_owned(&managers, &applied);
+        let claims =
+            Claims { before: own.fields.root(), owned: Some(owned.root()), nulls: Some(nulls.root()) };
+        release(Place::root(self), &mut object, claims);
         let mut overwritten = self.changes(&before, &object, writer.scope).written;
         self.conform(&mut object)?;
 
@@ -99,20 +97,48 @@ impl Schema {
         Ok(object)
     }
 
-    fn applied_fields(&self, config: &Value, writer: &Writer) -> Result<FieldSet, ApplyError> {
-        let unknown = self.conform(&mut config.clone())?;
-        if !unknown.is_empty() {
-            return Err(ApplyError::UnknownFields(unknown));
+    /// Completes an apply that has made `object`, for the managers of another version, whose paths may differ.
+    /// This is that version's schema, and `old` and `new` are the object in that version.
+    pub fn apply_in_version(
+        &self,
+        api_version: &str,
+        (old, new): (&Value, &Value),
+        object: &mut Value,
+        writer: &Writer,
+        force: bool,
+    ) -> Result<(), ApplyError> {
+        let changed = self.changes(old, new, writer.scope).all();
+        let mut managers = Managers::stored(managed_fields(object));
+        let own = managers.take(Operation::Apply, writer);
+        let mut theirs =
+            Managers(managers.0.extract_if(.., |entry| entry.api_version == api_version).collect());
+        if !force {
+            refuse_conflicts(&theirs, &changed)?;
         }
+        theirs.disown(&changed);
+        managers.0.extend(theirs.0.into_iter().chain([own]));
+        take_managed_fields(object);
+        managers.store_in(object);
+        Ok(())
+    }
+
+    /// Refuses a configuration with an unknown field, or with a value of the wrong type.
+    pub fn check_configuration(&self, config: &Value) -> Result<(), ApplyError> {
+        let unknown = self.conform(&mut config.clone())?;
+        if unknown.is_empty() { Ok(()) } else { Err(ApplyError::UnknownFields(unknown)) }
+    }
+
+    fn applied_fields(&self, config: &Value, writer: &Writer) -> Result<Named, ApplyError> {
+        self.check_configuration(config)?;
         if !managed_fields(config).is_null() {
             return Err(ApplyError::ManagedFieldsSent);
         }
-        let Named { mut fields, ambiguous } = named_fields(Place::root(self), config);
-        if let Some(path) = ambiguous.paths(1).pop() {
+        let mut named = named_fields(Place::root(self), config);
+        if let Some(path) = named.ambiguous.paths(1).pop() {
             return Err(ApplyError::AmbiguousItem(path));
         }
-        writer.scope.confine(&mut fields);
-        Ok(fields)
+        writer.scope.confine(&mut named.fields);
+        Ok(named)
     }
 
     fn managers_of(&self, live: &Value, writer: &Writer) -> Managers {

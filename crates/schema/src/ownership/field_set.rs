@@ -127,6 +127,11 @@ impl<'a> Branch<'a> {
         self.0.is_empty() || self.0.contains_key(ITSELF)
     }
 
+    /// Whether no path goes on from here.
+    pub fn is_leaf(self) -> bool {
+        self.0.keys().all(|step| step == ITSELF)
+    }
+
     fn collect_paths(self, prefix: &mut String, paths: &mut Vec<String>, limit: usize) {
         for (step, node) in self.0.iter().filter(|(step, _)| *step != ITSELF) {
             let Some(branch) = node.as_object().filter(|_| paths.len() < limit).map(Branch) else { return };

@@ -19,7 +19,7 @@ pub struct Managers(pub Vec<Entry>);
 pub struct Entry {
     operation: Operation,
     pub manager: String,
-    api_version: String,
+    pub api_version: String,
     subresource: String,
     /// In RFC 3339 and UTC, so that it sorts as text.
     time: String,

@@ -16,12 +16,18 @@ pub fn named_fields(place: Place, config: &Value) -> Named {
         // A declared field that merely leads to others is nobody's.
         let member =
             !inner.divides(value) || !place.declares(name) || value.as_object().is_some_and(Map::is_empty);
-        named.insert(&field_step(name), member, false, named_fields(inner, value));
+        let (step, below) = (field_step(name), named_fields(inner, value));
+        named.fields.insert(|| step.clone(), member, below.fields);
+        named.nulls.insert(|| step.clone(), value.is_null(), below.nulls);
+        named.ambiguous.insert(|| step, false, below.ambiguous);
     }
     for item in place.items(config).into_iter().flatten() {
         let step = place.item_step(item);
         let ambiguous = step == KEYLESS || named.fields.root().step(&step).is_some();
-        named.insert(&step, true, ambiguous, named_fields(place.item(), item));
+        let below = named_fields(place.item(), item);
+        named.fields.insert(|| step.clone(), true, below.fields);
+        named.nulls.insert(|| step.clone(), false, below.nulls);
+        named.ambiguous.insert(|| step, ambiguous, below.ambiguous);
     }
     named
 }
@@ -29,36 +35,42 @@ pub fn named_fields(place: Place, config: &Value) -> Named {
 #[derive(Default)]
 pub struct Named {
     pub fields: FieldSet,
+    /// The fields that are given as `null`.
+    pub nulls: FieldSet,
     /// The list items that have no key, or the key of another.
     pub ambiguous: FieldSet,
 }
 
-impl Named {
-    fn insert(&mut self, step: &str, member: bool, ambiguous: bool, below: Self) {
-        self.fields.insert(|| step.to_owned(), member, below.fields);
-        self.ambiguous.insert(|| step.to_owned(), ambiguous, below.ambiguous);
-    }
-}
-
-pub fn merge(place: Place, target: &mut Value, config: &Value) {
+/// Merges in `config`, whose manager has applied the paths `before`.
+pub fn merge(place: Place, target: &mut Value, config: &Value, before: Option<Branch>) {
     let divides = place.divides(target);
     match (target, config) {
         (Value::Object(fields), Value::Object(config)) if divides => {
             for (name, value) in config {
-                merge(place.field(name), fields.entry(name).or_insert(Value::Null), value);
+                let (inner, before) = (place.field(name), before.and_then(|it| it.step(&field_step(name))));
+                // Applying `{}` has removed this block. Adding it the second time would roll out a workload again.
+                let was_emptied = inner.is_builtin() && inner.divides(value) && is_empty(value);
+                if !(was_emptied && before.is_some_and(Branch::is_leaf) && !fields.contains_key(name)) {
+                    merge(inner, fields.entry(name).or_insert(Value::Null), value, before);
+                }
             }
         }
         (Value::Array(items), Value::Array(config)) if divides => {
-            *items = merge_items(place, mem::take(items), config);
+            *items = merge_items(place, mem::take(items), config, before);
         }
-        (_, Value::Null) if divides => {}
+        // The parts may be other managers', so `release` decides on them.
+        (target, Value::Null) if divides && !is_empty(target) => {}
         (target, _) => *target = config.clone(),
     }
 }
 
+pub fn is_empty(value: &Value) -> bool {
+    value.as_object().is_some_and(Map::is_empty) || value.as_array().is_some_and(Vec::is_empty)
+}
+
 /// Applied items come in the applied order. The others keep theirs, and stay ahead of the applied item that
 /// they were ahead of where they can.
-fn merge_items(place: Place, live: Vec<Value>, config: &[Value]) -> Vec<Value> {
+fn merge_items(place: Place, live: Vec<Value>, config: &[Value], before: Option<Branch>) -> Vec<Value> {
     let steps: Vec<String> = config.iter().map(|item| place.item_step(item)).collect();
     let applied: HashSet<&String> = steps.iter().collect();
     let mut others = Vec::new();
@@ -88,30 +100,65 @@ fn merge_items(place: Place, live: Vec<Value>, config: &[Value]) -> Vec<Value> {
         if let Some((_, live)) = shared.remove(step) {
             (item, previous, next) = (live, next, shared_positions.next());
         }
-        merge(place.item(), &mut item, applied);
+        merge(place.item(), &mut item, applied, before.and_then(|before| before.step(step)));
         merged.push(item);
     }
     merged.extend(others.map(|(_, item)| item));
     merged
 }
 
-/// Removes what a manager applied `before` and nobody has `owned` since.
-pub fn release(place: Place, value: &mut Value, before: Branch, owned: Option<Branch>) {
-    let follow = |step: &str| Some((before.step(step)?, owned.and_then(|owned| owned.step(step))));
+/// What the managers say of a value and its parts.
+#[derive(Clone, Copy)]
+pub struct Claims<'a> {
+    /// What the applying manager applied the last time.
+    pub before: Branch<'a>,
+    /// What it applies now, and what the others own.
+    pub owned: Option<Branch<'a>>,
+    /// What it applies as `null`.
+    pub nulls: Option<Branch<'a>>,
+}
+
+impl Claims<'_> {
+    fn step(self, step: &str) -> Option<Self> {
+        Some(Self {
+            before: self.before.step(step)?,
+            owned: self.owned.and_then(|owned| owned.step(step)),
+            nulls: self.nulls.and_then(|nulls| nulls.step(step)),
+        })
+    }
+}
+
+/// Removes what a manager applied before and nobody has owned since.
+pub fn release(place: Place, value: &mut Value, claims: Claims) {
     if !place.divides(value) {
         return;
     }
     match value {
         Value::Object(fields) => fields.retain(|name, value| {
-            let Some((before, owned)) = follow(&field_step(name)) else { return true };
-            release(place.field(name), value, before, owned);
-            owned.is_some() || !(before.is_member() || place.declares(name))
+            let Some(claims) = claims.step(&field_step(name)) else { return true };
+            release_field(place.field(name), value, claims);
+            claims.owned.is_some() || !(claims.before.is_member() || place.declares(name))
         }),
         Value::Array(items) => items.retain_mut(|item| {
-            let Some((before, owned)) = follow(&place.item_step(item)) else { return true };
-            release(place.item(), item, before, owned);
-            owned.is_some_and(Branch::is_member) || !before.is_member()
+            let Some(claims) = claims.step(&place.item_step(item)) else { return true };
+            release(place.item(), item, claims);
+            claims.owned.is_some_and(Branch::is_member) || !claims.before.is_member()
         }),
         _ => {}
+    }
+}
+
+/// A block that loses its last part becomes `null`, unless a custom object is given `{}`, which may mean something.
+/// A struct that is given as `null` takes its defaults with it, as it would if it were left out.
+fn release_field(place: Place, value: &mut Value, claims: Claims) {
+    if !place.divides(value) || claims.before.is_leaf() {
+        return;
+    }
+    let had_parts = !is_empty(value);
+    release(place, value, claims);
+    let is_nulled = claims.nulls.is_some_and(Branch::is_member);
+    let is_emptied = had_parts && is_empty(value) && (is_nulled || place.is_builtin());
+    if is_emptied || is_nulled && place.is_struct() && claims.owned.is_some_and(Branch::is_leaf) {
+        *value = Value::Null;
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::schema::{Node, Parts, Schema};
+use crate::schema::{Form, Node, Parts, Schema};
 
 /// Anything deeper is owned as a whole, so that `managedFields` stays within the limit on nesting.
 const MAX_LEVELS: u8 = 64;
@@ -36,6 +36,15 @@ impl<'a> Place<'a> {
 
     pub fn declares(self, name: &str) -> bool {
         self.node.field(name).is_some()
+    }
+
+    pub fn is_builtin(self) -> bool {
+        self.node.form != Form::Custom
+    }
+
+    /// Whether the schema names the fields here, unlike those of a map.
+    pub fn is_struct(self) -> bool {
+        !self.node.fields.is_empty()
     }
 
     /// The fields of `value`, if they are owned one by one.

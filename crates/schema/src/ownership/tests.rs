@@ -214,6 +214,66 @@ fn a_field_goes_when_its_last_owner_lets_go() {
 }
 
 #[test]
+fn a_nulled_or_emptied_block_goes() {
+    let with = |spec: Value| json!({ "spec": spec });
+    let rules =
+        json!({ "nodeAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": [{ "weight": 1 }] } });
+    for (second, expected) in [
+        (json!({ "affinity": null }), None),
+        (json!({ "affinity": {} }), None),
+        (json!({}), None),
+        (json!({ "affinity": { "nodeAffinity": null } }), Some(json!({}))),
+        (json!({ "affinity": { "nodeAffinity": {} } }), Some(json!({}))),
+    ] {
+        let mut stored = Stored::new(pod());
+        stored.apply("me", with(json!({ "affinity": rules })));
+        for _ in 0..2 {
+            stored.apply("me", with(second.clone()));
+            assert_eq!(stored.object["spec"].get("affinity"), expected.as_ref(), "{second}");
+        }
+    }
+}
+
+#[test]
+fn null_removes_an_empty_block_but_no_part_that_another_owns() {
+    let context = |context: Value| json!({ "spec": { "securityContext": context } });
+    let mut stored = Stored::new(pod());
+    stored.apply("me", context(json!({})));
+    stored.apply("me", context(Value::Null));
+    assert_eq!(stored.object["spec"].get("securityContext"), None);
+
+    stored.apply("me", context(json!({ "runAsUser": 1 })));
+    stored.apply("other", context(json!({ "fsGroup": 2 })));
+    stored.apply("me", context(Value::Null));
+    assert_eq!(stored.object["spec"]["securityContext"], json!({ "fsGroup": 2 }));
+}
+
+#[test]
+fn null_in_a_custom_object_follows_its_schema() {
+    let block = |more: Value| {
+        let mut block = json!({ "properties": { "a": {} } });
+        json_patch::merge(&mut block, &more);
+        block
+    };
+    for (schema, nulled) in [
+        (block(json!({})), None),
+        (block(json!({ "properties": { "b": { "default": 2 } } })), None),
+        (block(json!({ "nullable": true })), Some(Value::Null)),
+        (block(json!({ "default": { "a": 2 } })), Some(json!({ "a": 2 }))),
+        (json!({ "additionalProperties": {} }), None),
+    ] {
+        let mut stored = Stored::new(custom(schema.clone()));
+        stored.apply("me", json!({ "spec": { "a": 1 } }));
+        stored.apply("me", json!({ "spec": null }));
+        assert_eq!(stored.object.get("spec"), nulled.as_ref(), "{schema}");
+
+        stored.apply("me", json!({ "spec": { "a": 1 } }));
+        stored.apply("me", json!({ "spec": {} }));
+        assert!(stored.object["spec"].is_object() && stored.object["spec"]["a"].is_null(), "{schema}");
+    }
+}
+
+#[test]
 fn ports_are_told_apart_by_their_defaulted_protocol() {
     let mut stored = Stored::new(Schema::builtin("v1", "Service").unwrap());
     let port = |port: Value| json!({ "spec": { "ports": [port] } });
