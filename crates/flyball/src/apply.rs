@@ -3,6 +3,8 @@
 //! Two things cannot be tried beforehand, and are judged when they are written: objects whose
 //! CustomResourceDefinition comes with them, and permission, which an earlier object may supply.
 
+pub mod exports;
+
 use std::{collections::HashSet, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -58,7 +60,9 @@ pub struct BatchFlags {
 impl Apply {
     pub async fn run(self) -> Result<()> {
         let manifests = self.flags.sources.read()?;
-        let batch = Batch::new(Session::open(&self.flags.scope).await?, manifests, &self.flags);
+        let session = Session::open(&self.flags.scope).await?;
+        let manifests = exports::adapt(&session, &self.flags.scope, manifests).await?;
+        let batch = Batch::new(session, manifests, &self.flags);
         let refusals = batch
             .manifests
             .iter()
@@ -133,6 +137,9 @@ impl<'a> Batch<'a> {
             Err(error) if error.reason == ErrorReason::Forbidden && follows_others => {
                 Ok(Trial::Forbidden(error))
             }
+            Err(error) if is_unserved(&error) => {
+                Err(self.session.catalog.unserved(&resource.api_version, &resource.kind))
+            }
             Err(error)
                 if error.reason == ErrorReason::NotFound && self.namespaces.contains(&*key.namespace) =>
             {
@@ -159,6 +166,7 @@ impl<'a> Batch<'a> {
     /// Returns the line to print.
     pub async fn write(&self, manifest: &Manifest) -> Result<String> {
         let (resource, key) = self.locate(manifest)?;
+        let manifest = &exports::with_owners(&self.session, &key, manifest).await?;
         let before = self.session.find(&resource, &key).await?;
         let reply = self.session.client.patch(self.request(manifest, &resource, &key, false)).await;
         let reply = reply.map_err(|error| explain(error, &resource))?;
@@ -224,9 +232,13 @@ pub fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
         ErrorReason::Conflict if error.message.starts_with("Apply failed") => {
             anyhow!("{error}\n--force-conflicts takes these fields over")
         }
-        ErrorReason::NotFound if error.message.ends_with("the requested resource") => {
+        _ if is_unserved(&error) => {
             anyhow!("the cluster does not serve {} in {}", resource.kind, resource.api_version)
         }
         _ => error.into(),
     }
+}
+
+fn is_unserved(error: &ApiError) -> bool {
+    error.reason == ErrorReason::NotFound && error.message.ends_with("the requested resource")
 }

@@ -1,6 +1,8 @@
 //! Turns the names that people and manifests give to resources into the resources themselves.
 
-use anyhow::{Context, Result, bail, ensure};
+mod builtin;
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use flyball_api::{Resource, ResourceId, proto::ServedResource};
 use serde_json::Value;
 
@@ -58,15 +60,35 @@ impl Catalog {
 
     /// The resource of a manifest, in the manifest's own version.
     pub fn by_kind(&self, api_version: &str, kind: &str) -> Result<Resource> {
-        let resources = || self.0.iter().map(Resource::from);
-        if let Some(resource) = resources().find(|resource| resource.is_named_by(api_version, kind)) {
-            return Ok(Resource { api_version: api_version.into(), ..resource });
-        }
-        let hint = match resources().find(|resource| resource.kind.eq_ignore_ascii_case(kind)) {
-            Some(near) => format!("it has {} in {}", near.kind, near.api_version),
-            None => "a custom kind needs its CustomResourceDefinition".into(),
+        let found =
+            self.0.iter().map(Resource::from).find(|resource| resource.is_named_by(api_version, kind));
+        let found = found.filter(|_| builtin::removed_in(api_version, kind).is_none());
+        let resource = found.ok_or_else(|| self.unserved(api_version, kind))?;
+        Ok(Resource { api_version: api_version.into(), ..resource })
+    }
+
+    /// Says why the cluster does not serve a kind in a version.
+    pub fn unserved(&self, api_version: &str, kind: &str) -> Error {
+        let namesakes = self.0.iter().map(Resource::from).filter(|it| it.kind.eq_ignore_ascii_case(kind));
+        let nearest = namesakes.min_by_key(|it| it.group() != group_of(api_version));
+        let has = nearest.as_ref().map(|it| format!("it has {} in {}", it.kind, it.api_version));
+        let is_in_group = nearest.is_some_and(|it| it.group() == group_of(api_version));
+        // A custom group has a dot in its name.
+        let may_be_custom = !is_builtin(api_version) && group_of(api_version).contains('.') && !is_in_group;
+        let custom = "a custom kind needs its CustomResourceDefinition";
+        let cause = match (has, builtin::removed_in(api_version, kind)) {
+            _ if group_of(api_version) == "kustomize.config.k8s.io" => {
+                "it is input for kustomize; apply what `kubectl kustomize` prints".into()
+            }
+            (Some(has), _) if may_be_custom => format!("{custom}, or else {has}"),
+            (None, _) if may_be_custom => custom.into(),
+            (Some(has), Some(release)) => format!("Kubernetes removed that version in {release}, and {has}"),
+            (Some(has), None) => has,
+            (None, _) => builtin::why_absent(kind)
+                .unwrap_or("Kubernetes has none either, so check the spelling")
+                .into(),
         };
-        bail!("the cluster has no kind {kind:?} in {api_version:?}; {hint}")
+        anyhow!("the cluster has no kind {kind:?} in {api_version:?}; {cause}")
     }
 
     /// Adds the resource that a CustomResourceDefinition will serve once it is written.
@@ -82,6 +104,15 @@ impl Catalog {
         });
         id
     }
+}
+
+/// Whether the group of an `apiVersion` is one of Kubernetes' own.
+pub fn is_builtin(api_version: &str) -> bool {
+    builtin::is_builtin(group_of(api_version))
+}
+
+fn group_of(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
 }
 
 #[cfg(test)]
@@ -107,6 +138,56 @@ mod tests {
             Ok(Wanted::Every(resources)) => resources.iter().map(|resource| &resource.id).join(" "),
             Ok(Wanted::Named(pairs)) => pairs.iter().map(|(it, name)| format!("{}/{name}", it.id)).join(" "),
             Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_kind_that_is_not_served_gets_the_true_cause() {
+        let served = |resource: &str, api_version: &str, kind: &str| ServedResource {
+            resource: resource.into(),
+            api_version: api_version.into(),
+            kind: kind.into(),
+            ..Default::default()
+        };
+        let catalog = Catalog(vec![
+            served("services", "v1", "Service"),
+            served("cronjobs.batch", "batch/v1", "CronJob"),
+            served("ingresses.networking.k8s.io", "networking.k8s.io/v1", "Ingress"),
+        ]);
+        for (api_version, kind, cause) in [
+            (
+                "apiregistration.k8s.io/v1",
+                "APIService",
+                "it is built into Kubernetes, but Flyball does not have it",
+            ),
+            (
+                "networking.k8s.io/v1",
+                "ServiceCIDR",
+                "it is built into Kubernetes, but Flyball does not have it",
+            ),
+            (
+                "policy/v1beta1",
+                "PodSecurityPolicy",
+                "Kubernetes removed that kind in 1.25, for Pod Security admission",
+            ),
+            (
+                "batch/v1beta1",
+                "CronJob",
+                "Kubernetes removed that version in 1.25, and it has CronJob in batch/v1",
+            ),
+            ("extensions/v1beta1", "Ingress", "in 1.22, and it has Ingress in networking.k8s.io/v1"),
+            ("authentication.k8s.io/v1", "TokenReview", "it is a request, and no object that can be applied"),
+            ("batch/v1", "Cronjob", "; it has CronJob in batch/v1"),
+            ("v1", "Servce", "Kubernetes has none either, so check the spelling"),
+            ("gateway.networking.k8s.io/v1", "Gateway", "a custom kind needs its CustomResourceDefinition"),
+            (
+                "serving.knative.dev/v1",
+                "Service",
+                "needs its CustomResourceDefinition, or else it has Service in v1",
+            ),
+        ] {
+            let said = catalog.by_kind(api_version, kind).unwrap_err().to_string();
+            assert!(said.ends_with(cause), "{said}");
         }
     }
 

@@ -36,12 +36,15 @@ pub struct Sources {
 }
 
 /// One object, which has an `apiVersion`, a `kind` and a name.
+#[derive(Clone)]
 pub struct Manifest {
     /// Such as `web.yaml, line 12`.
     pub origin: String,
     pub object: Value,
     /// The file of a Helm chart that it was rendered from.
     pub template: Option<String>,
+    /// References to owners that are applied with it, and have no uid in the cluster yet.
+    pub pending_owners: Vec<Value>,
 }
 
 impl Sources {
@@ -111,7 +114,7 @@ fn unpack(origin: String, mut object: Value, manifests: &mut Vec<Manifest>) -> R
     let kind = required_text(&object, "kind").with_context(|| origin.clone())?.to_owned();
     let Some(item_kind) = kind.strip_suffix("List").filter(|_| object.get("items").is_some()) else {
         check_identity(&object).with_context(|| origin.clone())?;
-        manifests.push(Manifest { origin, object, template: None });
+        manifests.push(Manifest { origin, object, template: None, pending_owners: Vec::new() });
         return Ok(());
     };
     let items = match object["items"].take() {
@@ -132,6 +135,10 @@ fn unpack(origin: String, mut object: Value, manifests: &mut Vec<Manifest>) -> R
 
 fn check_identity(object: &Value) -> Result<()> {
     required_text(object, "apiVersion")?;
+    ensure!(
+        text(object, "metadata.name")?.is_some() || text(object, "metadata.generateName")?.is_none(),
+        "metadata.name is missing; an object with only a generateName is for `kubectl create`"
+    );
     required_text(object, "metadata.name")?;
     text(object, "metadata.namespace").map(drop)
 }

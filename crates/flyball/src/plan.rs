@@ -127,6 +127,7 @@ impl Plan {
         let sources = &self.flags.sources;
         let manifests = if sources.files.is_empty() { Vec::new() } else { sources.read()? };
         let session = Session::open(&self.flags.scope).await?;
+        let manifests = apply::exports::adapt(&session, &self.flags.scope, manifests).await?;
         let report = self.report(session, manifests, Timestamp::now()).await?;
         self.output.show(&report, |palette| text::render(&report, palette))?;
         Ok(report.healthy)

@@ -96,3 +96,83 @@ async fn a_malformed_manifest_is_explained_and_nothing_is_written() {
     assert_eq!(cluster.find::<ConfigMap>("sound").await, None);
     assert_eq!(cluster.find::<Namespace>("new").await, None);
 }
+
+/// What `kubectl get all,pv,pvc,secret -o yaml` prints, cut down.
+const EXPORT: &str = "
+kind: List
+items:
+- apiVersion: v1
+  kind: Secret
+  metadata:
+    name: owned
+    uid: a
+    ownerReferences:
+    - {apiVersion: batch/v1, kind: Job, name: once, uid: b, controller: true}
+    - {apiVersion: v1, kind: ConfigMap, name: absent, uid: z}
+- apiVersion: v1
+  kind: Pod
+  metadata: {name: once-x, uid: c, ownerReferences: [{apiVersion: batch/v1, kind: Job, name: once, uid: b, controller: true}]}
+  spec: {nodeName: far, containers: [{name: a, image: a}]}
+- apiVersion: batch/v1
+  kind: Job
+  metadata: {name: once, uid: b, resourceVersion: '77', generation: 3, creationTimestamp: '2020-01-01T00:00:00Z', managedFields: [{}]}
+  spec:
+    selector: {matchLabels: {batch.kubernetes.io/controller-uid: b}}
+    template:
+      metadata: {labels: {batch.kubernetes.io/controller-uid: b, controller-uid: b, job-name: once}}
+      spec: {restartPolicy: Never, containers: [{name: a, image: a, args: [apply, -f, -]}]}
+  status: {startTime: '2020-01-01T00:00:00Z', ofALaterRelease: 1}
+- apiVersion: v1
+  kind: Service
+  metadata: {name: web, uid: d}
+  spec: {clusterIP: 172.20.0.9, clusterIPs: [172.20.0.9], ports: [{port: 80}]}
+- apiVersion: v1
+  kind: Service
+  metadata: {name: kubernetes, namespace: default, uid: e}
+  spec: {clusterIP: 172.20.0.1, ports: [{port: 1}]}
+- apiVersion: v1
+  kind: PersistentVolumeClaim
+  metadata: {name: data, uid: f, annotations: {pv.kubernetes.io/bind-completed: 'yes'}}
+  spec: {volumeName: pvc-f, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}
+- apiVersion: v1
+  kind: PersistentVolume
+  metadata: {name: disk, uid: g}
+  spec:
+    claimRef: {namespace: default, name: other, uid: h}
+    accessModes: [ReadWriteOnce]
+    capacity: {storage: 1Gi}
+    hostPath: {path: /disk}
+";
+
+#[tokio::test]
+async fn an_export_of_another_cluster_is_copied_and_each_loss_is_named() {
+    let cluster = Cluster::up(SERVER_ONLY);
+    cluster.write("export.yaml", EXPORT);
+    let output = cluster.flyball("apply -f export.yaml").output().unwrap();
+    let (said, warnings) =
+        (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap());
+    assert_eq!((output.status.code(), said.matches(" created").count()), (Some(0), 5), "{said}{warnings}");
+    for loss in [
+        "(Secret owned): ConfigMap absent is not in this cluster",
+        "(Pod once-x) is left out: it comes from Job once",
+        "(Job once): a new copy runs from the start",
+        "in place of 172.20.0.9",
+        "(Service kubernetes) is left out",
+        "its data stays in the volume \"pvc-f\"",
+    ] {
+        assert!(warnings.contains(loss), "expected {loss:?} in:\n{warnings}");
+    }
+    let get = |name: &str| -> serde_json::Value {
+        serde_json::from_str(&cluster.flyball(&format!("get {name} -o json")).succeeds()).unwrap()
+    };
+    let owners = &get("secret/owned")["metadata"]["ownerReferences"];
+    assert_eq!((&owners[0]["uid"], owners.get(1)), (&get("job/once")["metadata"]["uid"], None));
+    assert_eq!(get("pv/disk")["spec"]["claimRef"].get("uid"), None);
+    assert_eq!(cluster.flyball("apply -f export.yaml").succeeds().matches(" unchanged").count(), 5);
+
+    // An export of this cluster is an edit, which must not undo a later one.
+    cluster.apply(&config_map("edited", "a"));
+    cluster.write("stale.yaml", &cluster.flyball("get cm/edited -o yaml").succeeds());
+    cluster.apply(&config_map("edited", "b"));
+    cluster.flyball("apply -f stale.yaml").fails_with("has been modified");
+}

@@ -72,8 +72,12 @@ impl Upgrade {
         manifests.iter_mut().filter(|it| !is_hook(it)).for_each(|it| helm::mark(&mut it.object, &release));
         let (revision, is_server_side) = last.as_ref().map(|it| (it.number, it.is_server_side)).unzip();
         let previous = last.into_iter().flat_map(|last| last.manifests);
-        let previous =
-            previous.map(|object| Manifest { origin: "Helm's record".into(), object, template: None });
+        let previous = previous.map(|object| Manifest {
+            origin: "Helm's record".into(),
+            object,
+            template: None,
+            pending_owners: Vec::new(),
+        });
         Ok(Some(Self { release, revision, is_server_side, previous: previous.collect() }))
     }
 
