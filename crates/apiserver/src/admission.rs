@@ -63,6 +63,9 @@ pub struct Review<'a> {
     pub key: &'a ObjectKey,
     pub subresource: &'a str,
     pub dry_run: bool,
+    pub(crate) field_manager: &'a str,
+    /// The options of a delete.
+    pub(crate) deletion: Option<&'a crate::Deletion>,
     pub old: Option<&'a Value>,
     /// The whole object, also for `scale` and `binding`. For a delete, it is marked as deleted.
     pub object: &'a mut Value,

@@ -354,6 +354,8 @@ impl Write {
             key: &self.target.key,
             subresource: &self.target.subresource,
             dry_run: self.options.dry_run,
+            field_manager: &self.options.field_manager,
+            deletion: if let Intent::Delete(deletion) = &self.intent { Some(deletion) } else { None },
             old,
             object: &mut draft.object,
             removes: draft.removes,

@@ -229,6 +229,19 @@ async fn only_the_bundle_is_trusted() {
     assert!(server.asked.lock().is_empty());
 }
 
+#[tokio::test]
+async fn a_webhook_sees_the_options_of_a_request() {
+    let (server, cluster) = (Hooks::start(allow).await, Cluster::start().await);
+    configure(&cluster, VALIDATING, json!([server.hook("judge", "configmaps", json!({}))])).await;
+    cluster.create("configmaps a", json!({})).await.unwrap();
+    let propagation = Some(Propagation::Background);
+    let forced = Deletion { grace_period_seconds: Some(0), propagation, ..Deletion::default() };
+    cluster.delete_as("configmaps a", forced).await.unwrap();
+    let names = ["fieldManager", "gracePeriodSeconds", "propagationPolicy"];
+    let heard = server.heard(|_, request| json!(names.map(|name| &request["options"][name])).to_string());
+    assert_eq!(heard, [r#"["test",null,null]"#, r#"[null,0,"Background"]"#]);
+}
+
 /// Version v2 counts in tens.
 fn convert(path: &str, request: &Value) -> Value {
     if path != "convert" {

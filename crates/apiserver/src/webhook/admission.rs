@@ -74,8 +74,19 @@ impl Api {
         let Some(configured) = self.webhooks_for(user, served) else { return Ok(Vec::new()) };
         let Target { key, subresource, .. } = target;
         let other_versions = OnceLock::new();
-        let subject =
-            Subject { api: self, user, verb, served, key, subresource, dry_run, old: None, other_versions };
+        let subject = Subject {
+            api: self,
+            user,
+            verb,
+            served,
+            key,
+            subresource,
+            dry_run,
+            field_manager: "",
+            deletion: None,
+            old: None,
+            other_versions,
+        };
         let (mut rounds, mut warnings) = (Rounds::over(&configured.mutating), Vec::new());
         if rounds.run(&subject, document, &mut warnings).await? {
             rounds.run(&subject, document, &mut warnings).await?;
@@ -154,13 +165,26 @@ impl<'a> Rounds<'a> {
 }
 
 fn subject<'a, 'r: 'a>(review: &Review<'r>, old: Option<&'a Value>) -> Subject<'a> {
-    let &Review { api, user, served, key, subresource, dry_run, .. } = review;
+    let &Review { api, user, served, key, subresource, dry_run, field_manager, deletion, .. } = review;
     let verb = match review.operation {
         Operation::Create => Verb::Create,
         Operation::Update => Verb::Update,
         Operation::Delete => Verb::Delete,
     };
-    Subject { api, user, verb, served, key, subresource, dry_run, old, other_versions: OnceLock::new() }
+    let other_versions = OnceLock::new();
+    Subject {
+        api,
+        user,
+        verb,
+        served,
+        key,
+        subresource,
+        dry_run,
+        field_manager,
+        deletion,
+        old,
+        other_versions,
+    }
 }
 
 /// A deletion proposes no object.

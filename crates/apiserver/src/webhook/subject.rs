@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::hook::labels_of;
 use crate::json::text;
 use crate::registry::{NAMESPACES, no_such_resource};
-use crate::{Api, Served, User};
+use crate::{Api, Deletion, Served, User};
 
 /// The metadata that is the server's to set, whatever a webhook's patch says.
 const PROTECTED_METADATA: [&str; 7] = [
@@ -65,6 +65,8 @@ pub struct Subject<'a> {
     pub key: &'a ObjectKey,
     pub subresource: &'a str,
     pub dry_run: bool,
+    pub field_manager: &'a str,
+    pub deletion: Option<&'a Deletion>,
     pub old: Option<&'a Value>,
     pub other_versions: OnceLock<Vec<Arc<Served>>>,
 }
@@ -139,6 +141,19 @@ impl Subject<'_> {
     fn options(&self) -> Option<Value> {
         let mut options = json!({"apiVersion": "meta.k8s.io/v1", "kind": self.verb.options_kind()?});
         options.set("dryRun", self.dry_run.then(|| json!(["All"])));
+        let Some(Deletion { grace_period_seconds, propagation, if_uid, if_revision }) = self.deletion else {
+            options.set("fieldManager", Some(self.field_manager).filter(|name| !name.is_empty()));
+            return Some(options);
+        };
+        options
+            .set("gracePeriodSeconds", *grace_period_seconds)
+            .set("propagationPolicy", propagation.map(|policy| format!("{policy:?}")));
+        if if_uid.is_some() || if_revision.is_some() {
+            options
+                .ensure("preconditions")
+                .set("uid", if_uid.as_ref().map(ToString::to_string))
+                .set("resourceVersion", if_revision.as_ref().map(ToString::to_string));
+        }
         Some(options)
     }
 
