@@ -20,6 +20,7 @@ pub type Terms = (Option<SmolStr>, Option<i64>);
 pub struct Token {
     pub text: String,
     pub expiry: Timestamp,
+    requested_at: Timestamp,
     renew_at: Timestamp,
 }
 
@@ -43,21 +44,21 @@ impl Tokens {
         self.0.values().map(|token| token.renew_at).filter(|renew_at| *renew_at > now).min()
     }
 
-    /// Awaits `request` only if a token is due.
+    /// Awaits `request` only if a token is due, or the clock has been set back so that its age is unknown.
     async fn renew(
         &mut self,
         terms: &Terms,
         now: Timestamp,
         request: impl Future<Output = anyhow::Result<(String, Timestamp)>>,
     ) -> anyhow::Result<&Token> {
-        if self.latest(terms).is_none_or(|token| token.renew_at <= now) {
+        if self.latest(terms).is_none_or(|token| now < token.requested_at || token.renew_at <= now) {
             let (text, expiry) = request.await?;
             let lifetime: Duration = expiry.duration_since(now).try_into().unwrap_or_default();
             // By a clock that is behind the API server's, the token would seem to last longer than it does.
             let asked =
                 terms.1.map_or(DEFAULT_LIFETIME, |seconds| Duration::from_secs(seconds.unsigned_abs()));
             let renew_at = after(now, (lifetime.min(asked) / 5 * 4).clamp(SHORTEST_USE, LONGEST_USE));
-            self.0.insert(terms.clone(), Token { text, expiry, renew_at });
+            self.0.insert(terms.clone(), Token { text, expiry, requested_at: now, renew_at });
         }
         Ok(&self.0[terms])
     }
@@ -101,6 +102,17 @@ mod tests {
             assert_eq!(tokens.latest(&terms).unwrap().text, text);
             assert_eq!(tokens.next_renewal(at(second)), wake.map(at));
         }
+    }
+
+    #[tokio::test]
+    async fn a_token_is_renewed_when_the_clock_is_set_back() {
+        let (mut tokens, terms) = (Tokens::default(), (None, Some(1000)));
+        let at = |second| Timestamp::from_second(second).unwrap();
+        for second in [1_000_000_i64, 60] {
+            let answer = async { Ok((second.to_string(), at(1060))) };
+            assert_eq!(tokens.renew(&terms, at(second), answer).await.unwrap().text, second.to_string());
+        }
+        assert_eq!(tokens.next_renewal(at(60)), Some(at(860)));
     }
 
     #[tokio::test]
