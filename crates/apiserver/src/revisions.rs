@@ -11,6 +11,7 @@
 use std::{
     convert::Infallible,
     path::{Path, PathBuf},
+    sync::Once,
     time::Duration,
 };
 
@@ -43,6 +44,7 @@ pub struct HighWaterMark {
     file: PathBuf,
     /// Zero if there was none.
     pub at_start: Revision,
+    warning: Once,
 }
 
 impl HighWaterMark {
@@ -50,7 +52,8 @@ impl HighWaterMark {
         let file = folder.join("revision");
         // It is not flushed, so a power cut can leave it empty.
         let mark = files::find(&file)?.and_then(|text| text.trim().parse().ok());
-        Ok(Self { file, at_start: mark.filter(|mark| *mark < MAX_REVISION).unwrap_or_default() })
+        let at_start = mark.filter(|mark| *mark < MAX_REVISION).unwrap_or_default();
+        Ok(Self { file, at_start, warning: Once::new() })
     }
 
     /// Follows the cache: closely at first, since that is where a copy of the stopped store branches off.
@@ -58,18 +61,17 @@ impl HighWaterMark {
         let mut interval = FIRST_MARK_INTERVAL;
         loop {
             let marked = cache.revision();
-            if !self.write(marked.0) {
-                return std::future::pending().await;
-            }
+            self.write(marked.0);
             sleep(interval).await;
             interval = MAX_MARK_INTERVAL.min(interval * 4);
             cache.until(|| cache.revision() > marked).await;
         }
     }
 
-    /// A server does without the mark if its keys are on a disk that is read-only or full.
-    pub fn write(&self, revision: Revision) -> bool {
-        let written = files::refresh(&self.file, &format!("{}\n", revision.max(self.at_start)));
-        written.inspect_err(|error| warn!(%error, "cannot note the latest revision")).is_ok()
+    /// A server does without the mark while its keys are on a disk that is read-only or full.
+    pub fn write(&self, revision: Revision) {
+        if let Err(error) = files::refresh(&self.file, &format!("{}\n", revision.max(self.at_start))) {
+            self.warning.call_once(|| warn!(%error, "cannot note the latest revision"));
+        }
     }
 }

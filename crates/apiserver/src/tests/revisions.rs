@@ -1,6 +1,7 @@
 //! A store that is put back to an earlier state.
 
 use super::{watches::story, *};
+use crate::revisions::HighWaterMark;
 
 /// As a data folder, which no other server shares.
 struct Private(MemoryStore);
@@ -86,6 +87,23 @@ async fn a_new_cluster_skips_nothing_and_the_history_never_does() {
     let records = restarted.api.cache().hidden_under("history/configmaps/");
     let keys: Vec<_> = records.iter().map(|(key, _)| &**key).collect();
     assert_eq!(keys, ["history/configmaps/default/second/2", "history/configmaps/default/shared/1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_mark_is_kept_up_again_after_a_write_of_it_has_failed() {
+    let (cluster, folder) = (Cluster::start().await, tempfile::tempdir().unwrap());
+    let mark = HighWaterMark::read(folder.path()).unwrap();
+    let mut keeping_up = std::pin::pin!(mark.keep_up(cluster.api.cache()));
+    let mut run_for_a_while = async || {
+        tokio::time::timeout(std::time::Duration::from_secs(5), &mut keeping_up).await.unwrap_err();
+    };
+    let obstacle = folder.path().join("revision");
+    std::fs::create_dir(&obstacle).unwrap();
+    run_for_a_while().await;
+    std::fs::remove_dir(&obstacle).unwrap();
+    let written = revision_of(&cluster.create("configmaps new", json!({})).await.unwrap());
+    run_for_a_while().await;
+    assert!(HighWaterMark::read(folder.path()).unwrap().at_start >= written.0);
 }
 
 /// A shared store whose commits go to `copy`, once there is one.
