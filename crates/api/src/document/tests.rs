@@ -72,6 +72,13 @@ fn yaml_1_2_is_read_where_kubectl_refuses_it() {
 }
 
 #[test]
+fn floats_are_read_exactly() {
+    for text in ["0.9452706955539223", "0.38120423768821243", "0.21659939713061338"] {
+        assert_eq!(read_json(text.as_bytes()).unwrap().value.to_string(), text);
+    }
+}
+
+#[test]
 fn keys_become_text() {
     assert_eq!(
         value("{1: a, yes: b, 1.10: c, 0644: d, '<<': e}"),
