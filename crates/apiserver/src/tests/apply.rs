@@ -98,6 +98,16 @@ async fn only_what_nobody_owns_gives_way() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_replace_keeps_what_it_states() {
+    let cluster = Cluster::start().await;
+    let named = "spec: {template: {spec: {serviceAccountName: a}}}";
+    let mut object = apply(&cluster, "me", DEPLOYMENT, named).await.unwrap();
+    object["spec"]["template"]["spec"].as_object_mut().unwrap().remove("serviceAccountName");
+    let replaced = cluster.replace(DEPLOYMENT, object).await.unwrap();
+    assert_eq!(replaced["spec"]["template"]["spec"]["serviceAccountName"], "a");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_patch_of_scale_may_name_the_parent() {
     let cluster = Cluster::start().await;
     apply(&cluster, "me", DEPLOYMENT, "{}").await.unwrap();

@@ -93,6 +93,8 @@ impl Write {
         for pointer in self.served.definition.rules.stale_defaults(object, old) {
             let is_unowned = match self.intent {
                 Intent::Apply { .. } => schema.is_unowned(object, &pointer),
+                // It states the whole object, so a value that equals the old default is still the client's choice.
+                Intent::Replace(_) => false,
                 // Any other write is about to own what it has changed.
                 _ => object.pointer(&pointer) == old.pointer(&pointer) && schema.is_unowned(old, &pointer),
             };
