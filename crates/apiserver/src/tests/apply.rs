@@ -108,6 +108,15 @@ async fn a_replace_keeps_what_it_states() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn dropping_the_deprecated_spelling_keeps_the_service_account() {
+    let cluster = Cluster::start().await;
+    apply(&cluster, "me", DEPLOYMENT, "spec: {template: {spec: {serviceAccount: a}}}").await.unwrap();
+    let respelt = yaml("spec: {template: {spec: {serviceAccount: null, serviceAccountName: a}}}");
+    let patched = cluster.patch(DEPLOYMENT, respelt).await.unwrap();
+    assert_eq!(patched["spec"]["template"]["spec"]["serviceAccountName"], "a");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_patch_of_scale_may_name_the_parent() {
     let cluster = Cluster::start().await;
     apply(&cluster, "me", DEPLOYMENT, "{}").await.unwrap();

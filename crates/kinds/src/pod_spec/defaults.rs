@@ -34,11 +34,14 @@ pub fn mirror_service_account(spec: &mut Value) {
 pub fn stale_defaults(new: &Value, old: &Value, pointer: &str) -> Vec<String> {
     let Some((new, old)) = new.pointer(pointer).zip(old.pointer(pointer)) else { return Vec::new() };
     let mut stale = Vec::new();
-    for (name, mirror) in [("serviceAccountName", "serviceAccount"), ("serviceAccount", "serviceAccountName")]
-    {
-        if new[name] != old[name] && new[mirror] == old[mirror] {
-            stale.push(format!("{pointer}/{mirror}"));
+    let has_changed = |field: &str| new[field] != old[field];
+    match (has_changed("serviceAccountName"), has_changed("serviceAccount")) {
+        (true, false) => stale.push(format!("{pointer}/serviceAccount")),
+        // Whoever only drops the deprecated spelling means to keep the account.
+        (false, true) if !new["serviceAccount"].is_null() => {
+            stale.push(format!("{pointer}/serviceAccountName"))
         }
+        _ => {}
     }
     for (index, volume) in new["volumes"].as_array().into_iter().flatten().enumerate() {
         let mut fields = volume.as_object().into_iter().flatten();
