@@ -117,6 +117,15 @@ async fn dropping_the_deprecated_spelling_keeps_the_service_account() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_network_policy_without_its_last_egress_rule_still_covers_egress() {
+    let cluster = Cluster::start().await;
+    let policy = "networkpolicies.networking.k8s.io one";
+    apply(&cluster, "me", policy, "spec: {egress: [{}]}").await.unwrap();
+    let emptied = apply(&cluster, "me", policy, "spec: {egress: []}").await.unwrap();
+    assert_eq!(emptied["spec"]["policyTypes"], json!(["Ingress", "Egress"]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_patch_of_scale_may_name_the_parent() {
     let cluster = Cluster::start().await;
     apply(&cluster, "me", DEPLOYMENT, "{}").await.unwrap();

@@ -23,9 +23,10 @@ impl Rules for NetworkPolicy {
         }
     }
 
+    /// A policy that loses its last egress rule keeps its types, so that it denies all egress instead of none.
     fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
-        let has_switched = new["spec"]["egress"].is_null() != old["spec"]["egress"].is_null();
-        Vec::from_iter(has_switched.then(|| "/spec/policyTypes".into()))
+        let gains_egress = old["spec"]["egress"].is_null() && !new["spec"]["egress"].is_null();
+        Vec::from_iter(gains_egress.then(|| "/spec/policyTypes".into()))
     }
 
     fn validate(&self, policy: Field) {
