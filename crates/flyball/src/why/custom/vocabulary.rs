@@ -128,10 +128,13 @@ fn ending(words: &[String]) -> Option<Meaning> {
         (&BAD, Meaning::Bad),
     ];
     let (_, meaning) = lists.into_iter().find(|(list, _)| list.contains(&last.as_str()))?;
-    match (before.last().is_some_and(|word| word == "not" || word == "no"), meaning) {
-        (false, _) => Some(meaning),
-        (true, Meaning::Required | Meaning::Welcome) => Some(Meaning::Bad),
-        (true, Meaning::UnderWay | Meaning::Bad) => None,
+    let qualifier = before.iter().map(String::as_str).rfind(|word| !matches!(*word, "yet" | "fully"));
+    match (qualifier, meaning) {
+        (Some("not" | "no" | "never" | "partial" | "partially"), Meaning::Required | Meaning::Welcome) => {
+            Some(Meaning::Bad)
+        }
+        (Some("not" | "no" | "never"), Meaning::UnderWay | Meaning::Bad) => None,
+        _ => Some(meaning),
     }
 }
 
