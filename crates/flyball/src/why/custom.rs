@@ -31,7 +31,7 @@ pub fn by_status(object: &Anything) -> Finding {
     let finding = if !faults.is_empty() {
         Finding::state(false, "its status shows a fault")
     } else if !doubts.is_empty() {
-        Finding::unproven("its status is incomplete")
+        Finding::unproven("its status is inconclusive")
     } else if !proofs.is_empty() {
         Finding::state(true, words::some_of(proofs))
     } else if object.status.as_object().is_none_or(|status| status.is_empty()) {

@@ -24,7 +24,7 @@ pub struct Signs {
     /// Such as `Ready is True`.
     pub proofs: Vec<String>,
     pub faults: Vec<Finding>,
-    /// What should have been reported, and is not.
+    /// What should have been reported and is not, or says that the object may not be at work.
     pub doubts: Vec<Finding>,
 }
 
@@ -137,6 +137,9 @@ impl Reader {
                 self.signs.faults.push(Finding::fault("Phase", summary).quoting(message).fix("wait"));
             }
             (Some(Meaning::Required | Meaning::Welcome), true) => self.signs.proofs.push(summary),
+            (None, true) if vocabulary::is_doubtful(phrase) => {
+                self.signs.doubts.push(Finding::unproven(summary).quoting(message));
+            }
             _ => {}
         }
     }

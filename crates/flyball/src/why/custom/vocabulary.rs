@@ -84,6 +84,8 @@ const UNDER_WAY: [&str; 14] = [
     "upgrading",
     "waiting",
 ];
+/// Neither health nor a fault, but enough to put any sign of health in doubt.
+const DOUBTFUL: [&str; 6] = ["inactive", "paused", "stopped", "suspended", "terminated", "unknown"];
 const FILLER: [&str; 2] = ["state", "status"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +116,10 @@ pub fn of_phrase(phrase: &str) -> Option<Meaning> {
     words.retain(|word| !FILLER.contains(&word.as_str()));
     let is_said = |meaning| (1..=words.len()).any(|end| ending(&words[..end]) == Some(meaning));
     [Meaning::Bad, Meaning::UnderWay].into_iter().find(|meaning| is_said(*meaning)).or_else(|| ending(&words))
+}
+
+pub fn is_doubtful(phrase: &str) -> bool {
+    DOUBTFUL.iter().any(|word| word.eq_ignore_ascii_case(phrase))
 }
 
 fn ending(words: &[String]) -> Option<Meaning> {
