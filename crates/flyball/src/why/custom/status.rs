@@ -155,7 +155,14 @@ impl Reader {
     fn condition(&mut self, path: &str, json: &Value) {
         let text = |field: &str| json[field].as_str().unwrap_or_default();
         let spelt = text("status").to_ascii_lowercase().parse::<bool>().ok();
-        let status = json["status"].as_bool().or(spelt).map_or(Truth::Unknown, Truth::from);
+        // Argo CD's conditions have no status: one that is listed holds.
+        let is_listed_fault =
+            json["status"].is_null() && vocabulary::of_type(text("type")) == Some(Meaning::Bad);
+        let status = json["status"]
+            .as_bool()
+            .or(spelt)
+            .or(is_listed_fault.then_some(true))
+            .map_or(Truth::Unknown, Truth::from);
         let condition = Condition::new(text("type"), status).because(text("reason"), text("message"));
         self.newest_observed =
             self.newest_observed.max(number(&json["observedGeneration"]).filter(|it| *it > 0));

@@ -49,6 +49,7 @@ fn a_status_shows_a_fault_or_health_or_neither() {
         ("{phase: Cluster in healthy state}", Healthy, ""),
         ("{phase: Waiting for the instances to become active}", Unhealthy, ""),
         ("{phase: Frobbing}", Unknown, ""),
+        ("{ready: true, conditions: [{type: ComparisonError, message: no repo}]}", Unhealthy, "> no repo"),
         ("{ready: true, phase: Stopped}", Unknown, "status.phase is Stopped"),
         ("{ready: true, health: {status: Unknown}}", Unknown, "status.health.status is Unknown"),
         ("{state: NOT_READY}", Unhealthy, ""),
