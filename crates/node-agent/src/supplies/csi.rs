@@ -21,7 +21,7 @@ use crate::{
     pod::Pod,
 };
 
-const REPUBLISH_PERIOD: Duration = Duration::from_secs(60);
+pub const REPUBLISH_PERIOD: Duration = Duration::from_secs(60);
 
 pub struct Wish<'a> {
     pub pod: &'a Pod,

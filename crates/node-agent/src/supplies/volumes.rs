@@ -22,7 +22,8 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::{
-    News, Supplies, nesting::View, payload::Payload, projection::Projector, storage, tokens::Tokens,
+    News, Supplies, csi::REPUBLISH_PERIOD, nesting::View, payload::Payload, projection::Projector, storage,
+    tokens::Tokens,
 };
 use crate::{
     csi::Awaiting,
@@ -59,6 +60,11 @@ impl Place {
         let path = self.path.clone();
         ensure!(blocking(move || path.try_exists()).await?, "{message}");
         Ok(())
+    }
+
+    /// A renewal that is more than a period away was planned before the clock was set back, and is due.
+    fn is_current(&self, now: Timestamp) -> bool {
+        self.renew_at.is_none_or(|at| now < at && at <= after(now, REPUBLISH_PERIOD))
     }
 }
 
@@ -120,7 +126,7 @@ impl<'a> Keeper<'a> {
         let now = self.supplies.context.clock.now();
         let news = match result {
             Ok(()) => Some(News::Mounted),
-            Err(_) if is_expected && now < after(self.since, QUIET_WAIT) => None,
+            Err(_) if is_expected && (self.since..after(self.since, QUIET_WAIT)).contains(&now) => None,
             Err(error) => Some(News::MountFailed(format!("{error:#}"))),
         };
         let retry_at = (!is_complete).then(|| after(now, RETRY.after(self.failures)));
@@ -134,8 +140,7 @@ impl<'a> Keeper<'a> {
         names::dns_label(name).map_err(|problem| anyhow!(problem))?;
         let source =
             volume.source.as_ref().context("Flyball has no plugin for its type: use a CSI driver")?;
-        let is_current =
-            supplies.places.lock().get(name).is_some_and(|it| it.renew_at.is_none_or(|at| now < at));
+        let is_current = supplies.places.lock().get(name).is_some_and(|it| it.is_current(now));
         let place = match source.clone() {
             VolumeSource::ConfigMap(files) => {
                 return self.fill(pod, volume, &[Projection::ConfigMap(files)], None).await;
@@ -266,4 +271,19 @@ impl Supplies {
 
 fn is_automatic(volume: &Volume) -> bool {
     volume.name.starts_with(API_ACCESS_PREFIX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_is_republished_on_time_and_when_the_clock_is_set_back() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let place = Place { renew_at: Some(after(at(1000), REPUBLISH_PERIOD)), ..Place::default() };
+        for (second, is_current) in [(1000, true), (1059, true), (1060, false), (999, false), (0, false)] {
+            assert_eq!(place.is_current(at(second)), is_current, "{second}");
+            assert!(Place::default().is_current(at(second)));
+        }
+    }
 }
