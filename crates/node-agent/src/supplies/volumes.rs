@@ -110,6 +110,7 @@ impl<'a> Keeper<'a> {
         if self.supplies.isolates() {
             self.views = View::all(pod);
         }
+        let began = self.supplies.context.clock.now();
         let (mut result, mut is_complete, mut is_expected) = (Ok(()), true, true);
         for volume in pod.spec.volumes.iter().filter(|volume| used.contains(&volume.name)) {
             let Err(error) = Box::pin(self.prepare(pod, volume)).await else { continue };
@@ -130,9 +131,11 @@ impl<'a> Keeper<'a> {
             Err(error) => Some(News::MountFailed(format!("{error:#}"))),
         };
         let retry_at = (!is_complete).then(|| after(now, RETRY.after(self.failures)));
+        // A renewal that fell due during this pass may have missed its turn, and calls for another pass.
+        let tried = began.min(now);
         let republish_at =
-            self.supplies.places.lock().values().filter_map(|it| it.renew_at).filter(|at| *at > now).min();
-        (news, [retry_at, republish_at, self.tokens.next_renewal(now)].into_iter().flatten().min())
+            self.supplies.places.lock().values().filter_map(|it| it.renew_at).filter(|at| *at > tried).min();
+        (news, [retry_at, republish_at, self.tokens.next_renewal(tried)].into_iter().flatten().min())
     }
 
     async fn prepare(&mut self, pod: &Pod, volume: &Volume) -> anyhow::Result<()> {
