@@ -164,8 +164,15 @@ impl Worker {
         let (revision, earlier) = (latest.metadata.revision, mem::replace(&mut self.watched, latest.clone()));
         // The watch may trail the answer to a write. If it starts over, the store may have lost that write.
         let is_relisted = !Arc::ptr_eq(&latest, &earlier) && revision <= earlier.metadata.revision;
-        if is_relisted || revision >= self.pod.metadata.revision {
+        if is_relisted || revision > self.pod.metadata.revision {
+            // The pod's deletion is among the writes that can be lost. One that holds leaves no grace period.
+            if latest.metadata.deletion_grace_period_seconds != Some(0) {
+                self.observed.deletion = Default::default();
+            }
             self.update(latest);
+        } else if revision == self.pod.metadata.revision {
+            // So that the worker and the watch share one copy.
+            self.pod = latest;
         }
     }
 
