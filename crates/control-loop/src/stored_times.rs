@@ -45,7 +45,9 @@ impl Context<'_> {
     /// over a day before this term waits until the term has lasted for `seconds`, or an hour if that is less.
     pub fn deadline(&self, start: Timestamp, seconds: impl Into<i64>) -> Timestamp {
         let (seconds, term_start) = (seconds.into(), self.now - self.uptime);
-        let deadline = after_seconds(self.happened_at(start), seconds);
+        // Once it has come, the same second may also be the true start of something else.
+        let start = if start > self.now { self.happened_at(start) } else { start };
+        let deadline = after_seconds(start, seconds);
         if term_start.duration_since(deadline) > LONG_OVERDUE {
             after_seconds(term_start, seconds.min(MAX_DELAY_SECONDS))
         } else {
