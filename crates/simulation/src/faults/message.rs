@@ -89,9 +89,14 @@ impl Call {
         single.into_iter().chain(batch.iter().flatten())
     }
 
+    /// That of the writes which matter. Events can be left over from an earlier term.
+    pub fn term(&self) -> Option<u64> {
+        self.writes().min_by_key(|write| write.is_event())?.term()
+    }
+
     /// Nothing, if no other write is left.
-    pub fn without_events(self) -> Option<Self> {
-        let kept = |write: Option<Write>| write.filter(|write| !write.is_event());
+    pub fn without_events(self, is_dropped: impl Fn(&Write) -> bool) -> Option<Self> {
+        let kept = |write: Option<Write>| write.filter(|write| !(write.is_event() && is_dropped(write)));
         let call = match self {
             Self::Single(write) => Self::Single(kept(Some(*write))?.into()),
             Self::Batch(writes) => Self::Batch(writes.into_iter().map(kept).collect()),

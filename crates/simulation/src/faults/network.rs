@@ -82,7 +82,9 @@ impl Connection {
     /// A fault that one write of a batch draws befalls them all.
     async fn write(self, head: Parts, call: Call) -> Reply {
         let (world, process) = (&self.world, &self.process);
-        let call = if world.weather.lock().keeps_events { Some(call) } else { call.without_events() };
+        // A call is signed with one term, so it takes along no event of another.
+        let (keeps_events, term) = (world.weather.lock().keeps_events, call.term());
+        let call = call.without_events(|event| !keeps_events || event.term() != term);
         let call = call.ok_or_else(|| ApiError::new(ErrorReason::Forbidden, "this run keeps no events"))?;
         let matters = |write: &&Write| !write.is_event() && write.resource() != LEASES;
         let fault = call.writes().filter(matters).find_map(|_| world.fault());
@@ -133,8 +135,7 @@ impl Connection {
 
     async fn deliver(self, head: Parts, call: Call, fate: Fate) -> Reply {
         let (world, process) = (&self.world, &self.process);
-        // The writes of a batch are made at one moment, and so in one term.
-        let term = call.writes().find_map(Write::term);
+        let term = call.term();
         let mut identity = process.identity.clone();
         identity.groups.push(signature(&Author {
             name: process.name.clone(),
