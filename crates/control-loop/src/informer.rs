@@ -38,7 +38,7 @@ use crate::{AnyChange, Snapshot};
 pub struct Informer {
     updates: BoxStream<'static, Update>,
     snapshot: Snapshot,
-    repeats_after_relist: bool,
+    resyncs: bool,
 }
 
 impl Informer {
@@ -46,17 +46,8 @@ impl Informer {
     pub fn new(client: &Client, interests: Interests) -> Self {
         let snapshot = Snapshot::default();
         snapshot.declare(Some(interests.declared()));
-        Self {
-            updates: Updates::new(client.clone(), interests).into_stream(),
-            snapshot,
-            repeats_after_relist: false,
-        }
-    }
-
-    /// From now on, a new snapshot is also reported whole, as if each object were new. That is for a caller who
-    /// remembers its own writes: a store that was put back can lose one before any watch has shown it.
-    pub fn repeat_after_relist(&mut self) {
-        self.repeats_after_relist = true;
+        let resyncs = interests.resyncs;
+        Self { updates: Updates::new(client.clone(), interests).into_stream(), snapshot, resyncs }
     }
 
     /// Empty, and at revision zero, until [`next`](Self::next) has returned once.
@@ -72,7 +63,7 @@ impl Informer {
                 let earlier = mem::replace(&mut self.snapshot, snapshot);
                 self.snapshot.declare(earlier.declare(None));
                 let mut changes = self.snapshot.changes_since(&earlier);
-                if self.repeats_after_relist {
+                if self.resyncs && !earlier.revision().is_zero() {
                     changes.extend(self.snapshot.changes_since(&Snapshot::default()));
                 }
                 changes

@@ -74,7 +74,6 @@ impl Agent {
     pub async fn run(self, ready: impl FnOnce()) -> anyhow::Result<()> {
         let mut informer = Informer::new(&self.client, self.interests());
         let changes = informer.next().await;
-        informer.repeat_after_relist();
         let context = Arc::new(Context::new(&self));
         context.set_condition(node::readiness(self.runtime.health().await));
         let mut dispatcher = Dispatcher {
@@ -118,6 +117,7 @@ impl Agent {
 
     fn interests(&self) -> Interests {
         let mut interests = Interests::default();
+        interests.resync();
         if self.nodes.count.is_some() {
             interests.all::<Node>().select::<Pod>(|pods| pods.fields("spec.nodeName!="));
         } else {

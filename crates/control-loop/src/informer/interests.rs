@@ -23,6 +23,7 @@ pub struct Interests {
     kinds: BTreeMap<ResourceId, Interest>,
     every_other_resource: bool,
     progress: bool,
+    pub(super) resyncs: bool,
     declared: Declared,
 }
 
@@ -77,6 +78,14 @@ impl Interests {
     /// Keeps the snapshot's revision up with the cluster's, also while nothing that is watched changes.
     pub fn progress(&mut self) -> &mut Self {
         self.progress = true;
+        self
+    }
+
+    /// A broken watch is never resumed, and each later snapshot is also reported whole, as if every object were
+    /// new. That is for a caller who remembers its own writes: a store that is put back can lose one before
+    /// any watch has shown it.
+    pub fn resync(&mut self) -> &mut Self {
+        self.resyncs = true;
         self
     }
 

@@ -20,6 +20,10 @@ type Watch = Vec<Result<WatchResponse, Status>>;
 
 /// Serves each watch in turn, and records the `resume_after` and `not_older_than` that asked for it.
 fn informer(watches: Vec<Watch>) -> (Informer, Requests) {
+    informer_with(Interests::default(), watches)
+}
+
+fn informer_with(mut interests: Interests, watches: Vec<Watch>) -> (Informer, Requests) {
     let (watches, requests) =
         (Arc::new(Mutex::new(VecDeque::from(watches))), Arc::new(Mutex::new(Vec::new())));
     let recorded = requests.clone();
@@ -31,7 +35,6 @@ fn informer(watches: Vec<Watch>) -> (Informer, Requests) {
         let watch = watch.clone();
         async move { Ok(Grpc::new(tonic_prost::ProstCodec::default()).server_streaming(watch, request).await) }
     });
-    let mut interests = Interests::default();
     interests.all::<ConfigMap>();
     (Informer::new(&Client::over(move || Transport::new(server.clone())), interests), requests)
 }
@@ -100,6 +103,17 @@ async fn a_store_that_went_back_is_listed_again_and_a_slow_server_is_waited_for(
     informer.next().await;
     assert_eq!(next(&mut informer).await, ["-lost", "~edited", "+returned"]);
     assert_eq!(*requests.lock(), [(0, 0), (9, 9), (9, 9), (0, 0)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resync_reports_even_what_has_not_changed() {
+    let (mut interests, same) =
+        (Interests::default(), vec![message(Part::SnapshotEnd, 5, &[("same", "s", 1)])]);
+    interests.resync();
+    let (mut informer, requests) = informer_with(interests, vec![same.clone(), same]);
+    assert_eq!(next(&mut informer).await, ["+same"]);
+    assert_eq!(next(&mut informer).await, ["+same"]);
+    assert_eq!(*requests.lock(), [(0, 0), (0, 5)]);
 }
 
 #[tokio::test]

@@ -99,6 +99,7 @@ impl Updates {
 
     async fn recover_from(&mut self, error: &ApiError) {
         self.watch = None;
+        self.can_resume &= !self.interests.resyncs;
         self.failures = self.failures.saturating_add(1);
         if error.reason == ErrorReason::Expired {
             info!("the watch cannot be resumed; taking a new snapshot");
