@@ -43,7 +43,7 @@ pub enum Method {
     StartContainer,
 }
 
-/// The request comes on standard input, and the [`Answer`] goes to standard output.
+/// The request comes on standard input, and the answer goes to standard output.
 #[derive(clap::Args)]
 pub struct Call {
     method: Method,
