@@ -194,9 +194,15 @@ async fn a_call_that_hangs_ends_with_an_event_and_is_tried_again() {
     let held = Counted { name: "held".into(), has_init: false, code: 7 };
     held.create(&rig, 0).await;
     has_event(&rig, "held", "did not answer RunPodSandbox within 5s");
-    fs::write(&plugin, "DEL*").unwrap();
+    fs::remove_file(&plugin).unwrap();
     held.assert_ran_once(&rig).await;
-    has_event(&rig, "held", "Cannot stop the sandbox");
+
+    // This takes a second pod, since cleaning up after the first one's failed sandbox also calls DEL.
+    fs::write(&plugin, "DEL*").unwrap();
+    let ended = Counted { name: "ended".into(), has_init: false, code: 7 };
+    ended.create(&rig, 0).await;
+    ended.assert_ran_once(&rig).await;
+    has_event(&rig, "ended", "Cannot stop the sandbox");
     fs::remove_file(&plugin).unwrap();
 
     // The container waits for its Secret in a sandbox that runs.
