@@ -30,6 +30,8 @@ pub const MAKE_FOLDER: &str = "flyball/make-folder";
 pub const FIRST_FOLDER: &str = "first";
 /// A user's value of that annotation, for an empty folder in place of a lost one.
 pub const EMPTY_FOLDER: &str = "empty";
+/// On such a volume: the annotation that the agent keeps there while the folder is lost. Its value is a message.
+pub const FOLDER_MISSING: &str = "flyball/folder-missing";
 /// On every volume: the finalizer that is lifted once no claim is bound to it.
 pub const VOLUME_PROTECTION: &str = "kubernetes.io/pv-protection";
 
