@@ -11,26 +11,26 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[2]
 TABLE_START, TABLE_END = "<!-- cargo xtask bench chart -->", "<!-- end of the table -->"
 
-# Each figure's key, title and unit, with the ratio that it must reach and the one that it aims for.
+# Each figure's key, title and unit.
 FIGURES = [
-    ("start_to_first_pod_s", "Start to first pod", "s", 15, 40),
-    ("idle_mib", "Idle memory", "MiB", 12, 25),
-    ("idle_cpu_percent", "Idle CPU", "%", 20, 100),
-    ("reaction_p50_ms", "Deployment to pod on a node, p50", "ms", 4, 10),
-    ("reaction_p95_ms", "Deployment to pod on a node, p95", "ms", 4, 10),
-    ("burst_s", "5,000 pods created and placed, time", "s", 12, 30),
-    ("burst_cpu_s", "5,000 pods created and placed, CPU", "s", 12, 30),
-    ("loaded_mib", "Memory with those pods", "MiB", 8, 15),
-    ("list_pods_ms", "Listing them", "ms", 8, 15),
-    ("cascade_delete_s", "Deleting them by cascade, time", "s", 12, 30),
-    ("cascade_delete_cpu_s", "Deleting them by cascade, CPU", "s", 12, 30),
-    ("crash_restart_s", "Working again after every daemon is killed", "s", 15, 40),
-    ("leader_failover_s", "Leader failover", "s", 40, 200),
-    ("writes_cpu_s", "CPU for 8,000 writes", "s", 8, 20),
-    ("fanout_cpu_s", "CPU for 60,000 watch deliveries", "s", 3, 6),
+    ("start_to_first_pod_s", "Start to first pod", "s"),
+    ("idle_mib", "Idle memory", "MiB"),
+    ("idle_cpu_percent", "Idle CPU", "%"),
+    ("reaction_p50_ms", "Deployment to pod on a node, p50", "ms"),
+    ("reaction_p95_ms", "Deployment to pod on a node, p95", "ms"),
+    ("burst_s", "5,000 pods created and placed, time", "s"),
+    ("burst_cpu_s", "5,000 pods created and placed, CPU", "s"),
+    ("loaded_mib", "Memory with those pods", "MiB"),
+    ("list_pods_ms", "Listing them", "ms"),
+    ("cascade_delete_s", "Deleting them by cascade, time", "s"),
+    ("cascade_delete_cpu_s", "Deleting them by cascade, CPU", "s"),
+    ("crash_restart_s", "Working again after every daemon is killed", "s"),
+    ("leader_failover_s", "Leader failover", "s"),
+    ("writes_cpu_s", "CPU for 8,000 writes", "s"),
+    ("fanout_cpu_s", "CPU for 60,000 watch deliveries", "s"),
 ]
 
-WIDTH, TOP, ROW_HEIGHT, PLOT_LEFT, PLOT_RIGHT = 860, 88, 27, 320, 780
+WIDTH, TOP, ROW_HEIGHT, PLOT_LEFT, PLOT_RIGHT = 860, 58, 27, 320, 780
 # The chart brings its own background, since an image cannot tell the colour of the page around it.
 STYLE = """
   text { font: 13px system-ui, sans-serif; fill: #1f2328; }
@@ -38,10 +38,7 @@ STYLE = """
   .faint { fill: #59636e; }
   .paper { fill: #ffffff; stroke: #d1d9e0; }
   .grid { stroke: #d1d9e0; }
-  .met { fill: #54aeff; }
-  .short { fill: #fb8f44; }
-  .target { fill: #1f2328; }
-  .goal { fill: #ffffff; stroke: #1f2328; stroke-width: 1.5; }
+  .bar { fill: #54aeff; }
 """
 
 
@@ -49,8 +46,6 @@ STYLE = """
 class Row:
     title: str
     unit: str
-    target: int
-    goal: int
     theirs: float
     ours: float
 
@@ -68,9 +63,7 @@ def main() -> None:
     theirs, ours = figures["kubernetes"], figures["flyball"]
     if missing := [key for key, *_ in FIGURES if not (theirs.get(key) and ours.get(key))]:
         sys.exit(f"{source} needs figures of both sides, and lacks {', '.join(missing)}")
-    rows = [
-        Row(title, unit, target, goal, theirs[key], ours[key]) for key, title, unit, target, goal in FIGURES
-    ]
+    rows = [Row(title, unit, theirs[key], ours[key]) for key, title, unit in FIGURES]
 
     before, _, rest = page.read_text().partition(TABLE_START)
     _, found, after = rest.partition(TABLE_END)
@@ -88,67 +81,43 @@ def main() -> None:
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Figure | Kubernetes | Flyball | Ratio | Target | Goal |", "|---|--:|--:|--:|--:|--:|"]
+    lines = ["| Figure | Kubernetes | Flyball | Ratio |", "|---|--:|--:|--:|"]
     for row in rows:
         amounts = " | ".join(amount(figure, row.unit) for figure in (row.theirs, row.ours))
-        ratio = times(row.ratio) + (", short" if row.ratio < row.target else "")
-        lines.append(f"| {row.title} | {amounts} | {ratio} | {row.target}× | {row.goal}× |")
+        lines.append(f"| {row.title} | {amounts} | {times(row.ratio)} |")
     return "\n".join(lines)
 
 
 def chart(rows: list[Row]) -> str:
     """Bars from 1×, on a logarithmic axis."""
-    most = max(max(row.ratio, row.goal) for row in rows) * 1.1
+    axis_end = max(row.ratio for row in rows) * 1.1
     bottom = TOP + ROW_HEIGHT * len(rows)
 
     def x(ratio: float) -> float:
-        return round(PLOT_LEFT + (PLOT_RIGHT - PLOT_LEFT) * math.log(max(ratio, 1), most), 1)
+        return round(PLOT_LEFT + (PLOT_RIGHT - PLOT_LEFT) * math.log(max(ratio, 1), axis_end), 1)
 
     parts = [
         f'<rect class="paper" x="0.5" y="0.5" width="{WIDTH - 1}" height="{bottom + 39}" rx="8"/>',
         text(20, 30, "How many times lighter or faster Flyball is than Kubernetes 1.34", "strong"),
-        *legend(58),
+        text(WIDTH - 20, 30, "The scale is logarithmic", "faint", "end"),
     ]
-    ticks = [step * 10**power for power in range(math.ceil(math.log10(most))) for step in (1, 3)]
-    for tick in (tick for tick in ticks if tick <= most):
+    ticks = [step * 10**power for power in range(math.ceil(math.log10(axis_end))) for step in (1, 3)]
+    for tick in (tick for tick in ticks if tick <= axis_end):
         parts.append(f'<path class="grid" d="M{x(tick)} {TOP - 6}V{bottom + 4}"/>')
         parts.append(text(x(tick), bottom + 22, f"{tick:,}×", "faint", "middle"))
     for index, row in enumerate(rows):
         y = TOP + ROW_HEIGHT * index + ROW_HEIGHT // 2
         parts += [
             text(PLOT_LEFT - 12, y + 4, row.title, anchor="end"),
-            bar(PLOT_LEFT, x(row.ratio), y, "met" if row.ratio >= row.target else "short"),
-            target_mark(x(row.target), y),
-            goal_mark(x(row.goal), y),
+            bar(PLOT_LEFT, x(row.ratio), y),
             text(WIDTH - 20, y + 4, times(row.ratio), "strong", "end"),
         ]
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {bottom + 40}">'
     return "\n".join([svg, f"<style>{STYLE}</style>", *parts, "</svg>\n"])
 
 
-def legend(y: int) -> list[str]:
-    keys = [
-        (40, bar(20, 40, y, "met"), "Meets its target"),
-        (190, bar(170, 190, y, "short"), "Falls short"),
-        (300, target_mark(296, y), "Target"),
-        (386, goal_mark(380, y), "Goal"),
-    ]
-    labelled = [
-        part for right, mark, label in keys for part in (mark, text(right + 8, y + 4, label, "faint"))
-    ]
-    return [*labelled, text(WIDTH - 20, y + 4, "The scale is logarithmic", "faint", "end")]
-
-
-def bar(left: float, right: float, y: int, style: str) -> str:
-    return f'<rect class="{style}" x="{left}" y="{y - 7}" width="{right - left:.1f}" height="14" rx="2"/>'
-
-
-def target_mark(x: float, y: int) -> str:
-    return f'<rect class="target" x="{x - 1:.1f}" y="{y - 10}" width="2" height="20"/>'
-
-
-def goal_mark(x: float, y: int) -> str:
-    return f'<circle class="goal" cx="{x}" cy="{y}" r="4"/>'
+def bar(left: float, right: float, y: int) -> str:
+    return f'<rect class="bar" x="{left}" y="{y - 7}" width="{right - left:.1f}" height="14" rx="2"/>'
 
 
 def text(x: float, y: int, words: str, style: str = "plain", anchor: str = "start") -> str:
@@ -163,7 +132,7 @@ def amount(figure: float, unit: str) -> str:
 
 
 def times(ratio: float) -> str:
-    """Rounded down, so that a ratio never seems to meet a target that it misses."""
+    """Rounded down, so that no ratio is overstated."""
     return f"{math.floor(ratio):,}×" if ratio >= 100 else f"{math.floor(ratio * 10) / 10}×"
 
 
