@@ -4,7 +4,7 @@
 use std::sync::{Arc, LazyLock};
 
 use axum::body::{Body, to_bytes};
-use flyball_apiserver::{Certified, Config, Server, ServerConfig, new_key};
+use flyball_apiserver::{ClientCertificate, Config, Server, ServerConfig, new_key};
 use flyball_store::MemoryStore;
 use http::{
     Request, StatusCode,
@@ -56,7 +56,7 @@ fn parse(input: &[u8]) -> Option<Request<Body>> {
         .uri(format!("{}?dryRun=All&{query}", path.replace('#', "%23")))
         .header(ACCEPT, lines.next()?)
         .header(CONTENT_TYPE, lines.next()?)
-        .extension(Certified::new("admin", ["system:masters"], Timestamp::MAX))
+        .extension(ClientCertificate::new("admin", ["system:masters"], Timestamp::MAX))
         .body(lines.next()?.to_vec().into())
         .ok()
 }

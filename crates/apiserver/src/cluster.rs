@@ -33,7 +33,7 @@ use tracing::info;
 use self::issued::{Issued, Terms};
 pub use self::join::Replication;
 use crate::{
-    Api, Certified, Lineage, User,
+    Api, ClientCertificate, Lineage, User,
     access::MASTERS,
     backup::Backup,
     edge::StreamGuard,
@@ -89,9 +89,9 @@ impl ClusterService {
     async fn caller(
         &self,
         extensions: &Extensions,
-        is_current: impl FnOnce(&Certified) -> bool,
+        is_current: impl FnOnce(&ClientCertificate) -> bool,
     ) -> Result<Arc<User>, ApiError> {
-        let certified = extensions.get::<Certified>().filter(|certified| is_current(certified));
+        let certified = extensions.get::<ClientCertificate>().filter(|certified| is_current(certified));
         let user = &certified.ok_or_else(uncertified)?.user;
         self.api.refresh().await?;
         user.lineage.check(self.api.cache()).map(|()| user.clone())

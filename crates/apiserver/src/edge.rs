@@ -26,7 +26,7 @@ use futures::{Stream, stream};
 use http::{HeaderMap, header::CONTENT_TYPE};
 use tokio_util::sync::CancellationToken;
 
-pub use self::{authentication::Certified, stream_guard::StreamGuard};
+pub use self::{authentication::ClientCertificate, stream_guard::StreamGuard};
 use self::{catalog::Catalogs, limits::Limits, metrics::Samples, tunnel::Tunnel};
 use crate::{Api, Attributes, Batch, Progress, Selection, User, WatchStart, access::Access, telemetry};
 

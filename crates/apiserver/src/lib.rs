@@ -45,7 +45,7 @@ pub use api::{Api, Config};
 pub use audit::AuditAnnotations;
 pub use authorization::{AllowAll, Attributes, Authorizer, User};
 pub use cache::{Batch, Cache, Change, ChangeKind, Part, Watch};
-pub use edge::Certified;
+pub use edge::ClientCertificate;
 pub use history::HistoryLimits;
 pub use object::{Answer, DecodeError, Detail, Import, Object, Stored};
 pub use pki::new_key;

@@ -22,7 +22,7 @@ use tower::ServiceExt;
 use tracing::{debug, warn};
 
 pub use self::tls::{Tls, provider};
-use crate::Certified;
+use crate::ClientCertificate;
 
 /// For the TLS handshake, and again for a stranger's first request.
 const GREETING: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ impl Connection {
         #[cfg(target_os = "linux")]
         rustix::net::sockopt::set_tcp_user_timeout(&socket, SILENCE.as_millis() as u32)?;
         let (stream, holder) = timeout(GREETING, self.tls.accept(socket)).await??;
-        let certified = holder.map(|holder| (Certified::of(&holder), Arc::new(holder)));
+        let certified = holder.map(|holder| (ClientCertificate::of(&holder), Arc::new(holder)));
         let protocol = protocol(stream.get_ref().1.alpn_protocol() == Some(b"h2"));
 
         let introduced = CancellationToken::new();

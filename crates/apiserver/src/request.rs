@@ -56,7 +56,7 @@ impl Selection {
 
 /// Which state of the cluster a read shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Moment {
+pub enum RevisionMatch {
     #[default]
     Latest,
     NotOlderThan(Revision),
@@ -65,12 +65,12 @@ pub enum Moment {
 
 #[derive(Clone, Debug, Default)]
 pub struct ListOptions {
-    pub moment: Moment,
+    pub revision_match: RevisionMatch,
     /// The most objects in a page, or zero for no limit.
     pub limit: usize,
     /// A page ends once it holds this many bytes. Zero for no limit.
     pub limit_bytes: usize,
-    /// From the previous page, whose moment then replaces `moment`.
+    /// From the previous page, whose revision then replaces `revision_match`.
     pub continue_token: String,
 }
 

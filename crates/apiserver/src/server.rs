@@ -51,7 +51,7 @@ impl Server {
         Ok(Self { api, router, stopping })
     }
 
-    /// Answers both protocols. A request is from the [`Certified`](crate::Certified) among its
+    /// Answers both protocols. A request is from the [`ClientCertificate`](crate::ClientCertificate) among its
     /// extensions, or else from the bearer of its token.
     pub fn router(&self) -> Router {
         self.router.clone()

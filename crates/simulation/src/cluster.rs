@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use flyball_api::ApiError;
-use flyball_apiserver::{Api, Certified, Config, Server, ServerConfig};
+use flyball_apiserver::{Api, ClientCertificate, Config, Server, ServerConfig};
 use flyball_client::{Client, Transport};
 use flyball_control_loop::Clock;
 use flyball_store::Store;
@@ -108,7 +108,11 @@ fn serve(
     Identity { user, groups }: &Identity,
     mut request: Request<Body>,
 ) -> impl Future<Output = Response<Body>> + use<> {
-    request.extensions_mut().insert(Certified::new(user, groups.iter().map(String::as_str), Timestamp::MAX));
+    request.extensions_mut().insert(ClientCertificate::new(
+        user,
+        groups.iter().map(String::as_str),
+        Timestamp::MAX,
+    ));
     async {
         let Ok(response) = router.oneshot(request).await;
         response.map(Body::new)

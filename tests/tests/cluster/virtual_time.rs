@@ -8,7 +8,7 @@ use flyball_api::{
     kinds::{Lease, Phase, PodView},
     proto::{CreateRequest, Target},
 };
-use flyball_apiserver::{Certified, Config, Server, ServerConfig};
+use flyball_apiserver::{ClientCertificate, Config, Server, ServerConfig};
 use flyball_client::{Client, Transport};
 use flyball_control_loop::Clock;
 use flyball_node_agent::{Agent, Nodes, runtime::SimulatedRuntime};
@@ -28,7 +28,7 @@ async fn serve(clock: Clock) -> (Server, Client) {
     };
     let server = Server::start(Arc::new(MemoryStore::new()), config).await.unwrap();
     let router =
-        server.router().layer(Extension(Certified::new("admin", ["system:masters"], Timestamp::MAX)));
+        server.router().layer(Extension(ClientCertificate::new("admin", ["system:masters"], Timestamp::MAX)));
     let service = router.into_service::<Body>().map_response(|response: Response| response.map(Body::new));
     let transport = Transport::new(service.map_err(|never| match never {}));
     (server, Client::over(move || transport.clone()))

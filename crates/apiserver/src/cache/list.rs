@@ -8,7 +8,7 @@ use smol_str::SmolStr;
 use super::contents::Contents;
 use super::filter::Filter;
 use super::{Cache, history};
-use crate::{ListOptions, Moment, Page, Selection};
+use crate::{ListOptions, Page, RevisionMatch, Selection};
 
 /// Where the next page starts.
 #[derive(Serialize, Deserialize)]
@@ -23,16 +23,18 @@ struct Continuation {
 impl Cache {
     pub(crate) async fn list(&self, selection: &Selection, options: &ListOptions) -> Result<Page, ApiError> {
         let resumed = Continuation::parse(&options.continue_token)?;
-        let moment = resumed.as_ref().map_or(options.moment, |resumed| Moment::Exactly(resumed.revision));
-        if let Moment::Exactly(revision) = moment {
+        let revision_match = resumed
+            .as_ref()
+            .map_or(options.revision_match, |resumed| RevisionMatch::Exactly(resumed.revision));
+        if let RevisionMatch::Exactly(revision) = revision_match {
             self.check_not_skipped(revision)?;
         }
-        if let Moment::NotOlderThan(revision) | Moment::Exactly(revision) = moment {
+        if let RevisionMatch::NotOlderThan(revision) | RevisionMatch::Exactly(revision) = revision_match {
             self.catch_up(revision).await?;
         }
         let served = self.registry().find(&selection.resource, &selection.version)?.clone();
         let filter = Filter::new(served, selection)?;
-        let (revision, contents) = self.contents_at(&filter, moment)?;
+        let (revision, contents) = self.contents_at(&filter, revision_match)?;
 
         let after = resumed.as_ref().map(|at| ObjectKey::new(at.namespace.clone(), at.name.clone()));
         let mut matching = filter.scan(&contents, &after.unwrap_or_default()).peekable();
@@ -59,10 +61,14 @@ impl Cache {
     }
 
     /// Only the objects of the filter's topic are turned back.
-    fn contents_at(&self, filter: &Filter, moment: Moment) -> Result<(Revision, Contents), ApiError> {
+    fn contents_at(
+        &self,
+        filter: &Filter,
+        revision_match: RevisionMatch,
+    ) -> Result<(Revision, Contents), ApiError> {
         let state = self.0.state.read();
         let mut contents = state.contents(filter.served.storage());
-        let Moment::Exactly(revision) = moment else { return Ok((state.revision, contents)) };
+        let RevisionMatch::Exactly(revision) = revision_match else { return Ok((state.revision, contents)) };
         let later: Vec<_> = match state.tables.get(filter.served.storage()) {
             Some(table) => table.history.after(&filter.topic, revision)?.cloned().collect(),
             None if revision < state.loaded_at => return Err(history::expired(revision, state.loaded_at)),

@@ -17,13 +17,13 @@ use crate::{Lineage, User, access::AUTHENTICATED, pki::Holder, revocation::Subje
 
 /// Whom a connection's client certificate names.
 #[derive(Clone, Debug)]
-pub struct Certified {
+pub struct ClientCertificate {
     pub(crate) user: Arc<User>,
     /// Checked for each request, since a connection may outlive its certificate, or a wrong clock.
     validity: Range<Timestamp>,
 }
 
-impl Certified {
+impl ClientCertificate {
     pub fn new<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>, expiry: Timestamp) -> Self {
         Self::with(name, groups, Timestamp::MIN..expiry, Lineage::assumed(Subject::User(name.into())))
     }
@@ -68,7 +68,7 @@ pub async fn authenticate(State(edge): State<Arc<Edge>>, mut request: Request, n
 fn identify(edge: &Edge, request: &Request) -> Result<Arc<User>, ApiError> {
     let api = &edge.api;
     let certified =
-        request.extensions().get::<Certified>().filter(|certified| certified.is_valid_at(api.now()));
+        request.extensions().get::<ClientCertificate>().filter(|certified| certified.is_valid_at(api.now()));
     let user = certified
         .map(|certified| certified.user.clone())
         .or_else(|| edge.access.authenticate(api, bearer(request.headers())?).map(Arc::new))

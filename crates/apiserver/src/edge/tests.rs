@@ -19,7 +19,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use crate::{Certified, Config, Server, ServerConfig};
+use crate::{ClientCertificate, Config, Server, ServerConfig};
 
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -102,7 +102,7 @@ impl Cluster {
 }
 
 fn certified(server: &Server, name: &str, groups: &[&str], expiry: Timestamp) -> Caller {
-    let certified = Certified::new(name, groups.iter().copied(), expiry);
+    let certified = ClientCertificate::new(name, groups.iter().copied(), expiry);
     Caller { router: server.router().layer(Extension(certified)), headers: HeaderMap::new() }
 }
 

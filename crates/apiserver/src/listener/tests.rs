@@ -5,7 +5,7 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::*;
 use crate::{
-    Certified,
+    ClientCertificate,
     pki::{Credentials, Pki},
 };
 
@@ -18,7 +18,8 @@ async fn listen(pki: &Pki) -> SocketAddr {
     let port = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = port.local_addr().unwrap();
     let tls = Tls::new(pki.root(), pki.issue_server(vec!["localhost".into()]).unwrap()).unwrap();
-    let router = Router::new().route("/", get(async |who: Option<Extension<Certified>>| format!("{who:?}")));
+    let router =
+        Router::new().route("/", get(async |who: Option<Extension<ClientCertificate>>| format!("{who:?}")));
     tokio::spawn(serve(port, tls, router, CancellationToken::new()));
     address
 }

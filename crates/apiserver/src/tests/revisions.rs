@@ -62,7 +62,7 @@ async fn a_revision_from_a_lost_state_has_expired_however_far_the_store_has_come
         let mut watch = second.watch([all.clone()], WatchStart::After(lost)).await;
         assert_eq!(refusal(watch.next().await.unwrap()), ErrorReason::Expired);
         assert!(watch.next().await.is_none());
-        let exactly = ListOptions { moment: Moment::Exactly(lost), ..ListOptions::default() };
+        let exactly = ListOptions { revision_match: RevisionMatch::Exactly(lost), ..ListOptions::default() };
         let page = second.api.list(&user(), &all, &exactly).await;
         assert_eq!(refusal(page.map(drop)), ErrorReason::Expired);
     }

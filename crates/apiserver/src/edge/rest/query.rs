@@ -5,7 +5,7 @@ use std::{fmt::Display, str::FromStr, time::Duration};
 use flyball_api::{ApiError, FieldSelector, Problem, Revision};
 
 use crate::options::{invalid, is_dry_run};
-use crate::{FieldValidation, ListOptions, Moment, Selection, Target, WatchStart, WriteOptions};
+use crate::{FieldValidation, ListOptions, RevisionMatch, Selection, Target, WatchStart, WriteOptions};
 
 const MATCH: &str = "resourceVersionMatch";
 
@@ -78,19 +78,19 @@ impl Query {
         if self.choice("sendInitialEvents").is_some() {
             return forbidden("sendInitialEvents", "only a watch takes it");
         }
-        let moment = match (self.text(MATCH), self.revision()?) {
-            ("", None | Some(Revision::ZERO)) => Moment::Latest,
+        let revision_match = match (self.text(MATCH), self.revision()?) {
+            ("", None | Some(Revision::ZERO)) => RevisionMatch::Latest,
             ("", Some(_)) if continues => {
                 return Err(ApiError::bad_request(
                     "specifying resource version is not allowed when using continue",
                 ));
             }
-            ("", Some(revision)) if limit > 0 => Moment::Exactly(revision),
+            ("", Some(revision)) if limit > 0 => RevisionMatch::Exactly(revision),
             (_, None) => return forbidden(MATCH, "it needs a resourceVersion"),
             _ if continues => return forbidden(MATCH, "it cannot be combined with continue"),
             ("Exact", Some(Revision::ZERO)) => return forbidden(MATCH, "resourceVersion 0 is never exact"),
-            ("Exact", Some(revision)) => Moment::Exactly(revision),
-            ("" | "NotOlderThan", Some(revision)) => Moment::NotOlderThan(revision),
+            ("Exact", Some(revision)) => RevisionMatch::Exactly(revision),
+            ("" | "NotOlderThan", Some(revision)) => RevisionMatch::NotOlderThan(revision),
             _ => {
                 return Err(invalid(
                     "ListOptions",
@@ -100,7 +100,7 @@ impl Query {
                 ));
             }
         };
-        Ok(ListOptions { moment, limit, limit_bytes: 0, continue_token })
+        Ok(ListOptions { revision_match, limit, limit_bytes: 0, continue_token })
     }
 
     pub fn watch_options(&self) -> Result<WatchOptions, ApiError> {
