@@ -17,6 +17,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use flyball_api::document;
 use serde::{Deserialize, de::IgnoredAny};
 
 const EXTENSION: &str = "flyball";
@@ -92,11 +93,11 @@ impl Kubeconfig {
 
     fn load_context(path: &Path, name: Option<&str>) -> Result<Self, KubeconfigError> {
         let malformed = |why: String| KubeconfigError::Malformed(path.into(), why);
-        // The parser's own message would quote the file, keys and all.
-        let file: File = serde_saphyr::from_slice(&read(path)?).map_err(|error| {
-            malformed(
-                error.location().map_or("bad YAML".into(), |at| format!("bad YAML at line {}", at.line())),
-            )
+        // The messages of both errors could quote a key or a token.
+        let yaml = document::read_yaml(&read(path)?);
+        let yaml = yaml.map_err(|error| malformed(format!("bad YAML at line {}", error.line)))?;
+        let file: File = serde_path_to_error::deserialize(yaml.value).map_err(|error| {
+            malformed(format!("{} is missing a field or has the wrong type", error.path()))
         })?;
         let name = name.map_or(file.current_context, String::from);
         let context = find(file.contexts, "context", &name).map_err(malformed)?;
@@ -253,5 +254,9 @@ users: [{name: u, user: {client-certificate-data: Y2VydA==, client-key-data: c2V
         let error = |from, to| load(&TWO_CONTEXTS.replace(from, to)).err().unwrap();
         assert!(error("context: b", "context: a").ends_with(r#"it has no cluster named "other""#));
         assert!(error("c2VjcmV0}", "c2VjcmV0]").ends_with("bad YAML at line 7"));
+        assert!(
+            error("clusters: [", "clusters: [c2VjcmV0, ")
+                .ends_with("clusters[0] is missing a field or has the wrong type")
+        );
     }
 }

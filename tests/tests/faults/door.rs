@@ -1,23 +1,23 @@
 //! The same four calls on either protocol. Key N is the ConfigMap `kN`, and its value is in its data.
 
-use std::path::Path;
-
 use axum::http::{Method, Request};
 use flyball_api::{ApiError, ErrorReason, Kind, ObjectKey, kinds::ConfigMap, proto};
-use flyball_client::Client;
+use flyball_client::{Client, Kubeconfig};
 use futures::{StreamExt, TryStreamExt, stream, stream::LocalBoxStream};
-use kube::core::WatchEvent;
+use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::history::{Change, Key, Revision, Value};
+use crate::{
+    history::{Change, Key, Revision, Value},
+    rest::RestClient,
+};
 
 const PATH: &str = "/api/v1/namespaces/default/configmaps";
 const LABEL: &str = "workload";
 
 pub enum Door {
     Grpc(Client),
-    /// Through kube, a client that owes nothing to Flyball.
-    Rest(kube::Client),
+    Rest(Box<RestClient>),
 }
 
 #[derive(Debug)]
@@ -31,12 +31,8 @@ pub const NOT_FOUND: u16 = 404;
 pub const EXPIRED: u16 = 410;
 
 impl Door {
-    pub async fn rest(kubeconfig: &Path, server: &str) -> Self {
-        let file = kube::config::Kubeconfig::read_from(kubeconfig).unwrap();
-        let mut config = kube::Config::from_custom_kubeconfig(file, &Default::default()).await.unwrap();
-        // kube would repeat a write that timed out.
-        (config.cluster_url, config.proxy_url, config.default_retry) = (server.parse().unwrap(), None, false);
-        Self::Rest(config.try_into().unwrap())
+    pub fn rest(config: &Kubeconfig, server: &str) -> Self {
+        Self::Rest(Box::new(RestClient::new(config, server)))
     }
 
     pub async fn get(&self, key: Key) -> Result<Change, Failure> {
@@ -95,10 +91,10 @@ impl Door {
                 client.replace(proto::ReplaceRequest { target, json, options }).await?.revision
             }
             (Self::Rest(client), None) => {
-                revision_of(&client.request::<Json>(request(Method::POST, "", &json)).await?)
+                revision_of(&client.request(request(Method::POST, "", &json)).await?)
             }
             (Self::Rest(client), _) => {
-                revision_of(&client.request::<Json>(request(Method::PUT, &format!("/k{key}"), &json)).await?)
+                revision_of(&client.request(request(Method::PUT, &format!("/k{key}"), &json)).await?)
             }
         })
     }
@@ -113,7 +109,7 @@ impl Door {
             }
             Self::Rest(client) => {
                 let options = json!({"preconditions": {"resourceVersion": replaces.to_string()}}).to_string();
-                client.request_text(request(Method::DELETE, &format!("/k{key}"), &options)).await?;
+                client.request(request(Method::DELETE, &format!("/k{key}"), &options)).await?;
                 Ok(None)
             }
         }
@@ -145,12 +141,16 @@ impl Door {
             }
             Self::Rest(client) => {
                 let query = format!("?watch=true&labelSelector={LABEL}&resourceVersion={after}");
-                let events = client.request_events::<Json>(request(Method::GET, &query, "")).await?;
-                let change = move |event: kube::Result<WatchEvent<Json>>| match event? {
-                    WatchEvent::Added(object) | WatchEvent::Modified(object) => Ok(read(&object)),
-                    WatchEvent::Deleted(object) => Ok(deleted(&object)),
-                    WatchEvent::Error(status) => Err(Failure::Refused(status.code)),
-                    WatchEvent::Bookmark(_) => panic!("no bookmarks were asked for"),
+                let events = client.watch(request(Method::GET, &query, "")).await?;
+                let change = move |event: Result<Json, Failure>| {
+                    let event = event?;
+                    let object = &event["object"];
+                    match event["type"].as_str().unwrap() {
+                        "ADDED" | "MODIFIED" => Ok(read(object)),
+                        "DELETED" => Ok(deleted(object)),
+                        "ERROR" => Err(Failure::Refused(u16::deserialize(&object["code"]).unwrap())),
+                        other => panic!("{other} was not asked for"),
+                    }
                 };
                 Ok(events.map(change).boxed_local())
             }
@@ -187,7 +187,7 @@ fn selection() -> proto::Selection {
     proto::Selection::all(ConfigMap::resource()).namespace("default").labels(LABEL)
 }
 
-fn request(method: Method, rest_of_path: &str, body: &str) -> Request<Vec<u8>> {
+fn request(method: Method, rest_of_path: &str, body: &str) -> Request<String> {
     let head = Request::builder().method(method).uri(format!("{PATH}{rest_of_path}"));
     head.header("content-type", "application/json").body(body.into()).unwrap()
 }
@@ -196,16 +196,5 @@ impl From<ApiError> for Failure {
     fn from(error: ApiError) -> Self {
         assert_ne!(error.reason, ErrorReason::InternalError, "{error}");
         if error.is_outcome_unknown() { Self::Unanswered } else { Self::Refused(error.reason.http_code()) }
-    }
-}
-
-impl From<kube::Error> for Failure {
-    fn from(error: kube::Error) -> Self {
-        match error {
-            kube::Error::Api(status) if status.code != ErrorReason::Timeout.http_code() => {
-                Self::Refused(status.code)
-            }
-            _ => Self::Unanswered,
-        }
     }
 }

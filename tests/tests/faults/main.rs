@@ -7,6 +7,7 @@
 mod door;
 mod etcd;
 mod history;
+mod rest;
 mod sled;
 mod workload;
 

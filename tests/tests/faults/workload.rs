@@ -48,13 +48,13 @@ pub struct Workload {
 impl Workload {
     /// Against every server in the kubeconfig. One value in ten takes up to `largest` bytes.
     pub fn start(kubeconfig: &Path, largest: usize) -> Self {
-        let (path, config) = (kubeconfig.to_owned(), Kubeconfig::load(kubeconfig).unwrap());
+        let config = Kubeconfig::load(kubeconfig).unwrap();
         let (servers, recorder) =
             (config.servers().len(), Arc::new(Recorder { largest, ..Default::default() }));
         let (shared, (stop, stopped)) = (recorder.clone(), oneshot::channel());
         let thread = thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(shared.run(&path, &config, stopped));
+            runtime.block_on(shared.run(&config, stopped));
         });
         Self { recorder, servers, stop, thread }
     }
@@ -118,10 +118,10 @@ struct Recorder {
 }
 
 impl Recorder {
-    async fn run(&self, path: &Path, config: &Kubeconfig, stopped: oneshot::Receiver<()>) {
+    async fn run(&self, config: &Kubeconfig, stopped: oneshot::Receiver<()>) {
         let client = Client::new(config).unwrap();
         let grpc: Vec<_> = client.each_server().into_iter().map(Door::Grpc).collect();
-        let rest = join_all(config.servers().into_iter().map(|server| Door::rest(path, server))).await;
+        let rest: Vec<_> = config.servers().into_iter().map(|server| Door::rest(config, server)).collect();
         let failover = Door::Grpc(client);
         let doors = grpc.iter().zip(&rest).enumerate();
         let pinned =

@@ -1,79 +1,32 @@
-//! An operator on kube-rs, written the way its documentation has it.
+//! An operator on kube-rs, which is the program in `kube-rs/`.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, process::Command};
 
-use flyball_tests::Cluster;
-use futures::StreamExt;
-use k8s_openapi::{
-    api::core::v1::ConfigMap, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+use flyball_api::{Kind, proto};
+use flyball_tests::{Cluster, Run, until};
+
+use crate::{
+    NO_NODES, Running,
+    memo::{self, Memo},
 };
-use kube::{
-    Api, Client, Config, CustomResource, CustomResourceExt, ResourceExt,
-    api::{Patch, PatchParams},
-    config::Kubeconfig,
-    runtime::{
-        Controller, conditions,
-        controller::Action,
-        finalizer::{self, Event},
-        wait::await_condition,
-        watcher,
-    },
-};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokio::task::JoinSet;
-
-use crate::{NO_NODES, memo, memo::MemoStatus};
-
-#[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "example.com", version = "v1", kind = "Memo", namespaced, status = "MemoStatus")]
-struct MemoSpec {
-    text: String,
-}
 
 #[tokio::test]
+#[ignore = "builds kube-rs: cargo xtask e2e operators"]
 async fn a_kube_rs_operator_reconciles_with_a_finalizer_and_status() {
+    let package = xtask::repository().join("tests/tests/operators/kube-rs");
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kube-rs");
+    xtask::cargo(["build", "--locked"]).current_dir(package).env("CARGO_TARGET_DIR", &target).succeeds();
+
     let cluster = Cluster::up(NO_NODES);
-    let file = Kubeconfig::read_from(cluster.dir().join("kubeconfig")).unwrap();
-    let client =
-        Client::try_from(Config::from_custom_kubeconfig(file, &Default::default()).await.unwrap()).unwrap();
-    let definitions = Api::<CustomResourceDefinition>::all(client.clone());
-    definitions.create(&Default::default(), &Memo::crd()).await.unwrap();
-    await_condition(definitions, Memo::crd_name(), conditions::is_crd_established()).await.unwrap();
-
-    memo::are_reconciled(&cluster, || JoinSet::from_iter([operate(client.clone())])).await;
-}
-
-async fn operate(client: Client) {
-    let retry = |_, error: &finalizer::Error<kube::Error>, _| {
-        eprintln!("kube-rs: {error}");
-        Action::requeue(Duration::from_millis(100))
+    let start = || {
+        let mut operator = Command::new(target.join("debug/memo-operator"));
+        Running::start(operator.env("KUBECONFIG", cluster.dir().join("kubeconfig")))
     };
-    Controller::new(Api::<Memo>::all(client.clone()), watcher::Config::default())
-        .run(reconcile, retry, Arc::new(client))
-        .for_each(async |_| {})
-        .await;
-}
+    let defining = start();
+    let selection = Some(proto::Selection::all(Memo::resource()));
+    let list = proto::ListRequest { selection, ..Default::default() };
+    until("Memos are served", async || cluster.client().list(list.clone()).await.is_ok()).await;
+    drop(defining);
 
-async fn reconcile(memo: Arc<Memo>, client: Arc<Client>) -> Result<Action, finalizer::Error<kube::Error>> {
-    let (name, namespace) = (memo.name_any(), memo.namespace().unwrap());
-    let memos = Api::<Memo>::namespaced((*client).clone(), &namespace);
-    let maps = Api::<ConfigMap>::namespaced((*client).clone(), &namespace);
-    finalizer::finalizer(&memos, "example.com/copy", memo, |event| async {
-        match event {
-            Event::Apply(memo) => {
-                let (ours, text) = (PatchParams::apply("memos").force(), &memo.spec.text);
-                let copy = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"text": text}});
-                maps.patch(&name, &ours, &Patch::Apply(copy)).await?;
-                let status =
-                    json!({"apiVersion": "example.com/v1", "kind": "Memo", "status": {"copied": text}});
-                memos.patch_status(&name, &ours, &Patch::Apply(status)).await?;
-            }
-            Event::Cleanup(_) if maps.get_opt(&name).await?.is_none() => {}
-            Event::Cleanup(_) => drop(maps.delete(&name, &Default::default()).await?),
-        }
-        Ok(Action::await_change())
-    })
-    .await
+    memo::are_reconciled(&cluster, start).await;
 }
