@@ -1,7 +1,12 @@
 //! A node whose agent is stopped and killed, whose runtime hangs and whose disk fills.
 
 use std::{
-    env, fs, net::TcpListener, os::unix::fs::PermissionsExt, path::PathBuf, process::Command, time::Duration,
+    env, fs,
+    net::TcpListener,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    process::Command,
+    time::{Duration, Instant},
 };
 
 use flyball_api::{
@@ -153,6 +158,52 @@ async fn an_agent_waits_for_a_runtime_that_goes_away_while_it_takes_over() {
     node.agent().wait_for("cannot take over the pods");
     node.containerd.start();
     node.agent().ready();
+}
+
+/// containerd hears of an exit and of a kill for memory separately. This test forces the rare order.
+#[tokio::test]
+#[ignore = "needs root and containerd: cargo xtask e2e containers"]
+async fn a_kill_for_memory_counts_when_the_runtime_hears_of_it_after_the_exit() {
+    let rig = one_node();
+    let node = &rig.nodes[0];
+    for name in (0..).map(|attempt| format!("killed-{attempt}")) {
+        let script = "trap 'exit 137' USR1; sleep 3600 & touch /ready; wait";
+        let probe = json!({"readinessProbe": {"exec": {"command": ["ls", "/ready"]}, "periodSeconds": 1}});
+        apply(&rig, &[pod(&name, script, probe, json!({"restartPolicy": "Never"}))]);
+        let running = rig.ready(&name).await;
+        let (_, id) = main_status(&running)["containerID"].as_str().unwrap().split_once("://").unwrap();
+
+        let began = Instant::now();
+        node.ctr("tasks kill --signal SIGUSR1").arg(id).succeeds();
+        block_until("the task is gone", || !node.ctr("tasks list --quiet").succeeds().contains(id));
+        publish_oom_event(&rig, id);
+        // On a busy machine the event can come later than the agent waits for it, which shows nothing.
+        if began.elapsed() < Duration::from_secs(1) {
+            let ended = rig.until("pods", &name, is_finished).await;
+            return assert_eq!(main_status(&ended)["state"]["terminated"]["reason"], "OOMKilled");
+        }
+    }
+}
+
+/// Sends containerd the event that a container's shim would.
+fn publish_oom_event(rig: &Rig, container: &str) {
+    // These are the encodings of `TaskOOM` and of the `Any` around it.
+    let mut event = Vec::new();
+    prost::encoding::string::encode(1, &"containerd.events.TaskOOM".into(), &mut event);
+    prost::encoding::message::encode(2, &container.to_owned(), &mut event);
+    let file = rig.dir().join("oom-event");
+    fs::write(&file, event).unwrap();
+    let mut publish = rig.nodes[0].command("containerd");
+    publish.args([
+        "--address",
+        Node::CRI_SOCKET,
+        "publish",
+        "--namespace",
+        "k8s.io",
+        "--topic",
+        "/tasks/oom",
+    ]);
+    publish.stdin(fs::File::open(file).unwrap()).succeeds();
 }
 
 /// Puts a wrapper over one of a node's programs. It hangs while the returned file exists, if its arguments and

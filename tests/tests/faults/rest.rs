@@ -36,6 +36,7 @@ impl RestClient {
         roots.add(CertificateDer::from_pem_slice(&config.authority).unwrap()).unwrap();
         let (certificate, key) = config.identity.as_ref().unwrap();
         let chain = vec![CertificateDer::from_pem_slice(certificate).unwrap()];
+        #[expect(deprecated, reason = "ring is the only provider that is linked")]
         let tls = ClientConfig::builder().with_root_certificates(Arc::new(roots));
         let tls = tls.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key).unwrap()).unwrap();
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
