@@ -1,7 +1,7 @@
 //! `flyball plan`: what `flyball apply`, `helm upgrade` or a drain would do.
 //!
 //! The real cluster hears reads, and the dry runs with which `apply` begins. Those give the changed fields
-//! and most refusals. All that follows from them is found in a copy, by `flyball_simulation::forecast`.
+//! and most refusals. All that follows from them is found in a copy, by `flyball_forecast`.
 
 #[cfg(test)]
 mod tests;
@@ -15,7 +15,7 @@ use flyball_api::{
     ApiError, ErrorReason, ObjectKey, Resource, SmolStr,
     proto::{PatchRequest, patch_request},
 };
-use flyball_simulation::forecast::{Action, Application, Capture, Fate, Gap, Proposal, Workload};
+use flyball_forecast::{Action, Application, Capture, Fate, Gap, Proposal, Workload};
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use jiff::Timestamp;

@@ -4,7 +4,6 @@
 //! [`Simulation`] runs one from a seed: a user edits objects at random while daemons crash and freeze
 //! and the network fails them. Its checks judge every commit. When the faults stop, the cluster must
 //! reach its goals and then write nothing but heartbeats. The same seed gives the same run.
-//! A [`forecast`] runs one on a copy of a real cluster, to see what a change would do.
 //!
 //! To test a controller of your own, give the simulation the controller, a [`Workload`] for it, and
 //! what must be true:
@@ -74,9 +73,7 @@ macro_rules! require {
 }
 
 mod checks;
-pub mod cluster;
 mod faults;
-pub mod forecast;
 mod goals;
 mod observer;
 mod report;
@@ -90,6 +87,7 @@ mod workloads;
 
 pub use fastrand::Rng;
 pub use flyball_api::proto::deletion::Propagation;
+pub use flyball_memory_cluster as cluster;
 
 pub use self::{
     faults::Safeguard,

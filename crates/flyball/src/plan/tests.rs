@@ -10,7 +10,7 @@ use flyball_api::{
     kinds::Deployment,
     proto::{CreateRequest, Target, WriteOptions},
 };
-use flyball_simulation::cluster::Identity;
+use flyball_memory_cluster::Identity;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use flyball_simulation::forecast::{Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId};
+use flyball_forecast::{Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId};
 use itertools::Itertools;
 
 use super::{HelmRelease, Object, Outcome, Report};

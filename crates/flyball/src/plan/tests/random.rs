@@ -14,10 +14,8 @@ use flyball_api::{
     kinds::{Event, Node, PodView},
     proto::{CreateRequest, PatchRequest, Target},
 };
-use flyball_simulation::{
-    cluster::in_virtual_time,
-    forecast::{ProblemKind, Workload},
-};
+use flyball_forecast::{ProblemKind, Workload};
+use flyball_memory_cluster::in_virtual_time;
 use itertools::Itertools;
 use serde_json::{Value, json};
 use tokio::time::sleep;

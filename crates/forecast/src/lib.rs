@@ -1,7 +1,7 @@
 //! What a change would do to a cluster, found by making it in a copy.
 //!
 //! A [`Capture`] is the real cluster at one revision. [`Capture::foresee`] loads it into a
-//! [`cluster`](crate::cluster) in memory, lets the real controllers and scheduler finish what they were
+//! cluster in memory, lets the real controllers and scheduler finish what they were
 //! doing, makes the [`Proposal`], and compares the two quiet states. Nothing here writes to the real cluster
 //! or calls a webhook, and every run ends.
 

@@ -60,7 +60,7 @@ impl Cluster {
     }
 
     /// The API server goes by the clock of `config`, and the daemons by `clock`.
-    pub(crate) async fn start_with_own_clock(
+    pub async fn start_with_own_clock(
         store: Arc<dyn Store>,
         clock: Clock,
         config: Config,

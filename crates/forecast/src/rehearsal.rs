@@ -36,7 +36,7 @@ use super::{
     standing::Standing,
     supposition,
 };
-use crate::cluster::{Cluster, Identity, controller_options, in_virtual_time};
+use flyball_memory_cluster::{Cluster, Identity, controller_options, in_virtual_time};
 
 const NAME: &str = "forecast";
 /// Nobody competes for the Lease, and each renewal is a write.
