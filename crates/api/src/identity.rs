@@ -177,6 +177,12 @@ impl Resource {
         self.scope == Scope::Namespaced
     }
 
+    /// How kubectl names an object of this resource: `deployment.apps/web`.
+    pub fn kubectl_name(&self, name: &str) -> String {
+        let dot = if self.group().is_empty() { "" } else { "." };
+        format!("{}{dot}{}/{name}", self.kind.to_lowercase(), self.group())
+    }
+
     /// Whether a reference to this `apiVersion` and `kind` means this resource, in any version.
     pub fn is_named_by(&self, api_version: &str, kind: &str) -> bool {
         self.kind == kind && self.group() == split_api_version(api_version).0

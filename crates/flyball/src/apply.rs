@@ -1,244 +1,90 @@
-//! `flyball apply`: server-side apply, after every object has passed a dry run.
-//!
-//! Two things cannot be tried beforehand, and are judged when they are written: objects whose
-//! CustomResourceDefinition comes with them, and permission, which an earlier object may supply.
+//! `flyball apply`: writes manifests, once every one has passed a dry run.
 
-pub mod exports;
-
-use std::{collections::HashSet, time::Duration};
-
-use anyhow::{Context, Result, anyhow, ensure};
-use flyball_api::{
-    ApiError, ErrorReason, Kind, ObjectKey, Resource, ResourceId,
-    kinds::Namespace,
-    proto::{CreateRequest, PatchRequest, Target, WriteOptions, WriteResponse, patch_request},
-};
-use futures::{StreamExt, stream};
-use serde_json::Value;
-
-use crate::{
-    diff,
-    manifest::{Manifest, Sources},
-    session::{Scope, Session, title},
-    terminal,
+use anyhow::{Context, Result, ensure};
+use flyball_manifests::{
+    Manifest, Session,
+    apply::{
+        Applied, Batch, DEFAULT_FIELD_MANAGER, Options,
+        exports::{self, Notice},
+    },
 };
 
-pub static DEFINITIONS: Resource = Resource::new(
-    "apiextensions.k8s.io/v1",
-    "CustomResourceDefinition",
-    "customresourcedefinitions.apiextensions.k8s.io",
-    flyball_api::Scope::Cluster,
-);
-const CHECKS_AT_ONCE: usize = 16;
-const ESTABLISH_PATIENCE: Duration = Duration::from_secs(30);
+use crate::{connection::SessionArgs, files::FileArgs, terminal};
 
 #[derive(clap::Args)]
-#[command(mut_arg("files", |files| files.required(true)))]
+#[command(mut_arg("paths", |paths| paths.required(true)))]
 pub struct Apply {
     #[command(flatten)]
-    flags: BatchFlags,
+    args: ApplyArgs,
 }
 
+/// The flags that `apply` and `plan` share.
 #[derive(clap::Args)]
-pub struct BatchFlags {
+pub struct ApplyArgs {
     #[command(flatten)]
-    pub sources: Sources,
+    pub files: FileArgs,
 
     /// Take over fields that another client has set
     #[arg(long)]
     force_conflicts: bool,
 
     /// The client to apply as, such as `kubectl` for `kubectl apply --server-side`
-    #[arg(long, value_name = "NAME", default_value = "flyball")]
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_FIELD_MANAGER)]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub field_manager: String,
+    field_manager: String,
 
     #[command(flatten)]
-    pub scope: Scope,
+    pub session: SessionArgs,
 }
 
 impl Apply {
     pub async fn run(self) -> Result<()> {
-        let manifests = self.flags.sources.read()?;
-        let session = Session::open(&self.flags.scope).await?;
-        let manifests = exports::adapt(&session, &self.flags.scope, manifests).await?;
-        let batch = Batch::new(session, manifests, &self.flags);
-        let refusals = batch
-            .manifests
-            .iter()
-            .zip(batch.check_all().await)
-            .filter_map(|(manifest, trial)| trial.with_context(|| manifest.to_string()).err());
+        let (session, manifests) = self.args.load().await?;
+        let batch = Batch::new(session, manifests, self.args.options());
+        let dry_runs = batch.manifests.iter().zip(batch.check_all().await);
+        let refusals =
+            dry_runs.filter_map(|(manifest, result)| result.with_context(|| manifest.to_string()).err());
         ensure!(refusals.inspect(terminal::report).count() == 0, "nothing was applied");
 
         let mut failed = 0;
         for manifest in &batch.manifests {
-            match batch.write(manifest).await {
-                Ok(outcome) => terminal::say(outcome)?,
+            let mut warnings = Vec::new();
+            let result = batch.write(manifest, &mut warnings).await;
+            warnings.iter().for_each(terminal::warn);
+            let verb = match result {
+                Ok(Applied::Created) => "created",
+                Ok(Applied::Configured) => "configured",
+                Ok(Applied::Unchanged) => "unchanged",
                 Err(error) => {
                     terminal::report(&error.context(manifest.to_string()));
                     failed += 1;
+                    continue;
                 }
-            }
+            };
+            let (resource, key) = batch.locate(manifest)?;
+            terminal::say(format_args!("{} {verb}", resource.kubectl_name(&key.name)))?;
         }
         ensure!(failed == 0, "{failed} of {} objects could not be applied", batch.manifests.len());
         Ok(())
     }
 }
 
-/// Manifests on their way to a cluster.
-pub struct Batch<'a> {
-    pub session: Session,
-    /// In the order in which they are written.
-    pub manifests: Vec<Manifest>,
-    /// The resources whose definitions are in the batch.
-    defined: HashSet<ResourceId>,
-    /// The namespaces that are in the batch.
-    namespaces: HashSet<String>,
-    flags: &'a BatchFlags,
-}
-
-/// What came of a dry run that does not stop the batch.
-pub enum Trial {
-    Passed(WriteResponse),
-    /// An earlier object may change that.
-    Forbidden(ApiError),
-    /// Its definition or its namespace is yet to be written.
-    Premature,
-}
-
-impl<'a> Batch<'a> {
-    pub fn new(mut session: Session, mut manifests: Vec<Manifest>, flags: &'a BatchFlags) -> Self {
-        manifests.sort_by_key(|it| !it.is_a(&DEFINITIONS) && !it.is_a(Namespace::resource()));
-        let definitions = manifests.iter().filter(|manifest| manifest.is_a(&DEFINITIONS));
-        let defined = definitions.map(|definition| session.catalog.anticipate(&definition.object)).collect();
-        let namespaces = manifests.iter().filter(|it| it.is_a(Namespace::resource()));
-        let namespaces = namespaces.map(|namespace| namespace.name().into()).collect();
-        Self { session, manifests, defined, namespaces, flags }
-    }
-
-    pub fn locate(&self, manifest: &Manifest) -> Result<(Resource, ObjectKey)> {
-        manifest.locate(&self.session, &self.flags.scope)
-    }
-
-    /// Tries each manifest in a dry run. After one error, none of them may be written.
-    pub async fn check_all(&self) -> Vec<Result<Trial>> {
-        let checks =
-            self.manifests.iter().enumerate().map(|(index, manifest)| self.check(manifest, index > 0));
-        stream::iter(checks).buffered(CHECKS_AT_ONCE).collect().await
-    }
-
-    pub async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<Trial> {
-        let (resource, key) = self.locate(manifest)?;
-        if self.defined.contains(&resource.id) {
-            return Ok(Trial::Premature);
-        }
-        match self.session.client.patch(self.request(manifest, &resource, &key, true)).await {
-            Ok(reply) => Ok(Trial::Passed(reply)),
-            Err(error) if error.reason == ErrorReason::Forbidden && follows_others => {
-                Ok(Trial::Forbidden(error))
+impl ApplyArgs {
+    /// Reads the manifests, connects, and adapts the objects that were exported from another cluster.
+    pub async fn load(&self) -> Result<(Session, Vec<Manifest>)> {
+        let manifests = if self.files.paths.is_empty() { Vec::new() } else { self.files.read()? };
+        let session = self.session.open().await?;
+        let (manifests, notices) = exports::adapt(&session, manifests).await?;
+        for notice in notices {
+            match notice {
+                Notice::LeftOut(line) => terminal::remark(line),
+                Notice::Warning(line) => terminal::warn(line),
             }
-            Err(error) if is_unserved(&error) => {
-                Err(self.session.catalog.unserved(&resource.api_version, &resource.kind))
-            }
-            Err(error)
-                if error.reason == ErrorReason::NotFound && self.namespaces.contains(&*key.namespace) =>
-            {
-                self.check_elsewhere(manifest, &resource, &key).await.map(|()| Trial::Premature)
-            }
-            Err(error) => Err(explain(error, &resource)),
         }
+        Ok((session, manifests))
     }
 
-    /// Tries an object whose namespace is yet to be made in one that always exists.
-    async fn check_elsewhere(&self, manifest: &Manifest, resource: &Resource, key: &ObjectKey) -> Result<()> {
-        let key = ObjectKey::new("default", key.name.clone());
-        let target = Some(Target::new(resource, &key));
-        let request = CreateRequest { target, json: body(manifest, &key), options: self.options(true) };
-        match self.session.client.create(request).await {
-            Ok(_) => Ok(()),
-            Err(error) if matches!(error.reason, ErrorReason::AlreadyExists | ErrorReason::Forbidden) => {
-                Ok(())
-            }
-            Err(error) => Err(explain(error, resource)),
-        }
+    pub fn options(&self) -> Options {
+        Options { field_manager: self.field_manager.clone(), force_conflicts: self.force_conflicts }
     }
-
-    /// Returns the line to print.
-    pub async fn write(&self, manifest: &Manifest) -> Result<String> {
-        let (resource, key) = self.locate(manifest)?;
-        let manifest = &exports::with_owners(&self.session, &key, manifest).await?;
-        let before = self.session.find(&resource, &key).await?;
-        let reply = self.session.client.patch(self.request(manifest, &resource, &key, false)).await;
-        let reply = reply.map_err(|error| explain(error, &resource))?;
-        for warning in &reply.warnings {
-            terminal::remark(format_args!("warning: {manifest}: {warning}"));
-        }
-        let after: Value = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
-        if manifest.is_a(&DEFINITIONS) {
-            let established = self.session.wait_for(&resource, &key, |it| it.is_some_and(is_established));
-            let in_time = tokio::time::timeout(ESTABLISH_PATIENCE, established).await;
-            in_time.context("it was written, but is not established; its status.conditions say why")??;
-        }
-        let outcome = match before {
-            None => "created",
-            Some(before) if diff::between(&before, &after).is_empty() => "unchanged",
-            Some(_) => "configured",
-        };
-        Ok(format!("{} {outcome}", title(&resource, &key.name)))
-    }
-
-    pub fn request(
-        &self,
-        manifest: &Manifest,
-        resource: &Resource,
-        key: &ObjectKey,
-        dry_run: bool,
-    ) -> PatchRequest {
-        PatchRequest {
-            target: Some(Target::new(resource, key)),
-            r#type: patch_request::Type::Apply.into(),
-            json: body(manifest, key),
-            force: self.flags.force_conflicts,
-            options: self.options(dry_run),
-        }
-    }
-
-    fn options(&self, dry_run: bool) -> Option<WriteOptions> {
-        let field_manager = self.flags.field_manager.clone();
-        Some(WriteOptions { field_manager, strict: true, dry_run, ..Default::default() })
-    }
-}
-
-/// The manifest as it is sent to `key`. An exported object has `managedFields`, which apply refuses.
-fn body(manifest: &Manifest, key: &ObjectKey) -> String {
-    let mut object = manifest.object.clone();
-    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-        metadata.retain(|field, _| field != "namespace" && field != "managedFields");
-    }
-    if !key.namespace.is_empty() {
-        object["metadata"]["namespace"] = key.namespace.as_str().into();
-    }
-    object.to_string()
-}
-
-pub fn is_established(definition: &Value) -> bool {
-    let mut conditions = definition["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|condition| condition["type"] == "Established" && condition["status"] == "True")
-}
-
-/// Adds what the server's own words leave out.
-pub fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
-    match error.reason {
-        ErrorReason::Conflict if error.message.starts_with("Apply failed") => {
-            anyhow!("{error}\n--force-conflicts takes these fields over")
-        }
-        _ if is_unserved(&error) => {
-            anyhow!("the cluster does not serve {} in {}", resource.kind, resource.api_version)
-        }
-        _ => error.into(),
-    }
-}
-
-fn is_unserved(error: &ApiError) -> bool {
-    error.reason == ErrorReason::NotFound && error.message.ends_with("the requested resource")
 }

@@ -11,9 +11,9 @@ use flyball_credentials::files::Draft;
 use serde::Deserialize;
 
 use crate::{
+    connection::ClusterArgs,
     launcher::{self, DEFAULT_FOLDER, Folder, Wishes, arguments},
     machine::Machine,
-    session::Whereabouts,
     terminal,
 };
 
@@ -31,7 +31,7 @@ pub struct Backup {
     without_encryption_keys: bool,
 
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    cluster: ClusterArgs,
 }
 
 impl Backup {
@@ -41,7 +41,7 @@ impl Backup {
             ensure!(existing.is_file(), "{file} is not a regular file");
             ensure!(self.force, "{file} exists; choose another name, or replace it with --force");
         }
-        let (_, client) = self.whereabouts.connect()?;
+        let (_, client) = self.cluster.connect()?;
         let request = BackupRequest { without_encryption_keys: self.without_encryption_keys };
         let download = async {
             let mut pieces = client.cluster().backup(request).await.map_err(ApiError::from)?.into_inner();

@@ -16,7 +16,7 @@ use itertools::Itertools;
 use jiff::{Span, SpanRelativeTo};
 use rcgen::{KeyPair, PublicKeyData};
 
-use crate::{session::Whereabouts, terminal};
+use crate::{connection::ClusterArgs, terminal};
 
 pub const NODE_TOKEN_SECONDS: u32 = 24 * 3600;
 /// Shorter, since it buys the cluster's keys.
@@ -44,12 +44,12 @@ pub struct Kubeconfig {
     out: Option<PathBuf>,
 
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    cluster: ClusterArgs,
 }
 
 impl Kubeconfig {
     pub async fn run(self) -> Result<()> {
-        let (config, client) = self.whereabouts.connect()?;
+        let (config, client) = self.cluster.connect()?;
         let key = KeyPair::generate()?;
         let request = IssueRequest {
             user: self.user.clone(),
@@ -79,13 +79,13 @@ pub struct Token {
     valid_for: Option<u32>,
 
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    cluster: ClusterArgs,
 }
 
 impl Token {
     pub async fn run(self) -> Result<()> {
-        let Self { control_plane, valid_for, whereabouts } = self;
-        let (config, client) = whereabouts.connect()?;
+        let Self { control_plane, valid_for, cluster } = self;
+        let (config, client) = cluster.connect()?;
         let usual = if control_plane { CONTROL_PLANE_TOKEN_SECONDS } else { NODE_TOKEN_SECONDS };
         let request = InviteRequest { control_plane, seconds: valid_for.unwrap_or(usual) };
         let token = client.cluster().invite(request).await.map_err(ApiError::from)?.into_inner().token;

@@ -5,23 +5,19 @@ use flyball_api::{
     ErrorReason, ObjectKey, Resource,
     proto::{DeleteRequest, Deletion, Target, deletion::Propagation},
 };
+use flyball_manifests::{Session, Wanted};
 use serde_json::Value;
 
-use crate::{
-    catalog::Wanted,
-    manifest::Sources,
-    session::{Scope, Session, title},
-    terminal,
-};
+use crate::{connection::SessionArgs, files::FileArgs, terminal};
 
 #[derive(clap::Args)]
 pub struct Delete {
     /// TYPE NAME... or TYPE/NAME...
-    #[arg(value_name = "OBJECT", required_unless_present = "files", conflicts_with = "files")]
+    #[arg(value_name = "OBJECT", required_unless_present = "paths", conflicts_with = "paths")]
     words: Vec<String>,
 
     #[command(flatten)]
-    sources: Sources,
+    files: FileArgs,
 
     /// Count an object that does not exist as deleted
     #[arg(long)]
@@ -32,12 +28,12 @@ pub struct Delete {
     no_wait: bool,
 
     #[command(flatten)]
-    scope: Scope,
+    session: SessionArgs,
 }
 
 impl Delete {
     pub async fn run(self) -> Result<()> {
-        let session = Session::open(&self.scope).await?;
+        let session = self.session.open().await?;
         let objects = self.objects(&session)?;
         let (mut leaving, mut failed) = (Vec::new(), 0);
         for (resource, key) in &objects {
@@ -51,7 +47,7 @@ impl Delete {
             };
             match session.client.delete(request).await {
                 Ok(reply) => {
-                    terminal::say(format_args!("{} deleted", title(resource, &key.name)))?;
+                    terminal::say(format_args!("{} deleted", resource.kubectl_name(&key.name)))?;
                     leaving.extend(reply.object.filter(|_| !self.no_wait).map(|last| (resource, key, last)));
                 }
                 Err(error) if error.reason == ErrorReason::NotFound && self.ignore_not_found => {}
@@ -77,10 +73,8 @@ impl Delete {
     fn objects(&self, session: &Session) -> Result<Vec<(Resource, ObjectKey)>> {
         if self.words.is_empty() {
             // Last first, so that a namespace or a definition does not take the others with it.
-            let manifests = self.sources.read()?.into_iter().rev();
-            return manifests
-                .map(|it| it.locate(session, &self.scope).with_context(|| it.to_string()))
-                .collect();
+            let manifests = self.files.read()?.into_iter().rev();
+            return manifests.map(|it| it.locate(session).with_context(|| it.to_string())).collect();
         }
         let Wanted::Named(named) = session.catalog.wanted(&self.words)? else {
             bail!("name the objects to delete, as in `flyball delete pod web`");

@@ -8,14 +8,11 @@ use flyball_api::{
     kinds::{PartialObject, null_as_default},
     proto::{GetRequest, ListRequest, Selection, Target},
 };
+use flyball_manifests::{Session, Wanted};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{
-    catalog::Wanted,
-    session::{Scope, Session, title},
-    terminal,
-};
+use crate::{connection::SessionArgs, terminal};
 
 #[derive(clap::Args)]
 pub struct Get {
@@ -35,7 +32,7 @@ pub struct Get {
     output: Format,
 
     #[command(flatten)]
-    scope: Scope,
+    session: SessionArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -55,7 +52,7 @@ struct Answer {
 
 impl Get {
     pub async fn run(self) -> Result<()> {
-        let session = Session::open(&self.scope).await?;
+        let session = self.session.open().await?;
         let wanted = session.catalog.wanted(&self.words)?;
         let answers = match &wanted {
             Wanted::Every(resources) => self.list(&session, resources).await?,
@@ -134,7 +131,11 @@ impl Get {
 
     fn lay_out(&self, resource: &Resource, table: &Table, name_kinds: bool) -> Vec<Vec<String>> {
         if self.output == Format::Name {
-            return table.rows.iter().map(|row| vec![title(resource, &row.object.metadata.name)]).collect();
+            return table
+                .rows
+                .iter()
+                .map(|row| vec![resource.kubectl_name(&row.object.metadata.name)])
+                .collect();
         }
         let is_shown = |column: &&Column| column.priority == 0 || self.output == Format::Wide;
         let with_namespace = self.all_namespaces && resource.is_namespaced();
@@ -145,7 +146,7 @@ impl Get {
             let shown =
                 table.column_definitions.iter().zip(&row.cells).filter(|(column, _)| is_shown(column));
             let cells = shown.map(|(column, cell)| match cell {
-                Value::String(name) if name_kinds && column.format == "name" => title(resource, name),
+                Value::String(name) if name_kinds && column.format == "name" => resource.kubectl_name(name),
                 Value::String(text) => text.clone(),
                 Value::Null => String::new(),
                 other => other.to_string(),

@@ -7,15 +7,18 @@ use flyball_api::{
     Resource,
     proto::{HistoryRequest, Record, Target, record::Action},
 };
+use flyball_manifests::{
+    Catalog, Session, Wanted,
+    diff::{Change, HIDDEN, between},
+};
 use itertools::Itertools;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    catalog::{Catalog, Wanted},
+    connection::SessionArgs,
     credentials::seconds,
-    diff::{self, Change},
-    session::{Scope, Session, title},
+    diff,
     terminal::{self, Output, Palette, Tone},
 };
 
@@ -41,7 +44,7 @@ pub struct History {
     output: Output,
 
     #[command(flatten)]
-    scope: Scope,
+    session: SessionArgs,
 }
 
 const USUAL_LIMIT: usize = 50;
@@ -90,7 +93,7 @@ pub struct Subject {
 
 impl History {
     pub async fn run(self) -> Result<()> {
-        let session = Session::open(&self.scope).await?;
+        let session = self.session.open().await?;
         let usual = if self.since.is_some() { usize::MAX } else { USUAL_LIMIT };
         let limit = self.limit.map_or(usual, NonZeroUsize::get);
         let (mut request, mut entries) = (self.request(&session)?, Vec::new());
@@ -146,10 +149,7 @@ impl Entry {
             _ => ("updated", Some(changes(&record.before, &record.after)?)),
         };
         for change in changes.iter_mut().flatten().filter(|_| record.values_hidden) {
-            [&mut change.before, &mut change.after]
-                .into_iter()
-                .flatten()
-                .for_each(|it| *it = diff::HIDDEN.into());
+            [&mut change.before, &mut change.after].into_iter().flatten().for_each(|it| *it = HIDDEN.into());
         }
         let target = record.target.unwrap_or_default();
         Ok(Self {
@@ -203,14 +203,14 @@ impl Entry {
 
 /// Between two states that the server has sent.
 pub fn changes(before: &str, after: &str) -> Result<Vec<Change>> {
-    Ok(diff::between(&serde_json::from_str(before)?, &serde_json::from_str(after)?))
+    Ok(between(&serde_json::from_str(before)?, &serde_json::from_str(after)?))
 }
 
 impl Subject {
     /// A kind whose definition is gone is named by its resource.
     pub fn of(target: &Target, catalog: &Catalog) -> Self {
         let object = match catalog.0.iter().find(|served| served.resource == target.resource) {
-            Some(served) => title(&Resource::from(served), &target.name),
+            Some(served) => Resource::from(served).kubectl_name(&target.name),
             None => format!("{}/{}", target.resource, target.name),
         };
         Self { object, namespace: target.namespace.clone() }

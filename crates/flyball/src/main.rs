@@ -2,19 +2,17 @@
 
 mod apply;
 mod backup;
-mod catalog;
+mod connection;
 mod credentials;
 mod delete;
 mod diff;
+mod files;
 mod get;
-mod helm;
 mod history;
 mod launcher;
 mod machine;
-mod manifest;
 mod plan;
 mod revoke;
-mod session;
 mod status;
 mod terminal;
 mod undo;

@@ -9,7 +9,7 @@ use flyball_api::{
 use flyball_client::Client;
 use jiff::Timestamp;
 
-use crate::{session::Whereabouts, terminal};
+use crate::{connection::ClusterArgs, terminal};
 
 #[derive(clap::Subcommand)]
 pub enum Revoke {
@@ -27,7 +27,7 @@ pub enum Revoke {
         force: bool,
 
         #[command(flatten)]
-        whereabouts: Whereabouts,
+        cluster: ClusterArgs,
     },
     /// Revoke a node's certificate and key, and the tokens that it fetched for its pods
     Node {
@@ -39,7 +39,7 @@ pub enum Revoke {
         force: bool,
 
         #[command(flatten)]
-        whereabouts: Whereabouts,
+        cluster: ClusterArgs,
     },
     /// Revoke a join token. The nodes that have joined with it stay
     Token {
@@ -52,30 +52,30 @@ pub enum Revoke {
         all: bool,
 
         #[command(flatten)]
-        whereabouts: Whereabouts,
+        cluster: ClusterArgs,
     },
     /// Show the credentials that are valid, and the revocations
     List {
         #[command(flatten)]
-        whereabouts: Whereabouts,
+        cluster: ClusterArgs,
     },
 }
 
 impl Revoke {
     pub async fn run(self) -> Result<()> {
-        let (subject, keep_issued, force, whereabouts) = match self {
-            Self::User { name, keep_issued, force, whereabouts } => {
-                (Subject::User(name), keep_issued, force, whereabouts)
+        let (subject, keep_issued, force, cluster) = match self {
+            Self::User { name, keep_issued, force, cluster } => {
+                (Subject::User(name), keep_issued, force, cluster)
             }
-            Self::Node { name, force, whereabouts } => (Subject::Node(name), false, force, whereabouts),
-            Self::Token { token, all, whereabouts } => {
+            Self::Node { name, force, cluster } => (Subject::Node(name), false, force, cluster),
+            Self::Token { token, all, cluster } => {
                 let subject =
                     token.map_or(Subject::AllTokens(all), |token| Subject::Token(token.trim().into()));
-                (subject, false, false, whereabouts)
+                (subject, false, false, cluster)
             }
-            Self::List { whereabouts } => return list(&whereabouts.connect()?.1).await,
+            Self::List { cluster } => return list(&cluster.connect()?.1).await,
         };
-        let (_, client) = whereabouts.connect()?;
+        let (_, client) = cluster.connect()?;
         let request = RevokeRequest { subject: Some(subject), keep_issued, force };
         let reply = client.cluster().revoke(request).await.map_err(ApiError::from)?.into_inner();
         let revocation = reply.revocation.unwrap_or_default();

@@ -12,8 +12,8 @@ use flyball_api::{
 use flyball_client::{Client, Kubeconfig};
 
 use crate::{
+    connection::{ClusterArgs, unusable},
     launcher::{Folder, Process},
-    session::{Whereabouts, unusable},
     terminal,
 };
 
@@ -23,12 +23,12 @@ const PATIENCE: Duration = Duration::from_secs(20);
 #[derive(clap::Args)]
 pub struct Status {
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    cluster: ClusterArgs,
 }
 
 impl Status {
     pub async fn run(self) -> Result<()> {
-        let path = self.whereabouts.kubeconfig()?;
+        let path = self.cluster.kubeconfig()?;
         let config = Kubeconfig::load(&path)?;
         let stopped = show_daemons(&Folder::at(&path.with_file_name("."))?).await?;
         let client = Client::new(&config)?;

@@ -106,6 +106,10 @@ pub fn remark(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape(&line.to_string()));
 }
 
+pub fn warn(warning: impl Display) {
+    remark(format_args!("warning: {warning}"));
+}
+
 /// Indents the later lines of an error, so that none can pass for a message of its own.
 pub fn report(error: &anyhow::Error) {
     for (index, line) in format!("{error:#}").lines().enumerate() {

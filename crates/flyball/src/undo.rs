@@ -4,12 +4,13 @@ use std::num::NonZeroU64;
 
 use anyhow::{Result, ensure};
 use flyball_api::proto::{Target, UndoRequest};
+use flyball_manifests::diff::Change;
 use serde::Serialize;
 
 use crate::{
-    diff::{self, Change},
+    connection::SessionArgs,
+    diff,
     history::{self, Entry, Subject},
-    session::{Scope, Session},
     terminal::{Output, Palette, Tone},
 };
 
@@ -31,7 +32,7 @@ pub struct Undo {
     output: Output,
 
     #[command(flatten)]
-    scope: Scope,
+    session: SessionArgs,
 }
 
 #[derive(Serialize)]
@@ -49,7 +50,7 @@ struct Report {
 
 impl Undo {
     pub async fn run(self) -> Result<()> {
-        let session = Session::open(&self.scope).await?;
+        let session = self.session.open().await?;
         let (resource, name) = session.catalog.one(&self.words)?;
         let target = Target::new(&resource, &session.key(&resource, name));
         let id = self.change.map_or(0, NonZeroU64::get);

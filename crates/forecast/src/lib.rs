@@ -1,14 +1,16 @@
-//! What a change would do to a cluster, found by making it in a copy.
+//! Predicts what a change would do to a cluster, by making it in a copy.
 //!
-//! A [`Capture`] is the real cluster at one revision. [`Capture::foresee`] loads it into a
-//! cluster in memory, lets the real controllers and scheduler finish what they were
-//! doing, makes the [`Proposal`], and compares the two quiet states. Nothing here writes to the real cluster
-//! or calls a webhook, and every run ends.
+//! [`forecast`] reads the real cluster at one revision, and loads it into a cluster in memory. There the real
+//! controllers and scheduler finish what they were doing, the [`Proposal`] is made, and the two settled states are
+//! compared. [`plan`] builds a proposal from manifests, and adds the fields that they change.
+//!
+//! Nothing here prints or writes to the real cluster. The copy calls no webhook, and every run ends.
 
 mod capture;
 mod comparison;
 mod coverage;
 mod needs;
+pub mod plan;
 mod rehearsal;
 mod stand_ins;
 mod standing;
@@ -16,17 +18,19 @@ mod supposition;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    panic, thread,
+    panic,
+    sync::Arc,
 };
 
 use anyhow::Result;
 use flyball_api::{ApiError, ObjectKey, Resource, SmolStr, proto::PatchRequest};
+use flyball_client::Client;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
-use self::rehearsal::Rehearsal;
-pub use self::{capture::Capture, coverage::Gap, standing::Count};
+use self::{capture::Capture, rehearsal::Rehearsal};
+pub use self::{coverage::Gap, standing::Count};
 
 /// The objects are applied in order, and the nodes drained after that.
 #[derive(Default)]
@@ -161,13 +165,14 @@ pub enum ProblemKind {
     Failed,
 }
 
-impl Capture {
-    /// Blocks for the length of the run, which has a thread and a clock of its own that starts at `now`.
-    pub fn foresee(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
-        let run = thread::scope(|scope| scope.spawn(|| self.compare_futures(proposal, now)).join());
-        run.unwrap_or_else(|failure| panic::resume_unwind(failure))
-    }
+/// The copy runs on a blocking thread, with a virtual clock that starts at `now`.
+pub async fn forecast(client: &Client, proposal: Arc<Proposal>, now: Timestamp) -> Result<Forecast> {
+    let capture = Capture::read(client, &proposal).await?;
+    let run = tokio::task::spawn_blocking(move || capture.compare_futures(&proposal, now));
+    run.await.unwrap_or_else(|failure| panic::resume_unwind(failure.into_panic()))
+}
 
+impl Capture {
     fn compare_futures(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
         let (fates, mut workloads, elapsed) = Rehearsal::run(self, proposal, now, async |rehearsal| {
             rehearsal.remove_old_hooks(&proposal.applications).await?;

@@ -1,4 +1,5 @@
 use expect_test::expect;
+use flyball_manifests::diff::between;
 use serde_json::json;
 
 use super::*;

@@ -46,9 +46,7 @@ pub async fn restore(folder: &Folder, mut wishes: Wishes, source: &Source) -> Re
     startup.undo().await;
     outcome?;
     if settings.runtime == Runtime::Process && network.is_none() {
-        terminal::remark(format_args!(
-            "warning: the Services keep addresses in {range}, which pods here cannot reach"
-        ));
+        terminal::warn(format_args!("the Services keep addresses in {range}, which pods here cannot reach"));
     }
     folder.remember(&settings)
 }

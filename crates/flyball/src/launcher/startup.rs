@@ -176,8 +176,8 @@ impl<'a> Startup<'a> {
         if self.settings.runtime == Runtime::Process {
             match claim.or_else(|| network.claim()) {
                 Some(claim) => input = claim.into(),
-                None => terminal::remark(format_args!(
-                    "warning: another running cluster also uses {network}, so their pods and Services may clash"
+                None => terminal::warn(format_args!(
+                    "another running cluster also uses {network}, so their pods and Services may clash"
                 )),
             }
         }

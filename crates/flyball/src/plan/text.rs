@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
-use flyball_forecast::{Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId};
+use flyball_forecast::{
+    Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId,
+    plan::{HelmRelease, Object, Outcome, Report},
+};
 use itertools::Itertools;
 
-use super::{HelmRelease, Object, Outcome, Report};
 use crate::{
     diff,
     terminal::{Palette, Tone},

@@ -14,14 +14,16 @@ use flyball_api::{
     kinds::{Event, Node, PodView},
     proto::{CreateRequest, PatchRequest, Target},
 };
-use flyball_forecast::{ProblemKind, Workload};
+use flyball_forecast::{
+    ProblemKind, Workload,
+    plan::{Outcome, Report},
+};
 use flyball_memory_cluster::in_virtual_time;
 use itertools::Itertools;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::world::{IMAGE, World, budget, object, pod_spec, quota, urgent_class, with, workload};
-use crate::plan::{Outcome, Report};
 
 const SEEDS: u64 = 12;
 const EDITS: usize = 6;

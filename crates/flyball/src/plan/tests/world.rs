@@ -8,6 +8,8 @@ use flyball_api::{Kind, proto::Selection};
 use flyball_apiserver::Config;
 use flyball_client::Client;
 use flyball_control_loop::Clock;
+use flyball_forecast::plan::{Report, plan};
+use flyball_manifests::{Manifest, Session, apply::Batch};
 use flyball_memory_cluster::{Cluster, Daemon, Identity, controller_options};
 use flyball_node_agent::runtime::SimulatedRuntime;
 use flyball_store::MemoryStore;
@@ -16,11 +18,7 @@ use serde_json::{Value, json};
 use tokio::{task::JoinHandle, time::sleep};
 
 use crate::{
-    apply::Batch,
-    catalog::Catalog,
-    manifest::Manifest,
-    plan::{Plan, Report, text},
-    session::Session,
+    plan::{Plan, text},
     terminal::Palette,
 };
 
@@ -65,14 +63,16 @@ impl World {
 
     /// As `flyball apply` does. Returns which objects it refused, and whether it had begun to write by then.
     pub async fn try_apply(&self, objects: &[Value]) -> (Vec<String>, bool) {
-        let (plan, session, manifests) = command(&self.admin, &list(objects), "").await;
-        let batch = Batch::new(session, manifests, &plan.flags);
+        let (plan, session, manifests) = prepare(&self.admin, &list(objects), "").await;
+        let batch = Batch::new(session, manifests, plan.args.options());
         let trials = batch.manifests.iter().zip(batch.check_all().await);
         let mut refused: Vec<String> =
             trials.filter(|(_, trial)| trial.is_err()).map(|(it, _)| it.name().into()).collect();
         let writes = refused.is_empty();
         for manifest in batch.manifests.iter().filter(|_| writes) {
-            refused.extend(batch.write(manifest).await.is_err().then(|| manifest.name().into()));
+            refused.extend(
+                batch.write(manifest, &mut Vec::new()).await.is_err().then(|| manifest.name().into()),
+            );
         }
         (refused, writes)
     }
@@ -94,8 +94,8 @@ impl World {
             tokio::task::yield_now().await;
         }
         let revision = self.cluster.api().cache().revision();
-        let (mut plan, session, manifests) = command(&self.user, text, flags).await;
-        let report = plan.report(session, manifests, self.clock.now()).await;
+        let (command, session, manifests) = prepare(&self.user, text, flags).await;
+        let report = plan(session, manifests, command.args.options(), &command.drain, self.clock.now()).await;
         assert_eq!(self.cluster.api().cache().revision(), revision, "the plan has written");
         report
     }
@@ -125,16 +125,15 @@ fn list(objects: &[Value]) -> String {
     json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()
 }
 
-async fn command(client: &Client, text: &str, flags: &str) -> (Plan, Session, Vec<Manifest>) {
+async fn prepare(client: &Client, text: &str, flags: &str) -> (Plan, Session, Vec<Manifest>) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
     let words = ["plan", "-f", file.path().to_str().unwrap()].into_iter().chain(flags.split_whitespace());
     let Line { plan } = Line::parse_from(words);
-    let mut manifests = if text.is_empty() { Vec::new() } else { plan.flags.sources.read().unwrap() };
+    let mut manifests = if text.is_empty() { Vec::new() } else { plan.args.files.read().unwrap() };
     manifests.iter_mut().for_each(|manifest| manifest.origin = "file".into());
-    let catalog = Catalog(client.discover(Default::default()).await.unwrap().resources);
-    let namespace = plan.flags.scope.namespace.clone().unwrap_or("default".into());
-    (plan, Session { client: client.clone(), catalog, namespace }, manifests)
+    let session = Session::open(client.clone(), plan.args.session.namespace.clone(), None).await.unwrap();
+    (plan, session, manifests)
 }
 
 pub fn object(api_version: &str, kind: &str, name: &str, mut fields: Value) -> Value {

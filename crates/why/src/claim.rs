@@ -1,0 +1,228 @@
+//! Claims, on their own and as the reason that a pod waits.
+
+use flyball_api::{
+    Kind, ObjectKey,
+    kinds::{BindingMode, ClaimPhase, PersistentVolume, PersistentVolumeClaim as Claim, Phase, StorageClass},
+    references::volumes_that_need_their_claims,
+    volumes::{self, LOCAL_PROVISIONER, SELECTED_NODE},
+};
+use k8s_openapi::api::core::v1::PodSpec;
+
+use crate::{
+    Evidence, Finding, Gap, daemons, deletion,
+    finding::or_gap,
+    pod::{self, PodState},
+    references, volume, words,
+};
+
+pub fn judge(evidence: &Evidence, claim: &Claim) -> Finding {
+    match standing(evidence, claim) {
+        Standing::Bound => {
+            let summary = format!("it is bound to {}", claim.spec.volume_name.as_deref().unwrap_or_default());
+            let mounts = or_gap(failed_mounts(evidence, &claim.metadata.key()));
+            Finding::state(true, summary)
+                .because(bound_volume(evidence, claim))
+                .because(resize(claim))
+                .because(mounts)
+        }
+        Standing::Faulty(finding) => finding,
+        Standing::AwaitsPod => {
+            let key = claim.metadata.key();
+            let pods = evidence.list::<PodState>(&key.namespace, |all| all);
+            let users =
+                pods.map(|pods| pod::faults(evidence, pods.into_iter().filter(|pod| waits_with(pod, &key))));
+            Finding::state(true, "it gets its volume once a pod that uses it has a node")
+                .because(or_gap(users))
+        }
+    }
+}
+
+/// Few users may read volumes and nodes, and the binding is evidence of its own, so a gap here goes unmentioned.
+fn bound_volume(evidence: &Evidence, claim: &Claim) -> Option<Finding> {
+    let key = claim.volume()?;
+    match evidence.get::<PersistentVolume>(&key).ok()? {
+        Some(volume) => volume::lost_node(evidence, volume).ok()?,
+        None => Some(references::missing(PersistentVolume::resource(), &key, "the claim")),
+    }
+}
+
+fn resize(claim: &Claim) -> Option<Finding> {
+    let (size, asked) = (claim.status.capacity.amount("storage"), claim.request());
+    let progress =
+        claim.status.conditions.0.iter().find(|it| it.is_true()).map_or("", |it| it.message.as_str());
+    (!size.is_zero() && size < asked).then(|| {
+        Finding::fault("NotResized", format!("it has {size} of the {asked} that it asks for"))
+            .quoting(progress)
+            .fix("wait, or check that its driver's resizer runs")
+    })
+}
+
+/// What the nodes of the waiting pods say of this claim's volume.
+pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Finding>, Gap> {
+    let is_held_up = |pod: &&PodState| {
+        let mut own = pod.spec.volumes.iter().filter(|it| it.claim(&pod.metadata).as_ref() == Some(claim));
+        own.any(|volume| {
+            let failure = format!("cannot mount volume {:?}", volume.name);
+            pod.containers()
+                .filter_map(|it| it.state.waiting.as_ref())
+                .any(|wait| wait.message.contains(&failure))
+        })
+    };
+    let pods = evidence.list::<PodState>(&claim.namespace, |all| all)?;
+    Ok(pod::faults(evidence, pods.into_iter().filter(|pod| pod.is_active()).filter(is_held_up)))
+}
+
+/// The faults of the claims that a pod waits for. One that only waits for the pod to get a node has none.
+pub fn of_pod(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+    let needed = volumes_that_need_their_claims(spec);
+    let mut findings = Vec::new();
+    for volume in pod.spec.volumes.iter().filter(|volume| needed.iter().any(|it| it.name == volume.name)) {
+        let Some(key) = volume.claim(&pod.metadata) else { continue };
+        findings.extend(or_gap(fault(evidence, &key, &volume.name)));
+        if pod.spec.node_name.is_some()
+            && let Ok(Some(claim)) = evidence.get::<Claim>(&key)
+            && matches!(standing(evidence, claim), Standing::AwaitsPod)
+        {
+            let summary =
+                "it gets a volume when the scheduler places its pod, and this pod names its own node";
+            let finding =
+                Finding::fault("BypassedScheduler", summary).fix("use a nodeSelector in place of nodeName");
+            findings.push(finding.of::<Claim>(&claim.metadata));
+        }
+    }
+    findings
+}
+
+/// What would hold up a pod that was made from the template.
+pub fn of_template(evidence: &Evidence, owner: &ObjectKey, spec: &PodSpec) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for volume in volumes_that_need_their_claims(spec) {
+        let Some(source) = &volume.persistent_volume_claim else { continue };
+        findings.extend(or_gap(fault(evidence, &owner.sibling(source.claim_name.as_str()), &volume.name)));
+    }
+    findings
+}
+
+/// The fault of the claim that a pod's volume names.
+fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Option<Finding>, Gap> {
+    Ok(match evidence.get::<Claim>(key)? {
+        None => Some(references::missing(Claim::resource(), key, &format!("volume {volume}"))),
+        Some(claim) if claim.metadata.is_deleting() => {
+            Some(deletion::judge(evidence, Claim::resource(), &claim.metadata))
+        }
+        Some(claim) => match standing(evidence, claim) {
+            Standing::Faulty(finding) => Some(finding.of::<Claim>(&claim.metadata)),
+            Standing::Bound | Standing::AwaitsPod => None,
+        },
+    })
+}
+
+pub fn uses(pod: &PodState, claim: &ObjectKey) -> bool {
+    pod.spec.volumes.iter().any(|volume| volume.claim(&pod.metadata).as_ref() == Some(claim))
+}
+
+fn waits_with(pod: &PodState, claim: &ObjectKey) -> bool {
+    pod.status.phase == Phase::Pending && uses(pod, claim)
+}
+
+enum Standing {
+    Bound,
+    AwaitsPod,
+    Faulty(Finding),
+}
+
+fn standing(evidence: &Evidence, claim: &Claim) -> Standing {
+    let causes = match (claim.status.phase, claim.volume()) {
+        (ClaimPhase::Bound, _) => return Standing::Bound,
+        (_, Some(volume)) => or_gap(named_volume(evidence, claim, &volume)),
+        (_, None) => match class_of(evidence, claim) {
+            Ok(Some(class))
+                if class.volume_binding_mode == BindingMode::WaitForFirstConsumer
+                    && claim.metadata.annotation(SELECTED_NODE).is_none() =>
+            {
+                return Standing::AwaitsPod;
+            }
+            Ok(Some(class)) if class.provisions() => or_gap(unprovisioned(evidence, claim, class)),
+            Ok(None) if !claim.class().is_empty() => {
+                let key = ObjectKey::cluster_wide(claim.class());
+                vec![references::missing(StorageClass::resource(), &key, "the claim")]
+            }
+            Ok(_) => or_gap(no_match(evidence, claim)),
+            // It may be waiting for its pod, which is no fault.
+            Err(gap) => {
+                return Standing::Faulty(
+                    Finding::state(true, "it has no volume yet").because([Finding::from(gap)]),
+                );
+            }
+        },
+    };
+    let summary = match claim.status.phase {
+        ClaimPhase::Lost => "it has lost its volume".into(),
+        _ => format!("it has no volume for its {}", claim.request()),
+    };
+    Standing::Faulty(Finding::state(false, summary).because(causes))
+}
+
+fn class_of<'a>(evidence: &'a Evidence, claim: &Claim) -> Result<Option<&'a StorageClass>, Gap> {
+    match claim.class() {
+        "" => Ok(None),
+        class => evidence.get(&ObjectKey::cluster_wide(class)),
+    }
+}
+
+fn named_volume(evidence: &Evidence, claim: &Claim, key: &ObjectKey) -> Result<Option<Finding>, Gap> {
+    let Some(volume) = evidence.get::<PersistentVolume>(key)? else {
+        return Ok(Some(references::missing(PersistentVolume::resource(), key, "the claim")));
+    };
+    let finding = match volume.claim() {
+        _ if volumes::is_reserved_for(volume, claim) => return Ok(daemons::no_controller_manager(evidence)),
+        Some(other) => {
+            Finding::fault("VolumeTaken", format!("it belongs to the claim {other}, past or present"))
+                .fix("use another volume, or remove this one's spec.claimRef")
+        }
+        None if volumes::satisfies(volume, claim) => return Ok(daemons::no_controller_manager(evidence)),
+        None => Finding::fault(
+            "VolumeUnfit",
+            format!("it offers {}, and the claim asks {}", offer(volume), wish(claim)),
+        )
+        .fix("make the claim again, with the volume's size, class and modes"),
+    };
+    Ok(Some(finding.of::<PersistentVolume>(&volume.metadata)))
+}
+
+fn unprovisioned(evidence: &Evidence, claim: &Claim, class: &StorageClass) -> Result<Option<Finding>, Gap> {
+    let refusal =
+        evidence.latest_event(&claim.metadata, Default::default(), |event| event.type_ == "Warning")?;
+    let provisioner = &class.provisioner;
+    if refusal.is_none() && provisioner == LOCAL_PROVISIONER {
+        return Ok(daemons::no_controller_manager(evidence));
+    }
+    let finding = Finding::fault("NotProvisioned", format!("its provisioner {provisioner} has not made one"))
+        .quoting(refusal.map_or("", |event| event.message.as_str()))
+        .fix(format!("check that {provisioner} runs and can serve the claim, or use another class"));
+    Ok(Some(finding.of::<StorageClass>(&class.metadata)))
+}
+
+fn no_match(evidence: &Evidence, claim: &Claim) -> Result<Option<Finding>, Gap> {
+    let mut free = evidence.list::<PersistentVolume>("", |all| all)?;
+    free.retain(|volume| volumes::is_free(volume));
+    if free.iter().any(|volume| volumes::is_candidate(volume, claim)) {
+        return Ok(daemons::no_controller_manager(evidence));
+    }
+    let offers = free.iter().map(|volume| format!("{} ({})", volume.metadata.name, offer(volume)));
+    let offers = if free.is_empty() { "none".into() } else { words::some_of(offers) };
+    let summary =
+        format!("nothing provisions its class, and no volume offers {}; free volumes: {offers}", wish(claim));
+    let fix = "create a PersistentVolume that fits, or use a class that provisions";
+    Ok(Some(Finding::fault("NoVolume", summary).fix(fix)))
+}
+
+fn offer(volume: &PersistentVolume) -> String {
+    let modes = volume.spec.access_modes.as_deref().unwrap_or_default().join("+");
+    format!("{} {modes} of class {:?}", volume.capacity(), volume.class())
+}
+
+fn wish(claim: &Claim) -> String {
+    let modes = claim.spec.access_modes.as_deref().unwrap_or_default().join("+");
+    format!("{} {modes} of class {:?}", claim.request(), claim.class())
+}

@@ -1,0 +1,81 @@
+//! Custom objects, by what their status says in the usual ways, and by the workloads that they own.
+
+mod status;
+mod vocabulary;
+
+use flyball_api::{
+    Kind, Meta, Resource,
+    kinds::{CronJob, DaemonSet, Deployment, Job, PersistentVolumeClaim, ReplicaSet, Service, StatefulSet},
+};
+
+use self::status::Signs;
+use crate::{
+    Anything, Evidence, Finding, Gap,
+    finding::or_gap,
+    namespace,
+    pod::{self, PodState},
+    words,
+};
+
+pub fn judge(evidence: &Evidence, object: &Anything) -> Finding {
+    let own = by_status(object);
+    let dependents = dependents(evidence, &object.metadata, own.is_fault());
+    if !own.is_fault() && dependents.iter().any(Finding::is_fault) {
+        return Finding::state(false, "something that it owns is failing").because(dependents);
+    }
+    own.because(dependents)
+}
+
+pub fn by_status(object: &Anything) -> Finding {
+    let Signs { proofs, faults, doubts } = Signs::of(object);
+    let finding = if !faults.is_empty() {
+        Finding::state(false, "its status shows a fault")
+    } else if !doubts.is_empty() {
+        Finding::unproven("its status is inconclusive")
+    } else if !proofs.is_empty() {
+        Finding::state(true, words::some_of(proofs))
+    } else if object.status.as_object().is_none_or(|status| status.is_empty()) {
+        Finding::unproven("it has no status").fix("check that the controller of its kind runs, if it has one")
+    } else {
+        Finding::unproven("nothing in its status says whether it works").quoting(&object.status.to_string())
+    };
+    finding.because(faults).because(doubts)
+}
+
+/// A Job or a pod that has failed may be mere history, so those count only against an owner that reports a fault.
+fn dependents(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Vec<Finding> {
+    let lasting = [
+        Deployment::resource(),
+        ReplicaSet::resource(),
+        StatefulSet::resource(),
+        DaemonSet::resource(),
+        CronJob::resource(),
+        Service::resource(),
+        PersistentVolumeClaim::resource(),
+    ];
+    let kinds = lasting.into_iter().chain(is_ailing.then(Job::resource));
+    let mut findings: Vec<_> = kinds.flat_map(|resource| or_gap(owned(evidence, owner, resource))).collect();
+    findings.extend(or_gap(owned_pods(evidence, owner, is_ailing)));
+    findings
+}
+
+fn owned_pods(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Result<Vec<Finding>, Gap> {
+    // Most own none, and whole pods are large.
+    if !evidence
+        .list_metadata(PodState::resource(), &owner.namespace)?
+        .iter()
+        .any(|it| it.is_controlled_by(owner))
+    {
+        return Ok(Vec::new());
+    }
+    let mut pods = evidence.list::<PodState>(&owner.namespace, |all| all)?;
+    pods.retain(|pod| pod.metadata.is_controlled_by(owner) && (is_ailing || pod.is_active()));
+    Ok(pod::faults(evidence, pods))
+}
+
+fn owned(evidence: &Evidence, owner: &Meta, resource: &Resource) -> Result<Vec<Finding>, Gap> {
+    let mut objects = evidence.list_metadata(resource, &owner.namespace)?;
+    objects.retain(|object| object.is_controlled_by(owner) && !object.is_deleting());
+    let judged = objects.iter().flat_map(|it| or_gap(crate::judge(evidence, resource, &it.key())));
+    Ok(namespace::first_faults(judged.filter(|finding| !finding.is_unproven())))
+}

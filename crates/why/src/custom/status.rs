@@ -1,0 +1,198 @@
+//! Reads a status that has no known schema for signs of health and of faults.
+
+use flyball_api::{Condition, Truth};
+use serde_json::Value;
+
+use super::vocabulary::{self, Meaning};
+use crate::{Anything, Finding, daemons, words};
+
+/// Fields that hold a phrase, as do those that end in one of them, such as `clusterStatus`.
+const PHRASES: [&str; 4] = ["phase", "state", "status", "health"];
+/// Fields that should be true.
+const FLAGS: [&str; 4] = ["ready", "readyToUse", "healthy", "available"];
+const ERRORS: [&str; 4] = ["error", "errorMessage", "failureMessage", "failureReason"];
+const READY_COUNTS: [&str; 4] = ["availableReplicas", "readyReplicas", "readyInstances", "numberReady"];
+/// In the spec, or else in the status.
+const WANTED_COUNTS: [&str; 4] = ["desiredReplicas", "desiredNumberScheduled", "replicas", "instances"];
+/// Fields that begin with one of these are about the past.
+const PAST: [&str; 3] = ["history", "last", "previous"];
+/// What names an item of a list: a listener, a route's parent, or a policy's ancestor.
+const ITEM_NAMES: [&str; 3] = ["/name", "/parentRef/name", "/ancestorRef/name"];
+
+#[derive(Default)]
+pub struct Signs {
+    /// Such as `Ready is True`.
+    pub proofs: Vec<String>,
+    pub faults: Vec<Finding>,
+    /// What should have been reported and is not, or says that the object may not be at work.
+    pub doubts: Vec<Finding>,
+}
+
+impl Signs {
+    pub fn of(object: &Anything) -> Self {
+        let mut reader = Reader { signs: Self::default(), newest_observed: None };
+        let Anything { metadata, spec, status } = object;
+        match status {
+            Value::String(phrase) => reader.phrase("status", phrase, "", true),
+            _ => reader.part("", status),
+        }
+        let Reader { mut signs, newest_observed } = reader;
+        signs.counts(spec, status);
+        signs.parents(spec, status);
+        if number(&status["observedGeneration"])
+            .or(newest_observed)
+            .is_some_and(|it| it < metadata.generation)
+        {
+            signs.faults.push(daemons::unseen_change());
+        }
+        signs
+    }
+
+    fn counts(&mut self, spec: &Value, status: &Value) {
+        let first = |part: &Value, fields: &[&str]| fields.iter().find_map(|field| part[field].as_i64());
+        let stated =
+            first(status, &READY_COUNTS).zip(first(spec, &WANTED_COUNTS).or(first(status, &WANTED_COUNTS)));
+        let fraction = status["ready"].as_str().and_then(|text| text.split_once('/'));
+        let fraction = fraction.and_then(|(ready, wanted)| ready.parse().ok().zip(wanted.parse().ok()));
+        if let Some((ready, wanted)) = stated.or(fraction) {
+            let summary = format!("{ready} of {wanted} are ready");
+            if ready < wanted {
+                self.faults.push(Finding::fault("NotReady", summary));
+            } else if wanted > 0 {
+                self.proofs.push(summary);
+            }
+        } else if let Some(count @ 1..) = status["unavailableReplicas"].as_i64() {
+            self.faults.push(Finding::fault("NotReady", format!("status.unavailableReplicas is {count}")));
+        }
+    }
+
+    /// Each parent of a route reports for itself.
+    fn parents(&mut self, spec: &Value, status: &Value) {
+        let Some(reports) = status["parents"].as_array().filter(|reports| !reports.is_empty()) else {
+            return;
+        };
+        for name in spec["parentRefs"].as_array().into_iter().flatten().filter_map(|it| it["name"].as_str()) {
+            if reports.iter().all(|report| report["parentRef"]["name"] != name) {
+                let doubt = Finding::unproven(format!("its parent {name} has not reported on it"));
+                self.doubts
+                    .push(doubt.fix(format!("check that {name} exists, and that its controller runs")));
+            }
+        }
+    }
+}
+
+struct Reader {
+    signs: Signs,
+    /// The latest generation that any condition is about.
+    newest_observed: Option<i64>,
+}
+
+impl Reader {
+    /// `path` is empty for the status itself. Below that, fields speak for a part: enough for a fault, and not for health.
+    fn part(&mut self, path: &str, part: &Value) {
+        for (field, value) in part.as_object().into_iter().flatten() {
+            if PAST.iter().any(|past| field.starts_with(past)) {
+                continue;
+            }
+            let own = if path.is_empty() { field.clone() } else { format!("{path}.{field}") };
+            let is_whole = path.is_empty() || PHRASES.contains(&path);
+            match value {
+                Value::Array(conditions) if field == "conditions" => {
+                    conditions.iter().for_each(|condition| self.condition(path, condition));
+                }
+                Value::Array(items) => {
+                    for (index, item) in items.iter().enumerate() {
+                        let name = ITEM_NAMES.iter().find_map(|name| item.pointer(name)?.as_str());
+                        self.part(&format!("{own}[{}]", name.map_or(index.to_string(), str::to_owned)), item);
+                    }
+                }
+                _ if is_whole && ERRORS.contains(&field.as_str()) => self.error(&own, value),
+                Value::Object(_) => self.part(&own, value),
+                Value::Bool(is_set) if is_whole && FLAGS.contains(&field.as_str()) => {
+                    let summary = format!("status.{own} is {is_set}");
+                    match is_set {
+                        true => self.signs.proofs.push(summary),
+                        false => {
+                            self.signs.faults.push(Finding::fault("NotReady", summary).quoting(message(part)))
+                        }
+                    }
+                }
+                Value::String(phrase)
+                    if PHRASES.iter().any(|name| field.to_ascii_lowercase().ends_with(name)) =>
+                {
+                    self.phrase(&format!("status.{own}"), phrase, message(part), is_whole);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn phrase(&mut self, path: &str, phrase: &str, message: &str, is_whole: bool) {
+        let summary = format!("{path} is {phrase}");
+        match (vocabulary::of_phrase(phrase), is_whole) {
+            (Some(Meaning::Bad), _) => {
+                self.signs.faults.push(Finding::fault("Phase", summary).quoting(message))
+            }
+            (Some(Meaning::UnderWay), true) => {
+                self.signs.faults.push(Finding::fault("Phase", summary).quoting(message).fix("wait"));
+            }
+            (Some(Meaning::Required | Meaning::Welcome), true) => self.signs.proofs.push(summary),
+            (None, true) if vocabulary::is_doubtful(phrase) => {
+                self.signs.doubts.push(Finding::unproven(summary).quoting(message));
+            }
+            _ => {}
+        }
+    }
+
+    fn error(&mut self, path: &str, error: &Value) {
+        let text = error.as_str().unwrap_or(message(error));
+        if !text.is_empty() || *error == true {
+            self.signs.faults.push(Finding::fault("Error", format!("status.{path} is set")).quoting(text));
+        }
+    }
+
+    /// Takes only the fields that are judged, so that an oddity in another cannot hide a fault.
+    fn condition(&mut self, path: &str, json: &Value) {
+        let text = |field: &str| json[field].as_str().unwrap_or_default();
+        let spelt = text("status").to_ascii_lowercase().parse::<bool>().ok();
+        // Argo CD's conditions have no status: one that is listed holds.
+        let is_listed_fault =
+            json["status"].is_null() && vocabulary::of_type(text("type")) == Some(Meaning::Bad);
+        let status = json["status"]
+            .as_bool()
+            .or(spelt)
+            .or(is_listed_fault.then_some(true))
+            .map_or(Truth::Unknown, Truth::from);
+        let condition = Condition::new(text("type"), status).because(text("reason"), text("message"));
+        self.newest_observed =
+            self.newest_observed.max(number(&json["observedGeneration"]).filter(|it| *it > 0));
+        let is_fault = match (vocabulary::of_type(&condition.type_), status) {
+            _ if text("severity") == "Info" && status != Truth::True => false,
+            (Some(Meaning::Required | Meaning::Welcome), Truth::True) => {
+                let place = if path.is_empty() { String::new() } else { format!(" in {path}") };
+                return self.signs.proofs.push(format!("{} is True{place}", condition.type_));
+            }
+            (Some(Meaning::Required), _) => true,
+            (Some(Meaning::Bad), _) => status == Truth::True,
+            // `Progressing` stays true after a rollout, by the example of a Deployment.
+            (_, Truth::True) => condition.type_ == "Reconciling",
+            (_, _) => vocabulary::of_phrase(&condition.reason) == Some(Meaning::Bad),
+        };
+        if is_fault {
+            let fault = Finding::fault("Condition", words::condition(&condition)).quoting(&condition.message);
+            self.signs.faults.push(if path.is_empty() {
+                fault
+            } else {
+                fault.about(format!("status.{path}"))
+            });
+        }
+    }
+}
+
+fn message(part: &Value) -> &str {
+    ["message", "reason"].iter().find_map(|field| part[field].as_str()).unwrap_or_default()
+}
+
+fn number(value: &Value) -> Option<i64> {
+    value.as_i64().or_else(|| value.as_str()?.parse().ok())
+}

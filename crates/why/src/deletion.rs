@@ -1,0 +1,220 @@
+//! What holds up a deletion: finalizers, dependents, a namespace's contents, or a node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use flyball_api::{
+    Kind, Meta, Resource, SmolStr, Uid,
+    kinds::{Namespace, PersistentVolume, PersistentVolumeClaim, Pod},
+    volumes::{LOCAL_FOLDER, LOCAL_NODE, VOLUME_PROTECTION},
+};
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::{Evidence, Finding, Gap, claim, daemons, finding::or_gap, node, pod::PodState, words};
+
+/// Bounds both the depth and the breadth of a walk through dependents.
+const MOST_EXAMINED: usize = 64;
+
+pub fn judge(evidence: &Evidence, resource: &Resource, object: &Meta) -> Finding {
+    Walk { evidence, seen: BTreeSet::new() }.held(resource, object)
+}
+
+struct Walk<'a> {
+    evidence: &'a Evidence,
+    seen: BTreeSet<Uid>,
+}
+
+type Found<'a> = Vec<(&'a Resource, &'a Meta)>;
+
+impl<'a> Walk<'a> {
+    fn held(&mut self, resource: &Resource, object: &Meta) -> Finding {
+        let subject = resource.kubectl_name(&object.name);
+        let Some(deadline) = object.deletion_timestamp else {
+            let idle = daemons::no_controller_manager(self.evidence);
+            return Finding::state(false, "it has yet to be deleted").about(subject).because(idle);
+        };
+        let grace = object.deletion_grace_period_seconds.unwrap_or_default();
+        let asked = Timestamp::from_second(deadline.as_second().saturating_sub(grace)).unwrap_or(deadline);
+        let finding = Finding::state(
+            false,
+            format!("deleted {} ago, and still here", words::span(asked, self.evidence.now)),
+        );
+        if self.seen.len() >= MOST_EXAMINED || !self.seen.insert(object.uid.clone()) {
+            return finding.about(subject);
+        }
+        let mut causes = match resource.id.as_str() {
+            "pods" if grace > 0 => or_gap(self.stopping(object, deadline)),
+            "namespaces" => or_gap(self.contents(object)),
+            _ => Vec::new(),
+        };
+        for finalizer in &object.finalizers {
+            causes.extend(self.finalizer(resource, object, finalizer));
+        }
+        if causes.is_empty() {
+            causes.extend(daemons::no_controller_manager(self.evidence));
+        }
+        finding.about(subject).because(causes)
+    }
+
+    fn finalizer(&mut self, resource: &Resource, object: &Meta, name: &str) -> Option<Finding> {
+        let evidence = self.evidence;
+        let waits = |what: &str, causes: Vec<Finding>| {
+            let causes = if causes.is_empty() {
+                Vec::from_iter(daemons::no_controller_manager(evidence))
+            } else {
+                causes
+            };
+            let finding = Finding::fault("Finalizer", format!("it waits for {what}"));
+            if causes.is_empty() { finding.fix("wait") } else { finding.because(causes) }
+        };
+        let finding = match name {
+            "foregroundDeletion" => waits("the dependents to go", self.dependents(object)),
+            "orphan" => waits("the dependents to be released", Vec::new()),
+            "kubernetes.io/pvc-protection" => {
+                waits("the pods that use the claim to go", or_gap(self.users(object)))
+            }
+            VOLUME_PROTECTION => waits("the volume's claim to go", or_gap(self.claimant(object))),
+            LOCAL_FOLDER => {
+                let lost = object.label(LOCAL_NODE).map(|name| or_gap(node::lost(evidence, name)));
+                waits("the volume's node to remove its folder", lost.unwrap_or_default())
+            }
+            "customresourcecleanup.apiextensions.k8s.io" => {
+                let (objects, gap) = self.find("", |defined| defined.id.as_str() == object.name.as_str());
+                waits(
+                    "the objects of its kind to go",
+                    self.each_held(objects).into_iter().chain(gap).collect(),
+                )
+            }
+            // The Job's controller lifts it as soon as the pod has stopped.
+            "batch.kubernetes.io/job-tracking" => return None,
+            _ => {
+                let others: Vec<&SmolStr> =
+                    object.finalizers.iter().filter(|it| it.as_str() != name).collect();
+                let patch = json!({"metadata": {"finalizers": others}}).to_string();
+                let command = words::kubectl("patch", resource, object, &["--type", "merge", "-p", &patch]);
+                Finding::fault("Finalizer", "its controller has not lifted it")
+                    .fix(format!("get that controller running, or skip its cleanup: {command}"))
+            }
+        };
+        Some(finding.about(format!("finalizer {name}")))
+    }
+
+    fn stopping(&self, pod: &Meta, deadline: Timestamp) -> Result<Option<Finding>, Gap> {
+        let state = self.evidence.get::<PodState>(&pod.key())?;
+        let Some(node) = state.and_then(|state| state.spec.node_name.as_deref()) else { return Ok(None) };
+        let force = words::kubectl("delete", Pod::resource(), pod, &["--force"]);
+        let lost = or_gap(node::lost(self.evidence, node));
+        let finding = if self.evidence.now < deadline && !lost.iter().any(Finding::is_fault) {
+            let left = words::span(self.evidence.now, deadline);
+            Finding::fault("Stopping", format!("its containers have {left} more to stop")).fix("wait")
+        } else {
+            Finding::fault("Stopping", format!("{node} has not confirmed that its containers have stopped"))
+                .fix(format!("bring the node's agent back, or if the machine is off for good: {force}"))
+                .because(lost)
+        };
+        Ok(Some(finding))
+    }
+
+    fn dependents(&mut self, owner: &Meta) -> Vec<Finding> {
+        let is_cluster_wide = owner.namespace.is_empty();
+        let (mut objects, gap) = self.find(&owner.namespace, |it| is_cluster_wide || it.is_namespaced());
+        objects.retain(|(_, it)| {
+            it.owner_references.iter().any(|it| it.uid == owner.uid && it.block_owner_deletion)
+        });
+        self.each_held(objects).into_iter().chain(gap).collect()
+    }
+
+    fn contents(&mut self, object: &Meta) -> Result<Vec<Finding>, Gap> {
+        let Some(namespace) = self.evidence.get::<Namespace>(&object.key())? else { return Ok(Vec::new()) };
+        let (mut objects, gap) = self.find(&object.name, Resource::is_namespaced);
+        // The rest are left alone until the pods have gone, and are not to blame.
+        if objects.iter().any(|(_, object)| object.is_deleting()) {
+            objects.retain(|(_, object)| object.is_deleting());
+        }
+        let is_unexplained = objects.iter().all(|(_, object)| !object.is_deleting());
+        let mut findings = self.each_held(objects);
+        if is_unexplained {
+            let reported = namespace.status.conditions.0.iter().filter(|condition| condition.is_true());
+            findings.extend(
+                reported.map(|it| Finding::fault("Condition", words::condition(it)).quoting(&it.message)),
+            );
+        }
+        for name in namespace.spec.finalizers.iter().flatten().filter(|name| name.as_str() != "kubernetes") {
+            let finding =
+                Finding::fault("Finalizer", "its controller has not lifted it from spec.finalizers").fix(
+                    "get that controller running, or remove it through the namespace's finalize subresource",
+                );
+            findings.push(finding.about(format!("finalizer {name}")));
+        }
+        findings.extend(gap);
+        Ok(findings)
+    }
+
+    fn users(&mut self, claim: &Meta) -> Result<Vec<Finding>, Gap> {
+        let (evidence, key) = (self.evidence, claim.key());
+        let mut pods = evidence.list::<PodState>(&claim.namespace, |all| all)?;
+        pods.retain(|pod| pod.spec.node_name.is_some() && claim::uses(pod, &key));
+        let (leaving, staying): (Vec<&PodState>, Vec<&PodState>) =
+            pods.into_iter().partition(|it| it.metadata.is_deleting());
+        let mut findings =
+            self.each_held(leaving.into_iter().map(|pod| (Pod::resource(), &pod.metadata)).collect());
+        if let Some((first, others)) = staying.split_first() {
+            let finding = Finding::fault("InUse", "it uses the claim").fix("delete the pod, or its owner");
+            findings.push(
+                finding.of::<Pod>(&first.metadata).and_alike(others.iter().map(|pod| &pod.metadata.name)),
+            );
+        }
+        Ok(findings)
+    }
+
+    fn claimant(&mut self, volume: &Meta) -> Result<Option<Finding>, Gap> {
+        let evidence = self.evidence;
+        let Some(key) = evidence.get::<PersistentVolume>(&volume.key())?.and_then(PersistentVolume::claim)
+        else {
+            return Ok(None);
+        };
+        let resource = PersistentVolumeClaim::resource();
+        Ok(evidence.get::<PersistentVolumeClaim>(&key)?.map(|claim| {
+            if claim.metadata.is_deleting() {
+                return self.held(resource, &claim.metadata);
+            }
+            let finding = Finding::fault("InUse", "it is bound to the volume");
+            finding.about(resource.kubectl_name(&key.name)).fix(words::kubectl(
+                "delete",
+                resource,
+                &claim.metadata,
+                &[],
+            ))
+        }))
+    }
+
+    /// The metadata of every object of some resources, and one finding for all that cannot be listed.
+    fn find(&self, namespace: &str, is_wanted: impl Fn(&Resource) -> bool) -> (Found<'a>, Option<Finding>) {
+        let (evidence, mut objects, mut hidden) = (self.evidence, Vec::new(), Vec::new());
+        for resource in evidence.served.iter().filter(|it| it.kind != "Event" && is_wanted(it)) {
+            match evidence.list_metadata(resource, namespace) {
+                Ok(found) => objects.extend(found.into_iter().map(|object| (resource, object))),
+                Err(gap) => hidden.push(gap.what),
+            }
+        }
+        let gap =
+            (!hidden.is_empty()).then(|| Finding::unknown(format!("cannot list {}", words::some_of(hidden))));
+        (objects, gap)
+    }
+
+    /// One finding for the objects of each kind that have the same finalizers.
+    fn each_held(&mut self, objects: Found) -> Vec<Finding> {
+        let mut sorts: BTreeMap<_, Vec<&Meta>> = BTreeMap::new();
+        for (resource, object) in objects {
+            sorts.entry((resource, object.is_deleting(), &object.finalizers)).or_default().push(object);
+        }
+        let mut findings = Vec::new();
+        for ((resource, ..), alike) in sorts {
+            let Some((first, others)) = alike.split_first() else { continue };
+            if !self.seen.contains(&first.uid) {
+                findings.push(self.held(resource, first).and_alike(others.iter().map(|other| &other.name)));
+            }
+        }
+        findings
+    }
+}

@@ -1,0 +1,140 @@
+//! A namespace is as healthy as what is in it.
+
+use flyball_api::{
+    Kind, Meta, Resource,
+    kinds::{CronJob, DaemonSet, Deployment, Job, Pod, ReplicaSet, ReplicationController, StatefulSet},
+};
+use itertools::Itertools;
+
+use crate::{
+    Anything, Evidence, Finding, Gap, Health, custom,
+    finding::or_gap,
+    passive,
+    pod::{self, PodState},
+    rbac, words,
+};
+
+/// Each fault may cost reads of its own, such as logs and events.
+const MAX_FAULTS: usize = 20;
+
+/// Judged first, since the others' faults mostly lead back to them. Each answers for what it controls.
+fn workloads() -> [&'static Resource; 7] {
+    [
+        Deployment::resource(),
+        StatefulSet::resource(),
+        DaemonSet::resource(),
+        ReplicaSet::resource(),
+        ReplicationController::resource(),
+        CronJob::resource(),
+        Job::resource(),
+    ]
+}
+
+/// The other built-in kinds that can fail. Endpoints and their slices stand for a Service, and a Lease may be left over.
+const JUDGED: [&str; 7] = [
+    "persistentvolumeclaims",
+    "services",
+    "ingresses.networking.k8s.io",
+    "horizontalpodautoscalers.autoscaling",
+    "poddisruptionbudgets.policy",
+    "resourcequotas",
+    rbac::ROLE_BINDINGS,
+];
+const UNJUDGED: [&str; 3] = ["endpoints", "endpointslices.discovery.k8s.io", "leases.coordination.k8s.io"];
+
+pub fn judge(evidence: &Evidence, namespace: &str) -> Finding {
+    let of_each = |resource| of_resource(evidence, resource, namespace);
+    let pods = std::iter::once_with(|| or_gap(bare_pods(evidence, namespace))).flatten();
+    let others = evidence.served.iter().filter(|it| {
+        it.is_namespaced() && it.kind != "Event" && *it != Pod::resource() && !workloads().contains(it)
+    });
+    let mut unproven = Vec::new();
+    let findings = workloads().into_iter().flat_map(of_each).chain(pods).chain(others.flat_map(of_each));
+    let findings = first_faults(findings.filter(|finding| {
+        let is_unproven = finding.is_unproven();
+        unproven.extend(finding.subject.clone().filter(|_| is_unproven));
+        !is_unproven
+    }));
+    let summary = match findings.iter().map(|finding| finding.health).max() {
+        Some(Health::Unhealthy) => "something in it is failing",
+        Some(Health::Unknown) => "no fault shows in what can be judged",
+        _ => "nothing in it is failing",
+    };
+    let unproven = (!unproven.is_empty()).then(|| {
+        Finding::note("NotJudged", format!("nothing shows the health of {}", words::some_of(unproven)))
+    });
+    Finding::state(true, summary).because(findings).because(unproven)
+}
+
+/// Those that are not healthy. Judges no further objects once it has enough faults.
+pub fn first_faults(findings: impl Iterator<Item = Finding>) -> Vec<Finding> {
+    let mut faults = 0;
+    let mut first: Vec<_> = findings
+        .filter_map(Finding::unless_healthy)
+        .take_while_inclusive(|finding| {
+            faults += usize::from(finding.is_fault());
+            faults < MAX_FAULTS
+        })
+        .collect();
+    first.sort_by_key(|finding| !finding.is_fault());
+    let rest = format!("it was examined only as far as the first {MAX_FAULTS} objects that fail");
+    first.extend((faults == MAX_FAULTS).then(|| Finding::note("Truncated", rest)));
+    first
+}
+
+fn of_resource<'a>(
+    evidence: &'a Evidence,
+    resource: &'a Resource,
+    namespace: &str,
+) -> impl Iterator<Item = Finding> + use<'a> {
+    let id = resource.id.as_str();
+    let is_passive = passive::judge(resource).is_some() || UNJUDGED.contains(&id);
+    let is_custom = !is_passive && !JUDGED.contains(&id) && !workloads().contains(&resource);
+    let (objects, gap) = match evidence.list_metadata(resource, namespace) {
+        Ok(objects) => (objects, None),
+        // The usual role for viewing a namespace may read neither its Secrets nor its bindings.
+        Err(_) if is_passive || id == rbac::ROLE_BINDINGS => (Vec::new(), None),
+        Err(gap) => (Vec::new(), Some(Finding::from(gap))),
+    };
+    let counts = move |object: &&Meta| !has_workload(object) && (object.is_deleting() || !is_passive);
+    let judged = objects.into_iter().filter(counts).flat_map(move |object| {
+        or_gap(match evidence.get_as::<Anything>(resource, &object.key()) {
+            // What it owns is judged on its own.
+            Ok(Some(whole)) if is_custom && !object.is_deleting() => {
+                Ok(Some(custom::by_status(whole).about(resource.kubectl_name(&object.name))))
+            }
+            Ok(Some(whole)) if is_past_run(resource, whole) => Ok(None),
+            _ => crate::judge(evidence, resource, &object.key()),
+        })
+    });
+    gap.into_iter().chain(judged)
+}
+
+/// Those of no built-in workload. An operator answers for the ones that have ended.
+fn bare_pods(evidence: &Evidence, namespace: &str) -> Result<Vec<Finding>, Gap> {
+    let mut pods = evidence.list::<PodState>(namespace, |all| all)?;
+    pods.retain(|pod| match pod.metadata.controller() {
+        _ if is_overdue(evidence, &pod.metadata) => true,
+        Some(_) => !has_workload(&pod.metadata) && pod.is_active(),
+        None => true,
+    });
+    Ok(pod::faults(evidence, pods))
+}
+
+/// Whether it should be gone by now. A workload that has replaced such a pod has no more to say of it.
+fn is_overdue(evidence: &Evidence, pod: &Meta) -> bool {
+    const ALLOWANCE_SECONDS: i64 = 30;
+    pod.deletion_timestamp.is_some_and(|due| evidence.now.as_second() - due.as_second() > ALLOWANCE_SECONDS)
+}
+
+fn has_workload(object: &Meta) -> bool {
+    object.controller().is_some_and(|owner| workloads().iter().any(|workload| owner.is_a(workload)))
+}
+
+/// A Job of an operator's that has ended, which that operator answers for.
+fn is_past_run(resource: &Resource, object: &Anything) -> bool {
+    let mut conditions = object.status["conditions"].as_array().into_iter().flatten();
+    resource == Job::resource()
+        && object.metadata.controller().is_some()
+        && conditions.any(|condition| condition["type"] == Job::FAILED && condition["status"] == "True")
+}

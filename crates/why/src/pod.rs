@@ -1,0 +1,133 @@
+//! Pods: what keeps one from being ready, and many of them summed up by what ails them.
+
+mod container;
+mod group;
+mod pull;
+mod state;
+
+use flyball_api::{
+    Kind, Meta,
+    kinds::{Phase, Pod, RestartPolicy},
+};
+use k8s_openapi::api::core::v1::PodSpec;
+
+pub use self::{
+    group::faults,
+    state::{ContainerStatus, PodState},
+};
+use crate::{Evidence, Finding, Gap, claim, deletion, finding::or_gap, node, placement, references, words};
+
+pub fn judge(evidence: &Evidence, pod: &PodState) -> Finding {
+    if pod.metadata.is_deleting() {
+        return deletion::judge(evidence, Pod::resource(), &pod.metadata);
+    }
+    let finding = match (pod.status.phase, &pod.spec.node_name) {
+        (Phase::Succeeded, _) => Finding::state(true, "it has succeeded"),
+        (Phase::Failed, _) if !pod.status.reason.is_empty() => ended_by_node(pod),
+        (Phase::Failed, _) => {
+            let exits = |spec: &PodSpec| container::faults(evidence, pod, spec);
+            Finding::state(false, "it has failed").because(with_spec(evidence, &pod.metadata, exits))
+        }
+        (_, None) => {
+            let rest = |spec: &PodSpec| {
+                [claim::of_pod(evidence, pod, spec), references::of_pod(evidence, pod, spec)].concat()
+            };
+            placement::judge(evidence, &pod.metadata).because(with_spec(evidence, &pod.metadata, rest))
+        }
+        (_, Some(node)) if pod.is_well(evidence.now) => match lost_node(evidence, pod) {
+            Some(lost) => Finding::state(false, "it was running when its node last reported").because([lost]),
+            None => Finding::state(true, format!("it is running on {node}"))
+                .because(container::recoveries(pod, evidence.now)),
+        },
+        (_, Some(node)) => {
+            let summary = if pod.is_ready() { "ready for the moment" } else { "not ready" };
+            Finding::state(false, summary).because(on_node(evidence, pod, node))
+        }
+    };
+    finding.of::<Pod>(&pod.metadata)
+}
+
+/// For a pod whose status looks well. Few users may read nodes, and the node controller marks the pods of a lost one
+/// within a minute, so a gap here goes unmentioned.
+fn lost_node(evidence: &Evidence, pod: &PodState) -> Option<Finding> {
+    node::lost(evidence, pod.spec.node_name.as_deref().filter(|_| !pod.is_finished())?).ok()?
+}
+
+/// A whole spec is large, so it is read only for the pods that are examined.
+fn with_spec(evidence: &Evidence, pod: &Meta, judge: impl FnOnce(&PodSpec) -> Vec<Finding>) -> Vec<Finding> {
+    or_gap(evidence.get::<Pod>(&pod.key()).map(|whole| whole.map(|it| judge(&it.spec)).unwrap_or_default()))
+}
+
+fn ended_by_node(pod: &PodState) -> Finding {
+    let reason = &pod.status.reason;
+    let fix = match reason.as_str() {
+        "Evicted" => "request what the pod really uses, or relieve its node",
+        "DeadlineExceeded" => "raise activeDeadlineSeconds",
+        _ => "give the pod a node that can run it, or ask less of this one",
+    };
+    Finding::fault("PodFailed", format!("its node has ended it: {reason}"))
+        .quoting(&pod.status.message)
+        .fix(fix)
+}
+
+fn on_node(evidence: &Evidence, pod: &PodState, node: &str) -> Vec<Finding> {
+    // What a lost node last said of its containers no longer counts.
+    let node_gap = match node::lost(evidence, node) {
+        Ok(Some(lost)) => return vec![lost],
+        Ok(None) => None,
+        Err(gap) => Some(Finding::from(gap)),
+    };
+    let ready = pod.status.conditions.get("Ready");
+    if ready.is_some_and(|ready| ready.reason == "NodeNotReady") {
+        let finding =
+            Finding::fault("NodeNotReady", format!("{node} has not reported on it since it was lost"))
+                .fix("wait, or check the node's agent");
+        return vec![finding.because(node_gap)];
+    }
+    let mut causes = with_spec(evidence, &pod.metadata, |spec| {
+        let mut missing = references::of_pod(evidence, pod, spec);
+        if pod.status.phase == Phase::Pending {
+            missing.extend(claim::of_pod(evidence, pod, spec));
+        }
+        let mut faults = container::faults(evidence, pod, spec);
+        if missing.iter().any(Finding::is_fault) {
+            faults.retain(|fault| fault.reason != Some(container::UNSUPPLIED));
+        }
+        faults.into_iter().chain(missing).chain(closed_gates(pod, spec)).collect()
+    });
+    if !causes.iter().any(Finding::is_fault) {
+        causes.extend(node_gap.into_iter().chain(or_gap(starting(evidence, pod, node))));
+    }
+    causes
+}
+
+fn closed_gates(pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+    let gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
+    let closed =
+        gates.filter(|gate| pod.status.phase == Phase::Running && !pod.status.conditions.is_true(gate));
+    let finding = |gate: &String| {
+        Finding::fault("ReadinessGate", format!("its readiness gate {gate} is not true"))
+            .fix(format!("see to the controller that sets the condition {gate}"))
+    };
+    closed.map(finding).collect()
+}
+
+/// For a pod whose status shows no fault.
+fn starting(evidence: &Evidence, pod: &PodState, node: &str) -> Result<Option<Finding>, Gap> {
+    if pod.status.container_statuses.is_empty() {
+        let age = words::span(pod.metadata.creation_timestamp, evidence.now);
+        let summary = format!("{node} has yet to report on it, {age} after it was made");
+        return Ok(Some(Finding::fault("Starting", summary).fix("wait, or check the node's agent")));
+    }
+    let since = pod.status.conditions.get("Ready").and_then(|ready| ready.last_transition_time);
+    let warning = evidence.latest_event(&pod.metadata, since.unwrap_or_default(), |event| {
+        pod.status.phase == Phase::Pending && event.type_ == "Warning" && event.reason != "FailedScheduling"
+    })?;
+    let finding = Finding::fault("Starting", "its containers are starting").fix("wait");
+    Ok(Some(finding.quoting(warning.map_or("", |event| event.message.as_str()))))
+}
+
+/// Whether a container that succeeds is done, and is not started again.
+fn runs_to_completion(pod: &PodState) -> bool {
+    pod.spec.restart_policy != RestartPolicy::Always
+}

@@ -1,0 +1,148 @@
+//! Many pods as a few findings. Pods are sorted by their symptoms, and a sample of each sort is examined,
+//! so the reads do not grow with their number.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use flyball_api::{
+    Meta, ObjectKey, SmolStr, Uid,
+    kinds::{Phase, Pod},
+    placement::NodeRule,
+};
+use jiff::Timestamp;
+
+use super::{PodState, judge, lost_node, pull::Failure};
+use crate::{Evidence, Finding};
+
+const MOST_SYMPTOMS: usize = 10;
+/// For each symptom.
+const MOST_SETTINGS: usize = 4;
+
+/// The findings on those of the pods that are not well, the most widespread first.
+pub fn faults<'a>(evidence: &Evidence, pods: impl IntoIterator<Item = &'a PodState>) -> Vec<Finding> {
+    let mut sorts: BTreeMap<Symptom, BTreeMap<Setting, Vec<&PodState>>> = BTreeMap::new();
+    for pod in pods.into_iter().filter(|pod| !pod.is_well(evidence.now) || lost_node(evidence, pod).is_some())
+    {
+        let settings = sorts.entry(Symptom::of(pod, evidence.now)).or_default();
+        settings.entry(Setting::of(pod, evidence.now)).or_default().push(pod);
+    }
+    let mut sorts: Vec<Vec<Vec<&PodState>>> =
+        sorts.into_values().map(|it| it.into_values().collect()).collect();
+    sorts.sort_by_cached_key(|settings| Reverse(settings.iter().map(Vec::len).sum::<usize>()));
+    let rest = sorts.split_off(sorts.len().min(MOST_SYMPTOMS)).concat().concat();
+    let mut findings: Vec<_> = sorts.into_iter().flat_map(|settings| examine(evidence, settings)).collect();
+    findings.extend(unexamined(&rest));
+    findings
+}
+
+fn examine(evidence: &Evidence, mut settings: Vec<Vec<&PodState>>) -> Vec<Finding> {
+    settings.sort_by_key(|pods| Reverse(pods.len()));
+    let rest = settings.split_off(settings.len().min(MOST_SETTINGS)).concat();
+    let mut findings: Vec<Finding> = Vec::new();
+    for mut pods in settings {
+        // The oldest has had the most time to show what is wrong.
+        pods.sort_by_key(|pod| pod.metadata.creation_timestamp);
+        let Some((oldest, younger)) = pods.split_first() else { continue };
+        let finding = judge(evidence, oldest);
+        match findings.iter_mut().find(|it| it.summary == finding.summary && it.causes == finding.causes) {
+            Some(same) => same.alike.extend(names(&pods)),
+            None => findings.push(finding.and_alike(names(younger))),
+        }
+    }
+    if let [only] = findings.as_mut_slice() {
+        only.alike.extend(names(&rest));
+    } else {
+        findings.extend(unexamined(&rest));
+    }
+    findings
+}
+
+fn unexamined(pods: &[&PodState]) -> Option<Finding> {
+    let (first, others) = pods.split_first()?;
+    let finding = Finding::state(false, "not healthy either; ask about one by its name");
+    Some(finding.of::<Pod>(&first.metadata).and_alike(names(others)))
+}
+
+fn names(pods: &[&PodState]) -> Vec<String> {
+    pods.iter().map(|pod| pod.metadata.name.to_string()).collect()
+}
+
+/// What a pod's own record shows. Pods that have the same are likely to have one cause.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Symptom<'a> {
+    owner: Option<&'a Uid>,
+    template: Option<&'a str>,
+    has_node: bool,
+    has_failed: bool,
+    is_lost: bool,
+    reason: &'a str,
+    held_by: Option<&'a [SmolStr]>,
+    containers: Vec<Sign<'a>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Sign<'a> {
+    Crashed(i32),
+    NoImage(Option<Failure>),
+    Waiting(&'a str),
+    Ready(bool),
+}
+
+/// What sets a pod apart from others of its template, and may be the cause.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Setting<'a> {
+    /// A pod that has no owner shares its spec with no other.
+    loner: Option<&'a str>,
+    node: Option<&'a str>,
+    pinned_to: NodeRule,
+    claims: Vec<ObjectKey>,
+}
+
+impl<'a> Symptom<'a> {
+    fn of(pod: &'a PodState, now: Timestamp) -> Self {
+        let meta: &Meta = &pod.metadata;
+        let sign =
+            |container: &'a super::ContainerStatus| match (container.crash(now), &container.state.waiting) {
+                (Some(exit), _) => Sign::Crashed(exit.exit_code),
+                (None, Some(wait)) if super::container::lacks_image(wait) => {
+                    Sign::NoImage(Failure::of(&wait.message))
+                }
+                (None, Some(wait)) => Sign::Waiting(wait.reason.as_str()),
+                (None, None) => Sign::Ready(container.ready),
+            };
+        Self {
+            owner: meta.controller().map(|owner| &owner.uid),
+            template: meta.label("controller-revision-hash"),
+            has_node: pod.spec.node_name.is_some(),
+            has_failed: pod.status.phase == Phase::Failed,
+            is_lost: is_lost(pod),
+            reason: pod.status.reason.as_str(),
+            held_by: meta.is_deleting().then_some(meta.finalizers.as_slice()),
+            containers: pod.containers().map(sign).collect(),
+        }
+    }
+}
+
+impl<'a> Setting<'a> {
+    fn of(pod: &'a PodState, now: Timestamp) -> Self {
+        let is_pending = pod.status.phase == Phase::Pending;
+        let claims = pod.spec.volumes.iter().filter_map(|volume| volume.claim(&pod.metadata));
+        Self {
+            loner: pod.metadata.controller().is_none().then_some(pod.metadata.name.as_str()),
+            node: pod
+                .spec
+                .node_name
+                .as_deref()
+                .filter(|_| is_pending || is_lost(pod) || pod.is_well(now) || pod.metadata.is_deleting()),
+            pinned_to: if pod.spec.node_name.is_none() {
+                NodeRule::of(&pod.spec)
+            } else {
+                NodeRule::default()
+            },
+            claims: claims.filter(|_| is_pending).collect(),
+        }
+    }
+}
+
+fn is_lost(pod: &PodState) -> bool {
+    pod.status.conditions.get("Ready").is_some_and(|ready| ready.reason == "NodeNotReady")
+}

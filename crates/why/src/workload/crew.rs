@@ -1,0 +1,92 @@
+//! The pods of one owner: what ails those that exist, and what keeps the others from being made.
+
+use flyball_api::{Meta, Selector, kinds::Phase};
+use k8s_openapi::{
+    api::core::v1::{PodSpec, PodTemplateSpec},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+
+use crate::{
+    Evidence, Finding, Gap, admission, claim, daemons,
+    pod::{self, PodState},
+    references,
+};
+
+pub struct Crew<'a> {
+    pub owner: &'a Meta,
+    pub labels: Selector,
+    pub template: Option<&'a PodSpec>,
+    /// A pod is made only once those before it are ready, and removed only once those after it are gone.
+    pub is_ordered: bool,
+    /// What the owner's status says of a pod that it could not make.
+    pub refusal: Option<&'a str>,
+}
+
+impl<'a> Crew<'a> {
+    pub fn new(owner: &'a Meta, labels: Selector, template: Option<&'a PodTemplateSpec>) -> Self {
+        let template = template.and_then(|template| template.spec.as_ref());
+        Self { owner, labels, template, is_ordered: false, refusal: None }
+    }
+
+    /// `wanted` pods should be active.
+    pub fn faults(&self, evidence: &Evidence, wanted: i32) -> Vec<Finding> {
+        let pods = match pods(evidence, self.owner, &self.labels) {
+            Ok(pods) => pods,
+            Err(gap) => {
+                return self
+                    .refusal
+                    .map(admission::refused)
+                    .into_iter()
+                    .chain([Finding::from(gap)])
+                    .collect();
+            }
+        };
+        let active: Vec<&PodState> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
+        let missing = wanted.saturating_sub(active.len().try_into().unwrap_or(i32::MAX));
+        // A pod that has failed or is leaving matters only until it has been replaced, unless others wait to follow it.
+        if missing <= 0 {
+            return pod::faults(evidence, if self.is_ordered && missing < 0 { pods } else { active });
+        }
+        let mut findings = pod::faults(evidence, pods.iter().copied());
+        if self.is_ordered && !active.iter().all(|pod| pod.is_ready()) {
+            findings.push(Finding::note(
+                "Ordered",
+                format!("{missing} more will be made in turn, each once those before it are ready"),
+            ));
+        } else if let Some(spec) = self.template {
+            findings.extend(self.unmade(evidence, spec, &pods, missing));
+        }
+        if !findings.iter().any(Finding::is_fault) {
+            findings.extend(daemons::no_controller_manager(evidence));
+        }
+        findings
+    }
+
+    fn unmade(&self, evidence: &Evidence, spec: &PodSpec, pods: &[&PodState], missing: i32) -> Vec<Finding> {
+        let last_made = pods.iter().map(|pod| pod.metadata.creation_timestamp).max().unwrap_or_default();
+        let event = evidence.latest_event(self.owner, last_made, |event| event.reason == "FailedCreate");
+        let refusal =
+            event.as_ref().ok().and_then(|event| event.map(|it| it.message.as_str())).or(self.refusal);
+        let mut findings = admission::obstacles(evidence, self.owner, spec, missing, refusal);
+        if !findings.iter().any(Finding::is_fault) {
+            findings.extend(event.err().map(Finding::from));
+        }
+        // The next obstacles, which no pod is there to show.
+        if pods.iter().all(|pod| pod.status.phase == Phase::Succeeded) {
+            findings.extend(references::of_template(evidence, self.owner, spec));
+            findings.extend(claim::of_template(evidence, &self.owner.key(), spec));
+        }
+        findings
+    }
+}
+
+pub fn pods<'a>(evidence: &'a Evidence, owner: &Meta, labels: &Selector) -> Result<Vec<&'a PodState>, Gap> {
+    let mut pods = evidence.list::<PodState>(&owner.namespace, |all| all.labels(labels))?;
+    pods.retain(|pod| pod.metadata.is_controlled_by(owner));
+    Ok(pods)
+}
+
+/// The API server has validated it.
+pub fn selector(spec: &LabelSelector) -> Selector {
+    Selector::try_from(spec).unwrap_or_default()
+}
