@@ -39,6 +39,7 @@ pub struct Informer {
     updates: BoxStream<'static, Update>,
     snapshot: Snapshot,
     resyncs: bool,
+    has_relisted: bool,
 }
 
 impl Informer {
@@ -47,7 +48,12 @@ impl Informer {
         let snapshot = Snapshot::default();
         snapshot.declare(Some(interests.declared()));
         let resyncs = interests.resyncs;
-        Self { updates: Updates::new(client.clone(), interests).into_stream(), snapshot, resyncs }
+        Self {
+            updates: Updates::new(client.clone(), interests).into_stream(),
+            snapshot,
+            resyncs,
+            has_relisted: false,
+        }
     }
 
     /// Empty, and at revision zero, until [`next`](Self::next) has returned once.
@@ -55,10 +61,18 @@ impl Informer {
         &self.snapshot
     }
 
+    /// Whether the last call of [`next`](Self::next) replaced the whole snapshot. The new one may lack writes that
+    /// were answered earlier, if the store has been put back.
+    pub fn has_relisted(&self) -> bool {
+        self.has_relisted
+    }
+
     /// Waits until the snapshot has moved on, and says what changed, which may be nothing.
     /// Cancelling it loses nothing.
     pub async fn next(&mut self) -> Vec<AnyChange> {
-        match self.updates.next().await.expect("the stream of updates never ends") {
+        let update = self.updates.next().await.expect("the stream of updates never ends");
+        self.has_relisted = matches!(update, Update::Whole(_));
+        match update {
             Update::Whole(snapshot) => {
                 let earlier = mem::replace(&mut self.snapshot, snapshot);
                 self.snapshot.declare(earlier.declare(None));

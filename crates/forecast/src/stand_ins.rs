@@ -9,7 +9,7 @@ use flyball_api::{
     volumes::{self, LOCAL_PROVISIONER},
 };
 use flyball_control_loop::{Context, Controller, Plan, Watches, Write};
-use flyball_node_agent::admission::Ledger;
+use flyball_node::admission::Allocations;
 use flyball_scheduler::DEFAULT_NAME;
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolumeSpec};
 
@@ -95,8 +95,9 @@ impl Agents {
         let node = pod.node().and_then(|name| cx.cluster.get::<Node>(&ObjectKey::cluster_wide(name.clone())));
         let node = node.filter(|_| !has_room(pod))?;
         let name = &node.metadata.name;
-        let ledger: Ledger = cx.cluster.pods_on(name).into_iter().filter(|pod| has_room(pod)).collect();
-        if let Some(objection) = ledger.objection(&pod.spec, Some(node), &Resources::default()) {
+        let allocations: Allocations =
+            cx.cluster.pods_on(name).into_iter().filter(|pod| has_room(pod)).collect();
+        if let Err(objection) = allocations.check_fit(&pod.spec, Some(node), &Resources::default()) {
             let message = format!("node {name} refuses it: {}", objection.message);
             return Some(Condition::new(ADMITTED, false).because(&objection.reason, message));
         }

@@ -7,7 +7,8 @@ use flyball_api::proto::Candidacy;
 use flyball_client::Client;
 use flyball_control_loop::{Clock, Manager};
 use flyball_controller_manager::{Options, add_controllers};
-use flyball_node_agent::{Agent, Nodes, runtime::SimulatedRuntime};
+use flyball_node_agent::{Agent, Nodes};
+use flyball_runtime::SimulatedRuntime;
 use flyball_scheduler::{DEFAULT_NAME, Scheduler};
 use futures::{FutureExt, future::BoxFuture};
 
@@ -70,8 +71,17 @@ impl Daemon {
         let main = move |name: String, client, clock| {
             let (runtime, nodes) = (runtime.clone(), Nodes { name: name.into(), count: None });
             let (heartbeat, eviction) = (NODE_HEARTBEAT, Default::default());
-            let agent =
-                Agent { client, runtime, clock, nodes, heartbeat, api_server: None, csi: None, eviction };
+            let agent = Agent {
+                client,
+                runtime,
+                clock,
+                nodes,
+                heartbeat,
+                api_server: None,
+                csi: None,
+                network: None,
+                eviction,
+            };
             agent.run(|| ()).map(|ended| ended.expect("a simulated node has nothing that can fail")).boxed()
         };
         let identity = Identity::new(format!("system:node:{name}"), &["system:nodes"]);

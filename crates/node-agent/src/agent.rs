@@ -1,4 +1,4 @@
-//! Follows the agent's one watch, and hands each change to the task that it concerns.
+//! Watches the agent's Nodes, their pods and the Services, and hands each change to the task that it concerns.
 
 use std::{any::Any, collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,6 +9,13 @@ use flyball_api::{
 };
 use flyball_client::Client;
 use flyball_control_loop::{AnyChange, Clock, Informer, Interests, Snapshot};
+use flyball_node::{
+    admission::{self, Allocations},
+    pod::{Container, Pod, PodSpec},
+};
+use flyball_node_network::{Network, proxy};
+use flyball_node_volumes::csi::Csi;
+use flyball_runtime::{Failure, RecoveredPod, Runtime};
 use futures::FutureExt;
 use http::uri::Authority;
 use itertools::Itertools;
@@ -16,20 +23,16 @@ use tokio::{sync::mpsc, task::JoinSet, time::Instant};
 use tracing::error;
 
 use crate::{
-    admission::{self, Ledger},
     context::Context,
-    csi::Csi,
-    node::{self, Registration},
-    plan::Expulsion,
-    pod::{Container, Pod, PodSpec},
-    pressure, proxy,
-    runtime::{Recovered, Runtime},
-    supplies, tunnel,
-    worker::Worker,
+    eviction,
+    node::{self, NodeWatch},
+    plan::ForcedFailure,
+    tunnel,
+    worker::{Worker, WorkerHandle},
 };
 
 /// The heartbeats of many nodes are spread over the period in groups, each of which shares a call and a flush.
-const NODES_PER_BEAT: usize = 100;
+const NODES_PER_HEARTBEAT_GROUP: usize = 100;
 
 pub struct Agent {
     pub client: Client,
@@ -42,7 +45,9 @@ pub struct Agent {
     pub api_server: Option<Authority>,
     /// Unset if the node takes no CSI drivers.
     pub csi: Option<Arc<Csi>>,
-    pub eviction: pressure::Options,
+    /// Unset if pods have no network of their own. Whoever makes it also runs it.
+    pub network: Option<Arc<Network>>,
+    pub eviction: eviction::Options,
 }
 
 /// One node called `name` or, with a count, that many called `name-0` and up.
@@ -59,7 +64,7 @@ impl Nodes {
         }
     }
 
-    /// Whether this agent played the node when its count was higher.
+    /// Whether this agent ran the node when its count was higher.
     fn is_surplus(&self, node: &Node, runtime: &str) -> bool {
         let number = node.metadata.name.rsplit_once('-').filter(|(stem, _)| *stem == self.name);
         let number = number.and_then(|(_, number)| number.parse::<u32>().ok());
@@ -80,19 +85,18 @@ impl Agent {
             context,
             revision: informer.snapshot().revision(),
             nodes: BTreeMap::new(),
-            ledger: Ledger::default(),
+            allocations: Allocations::default(),
             tasks: JoinSet::new(),
             workers: JoinSet::new(),
-            leaving: BTreeMap::new(),
+            cleaning_up: BTreeMap::new(),
         };
-        let mut unregistered = dispatcher.keep_nodes(&self, informer.snapshot());
+        let mut unregistered = dispatcher.start_node_reporters(&self, informer.snapshot());
         if self.runtime.machine().isolates {
             // Taking over waits for a runtime that is away, and the node is not ready meanwhile.
             dispatcher.tasks.spawn(node::watch_runtime(dispatcher.context.clone()));
         }
-        dispatcher.take_over(changes).await?;
-        dispatcher.start_services(&self.nodes.name);
-        dispatcher.start_storage(&self);
+        dispatcher.recover(changes).await?;
+        dispatcher.start_services(&self);
         let mut ready = Some(ready);
         loop {
             tokio::select! {
@@ -104,11 +108,14 @@ impl Agent {
                     }
                 }
                 Some(ended) = dispatcher.workers.join_next() => match ended {
-                    Ok(uid) => dispatcher.pod_has_left(&uid),
+                    Ok(uid) => dispatcher.worker_ended(&uid),
                     Err(error) => error!(%error, "a pod's worker has failed"),
                 },
                 changes = informer.next() => {
                     changes.iter().for_each(|change| dispatcher.dispatch(change));
+                    if informer.has_relisted() {
+                        dispatcher.context.pods.lock().values().for_each(WorkerHandle::relisted);
+                    }
                     dispatcher.revision = informer.snapshot().revision();
                 }
             }
@@ -134,37 +141,38 @@ impl Agent {
 
 struct Dispatcher {
     context: Arc<Context>,
-    /// Of the snapshot whose changes were last handed on in full.
+    /// The revision of the last snapshot whose changes have all been dispatched.
     revision: Revision,
-    nodes: BTreeMap<SmolStr, Registration>,
-    ledger: Ledger,
+    nodes: BTreeMap<SmolStr, NodeWatch>,
+    allocations: Allocations,
     tasks: JoinSet<()>,
     workers: JoinSet<Uid>,
-    /// The pods that the API no longer had, until their workers have cleaned up. A store that is put back can
-    /// bring one back meanwhile, which waits here so that two workers never share a sandbox.
-    leaving: BTreeMap<Uid, Option<Arc<Pod>>>,
+    /// The pods that were removed from the API, until their workers have cleaned up. A store that is put back can
+    /// bring one back meanwhile. It then waits here, so that two workers never share a sandbox.
+    cleaning_up: BTreeMap<Uid, Option<Arc<Pod>>>,
 }
 
 impl Dispatcher {
     /// The returned channel closes once the nodes are registered and the surplus ones removed.
-    fn keep_nodes(&mut self, agent: &Agent, snapshot: &Snapshot) -> mpsc::Receiver<()> {
+    fn start_node_reporters(&mut self, agent: &Agent, snapshot: &Snapshot) -> mpsc::Receiver<()> {
         let (pending, unregistered) = mpsc::channel(1);
         let (names, lease_client) = (agent.nodes.names(), agent.client.separate());
         let start = Instant::now();
         for (number, name) in names.iter().enumerate() {
             let existing = snapshot.get::<Node>(&ObjectKey::cluster_wide(name.clone()));
-            let registration = Registration::new(existing);
-            let keeper = registration.keeper(self.context.clone(), name.clone());
-            self.nodes.insert(name.clone(), registration);
-            let offset =
-                agent.heartbeat.mul_f64((number - number % NODES_PER_BEAT) as f64 / names.len() as f64);
-            let heartbeat = keeper.clone().heartbeat(
+            let node_watch = NodeWatch::new(existing);
+            let reporter = node_watch.reporter(self.context.clone(), name.clone());
+            self.nodes.insert(name.clone(), node_watch);
+            let offset = agent
+                .heartbeat
+                .mul_f64((number - number % NODES_PER_HEARTBEAT_GROUP) as f64 / names.len() as f64);
+            let heartbeat = reporter.clone().heartbeat(
                 lease_client.clone(),
                 agent.heartbeat,
                 start + (agent.heartbeat - offset),
             );
             // As two tasks they would wake in a random order, which no simulation can replay.
-            let both = futures::future::join(heartbeat, keeper.maintain(pending.clone()));
+            let both = futures::future::join(heartbeat, reporter.maintain(pending.clone()));
             self.tasks.spawn(async { both.await.0 });
         }
         let runtime = agent.runtime.machine().runtime;
@@ -174,56 +182,54 @@ impl Dispatcher {
         unregistered
     }
 
-    /// Matches the opening snapshot with what the runtime already holds.
-    async fn take_over(&mut self, changes: Vec<AnyChange>) -> anyhow::Result<()> {
+    /// Starts a worker for each pod of the first snapshot, and for each pod that only the runtime still has.
+    async fn recover(&mut self, changes: Vec<AnyChange>) -> anyhow::Result<()> {
         let (pods, others): (Vec<_>, Vec<_>) =
             changes.iter().partition(|change| change.of::<Pod>().is_some());
         others.into_iter().for_each(|change| self.dispatch(change));
         let pods = pods.into_iter().filter_map(new_state::<Pod>);
         let pods = pods.filter(|pod| self.nodes.contains_key(&pod.spec.node_name)).collect_vec();
-        let recovered = self.context.runtime.recover(&pods).await.context("cannot take over the pods")?;
+        let reported = pods.iter().filter_map(|pod| pod.as_reported()).collect();
+        let recovered = self.context.runtime.recover(reported).await.context("cannot take over the pods")?;
         let mut recovered: BTreeMap<Uid, _> =
             recovered.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
-        // The pods that are already here keep their room, and the older ones get what is left.
-        let seniority = |pod: &Arc<Pod>| {
+        if self.context.runtime.machine().isolates {
+            // A pod may have been resized while no agent ran.
+            for pod in pods.iter().filter(|pod| recovered.contains_key(&pod.metadata.uid)) {
+                self.context.runtime.resize_sandbox(&pod.sandbox_spec(self.context.domain())).await;
+            }
+        }
+        // Pods that have already started are admitted first, and then the others, oldest first.
+        let admission_order = |pod: &Arc<Pod>| {
             let is_here = recovered.contains_key(&pod.metadata.uid) || pod.status.start_time.is_some();
             (!is_here, pod.metadata.creation_timestamp)
         };
         let known = recovered.keys().chain(pods.iter().map(|pod| &pod.metadata.uid)).cloned().collect();
-        self.tasks.spawn(supplies::release_strays(self.context.clone(), known));
-        for pod in pods.into_iter().sorted_by_key(seniority) {
+        let volumes = self.context.volumes.clone();
+        self.tasks.spawn(async move { volumes.release_orphans(known).await });
+        for pod in pods.into_iter().sorted_by_key(admission_order) {
             let found = recovered.remove(&pod.metadata.uid);
             self.start_worker(pod, found);
         }
         for (uid, orphan) in recovered {
-            self.start_worker(Arc::new(stand_in(&orphan)), Some(orphan));
+            self.start_worker(Arc::new(placeholder_pod(&orphan)), Some(orphan));
             self.forget_pod(&uid);
         }
         Ok(())
     }
 
-    fn start_services(&mut self, node: &SmolStr) {
-        self.tasks.spawn(tunnel::attend(self.context.clone(), self.nodes.keys().cloned().collect()));
-        if self.context.runtime.machine().isolates {
-            let runtime = self.context.runtime.clone();
-            self.tasks.spawn(async move { runtime.upkeep().await });
+    fn start_services(&mut self, agent: &Agent) {
+        let (context, machine, name) = (&self.context, agent.runtime.machine(), agent.nodes.name.clone());
+        self.tasks.spawn(tunnel::serve(context.clone(), self.nodes.keys().cloned().collect()));
+        let Some(node) = self.nodes.get(&name).filter(|_| machine.runs_programs()) else { return };
+        if agent.network.is_none() {
+            self.tasks.spawn(proxy::run(context.client.clone(), name.clone(), machine.clone()));
         }
-        if self.context.runtime.machine().runs_programs() {
-            if self.context.runtime.network().is_none() {
-                self.tasks.spawn(proxy::run(self.context.clone(), node.clone()));
-            }
-            self.tasks.spawn(supplies::manage_folders(self.context.clone(), node.clone()));
-        }
-    }
-
-    fn start_storage(&mut self, agent: &Agent) {
-        if agent.runtime.machine().runs_programs() {
-            self.tasks.spawn(pressure::watch(self.context.clone(), agent.eviction.clone()));
-        }
-        if let Some((csi, node)) = agent.csi.clone().zip(self.nodes.get(&agent.nodes.name)) {
-            let (context, node) = (self.context.clone(), node.node.subscribe());
-            self.tasks.spawn(async move { csi.run(&context, node).await });
-        }
+        let (runtime, volumes, node) =
+            (agent.runtime.clone(), context.volumes.clone(), node.node.subscribe());
+        self.tasks.spawn(async move { runtime.run_background_tasks().await });
+        self.tasks.spawn(async move { volumes.run(name, node).await });
+        self.tasks.spawn(eviction::run(context.clone(), agent.eviction.clone()));
     }
 
     fn dispatch(&mut self, change: &AnyChange) {
@@ -245,31 +251,25 @@ impl Dispatcher {
 
     fn update_pod(&mut self, pod: Arc<Pod>) {
         if let Some(worker) = self.context.pods.lock().get(&pod.metadata.uid) {
-            self.ledger.update(&pod);
+            self.allocations.update(&pod);
             worker.update(pod);
             return;
         }
-        if let Some(returned) = self.leaving.get_mut(&pod.metadata.uid) {
+        if let Some(returned) = self.cleaning_up.get_mut(&pod.metadata.uid) {
             *returned = Some(pod);
         } else if self.nodes.contains_key(&pod.spec.node_name) {
             self.start_worker(pod, None);
         }
     }
 
-    fn start_worker(&mut self, pod: Arc<Pod>, recovered: Option<Recovered>) {
-        let is_over = pod.status.is_finished() || pod.metadata.is_deleting();
-        let is_new = recovered.is_none() && pod.status.start_time.is_none() && !is_over;
+    fn start_worker(&mut self, pod: Arc<Pod>, recovered: Option<RecoveredPod>) {
+        let is_terminated = pod.status.is_finished() || pod.metadata.is_deleting();
+        let is_new = recovered.is_none() && pod.status.start_time.is_none() && !is_terminated;
         let (worker, handle) = Worker::new(self.context.clone(), pod.clone(), recovered);
-        let machine = self.context.runtime.machine();
-        if machine.runs_programs() {
-            let node = self.nodes.get(&pod.spec.node_name).and_then(|it| it.node.borrow().clone());
-            let objection = || {
-                let unmet = admission::wrong_os(&pod).or_else(|| self.context.runtime.objection(&pod));
-                unmet.or_else(|| self.ledger.objection(&pod.spec.view(), node.as_deref(), &machine.capacity))
-            };
-            match is_new.then(objection).flatten() {
-                Some(objection) => handle.expel(Expulsion::refusal(objection)),
-                None => self.ledger.enter(&pod),
+        if self.context.runtime.machine().runs_programs() {
+            match is_new.then(|| self.admit(&pod)) {
+                Some(Err(failure)) => handle.force_failure(ForcedFailure::rejection(failure)),
+                _ => self.allocations.add(&pod),
             }
         }
         self.context.pods.lock().insert(pod.metadata.uid.clone(), handle);
@@ -277,15 +277,23 @@ impl Dispatcher {
         self.workers.spawn(worker.run().map(|()| uid));
     }
 
-    fn forget_pod(&mut self, uid: &Uid) {
-        if self.context.pods.lock().remove(uid).is_some() || self.leaving.contains_key(uid) {
-            self.leaving.insert(uid.clone(), None);
-        }
-        self.ledger.remove(uid);
+    fn admit(&self, pod: &Pod) -> Result<(), Failure> {
+        let runtime = &self.context.runtime;
+        admission::check_os(pod)?;
+        runtime.admit(&pod.sandbox_spec(self.context.domain()), &pod.container_specs())?;
+        let node = self.nodes.get(&pod.spec.node_name).and_then(|it| it.node.borrow().clone());
+        self.allocations.check_fit(&pod.spec.view(), node.as_deref(), &runtime.machine().capacity)
     }
 
-    fn pod_has_left(&mut self, uid: &Uid) {
-        if let Some(returned) = self.leaving.remove(uid).flatten() {
+    fn forget_pod(&mut self, uid: &Uid) {
+        if self.context.pods.lock().remove(uid).is_some() || self.cleaning_up.contains_key(uid) {
+            self.cleaning_up.insert(uid.clone(), None);
+        }
+        self.allocations.remove(uid);
+    }
+
+    fn worker_ended(&mut self, uid: &Uid) {
+        if let Some(returned) = self.cleaning_up.remove(uid).flatten() {
             self.update_pod(returned);
         }
     }
@@ -297,7 +305,7 @@ fn new_state<K: Kind>(change: &AnyChange) -> Option<Arc<K>> {
 }
 
 /// Enough of a pod that was removed while no agent ran to have its containers stopped.
-fn stand_in(orphan: &Recovered) -> Pod {
+fn placeholder_pod(orphan: &RecoveredPod) -> Pod {
     let names = orphan.runs.iter().map(|run| &run.id.container).unique();
     let containers = names.map(|name| Container { name: name.clone(), ..Container::default() }).collect();
     Pod {

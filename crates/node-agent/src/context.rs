@@ -1,78 +1,63 @@
-//! What the agent's tasks share, and the writes that they make.
+//! What the agent's tasks share.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
-use flyball_api::{
-    ApiError, Condition, Kind, Meta, ObjectKey, Uid,
-    kinds::Service,
-    proto::{CreateRequest, DeleteRequest, Deletion, PatchRequest, Target, WriteOptions, WriteResponse},
-};
-use flyball_client::{Backoff, Client};
-use flyball_control_loop::{Clock, Note, Recorder, Subject};
+use flyball_api::{Condition, ObjectKey, Uid, kinds::Service};
+use flyball_control_loop::Clock;
+use flyball_node::{client::NodeClient, objects::ObjectCache, pod::Pod};
+use flyball_node_network::Network;
+use flyball_node_volumes::VolumeManager;
+use flyball_runtime::Runtime;
 use http::uri::Authority;
-use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
-use crate::{
-    Agent, csi::Csi, node, plan::Expulsion, pod::Pod, runtime::Runtime, supplies::Sources, worker::Handle,
-};
-
-/// The name under which Kubernetes' tools expect a node's events and fields.
-const COMPONENT: &str = "kubelet";
-const MOST_POD_WRITES_IN_FLIGHT: usize = 128;
-const MOST_OTHER_WRITES_IN_FLIGHT: usize = 64;
-pub const WRITE_RETRY: Backoff =
-    Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(3) };
+use crate::{Agent, node, plan::ForcedFailure, worker::WorkerHandle};
 
 pub struct Context {
-    pub client: Client,
+    pub client: Arc<NodeClient>,
     pub runtime: Arc<dyn Runtime>,
     pub clock: Clock,
     pub api_server: Option<Authority>,
-    pub pods: Mutex<BTreeMap<Uid, Handle>>,
-    /// What the agent says of its nodes.
+    pub pods: Mutex<BTreeMap<Uid, WorkerHandle>>,
+    /// The conditions that the agent reports for its nodes.
     pub conditions: watch::Sender<Vec<Condition>>,
     pub services: Mutex<BTreeMap<ObjectKey, Arc<Service>>>,
-    pub sources: Arc<Sources>,
-    pub csi: Option<Arc<Csi>>,
-    recorder: Recorder,
-    pod_writes: Semaphore,
-    /// Apart, so that a node's status never waits behind those of thousands of pods.
-    other_writes: Semaphore,
+    pub objects: Arc<ObjectCache>,
+    pub volumes: Arc<VolumeManager>,
+    pub network: Option<Arc<Network>>,
 }
 
 impl Context {
     pub fn new(agent: &Agent) -> Self {
+        let client = Arc::new(NodeClient::new(agent.client.clone(), agent.clock));
+        let volumes = VolumeManager::new(client.clone(), agent.runtime.machine().clone(), agent.csi.clone());
         Self {
-            client: agent.client.clone(),
+            client,
             runtime: agent.runtime.clone(),
             clock: agent.clock,
             api_server: agent.api_server.clone(),
             pods: Mutex::default(),
-            conditions: watch::Sender::new(node::good_conditions()),
+            conditions: watch::Sender::new(node::healthy_conditions()),
             services: Mutex::default(),
-            sources: Arc::new(Sources::new(agent.client.clone())),
-            csi: agent.csi.clone(),
-            recorder: Recorder::spawn(agent.client.clone(), write_options(), agent.clock),
-            pod_writes: Semaphore::new(MOST_POD_WRITES_IN_FLIGHT),
-            other_writes: Semaphore::new(MOST_OTHER_WRITES_IN_FLIGHT),
+            objects: Arc::new(ObjectCache::new(agent.client.clone())),
+            volumes: Arc::new(volumes),
+            network: agent.network.clone(),
         }
     }
 
     pub fn pod(&self, uid: &Uid) -> Option<Arc<Pod>> {
-        self.pods.lock().get(uid).map(Handle::pod)
+        self.pods.lock().get(uid).map(WorkerHandle::pod)
     }
 
     pub fn all_pods(&self) -> Vec<Arc<Pod>> {
-        self.pods.lock().values().map(Handle::pod).collect()
+        self.pods.lock().values().map(WorkerHandle::pod).collect()
     }
 
     /// Fails a pod at once. Its phase shows when its containers are dead.
     pub fn evict(&self, uid: &Uid, message: String) {
         if let Some(worker) = self.pods.lock().get(uid) {
-            worker.expel(Expulsion { reason: Expulsion::EVICTED.into(), message });
+            worker.force_failure(ForcedFailure { reason: ForcedFailure::EVICTED.into(), message });
         }
     }
 
@@ -85,60 +70,8 @@ impl Context {
         });
     }
 
-    pub fn record(&self, subject: &Subject, note: Note) {
-        self.recorder.record(COMPONENT, subject, note);
+    /// The cluster's DNS domain. Without a pod network nothing resolves names, and it is empty.
+    pub fn domain(&self) -> &str {
+        self.network.as_deref().map_or("", Network::domain)
     }
-
-    /// Waits for ever if there is no moment.
-    pub async fn sleep_until(&self, moment: Option<Timestamp>) {
-        let Some(moment) = moment else { return std::future::pending().await };
-        tokio::time::sleep(moment.duration_since(self.clock.now()).try_into().unwrap_or(Duration::ZERO))
-            .await;
-    }
-
-    pub async fn create(&self, target: Target, object: &Value) -> Result<WriteResponse, ApiError> {
-        let _turn = self.other_writes.acquire().await;
-        let request =
-            CreateRequest { target: Some(target), json: object.to_string(), options: Some(write_options()) };
-        self.client.create(request).await
-    }
-
-    /// Merges `patch` into an object that is still as it was seen, and returns the result.
-    pub async fn patch<K: Kind>(&self, seen: &K, subresource: &str, mut patch: Value) -> Result<K, ApiError> {
-        let meta = seen.meta();
-        patch["metadata"]["uid"] = json!(meta.uid);
-        patch["metadata"]["resourceVersion"] = json!(meta.revision);
-        let request = PatchRequest {
-            target: Some(Target::new(K::resource(), &meta.key()).subresource(subresource)),
-            json: patch.to_string(),
-            options: Some(write_options()),
-            ..PatchRequest::default()
-        };
-        drop(patch);
-        let _turn = self.turns::<K>().acquire().await;
-        flyball_client::decode(&self.client.patch(request).await?.object.unwrap_or_default())
-    }
-
-    /// Removes this very object at once. It is no error if it is gone already.
-    pub async fn delete<K: Kind>(&self, meta: &Meta) -> Result<(), ApiError> {
-        let _turn = self.turns::<K>().acquire().await;
-        let if_uid = Some(meta.uid.to_string());
-        let request = DeleteRequest {
-            target: Some(Target::new(K::resource(), &meta.key())),
-            deletion: Some(Deletion { grace_period_seconds: Some(0), if_uid, ..Deletion::default() }),
-            options: Some(WriteOptions { quiet: true, ..write_options() }),
-        };
-        match self.client.delete(request).await {
-            Err(error) if !error.is_stale_view() => Err(error),
-            _ => Ok(()),
-        }
-    }
-
-    fn turns<K: Kind>(&self) -> &Semaphore {
-        if K::resource().id == Pod::resource().id { &self.pod_writes } else { &self.other_writes }
-    }
-}
-
-pub fn write_options() -> WriteOptions {
-    WriteOptions { field_manager: COMPONENT.into(), ..WriteOptions::default() }
 }

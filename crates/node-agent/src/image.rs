@@ -8,15 +8,12 @@ use std::time::Duration;
 use flyball_api::kinds::Secret;
 use flyball_client::{Backoff, Client};
 use flyball_control_loop::Note;
+use flyball_node::pod::{Container, Pod, PullPolicy};
+use flyball_runtime::{Failure, ImageService};
 use itertools::Itertools;
 use tokio::time::Instant;
 
-pub use self::keyring::Credentials;
 use self::{keyring::Keyring, reference::Reference};
-use crate::{
-    pod::{Container, Hindrance, Pod, PullPolicy},
-    runtime::Images,
-};
 
 pub const PULL_FAILED: &str = "ErrImagePull";
 pub const PULL_RETRY: Backoff = Backoff { first: Duration::from_secs(10), longest: Duration::from_secs(300) };
@@ -24,42 +21,41 @@ const INVALID_NAME: &str = "InvalidImageName";
 const NEVER_PULLED: &str = "ErrImageNeverPull";
 
 pub async fn fetch(
-    images: &dyn Images,
+    images: &dyn ImageService,
     client: &Client,
     pod: &Pod,
     container: &Container,
-    tell: &(impl Fn(Note) + Sync),
-) -> Result<(), Hindrance> {
+    notify: &(impl Fn(Note) + Sync),
+) -> Result<(), Failure> {
     let (image, policy) = (&container.image, container.image_pull_policy);
-    let reference = Reference::parse(image).map_err(|why| {
-        Hindrance::new(INVALID_NAME, format!("cannot parse the image name {image:?}: {why}"))
-    })?;
-    let unknown = |error| Hindrance::new("ImageInspectError", format!("cannot look for {image:?}: {error}"));
+    let reference = Reference::parse(image)
+        .map_err(|why| Failure::new(INVALID_NAME, format!("cannot parse the image name {image:?}: {why}")))?;
+    let unknown = |error| Failure::new("ImageInspectError", format!("cannot look for {image:?}: {error}"));
     if policy != PullPolicy::Always && images.has(image).await.map_err(unknown)? {
-        tell(Note::normal("Pulled", format!("Container image {image:?} already present on machine")));
+        notify(Note::normal("Pulled", format!("Container image {image:?} already present on machine")));
         return Ok(());
     }
     if policy == PullPolicy::Never {
         let message = format!("Container image {image:?} is not present with pull policy of Never");
-        return Err(Hindrance::new(NEVER_PULLED, message));
+        return Err(Failure::new(NEVER_PULLED, message));
     }
-    tell(Note::normal("Pulling", format!("Pulling image {image:?}")));
-    let (keyring, began) = (read_secrets(client, pod, tell).await, Instant::now());
-    let (fitting, mut errors) = (keyring.fitting(&reference), Vec::new());
-    for credentials in fitting.iter().copied().map(Some).chain(fitting.is_empty().then_some(None)) {
+    notify(Note::normal("Pulling", format!("Pulling image {image:?}")));
+    let (keyring, began) = (read_secrets(client, pod, notify).await, Instant::now());
+    let (matching, mut errors) = (keyring.matching(&reference), Vec::new());
+    for credentials in matching.iter().copied().map(Some).chain(matching.is_empty().then_some(None)) {
         let Err(error) = images.pull(image, credentials).await else {
             let took = began.elapsed().as_millis();
-            tell(Note::normal("Pulled", format!("Successfully pulled image {image:?} in {took}ms")));
+            notify(Note::normal("Pulled", format!("Successfully pulled image {image:?} in {took}ms")));
             return Ok(());
         };
         errors.push(error.to_string());
     }
     let errors = errors.iter().unique().join("; ");
-    Err(Hindrance::new(PULL_FAILED, format!("Failed to pull image {image:?}: {errors}")))
+    Err(Failure::new(PULL_FAILED, format!("Failed to pull image {image:?}: {errors}")))
 }
 
 /// A secret that cannot be used is no reason not to try without it.
-async fn read_secrets(client: &Client, pod: &Pod, tell: &(impl Fn(Note) + Sync)) -> Keyring {
+async fn read_secrets(client: &Client, pod: &Pod, notify: &(impl Fn(Note) + Sync)) -> Keyring {
     let mut keyring = Keyring::default();
     for name in pod.spec.image_pull_secrets.iter().map(|secret| &secret.name).filter(|name| !name.is_empty())
     {
@@ -70,20 +66,20 @@ async fn read_secrets(client: &Client, pod: &Pod, tell: &(impl Fn(Note) + Sync))
         };
         if let Err(why) = added {
             let message = format!("Cannot use the pull secret {name:?}: {why}");
-            tell(Note::warning("FailedToRetrieveImagePullSecret", message));
+            notify(Note::warning("FailedToRetrieveImagePullSecret", message));
         }
     }
     keyring
 }
 
-/// What a container shows between a failed pull and the next.
-pub fn backing_off(failure: &Hindrance) -> Hindrance {
-    Hindrance::new("ImagePullBackOff", format!("Back-off pulling image: {}", failure.message))
+/// The waiting state between a failed pull and the next.
+pub fn backing_off(failure: &Failure) -> Failure {
+    Failure::new("ImagePullBackOff", format!("Back-off pulling image: {}", failure.message))
 }
 
-/// Of the event that tells of a container's failure to start.
-pub fn event_reason(hindrance: &Hindrance) -> &'static str {
-    match hindrance.reason.as_str() {
+/// The reason of the event for a container that failed to start.
+pub fn event_reason(failure: &Failure) -> &'static str {
+    match failure.reason.as_str() {
         INVALID_NAME => "InspectFailed",
         NEVER_PULLED => NEVER_PULLED,
         _ => "Failed",

@@ -1,4 +1,7 @@
+mod cri_node;
+
 use std::{
+    io,
     net::{IpAddr, Ipv4Addr, UdpSocket},
     path::{Path, PathBuf},
     process::ExitCode,
@@ -8,26 +11,24 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use flyball_api::names;
+use flyball_api::{Uid, names};
 use flyball_client::{Client, Kubeconfig, renewal};
 use flyball_control_loop::Clock;
 use flyball_daemon::{CancellationToken, LogOptions};
-use flyball_node_agent::{
-    Agent, Nodes,
-    csi::Csi,
-    pressure,
-    runtime::{
-        CriRuntime, ProcessRuntime, Runtime, SimulatedRuntime,
-        cri::{self, detached},
-        process::{self, shim},
-    },
-};
+use flyball_node_agent::{Agent, Nodes, eviction};
+use flyball_node_network::Network;
+use flyball_node_volumes::csi::{Csi, LeftMounted};
+use flyball_runtime::{Runtime, SimulatedRuntime};
+use flyball_runtime_cri::detached;
+use flyball_runtime_process::{ProcessRuntime, StateFolder, shim};
 use futures::future::OptionFuture;
 use http::uri::Authority;
 use ipnet::Ipv4Net;
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 
-const MOST_SIMULATED_NODES: i64 = 5000;
+use self::cri_node::CriNode;
+
+const MAX_SIMULATED_NODES: i64 = 5000;
 
 /// Registers a node, and runs the pods that are bound to it. They keep running when the agent stops.
 #[derive(Parser)]
@@ -71,7 +72,7 @@ struct Options {
 
     /// With the simulated runtime: play this many nodes, named NAME-0 and up, and remove those beyond
     #[arg(long, env = "FLYBALL_NODE_COUNT", value_name = "N")]
-    #[arg(value_parser = value_parser!(u32).range(..=MOST_SIMULATED_NODES))]
+    #[arg(value_parser = value_parser!(u32).range(..=MAX_SIMULATED_NODES))]
     node_count: Option<u32>,
 
     /// Where to keep pods' working folders, logs and volumes
@@ -92,14 +93,14 @@ struct Options {
     node_address: Option<Ipv4Addr>,
 
     #[command(flatten)]
-    cri: cri::Options,
+    cri: cri_node::Options,
 
     /// Where CSI drivers register and mount [default: /var/lib/kubelet with cri, otherwise no drivers]
     #[arg(long, env = "FLYBALL_KUBELET_DIR", value_name = "DIR")]
     kubelet_dir: Option<PathBuf>,
 
     #[command(flatten)]
-    eviction: pressure::Options,
+    eviction: eviction::Options,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -128,7 +129,7 @@ async fn serve(options: Options, shutdown: CancellationToken) -> anyhow::Result<
     let (file, kubeconfig) = (kubeconfig.clone(), Kubeconfig::load(kubeconfig)?);
     tokio::spawn(renewal::keep_renewed(file));
     let server = kubeconfig.server.parse::<http::Uri>()?.into_parts().authority;
-    let Some(runtime) =
+    let Some((runtime, network)) =
         shutdown.run_until_cancelled(options.runtime(name, server.as_ref())).await.transpose()?
     else {
         return Ok(());
@@ -142,9 +143,9 @@ async fn serve(options: Options, shutdown: CancellationToken) -> anyhow::Result<
         heartbeat: Duration::from_secs(options.heartbeat_seconds.into()),
         api_server: server.clone().filter(|_| !runtime.machine().isolates),
         runtime,
+        network: network.clone(),
     };
-    let network =
-        agent.runtime.network().zip(server).map(|(it, server)| it.run(agent.client.clone(), server));
+    let network = network.zip(server).map(|(it, server)| it.run(agent.client.clone(), server));
     tokio::select! {
         Some(Err(error)) = OptionFuture::from(network) => Err(error),
         outcome = agent.run(flyball_daemon::ready) => outcome,
@@ -153,17 +154,39 @@ async fn serve(options: Options, shutdown: CancellationToken) -> anyhow::Result<
 }
 
 async fn stop_pods(state: &Path) -> anyhow::Result<()> {
-    match cri::Setup::recall(state)? {
-        Some(setup) => CriRuntime::open(state, setup).await?.stop_pods().await,
-        None => process::stop_pods(state).await,
+    if let Some(node) = CriNode::read(state)? {
+        let (runtime, network) = node.open(state).await?;
+        stop_in_order(state, async |is_selected| runtime.stop_pods(is_selected).await).await?;
+        runtime.tear_down()?;
+        network.tear_down().await?;
+        CriNode::remove(state)?;
+    } else if state.exists() {
+        let folder = StateFolder::lock(state)?;
+        stop_in_order(state, async |is_selected| folder.stop_pods(is_selected).await).await?;
     }
+    Ok(())
 }
 
+/// CSI drivers run in pods too. So the pods that have CSI volumes stop first, and the rest after the unmounting.
+async fn stop_in_order(
+    state: &Path,
+    stop: impl AsyncFn(&dyn Fn(&Uid) -> bool) -> io::Result<()>,
+) -> anyhow::Result<()> {
+    if let Some(volumes) = LeftMounted::find(&state.canonicalize()?)? {
+        stop(&|pod| volumes.is_used_by(pod)).await?;
+        volumes.unmount().await?;
+    }
+    Ok(stop(&|_| true).await?)
+}
+
+/// A runtime, and the network of its pods if they have one of their own.
+type RuntimeAndNetwork = (Arc<dyn Runtime>, Option<Arc<Network>>);
+
 impl Options {
-    async fn runtime(&self, node: &str, server: Option<&Authority>) -> anyhow::Result<Arc<dyn Runtime>> {
+    async fn runtime(&self, node: &str, server: Option<&Authority>) -> anyhow::Result<RuntimeAndNetwork> {
         let pod_range = |default: &str| self.pod_range.map_or_else(|| default.parse(), Ok);
         if self.runtime == RuntimeName::Simulated {
-            return Ok(Arc::new(SimulatedRuntime::new(pod_range("10.128.0.0/9")?, Clock::System)?));
+            return Ok((Arc::new(SimulatedRuntime::new(pod_range("10.128.0.0/9")?, Clock::System)?), None));
         }
         ensure!(self.node_count.is_none(), "--node-count needs --runtime simulated");
         let state = self.state_dir.as_ref().context("this runtime needs --state-dir")?;
@@ -174,16 +197,16 @@ impl Options {
             ensure!(geteuid().is_root(), "--runtime cri needs root");
             let address = self.node_address.or_else(|| address_towards(server?));
             let address = address.context("cannot tell the node's address: give --node-address")?.into();
-            let setup = cri::Setup {
-                options: self.cri.clone(),
-                node: node.into(),
-                address,
-                pod_range: self.pod_range,
-            };
-            return Ok(Arc::new(CriRuntime::open(state, setup).await?));
+            let node =
+                CriNode { options: self.cri.clone(), node: node.into(), address, pod_range: self.pod_range };
+            let (runtime, network) = node.open(state).await?;
+            return Ok((Arc::new(runtime), Some(network)));
         }
         // This path still leads to the running binary after an upgrade has replaced its file.
-        Ok(Arc::new(ProcessRuntime::open(state, pod_range("127.1.0.0/24")?, "/proc/self/exe".into())?))
+        Ok((
+            Arc::new(ProcessRuntime::open(state, pod_range("127.1.0.0/24")?, "/proc/self/exe".into())?),
+            None,
+        ))
     }
 }
 

@@ -1,7 +1,7 @@
-//! Keeps a Node registered and truthful, and its Lease fresh.
+//! Keeps a Node registered and up to date, and renews its Lease.
 //!
-//! The Node is written only when it differs from the truth, as when the control plane took it for lost. At
-//! rest, a node costs one small write per heartbeat.
+//! The Node is written only when it differs from what the agent knows, as after the control plane has marked it as
+//! lost. At rest, a node costs one small write per heartbeat.
 
 mod deletion;
 
@@ -14,6 +14,8 @@ use flyball_api::{
     volumes::{LOCAL_ROOT, SIMULATED_ROOT},
 };
 use flyball_client::Client;
+use flyball_node::client::{WRITE_RETRY, write_options};
+use flyball_runtime::{Machine, host};
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::NodeAddress, apimachinery::pkg::apis::meta::v1::MicroTime};
 use parking_lot::Mutex;
@@ -24,36 +26,32 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use crate::{
-    context::{Context, WRITE_RETRY, write_options},
-    plan::whole_second,
-    runtime::{Machine, host},
-};
+use crate::{context::Context, plan::whole_second};
 
 pub const RUNTIME_LABEL: &str = Node::RUNTIME_LABEL;
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 const HEARTBEATS_PER_LEASE: u64 = 4;
-const HEALTHY_PAUSE: Duration = Duration::from_secs(5);
-const UNHEALTHY_PAUSE: Duration = Duration::from_millis(200);
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(30);
+const HEALTHY_CHECK_PERIOD: Duration = Duration::from_secs(5);
+const UNHEALTHY_CHECK_PERIOD: Duration = Duration::from_millis(200);
+const RUNTIME_GRACE_PERIOD: Duration = Duration::from_secs(30);
 /// Tools read the level of the API from a node's version.
 const KUBELET_VERSION: &str = "v1.34.0+flyball";
 
 /// What the watch has shown of one Node.
-pub struct Registration {
+pub struct NodeWatch {
     pub node: watch::Sender<Option<Arc<Node>>>,
     /// The last revision at which the Node existed, if it has ever vanished.
     vanished_after: Arc<Mutex<Option<Revision>>>,
 }
 
-impl Registration {
+impl NodeWatch {
     pub fn new(existing: Option<&Node>) -> Self {
         Self { node: watch::Sender::new(existing.cloned().map(Arc::new)), vanished_after: Arc::default() }
     }
 
-    pub fn keeper(&self, context: Arc<Context>, name: SmolStr) -> Keeper {
+    pub fn reporter(&self, context: Arc<Context>, name: SmolStr) -> NodeReporter {
         let (updates, vanished_after) = (self.node.subscribe(), self.vanished_after.clone());
-        Keeper { context, name, updates, vanished_after, deleted_after: None }
+        NodeReporter { context, name, updates, vanished_after, deleted_after: None }
     }
 
     /// `before` is the revision that the watch had reached before this change.
@@ -66,7 +64,7 @@ impl Registration {
 }
 
 #[derive(Clone)]
-pub struct Keeper {
+pub struct NodeReporter {
     context: Arc<Context>,
     name: SmolStr,
     updates: watch::Receiver<Option<Arc<Node>>>,
@@ -75,7 +73,7 @@ pub struct Keeper {
     deleted_after: Option<Revision>,
 }
 
-impl Keeper {
+impl NodeReporter {
     /// Drops `pending` once the node is registered.
     pub async fn maintain(mut self, pending: mpsc::Sender<()>) {
         let (mut pending, mut failures) = (Some(pending), 0_u32);
@@ -100,11 +98,11 @@ impl Keeper {
         }
     }
 
-    /// Of a Node that is missing.
+    /// Whether the missing Node was deleted, and not lost by the store.
     async fn was_deleted(&mut self) -> Result<bool, ApiError> {
         let Some(last_seen) = *self.vanished_after.lock() else { return Ok(false) };
         if self.deleted_after != Some(last_seen)
-            && deletion::was_deleted(&self.context.client, &self.name, last_seen).await?
+            && deletion::was_deleted(&self.context.client.api, &self.name, last_seen).await?
         {
             warn!(node = %self.name, "the Node was deleted; start this agent again to register it");
             self.deleted_after = Some(last_seen);
@@ -118,25 +116,25 @@ impl Keeper {
         }
         let (context, key) = (&self.context, ObjectKey::cluster_wide(self.name.clone()));
         let (machine, now) = (context.runtime.machine(), context.clock.now());
-        let truthful = |node| truthful(node, machine, &context.conditions.borrow(), now);
+        let with_own_fields = |node| with_own_fields(node, machine, &context.conditions.borrow(), now);
         let Some(seen) = seen else {
-            let mut node = truthful(Node { metadata: Meta::named(&key), ..Node::default() }).encode();
+            let mut node = with_own_fields(Node { metadata: Meta::named(&key), ..Node::default() }).encode();
             node["status"]["nodeInfo"] = node_info(machine);
             if let Some(range) = machine.pod_range {
                 node["spec"] = json!({"podCIDR": range, "podCIDRs": [range]});
             }
-            return context.create(Target::new(Node::resource(), &key), &node).await.map(drop);
+            return context.client.create(Target::new(Node::resource(), &key), &node).await.map(drop);
         };
-        let mut truth = truthful(seen.clone());
-        if truth.metadata != seen.metadata {
-            let Meta { labels, annotations, .. } = &truth.metadata;
+        let mut desired = with_own_fields(seen.clone());
+        if desired.metadata != seen.metadata {
+            let Meta { labels, annotations, .. } = &desired.metadata;
             let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
-            truth.metadata = context.patch(seen, "", patch).await?.metadata;
+            desired.metadata = context.client.patch(seen, "", patch).await?.metadata;
         }
-        if is_first_time || truth.status != seen.status {
-            let mut patch = json!({"status": truth.status});
+        if is_first_time || desired.status != seen.status {
+            let mut patch = json!({"status": desired.status});
             patch["status"]["nodeInfo"] = node_info(machine);
-            context.patch(&truth, "status", patch).await?;
+            context.client.patch(&desired, "status", patch).await?;
         }
         Ok(())
     }
@@ -188,20 +186,20 @@ impl Keeper {
 
 /// Drops `_pending` once the node is removed.
 pub async fn remove(context: Arc<Context>, node: Meta, _pending: mpsc::Sender<()>) {
-    while let Err(error) = context.delete::<Node>(&node).await {
+    while let Err(error) = context.client.delete::<Node>(&node).await {
         warn!(node = %node.name, %error, "cannot remove a surplus node");
         sleep(WRITE_RETRY.longest).await;
     }
 }
 
-/// Keeps the Ready condition in line with the runtime, which may be away for as long as a restart takes.
+/// Keeps the Ready condition in line with the runtime's health, with a grace period for a restart of the runtime.
 pub async fn watch_runtime(context: Arc<Context>) {
     let mut last_healthy = None;
     loop {
         let health = context.runtime.health().await;
-        let pause = if health.is_ok() { HEALTHY_PAUSE } else { UNHEALTHY_PAUSE };
+        let pause = if health.is_ok() { HEALTHY_CHECK_PERIOD } else { UNHEALTHY_CHECK_PERIOD };
         last_healthy = health.is_ok().then(Instant::now).or(last_healthy);
-        if health.is_ok() || last_healthy.is_none_or(|last| last.elapsed() > RUNTIME_PATIENCE) {
+        if health.is_ok() || last_healthy.is_none_or(|last| last.elapsed() > RUNTIME_GRACE_PERIOD) {
             context.set_condition(readiness(health));
         }
         sleep(pause).await;
@@ -215,7 +213,7 @@ pub fn readiness(health: Result<(), String>) -> Condition {
     }
 }
 
-pub fn good_conditions() -> Vec<Condition> {
+pub fn healthy_conditions() -> Vec<Condition> {
     vec![
         Condition::new("MemoryPressure", false).because("KubeletHasSufficientMemory", ""),
         Condition::new("DiskPressure", false).because("KubeletHasNoDiskPressure", ""),
@@ -224,8 +222,8 @@ pub fn good_conditions() -> Vec<Condition> {
     ]
 }
 
-/// `node` with everything that the agent answers for put right, and all else kept.
-fn truthful(mut node: Node, machine: &Machine, findings: &[Condition], now: Timestamp) -> Node {
+/// `node` with the fields that the agent owns set, and all others kept.
+fn with_own_fields(mut node: Node, machine: &Machine, reported: &[Condition], now: Timestamp) -> Node {
     let meta = &mut node.metadata;
     for (key, value) in [
         ("kubernetes.io/hostname", meta.name.as_str()),
@@ -246,7 +244,7 @@ fn truthful(mut node: Node, machine: &Machine, findings: &[Condition], now: Time
     *addresses = [("InternalIP", machine.address.to_string()), ("Hostname", meta.name.to_string())]
         .map(|(type_, address)| NodeAddress { type_: type_.into(), address })
         .into();
-    for found in findings {
+    for found in reported {
         if conditions
             .get(&found.type_)
             .is_none_or(|seen| (seen.status, &seen.message) != (found.status, &found.message))
@@ -286,22 +284,22 @@ fn architecture() -> &'static str {
 mod tests {
     use flyball_api::{Quantity, Truth};
     use flyball_control_loop::Clock;
+    use flyball_runtime::{Runtime, SimulatedRuntime};
 
     use super::*;
-    use crate::runtime::{Runtime, SimulatedRuntime};
 
     #[test]
     fn only_what_the_agent_answers_for_is_put_right() {
         let runtime = SimulatedRuntime::new("10.0.0.0/24".parse().unwrap(), Clock::System).unwrap();
         let at = |second| Timestamp::from_second(second).unwrap();
-        let mut node = truthful(Node::default(), runtime.machine(), &good_conditions(), at(1));
+        let mut node = with_own_fields(Node::default(), runtime.machine(), &healthy_conditions(), at(1));
         assert!(node.is_ready());
-        assert_eq!(truthful(node.clone(), runtime.machine(), &good_conditions(), at(2)), node);
+        assert_eq!(with_own_fields(node.clone(), runtime.machine(), &healthy_conditions(), at(2)), node);
 
         node.status.conditions.set(Condition::new("Ready", Truth::Unknown), at(3));
         node.status.conditions.set(Condition::new("KernelDeadlock", true), at(3));
         node.status.capacity.insert("example.com/gpu", Quantity::from_units(2));
-        let status = truthful(node, runtime.machine(), &good_conditions(), at(4)).status;
+        let status = with_own_fields(node, runtime.machine(), &healthy_conditions(), at(4)).status;
         let ready = status.conditions.get("Ready").unwrap();
         assert_eq!((ready.status, ready.last_transition_time), (Truth::True, Some(at(4))));
         assert!(status.conditions.is_true("KernelDeadlock"));

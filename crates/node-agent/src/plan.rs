@@ -3,36 +3,37 @@
 //! The planner reads no clock and touches nothing. Once its operations are begun, with
 //! [`Observed::begin`], it does not plan them again.
 
+mod lifecycle;
 mod observed;
-mod standing;
 mod status;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-use jiff::Timestamp;
+use flyball_node::{
+    clock::after,
+    pod::{Pod, Role, seconds},
+};
+use tokio::time::Instant;
 
-use self::standing::{Member, Members, Standing};
+use self::lifecycle::{Lifecycle, PodContainer, PodContainers};
 pub use self::{
     observed::*,
     status::{status, whole_second},
 };
-use crate::{
-    image,
-    pod::{Pod, Role, seconds},
-};
+use crate::image;
 
 /// Between SIGTERM and SIGKILL, even when the grace period is already spent.
-const LEAST_GRACE: Duration = Duration::from_secs(2);
+const MIN_GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// How long a failed pull is shown as such, before it is shown as a back-off.
-const PULL_ERROR_SHOWN: Duration = Duration::from_secs(3);
+const PULL_ERROR_DURATION: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Default)]
 pub struct Plan {
     pub operations: Vec<Operation>,
     /// When to plan again if nothing happens before.
-    pub wake: Option<Timestamp>,
+    pub wake: Option<Instant>,
 }
 
 /// A number is a container's index in [`Pod::containers`].
@@ -48,14 +49,14 @@ pub enum Operation {
     BackOff(usize),
     /// Tell the user that the next pull of the container's image is put off.
     BackOffPull(usize),
-    /// Let go of a sandbox that has died, so that another can be made.
+    /// Forget a sandbox that has died, so that another can be made.
     AbandonSandbox,
     /// From now on nothing starts, and the grace period runs.
-    End(Cause),
+    End(TerminationCause),
     /// Begin to stop the container, with its preStop hook if it has one.
     Stop {
         index: usize,
-        fault: Option<Fault>,
+        stop_reason: Option<StopReason>,
         hook: bool,
     },
     Terminate(usize),
@@ -67,145 +68,154 @@ pub enum Operation {
     Forget,
 }
 
-pub fn plan(pod: &Pod, observed: &Observed, now: Timestamp) -> Plan {
-    let members = Members::new(pod, observed);
-    let mut planner = Planner { pod, observed, members: &members, now, plan: Plan::default() };
-    match observed.ending {
-        Some(ending) => planner.wind_down(ending),
-        None => match planner.cause_to_end() {
+pub fn plan(pod: &Pod, observed: &Observed, now: Instant) -> Plan {
+    let containers = PodContainers::new(pod, observed);
+    let mut planner = Planner { pod, observed, containers: &containers, now, plan: Plan::default() };
+    match observed.termination {
+        Some(termination) => planner.plan_termination(termination),
+        None => match planner.termination_cause() {
             Some(cause) => planner.perform(Operation::End(cause)),
-            None => planner.keep_up(),
+            None => planner.plan_running(),
         },
     }
     planner.plan
 }
 
-/// A time too far off to represent never comes.
-pub fn after(start: Timestamp, span: Duration) -> Timestamp {
-    start.checked_add(span).unwrap_or(Timestamp::MAX)
-}
-
 struct Planner<'a> {
     pod: &'a Pod,
     observed: &'a Observed,
-    members: &'a Members<'a>,
-    now: Timestamp,
+    containers: &'a PodContainers<'a>,
+    now: Instant,
     plan: Plan,
 }
 
 impl Planner<'_> {
-    fn cause_to_end(&mut self) -> Option<Cause> {
+    fn termination_cause(&mut self) -> Option<TerminationCause> {
         if self.pod.status.is_finished() {
-            return Some(Cause::Finished);
+            return Some(TerminationCause::Finished);
         }
         // An earlier agent may have begun to end the pod, and its containers' exits are then no results.
         match self.pod.status.reason.as_deref() {
-            Some(Cause::DEADLINE_REASON) => return Some(Cause::DeadlineExceeded),
-            Some(Expulsion::EVICTED) if self.observed.expulsion.is_some() => return Some(Cause::Expelled),
-            _ if self.members.have_finished() => return Some(Cause::Finished),
+            Some(TerminationCause::DEADLINE_REASON) => return Some(TerminationCause::DeadlineExceeded),
+            Some(ForcedFailure::EVICTED) if self.observed.forced_failure.is_some() => {
+                return Some(TerminationCause::ForcedToFail);
+            }
+            _ if self.containers.have_finished() => return Some(TerminationCause::Finished),
             _ => {}
         }
         if self.observed.gone || self.pod.metadata.is_deleting() {
-            return Some(Cause::Deleted);
+            return Some(TerminationCause::Deleted);
         }
-        if self.observed.expulsion.is_some() {
-            return Some(Cause::Expelled);
+        if self.observed.forced_failure.is_some() {
+            return Some(TerminationCause::ForcedToFail);
         }
-        let deadline = after(self.observed.started_at, seconds(self.pod.spec.active_deadline_seconds?));
-        self.has_come(deadline).then_some(Cause::DeadlineExceeded)
+        let deadline = after(self.observed.started, seconds(self.pod.spec.active_deadline_seconds?));
+        self.is_due(deadline).then_some(TerminationCause::DeadlineExceeded)
     }
 
-    fn keep_up(&mut self) {
-        for member in self.members.iter() {
-            if member.standing == Standing::Running {
-                self.stop_if_faulty(member);
+    fn plan_running(&mut self) {
+        for container in self.containers.iter() {
+            if container.lifecycle == Lifecycle::Running {
+                self.stop_if_needed(container);
             }
         }
         if self.observed.sandbox.is_none() {
-            if self.may_try(&self.observed.sandbox_effort) {
+            if self.may_try(&self.observed.sandbox_progress) {
                 self.perform(Operation::RunSandbox);
             }
         } else if self.observed.sandbox_is_dead {
-            if self.observed.is_still() {
+            if self.observed.is_idle() {
                 self.perform(Operation::AbandonSandbox);
             }
         } else if self.observed.volumes == Volumes::Ready {
-            self.members.whose_turn_has_come().for_each(|member| self.start_if_due(member));
+            self.containers.startable().for_each(|container| self.start_if_due(container));
         }
     }
 
-    fn start_if_due(&mut self, member: &Member) {
-        let Standing::Due { at, attempt, streak } = member.standing else { return };
-        if !self.has_come(at) {
-            if !member.observed.backing_off {
-                self.perform(Operation::BackOff(member.index));
+    fn start_if_due(&mut self, container: &PodContainer) {
+        let Lifecycle::Due { at, attempt, streak } = container.lifecycle else { return };
+        if at.is_some_and(|at| !self.is_due(at)) {
+            if !container.observed.backing_off {
+                self.perform(Operation::BackOff(container.index));
             }
-        } else if self.may_try(&member.observed.effort) {
-            self.perform(Operation::Start { index: member.index, attempt, streak });
-        } else if let Effort { underway: false, setback: Some(setback) } = &member.observed.effort
-            && setback.hindrance.reason == image::PULL_FAILED
-            && self.has_come(after(setback.at, PULL_ERROR_SHOWN))
+        } else if self.may_try(&container.observed.progress) {
+            self.perform(Operation::Start { index: container.index, attempt, streak });
+        } else if let Progress { in_flight: false, failed_try: Some(failed_try) } =
+            &container.observed.progress
+            && failed_try.failure.reason == image::PULL_FAILED
+            && self.is_due(after(failed_try.at, PULL_ERROR_DURATION))
         {
-            self.perform(Operation::BackOffPull(member.index));
+            self.perform(Operation::BackOffPull(container.index));
         }
     }
 
-    fn stop_if_faulty(&mut self, member: &Member) {
-        if let Some(stop) = member.observed.stop {
-            self.press(member, stop, after(stop.since, self.grace_after(member, stop.fault)));
-        } else if let Some(fault) =
-            self.observed.sandbox_is_dead.then_some(Fault::Homeless).or(member.fault())
+    fn stop_if_needed(&mut self, container: &PodContainer) {
+        if let Some(stop) = container.observed.stop {
+            self.advance_stop(
+                container,
+                stop,
+                after(stop.since, self.grace_after(container, stop.stop_reason)),
+            );
+        } else if let Some(stop_reason) =
+            self.observed.sandbox_is_dead.then_some(StopReason::SandboxLost).or(container.stop_reason())
         {
-            self.stop(member, Some(fault), after(self.now, self.grace_after(member, Some(fault))));
+            self.stop(
+                container,
+                Some(stop_reason),
+                after(self.now, self.grace_after(container, Some(stop_reason))),
+            );
         }
     }
 
     /// A probe may set a grace period of its own.
-    fn grace_after(&self, member: &Member, fault: Option<Fault>) -> Duration {
-        let probe = match fault {
-            Some(Fault::Startup) => member.spec.startup_probe.as_ref(),
-            Some(Fault::Liveness) => member.spec.liveness_probe.as_ref(),
+    fn grace_after(&self, container: &PodContainer, stop_reason: Option<StopReason>) -> Duration {
+        let probe = match stop_reason {
+            Some(StopReason::Startup) => container.spec.startup_probe.as_ref(),
+            Some(StopReason::Liveness) => container.spec.liveness_probe.as_ref(),
             _ => None,
         };
         probe.and_then(|probe| probe.termination_grace_period_seconds).map_or(self.pod.grace(), seconds)
     }
 
-    fn wind_down(&mut self, ending: Ending) {
-        let is_urgent = self.observed.gone || self.observed.expulsion.is_some();
+    fn plan_termination(&mut self, termination: Termination) {
+        let is_urgent = self.observed.gone || self.observed.forced_failure.is_some();
         let grace = if is_urgent { Duration::ZERO } else { self.pod.grace() };
-        let deadline = after(ending.since, grace);
-        let running = || self.members.iter().filter(|member| member.standing == Standing::Running);
-        let last = running().rfind(|member| member.role != Role::Ephemeral).map(|member| member.index);
-        for member in running() {
-            match member.observed.stop {
-                None => self.stop(member, None, deadline),
+        let deadline = after(termination.since, grace);
+        let running = || self.containers.iter().filter(|container| container.lifecycle == Lifecycle::Running);
+        let last =
+            running().rfind(|container| container.role != Role::Ephemeral).map(|container| container.index);
+        for container in running() {
+            match container.observed.stop {
+                None => self.stop(container, None, deadline),
                 Some(stop) => {
                     // Sidecars serve the containers after them, so they go last, in reverse order.
-                    let is_needed = member.role == Role::Sidecar && Some(member.index) != last;
-                    let waits = is_needed && stop.stage == Stage::Hooked && !self.has_come(deadline);
+                    let is_needed = container.role == Role::Sidecar && Some(container.index) != last;
+                    let waits = is_needed && stop.stage == StopStage::PreStopDone && !self.is_due(deadline);
                     if !waits {
-                        self.press(member, stop, deadline);
+                        self.advance_stop(container, stop, deadline);
                     }
                 }
             }
         }
-        if self.observed.is_over() {
+        if self.observed.is_terminated() {
             self.clean_up();
         }
     }
 
-    fn stop(&mut self, member: &Member, fault: Option<Fault>, deadline: Timestamp) {
-        let hook = member.spec.lifecycle.pre_stop.is_some() && self.now < deadline;
-        self.perform(Operation::Stop { index: member.index, fault, hook });
+    fn stop(&mut self, container: &PodContainer, stop_reason: Option<StopReason>, deadline: Instant) {
+        let hook = container.spec.lifecycle.pre_stop.is_some() && self.now < deadline;
+        self.perform(Operation::Stop { index: container.index, stop_reason, hook });
     }
 
     /// Takes a stop to its next stage, if the time for that has come.
-    fn press(&mut self, member: &Member, stop: Stop, deadline: Timestamp) {
+    fn advance_stop(&mut self, container: &PodContainer, stop: Stop, deadline: Instant) {
         match stop.stage {
-            Stage::InHook if self.has_come(deadline) => self.perform(Operation::Terminate(member.index)),
-            Stage::Hooked => self.perform(Operation::Terminate(member.index)),
-            Stage::Terminated { at } if self.has_come(deadline.max(after(at, LEAST_GRACE))) => {
-                self.perform(Operation::Kill(member.index));
+            StopStage::PreStopRunning if self.is_due(deadline) => {
+                self.perform(Operation::Terminate(container.index))
+            }
+            StopStage::PreStopDone => self.perform(Operation::Terminate(container.index)),
+            StopStage::Terminated { at } if self.is_due(deadline.max(after(at, MIN_GRACE_PERIOD))) => {
+                self.perform(Operation::Kill(container.index));
             }
             _ => {}
         }
@@ -224,12 +234,17 @@ impl Planner<'_> {
         }
     }
 
-    fn may_try(&mut self, effort: &Effort) -> bool {
-        !effort.underway && effort.setback.as_ref().is_none_or(|setback| self.has_come(setback.retry_at))
+    fn may_try(&mut self, progress: &Progress) -> bool {
+        !progress.in_flight
+            && progress
+                .failed_try
+                .as_ref()
+                .and_then(|failed_try| failed_try.retry_at)
+                .is_none_or(|at| self.is_due(at))
     }
 
-    /// If the moment is yet to come, the plan wakes for it.
-    fn has_come(&mut self, moment: Timestamp) -> bool {
+    /// Whether the deadline has passed. If not, the plan wakes at it.
+    fn is_due(&mut self, moment: Instant) -> bool {
         if self.now < moment {
             self.plan.wake = Some(self.plan.wake.map_or(moment, |wake| wake.min(moment)));
         }

@@ -1,7 +1,7 @@
-//! Runs a container's hooks and probes, and tells what they find.
+//! Runs a container's hooks and probes, and reports their results.
 //!
-//! Until a startup or readiness probe first passes, it is also tried between its turns, so a program is
-//! seen to be ready soon after it is. Those extra tries never count against it.
+//! Until a startup or readiness probe first passes, it is also tried between its periods, so a program is seen to
+//! be ready soon after it is. Those extra tries never count against it.
 
 mod action;
 mod http;
@@ -10,25 +10,25 @@ mod tests;
 
 use std::{fs::File, io, net::IpAddr, sync::Arc, time::Duration};
 
+use flyball_node::pod::{Action, Container, Probe, seconds};
+use flyball_runtime::{RunId, Runtime};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use crate::{
-    plan::{Fault, Vitals},
-    pod::{Action, Container, Probe, seconds},
-    runtime::{RunId, Runtime},
-    supplies,
+    environment,
+    plan::{Health, StopReason},
 };
 
-const FIRST_EXTRA_PAUSE: Duration = Duration::from_millis(20);
-/// Between the tries of a hook while the runtime is away.
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_EXTRA_DELAY: Duration = Duration::from_millis(20);
+/// Between the tries of a hook while the runtime is unavailable.
+const HOOK_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq)]
-pub enum Finding {
+pub enum ProbeResult {
     Started,
     Ready(bool),
-    Faulty(Fault),
+    Unhealthy(StopReason),
     PreStopDone,
     ProbeFailed(String),
     /// An event's reason and message.
@@ -42,38 +42,39 @@ pub struct Prober {
     pub address: IpAddr,
     /// How long the run has lasted so far.
     pub age: Duration,
-    pub tell: Box<dyn Fn(Finding) + Send + Sync>,
+    pub notify: Box<dyn Fn(ProbeResult) + Send + Sync>,
 }
 
 impl Prober {
-    /// Goes on from `vitals`, for as long as there is anything to find out.
-    pub async fn supervise(self, vitals: Vitals) {
+    /// Starts from `health`, and runs for as long as the container has a probe left to run.
+    pub async fn supervise(self, health: Health) {
         let begun = Instant::now();
-        let series =
-            |name, probe: &'_ Probe, passing| Series::new(name, probe, self.age + begun.elapsed(), passing);
-        if !vitals.started {
+        let probe_loop = |name, probe: &'_ Probe, passing| {
+            ProbeLoop::new(name, probe, self.age + begun.elapsed(), passing)
+        };
+        if !health.started {
             if !self.post_start().await {
-                return (self.tell)(Finding::Faulty(Fault::PostStart));
+                return (self.notify)(ProbeResult::Unhealthy(StopReason::PostStart));
             }
             if let Some(probe) = &self.container.startup_probe
-                && !series("Startup", probe, None).next_verdict(&self).await
+                && !probe_loop("Startup", probe, None).next_change(&self).await
             {
-                return (self.tell)(Finding::Faulty(Fault::Startup));
+                return (self.notify)(ProbeResult::Unhealthy(StopReason::Startup));
             }
-            (self.tell)(Finding::Started);
+            (self.notify)(ProbeResult::Started);
         }
         let readiness = async {
             let Some(probe) = &self.container.readiness_probe else { return };
-            let mut series = series("Readiness", probe, vitals.ready.then_some(true));
+            let mut probe_loop = probe_loop("Readiness", probe, health.ready.then_some(true));
             loop {
-                let ready = series.next_verdict(&self).await;
-                (self.tell)(Finding::Ready(ready));
+                let ready = probe_loop.next_change(&self).await;
+                (self.notify)(ProbeResult::Ready(ready));
             }
         };
         let liveness = async {
             if let Some(probe) = &self.container.liveness_probe {
-                series("Liveness", probe, Some(true)).next_verdict(&self).await;
-                (self.tell)(Finding::Faulty(Fault::Liveness));
+                probe_loop("Liveness", probe, Some(true)).next_change(&self).await;
+                (self.notify)(ProbeResult::Unhealthy(StopReason::Liveness));
             }
         };
         tokio::join!(biased; readiness, liveness);
@@ -95,19 +96,19 @@ impl Prober {
 
     pub async fn pre_stop(self) {
         self.hook(self.container.lifecycle.pre_stop.as_deref(), "FailedPreStopHook").await;
-        (self.tell)(Finding::PreStopDone);
+        (self.notify)(ProbeResult::PreStopDone);
     }
 
     /// Kubernetes expands references in the command of a probe, and not in that of a hook.
     async fn probe(&self, action: &Action) -> anyhow::Result<()> {
-        let doubt = match action {
+        let warning = match action {
             Action::Exec { command } => {
-                self.perform(&Action::Exec { command: supplies::expand_probe(&self.container, command)? })
+                self.perform(&Action::Exec { command: environment::expand_probe(&self.container, command)? })
                     .await?
             }
             other => self.perform(other).await?,
         };
-        doubt.into_iter().for_each(|doubt| (self.tell)(Finding::Warning("ProbeWarning", doubt)));
+        warning.into_iter().for_each(|warning| (self.notify)(ProbeResult::Warning("ProbeWarning", warning)));
         Ok(())
     }
 
@@ -115,58 +116,70 @@ impl Prober {
     async fn hook(&self, hook: Option<&Action>, reason: &'static str) -> bool {
         let Some(action) = hook else { return true };
         let mut failure = self.perform(action).await.err();
-        while failure.as_ref().is_some_and(is_runtime_away) {
-            sleep(RUNTIME_PATIENCE).await;
+        while failure.as_ref().is_some_and(is_runtime_unavailable) {
+            sleep(HOOK_RETRY_DELAY).await;
             failure = self.perform(action).await.err();
         }
         // Any answer shows that an HTTP hook was delivered.
-        let failure = failure.filter(|failure| !failure.is::<http::BadAnswer>());
-        failure.inspect(|failure| (self.tell)(Finding::Warning(reason, format!("{failure:#}")))).is_none()
+        let failure = failure.filter(|failure| !failure.is::<http::BadResponse>());
+        failure
+            .inspect(|failure| (self.notify)(ProbeResult::Warning(reason, format!("{failure:#}"))))
+            .is_none()
     }
 }
 
 /// Such a failure says nothing about the container.
-fn is_runtime_away(failure: &anyhow::Error) -> bool {
+fn is_runtime_unavailable(failure: &anyhow::Error) -> bool {
     failure.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotConnected)
 }
 
 /// The tries of one probe.
-struct Series {
+struct ProbeLoop {
     name: &'static str,
     probe: Probe,
-    first_turn: Instant,
-    next_turn: Instant,
+    first_period: Instant,
+    next_period: Instant,
     /// The last verdict.
     passing: Option<bool>,
     has_passed: bool,
 }
 
-impl Series {
+impl ProbeLoop {
     fn new(name: &'static str, probe: &Probe, age: Duration, passing: Option<bool>) -> Self {
-        let first_turn = Instant::now() + seconds(probe.initial_delay_seconds).saturating_sub(age);
-        // Without a delay, the first turn would come before any program could be listening.
-        let next_turn =
-            if probe.initial_delay_seconds == 0 { first_turn + probe.period() } else { first_turn };
-        Self { name, probe: probe.clone(), first_turn, next_turn, passing, has_passed: passing == Some(true) }
+        let first_period = Instant::now() + seconds(probe.initial_delay_seconds).saturating_sub(age);
+        // Without a delay, the first try would come before any program could be listening.
+        let next_period =
+            if probe.initial_delay_seconds == 0 { first_period + probe.period() } else { first_period };
+        Self {
+            name,
+            probe: probe.clone(),
+            first_period,
+            next_period,
+            passing,
+            has_passed: passing == Some(true),
+        }
     }
 
-    /// Probes until enough results in a row overturn the last verdict.
-    async fn next_verdict(&mut self, prober: &Prober) -> bool {
+    /// Probes until enough results in a row change the verdict, and returns the new one.
+    async fn next_change(&mut self, prober: &Prober) -> bool {
         let (mut successes, mut failures) = (0_u32, 0_u32);
         loop {
-            let is_turn = self.wait().await;
+            let counts = self.wait().await;
             let limit = seconds(self.probe.timeout_seconds.max(1));
             let result = timeout(limit, prober.probe(&self.probe.action)).await;
             match result.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer within {limit:?}"))) {
                 Ok(()) => {
                     (successes, failures, self.has_passed) = (successes.saturating_add(1), 0, true);
-                    if !is_turn {
-                        self.next_turn = Instant::now() + self.probe.period();
+                    if !counts {
+                        self.next_period = Instant::now() + self.probe.period();
                     }
                 }
-                Err(failure) if is_turn && !is_runtime_away(&failure) => {
+                Err(failure) if counts && !is_runtime_unavailable(&failure) => {
                     (successes, failures) = (0, failures.saturating_add(1));
-                    (prober.tell)(Finding::ProbeFailed(format!("{} probe failed: {failure:#}", self.name)));
+                    (prober.notify)(ProbeResult::ProbeFailed(format!(
+                        "{} probe failed: {failure:#}",
+                        self.name
+                    )));
                 }
                 Err(_) => {}
             }
@@ -179,17 +192,18 @@ impl Series {
         }
     }
 
-    /// Until the next try, and says whether that is a turn. Extra tries thin out as the wait grows.
+    /// Waits for the next try. Returns whether a failure of it counts, which that of an extra try does not. Extra
+    /// tries get rarer as the wait grows.
     async fn wait(&mut self) -> bool {
         let now = Instant::now();
-        let until_turn = self.next_turn.saturating_duration_since(now);
-        let extra_pause = FIRST_EXTRA_PAUSE.max(now.saturating_duration_since(self.first_turn) / 4);
-        if !self.has_passed && now >= self.first_turn && extra_pause < until_turn {
-            sleep(extra_pause).await;
+        let until_period = self.next_period.saturating_duration_since(now);
+        let extra_delay = FIRST_EXTRA_DELAY.max(now.saturating_duration_since(self.first_period) / 4);
+        if !self.has_passed && now >= self.first_period && extra_delay < until_period {
+            sleep(extra_delay).await;
             return false;
         }
-        sleep(until_turn).await;
-        self.next_turn = Instant::now() + self.probe.period();
+        sleep(until_period).await;
+        self.next_period = Instant::now() + self.probe.period();
         true
     }
 }

@@ -12,6 +12,7 @@ use flyball_api::{
     proto::{AnswerFrame, AttendRequest, Call, call::Request},
 };
 use flyball_client::{Backoff, Client};
+use flyball_node::pod::Pod;
 use futures::future::join_all;
 use prost::Message;
 use tokio::{
@@ -24,32 +25,32 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tracing::debug;
 
-use crate::{context::Context, pod::Pod, usage::Meter};
+use crate::{context::Context, usage::Meter};
 
 /// How long a call may go on once its caller has gone, to deliver the input that is on its way.
-const LAST_INPUT: Duration = Duration::from_secs(3);
+const INPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Attends every API server, since a caller may have asked any.
-pub async fn attend(context: Arc<Context>, nodes: Vec<SmolStr>) {
+/// Keeps a stream open to every API server, since a caller may have asked any.
+pub async fn serve(context: Arc<Context>, nodes: Vec<SmolStr>) {
     let request = AttendRequest { nodes: nodes.iter().map(SmolStr::to_string).collect() };
     let meter = Arc::new(Meter::default());
-    let attendants = context.client.each_server().into_iter().map(|server| Attendant {
+    let tunnels = context.client.api.each_server().into_iter().map(|server| Tunnel {
         context: context.clone(),
         meter: meter.clone(),
         server,
     });
-    join_all(attendants.map(|attendant| attendant.attend(&request))).await;
+    join_all(tunnels.map(|tunnel| tunnel.run(&request))).await;
 }
 
 #[derive(Clone)]
-struct Attendant {
+struct Tunnel {
     context: Arc<Context>,
     meter: Arc<Meter>,
     server: Client,
 }
 
-impl Attendant {
-    async fn attend(self, request: &AttendRequest) {
+impl Tunnel {
+    async fn run(self, request: &AttendRequest) {
         let (mut answers, mut hang_ups, mut failures) = (JoinSet::new(), HashMap::new(), 0_u32);
         loop {
             let attended = async {
@@ -63,10 +64,10 @@ impl Attendant {
                         hang_ups.remove(&id);
                         continue;
                     }
-                    let (attendant, hung_up) = (self.clone(), CancellationToken::new());
+                    let (tunnel, hung_up) = (self.clone(), CancellationToken::new());
                     hang_ups.insert(id.clone(), hung_up.clone().drop_guard());
                     answers.spawn(async move {
-                        attendant.answer(id.clone(), request, hung_up).await;
+                        tunnel.answer(id.clone(), request, hung_up).await;
                         id
                     });
                 }
@@ -82,7 +83,7 @@ impl Attendant {
     /// Ends when the caller has everything, or has gone away.
     async fn answer(&self, call_id: String, request: Option<Request>, hung_up: CancellationToken) {
         let (frames, outgoing) = mpsc::channel(2);
-        let (mut inbox, heard) = streams::inbox();
+        let (mut inbox, caller) = streams::inbox();
         let is_connection = matches!(request, Some(Request::Connect(_)));
         // Input that nothing reads stalls the connection that it comes on, which must not be the watch's.
         let takes_input =
@@ -95,10 +96,10 @@ impl Attendant {
                 Some(Request::Logs(request)) => logs::send(context, request, &mut reply).await,
                 Some(Request::Usage(_)) => self.send_usage(&mut reply).await,
                 Some(Request::Session(request)) => {
-                    streams::session(context, request, heard, &mut reply).await
+                    streams::session(context, request, caller, &mut reply).await
                 }
                 Some(Request::Connect(request)) => {
-                    streams::connect(context, request, heard, &mut reply).await
+                    streams::connect(context, request, caller, &mut reply).await
                 }
                 Some(Request::HangUp(_)) | None => Err(anyhow!("this node agent does not know the call")),
             };
@@ -107,7 +108,7 @@ impl Attendant {
                     reply.send(AnswerFrame { refusal: format!("{error:#}"), ..AnswerFrame::default() }).await;
             }
         });
-        let mut carry = pin!(async {
+        let mut exchange = pin!(async {
             let listen = async {
                 let mut caller = server.nodes().answer(ReceiverStream::new(outgoing)).await?.into_inner();
                 while let Some(frame) = caller.message().await? {
@@ -118,15 +119,15 @@ impl Attendant {
             tokio::select! {
                 biased;
                 ended = listen => debug!(?ended, "answered a call"),
-                () = async { hung_up.cancelled().await; sleep(LAST_INPUT).await } => {}
+                () = async { hung_up.cancelled().await; sleep(INPUT_DRAIN_TIMEOUT).await } => {}
             }
             drop(inbox);
         });
         tokio::select! {
             biased;
-            () = &mut serve => carry.await,
-            () = &mut carry => if is_connection {
-                let _ = timeout(LAST_INPUT, serve).await;
+            () = &mut serve => exchange.await,
+            () = &mut exchange => if is_connection {
+                let _ = timeout(INPUT_DRAIN_TIMEOUT, serve).await;
             }
         }
     }
@@ -160,7 +161,7 @@ impl Reply {
 /// The watch may trail the status that the caller has just read, so this asks the API server too.
 async fn latest_pod(context: &Context, uid: &str) -> anyhow::Result<Arc<Pod>> {
     let pod = known_pod(context, uid)?;
-    let latest = context.client.find::<Pod>(&pod.metadata.key()).await.ok().flatten();
+    let latest = context.client.api.find::<Pod>(&pod.metadata.key()).await.ok().flatten();
     Ok(latest.filter(|latest| latest.metadata.uid == pod.metadata.uid).map_or(pod, Arc::new))
 }
 

@@ -11,21 +11,19 @@ use flyball_api::proto::{
     Usage,
     usage::{self, Measure},
 };
+use flyball_runtime::{Counters, RunId, Sample};
 use jiff::Timestamp;
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep},
 };
 
-use crate::{
-    context::Context,
-    runtime::{Counters, RunId, Sample},
-};
+use crate::context::Context;
 
 /// The kernel counts in hundredths of a second, so a shorter window would be mostly noise.
-const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
+const MIN_WINDOW: Duration = Duration::from_secs(1);
 /// A longer one would hide the present from an autoscaler.
-const LONGEST_WINDOW: Duration = Duration::from_secs(30);
+const MAX_WINDOW: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Meter(Mutex<Option<Reading>>);
@@ -39,18 +37,18 @@ struct Reading {
 impl Meter {
     pub async fn measure(&self, context: &Context) -> io::Result<Usage> {
         if !context.runtime.machine().runs_programs() {
-            let window_millis = millis(SHORTEST_WINDOW);
+            let window_millis = millis(MIN_WINDOW);
             return Ok(Usage { node: Some(Measure::default()), window_millis, pods: Vec::new() });
         }
         let mut last = self.0.lock().await;
-        if let Some(fresh) = last.as_ref().filter(|last| last.taken.elapsed() < SHORTEST_WINDOW) {
+        if let Some(fresh) = last.as_ref().filter(|last| last.taken.elapsed() < MIN_WINDOW) {
             return Ok(fresh.usage.clone());
         }
-        let (since, before) = match last.take().filter(|last| last.taken.elapsed() < LONGEST_WINDOW) {
+        let (since, before) = match last.take().filter(|last| last.taken.elapsed() < MAX_WINDOW) {
             Some(last) => (last.taken, last.sample),
             None => {
                 let opening = (context.runtime.sample().await?, Instant::now());
-                sleep(SHORTEST_WINDOW).await;
+                sleep(MIN_WINDOW).await;
                 (opening.1, opening.0)
             }
         };
@@ -87,7 +85,7 @@ fn usage(before: &Sample, after: &Sample, window: Duration, now: Timestamp) -> U
     Usage {
         node: Some(measure(before.machine, after.machine, window)),
         window_millis: millis(window),
-        pods: pods.into_values().filter(|pod| pod.window_millis >= millis(SHORTEST_WINDOW)).collect(),
+        pods: pods.into_values().filter(|pod| pod.window_millis >= millis(MIN_WINDOW)).collect(),
     }
 }
 
@@ -102,8 +100,9 @@ fn millis(span: Duration) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use flyball_runtime::Run;
+
     use super::*;
-    use crate::runtime::Run;
 
     #[test]
     fn each_run_is_measured_over_the_part_of_the_window_that_it_lived() {

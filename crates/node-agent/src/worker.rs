@@ -1,37 +1,41 @@
-//! One task for each pod: it plans, begins the operations and folds their outcomes into what it has
-//! observed. It never waits for an operation, so a slow probe, pull or API server delays nothing else.
+//! One task for each pod. It plans, starts the operations, and records their outcomes in [`Observed`]. It never
+//! waits for an operation, so a slow probe, pull or API server delays nothing else.
 
 mod operations;
 mod report;
 
-use std::{mem, sync::Arc};
+use std::{cmp::Ordering, sync::Arc};
 
 use flyball_api::{ApiError, SmolStr};
 use flyball_client::Backoff;
 use flyball_control_loop::{Note, Subject};
+use flyball_node::{
+    client::WRITE_RETRY,
+    clock::{Now, sleep_until},
+    objects::ObjectReader,
+    pod::{Pod, Role},
+};
+use flyball_node_volumes::{PodVolumes, VolumeEvent};
+use flyball_runtime::{Exit, Failure, RecoveredPod, Run, Sandbox, streams::with_background};
 use futures::{
     FutureExt, StreamExt,
     channel::mpsc::{self, UnboundedReceiver, UnboundedSender},
     future::BoxFuture,
     stream::FuturesUnordered,
 };
-use jiff::Timestamp;
 use tokio::{
     sync::{Mutex, watch},
-    time::Duration,
+    time::{Duration, Instant},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
-use self::report::Reporter;
+use self::report::StatusReporter;
 use crate::{
-    context::{Context, WRITE_RETRY},
+    context::Context,
     image,
-    plan::{self, Expulsion, Observed, Operation, Vitals, Volumes},
-    pod::{Hindrance, Pod, Role},
-    probe::{Finding, Prober},
-    runtime::{Exit, Recovered, Run, Sandbox, streams::alongside},
-    supplies::{self, Supplies},
+    plan::{self, ForcedFailure, Health, Observed, Operation, Volumes},
+    probe::{ProbeResult, Prober},
 };
 
 const START_RETRY: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
@@ -40,31 +44,30 @@ pub struct Worker {
     context: Arc<Context>,
     pod: Arc<Pod>,
     updates: watch::Receiver<Arc<Pod>>,
-    /// As the watch last showed it.
-    watched: Arc<Pod>,
+
     observed: Observed,
-    reporter: Reporter,
-    /// While programs can run in the sandbox.
-    supplies: Option<Arc<Supplies>>,
+    reporter: StatusReporter,
+    /// Set while the pod has a sandbox in which programs really run.
+    volumes: Option<Arc<PodVolumes>>,
     /// Held by whatever is making or releasing the volumes.
-    volume_work: Arc<Mutex<()>>,
+    volume_lock: Arc<Mutex<()>>,
     is_releasing: bool,
-    activities: FuturesUnordered<BoxFuture<'static, ()>>,
+    tasks: FuturesUnordered<BoxFuture<'static, ()>>,
     /// For each container: cancelled when its run exits.
-    lifetimes: Vec<CancellationToken>,
+    run_tokens: Vec<CancellationToken>,
     /// Cancelled when the pod begins to end.
-    ending: CancellationToken,
+    termination: CancellationToken,
     outbox: UnboundedSender<Outcome>,
     inbox: UnboundedReceiver<Outcome>,
 }
 
 /// Dropping it tells the worker that its pod is gone.
-pub struct Handle {
+pub struct WorkerHandle {
     pod: watch::Sender<Arc<Pod>>,
     outbox: UnboundedSender<Outcome>,
 }
 
-impl Handle {
+impl WorkerHandle {
     pub fn pod(&self) -> Arc<Pod> {
         self.pod.borrow().clone()
     }
@@ -73,42 +76,52 @@ impl Handle {
         self.pod.send_replace(pod);
     }
 
+    /// Says that the watch has started over, and that the pod last given to [`update`](Self::update) is from it.
+    pub fn relisted(&self) {
+        let _ = self.outbox.unbounded_send(Outcome::Relisted);
+    }
+
     /// Fails the pod, with no grace period.
-    pub fn expel(&self, expulsion: Expulsion) {
+    pub fn force_failure(&self, forced_failure: ForcedFailure) {
         // The worker outlives its handle.
-        let _ = self.outbox.unbounded_send(Outcome::Expelled(expulsion));
+        let _ = self.outbox.unbounded_send(Outcome::ForcedToFail(forced_failure));
     }
 }
 
 /// A `usize` is a container's index.
 enum Outcome {
-    Expelled(Expulsion),
-    SandboxRun(Result<Sandbox, Hindrance>),
+    Relisted,
+    ForcedToFail(ForcedFailure),
+    SandboxRun(Result<Sandbox, Failure>),
     SandboxDied,
     NodeChanged,
-    Noted(usize, Note),
-    Supplies(supplies::News),
-    Started(usize, Result<Run, Hindrance>),
-    Found { index: usize, attempt: u32, finding: Finding },
+    Event(usize, Note),
+    Volumes(VolumeEvent),
+    Started(usize, Result<Run, Failure>),
+    Probed { index: usize, attempt: u32, result: ProbeResult },
     Exited(usize, Exit),
-    Reported(Box<report::Receipt>),
+    Reported(Box<report::StatusWrite>),
     DeletionFailed(ApiError),
 }
 
 impl Worker {
-    pub fn new(context: Arc<Context>, pod: Arc<Pod>, recovered: Option<Recovered>) -> (Self, Handle) {
+    pub fn new(
+        context: Arc<Context>,
+        pod: Arc<Pod>,
+        recovered: Option<RecoveredPod>,
+    ) -> (Self, WorkerHandle) {
         let ((sender, updates), (outbox, inbox)) = (watch::channel(pod.clone()), mpsc::unbounded());
-        let handle = Handle { pod: sender, outbox: outbox.clone() };
+        let handle = WorkerHandle { pod: sender, outbox: outbox.clone() };
         let worker = Self {
-            observed: Observed::new(&pod, recovered, context.clock.now()),
-            lifetimes: pod.containers().map(|_| CancellationToken::new()).collect(),
-            ending: CancellationToken::new(),
-            watched: pod.clone(),
-            reporter: Reporter::default(),
-            supplies: None,
-            volume_work: Arc::default(),
+            observed: Observed::new(&pod, recovered, Now::read(&context.clock)),
+            run_tokens: pod.containers().map(|_| CancellationToken::new()).collect(),
+            termination: CancellationToken::new(),
+
+            reporter: StatusReporter::default(),
+            volumes: None,
+            volume_lock: Arc::default(),
             is_releasing: false,
-            activities: FuturesUnordered::new(),
+            tasks: FuturesUnordered::new(),
             context,
             pod,
             updates,
@@ -121,100 +134,104 @@ impl Worker {
     /// Returns when the pod is gone from both the API and the node.
     pub async fn run(mut self) {
         self.observed.gone = self.updates.has_changed().is_err();
-        self.catch_up();
+        self.apply_updates();
         self.watch_sandbox();
-        self.furnish();
-        (0..self.lifetimes.len()).for_each(|index| self.supervise(index));
+        self.start_volumes();
+        (0..self.run_tokens.len()).for_each(|index| self.supervise(index));
         loop {
-            let now = self.context.clock.now();
-            self.observed.clamp_to(now);
+            let now = Now::read(&self.context.clock);
             self.release_when_over();
-            let plan = plan::plan(&self.pod, &self.observed, now);
+            let plan = plan::plan(&self.pod, &self.observed, now.instant);
             match plan.operations[..] {
                 [] => {
                     let report_at = self.report(now);
                     self.wait(plan.wake.into_iter().chain(report_at).min()).await;
                 }
                 [Operation::Forget] => return Box::pin(self.forget()).await,
-                _ => plan.operations.into_iter().for_each(|operation| self.perform(operation, now)),
+                _ => plan.operations.into_iter().for_each(|operation| self.perform(operation, now.instant)),
             }
         }
     }
 
-    /// Until there is news, or the time to wake.
-    async fn wait(&mut self, wake: Option<Timestamp>) {
+    /// Waits for an outcome, a change of the pod, or `wake`.
+    async fn wait(&mut self, wake: Option<Instant>) {
         loop {
             tokio::select! {
                 biased;
-                Some(()) = self.activities.next() => continue,
-                Some(outcome) = self.inbox.next() => self.absorb(outcome),
+                Some(()) = self.tasks.next() => continue,
+                Some(outcome) = self.inbox.next() => self.handle(outcome),
                 changed = self.updates.changed(), if !self.observed.gone => self.observed.gone = changed.is_err(),
-                () = self.context.sleep_until(wake) => {}
+                () = sleep_until(wake) => {}
             }
             break;
         }
-        self.catch_up();
+        self.apply_updates();
     }
 
-    fn catch_up(&mut self) {
+    fn apply_updates(&mut self) {
         while let Some(Some(outcome)) = self.inbox.next().now_or_never() {
-            self.absorb(outcome);
+            self.handle(outcome);
         }
         let latest = self.updates.borrow_and_update().clone();
-        let (revision, earlier) = (latest.metadata.revision, mem::replace(&mut self.watched, latest.clone()));
-        // The watch may trail the answer to a write. If it starts over, the store may have lost that write.
-        let is_relisted = !Arc::ptr_eq(&latest, &earlier) && revision <= earlier.metadata.revision;
-        if is_relisted || revision > self.pod.metadata.revision {
-            // The pod's deletion is among the writes that can be lost. One that holds leaves no grace period.
-            if latest.metadata.deletion_grace_period_seconds != Some(0) {
-                self.observed.deletion = Default::default();
-            }
-            self.update(latest);
-        } else if revision == self.pod.metadata.revision {
-            // So that the worker and the watch share one copy.
-            self.pod = latest;
+        // The watch may be behind the answer to this worker's own write.
+        match latest.metadata.revision.cmp(&self.pod.metadata.revision) {
+            Ordering::Greater => self.accept_from_watch(latest),
+            // The worker and the watch then share one copy.
+            Ordering::Equal => self.pod = latest,
+            Ordering::Less => {}
         }
+    }
+
+    fn accept_from_watch(&mut self, pod: Arc<Pod>) {
+        // A store that is put back can lose the pod's deletion. A deletion that took effect leaves no grace period.
+        if pod.metadata.deletion_grace_period_seconds != Some(0) {
+            self.observed.deletion = Default::default();
+        }
+        self.update(pod);
     }
 
     fn update(&mut self, pod: Arc<Pod>) {
         let images = pod.containers().zip(self.pod.containers());
         for ((new, old), container) in images.zip(&mut self.observed.containers) {
             if new.image != old.image {
-                container.effort.setback = None;
+                container.progress.failed_try = None;
             }
         }
         self.observed.extend_to(&pod);
-        self.lifetimes.resize_with(self.observed.containers.len(), CancellationToken::new);
+        self.run_tokens.resize_with(self.observed.containers.len(), CancellationToken::new);
         self.pod = pod;
     }
 
-    fn absorb(&mut self, outcome: Outcome) {
-        let now = self.context.clock.now();
+    fn handle(&mut self, outcome: Outcome) {
+        let now = Now::read(&self.context.clock);
         match outcome {
-            Outcome::Expelled(expulsion) => {
-                self.note(None, Note::warning(expulsion.event_reason(), &expulsion.message));
-                self.observed.expulsion = Some(expulsion.into());
+            // The store may have lost this worker's writes, so the listed pod counts even if it is older.
+            Outcome::Relisted => {
+                let listed = self.updates.borrow_and_update().clone();
+                self.accept_from_watch(listed);
             }
-            Outcome::SandboxRun(Ok(mut sandbox)) => {
-                for caveat in sandbox.caveats.drain(..) {
-                    self.note(None, Note::warning("NeedsCriRuntime", caveat));
-                }
-                (self.observed.sandbox, self.observed.sandbox_effort) = (Some(sandbox), Default::default());
+            Outcome::ForcedToFail(forced_failure) => {
+                self.note(None, Note::warning(forced_failure.event_reason(), &forced_failure.message));
+                self.observed.forced_failure = Some(forced_failure.into());
+            }
+            Outcome::SandboxRun(Ok(sandbox)) => {
+                self.warn_of_caveats();
+                (self.observed.sandbox, self.observed.sandbox_progress) = (Some(sandbox), Default::default());
                 self.watch_sandbox();
-                self.furnish();
+                self.start_volumes();
             }
-            Outcome::SandboxRun(Err(_)) if self.observed.ending.is_some() => {
-                self.observed.sandbox_effort.underway = false;
+            Outcome::SandboxRun(Err(_)) if self.observed.termination.is_some() => {
+                self.observed.sandbox_progress.in_flight = false;
             }
-            Outcome::SandboxRun(Err(hindrance)) => {
-                self.note(None, Note::warning("FailedCreatePodSandBox", &hindrance.message));
-                self.observed.sandbox_effort.fail(hindrance, START_RETRY, now);
+            Outcome::SandboxRun(Err(failure)) => {
+                self.note(None, Note::warning("FailedCreatePodSandBox", &failure.message));
+                self.observed.sandbox_progress.fail(failure, START_RETRY, now.instant);
                 let mut conditions = self.context.conditions.subscribe();
-                self.spawn_until_ending(async move {
+                self.spawn_until_terminating(async move {
                     conditions.changed().await.ok().map(|()| Outcome::NodeChanged)
                 });
             }
-            Outcome::NodeChanged => self.observed.sandbox_effort.hasten(),
+            Outcome::NodeChanged => self.observed.sandbox_progress.retry_now(),
             Outcome::SandboxDied => {
                 self.note(
                     None,
@@ -222,52 +239,50 @@ impl Worker {
                 );
                 self.observed.sandbox_is_dead = true;
             }
-            Outcome::Noted(index, note) => self.note(Some(index), note),
-            Outcome::Supplies(news) => self.absorb_supplies(news),
-            Outcome::Started(index, Ok(run)) => self.absorb_start(index, run),
-            Outcome::Started(index, Err(_)) if self.observed.ending.is_some() => {
-                self.observed.containers[index].effort.underway = false;
+            Outcome::Event(index, note) => self.note(Some(index), note),
+            Outcome::Volumes(event) => self.on_volume_event(event),
+            Outcome::Started(index, Ok(run)) => self.on_start(index, run, now),
+            Outcome::Started(index, Err(_)) if self.observed.termination.is_some() => {
+                self.observed.containers[index].progress.in_flight = false;
             }
-            Outcome::Started(index, Err(hindrance)) => {
-                self.note(Some(index), Note::warning(image::event_reason(&hindrance), &hindrance.message));
+            Outcome::Started(index, Err(failure)) => {
+                self.note(Some(index), Note::warning(image::event_reason(&failure), &failure.message));
                 let retry =
-                    if hindrance.reason == image::PULL_FAILED { image::PULL_RETRY } else { START_RETRY };
-                self.observed.containers[index].effort.fail(hindrance, retry, now);
+                    if failure.reason == image::PULL_FAILED { image::PULL_RETRY } else { START_RETRY };
+                self.observed.containers[index].progress.fail(failure, retry, now.instant);
             }
-            Outcome::Found { index, attempt, finding } => self.absorb_finding(index, attempt, finding),
+            Outcome::Probed { index, attempt, result } => self.on_probe_result(index, attempt, result),
             Outcome::Exited(index, exit) => {
                 debug!(pod = %self.pod.metadata.key(), container = %self.name(index), code = exit.code, "exited");
-                self.lifetimes[index].cancel();
-                if let Some(run) = &mut self.observed.containers[index].run {
-                    run.exit = Some(exit);
-                }
+                self.run_tokens[index].cancel();
+                self.observed.containers[index].record_exit(exit, now);
             }
-            Outcome::Reported(receipt) => self.absorb_receipt(*receipt, now),
+            Outcome::Reported(write) => self.on_status_written(*write, now.instant),
             Outcome::DeletionFailed(error) => {
                 warn!(pod = %self.pod.metadata.key(), %error, "cannot delete");
-                self.observed.deletion.fail(Hindrance::default(), WRITE_RETRY, now);
+                self.observed.deletion.fail(Failure::default(), WRITE_RETRY, now.instant);
             }
         }
     }
 
-    fn absorb_supplies(&mut self, news: supplies::News) {
-        match news {
-            supplies::News::Mounted => self.observed.volumes = Volumes::Ready,
+    fn on_volume_event(&mut self, event: VolumeEvent) {
+        match event {
+            VolumeEvent::Mounted => self.observed.volumes = Volumes::Ready,
             // What a pod mounts may be deleted together with it.
-            supplies::News::MountFailed(_) if self.observed.ending.is_some() => {}
-            supplies::News::MountFailed(message) => {
+            VolumeEvent::MountFailed(_) if self.observed.termination.is_some() => {}
+            VolumeEvent::MountFailed(message) => {
                 self.note(None, Note::warning("FailedMount", &message));
                 if self.observed.volumes != Volumes::Ready {
-                    self.observed.volumes = Volumes::Hindered(message);
+                    self.observed.volumes = Volumes::Failed(message);
                 }
             }
-            supplies::News::SourceChanged => {
-                self.observed.containers.iter_mut().for_each(|container| container.effort.hasten());
+            VolumeEvent::ObjectChanged => {
+                self.observed.containers.iter_mut().for_each(|container| container.progress.retry_now());
             }
         }
     }
 
-    fn absorb_start(&mut self, index: usize, run: Run) {
+    fn on_start(&mut self, index: usize, run: Run, now: Now) {
         if self.context.runtime.machine().isolates {
             self.note(
                 Some(index),
@@ -280,111 +295,123 @@ impl Worker {
         };
         self.note(Some(index), note);
         let container = &mut self.observed.containers[index];
-        container.succeed_with(run);
-        container.vitals = if self.supplies.is_some() {
-            Vitals::at_start(self.pod.container(index))
+        container.record_start(run, now);
+        container.health = if self.volumes.is_some() {
+            Health::at_start(self.pod.container(index))
         } else {
-            Vitals::HEALTHY
+            Health::HEALTHY
         };
-        self.lifetimes[index] = CancellationToken::new();
+        self.run_tokens[index] = CancellationToken::new();
         self.supervise(index);
     }
 
-    fn absorb_finding(&mut self, index: usize, attempt: u32, finding: Finding) {
+    fn on_probe_result(&mut self, index: usize, attempt: u32, result: ProbeResult) {
         let container = &mut self.observed.containers[index];
         if !container.run.as_ref().is_some_and(|run| run.is_running() && run.id.attempt == attempt) {
             return;
         }
-        match finding {
-            Finding::Started => container.vitals.started = true,
-            Finding::Ready(ready) => container.vitals.ready = ready,
-            Finding::Faulty(fault) => container.vitals.fault = Some(fault),
-            Finding::PreStopDone => container.finish_hook(),
+        match result {
+            ProbeResult::Started => container.health.started = true,
+            ProbeResult::Ready(ready) => container.health.ready = ready,
+            ProbeResult::Unhealthy(stop_reason) => container.health.stop_reason = Some(stop_reason),
+            ProbeResult::PreStopDone => container.finish_hook(),
             // A program that was told to stop is expected to fail its probes.
-            Finding::ProbeFailed(_) if container.stop.is_some() => {}
+            ProbeResult::ProbeFailed(_) if container.stop.is_some() => {}
             // A container that is told to stop may well stop answering.
-            Finding::ProbeFailed(_) if self.pod.metadata.is_deleting() => {}
-            Finding::ProbeFailed(message) => self.note(Some(index), Note::warning("Unhealthy", message)),
-            Finding::Warning(reason, message) => self.note(Some(index), Note::warning(reason, message)),
+            ProbeResult::ProbeFailed(_) if self.pod.metadata.is_deleting() => {}
+            ProbeResult::ProbeFailed(message) => self.note(Some(index), Note::warning("Unhealthy", message)),
+            ProbeResult::Warning(reason, message) => self.note(Some(index), Note::warning(reason, message)),
+        }
+    }
+
+    fn warn_of_caveats(&self) {
+        let (context, pod) = (&self.context, &self.pod);
+        if context.runtime.machine().runs_programs() {
+            let caveats =
+                context.runtime.caveats(&pod.sandbox_spec(context.domain()), &pod.container_specs());
+            for caveat in caveats.into_iter().chain(context.volumes.caveats(pod)) {
+                self.note(None, Note::warning(Failure::NEEDS_CRI, caveat));
+            }
         }
     }
 
     fn watch_sandbox(&self) {
         if self.observed.sandbox.is_some() && self.context.runtime.machine().isolates {
             let (runtime, pod) = (self.context.runtime.clone(), self.pod.metadata.uid.clone());
-            self.spawn_until_ending(async move {
+            self.spawn_until_terminating(async move {
                 runtime.wait_sandbox(&pod).map(|()| Some(Outcome::SandboxDied)).await
             });
         }
     }
 
-    /// Begins to keep the volumes of the sandbox, if there is one.
-    fn furnish(&mut self) {
+    /// Starts to prepare and refresh the volumes of the sandbox, if there is one.
+    fn start_volumes(&mut self) {
         let Some(sandbox) = self.observed.sandbox.as_ref().filter(|_| !self.observed.gone) else { return };
         let Some(folder) = sandbox.folder.clone() else {
             self.observed.volumes = Volumes::Ready;
             return;
         };
-        let supplies = Arc::new(Supplies::new(self.context.clone(), sandbox.address, folder));
-        let (updates, tell) = (self.updates.clone(), self.teller(Outcome::Supplies));
-        self.supplies = Some(supplies.clone());
-        let turn = self.volume_work.clone().lock_owned();
+        let objects = ObjectReader::new(self.context.objects.clone());
+        let volumes =
+            Arc::new(PodVolumes::new(self.context.volumes.clone(), objects, sandbox.address, folder));
+        let (updates, notify) = (self.updates.clone(), self.notifier(Outcome::Volumes));
+        self.volumes = Some(volumes.clone());
+        let lock = self.volume_lock.clone().lock_owned();
         let keep = async move {
-            let _turn = turn.await;
-            supplies.keep(updates, tell).await;
+            let _lock = lock.await;
+            volumes.run(updates, notify).await;
         };
-        self.activities.push(keep.boxed());
+        self.tasks.push(keep.boxed());
     }
 
     /// Begins to watch and probe the container's run, if it is running.
     fn supervise(&mut self, index: usize) {
         let container = &self.observed.containers[index];
         let Some(run) = container.run.as_ref().filter(|run| run.is_running()) else { return };
-        let (runtime, id, vitals) = (self.context.runtime.clone(), run.id.clone(), container.vitals);
+        let (runtime, id, health) = (self.context.runtime.clone(), run.id.clone(), container.health);
         self.spawn(async move { Some(Outcome::Exited(index, runtime.wait_container(&id).await)) });
         let Some(prober) = self.prober(index) else { return };
         let (runtime, run, attempt) = (self.context.runtime.clone(), run.id.clone(), run.id.attempt);
-        let tell = self.teller(move |finding| Outcome::Found { index, attempt, finding });
+        let notify = self.notifier(move |result| Outcome::Probed { index, attempt, result });
         // A dead process leaves its Services, and is probed no further, without waiting for the runtime to
         // clean up after it.
         self.spawn_during_run(index, async move {
-            alongside(runtime.wait_process(&run), prober.supervise(vitals)).await;
-            tell(Finding::Ready(false));
+            with_background(runtime.wait_process(&run), prober.supervise(health)).await;
+            notify(ProbeResult::Ready(false));
         });
     }
 
     /// Only a real program can be probed.
     fn prober(&self, index: usize) -> Option<Prober> {
-        let run = self.observed.containers[index].run.as_ref().filter(|_| self.supplies.is_some())?;
+        let run = self.observed.containers[index].run.as_ref().filter(|_| self.volumes.is_some())?;
         let attempt = run.id.attempt;
         Some(Prober {
             runtime: self.context.runtime.clone(),
             container: self.pod.container(index).clone(),
             address: self.observed.sandbox.as_ref()?.address,
             run: run.id.clone(),
-            age: self.context.clock.now().duration_since(run.started_at).try_into().unwrap_or_default(),
-            tell: Box::new(self.teller(move |finding| Outcome::Found { index, attempt, finding })),
+            age: self.observed.containers[index].times?.started.elapsed(),
+            notify: Box::new(self.notifier(move |result| Outcome::Probed { index, attempt, result })),
         })
     }
 
-    fn spawn(&self, activity: impl Future<Output = Option<Outcome>> + Send + 'static) {
-        let tell = self.teller(|outcome| outcome);
-        self.activities.push(activity.map(move |outcome| outcome.into_iter().for_each(tell)).boxed());
+    fn spawn(&self, task: impl Future<Output = Option<Outcome>> + Send + 'static) {
+        let notify = self.notifier(|outcome| outcome);
+        self.tasks.push(task.map(move |outcome| outcome.into_iter().for_each(notify)).boxed());
     }
 
-    fn spawn_until_ending(&self, activity: impl Future<Output = Option<Outcome>> + Send + 'static) {
-        self.spawn(self.ending.clone().run_until_cancelled_owned(activity).map(Option::flatten));
+    fn spawn_until_terminating(&self, task: impl Future<Output = Option<Outcome>> + Send + 'static) {
+        self.spawn(self.termination.clone().run_until_cancelled_owned(task).map(Option::flatten));
     }
 
-    fn spawn_during_run(&self, index: usize, activity: impl Future<Output = ()> + Send + 'static) {
-        self.activities
-            .push(self.lifetimes[index].clone().run_until_cancelled_owned(activity).map(drop).boxed());
+    fn spawn_during_run(&self, index: usize, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.push(self.run_tokens[index].clone().run_until_cancelled_owned(task).map(drop).boxed());
     }
 
-    fn teller<T, F: Fn(T) -> Outcome>(&self, wrap: F) -> impl Fn(T) + use<T, F> {
+    fn notifier<T, F: Fn(T) -> Outcome>(&self, wrap: F) -> impl Fn(T) + use<T, F> {
         let outbox = self.outbox.clone();
-        // The inbox lives as long as the activities that write to it.
-        move |news| drop(outbox.unbounded_send(wrap(news)))
+        // The inbox lives as long as the tasks that write to it.
+        move |event| drop(outbox.unbounded_send(wrap(event)))
     }
 
     fn name(&self, index: usize) -> &SmolStr {
@@ -400,6 +427,6 @@ impl Worker {
             };
             format!("spec.{list}{{{}}}", self.name(index))
         });
-        self.context.record(&Subject { field_path, ..Subject::of(&*self.pod) }, note);
+        self.context.client.record(&Subject { field_path, ..Subject::of(&*self.pod) }, note);
     }
 }

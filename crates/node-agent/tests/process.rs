@@ -5,17 +5,16 @@
 use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, path::Path, process::Command, time::Duration};
 
 use flyball_api::Kind;
-use flyball_node_agent::{
-    pod::Pod,
-    runtime::{Launch, Mount, ProcessRuntime, Run, Runtime, Signal},
-};
+use flyball_node::pod::Pod;
+use flyball_runtime::{ContainerSpec, DnsConfig, Failure, Mount, Run, Runtime, Sandbox, Signal};
+use flyball_runtime_process::ProcessRuntime;
 use rustix::process::{Pid, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 const AGENT: &str = env!("CARGO_BIN_EXE_flyball-node-agent");
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 struct Node {
     // Dropped before the state, so that its lock is free for `stop-pods`.
@@ -58,11 +57,32 @@ async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> T {
             }
         }
     };
-    timeout(PATIENCE, search).await.unwrap()
+    timeout(TIMEOUT, search).await.unwrap()
 }
 
 fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// The fields of a [`ContainerSpec`] that differ from run to run.
+#[derive(Default)]
+struct Launch {
+    attempt: u32,
+    streak: u32,
+    command: Vec<String>,
+    args: Vec<String>,
+    environment: Vec<(String, String)>,
+    mounts: Vec<Mount>,
+}
+
+async fn run_sandbox(runtime: &ProcessRuntime, pod: &Pod) -> Sandbox {
+    runtime.run_sandbox(&pod.sandbox_spec(""), "", DnsConfig::default()).await.unwrap()
+}
+
+async fn start(runtime: &ProcessRuntime, pod: &Pod, launch: Launch) -> Result<Run, Failure> {
+    let Launch { attempt, streak, command, args, environment, mounts } = launch;
+    let spec = ContainerSpec { streak, command, args, environment, mounts, ..pod.container_spec(0, attempt) };
+    runtime.start_container(&pod.sandbox_spec(""), spec).await
 }
 
 fn shell(script: &str) -> Launch {
@@ -75,12 +95,12 @@ impl Node {
         let pod = json!({"metadata": {"uid": "u1", "namespace": "n", "name": "p"}, "spec": {"containers": [container]}});
         let (pod, state) = (Pod::decode(&pod.to_string()).unwrap(), State(TempDir::new().unwrap()));
         let runtime = state.open().await;
-        runtime.run_sandbox(&pod, "").await.unwrap();
+        run_sandbox(&runtime, &pod).await;
         Self { runtime, pod, state }
     }
 
     async fn start(&self, launch: Launch) -> Run {
-        self.runtime.start_container(&self.pod, launch).await.unwrap()
+        start(&self.runtime, &self.pod, launch).await.unwrap()
     }
 
     /// The words of the first line that a run prints.
@@ -137,7 +157,7 @@ async fn an_exit_keeps_its_code_and_message() {
         let exit = node.runtime.wait_container(&run.id).await;
         assert_eq!((exit.code, &*exit.reason, &*exit.message), (code, reason, message));
     }
-    let runs = node.runtime.recover(&[]).await.unwrap().remove(0).runs;
+    let runs = node.runtime.recover(Vec::new()).await.unwrap().remove(0).runs;
     assert_eq!(runs.iter().map(|run| run.id.attempt).collect::<Vec<_>>(), [2, 3]);
 }
 
@@ -163,18 +183,18 @@ async fn a_later_agent_adopts_the_run_and_its_address() {
     drop(node.runtime);
 
     let runtime = node.state.open().await;
-    let recovered = runtime.recover(&[]).await.unwrap().remove(0);
+    let recovered = runtime.recover(Vec::new()).await.unwrap().remove(0);
     assert_eq!((recovered.key.to_string(), recovered.runs), ("n/p".into(), vec![run.clone()]));
     let mut other = node.pod.clone();
     other.metadata.uid = "u2".into();
-    assert_ne!(runtime.run_sandbox(&other, "").await.unwrap().address, recovered.sandbox.unwrap().address);
+    assert_ne!(run_sandbox(&runtime, &other).await.address, recovered.sandbox.unwrap().address);
     runtime.stop_container(&run.id, Signal::Terminate).await.unwrap();
     assert_eq!(runtime.wait_container(&run.id).await.code, 7);
 
     for pod in ["u1", "u2"] {
         runtime.remove_sandbox(&pod.into()).await.unwrap();
     }
-    assert!(runtime.recover(&[]).await.unwrap().is_empty());
+    assert!(runtime.recover(Vec::new()).await.unwrap().is_empty());
 }
 
 #[tokio::test]
@@ -185,12 +205,12 @@ async fn a_run_whose_shim_was_never_spawned_is_still_to_come() {
         ProcessRuntime::open(node.state.0.path(), "127.77.0.0/24".parse().unwrap(), "/absent".into()).ok()
     })
     .await;
-    without_shim.start_container(&node.pod, shell("exit 5")).await.unwrap_err();
+    start(&without_shim, &node.pod, shell("exit 5")).await.unwrap_err();
     drop(without_shim);
 
     let runtime = node.state.open().await;
-    assert_eq!(runtime.recover(&[]).await.unwrap().remove(0).runs, []);
-    let run = runtime.start_container(&node.pod, shell("exit 5")).await.unwrap();
+    assert_eq!(runtime.recover(Vec::new()).await.unwrap().remove(0).runs, []);
+    let run = start(&runtime, &node.pod, shell("exit 5")).await.unwrap();
     assert_eq!(runtime.wait_container(&run.id).await.code, 5);
 }
 
@@ -264,10 +284,7 @@ async fn mounts_appear_in_the_working_folder_and_survive_its_removal() {
     }
     for targets in [&["/"][..], &["/a/../../b"], &["/a", "/a-b", "/a/b"]] {
         let launch = Launch { attempt: 2, mounts: mounts(targets), ..shell("true") };
-        assert_eq!(
-            node.runtime.start_container(&node.pod, launch).await.unwrap_err().reason,
-            "NeedsCriRuntime"
-        );
+        assert_eq!(start(&node.runtime, &node.pod, launch).await.unwrap_err().reason, "NeedsCriRuntime");
     }
     node.runtime.remove_sandbox(&node.pod.metadata.uid).await.unwrap();
     assert_eq!(fs::read_to_string(volume.path().join("file")).unwrap(), "x\nx\n");

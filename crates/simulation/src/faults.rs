@@ -20,7 +20,7 @@ use fastrand::Rng;
 use flyball_api::{Resource, SmolStr};
 use flyball_client::Client;
 use flyball_control_loop::Clock;
-use flyball_node_agent::runtime::SimulatedRuntime;
+use flyball_runtime::SimulatedRuntime;
 use flyball_store::Store;
 use ipnet::Ipv4Net;
 use jiff::SignedDuration;

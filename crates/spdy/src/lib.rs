@@ -23,7 +23,7 @@ pub const PROTOCOL_HEADER: &str = "x-stream-protocol-version";
 const HEAD_BYTES: usize = 8;
 /// For a control frame, and again for its headers once they are unpacked.
 const CONTROL_BYTES: usize = 16 << 10;
-const LONGEST_FRAME: usize = (1 << 24) - 1;
+const MAX_FRAME_BYTES: usize = (1 << 24) - 1;
 const CONTROL: u32 = 1 << 31;
 const VERSION: u32 = 3 << 16;
 const FIN: u8 = 1;
@@ -148,7 +148,7 @@ impl Encoder {
 /// As many frames as it takes.
 pub fn data(stream: StreamId, data: &[u8]) -> Bytes {
     let mut frames = BytesMut::with_capacity(HEAD_BYTES + data.len());
-    for piece in data.chunks(LONGEST_FRAME) {
+    for piece in data.chunks(MAX_FRAME_BYTES) {
         put_head(&mut frames, stream, 0, piece.len());
         frames.put(piece);
     }

@@ -255,6 +255,41 @@ async fn a_service_spreads_requests_and_outlives_an_agent() {
 }
 
 #[tokio::test]
+async fn a_local_traffic_policy_keeps_each_pod_on_its_own_node() {
+    let cluster = Cluster::up("--nodes 2");
+    cluster.apply(&hello(2));
+    let servers = hello_pods(&cluster).await;
+    assert_ne!(servers[0].node(), servers[1].node());
+    let ports = json!([{"port": 8000, "targetPort": servers[0].spec.containers[0].ports[0].container_port}]);
+    let spec = json!({"selector": {"app": "hello"}, "ports": ports, "internalTrafficPolicy": "Local"});
+    cluster.apply(
+        &json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "near"}, "spec": spec})
+            .to_string(),
+    );
+    let address = cluster.find::<Service>("near").await.unwrap().spec.cluster_ip.unwrap();
+    for (server, other) in [(&servers[0], &servers[1]), (&servers[1], &servers[0])] {
+        // The client does not bind its pod's address, so its source is 127.0.0.1.
+        let name = format!("client-{}", server.node().unwrap());
+        let fetch = format!(
+            r#"exec 3<>/dev/tcp/{address}/8000 && printf "GET / HTTP/1.1\r\n\r\n" >&3 && grep hello- <&3"#
+        );
+        let script = format!(
+            "for _ in $(seq 20); do until bash -c '{fetch}'; do sleep 0.1; done; done >pages; mv pages out/{name}"
+        );
+        apply_pod(
+            &cluster,
+            &name,
+            &script,
+            json!({}),
+            json!({"nodeName": server.node(), "restartPolicy": "Never"}),
+        );
+        status_has(&cluster, &name, "/phase", "Succeeded").await;
+        let pages = line_in(&cluster, &name).await;
+        assert!(pages.contains(&*server.metadata.name) && !pages.contains(&*other.metadata.name), "{pages}");
+    }
+}
+
+#[tokio::test]
 async fn a_node_that_was_taken_for_lost_comes_back() {
     let cluster = Cluster::up("--nodes 1 --managers 0 --schedulers 0");
     let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});

@@ -1,21 +1,31 @@
-//! Simulated nodes and the API server in one thread, on a paused clock.
+//! Parts of a node and the API server in one thread, on a paused clock.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fs, sync::Arc, time::Duration};
 
 use axum::{Extension, response::Response};
 use flyball_api::{
     Kind, ObjectKey,
-    kinds::{Lease, Phase, PodView},
+    kinds::{Lease, Phase, PodView, ServiceAccount},
     proto::{CreateRequest, Target},
 };
 use flyball_apiserver::{ClientCertificate, Config, Server, ServerConfig};
 use flyball_client::{Client, Transport};
 use flyball_control_loop::Clock;
-use flyball_node_agent::{Agent, Nodes, runtime::SimulatedRuntime};
+use flyball_node::{
+    client::NodeClient,
+    objects::{ObjectCache, ObjectReader},
+    pod::Pod,
+};
+use flyball_node_agent::{Agent, Nodes};
+use flyball_node_volumes::{PodVolumes, VolumeEvent, VolumeManager};
+use flyball_runtime::{Runtime, SimulatedRuntime};
 use flyball_store::MemoryStore;
 use jiff::Timestamp;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep, timeout},
+};
 use tonic::body::Body;
 use tower::ServiceExt;
 
@@ -52,6 +62,7 @@ async fn simulated_nodes_live_by_the_virtual_clock() {
                 heartbeat,
                 api_server: None,
                 csi: None,
+                network: None,
                 eviction: Default::default(),
             }
             .run(|| ()),
@@ -81,4 +92,50 @@ async fn simulated_nodes_live_by_the_virtual_clock() {
     assert_eq!(pod("server").await.status.reason, "DeadlineExceeded");
     let lease = client.find::<Lease>(&ObjectKey::new("kube-node-lease", "node-0")).await.unwrap().unwrap();
     assert_eq!(lease.spec.renew_time.unwrap().0.as_second() - start.as_second(), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mounted_token_is_renewed_on_time_with_nothing_else_to_prompt_it() {
+    let clock = Clock::starting_at(Timestamp::from_second(1_000_000_000).unwrap());
+    let (_server, client) = serve(clock).await;
+    let key = ObjectKey::new("default", "app");
+    let token = json!({"serviceAccountToken": {"path": "token", "expirationSeconds": 1000}});
+    let spec = json!({
+        "serviceAccountName": "app", "automountServiceAccountToken": false,
+        "containers": [{"name": "main", "image": "i", "volumeMounts": [{"name": "v", "mountPath": "/v"}]}],
+        "volumes": [{"name": "v", "projected": {"sources": [token]}}],
+    });
+    for (resource, object) in [
+        (
+            ServiceAccount::resource(),
+            json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "app"}}),
+        ),
+        (
+            Pod::resource(),
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "app"}, "spec": spec}),
+        ),
+    ] {
+        let target = Some(Target::new(resource, &key));
+        client.create(CreateRequest { target, json: object.to_string(), options: None }).await.unwrap();
+    }
+    let (_pod, updates) = watch::channel(Arc::new(client.find::<Pod>(&key).await.unwrap().unwrap()));
+
+    let machine = SimulatedRuntime::new("10.0.0.0/24".parse().unwrap(), clock).unwrap().machine().clone();
+    let (address, folder) = (machine.address, tempfile::tempdir().unwrap());
+    let manager = VolumeManager::new(Arc::new(NodeClient::new(client.clone(), clock)), machine, None);
+    let objects = ObjectReader::new(Arc::new(ObjectCache::new(client)));
+    let volumes = PodVolumes::new(Arc::new(manager), objects, address, folder.path().into());
+    let (start, (sender, mut events)) = (Instant::now(), mpsc::unbounded_channel());
+    let refresh = volumes.run(updates, |event| sender.send(event).unwrap());
+    let check = async {
+        let mut tokens = BTreeSet::new();
+        for second in [0, 800, 1600] {
+            let event = timeout(Duration::from_secs(1000), events.recv()).await.unwrap();
+            assert_eq!(event, Some(VolumeEvent::Mounted));
+            assert!(start.elapsed().as_secs().abs_diff(second) <= 2, "{:?}", start.elapsed());
+            assert!(tokens.insert(fs::read_to_string(folder.path().join("v/token")).unwrap()));
+        }
+        volumes.close();
+    };
+    tokio::join!(refresh, check);
 }

@@ -5,7 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use flyball_api::kinds::{Event, PersistentVolume, PodView};
+use flyball_api::{
+    kinds::{Event, PersistentVolume, PodView},
+    volumes::FOLDER_MISSING,
+};
 use flyball_tests::{Cluster, Run, eventually, state, until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -99,6 +102,50 @@ async fn a_lost_folder_is_made_again_only_when_somebody_asks() {
         until("it runs", async || cluster.find::<PodView>("writer").await.unwrap().is_ready()).await;
         fs::remove_dir_all(&folder).unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_lost_folder_is_reported_on_its_volume_while_no_pod_uses_it() {
+    let cluster = Cluster::up("--nodes 1");
+    cluster.apply(CLAIM);
+    cluster.apply(&writer());
+    let folder = folder_of(&only_volume(&cluster).await);
+    until_holds(folder.join("file"), "x\n").await;
+    cluster.flyball("delete pod writer").succeeds();
+    until("the pod is gone", async || cluster.find::<PodView>("writer").await.is_none()).await;
+    let report = async || only_volume(&cluster).await.metadata.annotation(FOLDER_MISSING).map(String::from);
+    assert_eq!(report().await, None);
+
+    let elsewhere = cluster.scratch().join("moved");
+    fs::rename(&folder, &elsewhere).unwrap();
+    let message = eventually("the loss is reported", report).await;
+    assert!(
+        message.contains("kubectl annotate pv") && message.contains(folder.to_str().unwrap()),
+        "{message}"
+    );
+    fs::rename(&elsewhere, &folder).unwrap();
+    until("the report is withdrawn", async || report().await.is_none()).await;
+}
+
+#[tokio::test]
+async fn a_pod_is_evicted_when_an_empty_dir_exceeds_its_size_limit() {
+    let cluster = Cluster::up("--nodes 1");
+    let pods = [("within", "", "1Gi"), ("on-disk", "", "1Mi"), ("in-memory", "Memory", "1Mi")];
+    for (name, medium, limit) in pods {
+        let container = json!({
+            "name": "main", "image": "none", "volumeMounts": [{"name": "v", "mountPath": "/v"}],
+            "command": ["sh", "-c", "head -c 2000000 /dev/urandom >v/file; exec sleep 600"],
+        });
+        let volumes = json!([{"name": "v", "emptyDir": {"medium": medium, "sizeLimit": limit}}]);
+        cluster.apply(&pod(name, json!({"containers": [container], "volumes": volumes})));
+    }
+    let status = |name: &str| object(&cluster, &format!("pod {name}"))["status"].take();
+    for name in ["on-disk", "in-memory"] {
+        until("it has failed", async || status(name)["phase"] == "Failed").await;
+        assert_eq!(status(name)["reason"], "Evicted");
+        assert_eq!(status(name)["message"], r#"Usage of EmptyDir volume "v" exceeds the limit "1Mi"."#);
+    }
+    assert_eq!(status("within")["phase"], "Running");
 }
 
 #[tokio::test]

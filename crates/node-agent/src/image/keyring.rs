@@ -3,23 +3,11 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use flyball_api::kinds::Secret;
+use flyball_runtime::Credentials;
 use itertools::Itertools;
 use serde::Deserialize;
 
 use super::reference::{DOCKER_HUB, Reference};
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Credentials {
-    pub username: String,
-    pub password: String,
-    /// `USERNAME:PASSWORD` in base64.
-    pub auth: String,
-    #[serde(rename = "identitytoken")]
-    pub identity_token: String,
-    #[serde(rename = "registrytoken")]
-    pub registry_token: String,
-}
 
 #[derive(Deserialize)]
 struct DockerConfig {
@@ -43,15 +31,18 @@ impl Keyring {
     }
 
     /// Those with the narrowest scope come first.
-    pub fn fitting(&self, image: &Reference) -> Vec<&Credentials> {
-        let fitting =
-            self.0.iter().filter_map(|(scope, credentials)| Some((fit(scope, image)?, credentials)));
-        fitting.sorted_by_key(|(fit, _)| Reverse(*fit)).map(|(_, credentials)| credentials).collect()
+    pub fn matching(&self, image: &Reference) -> Vec<&Credentials> {
+        let matching =
+            self.0.iter().filter_map(|(scope, credentials)| Some((match_length(scope, image)?, credentials)));
+        matching
+            .sorted_by_key(|(match_length, _)| Reverse(*match_length))
+            .map(|(_, credentials)| credentials)
+            .collect()
     }
 }
 
 /// How much of the image's path the scope names, if it covers the image.
-fn fit(scope: &str, image: &Reference) -> Option<usize> {
+fn match_length(scope: &str, image: &Reference) -> Option<usize> {
     let scope = scope.split_once("://").map_or(scope, |(_, rest)| rest);
     let (registry, path) = scope.split_once('/').unwrap_or((scope, ""));
     // `docker login` writes the version of the registry's API where a path would be.
@@ -108,8 +99,8 @@ mod tests {
             ("eu.example.com.test/web", ""),
             ("eu.example.com:5000/web", ""),
         ] {
-            let fitting = keyring.fitting(&Reference::parse(image).unwrap());
-            assert_eq!(fitting.iter().map(|it| &it.username).join(" "), expected, "{image}");
+            let matching = keyring.matching(&Reference::parse(image).unwrap());
+            assert_eq!(matching.iter().map(|it| &it.username).join(" "), expected, "{image}");
         }
     }
 

@@ -1,8 +1,8 @@
 //! The names of images: `[REGISTRY/]PATH[:TAG][@DIGEST]`.
 
 pub const DOCKER_HUB: &str = "docker.io";
-const LONGEST_NAME: usize = 255;
-const LONGEST_TAG: usize = 128;
+const MAX_NAME_BYTES: usize = 255;
+const MAX_TAG_BYTES: usize = 128;
 
 /// Where an image comes from.
 #[derive(Debug, PartialEq)]
@@ -22,7 +22,7 @@ impl<'a> Reference<'a> {
         };
         let (registry, path) =
             name.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or((DOCKER_HUB, name));
-        if name.len() > LONGEST_NAME {
+        if name.len() > MAX_NAME_BYTES {
             Err("it is longer than 255 characters")
         } else if path.contains(char::is_uppercase) {
             Err("the repository name must be lowercase")
@@ -54,7 +54,7 @@ fn is_component(text: &str) -> bool {
 }
 
 fn is_tag(text: &str) -> bool {
-    consists_of(text, "_.-") && !text.starts_with(['.', '-']) && text.len() <= LONGEST_TAG
+    consists_of(text, "_.-") && !text.starts_with(['.', '-']) && text.len() <= MAX_TAG_BYTES
 }
 
 fn is_digest(text: &str) -> bool {

@@ -7,12 +7,11 @@ use flyball_api::{
     ApiError, ErrorReason, FieldSelector, Kind, Revision,
     kinds::{Node, Service},
     proto::{Selection, WatchRequest},
+    services,
 };
 use flyball_client::Client;
 
-use crate::service;
-
-/// Of a Node that existed at the revision `last_seen`, and is missing at a later look.
+/// Takes a Node that existed at the revision `last_seen`, and is missing now.
 pub async fn was_deleted(client: &Client, name: &str, last_seen: Revision) -> Result<bool, ApiError> {
     let request = WatchRequest {
         selections: vec![
@@ -35,6 +34,6 @@ pub async fn was_deleted(client: &Client, name: &str, last_seen: Revision) -> Re
 
 /// A restore gives every object a new revision, even one that nothing else writes.
 async fn was_restored(client: &Client, since: Revision) -> Result<bool, ApiError> {
-    let service = client.find::<Service>(&service::api_server()).await?;
+    let service = client.find::<Service>(&services::api_server()).await?;
     Ok(service.is_some_and(|service| service.metadata.revision > since))
 }

@@ -4,39 +4,42 @@ use std::net::IpAddr;
 
 use flyball_api::SmolStr;
 use flyball_client::Backoff;
-use jiff::Timestamp;
-
-use super::{Operation, after};
-use crate::{
-    image,
-    pod::{Container, Hindrance, Pod, PodStatus},
-    runtime::{Exit, Recovered, Run, Sandbox},
+use flyball_node::{
+    clock::Now,
+    pod::{Container, Pod, PodStatus},
 };
+use flyball_runtime::{Exit, Failure, RecoveredPod, Run, Sandbox};
+use jiff::Timestamp;
+use tokio::time::Instant;
 
-#[derive(Clone, Debug, Default)]
+use super::Operation;
+use crate::image;
+
+#[derive(Clone, Debug)]
 pub struct Observed {
-    /// When a node first took the pod on.
+    /// When a node first accepted the pod.
     pub started_at: Timestamp,
+    /// The same moment, from which `activeDeadlineSeconds` counts.
+    pub started: Instant,
     pub sandbox: Option<Sandbox>,
-    pub sandbox_effort: Effort,
+    pub sandbox_progress: Progress,
     pub sandbox_is_dead: bool,
-    /// Of the sandbox that was stopped.
+    /// The address of the sandbox that was stopped.
     pub last_address: Option<IpAddr>,
     pub volumes: Volumes,
     /// In the order of [`Pod::containers`].
     pub containers: Vec<ObservedContainer>,
-    pub expulsion: Option<Box<Expulsion>>,
-    pub ending: Option<Ending>,
-    pub deletion: Effort,
+    pub forced_failure: Option<Box<ForcedFailure>>,
+    pub termination: Option<Termination>,
+    pub deletion: Progress,
     /// The API no longer has the pod.
     pub gone: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Volumes {
-    #[default]
     Preparing,
-    Hindered(String),
+    Failed(String),
     Ready,
 }
 
@@ -44,101 +47,117 @@ pub enum Volumes {
 pub struct ObservedContainer {
     /// The latest run.
     pub run: Option<Run>,
+    /// Set whenever `run` is.
+    pub times: Option<RunTimes>,
     pub previous: Option<Box<Run>>,
-    /// The latest run was in a sandbox that is no more, and whatever it prepared there went with it.
+    /// The latest run was in a sandbox that has been lost, together with whatever that run prepared there.
     pub is_from_lost_sandbox: bool,
-    /// To start the next run.
-    pub effort: Effort,
+    /// Of starting the next run.
+    pub progress: Progress,
     pub backing_off: bool,
-    pub vitals: Vitals,
+    pub health: Health,
     pub stop: Option<Stop>,
+}
+
+/// When a run started and exited, by the clock that cannot be set.
+#[derive(Clone, Copy, Debug)]
+pub struct RunTimes {
+    pub started: Instant,
+    pub exited: Option<Instant>,
+}
+
+impl RunTimes {
+    fn of(run: &Run, now: Now) -> Self {
+        let exited = run.exit.as_ref().map(|exit| now.instant_of(exit.finished_at));
+        Self { started: now.instant_of(run.started_at), exited }
+    }
 }
 
 /// What hooks and probes have found out about a run.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Vitals {
+pub struct Health {
     /// The postStart hook and the startup probe have passed.
     pub started: bool,
     pub ready: bool,
-    pub fault: Option<Fault>,
+    pub stop_reason: Option<StopReason>,
 }
 
-impl Vitals {
-    pub const HEALTHY: Self = Self { started: true, ready: true, fault: None };
+impl Health {
+    pub const HEALTHY: Self = Self { started: true, ready: true, stop_reason: None };
 
-    /// What is not probed for is taken for granted.
+    /// A container without a hook or a probe counts as started, or as ready, at once.
     pub fn at_start(container: &Container) -> Self {
         let started = container.lifecycle.post_start.is_none() && container.startup_probe.is_none();
-        Self { started, ready: container.readiness_probe.is_none(), fault: None }
+        Self { started, ready: container.readiness_probe.is_none(), stop_reason: None }
     }
 }
 
 /// Why a container is stopped while its pod goes on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+pub enum StopReason {
     PostStart,
     Startup,
     Liveness,
-    Outdated,
+    ImageChanged,
     /// Its sandbox has died.
-    Homeless,
+    SandboxLost,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stop {
-    pub since: Timestamp,
-    pub fault: Option<Fault>,
-    pub stage: Stage,
+    pub since: Instant,
+    pub stop_reason: Option<StopReason>,
+    pub stage: StopStage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
-    InHook,
-    Hooked,
-    Terminated { at: Timestamp },
+pub enum StopStage {
+    PreStopRunning,
+    PreStopDone,
+    Terminated { at: Instant },
     Killed,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Ending {
-    pub since: Timestamp,
-    pub cause: Cause,
+pub struct Termination {
+    pub since: Instant,
+    pub cause: TerminationCause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cause {
+pub enum TerminationCause {
     Finished,
     Deleted,
     DeadlineExceeded,
-    Expelled,
+    ForcedToFail,
 }
 
-impl Cause {
+impl TerminationCause {
     pub const DEADLINE_REASON: &str = "DeadlineExceeded";
     pub const DEADLINE_MESSAGE: &str = "The pod outlasted its activeDeadlineSeconds";
 }
 
-/// Why the node will not have the pod.
+/// Why the node fails the pod: it was rejected on admission, or evicted.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Expulsion {
+pub struct ForcedFailure {
     pub reason: SmolStr,
     pub message: String,
 }
 
-impl Expulsion {
+impl ForcedFailure {
     pub const EVICTED: &str = "Evicted";
 
-    pub fn refusal(Hindrance { reason, message }: Hindrance) -> Self {
+    pub fn rejection(Failure { reason, message }: Failure) -> Self {
         Self { reason, message: format!("Pod was rejected: {message}") }
     }
 
-    /// The eviction that a status tells of.
-    fn recall(status: &PodStatus) -> Option<Self> {
+    /// The eviction that a status reports, if any.
+    fn from_status(status: &PodStatus) -> Option<Self> {
         let reason = status.reason.clone().filter(|reason| reason == Self::EVICTED)?;
         Some(Self { reason, message: status.message.clone().unwrap_or_default() })
     }
 
-    /// Otherwise the pod was refused when it came.
+    /// Otherwise the pod was rejected on admission.
     pub fn is_eviction(&self) -> bool {
         self.reason == Self::EVICTED
     }
@@ -159,83 +178,92 @@ impl Expulsion {
     }
 }
 
-/// How an operation that can fail is going.
+/// Whether an operation is in flight, and how its last try failed.
 #[derive(Clone, Debug, Default)]
-pub struct Effort {
-    pub underway: bool,
-    pub setback: Option<Box<Setback>>,
+pub struct Progress {
+    pub in_flight: bool,
+    pub failed_try: Option<Box<FailedTry>>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Setback {
-    pub hindrance: Hindrance,
+pub struct FailedTry {
+    pub failure: Failure,
     pub failures: u32,
-    pub at: Timestamp,
-    pub retry_at: Timestamp,
+    pub at: Instant,
+    /// Unset if the next try need not wait.
+    pub retry_at: Option<Instant>,
 }
 
-impl Effort {
-    pub fn fail(&mut self, hindrance: Hindrance, backoff: Backoff, now: Timestamp) {
-        let failures = self.setback.as_ref().map_or(0, |setback| setback.failures).saturating_add(1);
-        let setback = Setback { hindrance, failures, at: now, retry_at: after(now, backoff.after(failures)) };
-        *self = Self { underway: false, setback: Some(setback.into()) };
+impl Progress {
+    pub fn fail(&mut self, failure: Failure, backoff: Backoff, now: Instant) {
+        let failures = self.failed_try.as_ref().map_or(0, |failed_try| failed_try.failures).saturating_add(1);
+        let failed_try =
+            FailedTry { failure, failures, at: now, retry_at: Some(now + backoff.after(failures)) };
+        *self = Self { in_flight: false, failed_try: Some(failed_try.into()) };
     }
 
-    /// What stood in the way may be gone.
-    pub fn hasten(&mut self) {
-        if let Some(setback) = &mut self.setback {
-            setback.retry_at = Timestamp::MIN;
-        }
-    }
-
-    fn clamp_to(&mut self, now: Timestamp) {
-        if let Some(setback) = self.setback.as_mut().filter(|setback| setback.at > now) {
-            (setback.at, setback.retry_at) = (now, setback.retry_at.min(now));
+    /// Skips the rest of the backoff, because the cause of the failure may be gone.
+    pub fn retry_now(&mut self) {
+        if let Some(failed_try) = &mut self.failed_try {
+            failed_try.retry_at = None;
         }
     }
 
     fn back_off_pull(&mut self) {
-        if let Some(setback) = &mut self.setback {
-            setback.hindrance = image::backing_off(&setback.hindrance);
+        if let Some(failed_try) = &mut self.failed_try {
+            failed_try.failure = image::backing_off(&failed_try.failure);
         }
     }
 
-    pub fn hindrance(&self) -> Option<&Hindrance> {
-        self.setback.as_ref().map(|setback| &setback.hindrance)
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failed_try.as_ref().map(|failed_try| &failed_try.failure)
     }
 }
 
 impl Observed {
-    /// Pieces a pod's past together from what the runtime still has, and otherwise from its status.
-    pub fn new(pod: &Pod, recovered: Option<Recovered>, now: Timestamp) -> Self {
+    /// Rebuilds a pod's state from what the runtime still has, and otherwise from the pod's status.
+    pub fn new(pod: &Pod, recovered: Option<RecoveredPod>, now: Now) -> Self {
         let (sandbox, runs) = recovered.map(|found| (found.sandbox, found.runs)).unwrap_or_default();
         let containers = pod.containers().map(|container| {
             let mut runs = runs.iter().rev().filter(|run| run.id.container == container.name).cloned();
             let status = pod.status.container(&container.name);
-            let recalled = status.and_then(|status| Run::recall(&pod.metadata.uid, status));
-            let latest_reported = recalled.as_ref().map_or(0, |run| run.id.attempt);
+            let reported = status.and_then(|status| status.latest_run(&pod.metadata.uid));
+            let latest_reported = reported.as_ref().map_or(0, |run| run.id.attempt);
             let Some(run) = runs.next().filter(|run| run.is_running() || run.id.attempt >= latest_reported)
             else {
-                return ObservedContainer::lost(recalled, now);
+                return ObservedContainer::lost(reported, now);
             };
             // Until probes say otherwise, a run stays as healthy as it was last reported.
-            let vitals = status.filter(|status| status.shows_running(run.id.attempt)).map(|status| Vitals {
+            let health = status.filter(|status| status.shows_running(run.id.attempt)).map(|status| Health {
                 started: status.started,
                 ready: status.ready,
-                fault: None,
+                stop_reason: None,
             });
             let previous = runs.next().map(Box::new);
             ObservedContainer {
+                times: Some(RunTimes::of(&run, now)),
                 run: Some(run),
                 previous,
                 is_from_lost_sandbox: sandbox.is_none(),
-                vitals: vitals.unwrap_or(Vitals::at_start(container)),
+                health: health.unwrap_or(Health::at_start(container)),
                 ..Default::default()
             }
         });
-        let started_at = pod.status.start_time.unwrap_or(now);
-        let expulsion = Expulsion::recall(&pod.status).map(Box::new);
-        Self { started_at, containers: containers.collect(), sandbox, expulsion, ..Self::default() }
+        let started_at = pod.status.start_time.unwrap_or(now.time);
+        Self {
+            started_at,
+            started: now.instant_of(started_at),
+            containers: containers.collect(),
+            sandbox,
+            sandbox_progress: Progress::default(),
+            sandbox_is_dead: false,
+            last_address: None,
+            volumes: Volumes::Preparing,
+            forced_failure: ForcedFailure::from_status(&pod.status).map(Box::new),
+            termination: None,
+            deletion: Progress::default(),
+            gone: false,
+        }
     }
 
     /// Makes room for the ephemeral containers that the pod has gained.
@@ -243,87 +271,77 @@ impl Observed {
         self.containers.resize_with(pod.containers().count(), ObservedContainer::default);
     }
 
-    /// What lies in the future was noted before the clock was set back. Waits then count from now.
-    pub fn clamp_to(&mut self, now: Timestamp) {
-        let clamp = |time: &mut Timestamp| *time = now.min(*time);
-        self.ending.iter_mut().for_each(|ending| clamp(&mut ending.since));
-        self.sandbox_effort.clamp_to(now);
-        self.deletion.clamp_to(now);
-        for container in &mut self.containers {
-            container.effort.clamp_to(now);
-            if let Some(exit) = container.run.as_mut().and_then(|run| run.exit.as_mut()) {
-                clamp(&mut exit.finished_at);
-            }
-            if let Some(stop) = &mut container.stop {
-                clamp(&mut stop.since);
-                if let Stage::Terminated { at } = &mut stop.stage {
-                    clamp(at);
-                }
-            }
-        }
-    }
-
     /// Notes that an operation is being performed.
-    pub fn begin(&mut self, operation: Operation, now: Timestamp) {
+    pub fn begin(&mut self, operation: Operation, now: Instant) {
         match operation {
-            Operation::RunSandbox => self.sandbox_effort.underway = true,
-            Operation::Start { index, .. } => self.containers[index].effort.underway = true,
+            Operation::RunSandbox => self.sandbox_progress.in_flight = true,
+            Operation::Start { index, .. } => self.containers[index].progress.in_flight = true,
             Operation::BackOff(index) => self.containers[index].backing_off = true,
-            Operation::BackOffPull(index) => self.containers[index].effort.back_off_pull(),
+            Operation::BackOffPull(index) => self.containers[index].progress.back_off_pull(),
             Operation::AbandonSandbox => {
                 (self.sandbox, self.sandbox_is_dead, self.volumes) = (None, false, Volumes::Preparing);
                 self.containers.iter_mut().for_each(|container| container.is_from_lost_sandbox = true);
             }
-            Operation::End(cause) => self.ending = Some(Ending { since: now, cause }),
-            Operation::Stop { index, fault, hook } => {
-                let stage = if hook { Stage::InHook } else { Stage::Hooked };
-                self.containers[index].stop = Some(Stop { since: now, fault, stage });
+            Operation::End(cause) => self.termination = Some(Termination { since: now, cause }),
+            Operation::Stop { index, stop_reason, hook } => {
+                let stage = if hook { StopStage::PreStopRunning } else { StopStage::PreStopDone };
+                self.containers[index].stop = Some(Stop { since: now, stop_reason, stage });
             }
-            Operation::Terminate(index) => self.containers[index].reach(Stage::Terminated { at: now }),
-            Operation::Kill(index) => self.containers[index].reach(Stage::Killed),
+            Operation::Terminate(index) => self.containers[index].reach(StopStage::Terminated { at: now }),
+            Operation::Kill(index) => self.containers[index].reach(StopStage::Killed),
             Operation::StopSandbox => self.last_address = self.sandbox.take().map(|sandbox| sandbox.address),
-            Operation::Delete => self.deletion.underway = true,
+            Operation::Delete => self.deletion.in_flight = true,
             Operation::Forget => {}
         }
     }
 
     pub fn is_starting(&self) -> bool {
-        self.sandbox_effort.underway || self.containers.iter().any(|container| container.effort.underway)
+        self.sandbox_progress.in_flight
+            || self.containers.iter().any(|container| container.progress.in_flight)
     }
 
     /// Nothing runs, and nothing will.
-    pub fn is_over(&self) -> bool {
-        self.ending.is_some() && self.is_still()
+    pub fn is_terminated(&self) -> bool {
+        self.termination.is_some() && self.is_idle()
     }
 
-    pub fn is_still(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         !self.is_starting() && !self.containers.iter().any(ObservedContainer::is_running)
     }
 }
 
 impl ObservedContainer {
-    fn lost(mut run: Option<Run>, now: Timestamp) -> Self {
+    fn lost(mut run: Option<Run>, now: Now) -> Self {
         if let Some(run) = &mut run {
-            run.exit.get_or_insert_with(|| Exit::lost(now));
+            run.exit.get_or_insert_with(|| Exit::lost(now.time));
         }
-        Self { is_from_lost_sandbox: run.is_some(), run, ..Self::default() }
+        let times = run.as_ref().map(|run| RunTimes::of(run, now));
+        Self { is_from_lost_sandbox: run.is_some(), run, times, ..Self::default() }
     }
 
     pub fn is_running(&self) -> bool {
         self.run.as_ref().is_some_and(Run::is_running)
     }
 
-    pub fn succeed_with(&mut self, run: Run) {
-        *self = Self { previous: self.run.take().map(Box::new), run: Some(run), ..Self::default() };
+    pub fn record_start(&mut self, run: Run, now: Now) {
+        let (previous, times) = (self.run.take().map(Box::new), Some(RunTimes::of(&run, now)));
+        *self = Self { previous, run: Some(run), times, ..Self::default() };
     }
 
-    pub fn finish_hook(&mut self) {
-        if self.stop.is_some_and(|stop| stop.stage == Stage::InHook) {
-            self.reach(Stage::Hooked);
+    pub fn record_exit(&mut self, exit: Exit, now: Now) {
+        if let (Some(run), Some(times)) = (&mut self.run, &mut self.times) {
+            times.exited = Some(now.instant_of(exit.finished_at).max(times.started));
+            run.exit = Some(exit);
         }
     }
 
-    fn reach(&mut self, stage: Stage) {
+    pub fn finish_hook(&mut self) {
+        if self.stop.is_some_and(|stop| stop.stage == StopStage::PreStopRunning) {
+            self.reach(StopStage::PreStopDone);
+        }
+    }
+
+    fn reach(&mut self, stage: StopStage) {
         if let Some(stop) = &mut self.stop {
             stop.stage = stage;
         }

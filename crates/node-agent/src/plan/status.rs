@@ -1,29 +1,30 @@
 //! The status that a pod should have. Clients match on its reasons, which are Kubernetes' own.
 
 use flyball_api::{Condition, Conditions, SmolStr, kinds::Phase};
+use flyball_node::{
+    clock::Now,
+    pod::{Address, ContainerStatus, Pod, PodStatus, Role, State, Terminated},
+};
+use flyball_runtime::{Exit, Failure, Machine, Run, RunId};
 use itertools::Itertools;
 use jiff::Timestamp;
 
 use super::{
-    Cause, Expulsion, Observed, Volumes,
-    standing::{CRASH_LOOP, Member, Members, Standing},
-};
-use crate::{
-    pod::{Address, ContainerStatus, Hindrance, Pod, PodStatus, Role, State, Terminated},
-    runtime::{Exit, Machine, Run, RunId},
+    ForcedFailure, Observed, TerminationCause, Volumes,
+    lifecycle::{CRASH_LOOP, Lifecycle, PodContainer, PodContainers},
 };
 
 /// Conditions that others own are kept as they are.
-pub fn status(pod: &Pod, observed: &Observed, machine: &Machine, now: Timestamp) -> PodStatus {
+pub fn status(pod: &Pod, observed: &Observed, machine: &Machine, now: Now) -> PodStatus {
     let shows_running = pod.status.containers().any(|status| matches!(status.state, State::Running { .. }));
     if pod.status.is_finished() && !shows_running {
         return pod.status.clone();
     }
-    let report = Report { pod, observed, members: Members::new(pod, observed), machine, now };
+    let report = Report { pod, observed, containers: PodContainers::new(pod, observed), machine, now };
     let phase = report.phase();
     let (reason, message) = report.explanation();
     let start_time = Some(whole_second(observed.started_at));
-    if report.expulsion().is_some_and(|expulsion| !expulsion.is_eviction()) {
+    if report.forced_failure().is_some_and(|forced_failure| !forced_failure.is_eviction()) {
         return PodStatus { phase, reason, message, start_time, ..pod.status.clone() };
     }
     let pod_ip = observed
@@ -32,8 +33,8 @@ pub fn status(pod: &Pod, observed: &Observed, machine: &Machine, now: Timestamp)
         .map(|sandbox| sandbox.address)
         .or(observed.last_address)
         .or(pod.status.pod_ip);
-    let inits = report.members.iter().filter(|member| member.is_init());
-    let ephemerals = report.members.playing(Role::Ephemeral);
+    let inits = report.containers.iter().filter(|container| container.is_init());
+    let ephemerals = report.containers.with_role(Role::Ephemeral);
     PodStatus {
         phase,
         reason,
@@ -45,9 +46,9 @@ pub fn status(pod: &Pod, observed: &Observed, machine: &Machine, now: Timestamp)
         pod_ip,
         pod_ips: pod_ip.into_iter().map(|ip| Address { ip }).collect(),
         start_time,
-        init_container_statuses: inits.map(|member| report.container(member)).collect(),
-        container_statuses: report.members.mains().map(|member| report.container(member)).collect(),
-        ephemeral_container_statuses: ephemerals.map(|member| report.container(member)).collect(),
+        init_container_statuses: inits.map(|container| report.container(container)).collect(),
+        container_statuses: report.containers.mains().map(|container| report.container(container)).collect(),
+        ephemeral_container_statuses: ephemerals.map(|container| report.container(container)).collect(),
         qos_class: pod.status.qos_class,
     }
 }
@@ -55,9 +56,9 @@ pub fn status(pod: &Pod, observed: &Observed, machine: &Machine, now: Timestamp)
 struct Report<'a> {
     pod: &'a Pod,
     observed: &'a Observed,
-    members: Members<'a>,
+    containers: PodContainers<'a>,
     machine: &'a Machine,
-    now: Timestamp,
+    now: Now,
 }
 
 impl Report<'_> {
@@ -65,31 +66,36 @@ impl Report<'_> {
     fn phase(&self) -> Phase {
         if self.pod.status.is_finished() {
             self.pod.status.phase
-        } else if self.observed.is_over() {
-            let succeeded = !self.ran_out_of_time()
-                && self.expulsion().is_none()
-                && self.members.mains().all(Member::has_succeeded);
+        } else if self.observed.is_terminated() {
+            let succeeded = !self.exceeded_deadline()
+                && self.forced_failure().is_none()
+                && self.containers.mains().all(PodContainer::has_succeeded);
             if succeeded { Phase::Succeeded } else { Phase::Failed }
-        } else if self.members.mains().all(|member| member.observed.run.is_some()) {
+        } else if self.containers.mains().all(|container| container.observed.run.is_some()) {
             Phase::Running
         } else {
             Phase::Pending
         }
     }
 
-    fn ran_out_of_time(&self) -> bool {
-        self.observed.ending.is_some_and(|ending| ending.cause == Cause::DeadlineExceeded)
+    fn exceeded_deadline(&self) -> bool {
+        self.observed
+            .termination
+            .is_some_and(|termination| termination.cause == TerminationCause::DeadlineExceeded)
     }
 
-    fn expulsion(&self) -> Option<&Expulsion> {
-        let has_finished = self.observed.ending.is_some_and(|ending| ending.cause == Cause::Finished);
-        self.observed.expulsion.as_deref().filter(|_| !has_finished)
+    fn forced_failure(&self) -> Option<&ForcedFailure> {
+        let has_finished = self
+            .observed
+            .termination
+            .is_some_and(|termination| termination.cause == TerminationCause::Finished);
+        self.observed.forced_failure.as_deref().filter(|_| !has_finished)
     }
 
     fn explanation(&self) -> (Option<SmolStr>, Option<String>) {
-        if self.ran_out_of_time() {
-            (Some(Cause::DEADLINE_REASON.into()), Some(Cause::DEADLINE_MESSAGE.into()))
-        } else if let Some(Expulsion { reason, message }) = self.expulsion() {
+        if self.exceeded_deadline() {
+            (Some(TerminationCause::DEADLINE_REASON.into()), Some(TerminationCause::DEADLINE_MESSAGE.into()))
+        } else if let Some(ForcedFailure { reason, message }) = self.forced_failure() {
             (Some(reason.clone()), Some(message.clone()))
         } else {
             (self.pod.status.reason.clone(), self.pod.status.message.clone())
@@ -97,12 +103,12 @@ impl Report<'_> {
     }
 
     fn conditions(&self, phase: Phase) -> Conditions {
-        let has_sandbox = self.observed.sandbox.is_some() && !self.observed.is_over();
+        let has_sandbox = self.observed.sandbox.is_some() && !self.observed.is_terminated();
         let containers_ready = self.containers_ready(phase);
         let ready = self.closed_gates().filter(|_| containers_ready.is_true());
         let ready = ready.unwrap_or_else(|| Condition { type_: "Ready".into(), ..containers_ready.clone() });
-        let disruption = self.expulsion().map(|expulsion| {
-            Condition::new("DisruptionTarget", true).because("TerminationByKubelet", &expulsion.message)
+        let disruption = self.forced_failure().map(|forced_failure| {
+            Condition::new("DisruptionTarget", true).because("TerminationByKubelet", &forced_failure.message)
         });
         let mut conditions = self.pod.status.conditions.clone();
         for condition in [
@@ -116,22 +122,25 @@ impl Report<'_> {
         .chain(disruption)
         {
             let observed_generation = self.pod.metadata.generation;
-            conditions.set(Condition { observed_generation, ..condition }, whole_second(self.now));
+            conditions.set(Condition { observed_generation, ..condition }, whole_second(self.now.time));
         }
         conditions
     }
 
     fn initialized(&self, phase: Phase) -> Condition {
-        let condition =
-            unless_any("Initialized", self.members.uninitialized(), "ContainersNotInitialized", "incomplete");
+        let condition = unless_any(
+            "Initialized",
+            self.containers.uninitialized(),
+            "ContainersNotInitialized",
+            "incomplete",
+        );
         if phase == Phase::Succeeded { condition.because("PodCompleted", "") } else { condition }
     }
 
     fn containers_ready(&self, phase: Phase) -> Condition {
-        let unready = self
-            .members
-            .iter()
-            .filter(|member| matches!(member.role, Role::Sidecar | Role::Main) && !member.is_ready());
+        let unready = self.containers.iter().filter(|container| {
+            matches!(container.role, Role::Sidecar | Role::Main) && !container.is_ready()
+        });
         match phase {
             Phase::Succeeded => Condition::new("ContainersReady", false).because("PodCompleted", ""),
             Phase::Failed => Condition::new("ContainersReady", false).because("PodFailed", ""),
@@ -147,44 +156,44 @@ impl Report<'_> {
             .then(|| Condition::new("Ready", false).because("ReadinessGatesNotReady", message))
     }
 
-    fn container(&self, member: &Member) -> ContainerStatus {
-        let run = member.observed.run.as_ref();
+    fn container(&self, container: &PodContainer) -> ContainerStatus {
+        let run = container.observed.run.as_ref();
         let state_of = |run: Option<&Run>| run.map(|run| self.state(run)).unwrap_or_default();
-        let (state, last_state) = match self.waiting(member) {
-            Some(_) if self.observed.is_over() => (self.never_started(), State::default()),
-            Some(hindrance) => (State::Waiting(hindrance), state_of(run)),
-            None => (state_of(run), state_of(member.observed.previous.as_deref())),
+        let (state, last_state) = match self.waiting(container) {
+            Some(_) if self.observed.is_terminated() => (self.never_started(), State::default()),
+            Some(failure) => (State::Waiting(failure), state_of(run)),
+            None => (state_of(run), state_of(container.observed.previous.as_deref())),
         };
         ContainerStatus {
-            name: member.spec.name.clone(),
+            name: container.spec.name.clone(),
             state,
             last_state,
-            ready: member.is_ready(),
-            started: member.has_started(),
+            ready: container.is_ready(),
+            started: container.has_started(),
             restart_count: run.map_or(0, |run| run.id.attempt),
-            image: run.map_or(&member.spec.image, |run| &run.image).clone(),
+            image: run.map_or(&container.spec.image, |run| &run.image).clone(),
             image_id: run.map(|run| run.image_id.clone()).unwrap_or_default(),
             container_id: run.map(|run| self.container_id(run)),
         }
     }
 
-    fn waiting(&self, member: &Member) -> Option<Hindrance> {
-        let Standing::Due { at, streak, .. } = member.standing else { return None };
-        if self.now < at {
+    fn waiting(&self, container: &PodContainer) -> Option<Failure> {
+        let Lifecycle::Due { at, streak, .. } = container.lifecycle else { return None };
+        if at.is_some_and(|at| self.now.instant < at) {
             let pause = CRASH_LOOP.after(streak.saturating_sub(1)).as_secs();
-            let message = format!("back-off {pause}s restarting failed container {}", member.spec.name);
-            return Some(Hindrance::new("CrashLoopBackOff", message));
+            let message = format!("back-off {pause}s restarting failed container {}", container.spec.name);
+            return Some(Failure::new("CrashLoopBackOff", message));
         }
-        if let Some(hindrance) =
-            member.observed.effort.hindrance().or(self.observed.sandbox_effort.hindrance())
+        if let Some(failure) =
+            container.observed.progress.failure().or(self.observed.sandbox_progress.failure())
         {
-            return Some(hindrance.clone());
+            return Some(failure.clone());
         }
         let reason =
             if self.pod.spec.init_containers.is_empty() { "ContainerCreating" } else { "PodInitializing" };
         match &self.observed.volumes {
-            Volumes::Hindered(message) => Some(Hindrance::new(reason, message)),
-            _ => member.observed.run.is_none().then(|| Hindrance::new(reason, "")),
+            Volumes::Failed(message) => Some(Failure::new(reason, message)),
+            _ => container.observed.run.is_none().then(|| Failure::new(reason, "")),
         }
     }
 
@@ -204,10 +213,14 @@ impl Report<'_> {
     /// What a container shows when its pod is over. After an init container has failed, those that
     /// waited for it still wait.
     fn never_started(&self) -> State {
-        if self.observed.ending.is_some_and(|ending| ending.cause == Cause::Finished) {
-            return State::Waiting(Hindrance::new("PodInitializing", ""));
+        if self
+            .observed
+            .termination
+            .is_some_and(|termination| termination.cause == TerminationCause::Finished)
+        {
+            return State::Waiting(Failure::new("PodInitializing", ""));
         }
-        let Exit { code: exit_code, reason, .. } = Exit::lost(self.now);
+        let Exit { code: exit_code, reason, .. } = Exit::lost(self.now.time);
         let message = "The pod ended before the container started".into();
         State::Terminated(Box::new(Terminated { exit_code, reason, message, ..Terminated::default() }))
     }
@@ -219,14 +232,14 @@ impl Report<'_> {
     }
 }
 
-/// A condition that holds unless there are culprits, which its message then names.
+/// A condition that is true unless some containers fail it, which its message then names.
 fn unless_any<'a>(
     type_: &str,
-    culprits: impl Iterator<Item = &'a Member<'a>>,
+    failing: impl Iterator<Item = &'a PodContainer<'a>>,
     reason: &str,
     adjective: &str,
 ) -> Condition {
-    match culprits.map(|member| &member.spec.name).join(" ").as_str() {
+    match failing.map(|container| &container.spec.name).join(" ").as_str() {
         "" => Condition::new(type_, true),
         names => Condition::new(type_, false)
             .because(reason, format!("containers with {adjective} status: [{names}]")),

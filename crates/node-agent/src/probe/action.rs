@@ -1,6 +1,7 @@
 //! One try of a probe or a hook. An error is worded for the pod's events.
 
 use anyhow::{Context, anyhow, ensure};
+use flyball_node::pod::{self, Action};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use tokio::{net::TcpStream, time::sleep};
 use tonic::transport::Endpoint;
@@ -9,10 +10,9 @@ use tonic_health::pb::{
 };
 
 use super::{Prober, http};
-use crate::pod::{self, Action};
 
 impl Prober {
-    /// A success may come with a reason to doubt it.
+    /// A success may come with a warning.
     pub(super) async fn perform(&self, action: &Action) -> anyhow::Result<Option<String>> {
         match action {
             Action::Exec { command } => {

@@ -4,6 +4,7 @@ use std::{fmt, io::ErrorKind, sync::Arc};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
+use flyball_node::pod::{HttpGet, Scheme};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
     header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT},
@@ -27,7 +28,6 @@ use tokio_util::{
 use url::{Position, Url};
 
 use super::action::connect;
-use crate::pod::{HttpGet, Scheme};
 
 /// This limit and the next are the kubelet's.
 const MAX_REQUESTS: usize = 10;
@@ -42,12 +42,12 @@ const FOLLOWED: [StatusCode; 5] = [
 
 /// The request reached the program, and its answer is no success.
 #[derive(Debug)]
-pub enum BadAnswer {
+pub enum BadResponse {
     Status(StatusCode),
     Body(hyper::Error),
 }
 
-impl fmt::Display for BadAnswer {
+impl fmt::Display for BadResponse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Status(status) => write!(f, "HTTP probe failed with statuscode: {}", status.as_u16()),
@@ -76,10 +76,10 @@ pub async fn get(get: &HttpGet, authority: &str) -> anyhow::Result<Option<String
                 continue;
             }
         }
-        ensure!(head.status.is_success() || head.status.is_redirection(), BadAnswer::Status(head.status));
-        read_body(body).await.map_err(|error| anyhow!(BadAnswer::Body(error)))?;
-        let doubt = || format!("The probe passes on a redirect that is not followed: {}", head.status);
-        return Ok(head.status.is_redirection().then(doubt));
+        ensure!(head.status.is_success() || head.status.is_redirection(), BadResponse::Status(head.status));
+        read_body(body).await.map_err(|error| anyhow!(BadResponse::Body(error)))?;
+        let warning = || format!("The probe passes on a redirect that is not followed: {}", head.status);
+        return Ok(head.status.is_redirection().then(warning));
     }
     bail!("stopped after {MAX_REQUESTS} redirects")
 }

@@ -1,4 +1,5 @@
 use flyball_control_loop::Clock;
+use flyball_runtime::SimulatedRuntime;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
@@ -7,26 +8,25 @@ use tokio::{
 };
 
 use super::*;
-use crate::runtime::SimulatedRuntime;
 
-fn prober(container: Value, tell: impl Fn(Finding) + Send + Sync + 'static) -> Prober {
+fn prober(container: Value, notify: impl Fn(ProbeResult) + Send + Sync + 'static) -> Prober {
     Prober {
         runtime: Arc::new(SimulatedRuntime::new("10.0.0.0/24".parse().unwrap(), Clock::System).unwrap()),
         container: serde_json::from_value(container).unwrap(),
         run: RunId { pod: "pod".into(), container: "a".into(), attempt: 0 },
         address: [127, 0, 0, 1].into(),
         age: Duration::ZERO,
-        tell: Box::new(tell),
+        notify: Box::new(notify),
     }
 }
 
 /// What is found within a minute, and after how many milliseconds.
-async fn findings(container: Value) -> Vec<(u128, Finding)> {
+async fn findings(container: Value) -> Vec<(u128, ProbeResult)> {
     let (found, begun) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
     let list = found.clone();
-    let prober = prober(container, move |finding| list.lock().push((begun.elapsed().as_millis(), finding)));
-    let vitals = Vitals::at_start(&prober.container);
-    let _ = timeout(Duration::from_secs(60), prober.supervise(vitals)).await;
+    let prober = prober(container, move |result| list.lock().push((begun.elapsed().as_millis(), result)));
+    let health = Health::at_start(&prober.container);
+    let _ = timeout(Duration::from_secs(60), prober.supervise(health)).await;
     std::mem::take(&mut found.lock())
 }
 
@@ -44,16 +44,18 @@ fn probe(passes: bool, delay: u32, threshold: u32) -> Value {
 async fn readiness_comes_early_but_respects_the_delay_and_the_threshold() {
     for (delay, threshold, millis) in [(0, 1, 20), (3, 1, 3000), (0, 2, 10_020)] {
         let found = findings(json!({"readinessProbe": probe(true, delay, threshold)})).await;
-        assert_eq!(found, [(millis, Finding::Ready(true))]);
+        assert_eq!(found, [(millis, ProbeResult::Ready(true))]);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_whole_periods_count_against_a_container() {
-    for (kind, fault) in [("startupProbe", Fault::Startup), ("livenessProbe", Fault::Liveness)] {
+    for (kind, stop_reason) in
+        [("startupProbe", StopReason::Startup), ("livenessProbe", StopReason::Liveness)]
+    {
         let found = findings(json!({kind: probe(false, 5, 3)})).await;
         assert_eq!(found.iter().map(|(millis, _)| millis / 1000).collect::<Vec<_>>(), [5, 15, 25, 25]);
-        assert_eq!(found[3].1, Finding::Faulty(fault));
+        assert_eq!(found[3].1, ProbeResult::Unhealthy(stop_reason));
     }
 }
 
@@ -61,15 +63,18 @@ async fn only_whole_periods_count_against_a_container() {
 async fn probes_wait_for_the_post_start_hook() {
     let container = |hook| json!({"lifecycle": {"postStart": hook}, "readinessProbe": probe(true, 0, 1)});
     let found = findings(container(json!({"sleep": {"seconds": 4}}))).await;
-    assert_eq!(found, [(4000, Finding::Started), (4020, Finding::Ready(true))]);
+    assert_eq!(found, [(4000, ProbeResult::Started), (4020, ProbeResult::Ready(true))]);
     let found = findings(container(json!({"exec": {"command": ["x"]}}))).await;
-    assert!(matches!(found[..], [(_, Finding::Warning(..)), (_, Finding::Faulty(Fault::PostStart))]));
+    assert!(matches!(
+        found[..],
+        [(_, ProbeResult::Warning(..)), (_, ProbeResult::Unhealthy(StopReason::PostStart))]
+    ));
 }
 
 async fn outcome(port: u16, action: Value) -> String {
     let prober = prober(json!({"ports": [{"name": "web", "containerPort": port}]}), drop);
     let result = prober.perform(&serde_json::from_value(action).unwrap()).await;
-    result.map_or_else(|failure| failure.to_string(), |doubt| doubt.unwrap_or("passed".into()))
+    result.map_or_else(|failure| failure.to_string(), |warning| warning.unwrap_or("passed".into()))
 }
 
 #[tokio::test]
@@ -132,7 +137,9 @@ async fn an_answer_that_stalls_in_its_body_is_not_ready() {
     let probe = json!({"httpGet": get, "timeoutSeconds": 1, "periodSeconds": 1, "successThreshold": 1, "failureThreshold": 1});
     let probe = serde_json::from_value(probe).unwrap();
     assert!(
-        !Series::new("Readiness", &probe, Duration::ZERO, None).next_verdict(&prober(json!({}), drop)).await
+        !ProbeLoop::new("Readiness", &probe, Duration::ZERO, None)
+            .next_change(&prober(json!({}), drop))
+            .await
     );
 }
 

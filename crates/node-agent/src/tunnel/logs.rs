@@ -4,16 +4,13 @@ use std::{io, pin::pin, time::Duration};
 
 use anyhow::bail;
 use flyball_api::proto::LogRequest;
+use flyball_files::blocking;
+use flyball_node::pod::{ContainerStatus, State};
+use flyball_runtime::{RunId, log};
 use futures::{FutureExt, future::FusedFuture};
 
 use super::{Reply, latest_pod};
-use crate::{
-    context::Context,
-    files::blocking,
-    log,
-    pod::{ContainerStatus, State},
-    runtime::RunId,
-};
+use crate::context::Context;
 
 /// How often a log is looked at while someone follows it.
 const FOLLOW_PERIOD: Duration = Duration::from_millis(100);
@@ -49,8 +46,8 @@ fn logged_attempt(status: &ContainerStatus, request: &LogRequest, pod: &str) -> 
         (State::Waiting(_), State::Terminated(_), _) => Ok(status.restart_count),
         (_, State::Terminated(_), true) => Ok(status.restart_count.saturating_sub(1)),
         (_, _, true) => bail!("previous terminated container {container:?} in pod {pod:?} not found"),
-        (State::Waiting(hindrance), ..) => {
-            bail!("container {container:?} in pod {pod:?} is waiting to start: {}", hindrance.reason)
+        (State::Waiting(failure), ..) => {
+            bail!("container {container:?} in pod {pod:?} is waiting to start: {}", failure.reason)
         }
         (State::Unknown {}, ..) => bail!("container {container:?} in pod {pod:?} is waiting to start"),
         _ => Ok(status.restart_count),

@@ -4,47 +4,45 @@ use std::{io, num::NonZeroU16, time::Duration};
 
 use anyhow::{Context as _, bail};
 use bytes::Bytes;
-use flyball_api::proto::{AnswerFrame, CallerFrame, ConnectRequest, SessionRequest, TerminalSize};
+use flyball_api::proto::{self, AnswerFrame, CallerFrame, ConnectRequest, SessionRequest};
+use flyball_node::pod::State;
+use flyball_runtime::{
+    RunId,
+    streams::{Channel, Input, Output, Streams, TerminalSize, TerminalSizes},
+};
 use tokio::{
     sync::{mpsc, watch},
     time::timeout,
 };
 
 use super::{Reply, known_pod, latest_pod};
-use crate::{
-    context::Context,
-    pod::State,
-    runtime::{
-        RunId,
-        streams::{Channel, Input, Output, Size, Sizes, Streams},
-    },
-};
+use crate::context::Context;
 
 /// How long a command waits for the size of its terminal, which a client sends first if at all.
-const FIRST_SIZE: Duration = Duration::from_millis(300);
+const TERMINAL_SIZE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Where a caller's frames go.
 pub struct Inbox {
     /// Unset after the end of the input.
     data: Option<mpsc::Sender<Bytes>>,
-    size: watch::Sender<Size>,
+    size: watch::Sender<TerminalSize>,
 }
 
-pub struct Heard {
+pub struct CallerInput {
     input: Input,
-    sizes: Sizes,
+    sizes: TerminalSizes,
 }
 
-pub fn inbox() -> (Inbox, Heard) {
-    let ((data, input), (size, sizes)) = (mpsc::channel(2), watch::channel(Size::default()));
-    (Inbox { data: Some(data), size }, Heard { input: Input(input), sizes: Sizes(sizes) })
+pub fn inbox() -> (Inbox, CallerInput) {
+    let ((data, input), (size, sizes)) = (mpsc::channel(2), watch::channel(TerminalSize::default()));
+    (Inbox { data: Some(data), size }, CallerInput { input: Input(input), sizes: TerminalSizes(sizes) })
 }
 
 impl Inbox {
     pub async fn put(&mut self, frame: CallerFrame) {
-        if let Some(TerminalSize { columns, rows }) = frame.resize {
+        if let Some(proto::TerminalSize { columns, rows }) = frame.resize {
             let [columns, rows] = [columns, rows].map(|count| count.try_into().unwrap_or(u16::MAX));
-            self.size.send_replace(Size { columns, rows });
+            self.size.send_replace(TerminalSize { columns, rows });
         }
         if let Some(data) = self.data.as_ref().filter(|_| !frame.data.is_empty()) {
             let _ = data.send(frame.data).await;
@@ -58,7 +56,7 @@ impl Inbox {
 pub async fn session(
     context: &Context,
     request: &SessionRequest,
-    heard: Heard,
+    caller: CallerInput,
     reply: &mut Reply,
 ) -> anyhow::Result<()> {
     let runtime = &context.runtime;
@@ -76,41 +74,41 @@ pub async fn session(
     reply.accept().await?;
 
     let is_attach = request.command.is_empty();
-    let input = Some(heard.input).filter(|_| request.stdin && (container.stdin || !is_attach));
-    let sizes = Some(heard.sizes).filter(|_| if is_attach { container.tty } else { request.tty });
+    let input = Some(caller.input).filter(|_| request.stdin && (container.stdin || !is_attach));
+    let sizes = Some(caller.sizes).filter(|_| if is_attach { container.tty } else { request.tty });
     let (output, outputs) = mpsc::channel(1);
     let streams = Streams { input, output: Output(output), sizes };
-    let converse = async {
+    let session = async {
         if is_attach {
             return runtime.attach(&run, streams).await.map(|()| 0);
         }
         if let Some(mut sizes) = streams.sizes.as_ref().map(|sizes| sizes.0.clone()) {
-            let _ = timeout(FIRST_SIZE, sizes.changed()).await;
+            let _ = timeout(TERMINAL_SIZE_TIMEOUT, sizes.changed()).await;
         }
         runtime.run_command(&run, &request.command, streams).await
     };
     let is_wanted = |channel| if channel == Channel::Stderr { request.stderr } else { request.stdout };
-    let code = relay(converse, outputs, is_wanted, reply).await?;
+    let code = relay(session, outputs, is_wanted, reply).await?;
     reply.send(AnswerFrame { exit_code: Some(code), ..AnswerFrame::default() }).await
 }
 
 pub async fn connect(
     context: &Context,
     request: &ConnectRequest,
-    heard: Heard,
+    caller: CallerInput,
     reply: &mut Reply,
 ) -> anyhow::Result<()> {
     let port = u16::try_from(request.port).ok().and_then(NonZeroU16::new).context("that is no port")?;
     let pod = known_pod(context, &request.pod_uid)?;
     reply.accept().await?;
     let (output, outputs) = mpsc::channel(1);
-    let connection = context.runtime.connect(&pod.metadata.uid, port.get(), heard.input, Output(output));
+    let connection = context.runtime.connect(&pod.metadata.uid, port.get(), caller.input, Output(output));
     relay(connection, outputs, |_| true, reply).await
 }
 
-/// Returns what `converse` does, once all its output has been sent.
+/// Returns what `session` does, once all its output has been sent.
 async fn relay<T>(
-    converse: impl Future<Output = io::Result<T>>,
+    session: impl Future<Output = io::Result<T>>,
     mut outputs: mpsc::Receiver<(Channel, Bytes)>,
     is_wanted: impl Fn(Channel) -> bool,
     reply: &mut Reply,
@@ -124,6 +122,6 @@ async fn relay<T>(
         }
         anyhow::Ok(())
     };
-    let (outcome, ()) = tokio::try_join!(async { Ok(converse.await) }, send)?;
+    let (outcome, ()) = tokio::try_join!(async { Ok(session.await) }, send)?;
     Ok(outcome?)
 }

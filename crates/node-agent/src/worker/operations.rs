@@ -2,22 +2,20 @@
 
 use std::{io, mem, time::Duration};
 
-use flyball_api::{ObjectKey, kind};
+use flyball_api::{ObjectKey, SmolStr, kind};
 use flyball_client::Backoff;
 use flyball_control_loop::{Note, Subject};
+use flyball_node::pod::Pod;
+use flyball_runtime::{ContainerSpec, DnsConfig, Failure, Sandbox, Signal};
 use futures::{FutureExt, StreamExt};
-use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
 use super::{Outcome, Worker};
 use crate::{
     context::Context,
-    image,
-    plan::{Cause, Fault, Operation},
-    pod::{Hindrance, Pod},
-    runtime::{Launch, Sandbox, Signal},
-    supplies,
+    environment, image,
+    plan::{Operation, StopReason, TerminationCause},
 };
 
 const STOP_RETRY: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(10) };
@@ -29,16 +27,18 @@ kind! {
 }
 
 impl Worker {
-    pub(super) fn perform(&mut self, operation: Operation, now: Timestamp) {
+    pub(super) fn perform(&mut self, operation: Operation, now: Instant) {
         debug!(pod = %self.pod.metadata.key(), ?operation, "performing");
         self.observed.begin(operation, now);
         let (context, pod) = (self.context.clone(), self.pod.clone());
         match operation {
             Operation::RunSandbox => {
-                self.spawn(async move { Some(Outcome::SandboxRun(run_sandbox(&context, &pod).await)) });
+                self.spawn(
+                    async move { Some(Outcome::SandboxRun(Box::pin(run_sandbox(&context, &pod)).await)) },
+                );
             }
             Operation::Start { index, attempt, streak } => {
-                self.start(Launch { index, attempt, streak, ..Launch::default() });
+                self.start(index, ContainerSpec { streak, ..pod.container_spec(index, attempt) });
             }
             Operation::BackOff(index) => {
                 let message = format!("Back-off restarting failed container {}", self.name(index));
@@ -50,55 +50,65 @@ impl Worker {
             }
             // The sandbox itself is stopped when it is replaced, or with the release of the pod.
             Operation::AbandonSandbox | Operation::StopSandbox => {
-                self.supplies.take().iter().for_each(|supplies| supplies.close());
+                self.volumes.take().iter().for_each(|volumes| volumes.close());
             }
             Operation::End(cause) => {
-                self.ending.cancel();
-                if cause == Cause::DeadlineExceeded {
-                    self.note(None, Note::normal(Cause::DEADLINE_REASON, Cause::DEADLINE_MESSAGE));
+                self.termination.cancel();
+                if cause == TerminationCause::DeadlineExceeded {
+                    self.note(
+                        None,
+                        Note::normal(TerminationCause::DEADLINE_REASON, TerminationCause::DEADLINE_MESSAGE),
+                    );
                 }
             }
-            Operation::Stop { index, fault, hook } => self.stop(index, fault, hook),
+            Operation::Stop { index, stop_reason, hook } => self.stop(index, stop_reason, hook),
             Operation::Terminate(index) => self.signal(index, Signal::Terminate),
             Operation::Kill(index) => self.signal(index, Signal::Kill),
             Operation::Delete => {
                 let release = self.release();
                 self.spawn(async move {
                     release.await;
-                    context.delete::<Pod>(&pod.metadata).await.err().map(Outcome::DeletionFailed)
+                    context.client.delete::<Pod>(&pod.metadata).await.err().map(Outcome::DeletionFailed)
                 });
             }
             Operation::Forget => {}
         }
     }
 
-    fn start(&self, launch: Launch) {
-        let (context, pod, supplies) = (self.context.clone(), self.pod.clone(), self.supplies.clone());
-        let (index, ending) = (launch.index, self.ending.clone());
-        let tell = self.teller(move |note| Outcome::Noted(index, note));
+    fn start(&self, index: usize, spec: ContainerSpec) {
+        let (context, pod, volumes) = (self.context.clone(), self.pod.clone(), self.volumes.clone());
+        let termination = self.termination.clone();
+        let notify = self.notifier(move |note| Outcome::Event(index, note));
         let start = async move {
             if let Some(images) = context.runtime.images() {
                 let fetch =
-                    Box::pin(image::fetch(images, &context.client, &pod, pod.container(index), &tell));
-                ending.run_until_cancelled(fetch).await.unwrap_or(Err(Hindrance::default()))?;
+                    Box::pin(image::fetch(images, &context.client.api, &pod, pod.container(index), &notify));
+                termination.run_until_cancelled(fetch).await.unwrap_or(Err(Failure::default()))?;
             }
-            let launch = match supplies {
-                Some(supplies) => supplies.complete(&pod, launch).await?,
-                None => launch,
+            let spec = match volumes {
+                Some(volumes) => environment::resolve(&context, &volumes, &pod, pod.container(index), spec)
+                    .await
+                    .map_err(|error| Failure::new("CreateContainerConfigError", format!("{error:#}")))?,
+                None => spec,
             };
-            context.runtime.start_container(&pod, launch).await
+            let sandbox = pod.sandbox_spec(context.domain());
+            if pod.metadata.generation > 1 {
+                // The pod may have been resized, and a container's limits must fit in its pod's.
+                context.runtime.resize_sandbox(&sandbox).await;
+            }
+            context.runtime.start_container(&sandbox, spec).await
         };
-        self.spawn(async move { Some(Outcome::Started(index, start.await)) });
+        self.spawn(start.boxed().map(move |started| Some(Outcome::Started(index, started))));
     }
 
-    fn stop(&mut self, index: usize, fault: Option<Fault>, hook: bool) {
-        let why = match fault {
+    fn stop(&mut self, index: usize, stop_reason: Option<StopReason>, hook: bool) {
+        let why = match stop_reason {
             None => "",
-            Some(Fault::PostStart) => ": its postStart hook failed",
-            Some(Fault::Startup) => ": it failed its startup probe",
-            Some(Fault::Liveness) => ": it failed its liveness probe",
-            Some(Fault::Outdated) => ": its image has changed",
-            Some(Fault::Homeless) => ": its sandbox has died",
+            Some(StopReason::PostStart) => ": its postStart hook failed",
+            Some(StopReason::Startup) => ": it failed its startup probe",
+            Some(StopReason::Liveness) => ": it failed its liveness probe",
+            Some(StopReason::ImageChanged) => ": its image has changed",
+            Some(StopReason::SandboxLost) => ": its sandbox has died",
         };
         self.note(
             Some(index),
@@ -115,20 +125,20 @@ impl Worker {
         let (context, pod, run) = (self.context.clone(), self.pod.clone(), run.id.clone());
         self.spawn_during_run(index, async move {
             let what = format!("container {}", run.container);
-            insist_on_stop(&context, &pod, &what, || context.runtime.stop_container(&run, signal)).await;
+            stop_with_retries(&context, &pod, &what, || context.runtime.stop_container(&run, signal)).await;
         });
     }
 
     /// Also stops what is left of a sandbox that was half made, or that an earlier agent half stopped.
     pub(super) fn release_when_over(&mut self) {
-        if self.observed.is_over()
+        if self.observed.is_terminated()
             && self.observed.sandbox.is_none()
             && !mem::replace(&mut self.is_releasing, true)
         {
             let (context, pod) = (self.context.clone(), self.pod.clone());
             self.spawn(async move {
                 let stop = || context.runtime.stop_sandbox(&pod.metadata.uid);
-                insist_on_stop(&context, &pod, "the sandbox", stop).await;
+                stop_with_retries(&context, &pod, "the sandbox", stop).await;
                 None
             });
             self.spawn(self.release().map(|()| None));
@@ -137,26 +147,27 @@ impl Worker {
 
     /// Ends once the pod holds no volume.
     fn release(&self) -> impl Future<Output = ()> + use<> {
-        let (context, pod, turn) =
-            (self.context.clone(), self.pod.clone(), self.volume_work.clone().lock_owned());
+        let (context, pod, lock) =
+            (self.context.clone(), self.pod.clone(), self.volume_lock.clone().lock_owned());
         async move {
-            let _turn = turn.await;
-            let tell = |why| context.record(&Subject::of(&*pod), Note::warning("FailedUnmount", why));
-            Box::pin(supplies::release(&context, &pod.metadata.uid, tell)).await;
+            let _lock = lock.await;
+            let notify =
+                |why| context.client.record(&Subject::of(&*pod), Note::warning("FailedUnmount", why));
+            Box::pin(context.volumes.release(&pod.metadata.uid, notify)).await;
         }
     }
 
     /// What cannot be removed now is found again by the next agent.
     pub(super) async fn forget(mut self) {
-        while self.activities.next().await.is_some() {}
+        while self.tasks.next().await.is_some() {}
         if let Err(error) = self.context.runtime.remove_sandbox(&self.pod.metadata.uid).await {
             warn!(pod = %self.pod.metadata.key(), %error, "cannot remove a sandbox");
         }
     }
 }
 
-/// Tries until `stop` succeeds, and tells of its failures ever more rarely.
-async fn insist_on_stop<F>(context: &Context, pod: &Pod, what: &str, stop: impl Fn() -> F)
+/// Tries until `stop` succeeds. It reports the first failure, the second, the fourth and so on.
+async fn stop_with_retries<F>(context: &Context, pod: &Pod, what: &str, stop: impl Fn() -> F)
 where
     F: Future<Output = io::Result<()>>,
 {
@@ -166,20 +177,29 @@ where
         if failures.is_power_of_two() {
             warn!(pod = %pod.metadata.key(), %error, failures, "cannot stop {what}");
             let note = Note::warning("FailedKillPod", format!("Cannot stop {what}: {error}"));
-            context.record(&Subject::of(pod), note);
+            context.client.record(&Subject::of(pod), note);
         }
         sleep(STOP_RETRY.after(failures)).await;
     }
 }
 
-async fn run_sandbox(context: &Context, pod: &Pod) -> Result<Sandbox, Hindrance> {
-    let Some(name) = pod.spec.runtime_class_name.as_ref().filter(|_| context.runtime.machine().isolates)
-    else {
-        return context.runtime.run_sandbox(pod, "").await;
+async fn run_sandbox(context: &Context, pod: &Pod) -> Result<Sandbox, Failure> {
+    let handler = match pod.spec.runtime_class_name.as_ref().filter(|_| context.runtime.machine().isolates) {
+        Some(class) => runtime_handler(context, class).await?,
+        None => String::new(),
     };
-    let class = Box::pin(context.client.find::<RuntimeClass>(&ObjectKey::cluster_wide(name.clone()))).await;
-    let class = class.map_err(|error| error.to_string()).and_then(|class| class.ok_or("not found".into()));
-    let class =
-        class.map_err(|why| Hindrance::new("ContainerCreating", format!("RuntimeClass {name:?}: {why}")))?;
-    context.runtime.run_sandbox(pod, &class.handler).await
+    let dns = match &context.network {
+        Some(network) => network.dns_config(pod).await.map_err(|error| Failure::no_sandbox(&error))?,
+        None => DnsConfig::default(),
+    };
+    context.runtime.run_sandbox(&pod.sandbox_spec(context.domain()), &handler, dns).await
+}
+
+async fn runtime_handler(context: &Context, class: &SmolStr) -> Result<String, Failure> {
+    let why = match context.client.api.find::<RuntimeClass>(&ObjectKey::cluster_wide(class.clone())).await {
+        Ok(Some(found)) => return Ok(found.handler),
+        Ok(None) => "not found".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(Failure::new("ContainerCreating", format!("RuntimeClass {class:?}: {why}")))
 }

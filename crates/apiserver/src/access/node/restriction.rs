@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     ApiError, ObjectKey,
-    volumes::{LOCAL_FOLDER, MAKE_FOLDER},
+    volumes::{FOLDER_MISSING, LOCAL_FOLDER, MAKE_FOLDER},
 };
 use flyball_kinds::Edit;
 use itertools::Itertools;
@@ -205,12 +205,16 @@ impl Write<'_> {
     }
 
     fn volume(&self) -> Verdict {
-        const ACT: &str = "change a volume, beyond removing its own finalizer and annotation";
+        const ACT: &str = "change a volume, beyond its own finalizer and annotations";
         self.keeps(&["spec", "metadata.labels", "metadata.ownerReferences"])?;
         let metadata = [self.old, self.new].map(|volume| &volume["metadata"]);
         let [old, new] = metadata.map(|it| items(&it["finalizers"]));
         require(old == new || old.iter().filter(|held| *held != LOCAL_FOLDER).eq(new), ACT)?;
-        let [old, new] = metadata.map(|it| it["annotations"].as_object().cloned().unwrap_or_default());
+        let [mut old, mut new] =
+            metadata.map(|it| it["annotations"].as_object().cloned().unwrap_or_default());
+        // The node sets and removes this one as it likes.
+        old.remove(FOLDER_MISSING);
+        new.remove(FOLDER_MISSING);
         require(old == new || old.iter().filter(|(key, _)| *key != MAKE_FOLDER).eq(&new), ACT)
     }
 

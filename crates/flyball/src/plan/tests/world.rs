@@ -11,7 +11,7 @@ use flyball_control_loop::Clock;
 use flyball_forecast::plan::{Report, plan};
 use flyball_manifests::{Manifest, Session, apply::Batch};
 use flyball_memory_cluster::{Cluster, Daemon, Identity, controller_options};
-use flyball_node_agent::runtime::SimulatedRuntime;
+use flyball_runtime::SimulatedRuntime;
 use flyball_store::MemoryStore;
 use jiff::Timestamp;
 use serde_json::{Value, json};

@@ -1,0 +1,170 @@
+//! Rejects a pod that was bound to the node without the scheduler, and does not fit.
+//!
+//! [`Allocations`] follows the watch, in which a pod's end comes before the binding that takes its resources. So
+//! it never rejects a pod that the scheduler was right to place.
+
+use std::collections::HashMap;
+
+use flyball_api::{
+    Meta, Quantity, Resources, Uid,
+    kinds::{Node, PodSpecView, PodView, PortView},
+    placement::NodeRule,
+};
+use flyball_runtime::Failure;
+
+use crate::pod::Pod;
+
+/// Pod Security applies fewer checks to a Windows pod, which must therefore never run here.
+pub fn check_os(pod: &Pod) -> Result<(), Failure> {
+    match pod.spec.os.as_ref().filter(|os| os.name != "linux") {
+        Some(os) => Err(Failure::new(
+            "PodOSNotSupported",
+            format!("the pod is for {}, and the node runs linux", os.name),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// The resources and host ports that the pods on one node hold.
+#[derive(Default)]
+pub struct Allocations {
+    by_pod: HashMap<Uid, Allocation>,
+    used: Resources,
+}
+
+struct Allocation {
+    /// The pod's generation at the time. A resize changes it.
+    generation: i64,
+    requests: Resources,
+    host_ports: Vec<PortView>,
+}
+
+impl Allocations {
+    /// Fails if the pod does not fit. Until the Node is registered, only `capacity` is checked.
+    pub fn check_fit(
+        &self,
+        pod: &PodSpecView,
+        node: Option<&Node>,
+        capacity: &Resources,
+    ) -> Result<(), Failure> {
+        let reject = |reason: &str, why: &str| Err(Failure { reason: reason.into(), message: why.into() });
+        let allocation = Allocation::new(0, pod);
+        for (name, &requested) in allocation.requests.iter().filter(|(_, amount)| !amount.is_zero()) {
+            let offered = capacity.get(name).or(node.and_then(|node| node.status.allocatable.get(name)));
+            let (used, offered) = (self.used.amount(name), offered.copied().unwrap_or_default());
+            if used + requested > offered {
+                let amounts = format!("requested: {requested}, used: {used}, capacity: {offered}");
+                let why = format!("Node didn't have enough resource: {name}, {amounts}");
+                return reject(&format!("OutOf{name}"), &why);
+            }
+        }
+        if node.is_some_and(|node| !NodeRule::of(pod).admits(node)) {
+            return reject("NodeAffinity", "the node does not match the pod's node selector or affinity");
+        }
+        let is_taken = |port| {
+            self.by_pod.values().flat_map(|it| &it.host_ports).any(|subscriptions| clash(port, subscriptions))
+        };
+        match allocation.host_ports.iter().find(|port| is_taken(port)).and_then(|port| port.host_port) {
+            Some(taken) => reject("NodePorts", &format!("another pod has the host port {taken}")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn add(&mut self, pod: &Pod) {
+        if !pod.status.is_finished() {
+            self.allocate(&pod.metadata, &pod.spec.view());
+        }
+    }
+
+    fn allocate(&mut self, pod: &Meta, spec: &PodSpecView) {
+        let allocation = Allocation::new(pod.generation, spec);
+        self.used.add(&allocation.requests);
+        self.by_pod.insert(pod.uid.clone(), allocation);
+    }
+
+    pub fn update(&mut self, pod: &Pod) {
+        let is_stale = |allocation: &Allocation| {
+            pod.status.is_finished() || allocation.generation != pod.metadata.generation
+        };
+        if self.by_pod.get(&pod.metadata.uid).is_some_and(is_stale) {
+            self.remove(&pod.metadata.uid);
+            self.add(pod);
+        }
+    }
+
+    pub fn remove(&mut self, pod: &Uid) {
+        if let Some(allocation) = self.by_pod.remove(pod) {
+            self.used.subtract(&allocation.requests);
+        }
+    }
+}
+
+impl<'a> FromIterator<&'a PodView> for Allocations {
+    fn from_iter<I: IntoIterator<Item = &'a PodView>>(pods: I) -> Self {
+        let mut allocations = Self::default();
+        for pod in pods.into_iter().filter(|pod| !pod.is_finished()) {
+            allocations.allocate(&pod.metadata, &pod.spec);
+        }
+        allocations
+    }
+}
+
+impl Allocation {
+    fn new(generation: i64, view: &PodSpecView) -> Self {
+        let mut requests = view.requests();
+        requests.insert("pods", Quantity::from_units(1));
+        let ports = view.lasting_containers().flat_map(|container| &container.ports);
+        let host_ports = ports.filter(|port| port.host_port.is_some_and(|number| number != 0));
+        Self { generation, requests, host_ports: host_ports.cloned().collect() }
+    }
+}
+
+fn clash(one: &PortView, other: &PortView) -> bool {
+    let is_everywhere = |port: &PortView| matches!(port.host_ip.as_str(), "" | "0.0.0.0");
+    (one.host_port, one.protocol) == (other.host_port, other.protocol)
+        && (one.host_ip == other.host_ip || is_everywhere(one) || is_everywhere(other))
+}
+
+#[cfg(test)]
+mod tests {
+    use flyball_api::{Kind, kinds::Phase};
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(container: Value) -> Pod {
+        Pod::decode(&json!({"spec": {"containers": [container]}}).to_string()).unwrap()
+    }
+
+    #[test]
+    fn a_pod_is_refused_until_the_one_in_its_way_has_finished() {
+        let capacity =
+            Resources::from_iter([("cpu", Quantity::from_units(2)), ("pods", Quantity::from_units(9))]);
+        let (cpu, port) = (json!({"requests": {"cpu": "1500m"}}), json!([{"hostPort": 80}]));
+        let mut first = pod(json!({"resources": cpu, "ports": port}));
+        let mut allocations = Allocations::default();
+        allocations.add(&first);
+        let reason = |allocations: &Allocations, pod: &Pod| {
+            allocations
+                .check_fit(&pod.spec.view(), Some(&Node::default()), &capacity)
+                .err()
+                .unwrap_or_default()
+                .reason
+        };
+        let competitors = [pod(json!({"resources": cpu})), pod(json!({"ports": port}))];
+        assert_eq!(competitors.each_ref().map(|pod| reason(&allocations, pod)), ["OutOfcpu", "NodePorts"]);
+        assert_eq!(reason(&allocations, &pod(json!({"ports": [{"hostPort": 80, "protocol": "UDP"}]}))), "");
+        assert_eq!(
+            reason(&allocations, &pod(json!({"resources": {"requests": {"a.io/b": "1"}}}))),
+            "OutOfa.io/b"
+        );
+
+        first.status.phase = Phase::Succeeded;
+        allocations.update(&first);
+        assert_eq!(competitors.each_ref().map(|pod| reason(&allocations, pod)), ["", ""]);
+
+        let mut with_selector = pod(json!({}));
+        with_selector.spec.node_selector.insert("disk", "ssd");
+        assert_eq!(reason(&allocations, &with_selector), "NodeAffinity");
+    }
+}
