@@ -43,14 +43,14 @@ pub async fn run(args: &Args, programs: &Path) -> Result<()> {
         let up = format!("up --port 0 --runtime simulated --store {store} --apiservers {servers} {replicas}");
         cluster.flyball(&up).succeeds();
         for leader in [Leader::Manager, Leader::Scheduler] {
-            for (fate, signal, rounds) in
+            for (fault, signal, rounds) in
                 [("killed", Signal::KILL, args.kills), ("frozen", Signal::STOP, args.freezes)]
             {
                 let mut times = Vec::new();
                 for _ in 0..rounds {
                     times.push(leader.failover(&cluster, signal).await?);
                 }
-                println!("{store}   {:<26}{fate}   {}", leader.lease(), Figure::Times(times));
+                println!("{store}   {:<26}{fault}   {}", leader.lease(), Figure::Times(times));
             }
         }
     }

@@ -39,8 +39,8 @@ impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Times(times) => {
-                let [least, median, most] = spread(times);
-                write!(f, "{median:.0} ms ({least:.0} to {most:.0})")
+                let [min, median, max] = spread(times);
+                write!(f, "{median:.0} ms ({min:.0} to {max:.0})")
             }
             Self::Bytes(_) => write!(f, "{:.1} MiB", self.value()),
         }

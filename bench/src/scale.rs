@@ -1,7 +1,7 @@
-//! Kubernetes' published limit on one machine: a cluster grows to it, rests, and is then judged.
+//! Kubernetes' published limit on one machine: a cluster grows to it, idles, and is then checked.
 
 mod calls;
-mod sentinel;
+mod incidents;
 
 use std::{
     io::{self, Write},
@@ -16,7 +16,7 @@ use tabwriter::{Alignment, TabWriter};
 
 use self::{
     calls::Latency,
-    sentinel::{Incidents, Sentinel},
+    incidents::{IncidentWatch, Incidents},
 };
 use crate::{
     objects,
@@ -24,7 +24,7 @@ use crate::{
     usage::{Cost, Process, Usage},
 };
 
-const MOST_MIB: f64 = 3.0 * 1024.0;
+const MAX_MIB: f64 = 3.0 * 1024.0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +37,7 @@ pub struct Args {
     /// Replicas of the controller manager, whose memory all counts
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     managers: u16,
-    /// The rest before calls are timed. A silent node is marked lost after 50
+    /// The pause before calls are timed. A silent node is marked lost after 50
     #[arg(long, default_value_t = 60, value_name = "SECONDS")]
     settle: u16,
     /// How often each of the four calls is timed, at 50 a second
@@ -57,8 +57,8 @@ struct Findings {
 
 pub async fn run(args: &Args, programs: &Path) -> Result<()> {
     let cluster = Simulated::up(programs, args.managers, 0).await?;
-    let sentinel = Sentinel::post(cluster.client.separate()).await?;
-    let (findings, incidents) = cluster.surviving(sentinel.during(exercise(&cluster, args))).await?;
+    let watch = IncidentWatch::start(cluster.client.separate()).await?;
+    let (findings, incidents) = cluster.surviving(watch.during(exercise(&cluster, args))).await?;
     print_costs(&findings)?;
     let verdicts = judge(args, &findings, &incidents);
     for (holds, finding) in &verdicts {
@@ -86,9 +86,9 @@ async fn exercise(cluster: &Simulated, args: &Args) -> Result<Findings> {
     cluster.await_total("pods Ready", all::<Deployment>(), args.pods, ready_replicas).await?;
     finish("pods")?;
 
-    eprintln!("Resting for {} s", args.settle);
+    eprintln!("Idling for {} s", args.settle);
     tokio::time::sleep(Duration::from_secs(args.settle.into())).await;
-    finish("rest")?;
+    finish("idle")?;
 
     eprintln!("Timing calls");
     let latencies = calls::time(cluster, args.calls).await?;
@@ -137,6 +137,6 @@ fn judge(args: &Args, findings: &Findings, incidents: &Incidents) -> Vec<(bool, 
     let peak: f64 = control_plane().map(|(_, daemon)| daemon.peak_mib).sum();
     let settled: f64 = control_plane().map(|(_, daemon)| daemon.resident_mib).sum();
     let memory = format!("the control plane took {peak:.0} MiB at its peaks and {settled:.0} MiB settled");
-    verdicts.push((peak < MOST_MIB, format!("{memory} (under {MOST_MIB} MiB)")));
+    verdicts.push((peak < MAX_MIB, format!("{memory} (under {MAX_MIB} MiB)")));
     verdicts
 }

@@ -1,7 +1,7 @@
 //! Clusters that are large in one direction. Each is built at a quarter of its size and in full, so a cost
-//! for each item that stays put is linear, and one that grows fourfold is quadratic.
+//! for each item that stays the same is linear, and one that grows fourfold is quadratic.
 
-mod trial;
+mod phases;
 
 use std::{
     io::{self, Write},
@@ -12,11 +12,11 @@ use anyhow::Result;
 use clap::{ValueEnum, value_parser};
 use tabwriter::{Alignment, TabWriter};
 
-use self::trial::{Phase, Trial};
+use self::phases::{Phase, ShapeRun};
 use crate::simulated::Simulated;
 
 const GROWTH: u32 = 4;
-/// How many single changes are made to a shape that stands.
+/// How many single changes are made to a shape once it is built.
 const STEPS: u32 = 200;
 
 #[derive(clap::Args)]
@@ -47,11 +47,11 @@ pub async fn run(args: &Args, programs: &Path) -> Result<()> {
     for &shape in shapes {
         let (full, steps) = (shape.size() * args.percent / 100, STEPS * args.percent / 100);
         let mut runs = [(full / GROWTH, Vec::new()), (full, Vec::new())];
-        for (size, phases) in &mut runs {
+        for (size, measured) in &mut runs {
             eprintln!("{shape:?} at {size}");
             let cluster = Simulated::up(programs, 1, shape.nodes(*size, full)).await?;
-            let mut trial = Trial { cluster: &cluster, size: *size, steps, phases };
-            cluster.surviving(shape.build(&mut trial)).await?;
+            let mut run = ShapeRun { cluster: &cluster, size: *size, steps, phases: measured };
+            cluster.surviving(shape.build(&mut run)).await?;
         }
         print(shape, &runs)?;
     }
@@ -75,17 +75,17 @@ impl Shape {
         match self {
             Self::ReplicaSet | Self::Deployments | Self::Service => full.div_ceil(50),
             Self::AntiAffinity => size,
-            Self::Unschedulable => trial::FULL_NODES,
+            Self::Unschedulable => phases::FULL_NODES,
         }
     }
 
-    async fn build(self, trial: &mut Trial<'_>) -> Result<()> {
+    async fn build(self, run: &mut ShapeRun<'_>) -> Result<()> {
         match self {
-            Self::ReplicaSet => trial.replica_set().await,
-            Self::Deployments => trial.deployments().await,
-            Self::Service => trial.service().await,
-            Self::AntiAffinity => trial.anti_affinity().await,
-            Self::Unschedulable => trial.unschedulable().await,
+            Self::ReplicaSet => run.replica_set().await,
+            Self::Deployments => run.deployments().await,
+            Self::Service => run.service().await,
+            Self::AntiAffinity => run.anti_affinity().await,
+            Self::Unschedulable => run.unschedulable().await,
         }
     }
 }

@@ -18,7 +18,7 @@ use serde_json::Value;
 pub use self::waiting::ready_replicas;
 use crate::{objects::NAMESPACE, usage::Usage};
 
-const WRITES_AT_ONCE: usize = 32;
+const CONCURRENT_WRITES: usize = 32;
 
 pub struct Simulated {
     pub cluster: Cluster,
@@ -38,7 +38,7 @@ impl Simulated {
         Ok(this)
     }
 
-    /// Starts the agent afresh, and returns once every node is registered.
+    /// Restarts the agent, and returns once every node is registered.
     pub async fn grow_to(&self, nodes: u32) -> Result<()> {
         let mut up = tokio::process::Command::from(self.cluster.flyball(&format!("up --nodes {nodes}")));
         let status = up.stdout(Stdio::null()).kill_on_drop(true).status().await?;
@@ -50,7 +50,7 @@ impl Simulated {
         Usage::of(&self.cluster)
     }
 
-    /// The outcome of `work`, unless a daemon has died, which is then the more telling failure.
+    /// The outcome of `work`, or an error that says which daemon died during it.
     pub async fn surviving<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = work.await;
         self.usage().and(outcome)
@@ -77,7 +77,7 @@ impl Simulated {
 
 /// Makes these writes, a few at a time.
 pub async fn together(writes: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
-    stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).try_collect().await
+    stream::iter(writes).buffer_unordered(CONCURRENT_WRITES).try_collect().await
 }
 
 pub fn all<K: Kind>() -> Selection {

@@ -37,7 +37,7 @@ pub struct Cost {
 impl Usage {
     pub fn of(cluster: &Cluster) -> Result<Self> {
         let read = |(name, pid): (String, i32)| -> Result<(String, Process)> {
-            let process = Process::read(pid).with_context(|| obituary(cluster, &name))?;
+            let process = Process::read(pid).with_context(|| death_report(cluster, &name))?;
             Ok((name, process))
         };
         Ok(Self {
@@ -84,7 +84,7 @@ fn cpu_clock(pid: i32) -> Option<Duration> {
     is_read.then_some(Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?))
 }
 
-fn obituary(cluster: &Cluster, daemon: &str) -> String {
+fn death_report(cluster: &Cluster, daemon: &str) -> String {
     let log = fs::read_to_string(cluster.dir().join(format!("logs/{daemon}.log"))).unwrap_or_default();
     let mut end: Vec<_> = log.lines().rev().take(LOG_LINES_SHOWN).collect();
     end.reverse();

@@ -25,8 +25,8 @@ use tempfile::TempDir;
 
 pub use self::run::Run;
 
-const PATIENCE: Duration = Duration::from_secs(120);
-const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+const TIMEOUT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LOG_LINES_SHOWN: usize = 40;
 
 /// Cargo builds only a package's own programs for its tests, so the first use builds the rest.
@@ -37,7 +37,7 @@ pub fn program(name: &str) -> PathBuf {
 
 /// Commits these paths of the working tree to a new git repository, and returns its URL. The same files
 /// make the same commit, which Cargo need not build again.
-pub fn publish(repository: &Path, paths: &[&str]) -> String {
+pub fn commit_to_git(repository: &Path, paths: &[&str]) -> String {
     drop(fs::remove_dir_all(repository));
     fs::create_dir_all(repository).unwrap();
     let tree = xtask::repository();
@@ -46,8 +46,8 @@ pub fn publish(repository: &Path, paths: &[&str]) -> String {
         git.args(arguments).current_dir(&tree);
         git.env("GIT_DIR", repository).env("GIT_WORK_TREE", &tree).env("GIT_CONFIG_GLOBAL", "/dev/null");
         for role in ["AUTHOR", "COMMITTER"] {
-            let facts = [("NAME", "Test"), ("EMAIL", "test@example.com"), ("DATE", "2000-01-01T00:00:00Z")];
-            git.envs(facts.map(|(fact, value)| (format!("GIT_{role}_{fact}"), value)));
+            let details = [("NAME", "Test"), ("EMAIL", "test@example.com"), ("DATE", "2000-01-01T00:00:00Z")];
+            git.envs(details.map(|(detail, value)| (format!("GIT_{role}_{detail}"), value)));
         }
         git.succeeds();
     };
@@ -57,15 +57,15 @@ pub fn publish(repository: &Path, paths: &[&str]) -> String {
     format!("file://{}", repository.display())
 }
 
-/// Waits until `look` finds something, and returns it.
-pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+/// Waits until `check` finds something, and returns it.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + TIMEOUT;
     loop {
-        if let Some(found) = look().await {
+        if let Some(found) = check().await {
             return found;
         }
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        tokio::time::sleep(LOOK_INTERVAL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -76,10 +76,10 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 
 /// As [`until`], for code that is not asynchronous.
 pub fn block_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(LOOK_INTERVAL / 5);
+        thread::sleep(POLL_INTERVAL / 5);
     }
 }
 
@@ -194,7 +194,7 @@ impl Cluster {
         kill_process(Pid::from_raw(self.pid(daemon)).unwrap(), signal).unwrap();
     }
 
-    /// Stops a daemon in its tracks, until it is sent `Signal::CONT`.
+    /// Suspends a daemon, until it is sent `Signal::CONT`.
     pub async fn freeze(&self, daemon: &str) {
         self.signal(daemon, Signal::STOP);
         until("the daemon is frozen", async || state(self.pid(daemon)) == Some('T')).await;

@@ -22,7 +22,7 @@ use tempfile::Builder;
 
 pub use self::{
     daemon::Daemon,
-    host::{Host, Visit},
+    host::{Host, NetworkGuard},
 };
 use crate::{Run, print_logs};
 
@@ -30,8 +30,8 @@ use crate::{Run, print_logs};
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
 const FIRST_HOST: u8 = 10;
 
-/// Stays outside the namespaces, to clear up after them. `$1` is the folder, and `$2` the cgroup.
-const JANITOR: &str = r#"
+/// Makes the namespaces, and cleans up once they end. `$0` is [`INIT`]. `$1` is the folder, and `$2` the cgroup.
+const SUPERVISOR: &str = r#"
     unshare --net --mount --pid --fork --kill-child sh -ec "$0"
     for group in /sys/fs/cgroup"$2" /sys/fs/cgroup/*"$2"; do
         [ ! -d "$group" ] || find "$group" -depth -type d -exec rmdir {} +
@@ -52,9 +52,9 @@ const INIT: &str = r#"
 "#;
 
 pub struct Network {
-    /// Where the bridge is.
-    hub: Host,
-    janitor: Child,
+    /// The namespace of the bridge that joins the hosts.
+    gateway: Host,
+    supervisor: Child,
     cgroup: String,
     next_host: AtomicU8,
 }
@@ -65,15 +65,15 @@ impl Network {
         let dir = Builder::new().prefix("flyball-test-").tempdir().unwrap().keep();
         fs::create_dir(dir.join("logs")).unwrap();
         let cgroup = format!("/{}", dir.file_name().unwrap().display());
-        let mut janitor = Command::new("sh");
-        janitor.args(["-c", JANITOR, INIT]).arg(&dir).arg(&cgroup);
+        let mut supervisor = Command::new("sh");
+        supervisor.args(["-c", SUPERVISOR, INIT]).arg(&dir).arg(&cgroup);
         // In a group of its own, it survives a Ctrl-C.
-        let mut janitor =
-            janitor.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let pid = BufReader::new(janitor.stdout.take().unwrap()).lines().next();
+        let mut supervisor =
+            supervisor.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let pid = BufReader::new(supervisor.stdout.take().unwrap()).lines().next();
         let pid = pid.expect("cannot make namespaces: this needs root, util-linux and iproute2").unwrap();
-        let hub = Host::new(GATEWAY, PathBuf::from("/proc").join(pid), dir);
-        Self { hub, janitor, cgroup, next_host: FIRST_HOST.into() }
+        let gateway = Host::new(GATEWAY, PathBuf::from("/proc").join(pid), dir);
+        Self { gateway, supervisor, cgroup, next_host: FIRST_HOST.into() }
     }
 
     /// Adds a host, with the next free address on its `eth0`.
@@ -84,14 +84,14 @@ impl Network {
 
         let mut holder = Command::new("unshare");
         holder.args(["--net", "--mount", "--uts", "sh", "-ec", host::SETUP, name]);
-        let holder = self.hub.spawn(&format!("host-{name}"), &holder);
+        let holder = self.gateway.spawn(&format!("host-{name}"), &holder);
         holder.wait_for("is set up");
-        let plug = format!(
+        let connect = format!(
             "ip link add port{number} type veth peer name eth0 netns {}
             ip link set port{number} master switch up",
             holder.pid()
         );
-        self.hub.sh(&plug).succeeds();
+        self.gateway.sh(&connect).succeeds();
 
         let host = Host::new(address, holder.entry(), self.dir().into());
         let configure = format!(
@@ -103,7 +103,7 @@ impl Network {
 
     /// A folder that every host sees, and in which commands run. Its path is short enough for sockets.
     pub fn dir(&self) -> &Path {
-        self.hub.dir()
+        self.gateway.dir()
     }
 
     /// A cgroup's path. Whatever is made below it, in any hierarchy, goes with the network.
@@ -118,6 +118,6 @@ impl Drop for Network {
             print_logs(&self.dir().join("logs"));
         }
         // Waiting closes the pipe first.
-        drop(self.janitor.wait());
+        drop(self.supervisor.wait());
     }
 }

@@ -1,5 +1,5 @@
 //! A cluster that runs real containers: a control plane and nodes, each on a host of one [`Network`],
-//! and a host outside the cluster. Needs root, kubectl and the packages that `.ci/run` installs.
+//! and a host outside the cluster. Needs root, kubectl and the packages that `.ci/install` installs.
 
 mod images;
 mod node;
@@ -27,7 +27,7 @@ pub use self::{
 };
 use crate::{
     Run, eventually,
-    namespaces::{Daemon, Host, Network, Visit},
+    namespaces::{Daemon, Host, Network, NetworkGuard},
     program,
 };
 
@@ -63,7 +63,7 @@ pub struct Rig {
     programs: Programs,
     client: Client,
     manifests: AtomicU32,
-    _visit: Visit,
+    _network_guard: NetworkGuard,
     pub network: Network,
 }
 
@@ -96,7 +96,7 @@ impl Rig {
         let rig = Self {
             client: Client::new(&Kubeconfig::load(&network.dir().join("kubeconfig")).unwrap()).unwrap(),
             manifests: 0.into(),
-            _visit: control.enter(),
+            _network_guard: control.enter(),
             control,
             nodes,
             outside,

@@ -1,4 +1,4 @@
-//! Runs a command to its end, and insists on how it ends.
+//! Runs a command, and asserts how it exits.
 
 use std::process::{Command, Output};
 
@@ -10,8 +10,8 @@ pub trait Run {
 
     #[track_caller]
     fn fails_with(&mut self, cause: &str) {
-        let said = self.fails();
-        assert!(said.contains(cause), "expected {cause:?} in:\n{said}");
+        let stderr = self.fails();
+        assert!(stderr.contains(cause), "expected {cause:?} in:\n{stderr}");
     }
 }
 

@@ -15,7 +15,7 @@ use rustix::{
     termios::{Winsize, tcsetwinsize},
 };
 
-use crate::{PATIENCE, Run, block_until};
+use crate::{Run, TIMEOUT, block_until};
 
 /// The checks need these pods to be ready.
 pub const PODS: [&str; 3] = ["web", "counter", "shell"];
@@ -57,18 +57,20 @@ pub struct Checks<'a> {
 
 impl Checks<'_> {
     pub fn exec(&self) {
-        let ended = feed(&mut self.sh("", "echo $COLOUR; echo trouble >&2; exit 7"), b"");
+        let ended = run_with_input(&mut self.sh("", "echo $COLOUR; echo trouble >&2; exit 7"), b"");
         assert_eq!((ended.status.code(), &*ended.stdout), (Some(7), &b"teal\n"[..]));
         assert!(ended.stderr.starts_with(b"trouble\n"));
         (self.kubectl)("exec web -- no-such-program").fails_with("no-such-program");
         (self.kubectl)("exec web -c other -- true").fails_with("other");
 
-        let input = noise();
-        assert!(feed(&mut self.sh("-i", "cat"), &input).stdout == input);
-        assert_eq!(feed(&mut self.sh("-i", "echo deaf"), &input).stdout, b"deaf\n");
+        let input = binary_data();
+        assert!(run_with_input(&mut self.sh("-i", "cat"), &input).stdout == input);
+        assert_eq!(run_with_input(&mut self.sh("-i", "echo deaf"), &input).stdout, b"deaf\n");
         // As the clients that are older than WebSockets do it.
-        let ended =
-            feed(self.sh("-i", "cat; exit 3").env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "false"), &input);
+        let ended = run_with_input(
+            self.sh("-i", "cat; exit 3").env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "false"),
+            &input,
+        );
         assert!(ended.status.code() == Some(3) && ended.stdout == input);
     }
 
@@ -99,8 +101,8 @@ impl Checks<'_> {
     }
 
     pub fn attach(&self) {
-        let input = noise();
-        let ended = feed(&mut (self.kubectl)("attach -q -i counter"), &input);
+        let input = binary_data();
+        let ended = run_with_input(&mut (self.kubectl)("attach -q -i counter"), &input);
         assert_eq!(String::from_utf8(ended.stdout).unwrap().trim(), input.len().to_string());
         assert_eq!((ended.status.code(), &*ended.stderr), (Some(0), &b"done\n"[..]));
 
@@ -115,10 +117,10 @@ impl Checks<'_> {
 
     pub fn cp(&self) {
         let (original, copy) = (self.scratch.join("original"), self.scratch.join("copy"));
-        fs::write(&original, noise()).unwrap();
+        fs::write(&original, binary_data()).unwrap();
         (self.kubectl)("cp").arg(&original).arg("web:uploaded").succeeds();
         (self.kubectl)("cp web:uploaded").arg(&copy).succeeds();
-        assert!(fs::read(copy).unwrap() == noise());
+        assert!(fs::read(copy).unwrap() == binary_data());
     }
 
     /// The calling thread must be on kubectl's network.
@@ -132,7 +134,7 @@ impl Checks<'_> {
         };
         let get = |address: &str, file: &str| {
             let (mut socket, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
             socket.write_all(format!("GET /{file} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
             socket.read_to_string(&mut reply).map(|_| reply)
         };
@@ -150,8 +152,8 @@ impl Checks<'_> {
 
         let (mut client, address) = forward(9, true);
         assert_eq!(get(&address, "").unwrap_or_default(), "");
-        let complaint = std::io::read_to_string(client.0.stderr.take().unwrap()).unwrap();
-        assert!(complaint.contains("onnection refused"), "{complaint}");
+        let stderr = std::io::read_to_string(client.0.stderr.take().unwrap()).unwrap();
+        assert!(stderr.contains("onnection refused"), "{stderr}");
     }
 
     fn sh(&self, flags: &str, script: &str) -> Command {
@@ -161,13 +163,13 @@ impl Checks<'_> {
     }
 }
 
-/// More than every buffer on the way holds, and no text.
-fn noise() -> Vec<u8> {
+/// Bytes that are not text, and more of them than all the buffers on the way hold.
+fn binary_data() -> Vec<u8> {
     (0..2_000_000_u32).flat_map(|index| index.wrapping_mul(0x9e37_79b9).to_le_bytes()).collect()
 }
 
 /// Runs a command on this input.
-fn feed(command: &mut Command, input: &[u8]) -> Output {
+fn run_with_input(command: &mut Command, input: &[u8]) -> Output {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();
@@ -244,7 +246,7 @@ impl Terminal {
 
     fn expect(&mut self, text: &str) {
         while !self.screen.contains(text) {
-            let more = self.output.recv_timeout(PATIENCE);
+            let more = self.output.recv_timeout(TIMEOUT);
             let more = more.unwrap_or_else(|_| panic!("expected {text:?} in {:?}", self.screen));
             self.screen += &String::from_utf8_lossy(&more);
         }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use flyball_tests::namespaces::Host;
 use serde_json::Value;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The default namespace of the core group.
 pub struct Api {
@@ -49,7 +49,7 @@ impl Api {
     /// Returns the body.
     fn send(&self, method: &str, path: &str, body: &str) -> Result<BufReader<TcpStream>> {
         let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         let headers =
             format!("Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
         let request =

@@ -10,7 +10,7 @@ use flyball_tests::{
 };
 use serde_json::json;
 
-pub const KUBECONFIG: &str = "peer-kubeconfig";
+pub const KUBECONFIG: &str = "kubernetes-kubeconfig";
 /// The port is open only to the rig's hosts.
 const TOKEN: &str = "benchmark";
 
@@ -34,20 +34,20 @@ pub fn start(rig: &Rig) -> Result<([Daemon; 4], [Daemon; 2])> {
             .output()
             .is_ok_and(|ended| ended.status.success())
     };
-    let etcd = spawn(control, "etcd", "--data-dir peer-etcd");
+    let etcd = spawn(control, "etcd", "--data-dir kubernetes-etcd");
     let flags = format!(
         "--etcd-servers http://127.0.0.1:2379 --bind-address {address} --advertise-address {address}
-        --tls-cert-file peer.crt --tls-private-key-file peer.key --token-auth-file peer-tokens
+        --tls-cert-file kubernetes.crt --tls-private-key-file kubernetes.key --token-auth-file kubernetes-tokens
         --authorization-mode Node,RBAC --service-cluster-ip-range 10.96.0.0/16
         --service-account-issuer https://kubernetes.default.svc
-        --service-account-key-file peer.crt --service-account-signing-key-file peer.key"
+        --service-account-key-file kubernetes.crt --service-account-signing-key-file kubernetes.key"
     );
     let apiserver = spawn(control, "kube-apiserver", &flags);
     apiserver.wait_for("Serving securely");
     block_until("kube-apiserver is ready", || succeeds("get --raw /readyz"));
     let client = format!("--kubeconfig {KUBECONFIG} --secure-port 0");
     let scheduler = spawn(control, "kube-scheduler", &client);
-    let keys = "--root-ca-file peer.crt --service-account-private-key-file peer.key";
+    let keys = "--root-ca-file kubernetes.crt --service-account-private-key-file kubernetes.key";
     let manager = spawn(
         control,
         "kube-controller-manager",
@@ -70,16 +70,17 @@ pub fn start(rig: &Rig) -> Result<([Daemon; 4], [Daemon; 2])> {
 fn write_credentials(rig: &Rig) -> Result<()> {
     let (dir, address) = (rig.dir(), rig.control.address);
     let pair = rcgen::generate_simple_self_signed([address.to_string()])?;
-    fs::write(dir.join("peer.crt"), pair.cert.pem())?;
-    fs::write(dir.join("peer.key"), pair.signing_key.serialize_pem())?;
-    fs::write(dir.join("peer-tokens"), format!("{TOKEN},admin,admin,system:masters\n"))?;
-    let cluster = json!({"server": format!("https://{address}:6443"), "certificate-authority": "peer.crt"});
+    fs::write(dir.join("kubernetes.crt"), pair.cert.pem())?;
+    fs::write(dir.join("kubernetes.key"), pair.signing_key.serialize_pem())?;
+    fs::write(dir.join("kubernetes-tokens"), format!("{TOKEN},admin,admin,system:masters\n"))?;
+    let cluster =
+        json!({"server": format!("https://{address}:6443"), "certificate-authority": "kubernetes.crt"});
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "current-context": "peer",
-        "contexts": [{"name": "peer", "context": {"cluster": "peer", "user": "admin"}}],
-        "clusters": [{"name": "peer", "cluster": cluster}],
+        "current-context": "kubernetes",
+        "contexts": [{"name": "kubernetes", "context": {"cluster": "kubernetes", "user": "admin"}}],
+        "clusters": [{"name": "kubernetes", "cluster": cluster}],
         "users": [{"name": "admin", "user": {"token": TOKEN}}],
     });
     Ok(fs::write(dir.join(KUBECONFIG), kubeconfig.to_string())?)

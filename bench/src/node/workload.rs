@@ -19,12 +19,12 @@ use serde_json::{Value, json};
 use super::api::Api;
 use crate::report::Figure;
 
-/// The kubelet looks at its containers this often. Samples are spread over the period.
-const RELIST: Duration = Duration::from_secs(1);
+/// The kubelet polls its containers this often. Samples are spread over the period.
+const RELIST_PERIOD: Duration = Duration::from_secs(1);
 /// The kubelet refreshes a pod's volumes every 60 to 90 seconds. Edits are spread over this much of that.
-const EDITING: Duration = Duration::from_secs(45);
-const LONGEST_REFRESH: Duration = Duration::from_secs(180);
-const LOOK_INTERVAL: Duration = Duration::from_millis(1);
+const EDIT_SPAN: Duration = Duration::from_secs(45);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(180);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// A second run fails, so that a killed container stays out of Endpoints. /dev/shm lasts as long as the pod.
 const SCRIPT: &str = "mkdir /dev/shm/ran && exec sleep 100000";
 
@@ -72,7 +72,7 @@ impl Workload<'_> {
     fn time_start(&self, index: u32) -> Result<(Value, Duration)> {
         let name = format!("timed-{index}");
         let mut watch = self.api.watch("pods", &name)?;
-        sleep(RELIST * index / self.samples);
+        sleep(RELIST_PERIOD * index / self.samples);
         let start = Instant::now();
         self.api.create("pods", &pod(&name))?;
         Ok((watch.until("a pod is ready", is_ready)?, start.elapsed()))
@@ -85,20 +85,20 @@ impl Workload<'_> {
         };
         let (process, mut watch) = (File::open(self.process(pod)?)?, self.api.watch("endpoints", "all")?);
         watch.until("a pod is in Endpoints", is_listed)?;
-        sleep(RELIST * index / self.samples);
+        sleep(RELIST_PERIOD * index / self.samples);
         let start = Instant::now();
         pidfd_send_signal(process, Signal::KILL)?;
         watch.until("a pod is out of Endpoints", |endpoints| !is_listed(endpoints))?;
         Ok(start.elapsed())
     }
 
-    /// Each edit follows the arrival of those before it, or else its turn.
+    /// Each edit is made once the earlier ones have reached their pods, or after its share of [`EDIT_SPAN`].
     fn time_edits(&self, pods: &[Value]) -> Result<Vec<Duration>> {
         let files = pods.iter().map(|pod| Ok((pod, self.process(pod)?.join("root/config/key"))));
         let mut unedited = files.collect::<Result<Vec<_>>>()?;
         let (mut awaited, mut times, mut latest) = (Vec::new(), Vec::new(), Instant::now());
         while times.len() < pods.len() {
-            if (awaited.is_empty() || latest.elapsed() > EDITING / self.samples)
+            if (awaited.is_empty() || latest.elapsed() > EDIT_SPAN / self.samples)
                 && let Some((pod, file)) = unedited.pop()
             {
                 let name = &pod["metadata"]["name"];
@@ -108,8 +108,8 @@ impl Workload<'_> {
             }
             let arrived = awaited.extract_if(.., |(file, _)| fs::read(file).is_ok_and(|text| text == b"new"));
             times.extend(arrived.map(|(_, start)| start.elapsed()));
-            ensure!(latest.elapsed() < LONGEST_REFRESH, "an edit never reached its pod");
-            sleep(LOOK_INTERVAL);
+            ensure!(latest.elapsed() < REFRESH_TIMEOUT, "an edit never reached its pod");
+            sleep(POLL_INTERVAL);
         }
         Ok(times)
     }

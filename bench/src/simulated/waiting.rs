@@ -15,7 +15,7 @@ use super::{Simulated, all};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a wait may go without any change.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// How much one object adds to a total.
 type Share = fn(&Value) -> u64;
@@ -28,19 +28,19 @@ impl Simulated {
     /// Waits until the shares of the selected objects add up to `goal`.
     pub async fn await_total(&self, what: &str, selection: Selection, goal: u32, share: Share) -> Result<()> {
         let mut wait = Wait::new(self);
-        'afresh: loop {
+        'relist: loop {
             let request = WatchRequest { selections: vec![selection.clone()], ..Default::default() };
-            let (mut watch, mut tally) = (self.client.watch(request).await?, Tally::default());
+            let (mut watch, mut running_total) = (self.client.watch(request).await?, RunningTotal::default());
             loop {
-                let look = wait.next_look();
-                while let Ok(message) = timeout_at(look, watch.message()).await {
+                let poll = wait.next_poll();
+                while let Ok(message) = timeout_at(poll, watch.message()).await {
                     match message.map_err(ApiError::from) {
-                        Err(error) if error.reason == ErrorReason::Expired => continue 'afresh,
-                        message => tally.note(message?.context("the watch has ended")?),
+                        Err(error) if error.reason == ErrorReason::Expired => continue 'relist,
+                        message => running_total.note(message?.context("the watch has ended")?),
                     }
                 }
-                let total = tally.total(share)?;
-                if tally.is_whole && total == u64::from(goal) {
+                let total = running_total.total(share)?;
+                if running_total.has_snapshot && total == u64::from(goal) {
                     return Ok(());
                 }
                 wait.report(format!("{total} of {goal} {what}"))?;
@@ -59,25 +59,25 @@ impl Simulated {
         let request = ListRequest { selection: Some(all::<PodView>()), limit: 1, ..Default::default() };
         while let Some(first) = self.client.list(request.clone()).await?.objects.pop() {
             wait.report(format!("pods remain, such as {}", first.name))?;
-            sleep_until(wait.next_look() + Duration::from_millis(20)).await;
+            sleep_until(wait.next_poll() + Duration::from_millis(20)).await;
         }
         Ok(())
     }
 }
 
-/// Reads only the last state that an object had between two looks.
+/// Reads only the last state that an object had between two polls.
 #[derive(Default)]
-struct Tally {
-    is_whole: bool,
+struct RunningTotal {
+    has_snapshot: bool,
     /// `None` for an object that is gone.
     unread: HashMap<String, Option<String>>,
     shares: HashMap<String, u64>,
     sum: u64,
 }
 
-impl Tally {
+impl RunningTotal {
     fn note(&mut self, message: WatchResponse) {
-        self.is_whole |= message.part() == Part::SnapshotEnd;
+        self.has_snapshot |= message.part() == Part::SnapshotEnd;
         for change in message.changes {
             let exists = change.r#type() != change::Type::Deleted;
             self.unread.extend(change.object.map(|object| (object.name, exists.then_some(object.json))));
@@ -107,8 +107,8 @@ impl<'a> Wait<'a> {
         Self { cluster, began: now, reported: now, changed: now, state: String::new() }
     }
 
-    /// Looks grow rarer as the wait goes on, and its end is still known to a hundredth.
-    fn next_look(&self) -> Instant {
+    /// Polls grow rarer as the wait goes on, so that they cost little and its length is still known to 1%.
+    fn next_poll(&self) -> Instant {
         Instant::now() + self.began.elapsed() / 100 + Duration::from_millis(1)
     }
 
@@ -116,7 +116,7 @@ impl<'a> Wait<'a> {
         if state != self.state {
             (self.state, self.changed) = (state, Instant::now());
         }
-        ensure!(self.changed.elapsed() < PATIENCE, "stuck for {PATIENCE:?} at {}", self.state);
+        ensure!(self.changed.elapsed() < TIMEOUT, "stuck for {TIMEOUT:?} at {}", self.state);
         if self.reported.elapsed() >= REPORT_INTERVAL {
             self.reported = Instant::now();
             let resident: f64 = self.cluster.usage()?.daemons.values().map(|it| it.resident_mib).sum();

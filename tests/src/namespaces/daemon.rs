@@ -70,7 +70,7 @@ impl Daemon {
         }
     }
 
-    /// Sends SIGTERM, and waits for its end.
+    /// Sends SIGTERM, and waits for it to exit.
     pub fn stop(&self) {
         self.end_with(Signal::TERM);
     }
@@ -89,7 +89,7 @@ impl Daemon {
         self.entry().exists()
     }
 
-    /// All that it has printed, in every life.
+    /// All that it has printed, over all of its restarts.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.log_file()).unwrap_or_default()).into()
     }

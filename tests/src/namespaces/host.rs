@@ -18,7 +18,7 @@ use crate::Run;
 /// Runs in the fresh namespaces, and holds them. `$0` is the host's name.
 ///
 /// The settings that no namespace keeps apart are made read-only. The mounts are shared, as systemd
-/// leaves them, but only after `unshare` has cut their ties to the machine's.
+/// leaves them, but only after `unshare` has detached them from the machine's.
 pub(super) const SETUP: &str = r#"
     hostname "$0"
     ip link set lo up
@@ -77,11 +77,11 @@ impl Host {
         self.holder.join("root").join(path.as_ref().strip_prefix("/").expect("the path is absolute"))
     }
 
-    /// Until the visit ends, this thread's new sockets, threads and plain children are on this host's network.
-    pub fn enter(&self) -> Visit {
-        let home = File::open("/proc/thread-self/ns/net").unwrap();
+    /// Until the guard is dropped, this thread's new sockets, threads and plain children are on this host's network.
+    pub fn enter(&self) -> NetworkGuard {
+        let original = File::open("/proc/thread-self/ns/net").unwrap();
         join(&File::open(self.holder.join("ns/net")).unwrap()).unwrap();
-        Visit { home, _same_thread: PhantomData }
+        NetworkGuard { original, _same_thread: PhantomData }
     }
 
     /// Silently drops the packets between the two hosts' addresses, both ways.
@@ -108,14 +108,14 @@ impl Host {
 }
 
 #[must_use = "the thread leaves the host when this is dropped"]
-pub struct Visit {
-    home: File,
+pub struct NetworkGuard {
+    original: File,
     _same_thread: PhantomData<*const ()>,
 }
 
-impl Drop for Visit {
+impl Drop for NetworkGuard {
     fn drop(&mut self) {
-        join(&self.home).expect("the namespace is held open");
+        join(&self.original).expect("the namespace is held open");
     }
 }
 

@@ -111,10 +111,10 @@ impl Repository {
     }
 }
 
-/// In one step, since a registry may be reading the file.
+/// Atomically, since a registry may be reading the file.
 fn write(file: &Path, bytes: &[u8]) {
-    let draft = file.with_extension("draft");
+    let temporary = file.with_extension("temporary");
     fs::create_dir_all(file.with_file_name("")).unwrap();
-    fs::write(&draft, bytes).unwrap();
-    fs::rename(draft, file).unwrap();
+    fs::write(&temporary, bytes).unwrap();
+    fs::rename(temporary, file).unwrap();
 }

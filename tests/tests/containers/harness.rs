@@ -20,9 +20,9 @@ fn hosts_are_cut_off_and_leave_nothing_behind() {
     one.sh(&ping.replace("-W 1", "-w 60")).succeeds();
 
     assert!(TcpListener::bind((other.address, 0)).is_err());
-    let visit = other.enter();
+    let guard = other.enter();
     TcpListener::bind((other.address, 0)).unwrap();
-    drop(visit);
+    drop(guard);
 
     let sleeper = one.spawn("sleeper", Command::new("sleep").arg("1000"));
     let first = sleeper.entry();

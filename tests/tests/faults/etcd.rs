@@ -21,22 +21,22 @@ async fn losing_a_member_or_an_api_server_loses_nothing() {
     let kubeconfig = cluster.dir().join("kubeconfig");
     let workload = Workload::start(&kubeconfig, LARGEST_VALUE);
     for index in 0..3 {
-        workload.goes_on().await;
+        workload.await_progress().await;
         cluster.signal(&format!("etcd-{index}"), Signal::KILL);
-        workload.goes_on().await;
+        workload.await_progress().await;
         cluster.signal(&format!("apiserver-{index}"), Signal::KILL);
-        workload.goes_on_without(index).await;
+        workload.await_progress_without(index).await;
         controllers_act(&kubeconfig).await;
         let said = cluster.flyball("up").succeeds();
         assert!(said.starts_with(&format!("Started etcd-{index}, apiserver-{index} in")), "{said}");
     }
 
     cluster.freeze("etcd-0").await;
-    workload.goes_on().await;
+    workload.await_progress().await;
     cluster.signal("etcd-0", Signal::CONT);
     for index in 0..2 {
         cluster.freeze(&format!("apiserver-{index}")).await;
-        workload.goes_on_without(index).await;
+        workload.await_progress_without(index).await;
         controllers_act(&kubeconfig).await;
         cluster.signal(&format!("apiserver-{index}"), Signal::CONT);
     }
@@ -62,15 +62,15 @@ async fn partitions_lose_nothing_and_no_side_reads_what_is_stale() {
     });
     daemons.iter().for_each(|server| server.ready());
     spawn(&clients, "manager", "controller-manager", "--kubeconfig kubeconfig-0 --identity manager").ready();
-    let (_visit, kubeconfig) = (clients.enter(), network.dir().join("kubeconfig-0"));
+    let (_network_guard, kubeconfig) = (clients.enter(), network.dir().join("kubeconfig-0"));
     let workload = Workload::start(&kubeconfig, LARGEST_VALUE);
 
     // A server is left with a member that is alone, and must find its way to the majority.
     for (index, member) in members.iter().enumerate() {
-        workload.goes_on().await;
+        workload.await_progress().await;
         let others = [1, 2].map(|step| &members[(index + step) % 3]);
         others.iter().for_each(|other| member.cut_off(other));
-        workload.goes_on().await;
+        workload.await_progress().await;
         others.iter().for_each(|other| member.rejoin(other));
     }
 
@@ -79,14 +79,14 @@ async fn partitions_lose_nothing_and_no_side_reads_what_is_stale() {
     let before = outages();
     members.iter().for_each(|member| servers[0].cut_off(member));
     until("the server notices", async || outages() > before).await;
-    workload.goes_on_without(0).await;
+    workload.await_progress_without(0).await;
     controllers_act(&kubeconfig).await;
     members.iter().for_each(|member| servers[0].rejoin(member));
     daemons[0].wait_for("loading it afresh");
-    workload.goes_on().await;
+    workload.await_progress().await;
 
     clients.cut_off(&servers[1]);
-    workload.goes_on_without(1).await;
+    workload.await_progress_without(1).await;
     controllers_act(&kubeconfig).await;
     clients.rejoin(&servers[1]);
     workload.finish().await;

@@ -1,4 +1,4 @@
-//! What clients asked and were told, and the judge of that.
+//! What clients asked and were told, and the checker of that record.
 //!
 //! Every write has a value of its own and names the revision that it replaces. So each answer, whoever got
 //! it, reveals some of the store's true changes, and every other answer must agree with those.
@@ -16,7 +16,7 @@ pub type Time = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Change {
     pub key: Key,
-    /// Nothing stands for a deletion.
+    /// `None` stands for a deletion.
     pub value: Option<Value>,
     pub revision: Revision,
 }
@@ -46,8 +46,8 @@ pub enum Event {
         revision: Revision,
         found: Vec<Change>,
     },
-    /// A watch that stood at `after`, perhaps on another connection, delivered this next.
-    Heard {
+    /// A watch that had reached `after`, perhaps on another connection, delivered this next.
+    Watched {
         after: Revision,
         change: Change,
     },
@@ -77,8 +77,8 @@ pub enum Fault {
 
 /// Returns each record that cannot be true.
 pub fn check(history: &[Record]) -> Vec<(Fault, &Record)> {
-    let truth = Truth::of(history);
-    history.iter().filter_map(|record| Some((truth.judge(record).err()?, record))).collect()
+    let known = KnownChanges::of(history);
+    history.iter().filter_map(|record| Some((known.check(record).err()?, record))).collect()
 }
 
 impl Event {
@@ -90,13 +90,13 @@ impl Event {
             Self::Wrote { .. } => Vec::new(),
             Self::Got { found, .. } => found.into_iter().collect(),
             Self::Listed { ref found, .. } => found.clone(),
-            Self::Heard { change, .. } => vec![change],
+            Self::Watched { change, .. } => vec![change],
         }
     }
 }
 
 #[derive(Default)]
-struct Truth {
+struct KnownChanges {
     changes: BTreeMap<Revision, Change>,
     revision_of: BTreeMap<Value, Revision>,
     /// The writes that may have committed: by value, their key and what they replace.
@@ -104,27 +104,27 @@ struct Truth {
     /// The deletions that may have committed: by key and what they replace, when the first began.
     deletions: BTreeMap<(Key, Revision), Time>,
     /// For each key, the times at which clients came to know a later change than before.
-    news: BTreeMap<Key, BTreeMap<Time, Change>>,
+    learned: BTreeMap<Key, BTreeMap<Time, Change>>,
 }
 
-impl Truth {
+impl KnownChanges {
     fn of(history: &[Record]) -> Self {
-        let mut truth = Self::default();
+        let mut known = Self::default();
         let mut in_order: Vec<_> = history.iter().collect();
         in_order.sort_by_key(|record| record.ended);
         for record in in_order {
             if let Event::Wrote { key, value, replaces, outcome } = record.event
                 && outcome != Outcome::Refused
             {
-                truth.puts.extend(value.map(|value| (value, (key, replaces))));
+                known.puts.extend(value.map(|value| (value, (key, replaces))));
                 if let (None, Some(replaced)) = (value, replaces) {
-                    let began = truth.deletions.entry((key, replaced)).or_insert(record.began);
+                    let began = known.deletions.entry((key, replaced)).or_insert(record.began);
                     *began = record.began.min(*began);
                 }
             }
-            record.event.reveals().into_iter().for_each(|change| truth.learn(change, record.ended));
+            record.event.reveals().into_iter().for_each(|change| known.learn(change, record.ended));
         }
-        truth
+        known
     }
 
     fn learn(&mut self, change: Change, time: Time) {
@@ -132,36 +132,36 @@ impl Truth {
         if let Some(value) = change.value {
             self.revision_of.entry(value).or_insert(change.revision);
         }
-        let news = self.news.entry(change.key).or_default();
-        if news.values().next_back().is_none_or(|last| last.revision < change.revision) {
-            news.insert(time, change);
+        let learned = self.learned.entry(change.key).or_default();
+        if learned.values().next_back().is_none_or(|last| last.revision < change.revision) {
+            learned.insert(time, change);
         }
     }
 
-    fn judge(&self, record: &Record) -> Result<(), Fault> {
-        record.event.reveals().into_iter().try_for_each(|change| self.judge_change(change))?;
+    fn check(&self, record: &Record) -> Result<(), Fault> {
+        record.event.reveals().into_iter().try_for_each(|change| self.check_change(change))?;
         match &record.event {
             Event::Wrote { outcome: Outcome::Acknowledged(revision), .. } => {
                 require(*revision > self.latest_known(record.began), Fault::LostWrite)
             }
             Event::Wrote { .. } => Ok(()),
-            Event::Got { key, found } => self.judge_read(record, *found, self.known(*key, record.began)),
+            Event::Got { key, found } => self.check_read(record, *found, self.known(*key, record.began)),
             Event::Listed { revision, found } => {
                 require(*revision >= self.latest_known(record.began), Fault::StaleRead)?;
                 require(found.iter().all(|change| change.revision <= *revision), Fault::Contradiction)?;
-                self.news.keys().try_for_each(|&key| {
+                self.learned.keys().try_for_each(|&key| {
                     let found = found.iter().find(|change| change.key == key).copied();
-                    self.judge_read(record, found, self.before(key, revision + 1))
+                    self.check_read(record, found, self.before(key, revision + 1))
                 })
             }
-            Event::Heard { after, change } => {
+            Event::Watched { after, change } => {
                 require(change.revision > *after, Fault::WatchOrder)?;
                 require(self.changes.range(after + 1..change.revision).next().is_none(), Fault::WatchGap)
             }
         }
     }
 
-    fn judge_change(&self, change: Change) -> Result<(), Fault> {
+    fn check_change(&self, change: Change) -> Result<(), Fault> {
         require(self.changes[&change.revision] == change, Fault::Contradiction)?;
         let previous = self.before(change.key, change.revision);
         let Some(value) = change.value else {
@@ -177,7 +177,7 @@ impl Truth {
     }
 
     /// `due` is the latest change that the read must reflect.
-    fn judge_read(&self, read: &Record, found: Option<Change>, due: Option<Change>) -> Result<(), Fault> {
+    fn check_read(&self, read: &Record, found: Option<Change>, due: Option<Change>) -> Result<(), Fault> {
         let is_fresh = due.is_none_or(|due| match found {
             Some(found) => found.revision >= due.revision,
             None => self.may_be_gone(due, read.ended),
@@ -199,11 +199,11 @@ impl Truth {
     }
 
     fn known(&self, key: Key, time: Time) -> Option<Change> {
-        self.news.get(&key)?.range(..time).next_back().map(|(_, change)| *change)
+        self.learned.get(&key)?.range(..time).next_back().map(|(_, change)| *change)
     }
 
     fn latest_known(&self, time: Time) -> Revision {
-        self.news.keys().filter_map(|&key| self.known(key, time)).map(|it| it.revision).max().unwrap_or(0)
+        self.learned.keys().filter_map(|&key| self.known(key, time)).map(|it| it.revision).max().unwrap_or(0)
     }
 }
 

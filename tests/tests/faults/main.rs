@@ -1,10 +1,10 @@
 //! The real programs under faults, while concurrent clients write, read and watch on both protocols.
 //!
-//! `workload` records what the clients asked and were told, and `history` judges that record.
+//! `workload` records what the clients asked and were told, and `history` checks that record.
 
 #![allow(clippy::unwrap_used)]
 
-mod door;
+mod connection;
 mod etcd;
 mod history;
 mod rest;

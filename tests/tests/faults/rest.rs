@@ -23,7 +23,7 @@ use tokio_util::{
     io::StreamReader,
 };
 
-use crate::door::Failure;
+use crate::connection::Failure;
 
 pub struct RestClient {
     server: String,

@@ -1,4 +1,4 @@
-//! One API server on sled, on a disk of its own: killed, cut from its power, and out of room.
+//! One API server on sled, on a disk of its own: through kills, power cuts and a full disk.
 //!
 //! The disk is ext4 on a loop device. Its image holds only what the file system has sent to the device, so a
 //! copy taken while it is mounted is what a power cut would leave. The page cache outlives a mere kill.
@@ -45,12 +45,12 @@ async fn power_cuts_lose_nothing() {
 #[ignore = "needs root: cargo xtask e2e faults"]
 async fn a_full_disk_refuses_writes_clearly_and_the_cluster_goes_on_once_there_is_room() {
     let machine = Machine::new();
-    let _visit = machine.host.enter();
+    let _network_guard = machine.host.enter();
     machine.server.ready();
     spawn(&machine.host, "manager", "controller-manager", "--kubeconfig kubeconfig --identity manager")
         .ready();
     let workload = Workload::start(&machine.kubeconfig(), 20_000);
-    workload.goes_on().await;
+    workload.await_progress().await;
 
     let fill = "free=$(df --output=avail -B1 . | tail -n 1); fallocate -l $((free - 6000000)) filler";
     machine.host.sh(&format!("cd /var/lib/disk; {fill}")).succeeds();
@@ -86,11 +86,11 @@ impl Machine {
 
     /// Each round kills the server under load, and every other round again while it starts.
     async fn survives(&self, rounds: u32, largest: usize, after_each_kill: fn(&Self)) {
-        let _visit = self.host.enter();
+        let _network_guard = self.host.enter();
         self.server.ready();
         let (workload, mut start_up) = (Workload::start(&self.kubeconfig(), largest), Duration::ZERO);
         for round in 0..rounds {
-            workload.goes_on().await;
+            workload.await_progress().await;
             self.server.kill();
             after_each_kill(self);
             if round % 2 == 1 {

@@ -25,15 +25,15 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::door::{Door, EXPIRED, Failure, NOT_FOUND};
+use crate::connection::{Connection, EXPIRED, Failure, NOT_FOUND};
 use crate::history::{self, Event, Key, Outcome, Record, Revision, Time};
 
 const KEYS: Key = 8;
-/// Leaves the machine some time for the cluster.
-const THINK: Duration = Duration::from_millis(20);
-const CALL_PATIENCE: Duration = Duration::from_secs(30);
-const WATCH_PATIENCE: Duration = Duration::from_secs(5);
-/// How many acknowledged writes, or heard changes, count as a client's progress.
+/// A pause between calls, which leaves the cluster some CPU.
+const THINK_TIME: Duration = Duration::from_millis(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
+/// How many acknowledged writes, or changes from a watch, count as a client's progress.
 const PROGRESS: usize = 3;
 const FAILOVER: &str = "failover";
 const WATCHERS: [&str; 2] = ["grpc watcher", "rest watcher"];
@@ -60,12 +60,12 @@ impl Workload {
     }
 
     /// Waits until every client has made progress.
-    pub async fn goes_on(&self) {
-        self.goes_on_without(usize::MAX).await;
+    pub async fn await_progress(&self) {
+        self.await_progress_without(usize::MAX).await;
     }
 
-    /// As [`Workload::goes_on`], but for the writers that know only the server `lost`.
-    pub async fn goes_on_without(&self, lost: usize) {
+    /// As [`Workload::await_progress`], but for the writers that know only the server `lost`.
+    pub async fn await_progress_without(&self, lost: usize) {
         let writers = (0..self.servers).filter(|&server| server != lost).flat_map(writers_of);
         let clients = writers.chain([FAILOVER].into_iter().chain(WATCHERS).map(String::from));
         let goals: Vec<_> =
@@ -81,13 +81,13 @@ impl Workload {
 
     /// Lets the clients go on a little, reads every key once more, and judges all that was recorded.
     pub async fn finish(self) {
-        self.goes_on().await;
+        self.await_progress().await;
         self.stop.send(()).unwrap();
         self.thread.join().unwrap();
         let history = self.recorder.history.lock().unwrap();
-        let mut tally = BTreeMap::<_, usize>::new();
-        history.iter().for_each(|record| *tally.entry(kind_of(&record.event)).or_default() += 1);
-        println!("{tally:?}");
+        let mut counts = BTreeMap::<_, usize>::new();
+        history.iter().for_each(|record| *counts.entry(kind_of(&record.event)).or_default() += 1);
+        println!("{counts:?}");
         let faults = history::check(&history);
         let first: Vec<_> =
             faults.iter().take(5).map(|(fault, it)| (fault, &it.client, it.began, &it.event)).collect();
@@ -105,7 +105,7 @@ fn kind_of(event: &Event) -> &'static str {
         Event::Wrote { outcome: Outcome::Refused, .. } => "writes refused",
         Event::Wrote { outcome: Outcome::Unknown, .. } => "writes of unknown revision",
         Event::Got { .. } | Event::Listed { .. } => "reads",
-        Event::Heard { .. } => "changes heard",
+        Event::Watched { .. } => "changes watched",
     }
 }
 
@@ -120,14 +120,18 @@ struct Recorder {
 impl Recorder {
     async fn run(&self, config: &Kubeconfig, stopped: oneshot::Receiver<()>) {
         let client = Client::new(config).unwrap();
-        let grpc: Vec<_> = client.each_server().into_iter().map(Door::Grpc).collect();
-        let rest: Vec<_> = config.servers().into_iter().map(|server| Door::rest(config, server)).collect();
-        let failover = Door::Grpc(client);
-        let doors = grpc.iter().zip(&rest).enumerate();
+        let grpc: Vec<_> = client.each_server().into_iter().map(Connection::Grpc).collect();
+        let rest: Vec<_> =
+            config.servers().into_iter().map(|server| Connection::rest(config, server)).collect();
+        let failover = Connection::Grpc(client);
+        let connections = grpc.iter().zip(&rest).enumerate();
         let pinned =
-            doors.flat_map(|(server, (grpc, rest))| writers_of(server).into_iter().zip([grpc, rest]));
-        let writers = pinned.chain([(FAILOVER.into(), &failover)]).map(|(name, door)| self.write(name, door));
-        let watchers = WATCHERS.into_iter().zip([&grpc, &rest]).map(|(name, doors)| self.watch(name, doors));
+            connections.flat_map(|(server, (grpc, rest))| writers_of(server).into_iter().zip([grpc, rest]));
+        let writers = pinned
+            .chain([(FAILOVER.into(), &failover)])
+            .map(|(name, connection)| self.write(name, connection));
+        let watchers =
+            WATCHERS.into_iter().zip([&grpc, &rest]).map(|(name, connections)| self.watch(name, connections));
         let clients = Box::pin(async { tokio::join!(join_all(writers), join_all(watchers)) });
         // A test that fails drops the sender.
         if matches!(select(clients, stopped).await, Either::Right((Ok(()), _))) {
@@ -135,38 +139,38 @@ impl Recorder {
         }
     }
 
-    async fn write(&self, client: String, door: &Door) {
+    async fn write(&self, client: String, connection: &Connection) {
         loop {
-            sleep(THINK).await;
+            sleep(THINK_TIME).await;
             if fastrand::u8(..10) == 0 {
-                self.list(&client, door).await;
+                self.list(&client, connection).await;
             }
             let (key, began) = (fastrand::u8(..KEYS), self.now());
-            let found = match patiently(door.get(key)).await {
+            let found = match with_timeout(connection.get(key)).await {
                 Ok(found) => Some(found),
                 Err(Failure::Refused(NOT_FOUND)) => None,
                 Err(_) => continue,
             };
             self.note(&client, began, Event::Got { key, found });
-            self.replace(&client, door, key, found.map(|found| found.revision)).await;
+            self.replace(&client, connection, key, found.map(|found| found.revision)).await;
         }
     }
 
-    async fn replace(&self, client: &str, door: &Door, key: Key, replaces: Option<Revision>) {
+    async fn replace(&self, client: &str, connection: &Connection, key: Key, replaces: Option<Revision>) {
         let began = self.now();
-        let doomed = replaces.filter(|_| fastrand::u8(..8) == 0);
+        let deleted = replaces.filter(|_| fastrand::u8(..8) == 0);
         let wrote =
-            |outcome| Event::Wrote { key, value: doomed.is_none().then_some(began), replaces, outcome };
+            |outcome| Event::Wrote { key, value: deleted.is_none().then_some(began), replaces, outcome };
         // It is on record before it is sent, since the test may end while it is under way.
-        let place = self.note(client, began, wrote(Outcome::Unknown));
+        let index = self.note(client, began, wrote(Outcome::Unknown));
         let bytes = match fastrand::u8(..20) {
             0 => self.largest,
             1 => fastrand::usize(..self.largest),
             _ => fastrand::usize(..200),
         };
-        let answer = match doomed {
-            Some(doomed) => patiently(door.delete(key, doomed)).await,
-            None => patiently(door.put(key, began, bytes, replaces)).await.map(Some),
+        let answer = match deleted {
+            Some(deleted) => with_timeout(connection.delete(key, deleted)).await,
+            None => with_timeout(connection.put(key, began, bytes, replaces)).await.map(Some),
         };
         let outcome = match answer {
             Ok(Some(revision)) => Outcome::Acknowledged(revision),
@@ -175,40 +179,45 @@ impl Recorder {
             Err(Failure::Refused(code)) => panic!("a valid write was refused with {code}"),
         };
         let record = Record { client: client.into(), began, ended: self.now(), event: wrote(outcome) };
-        self.history.lock().unwrap()[place] = record;
+        self.history.lock().unwrap()[index] = record;
         if outcome != Outcome::Refused {
             self.succeed(client);
         }
     }
 
-    async fn list(&self, client: &str, door: &Door) -> Option<Revision> {
+    async fn list(&self, client: &str, connection: &Connection) -> Option<Revision> {
         let began = self.now();
-        let (revision, found) = patiently(door.list()).await.ok()?;
+        let (revision, found) = with_timeout(connection.list()).await.ok()?;
         self.note(client, began, Event::Listed { revision, found });
         Some(revision)
     }
 
-    async fn watch(&self, client: &str, doors: &[Door]) {
+    async fn watch(&self, client: &str, connections: &[Connection]) {
         let mut position = None;
-        for door in doors.iter().cycle() {
-            sleep(THINK).await;
+        for connection in connections.iter().cycle() {
+            sleep(THINK_TIME).await;
             if position.is_none() {
-                position = timeout(WATCH_PATIENCE, self.list(client, door)).await.ok().flatten();
+                position = timeout(WATCH_TIMEOUT, self.list(client, connection)).await.ok().flatten();
             }
             if let Some(after) = &mut position
-                && let Err(Failure::Refused(EXPIRED)) = self.follow(client, door, after).await
+                && let Err(Failure::Refused(EXPIRED)) = self.follow(client, connection, after).await
             {
                 position = None;
             }
         }
     }
 
-    async fn follow(&self, client: &str, door: &Door, after: &mut Revision) -> Result<(), Failure> {
+    async fn follow(
+        &self,
+        client: &str,
+        connection: &Connection,
+        after: &mut Revision,
+    ) -> Result<(), Failure> {
         let mut changes =
-            timeout(WATCH_PATIENCE, door.watch(*after)).await.or(Err(Failure::Unanswered))??;
-        while let Ok(Some(change)) = timeout(WATCH_PATIENCE, changes.next()).await {
+            timeout(WATCH_TIMEOUT, connection.watch(*after)).await.or(Err(Failure::Unanswered))??;
+        while let Ok(Some(change)) = timeout(WATCH_TIMEOUT, changes.next()).await {
             let change = change?;
-            self.note(client, self.now(), Event::Heard { after: *after, change });
+            self.note(client, self.now(), Event::Watched { after: *after, change });
             self.succeed(client);
             *after = change.revision;
         }
@@ -219,7 +228,7 @@ impl Recorder {
         self.clock.fetch_add(1, SeqCst)
     }
 
-    /// Returns the record's place in the history.
+    /// Returns the record's index in the history.
     fn note(&self, client: &str, began: Time, event: Event) -> usize {
         let mut history = self.history.lock().unwrap();
         history.push(Record { client: client.into(), began, ended: self.now(), event });
@@ -235,6 +244,6 @@ impl Recorder {
     }
 }
 
-async fn patiently<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(CALL_PATIENCE, call).await.unwrap_or(Err(Failure::Unanswered))
+async fn with_timeout<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    timeout(CALL_TIMEOUT, call).await.unwrap_or(Err(Failure::Unanswered))
 }

@@ -5,7 +5,7 @@ use std::{fs, path::Path, process::Command};
 use flyball_tests::{
     Run,
     namespaces::{Host, Network},
-    publish,
+    commit_to_git,
 };
 use xtask::repository;
 
@@ -57,7 +57,7 @@ fn programs_from_cargo_install_run_a_deployment() {
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR"));
     // Unoptimised, and with one target folder for the five, so that it takes minutes and not an hour.
     bash(Command::new("bash"), network.dir(), &format!("{install} --debug --root \"$PWD\""))
-        .env("URL", publish(&kept.join("flyball.git"), &["."]))
+        .env("URL", commit_to_git(&kept.join("flyball.git"), &["."]))
         .env("CARGO_TARGET_DIR", kept.join("installed"))
         .succeeds();
 

@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use flyball_tests::{Cluster, Run, program, publish, until};
+use flyball_tests::{Cluster, Run, commit_to_git, program, until};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use xtask::repository;
@@ -57,8 +57,10 @@ fn build(scratch: &Path) -> PathBuf {
     let (package, target) =
         (scratch.join("publisher"), program("flyball").ancestors().nth(2).unwrap().to_owned());
     let ours = fs::read_to_string(repository().join("Cargo.toml")).unwrap();
-    let url =
-        publish(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("kit.git"), &["Cargo.toml", "crates", "proto"]);
+    let url = commit_to_git(
+        &Path::new(env!("CARGO_TARGET_TMPDIR")).join("kit.git"),
+        &["Cargo.toml", "crates", "proto"],
+    );
     let manifest = blocks("toml").replace(URL, &url) + &ours[ours.find("\n[profile").unwrap()..];
     fs::create_dir_all(package.join("src")).unwrap();
     fs::write(package.join("Cargo.toml"), manifest).unwrap();

@@ -11,8 +11,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
-const REQUEST_BYTES: u64 = 16 << 10;
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> Result<()> {
     let variable = |name: &str| env::var(name).with_context(|| format!("cannot read ${name}"));
@@ -29,9 +29,9 @@ fn main() -> Result<()> {
 }
 
 fn answer(mut connection: &TcpStream, page: &str) -> io::Result<()> {
-    connection.set_read_timeout(Some(REQUEST_PATIENCE))?;
+    connection.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     // To close with the request unread would reset the connection.
-    for line in BufReader::new(connection.take(REQUEST_BYTES)).lines() {
+    for line in BufReader::new(connection.take(MAX_REQUEST_BYTES)).lines() {
         if line?.is_empty() {
             break;
         }

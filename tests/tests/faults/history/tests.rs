@@ -1,4 +1,4 @@
-//! The judge, on histories that are known to be good or bad. All are about key 0, unless they say otherwise.
+//! Tests the checker on histories that are known to be good or bad. All are about key 0, unless they say otherwise.
 
 use super::Outcome::{Acknowledged, Refused, Unknown};
 use super::*;
@@ -20,7 +20,7 @@ fn got(found: Option<Change>) -> Event {
 }
 
 fn heard(after: Revision, change: Change) -> Event {
-    Event::Heard { after, change }
+    Event::Watched { after, change }
 }
 
 fn listed(revision: Revision, found: Change) -> Event {

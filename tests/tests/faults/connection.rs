@@ -15,7 +15,7 @@ use crate::{
 const PATH: &str = "/api/v1/namespaces/default/configmaps";
 const LABEL: &str = "workload";
 
-pub enum Door {
+pub enum Connection {
     Grpc(Client),
     Rest(Box<RestClient>),
 }
@@ -30,7 +30,7 @@ pub enum Failure {
 pub const NOT_FOUND: u16 = 404;
 pub const EXPIRED: u16 = 410;
 
-impl Door {
+impl Connection {
     pub fn rest(config: &Kubeconfig, server: &str) -> Self {
         Self::Rest(Box::new(RestClient::new(config, server)))
     }

@@ -1,4 +1,4 @@
-//! What the audience sees: numbered steps, the commands behind them, and times.
+//! What the demo prints: numbered steps, the commands behind them, and times.
 
 use std::{
     env,
@@ -15,14 +15,14 @@ const BOLD: u8 = 1;
 const DIM: u8 = 2;
 const GREEN: u8 = 32;
 
-pub struct Stage {
+pub struct Transcript {
     flyball: PathBuf,
     dir: PathBuf,
     steps: u32,
     in_colour: bool,
 }
 
-impl Stage {
+impl Transcript {
     pub fn new(dir: &Path) -> Result<Self> {
         let in_colour =
             io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());

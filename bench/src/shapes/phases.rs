@@ -1,5 +1,5 @@
 //! The phases of each shape. A burst hides a cost that is paid once for each batch of changes, so most
-//! shapes also take single changes while they stand.
+//! shapes also take single changes once they are built.
 
 use std::time::Duration;
 
@@ -20,11 +20,11 @@ pub const FULL_NODES: u32 = 2;
 const LARGE_PODS_PER_NODE: u32 = 63;
 const LARGE_REQUEST: &str = "1010m";
 /// CPU is read this long after a phase, so that deferred events and status writes count.
-const AFTERMATH: Duration = Duration::from_millis(500);
+const SETTLE_TIME: Duration = Duration::from_millis(500);
 const SUBJECT: &str = "subject";
 const ORDINARY: &str = "ordinary";
 
-pub struct Trial<'a> {
+pub struct ShapeRun<'a> {
     pub cluster: &'a Simulated,
     pub size: u32,
     pub steps: u32,
@@ -37,7 +37,7 @@ pub struct Phase {
     pub cost: Cost,
 }
 
-impl Trial<'_> {
+impl ShapeRun<'_> {
     pub async fn replica_set(&mut self) -> Result<()> {
         let Self { cluster, size, steps, .. } = *self;
         self.phase("create", size, start(cluster, replica_set(SUBJECT, size), size)).await?;
@@ -99,13 +99,13 @@ impl Trial<'_> {
 
     pub async fn anti_affinity(&mut self) -> Result<()> {
         let Self { cluster, size, .. } = *self;
-        let mut loners = replica_set(SUBJECT, size);
+        let mut exclusive = replica_set(SUBJECT, size);
         let term =
-            json!({"labelSelector": loners["spec"]["selector"], "topologyKey": "kubernetes.io/hostname"});
-        template(&mut loners)["affinity"] =
+            json!({"labelSelector": exclusive["spec"]["selector"], "topologyKey": "kubernetes.io/hostname"});
+        template(&mut exclusive)["affinity"] =
             json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
-        self.phase("create", size, start(cluster, loners, size)).await?;
-        self.come_and_go().await?;
+        self.phase("create", size, start(cluster, exclusive, size)).await?;
+        self.add_and_remove_a_pod().await?;
         self.phase("delete", size, remove(cluster)).await
     }
 
@@ -118,10 +118,10 @@ impl Trial<'_> {
         self.phase("create", replicas, async {
             start(cluster, large, replicas - size).await?;
             let unbound = all::<PodView>().fields("spec.nodeName=");
-            cluster.await_total("pods marked unschedulable", unbound, size, turned_away).await
+            cluster.await_total("pods marked unschedulable", unbound, size, count_unschedulable).await
         })
         .await?;
-        self.come_and_go().await?;
+        self.add_and_remove_a_pod().await?;
         self.phase("nodes arrive", size, async {
             cluster.grow_to(replicas.div_ceil(LARGE_PODS_PER_NODE)).await?;
             await_ready(cluster, SUBJECT, replicas).await
@@ -129,7 +129,7 @@ impl Trial<'_> {
         .await
     }
 
-    async fn come_and_go(&mut self) -> Result<()> {
+    async fn add_and_remove_a_pod(&mut self) -> Result<()> {
         let Self { cluster, steps, .. } = *self;
         cluster.create::<ReplicaSet>(replica_set(ORDINARY, 0)).await?;
         let counts = (0..steps).flat_map(|_| [1, 0]);
@@ -145,7 +145,7 @@ impl Trial<'_> {
         let (before, began) = (self.cluster.usage()?, Instant::now());
         work.await?;
         let time = began.elapsed();
-        sleep(AFTERMATH).await;
+        sleep(SETTLE_TIME).await;
         self.phases.push(Phase { name, items, cost: Cost { time, ..self.cluster.usage()?.since(&before) } });
         Ok(())
     }
@@ -185,7 +185,7 @@ fn ready_endpoints(slice: &Value) -> u64 {
     endpoints.map(|endpoint| u64::from(endpoint["conditions"]["ready"] == true)).sum()
 }
 
-fn turned_away(pod: &Value) -> u64 {
+fn count_unschedulable(pod: &Value) -> u64 {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["reason"] == "Unschedulable").into()
 }

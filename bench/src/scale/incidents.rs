@@ -1,4 +1,4 @@
-//! Sees every state of every node and of the leaders' Leases. A gap in its watch is a failure.
+//! Watches every state of every node and of the leaders' Leases. A gap in its watch is a failure.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,11 +12,11 @@ use flyball_client::Client;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde_json::{Value, json};
 
-const LEADERS: &str = "kube-system";
-/// The stream is ordered, so whoever has seen this Lease appear has seen all that came before.
+const LEASE_NAMESPACE: &str = "kube-system";
+/// The stream is ordered, so once this Lease appears in it, every earlier change has been seen.
 const LAST_LEASE: &str = "end-of-benchmark";
 
-pub struct Sentinel {
+pub struct IncidentWatch {
     client: Client,
     watch: BoxStream<'static, Result<WatchResponse>>,
 }
@@ -30,10 +30,12 @@ pub struct Incidents {
     terms: HashMap<String, [Value; 2]>,
 }
 
-impl Sentinel {
-    pub async fn post(client: Client) -> Result<Self> {
-        let selections =
-            vec![Selection::all(Node::resource()), Selection::all(Lease::resource()).namespace(LEADERS)];
+impl IncidentWatch {
+    pub async fn start(client: Client) -> Result<Self> {
+        let selections = vec![
+            Selection::all(Node::resource()),
+            Selection::all(Lease::resource()).namespace(LEASE_NAMESPACE),
+        ];
         let watch = client.watch(WatchRequest { selections, ..Default::default() }).await?;
         Ok(Self { client, watch: watch.map_err(anyhow::Error::from).boxed() })
     }
@@ -42,18 +44,18 @@ impl Sentinel {
         let Self { client, watch } = self;
         let work = async {
             let outcome = work.await?;
-            let target = Some(Target::new(Lease::resource(), &ObjectKey::new(LEADERS, "")));
+            let target = Some(Target::new(Lease::resource(), &ObjectKey::new(LEASE_NAMESPACE, "")));
             let json = json!({"metadata": {"name": LAST_LEASE}}).to_string();
             client.create(CreateRequest { target, json, options: None }).await?;
             anyhow::Ok(outcome)
         };
         tokio::try_join!(work, async {
-            keep_watch(watch).await.context("lost sight of the nodes and leaders")
+            collect(watch).await.context("the watch of the nodes and leaders broke")
         })
     }
 }
 
-async fn keep_watch(mut watch: BoxStream<'static, Result<WatchResponse>>) -> Result<Incidents> {
+async fn collect(mut watch: BoxStream<'static, Result<WatchResponse>>) -> Result<Incidents> {
     let mut incidents = Incidents::default();
     loop {
         for change in watch.try_next().await?.context("the watch has ended")?.changes {
