@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -11,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import processes
-from api import Api
+from harness import Api
+from harness.clusters import launch, log_tail
+from run_kubernetes import is_alive
 
 # CPU is read this long after the work, so that deferred events and status writes count.
-AFTERMATH_SECONDS = 5
+SETTLE_SECONDS = 5
 
 
 class Cluster:
@@ -25,11 +25,11 @@ class Cluster:
         self.figures: dict[str, float] = {}
         self.stopped = threading.Event()
         self._changing = threading.Lock()
-        threading.Thread(target=self._guard, daemon=True).start()
+        threading.Thread(target=self._stop_after_a_death, daemon=True).start()
 
     def up(self, managers: int = 1) -> None:
         """Starts whichever daemons are not running."""
-        self._launch("up", "--port", "0", "--nodes", "0", "--managers", str(managers))
+        self._launch("up", f"--managers={managers}")
         self.api = self.new_session()
 
     def down(self) -> None:
@@ -40,28 +40,27 @@ class Cluster:
         """This run's share of a step's repetitions or seconds."""
         return math.ceil(count * self._percent / 100)
 
-    def new_session(self) -> Api:
-        return Api(self._home / "kubeconfig")
+    def new_session(self, namespace: str = "default") -> Api:
+        return Api(self._home / "kubeconfig", namespace)
 
     def kill(self, pattern: str) -> None:
-        for pid in filter(processes.is_alive, self._daemons(pattern).values()):
+        for pid in filter(is_alive, self._daemons(pattern).values()):
             self._killed.add(pid)
             os.kill(pid, signal.SIGKILL)
 
     def check(self) -> None:
-        """A daemon that died unasked would flatter the figures."""
+        """Fails if a daemon has died unasked, since the figures would then be too good."""
         for name, pid in self._daemons().items():
-            if not processes.is_alive(pid):
-                log = (self._home / f"logs/{name}.log").read_text(errors="replace").splitlines()
-                sys.exit("\n".join([f"{name} has died. Its log ends:", *log[-20:]]))
+            if not is_alive(pid):
+                sys.exit(f"{name} has died. Its log ends:\n{log_tail(self._home / f'logs/{name}.log')}")
 
     def cpu_seconds(self) -> float:
         self.check()
-        return sum(map(processes.cpu_seconds, self._daemons().values()))
+        return sum(map(cpu_seconds, self._daemons().values()))
 
     def memory_mib(self) -> float:
         self.check()
-        return sum(map(processes.proportional_mib, self._daemons().values()))
+        return sum(map(proportional_mib, self._daemons().values()))
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -76,15 +75,15 @@ class Cluster:
     def metered(self, name: str) -> Iterator[None]:
         before = self.cpu_seconds()
         yield
-        time.sleep(self.scaled(AFTERMATH_SECONDS))
+        time.sleep(self.scaled(SETTLE_SECONDS))
         self.figures[f"{name}_cpu_s"] = spent = self.cpu_seconds() - before
         print(f"  {name}: {spent:.2f} s of CPU", file=sys.stderr)
 
-    def _guard(self) -> None:
+    def _stop_after_a_death(self) -> None:
         """Once a daemon has died, ends the rest too, so that no wait for its work goes on for ever."""
         while not self.stopped.wait(1):
             with self._changing:
-                dead = {pid for pid in self._daemons().values() if not processes.is_alive(pid)}
+                dead = {pid for pid in self._daemons().values() if not is_alive(pid)}
                 if dead - self._killed:
                     self.kill("*")
 
@@ -93,6 +92,14 @@ class Cluster:
         return {name: pid for name, pid in pids.items() if pid not in self._killed}
 
     def _launch(self, action: str, *flags: str) -> None:
-        command = [*self._launcher, action, "--dir", str(self._home), *flags]
         with self._changing:
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            launch(self._launcher, action, self._home, *flags)
+
+
+def cpu_seconds(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # The id of the process's CPU clock.
+
+
+def proportional_mib(pid: int) -> float:
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return int(rollup.split("\nPss:")[1].split()[0]) / 1024

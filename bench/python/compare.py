@@ -9,13 +9,11 @@ from pathlib import Path
 
 import workload
 from cluster import Cluster
-
-PEER = [sys.executable, "-B", str(Path(__file__).with_name("peer.py"))]
+from harness.clusters import FLYBALL, KUBERNETES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flyball", help="the program `flyball`")
     parser.add_argument("--pods", type=int, required=True)
     parser.add_argument("--percent", type=int, required=True)
     parser.add_argument("--alone", action="store_true")
@@ -25,8 +23,8 @@ def main() -> None:
         sys.exit(f"cannot write {args.json}: its folder does not exist")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    theirs = {} if args.alone else measure("Kubernetes", PEER, args.pods, args.percent)
-    ours = measure("Flyball", [args.flyball], args.pods, args.percent)
+    theirs = {} if args.alone else measure("Kubernetes", KUBERNETES, args.pods, args.percent)
+    ours = measure("Flyball", FLYBALL, args.pods, args.percent)
 
     print(f"{'figure':24}{'kubernetes':>12}{'flyball':>12}{'times better':>14}")
     for name, figure in ours.items():

@@ -5,20 +5,21 @@ import json
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
 from http.client import HTTPResponse
 from pathlib import Path
 
-from api import Json
+from client import WATCH_SECONDS, connect, watch_from_now
 from cluster import Cluster
+from harness import ApiError, Json, eventually
+from harness.nodes import now
 
 PODS_PER_DEPLOYMENT = 100
 PODS_PER_NODE = 50
-MOST_PODS_PER_NODE = 110
-# Few nodes to a thread keep each inside its grace period when the API is slow.
+MAX_PODS_PER_NODE = 110
+# With few nodes to a thread, each is renewed within its grace period even when the API is slow.
 NODES_PER_HEARTBEAT = 25
 BOUND = "spec.nodeName!="
 POD = json.loads((Path(__file__).parents[1] / "pod.json").read_text())
@@ -42,7 +43,7 @@ def run(cluster: Cluster, pods: int) -> None:
 def measure_start(cluster: Cluster) -> None:
     with cluster.timed("start_to_first_pod"):
         cluster.up()
-        wait_until("the default namespace exists", lambda: cluster.api.namespaces.exists("default"), 30)
+        eventually(lambda: cluster.api.namespaces.find("default"), 30)
         deploy_one(cluster, "first", fields="")
 
 
@@ -56,9 +57,9 @@ def measure_idle(cluster: Cluster) -> None:
 
 def add_nodes(cluster: Cluster, count: int) -> None:
     """The nodes renew their Leases and run nothing."""
-    nodes, leases = cluster.api.nodes, cluster.new_session().node_leases
+    nodes, leases = cluster.api.nodes, cluster.new_session("kube-node-lease").leases
     names = [f"node-{n}" for n in range(count)]
-    capacity = {"cpu": "16", "memory": "64Gi", "pods": str(MOST_PODS_PER_NODE)}
+    capacity = {"cpu": "16", "memory": "64Gi", "pods": str(MAX_PODS_PER_NODE)}
     for n, name in enumerate(names):
         labels = {"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": f"zone-{n % 3}"}
         ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now()}
@@ -67,11 +68,11 @@ def add_nodes(cluster: Cluster, count: int) -> None:
         leases.create({"metadata": {"name": name}, "spec": {"holderIdentity": name, "renewTime": now(".%f")}})
 
     def heartbeat(share: list[str]) -> None:
-        own = cluster.new_session().node_leases
+        own = cluster.new_session("kube-node-lease").leases
         while not cluster.stopped.wait(10):
-            with suppress(OSError):  # The restart takes the API away.
+            with suppress(OSError, ApiError):  # The restart takes the API away.
                 for name in share:
-                    own.merge(name, {"spec": {"renewTime": now(".%f")}})
+                    own.patch(name, {"spec": {"renewTime": now(".%f")}})
 
     def are_untainted() -> bool:
         return not any(node.get("spec", {}).get("taints") for node in nodes.page()["items"])
@@ -79,12 +80,12 @@ def add_nodes(cluster: Cluster, count: int) -> None:
     for start in range(0, count, NODES_PER_HEARTBEAT):
         share = names[start : start + NODES_PER_HEARTBEAT]
         threading.Thread(target=heartbeat, args=(share,), daemon=True).start()
-    wait_until("no node is tainted", are_untainted, 3000)
+    eventually(are_untainted, 3000)
 
 
 def measure_reaction(cluster: Cluster) -> None:
     """From posting a Deployment to seeing its pod on a node, 100 times."""
-    events, send, samples = cluster.new_session().pods.follow(BOUND), cluster.api.connect(), []
+    events, send, samples = watch_from_now(cluster.new_session().pods, BOUND), connect(cluster.api), []
     # A quantile takes two samples.
     for name in (f"single-{n}" for n in range(max(cluster.scaled(100), 2))):
         began = time.monotonic()
@@ -98,7 +99,7 @@ def measure_reaction(cluster: Cluster) -> None:
 
 def measure_burst(cluster: Cluster, names: list[str]) -> None:
     """From posting the Deployments to seeing every pod on a node."""
-    events, total = cluster.new_session().pods.follow(BOUND), len(names) * PODS_PER_DEPLOYMENT
+    events, total = watch_from_now(cluster.new_session().pods, BOUND), len(names) * PODS_PER_DEPLOYMENT
     with cluster.metered("burst"), cluster.timed("burst"), ThreadPoolExecutor(1) as pool:
         done = pool.submit(await_events, events, "ADDED", total)
         for name in names:
@@ -107,12 +108,12 @@ def measure_burst(cluster: Cluster, names: list[str]) -> None:
     cluster.figures["loaded_mib"] = cluster.memory_mib()
     pods = [pod for pod in cluster.api.pods.page()["items"] if is_of_burst(pod)]
     assert len(pods) == total, f"{len(pods)} pods for {total} replicas"
-    crowds = collections.Counter(pod["spec"]["nodeName"] for pod in pods)
-    assert max(crowds.values()) <= MOST_PODS_PER_NODE, "a node is overfull"
+    pods_by_node = collections.Counter(pod["spec"]["nodeName"] for pod in pods)
+    assert max(pods_by_node.values()) <= MAX_PODS_PER_NODE, "a node is overfull"
 
 
 def measure_list(cluster: Cluster) -> None:
-    send, samples = cluster.api.connect(), []
+    send, samples = connect(cluster.api), []
     for _ in range(7):
         began = time.monotonic()
         send("GET", cluster.api.pods.path).read()
@@ -139,7 +140,7 @@ def measure_failover(cluster: Cluster) -> None:
 
 
 def measure_cascade(cluster: Cluster, names: list[str]) -> None:
-    events = cluster.new_session().pods.follow("")
+    events = watch_from_now(cluster.new_session().pods, "")
     with cluster.metered("cascade_delete"), cluster.timed("cascade_delete"), ThreadPoolExecutor(1) as pool:
         done = pool.submit(await_events, events, "DELETED", len(names) * PODS_PER_DEPLOYMENT)
         for name in names:
@@ -151,9 +152,9 @@ def measure_writes(cluster: Cluster) -> None:
     """16 clients create 8,000 ConfigMaps of 1 KiB. The driver bounds the time, so CPU is the figure."""
 
     def write(client: int) -> None:
-        send = cluster.api.connect()
+        send = connect(cluster.api)
         for n in range(cluster.scaled(500)):
-            send("POST", cluster.api.config_maps.path, config_map(f"write-{client}-{n}", "")).read()
+            send("POST", cluster.api.configmaps.path, config_map(f"write-{client}-{n}", "")).read()
 
     with cluster.metered("writes"), ThreadPoolExecutor(16) as pool:
         list(pool.map(write, range(16)))
@@ -161,13 +162,13 @@ def measure_writes(cluster: Cluster) -> None:
 
 def measure_fanout(cluster: Cluster) -> None:
     """200 watchers each receive 300 updates."""
-    maps, connect = cluster.new_session().public_config_maps, cluster.api.connect
+    maps = cluster.new_session("kube-public").configmaps
     watchers, updates = cluster.scaled(200), cluster.scaled(300)
     first = maps.create(config_map("shared", ""))["metadata"]["resourceVersion"]
 
     def watch(revision: str) -> HTTPResponse:
         query = f"watch=true&fieldSelector=metadata.name%3Dshared&resourceVersion={revision}"
-        return connect()("GET", f"{maps.path}?{query}")
+        return connect(cluster.api)("GET", f"{maps.path}?{query}")
 
     def drain(stream: HTTPResponse) -> None:
         last = b""
@@ -178,7 +179,7 @@ def measure_fanout(cluster: Cluster) -> None:
             last = line
         stream.close()
 
-    streams, send = [watch(first) for _ in range(watchers)], connect()
+    streams, send = [watch(first) for _ in range(watchers)], connect(cluster.api)
     with cluster.metered("fanout"), ThreadPoolExecutor(watchers) as pool:
         drained = pool.map(drain, streams)
         for n in range(updates):
@@ -189,7 +190,7 @@ def measure_fanout(cluster: Cluster) -> None:
 def deploy_one(cluster: Cluster, name: str, fields: str) -> None:
     """Returns once the Deployment has a pod that matches `fields`."""
     cluster.api.deployments.create(deployment(name, 1))
-    event = next(cluster.api.pods.watch(labelSelector=f"app={name}", fieldSelector=fields))
+    event = next(cluster.api.pods.watch(WATCH_SECONDS, labelSelector=f"app={name}", fieldSelector=fields))
     assert event["type"] == "ADDED", event
 
 
@@ -199,14 +200,6 @@ def await_events(events: Iterator[Json], kind: str, count: int) -> None:
         event = next(events)
         if event["type"] == kind and is_of_burst(event["object"]):
             seen.add(event["object"]["metadata"]["uid"])
-
-
-def wait_until(what: str, holds: Callable[[], bool], seconds: float) -> None:
-    deadline, pause = time.monotonic() + seconds, 0.02
-    while not holds():
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.3)
 
 
 def deployment(name: str, replicas: int) -> Json:
@@ -227,7 +220,3 @@ def app(pod: Json) -> str:
 
 def is_of_burst(pod: Json) -> bool:
     return app(pod).startswith("burst-")
-
-
-def now(fraction: str = "") -> str:
-    return datetime.now(UTC).strftime(f"%Y-%m-%dT%H:%M:%S{fraction}Z")

@@ -4,7 +4,6 @@ mod compare;
 mod failover;
 mod node;
 mod objects;
-mod peer;
 mod plan;
 mod report;
 mod scale;
@@ -12,22 +11,20 @@ mod shapes;
 mod simulated;
 mod usage;
 
-use std::path::{self, PathBuf};
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
+use xtask::{
+    Programs,
+    tools::{self, KUBERNETES},
+};
 
 /// Measures Flyball. With no command, compares its control plane with that of Kubernetes 1.34.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Cli {
-    /// The folder of Flyball's programs [default: a fresh release build]
-    #[arg(long, global = true, value_name = "DIR")]
-    programs: Option<PathBuf>,
-    /// The folder of Kubernetes' programs and etcd [default: a copy in target/, installed on first use]
-    #[arg(long, global = true, value_name = "DIR")]
-    kubernetes: Option<PathBuf>,
+    #[command(flatten)]
+    programs: Programs,
     #[command(flatten)]
     comparison: compare::Args,
     #[command(subcommand)]
@@ -42,7 +39,7 @@ enum Benchmark {
     Failover(failover::Args),
     /// The node agent beside the kubelet and kube-proxy, on one containerd
     ///
-    /// Needs root and the packages in .ci/run.
+    /// Needs root and the packages in .ci/install.
     Node(node::Args),
     /// How long `flyball plan` takes on a simulated cluster
     Plan(plan::Args),
@@ -53,23 +50,20 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let Cli { programs, kubernetes, comparison, benchmark } = Cli::parse();
-    let programs = || match &programs {
-        Some(folder) => folder.canonicalize().with_context(|| format!("cannot find {}", folder.display())),
-        None => xtask::build_programs_with(true),
+    let Cli { programs, comparison, benchmark } = Cli::parse();
+    let programs = || programs.or_else(xtask::build_dist_programs);
+    let outside_programs = match &benchmark {
+        None if !comparison.alone => KUBERNETES.to_vec(),
+        Some(Benchmark::Failover(_)) => vec!["etcd"],
+        Some(Benchmark::Node(_)) => [KUBERNETES, &["kubelet", "kube-proxy", "kubectl"]].concat(),
+        _ => Vec::new(),
     };
-    let needs_peer = match &benchmark {
-        None => !comparison.alone,
-        Some(benchmark) => matches!(benchmark, Benchmark::Failover(_) | Benchmark::Node(_)),
+    let search_path = tools::search_path(&[tools::install(&outside_programs)?])?;
+    #[allow(unsafe_code)]
+    // SAFETY: this is still the only thread.
+    unsafe {
+        std::env::set_var("PATH", search_path)
     };
-    if needs_peer {
-        let search_path = peer::search_path(kubernetes.map(path::absolute).transpose()?)?;
-        #[allow(unsafe_code)]
-        // SAFETY: this is still the only thread.
-        unsafe {
-            std::env::set_var("PATH", search_path)
-        };
-    }
     match benchmark {
         None => compare::run(&comparison, &programs()?),
         Some(_) if comparison != compare::Args::default() => {

@@ -3,7 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
-use std::{env, fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use flyball_tests::{Run, program};
 use serde_json::Value;
@@ -13,11 +13,8 @@ const LEASE_SECONDS: &str = "5";
 
 /// The arguments are split at spaces.
 fn bench(arguments: &str) -> Command {
-    let path = env::var_os("PATH").unwrap();
-    let kubernetes = env::split_paths(&path).find(|folder| folder.join("kube-apiserver").is_file());
     let mut command = Command::new(program("flyball-bench"));
     command.args(arguments.split(' ')).arg("--programs").arg(program(""));
-    command.arg("--kubernetes").arg(kubernetes.expect("Kubernetes' programs are on PATH"));
     command
 }
 

@@ -1,11 +1,12 @@
-//! Runs Cargo and Python from a program that Cargo runs, for the tasks and for the end-to-end tests.
+//! Runs Cargo and other tools from a program that Cargo runs, for the tasks, the benchmarks and the end-to-end tests.
 
 pub mod package;
+pub mod tools;
 
 use std::{
     env,
     ffi::OsStr,
-    fs,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -13,24 +14,35 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-/// Builds every program of the workspace, and returns the folder that holds them.
+/// Builds every program of the workspace in the profile of the calling program, and returns their folder.
 pub fn build_programs() -> Result<PathBuf> {
-    build_programs_with(!cfg!(debug_assertions))
-}
-
-/// Like [`build_programs`], whichever way this program was built itself.
-pub fn build_programs_with(optimisation: bool) -> Result<PathBuf> {
     // Asking for examples turns on the features of the dev-dependencies, so that this build and
     // `cargo test --workspace` share one set of built dependencies.
     let mut build = cargo(["build", "--workspace", "--bins", "--examples"]);
-    build.args(optimisation.then_some("--release"));
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
     folder_of_programs(build)
 }
 
-/// Builds the programs that are shipped, optimised, and returns the folder that holds them.
-pub fn build_release_programs() -> Result<PathBuf> {
-    // Naming packages would change the dependencies' features, and so undo a plain `cargo build --release`.
-    folder_of_programs(cargo(["build", "--release", "--locked"]))
+/// Builds the programs as they are shipped and measured, and returns their folder.
+pub fn build_dist_programs() -> Result<PathBuf> {
+    folder_of_programs(cargo(["build", "--profile", "dist", "--locked"]))
+}
+
+/// The flag of a task that runs Flyball's programs.
+#[derive(clap::Args)]
+pub struct Programs {
+    /// Use Flyball's programs in this folder, and build nothing
+    #[arg(long, global = true, value_name = "DIR")]
+    programs: Option<PathBuf>,
+}
+
+impl Programs {
+    /// The folder that the flag names, or else the one that `build` makes.
+    pub fn or_else(&self, build: fn() -> Result<PathBuf>) -> Result<PathBuf> {
+        let Some(folder) = &self.programs else { return build() };
+        ensure!(folder.join("flyball").is_file(), "{} has no program `flyball`", folder.display());
+        Ok(folder.canonicalize()?)
+    }
 }
 
 fn folder_of_programs(mut build: Command) -> Result<PathBuf> {
@@ -46,7 +58,7 @@ fn folder_of_programs(mut build: Command) -> Result<PathBuf> {
 pub fn cargo<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     command.args(arguments).current_dir(repository());
-    leave_package(&mut command);
+    remove_package_variables(&mut command);
     command
 }
 
@@ -56,7 +68,7 @@ pub fn repository() -> PathBuf {
 
 /// Removes the variables that describe the package that is running. Build scripts such as ring's watch
 /// them, and would run again, and rebuild all that depends on them, whenever they came or went.
-pub fn leave_package(command: &mut Command) {
+pub fn remove_package_variables(command: &mut Command) {
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"]
             .iter()
@@ -67,26 +79,14 @@ pub fn leave_package(command: &mut Command) {
     }
 }
 
-/// The interpreter of a virtual environment that has the pinned packages, which is made on first use.
-pub fn python() -> Result<PathBuf> {
-    let (environment, wanted) =
-        (repository().join("target/python"), python_sources().join("requirements.txt"));
-    let (python, installed) = (environment.join("bin/python"), environment.join("requirements.txt"));
-    if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
-        run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&environment))?;
-        run(Command::new(&python).args(["-m", "pip", "install", "--quiet", "--requirement"]).arg(&wanted))?;
-        fs::copy(wanted, installed)?;
-    }
-    Ok(python)
-}
-
-pub fn python_sources() -> PathBuf {
-    repository().join("tests/tests/operators/python")
-}
-
 pub fn run(command: &mut Command) -> Result<()> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let line = words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ");
     ensure!(command.status().with_context(|| format!("cannot run `{line}`"))?.success(), "`{line}` failed");
     Ok(())
+}
+
+/// Replaces this process, so that the command gets its signals. It returns only if that fails.
+pub fn exec(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot run {}", command.get_program().display()))
 }

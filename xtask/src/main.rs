@@ -1,17 +1,28 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod parity;
 mod schema;
 mod soak;
 
-use std::{ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command};
+use std::{ffi::OsString, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use xtask::{
-    build_programs, build_programs_with, build_release_programs, cargo,
+    build_dist_programs, build_programs, cargo, exec,
     package::{Compression, package},
-    python, python_sources, run,
+    repository, run, tools,
 };
+
+const SHELL_SCRIPTS: [&str; 7] = [
+    ".ci/full",
+    ".ci/install",
+    ".ci/run",
+    "deploy/debian/postinst",
+    "deploy/debian/postrm",
+    "deploy/debian/prerm",
+    "xtask/install-tools",
+];
 
 /// Development tasks for Flyball.
 #[derive(Parser)]
@@ -38,12 +49,20 @@ enum Task {
     Check,
     /// Run ruff and mypy on the Python of the tests and the benchmarks.
     CheckPython,
+    /// Run ShellCheck on the shell scripts.
+    CheckShell,
     /// Run the tests that need root or outside programs.
     E2e {
-        /// If none is named, every group.
+        /// If none is named, every group but `cargo-install`.
         group: Option<Group>,
     },
-    /// Build the programs, optimised, and pack them into a .deb. Needs dpkg.
+    /// Start a cluster, run the black-box scenarios that also pass on Kubernetes, and stop it.
+    Parity(parity::Args),
+    /// Send manifests to Kubernetes and to Flyball, and list where their defaults or verdicts differ.
+    Differ(parity::DifferArgs),
+    /// Start or stop a control plane of Kubernetes 1.34 with no nodes: `up --dir DIR`, `down --dir DIR`.
+    Kubernetes(Forwarded),
+    /// Build the programs in the `dist` profile, and pack them into a .deb. Needs dpkg.
     Package,
     /// Regenerate the schema table from the Kubernetes 1.34 cluster that KUBECONFIG names.
     Schema(schema::Args),
@@ -58,24 +77,24 @@ struct Forwarded {
     flags: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Group {
-    /// The store through power cuts, on a full disk and on etcd. Needs root, for loop devices, and etcd on PATH.
+    /// The store through power cuts, on a full disk and on etcd. Needs root, for loop devices.
     Store,
-    /// Real containers on two nodes. Needs root, kubectl, containerd and the packages in .ci/run.
+    /// Real containers on two nodes. Needs root, and containerd and the other packages in .ci/install.
     Containers,
-    /// Needs kubectl, grpcurl and etcd on PATH.
+    /// The real kubectl, grpcurl and etcd. Needs busybox and libfaketime.
     Clients,
-    /// Recorded clients through kills, power cuts, a full disk and partitions. Needs root, nft, and etcd on PATH.
+    /// Recorded clients through kills, power cuts, a full disk and partitions. Needs root and nft.
     Faults,
-    /// Other people's controllers and webhooks. Needs kubectl, git and Python 3.
+    /// Other people's controllers and webhooks. Needs git and Python 3.
     Operators,
-    /// A tiny run of every benchmark and of the soak. Needs root, Python 3, the packages in .ci/run, and
-    /// Kubernetes' programs and etcd in one folder on PATH.
+    /// A tiny run of every benchmark and of the soak. Needs root, Python 3 and the packages in .ci/install.
     Benchmarks,
-    /// The package under systemd, the manual's commands, and `cargo install`, which builds everything again.
-    /// Needs root, git, kubectl, grpcurl and the packages in .ci/run.
+    /// The package under systemd, and the manual's commands. Needs root and the packages in .ci/install.
     Install,
+    /// The manual's `cargo install`, which builds everything again. Needs root and git.
+    CargoInstall,
 }
 
 fn main() -> Result<()> {
@@ -83,8 +102,9 @@ fn main() -> Result<()> {
         Task::Up(forwarded) => forwarded.to("flyball", &["up"]),
         Task::Down(forwarded) => forwarded.to("flyball", &["down"]),
         Task::Demo(forwarded) => forwarded.to("flyball-demo", &[]),
-        Task::Simulate { debug, forwarded } => {
-            forwarded.exec(&build_programs_with(!debug)?.join("flyball-simulation"), &[])
+        Task::Simulate { debug: true, forwarded } => forwarded.to("flyball-simulation", &[]),
+        Task::Simulate { debug: false, forwarded } => {
+            exec(cargo(["run", "--release", "--package", "flyball-simulation", "--"]).args(forwarded.flags))
         }
         Task::Bench(forwarded) => forwarded.to("flyball-bench", &[]),
         Task::Check => {
@@ -93,10 +113,20 @@ fn main() -> Result<()> {
             run(cargo(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))
         }
         Task::CheckPython => check_python(),
+        Task::CheckShell => {
+            let shellcheck = tools::install(&["shellcheck"])?.join("shellcheck");
+            run(Command::new(shellcheck).args(SHELL_SCRIPTS).current_dir(repository()))
+        }
         Task::E2e { group: Some(group) } => group.run(),
-        Task::E2e { group: None } => Group::value_variants().iter().try_for_each(|group| group.run()),
+        Task::E2e { group: None } => {
+            let mut groups = Group::value_variants().iter().filter(|&&group| group != Group::CargoInstall);
+            groups.try_for_each(|group| group.run())
+        }
+        Task::Parity(args) => parity::run(args),
+        Task::Differ(args) => parity::differ(args),
+        Task::Kubernetes(forwarded) => parity::kubernetes(forwarded.flags),
         Task::Package => {
-            let programs = build_release_programs()?;
+            let programs = build_dist_programs()?;
             println!("{}", package(&programs, &programs, Compression::Xz)?.display());
             Ok(())
         }
@@ -106,44 +136,43 @@ fn main() -> Result<()> {
 }
 
 impl Forwarded {
-    /// Becomes the freshly built `program`.
+    /// Replaces this process with the freshly built `program`.
     fn to(self, program: &str, subcommand: &[&str]) -> Result<()> {
-        self.exec(&build_programs()?.join(program), subcommand)
-    }
-
-    fn exec(self, program: &Path, subcommand: &[&str]) -> Result<()> {
-        let error = Command::new(program).args(subcommand).args(self.flags).exec();
-        Err(error).with_context(|| format!("cannot run {}", program.display()))
+        exec(Command::new(build_programs()?.join(program)).args(subcommand).args(self.flags))
     }
 }
 
 impl Group {
     fn run(self) -> Result<()> {
-        if let Self::Store = self {
-            run_cargo("test --workspace --lib tests::formats -- --ignored")?;
-        }
-        // With `--package` in place of `--workspace`, the dependencies would be built a second time.
-        run_cargo(match self {
-            Self::Containers => "test --workspace --test containers -- --ignored",
-            Self::Store => "test --workspace --test power_cut --test contract -- --ignored",
-            Self::Faults => "test --workspace --test faults -- --ignored",
-            Self::Clients => "test --workspace --test cluster -- --ignored",
-            Self::Benchmarks => "test --workspace --test benchmarks -- --ignored",
+        let (programs, selections): (&[_], &[_]) = match self {
+            Self::Store => (
+                &["etcd", "etcdutl"],
+                &["--lib tests::formats -- --ignored", "--test power_cut --test contract -- --ignored"],
+            ),
+            Self::Containers => (&["kubectl"], &["--test containers -- --ignored"]),
+            Self::Clients => (&["kubectl", "grpcurl", "etcd"], &["--test cluster -- --ignored"]),
+            Self::Faults => (&["etcd"], &["--test faults -- --ignored"]),
+            Self::Operators => (&["kubectl"], &["--test operators -- --include-ignored"]),
+            // Each benchmark installs what it needs.
+            Self::Benchmarks => (&[], &["--test benchmarks -- --ignored"]),
             // One by one, or the compiler would starve the clusters of the other tests.
-            Self::Install => "test --workspace --test install -- --ignored --test-threads 1",
-            Self::Operators => "test --workspace --test operators -- --include-ignored",
+            Self::Install => (
+                &["kubectl", "grpcurl"],
+                &["--test install -- --ignored --test-threads 1 --skip cargo_install"],
+            ),
+            Self::CargoInstall => (&["kubectl"], &["--test install cargo_install -- --ignored"]),
+        };
+        let path = tools::search_path(&[tools::install(programs)?])?;
+        // With `--package` in place of `--workspace`, the dependencies would be built a second time.
+        selections.iter().try_for_each(|selection| {
+            run(cargo(["test", "--workspace"]).args(selection.split(' ')).env("PATH", &path))
         })
     }
 }
 
 fn check_python() -> Result<()> {
-    let python = python()?;
-    for folder in [python_sources(), xtask::repository().join("bench/python")] {
-        for tool in
-            ["ruff format --no-cache --check .", "ruff check --no-cache .", "mypy --cache-dir /dev/null ."]
-        {
-            run(Command::new(&python).arg("-m").args(tool.split(' ')).current_dir(&folder))?;
-        }
+    for tool in ["ruff format --no-cache --check", "ruff check --no-cache", "mypy --cache-dir target/mypy"] {
+        run(tools::python()?.arg("-m").args(tool.split(' ')).current_dir(repository()))?;
     }
     Ok(())
 }

@@ -8,7 +8,6 @@ mod churn;
 mod usage;
 
 use std::{
-    path::PathBuf,
     thread,
     time::{Duration, Instant},
 };
@@ -16,6 +15,7 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use xshell::{Shell, cmd};
+use xtask::Programs;
 
 use self::{churn::Churn, usage::Sample};
 
@@ -23,7 +23,7 @@ const EVENT_SECONDS: &str = "120";
 /// Small enough to fill early, so that its growth is not taken for a leak.
 const HISTORY_MIB: &str = "1";
 /// A third of this covers history and Events, and the sweeps that trim them.
-const LEAST_MINUTES_FOR_A_VERDICT: u32 = 15;
+const MIN_MINUTES_FOR_A_VERDICT: u32 = 15;
 const SAMPLE_PERIOD: Duration = Duration::from_secs(30);
 /// Growth is tolerated up to the larger of these.
 const TOLERATED_SHARE: f64 = 0.05;
@@ -39,9 +39,8 @@ pub struct Args {
     #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
     rate: u32,
 
-    /// Use the programs in this folder, and build nothing
-    #[arg(long, value_name = "DIR")]
-    programs: Option<PathBuf>,
+    #[command(flatten)]
+    programs: Programs,
 
     /// For `flyball up`, such as `--store etcd`
     #[arg(last = true)]
@@ -49,7 +48,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let flyball = args.programs.clone().map_or_else(xtask::build_programs, Ok)?.join("flyball");
+    let flyball = args.programs.or_else(xtask::build_dist_programs)?.join("flyball");
     let shell = Shell::new()?;
     let scratch = shell.create_temp_dir()?;
     let (dir, flags) = (scratch.path(), &args.flags);
@@ -61,8 +60,8 @@ pub fn run(args: Args) -> Result<()> {
     let samples = soak(&args, &mut Churn::new(&shell, &flyball, dir));
     cmd!(shell, "{flyball} down --dir {dir}").quiet().ignore_stdout().run()?;
     let samples = samples?;
-    if args.minutes < LEAST_MINUTES_FOR_A_VERDICT {
-        println!("\nNo verdict: that needs {LEAST_MINUTES_FOR_A_VERDICT} minutes.");
+    if args.minutes < MIN_MINUTES_FOR_A_VERDICT {
+        println!("\nNo verdict: that needs {MIN_MINUTES_FOR_A_VERDICT} minutes.");
         return Ok(());
     }
     judge(&samples)

@@ -3,9 +3,8 @@
 use std::{fs, path::Path, process::Command};
 
 use flyball_tests::{
-    Run,
+    Run, commit_to_git,
     namespaces::{Host, Network},
-    commit_to_git,
 };
 use xtask::repository;
 
@@ -17,7 +16,7 @@ fn commands(page: &str) -> Vec<String> {
 }
 
 fn bash(mut command: Command, folder: &Path, script: &str) -> Command {
-    xtask::leave_package(&mut command);
+    xtask::remove_package_variables(&mut command);
     command.args(["-eo", "pipefail", "-c", &format!("cd \"$0\"\n{script}")]).arg(folder);
     command
 }
@@ -48,7 +47,7 @@ fn the_readme_and_the_grpc_page_run() {
 }
 
 #[test]
-#[ignore = "needs root, git and kubectl, and builds every program again: cargo xtask e2e install"]
+#[ignore = "needs root, git and kubectl, and builds every program again: cargo xtask e2e cargo-install"]
 fn programs_from_cargo_install_run_a_deployment() {
     let network = Network::new();
     let install =

@@ -1,7 +1,5 @@
 //! An operator on kopf, which writes through the official Python client.
 
-use std::process::Command;
-
 use flyball_control_loop::{CustomKind, kinds::Event};
 use flyball_tests::{Cluster, until};
 
@@ -13,13 +11,12 @@ use crate::{
 #[tokio::test]
 #[ignore = "needs Python 3 with venv: cargo xtask e2e operators"]
 async fn a_kopf_operator_reconciles_with_a_finalizer_and_status() {
-    let python = xtask::python().unwrap();
     let cluster = Cluster::up(NO_NODES);
     cluster.apply(&Memo::definition().to_string());
     let start = || {
-        let mut kopf = Command::new(&python);
-        kopf.args(["-B", "-m", "kopf", "run", "--all-namespaces", "--quiet"]);
-        kopf.arg(xtask::python_sources().join("memos.py"));
+        let mut kopf = xtask::tools::python().unwrap();
+        kopf.args(["-m", "kopf", "run", "--all-namespaces", "--quiet"]);
+        kopf.arg(xtask::repository().join("tests/tests/operators/python/memos.py"));
         Running::start(kopf.env("KUBECONFIG", cluster.dir().join("kubeconfig")))
     };
     memo::are_reconciled(&cluster, start).await;

@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use xshell::{Cmd, Shell, cmd};
 
-/// How many rounds after its making a set is rolled out, and how many until it is deleted.
+/// How many rounds after its creation a set is rolled out, and how many until it is deleted.
 const ROLLED_AFTER: u32 = 2;
 const DELETED_AFTER: u32 = 4;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Churn<'a> {
     shell: &'a Shell,
@@ -54,7 +54,7 @@ impl<'a> Churn<'a> {
             {
                 return Ok(());
             }
-            ensure!(began.elapsed() < PATIENCE, "{name} is stuck. Deployment: {deployment}. Job: {job}");
+            ensure!(began.elapsed() < TIMEOUT, "{name} is stuck. Deployment: {deployment}. Job: {job}");
             thread::sleep(Duration::from_secs(1));
         }
     }
@@ -71,7 +71,7 @@ impl<'a> Churn<'a> {
 }
 
 /// The objects that one round makes. Every other set has a namespace of its own, and the rest leave their
-/// Events in a lasting one.
+/// Events in the default one.
 struct Set(u32);
 
 impl Set {

@@ -1,6 +1,7 @@
 """Runs Kubernetes' control plane and one etcd from PATH, on loopback, as `flyball up` and `down` run Flyball.
 
 `up` starts whatever is not running. The folder then holds kubeconfig, pids/NAME.pid and logs/NAME.log.
+This imports only the standard library, since the comparison counts its time toward Kubernetes' start.
 """
 
 import argparse
@@ -16,8 +17,6 @@ import time
 import urllib.request
 from dataclasses import asdict, dataclass
 from pathlib import Path
-
-import processes
 
 # Client-side rate limits would otherwise decide every time that is measured.
 NO_RATE_LIMITS = {"kube-api-qps": 5000, "kube-api-burst": 10000}
@@ -36,7 +35,7 @@ class Settings:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="cargo xtask kubernetes", description=__doc__)
     parser.add_argument("action", choices=["up", "down"])
     parser.add_argument("--dir", type=Path, required=True)
     parser.add_argument("--managers", type=int, default=1, help="replicas of the controller manager")
@@ -103,12 +102,13 @@ def provision(home: Path) -> Settings:
     saved = home / "settings.json"
     if saved.exists():
         return Settings(**json.loads(saved.read_text()))
+    os.umask(0o077)  # The folder holds the administrator's token.
     for folder in ("pids", "logs"):
         (home / folder).mkdir(parents=True, exist_ok=True)
     settings = Settings(free_port(), free_port(), free_port(), secrets.token_hex(16))
     make_certificate = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365"
-        " -subj /CN=peer -addext subjectAltName=IP:127.0.0.1 -keyout tls.key -out tls.crt"
+        " -subj /CN=kubernetes -addext subjectAltName=IP:127.0.0.1 -keyout tls.key -out tls.crt"
     )
     subprocess.run(make_certificate.split(), cwd=home, check=True, capture_output=True)
     (home / "tokens.csv").write_text(f"{settings.token},admin,admin,system:masters\n")
@@ -116,9 +116,9 @@ def provision(home: Path) -> Settings:
     kubeconfig = {
         "apiVersion": "v1",
         "kind": "Config",
-        "current-context": "peer",
-        "contexts": [{"name": "peer", "context": {"cluster": "peer", "user": "admin"}}],
-        "clusters": [{"name": "peer", "cluster": cluster}],
+        "current-context": "kubernetes",
+        "contexts": [{"name": "kubernetes", "context": {"cluster": "kubernetes", "user": "admin"}}],
+        "clusters": [{"name": "kubernetes", "cluster": cluster}],
         "users": [{"name": "admin", "user": {"token": settings.token}}],
     }
     (home / "kubeconfig").write_text(json.dumps(kubeconfig))
@@ -155,7 +155,15 @@ def await_ready(home: Path, settings: Settings) -> None:
 
 
 def is_running(pid_file: Path) -> bool:
-    return pid_file.exists() and processes.is_alive(int(pid_file.read_text()))
+    return pid_file.exists() and is_alive(int(pid_file.read_text()))
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
+    return stat.rpartition(")")[2].split()[0] != "Z"
 
 
 def free_port() -> int:
