@@ -1,9 +1,9 @@
-//! What admission has to say about a write for the record, as opposed to the warnings that its caller gets.
+//! What admission notes about a write for the logs. Its caller does not see these, as it does warnings.
 
 use flyball_api::ApiError;
 use tracing::info;
 
-use crate::{Target, User};
+use crate::{Target, User, task};
 
 /// Kubernetes' audit annotations, such as `pod-security.kubernetes.io/audit-violations`, of one attempt.
 #[derive(Debug, Default)]
@@ -18,7 +18,7 @@ impl AuditAnnotations {
         self.0.iter().map(|(key, value)| (*key, value.as_str()))
     }
 
-    /// Logs a line for each, once the write's outcome is known.
+    /// Once the write's outcome is known, logs a line for each, and adds it to the request's audit event.
     pub(crate) fn log(
         &self,
         user: &User,
@@ -28,6 +28,7 @@ impl AuditAnnotations {
         error: Option<&ApiError>,
     ) {
         for (annotation, value) in self.iter() {
+            task::annotate(annotation, value);
             info!(
                 user = %user.name,
                 impersonator = user.impersonator.as_deref(),

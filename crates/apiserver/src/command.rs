@@ -17,7 +17,6 @@ use flyball_store::{Location, OpenError, Store};
 use ipnet::IpNet;
 use itertools::Itertools;
 use jiff::Timestamp;
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -27,7 +26,7 @@ pub use self::{
     restore::{Inspect, Restore},
 };
 use crate::{
-    Config, HistoryLimits, Server, ServerConfig,
+    AuditLog, Config, EdgeConfig, HistoryLimits, Limits, Server, ServerConfig,
     cluster::ClusterService,
     encryption::Encrypted,
     listener::{self, Tls},
@@ -99,19 +98,31 @@ pub struct Serve {
     #[arg(long, env = "FLYBALL_HISTORY_MIB", value_name = "N")]
     history_mib: Option<u16>,
 
-    /// The most requests that are served at one time, open streams and leases aside
-    #[arg(long, env = "FLYBALL_REQUESTS_IN_FLIGHT", default_value_t = ServerConfig::REQUESTS_IN_FLIGHT, value_name = "N")]
+    /// The most requests that are served at one time, open streams and leases aside; one user gets half
+    #[arg(long, env = "FLYBALL_REQUESTS_IN_FLIGHT", default_value_t = Limits::default().requests_in_flight, value_name = "N")]
     requests_in_flight: usize,
+
+    /// The most watches and other streams that are open at one time; one user gets half
+    #[arg(long, env = "FLYBALL_OPEN_STREAMS", default_value_t = Limits::default().open_streams, value_name = "N")]
+    open_streams: usize,
+
+    /// Write one audit.k8s.io/v1 Event for each request to this file
+    #[arg(long, env = "FLYBALL_AUDIT_LOG", value_name = "FILE")]
+    audit_log: Option<PathBuf>,
+
+    /// The size at which the audit log is rotated; five full files are kept
+    #[arg(long, env = "FLYBALL_AUDIT_LOG_MIB", default_value_t = 100, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    audit_log_mib: u32,
 }
 
 impl Serve {
     /// Returns once `shutdown` is cancelled and the connections have drained, or when the store fails.
     pub async fn run(self, shutdown: CancellationToken) -> anyhow::Result<()> {
-        let port = TcpListener::bind(self.listen)
-            .await
-            .with_context(|| format!("cannot listen on {}", self.listen))?;
+        let port =
+            listener::bind(self.listen).with_context(|| format!("cannot listen on {}", self.listen))?;
         let address = reachable(port.local_addr()?);
 
+        let edge = self.edge_config()?;
         let mark = HighWaterMark::read(&self.pki.pki_dir)?;
         // Each of the two waits for the disk on a first start, so they wait side by side.
         let store = tokio::spawn(open_store(self.store.location()?, mark.at_start));
@@ -142,7 +153,7 @@ impl Serve {
             },
             root_pem: pki.root_pem(),
             token_key,
-            requests_in_flight: self.requests_in_flight,
+            edge: edge.clone(),
         };
         let store = store.await??;
         let encrypted = Encrypted::open(store.clone(), &pki.folder().join(ENCRYPTION_KEYS)).await?;
@@ -151,9 +162,14 @@ impl Serve {
         pki.revocations()?.reinstate(&api).await.context("cannot put the revocations back in the store")?;
         certificates.write_files(api.cache())?;
         let replication = self.store.replication();
-        let router =
-            ClusterService { api, store, pki, certificates: certificates.clone(), keys, replication }
-                .add_to(server.router());
+        server.serve_cluster_calls(ClusterService {
+            api,
+            store,
+            pki,
+            certificates: certificates.clone(),
+            keys,
+            replication,
+        });
 
         info!(%address, "listening");
         flyball_daemon::ready();
@@ -162,7 +178,8 @@ impl Serve {
             shutdown.cancelled().await;
             server.shut_down();
         };
-        let serve = futures::future::join(listener::serve(port, tls.clone(), router, shutdown.clone()), stop);
+        let listen = listener::serve(port, tls.clone(), server.router(), edge.limits, shutdown.clone());
+        let serve = futures::future::join(listen, stop);
         let outcome = tokio::select! {
             biased;
             _ = serve => Ok(()),
@@ -171,7 +188,25 @@ impl Serve {
             never = certificates.keep_renewed(tls, server.api().cache()) => match never {},
         };
         mark.write(server.api().cache().revision().0);
+        if edge.audit_log.is_some_and(|log| !log.flush()) {
+            warn!("the last lines did not reach the audit log in time");
+        }
         outcome
+    }
+
+    fn edge_config(&self) -> anyhow::Result<EdgeConfig> {
+        let open = |path: &PathBuf| {
+            AuditLog::open(path, u64::from(self.audit_log_mib) << 20)
+                .with_context(|| format!("cannot open the audit log {}", path.display()))
+        };
+        let limits = Limits {
+            requests_in_flight: self.requests_in_flight,
+            open_streams: self.open_streams,
+            connections: listener::max_connections(),
+            shares_cpu: true,
+            ..Limits::default()
+        };
+        Ok(EdgeConfig { limits, audit_log: self.audit_log.as_ref().map(open).transpose()? })
     }
 
     /// That of `--url`.

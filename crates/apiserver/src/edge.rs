@@ -1,116 +1,66 @@
-//! The two protocols, as thin edges over one [`Api`]. They decode, bound and encode; the pipeline decides.
+//! Everything between a connection and the [`Api`]. Start with [`pipeline`], which stacks the stages.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `request`, `reply` | What passes through the stages, whichever protocol carries it |
+//! | `rest`, `grpc` | From bytes to a request, and from a reply to bytes |
+//! | `authentication`, `audit`, `authorization`, `limits`, `secrets`, `stream_guard` | The stages |
+//! | `routes` | What is served, who may use it, and by which handler |
 
+mod audit;
 mod authentication;
-mod catalog;
+mod authorization;
 mod grpc;
+mod head;
 mod limits;
-mod metrics;
+mod pipeline;
+mod reply;
+mod request;
 mod rest;
+mod routes;
+mod secrets;
 mod stream_guard;
-mod streams;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tunnel;
 
-use std::sync::Arc;
-
-use axum::{
-    Router,
-    body::Body,
-    middleware::{from_fn, from_fn_with_state},
-    response::{IntoResponse, Response},
+use std::{
+    convert::Infallible,
+    sync::{Arc, OnceLock},
 };
-use flyball_api::{ApiError, document::Document};
-use futures::{Stream, stream};
-use http::{HeaderMap, header::CONTENT_TYPE};
+
+use axum::Router;
+use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 
-pub use self::{authentication::ClientCertificate, stream_guard::StreamGuard};
-use self::{catalog::Catalogs, limits::Limits, metrics::Samples, tunnel::Tunnel};
-use crate::{Api, Attributes, Batch, Progress, Selection, User, WatchStart, access::Access, telemetry};
+use self::pipeline::Pipeline;
+pub use self::{
+    audit::AuditLog,
+    authentication::ClientCertificate,
+    limits::{Connections, Limits, Peer},
+};
+use crate::{Api, access::Access, cluster::ClusterService};
 
-pub struct Edge {
-    api: Api,
-    access: Arc<Access>,
-    limits: Limits,
-    catalogs: Catalogs,
-    tunnel: Arc<Tunnel>,
-    samples: Samples,
-    stopping: CancellationToken,
+#[derive(Clone, Default)]
+pub struct EdgeConfig {
+    pub limits: Limits,
+    pub audit_log: Option<AuditLog>,
 }
 
-pub fn router(edge: Edge) -> Router {
-    let (public, edge) = (rest::public_router(edge.api.clone()), Arc::new(edge));
-    grpc::router(&edge)
-        .fallback_service(axum::routing::any(rest::handle).with_state(edge.clone()))
-        .layer(from_fn_with_state(edge, authentication::authenticate))
-        .layer(from_fn(telemetry::time_request))
-        .merge(public)
-}
+/// Empty on a server that has no keys, as in a simulation.
+pub type ClusterSlot = Arc<OnceLock<ClusterService>>;
 
-impl Edge {
-    pub fn new(
-        api: Api,
-        access: Arc<Access>,
-        requests_in_flight: usize,
-        stopping: CancellationToken,
-    ) -> Self {
-        Self {
-            api,
-            access,
-            limits: Limits::new(requests_in_flight),
-            catalogs: Catalogs::default(),
-            tunnel: Arc::default(),
-            samples: Samples::default(),
-            stopping,
-        }
-    }
-
-    /// A watch that ends with Forbidden once `user` may no longer see what it would deliver.
-    async fn watch(
-        &self,
-        user: Arc<User>,
-        selections: Vec<Selection>,
-        start: WatchStart,
-        progress: Progress,
-    ) -> Result<impl Stream<Item = Result<Batch, ApiError>> + use<>, ApiError> {
-        let watch = self.api.watch(&user, selections.clone(), start, progress).await?;
-        let batches = stream::try_unfold((self.api.clone(), watch), async |(api, mut watch)| {
-            let Some(mut batch) = watch.next().await.transpose()? else { return Ok(None) };
-            api.show(batch.whole_objects()).await?;
-            Ok(Some((batch, (api, watch))))
-        });
-        let guard = StreamGuard::new(&self.api, user, move |api, user| {
-            selections.iter().try_for_each(|it| api.authorize(user, &Attributes::selecting("watch", it)))
-        });
-        Ok(guard.wrap(batches))
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Protocol {
-    Grpc,
-    Rest,
-}
-
-impl Protocol {
-    fn of(headers: &HeaderMap) -> Self {
-        let is_grpc =
-            headers.get(CONTENT_TYPE).is_some_and(|media| media.as_bytes().starts_with(b"application/grpc"));
-        if is_grpc { Self::Grpc } else { Self::Rest }
-    }
-
-    fn refuse(self, error: ApiError) -> Response {
-        match self {
-            Self::Grpc => tonic::Status::from(error).into_http::<Body>(),
-            Self::Rest => rest::Refusal(error).into_response(),
-        }
-    }
-}
-
-impl From<Document> for crate::Body {
-    fn from(Document { value, repeated, .. }: Document) -> Self {
-        Self { value, duplicates: repeated.into_iter().map(|key| key.path).collect() }
-    }
+/// `stopping` ends the streams that do not end with `api`.
+pub fn router(
+    api: &Api,
+    access: &Arc<Access>,
+    cluster: &ClusterSlot,
+    config: EdgeConfig,
+    stopping: &CancellationToken,
+) -> Router {
+    let pipeline = Arc::new(Pipeline::new(api, access, cluster, config, stopping));
+    Router::new().fallback_service(tower::service_fn(move |request| {
+        pipeline.clone().serve(request).map(Ok::<_, Infallible>).boxed()
+    }))
 }

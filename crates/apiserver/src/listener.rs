@@ -1,20 +1,22 @@
-//! The one TLS port. It accepts connections, learns whose certificate each bears, and drops the
+//! The one TLS port. It accepts connections, learns whose certificate each shows, and drops the
 //! peers that stall.
 
 #[cfg(test)]
 mod tests;
 mod tls;
 
-use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use axum::Router;
+use futures::FutureExt;
 use hyper::service::service_fn;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -22,27 +24,65 @@ use tower::ServiceExt;
 use tracing::{debug, warn};
 
 pub use self::tls::{Tls, provider};
-use crate::ClientCertificate;
+use crate::{
+    ClientCertificate, Limits,
+    cpu::{CpuPool, CpuShare},
+    edge::{Connections, Peer},
+    task::RequestContext,
+};
 
 /// For the TLS handshake, and again for a stranger's first request.
-const GREETING: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the head of each HTTP/1.1 request, idle time before it included.
-const REQUEST_HEAD: Duration = Duration::from_secs(90);
+const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long a peer may leave a ping unanswered, or sent bytes unread.
-const SILENCE: Duration = Duration::from_secs(30);
-const HEAD_BYTES: u32 = 128 * 1024;
-const STREAMS_PER_CONNECTION: u32 = 2000;
+const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_HEAD_BYTES: u32 = 128 * 1024;
+const MAX_STREAMS_PER_CONNECTION: u32 = 2000;
 /// How long requests that are under way may take once the server is stopping.
-const DRAIN: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The kernel lowers it to `net.core.somaxconn`, which is 4,096 by default.
+const BACKLOG: u32 = 65_535;
+/// What one HTTP/2 stream may have encoded and not sent. A larger buffer only holds more for a stalled client.
+const SEND_BUFFER_BYTES: usize = 128 * 1024;
+/// The fewest descriptors that are kept from clients: for the store, the logs and connections to webhooks.
+const MIN_RESERVED_DESCRIPTORS: u64 = 64;
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Raises the process's limit on descriptors as far as it may, and returns how many connections that allows.
+pub fn max_connections() -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        debug!(%error, "cannot raise the limit on open files");
+    }
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let unreserved = descriptors.saturating_sub(MIN_RESERVED_DESCRIPTORS.max(descriptors / 4));
+    unreserved.clamp(1, Limits::default().connections as u64) as usize
+}
 
 /// Serves `router` until `stopping` is cancelled, then drains.
-pub async fn serve(listener: TcpListener, tls: Tls, router: Router, stopping: CancellationToken) {
-    let connections = TaskTracker::new();
-    while let Some(accepted) = stopping.run_until_cancelled(listener.accept()).await {
+pub async fn serve(
+    listener: TcpListener,
+    tls: Tls,
+    router: Router,
+    limits: Limits,
+    stopping: CancellationToken,
+) {
+    let (connections, mut open) = (TaskTracker::new(), Connections::new(limits.connections));
+    // Nobody is known before a handshake, so together they get the share of one caller.
+    let handshakes = limits.shares_cpu.then(|| CpuPool::new().share());
+    while let Some(accepted) = stopping.run_until_cancelled(accept(&listener, &mut open)).await {
         match accepted {
             Ok((socket, peer)) => {
-                let connection = Connection { tls: tls.clone(), router: router.clone(), peer };
-                connections.spawn(connection.run(socket, stopping.clone()));
+                let (tls, router, handshakes) = (tls.clone(), router.clone(), handshakes.clone());
+                connections.spawn(Connection { tls, router, handshakes, peer }.run(socket, stopping.clone()));
             }
             // Most likely there are no file descriptors left, which only time can cure.
             Err(error) => {
@@ -53,40 +93,50 @@ pub async fn serve(listener: TcpListener, tls: Tls, router: Router, stopping: Ca
     }
     drop(listener);
     connections.close();
-    if timeout(DRAIN, connections.wait()).await.is_err() {
+    if timeout(DRAIN_TIMEOUT, connections.wait()).await.is_err() {
         debug!(connections = connections.len(), "cutting the connections that are still open");
     }
+}
+
+async fn accept(listener: &TcpListener, open: &mut Connections) -> io::Result<(TcpStream, Arc<Peer>)> {
+    let (socket, address) = listener.accept().await?;
+    Ok((socket, open.admit(address).await))
 }
 
 struct Connection {
     tls: Tls,
     router: Router,
-    peer: SocketAddr,
+    handshakes: Option<Arc<CpuShare>>,
+    peer: Arc<Peer>,
 }
 
 impl Connection {
     async fn run(self, socket: TcpStream, stopping: CancellationToken) {
-        if let Err(error) = self.converse(socket, &stopping).await {
-            debug!(peer = %self.peer, error, "connection ended");
+        let outcome = self.peer.evicted.run_until_cancelled(self.serve(socket, &stopping)).await;
+        if let Err(error) = outcome.unwrap_or_else(|| Err("it was closed to make room".into())) {
+            debug!(peer = %self.peer.address, error, "connection ended");
         }
     }
 
-    async fn converse(&self, socket: TcpStream, stopping: &CancellationToken) -> Result<(), tower::BoxError> {
+    async fn serve(&self, socket: TcpStream, stopping: &CancellationToken) -> Result<(), tower::BoxError> {
         socket.set_nodelay(true)?;
         #[cfg(target_os = "linux")]
-        rustix::net::sockopt::set_tcp_user_timeout(&socket, SILENCE.as_millis() as u32)?;
-        let (stream, holder) = timeout(GREETING, self.tls.accept(socket)).await??;
-        let certified = holder.map(|holder| (ClientCertificate::of(&holder), Arc::new(holder)));
+        rustix::net::sockopt::set_tcp_user_timeout(&socket, PEER_TIMEOUT.as_millis() as u32)?;
+        let handshake =
+            RequestContext::new(self.handshakes.clone(), None).run(self.tls.accept(socket).boxed());
+        let (stream, holder) = timeout(HANDSHAKE_TIMEOUT, handshake).await??;
+        let certificate = holder.map(|holder| (ClientCertificate::of(&holder), Arc::new(holder)));
         let protocol = protocol(stream.get_ref().1.alpn_protocol() == Some(b"h2"));
 
-        let introduced = CancellationToken::new();
-        if certified.is_some() {
-            introduced.cancel();
+        let is_active = CancellationToken::new();
+        if certificate.is_some() {
+            is_active.cancel();
         }
         let service = service_fn(|mut request: http::Request<_>| {
-            introduced.cancel();
-            if let Some((certified, holder)) = &certified {
-                request.extensions_mut().insert(certified.clone());
+            is_active.cancel();
+            request.extensions_mut().insert(self.peer.clone());
+            if let Some((certificate, holder)) = &certificate {
+                request.extensions_mut().insert(certificate.clone());
                 request.extensions_mut().insert(holder.clone());
             }
             self.router.clone().oneshot(request)
@@ -94,7 +144,7 @@ impl Connection {
         let mut connection = pin!(protocol.serve_connection_with_upgrades(TokioIo::new(stream), service));
         tokio::select! {
             outcome = connection.as_mut() => outcome,
-            Err(_) = timeout(GREETING, introduced.cancelled()) => Err("no request came".into()),
+            Err(_) = timeout(HANDSHAKE_TIMEOUT, is_active.cancelled()) => Err("no request came".into()),
             () = stopping.cancelled() => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
@@ -108,17 +158,18 @@ fn protocol(is_http2: bool) -> auto::Builder<TokioExecutor> {
     builder
         .http1()
         .timer(TokioTimer::new())
-        .header_read_timeout(REQUEST_HEAD)
-        .max_buf_size(HEAD_BYTES as usize);
+        .header_read_timeout(REQUEST_HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES as usize);
     builder
         .http2()
         .timer(TokioTimer::new())
-        .keep_alive_interval(SILENCE)
-        .keep_alive_timeout(SILENCE)
-        .max_header_list_size(HEAD_BYTES)
-        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .keep_alive_interval(PEER_TIMEOUT)
+        .keep_alive_timeout(PEER_TIMEOUT)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
+        .max_header_list_size(MAX_HEAD_BYTES)
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
         // A leader that stops cancels all its calls at once, which is no attack.
-        .max_pending_accept_reset_streams(STREAMS_PER_CONNECTION as usize)
+        .max_pending_accept_reset_streams(MAX_STREAMS_PER_CONNECTION as usize)
         // Room for many stalled log streams, so that they cannot starve a node's other calls.
         .initial_stream_window_size(256 * 1024)
         .initial_connection_window_size(16 * 1024 * 1024);

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 pub use self::import::Import;
 pub use self::stored::{DecodeError, Stored};
-use crate::Served;
+use crate::{Served, rope::Rope};
 
 const IN_MEMORY: &str = "JSON values can always be written to memory";
 
@@ -104,6 +104,21 @@ impl Object {
             self.splice(detail, out);
         } else {
             serde_json::to_writer(out, &self.to_value(detail)).expect(IN_MEMORY);
+        }
+    }
+
+    /// As `write_json`, but large pieces of the stored text are shared, not copied.
+    pub(crate) fn share_json(&self, detail: Detail, out: &mut Rope) {
+        if self.size() < Rope::MIN_SHARED_BYTES || !self.served.shows_verbatim(&self.stored) {
+            return self.write_json(detail, &mut out.copied);
+        }
+        for piece in self.pieces(detail, &mut itoa::Buffer::new()) {
+            // Only the stored pieces can be this large.
+            if piece.len() >= Rope::MIN_SHARED_BYTES {
+                out.push_shared(self.stored.share(piece));
+            } else {
+                out.push(piece);
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-//! The whole API server short of its socket: the pipeline, access control and both protocols.
+//! The whole API server short of its socket: the API, access control and both protocols.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Api, Config,
     access::{self, Access},
-    edge::{self, Edge},
+    cluster::ClusterService,
+    edge::{self, ClusterSlot, EdgeConfig},
 };
 
 pub struct ServerConfig {
@@ -21,23 +22,20 @@ pub struct ServerConfig {
     pub root_pem: String,
     /// Signs ServiceAccount tokens. [`new_key`](crate::new_key) makes one of the right kind.
     pub token_key: KeyPair,
-    pub requests_in_flight: usize,
-}
-
-impl ServerConfig {
-    pub const REQUESTS_IN_FLIGHT: usize = 1000;
+    pub edge: EdgeConfig,
 }
 
 pub struct Server {
     api: Api,
     router: Router,
+    cluster: ClusterSlot,
     stopping: CancellationToken,
 }
 
 impl Server {
     /// Returns once requests can be served.
     pub async fn start(store: Arc<dyn Store>, config: ServerConfig) -> Result<Self, ApiError> {
-        let ServerConfig { api: mut config, root_pem, token_key, requests_in_flight } = config;
+        let ServerConfig { api: mut config, root_pem, token_key, edge } = config;
         let access = Arc::new(Access::new(&token_key));
         access.install(&mut config);
         let api = Api::start(store, config).await?;
@@ -47,8 +45,14 @@ impl Server {
         tokio::spawn(
             stopping.clone().run_until_cancelled_owned(access.clone().keep_up(api.clone(), root_pem)),
         );
-        let router = edge::router(Edge::new(api.clone(), access, requests_in_flight, stopping.clone()));
-        Ok(Self { api, router, stopping })
+        let cluster = ClusterSlot::default();
+        let router = edge::router(&api, &access, &cluster, edge, &stopping);
+        Ok(Self { api, router, cluster, stopping })
+    }
+
+    /// Serves the calls that involve the cluster's keys too.
+    pub(crate) fn serve_cluster_calls(&self, service: ClusterService) {
+        self.cluster.get_or_init(|| service);
     }
 
     /// Answers both protocols. A request is from the [`ClientCertificate`](crate::ClientCertificate) among its

@@ -2,8 +2,7 @@
 
 use std::{sync::LazyLock, time::Instant};
 
-use axum::{extract::Request, middleware::Next, response::Response};
-use flyball_daemon::metrics::{self, Family, Gauge, Histogram};
+use flyball_daemon::metrics::{self, Counter, Family, Gauge, Histogram};
 use flyball_store::CommitError;
 
 type Timings<const N: usize> = Family<[(&'static str, &'static str); N], Histogram, fn() -> Histogram>;
@@ -21,45 +20,36 @@ static COMMITS: LazyLock<Timings<1>> =
 pub static WATCHERS: LazyLock<Gauge> = LazyLock::new(|| {
     metrics::register("watchers", "Open watches, the server's own included", Gauge::default())
 });
+pub static AUDIT_EVENTS_LOST: LazyLock<Counter> = LazyLock::new(|| {
+    metrics::register("audit_events_lost", "Lines that did not reach the audit log", Counter::default())
+});
 
 fn timings<const N: usize>(name: &str, help: &str) -> Timings<N> {
     metrics::register(name, help, Timings::new_with_constructor(metrics::seconds))
 }
 
-pub async fn time_request(request: Request, next: Next) -> Response {
-    let call = request.uri().path().strip_prefix("/flyball.v1.Objects/").unwrap_or(request.method().as_str());
-    let method = METHODS.into_iter().find(|known| *known == call).unwrap_or("other");
-    let start = Instant::now();
-    let response = next.run(request).await;
-    let outcome = match (response.status().as_u16(), response.headers().get("grpc-status").map(AsRef::as_ref))
-    {
-        // Deadline exceeded, internal and unavailable.
-        (500.., _) | (_, Some(b"4" | b"13" | b"14")) => "failed",
-        (..400, None | Some(b"0")) => "served",
-        _ => "refused",
-    };
-    REQUESTS
-        .get_or_create(&[("method", method), ("outcome", outcome)])
-        .observe(start.elapsed().as_secs_f64());
-    response
+pub struct RequestTimer {
+    method: &'static str,
+    start: Instant,
 }
 
-/// A write in a batch counts as the request that it stands for.
-pub async fn time_batched<T>(
-    method: &'static str,
-    call: impl Future<Output = Result<T, tonic::Status>>,
-) -> Result<T, tonic::Status> {
-    let start = Instant::now();
-    let reply = call.await;
-    let outcome = match reply.as_ref().map_err(tonic::Status::code) {
-        Ok(_) => "served",
-        Err(tonic::Code::DeadlineExceeded | tonic::Code::Internal | tonic::Code::Unavailable) => "failed",
-        Err(_) => "refused",
-    };
-    REQUESTS
-        .get_or_create(&[("method", method), ("outcome", outcome)])
-        .observe(start.elapsed().as_secs_f64());
-    reply
+impl RequestTimer {
+    pub fn start(method: &str) -> Self {
+        let method = METHODS.into_iter().find(|known| *known == method).unwrap_or("other");
+        Self { method, start: Instant::now() }
+    }
+
+    /// `status` is an HTTP status code, whichever protocol carries the answer.
+    pub fn finish(self, status: u16) {
+        let outcome = match status {
+            ..400 => "served",
+            400..500 => "refused",
+            500.. => "failed",
+        };
+        REQUESTS
+            .get_or_create(&[("method", self.method), ("outcome", outcome)])
+            .observe(self.start.elapsed().as_secs_f64());
+    }
 }
 
 pub async fn time_commit<T>(commit: impl Future<Output = Result<T, CommitError>>) -> Result<T, CommitError> {

@@ -175,7 +175,7 @@ pub async fn detach<T: Send + 'static>(
 ) -> Result<T, ApiError> {
     let interrupted =
         |_| ApiError::new(ErrorReason::Timeout, "the write was interrupted, and may have committed");
-    tokio::spawn(work).await.map_err(interrupted)?
+    crate::task::spawn(Box::pin(work)).await.map_err(interrupted)?
 }
 
 pub enum Intent {

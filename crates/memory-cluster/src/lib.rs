@@ -69,7 +69,7 @@ impl Cluster {
             api: config,
             root_pem: String::new(),
             token_key: flyball_apiserver::new_key().map_err(ApiError::internal)?,
-            requests_in_flight: ServerConfig::REQUESTS_IN_FLIGHT,
+            edge: Default::default(),
         };
         let server = Server::start(store, config).await?;
         Ok(Self { router: server.router(), server, clock })

@@ -38,7 +38,7 @@ pub struct Replication {
 }
 
 impl ClusterService {
-    pub(super) async fn admit(&self, request: &proto::JoinRequest) -> Result<proto::JoinResponse, ApiError> {
+    pub async fn admit(&self, request: &proto::JoinRequest) -> Result<proto::JoinResponse, ApiError> {
         let token = self.pki.verify_token(&request.token);
         let token = token.ok_or_else(|| refuse_token("is not one that this cluster made"))?;
         self.api.refresh().await?;

@@ -27,7 +27,7 @@ const END_TOKENS: &str = "to end a ServiceAccount's tokens, delete it and create
 const KEYS_STAY: &str = "the cluster's keys, which cannot be revoked";
 
 impl ClusterService {
-    pub(super) async fn revoke_for(
+    pub async fn revoke_for(
         &self,
         by: &User,
         request: &proto::RevokeRequest,
@@ -60,7 +60,7 @@ impl ClusterService {
         Ok(proto::RevokeResponse { revocation: Some(to_message(&revocation)), also_revoked, notes })
     }
 
-    pub(super) fn credentials(&self) -> Result<proto::ListCredentialsResponse, ApiError> {
+    pub fn credentials(&self) -> Result<proto::ListCredentialsResponse, ApiError> {
         let (revocations, issued) = (Revocations::stored(self.api.cache())?, Issued::all(&self.api));
         let valid = issued.iter().filter(|issued| issued.is_valid(&self.api, &revocations));
         Ok(proto::ListCredentialsResponse {

@@ -1,24 +1,24 @@
-//! The layer that gives every request a [`User`], or refuses it.
+//! The stage that gives a request its [`User`], or refuses it.
 
 use std::{ops::Range, sync::Arc};
 
-use axum::{
-    extract::{Request, State},
-    middleware::Next,
-    response::Response,
-};
 use flyball_api::{ApiError, ErrorReason};
-use http::{HeaderMap, header::AUTHORIZATION};
+use http::{HeaderMap, header::AUTHORIZATION, request::Parts};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 
-use super::{Edge, Protocol};
-use crate::{Lineage, User, access::AUTHENTICATED, pki::Holder, revocation::Subject};
+use super::{ClusterSlot, routes::Credentials};
+use crate::{
+    Api, Lineage, User,
+    access::{AUTHENTICATED, Access},
+    pki::Holder,
+    revocation::Subject,
+};
 
 /// Whom a connection's client certificate names.
 #[derive(Clone, Debug)]
 pub struct ClientCertificate {
-    pub(crate) user: Arc<User>,
+    user: Arc<User>,
     /// Checked for each request, since a connection may outlive its certificate, or a wrong clock.
     validity: Range<Timestamp>,
 }
@@ -31,10 +31,6 @@ impl ClientCertificate {
     pub(crate) fn of(holder: &Holder) -> Self {
         let groups = holder.groups.iter().map(String::as_str);
         Self::with(&holder.user, groups, holder.not_before..holder.expiry, holder.lineage.clone())
-    }
-
-    pub(crate) fn is_valid_at(&self, time: Timestamp) -> bool {
-        self.validity.contains(&time)
     }
 
     fn with<'a>(
@@ -53,30 +49,47 @@ impl ClientCertificate {
     }
 }
 
-pub async fn authenticate(State(edge): State<Arc<Edge>>, mut request: Request, next: Next) -> Response {
-    // Tokens, roles and served kinds are read from the cache too, so this comes before everything.
-    let fresh = if request.uri().path() == "/metrics" { Ok(()) } else { edge.api.refresh().await };
-    match fresh.and_then(|()| identify(&edge, &request)) {
-        Ok(user) => {
-            request.extensions_mut().insert(user);
-            next.run(request).await
-        }
-        Err(error) => Protocol::of(request.headers()).refuse(error),
-    }
+pub struct Authentication {
+    api: Api,
+    access: Arc<Access>,
+    cluster: ClusterSlot,
+    pub anonymous: Arc<User>,
 }
 
-fn identify(edge: &Edge, request: &Request) -> Result<Arc<User>, ApiError> {
-    let api = &edge.api;
-    let certified =
-        request.extensions().get::<ClientCertificate>().filter(|certified| certified.is_valid_at(api.now()));
-    let user = certified
-        .map(|certified| certified.user.clone())
-        .or_else(|| edge.access.authenticate(api, bearer(request.headers())?).map(Arc::new))
-        .ok_or_else(|| ApiError::new(ErrorReason::Unauthorized, "Unauthorized"))?;
-    user.lineage.check(api.cache())?;
-    match disguise(request.headers())? {
-        Some(disguise) => edge.access.impersonate(api.cache(), &user, disguise).map(Arc::new),
-        None => Ok(user),
+impl Authentication {
+    pub fn new(api: &Api, access: &Arc<Access>, cluster: &ClusterSlot) -> Self {
+        let (name, groups) = ("system:anonymous".into(), vec!["system:unauthenticated".into()]);
+        let anonymous = Arc::new(User { name, groups, ..User::default() });
+        Self { api: api.clone(), access: access.clone(), cluster: cluster.clone(), anonymous }
+    }
+
+    /// Whose credentials the request shows.
+    pub fn identify(&self, head: &Parts, wanted: Credentials) -> Result<Arc<User>, ApiError> {
+        let certified_at = |time: Timestamp| {
+            let certificate = head.extensions.get::<ClientCertificate>()?;
+            certificate.validity.contains(&time).then(|| certificate.user.clone())
+        };
+        let by_token = || self.access.authenticate(&self.api, bearer(&head.headers)?).map(Arc::new);
+        let user = match wanted {
+            Credentials::None => return Ok(self.anonymous.clone()),
+            Credentials::Any => certified_at(self.api.now()).or_else(by_token),
+            Credentials::Certificate => certified_at(self.api.now()),
+            Credentials::RenewableCertificate => {
+                certified_at(self.api.now()).or_else(|| certified_at(self.cluster.get()?.pki.earliest_now()))
+            }
+        };
+        let user = user.ok_or_else(|| {
+            let message = match wanted {
+                Credentials::Any => "Unauthorized",
+                _ => "this call needs an unexpired certificate of this cluster",
+            };
+            ApiError::new(ErrorReason::Unauthorized, message)
+        })?;
+        user.lineage.check(self.api.cache()).map(|()| user)
+    }
+
+    pub fn impersonate(&self, caller: &User, wanted: User) -> Result<Arc<User>, ApiError> {
+        self.access.impersonate(self.api.cache(), caller, wanted).map(Arc::new)
     }
 }
 
@@ -86,13 +99,13 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 }
 
 /// Whom the `Impersonate-*` headers ask to act as.
-fn disguise(headers: &HeaderMap) -> Result<Option<User>, ApiError> {
-    let mut disguise: Option<User> = None;
+pub fn impersonation(headers: &HeaderMap) -> Result<Option<User>, ApiError> {
+    let mut wanted: Option<User> = None;
     for (name, value) in headers {
         let Some(part) = name.as_str().strip_prefix("impersonate-") else { continue };
         let not_text = |_| ApiError::bad_request(format_args!("the header {name} is not valid UTF-8"));
         let (user, text) =
-            (disguise.get_or_insert_default(), str::from_utf8(value.as_bytes()).map_err(not_text)?);
+            (wanted.get_or_insert_default(), str::from_utf8(value.as_bytes()).map_err(not_text)?);
         match (part, part.strip_prefix("extra-")) {
             ("user", _) => user.name = text.into(),
             ("uid", _) => user.uid = text.into(),
@@ -104,8 +117,8 @@ fn disguise(headers: &HeaderMap) -> Result<Option<User>, ApiError> {
             _ => return Err(ApiError::bad_request(format_args!("unknown header {name}"))),
         }
     }
-    if disguise.as_ref().is_some_and(|user| user.name.is_empty()) {
+    if wanted.as_ref().is_some_and(|user| user.name.is_empty()) {
         return Err(ApiError::bad_request("impersonation needs the header Impersonate-User"));
     }
-    Ok(disguise)
+    Ok(wanted)
 }

@@ -1,75 +1,99 @@
-//! The gRPC services of `proto/`, with reflection and health.
+//! gRPC, as a protocol: from the calls of `proto/` to requests, and from replies to bytes.
 
 mod batch;
-mod elections;
+mod calls;
+mod framing;
 mod messages;
-mod nodes;
-mod objects;
+mod writer;
 
-use std::sync::Arc;
+use flyball_api::{ApiError, proto};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
+use hyper::body::Frame;
+use prost::Message;
+use tonic::Status;
 
-use axum::{
-    Router,
-    extract::{Request, State},
-    middleware::{Next, from_fn_with_state},
-    response::Response,
+use super::{
+    limits::Content,
+    reply::{Reply, Style, stream_ended},
+    request::no_such_method,
 };
-use flyball_api::{
-    ApiError, ErrorReason,
-    proto::{
-        self, elections_server::ElectionsServer, nodes_server::NodesServer, objects_server::ObjectsServer,
-    },
-};
-use futures::{Stream, StreamExt, stream, stream::BoxStream};
-use tonic::{Status, service::Routes};
+use crate::{Api, rope::Rope};
 
-use super::{Edge, Protocol, limits::BODY_BYTES};
-use crate::User;
+pub use self::calls::Method;
 
-type Replies<T> = BoxStream<'static, Result<T, Status>>;
+const MEDIA_TYPE: &str = "application/grpc";
 
-#[derive(Clone)]
-struct Service(Arc<Edge>);
+type Response = http::Response<Content>;
 
-pub fn router(edge: &Arc<Edge>) -> Router {
-    const VALID: &str = "the descriptors were compiled with this program";
-    let service = Service(edge.clone());
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+pub fn is_call(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|media| media.as_bytes().starts_with(MEDIA_TYPE.as_bytes()))
+}
+
+pub fn refusal(error: ApiError) -> Response {
+    Status::from(error).into_http()
+}
+
+/// `api` tells the time, for the ages in a table.
+pub fn encode(reply: Reply, style: Style, api: &Api) -> Result<Response, ApiError> {
+    let encoded = |message: Vec<u8>| framing::frame(|out| out.push(&message));
+    let content = match reply {
+        Reply::Object(resource, answer) => {
+            unary(framing::frame(|out| writer::answer(&resource, &answer, style, api.now(), out)))
+        }
+        Reply::Page(served, page) => {
+            unary(framing::frame(|out| writer::page(served, page, style, api.now(), out)))
+        }
+        Reply::Documents(resource, items) => {
+            let objects = items.iter().map(|item| messages::document(&resource.id, item)).collect();
+            unary(encoded(proto::ListResponse { objects, ..Default::default() }.encode_to_vec()))
+        }
+        Reply::Watch(_, batches) => {
+            let messages =
+                batches.map_ok(move |batch| framing::frame(|out| writer::changes(&batch, style, out)));
+            streaming(messages.chain(stream::iter([Err(stream_ended())])))
+        }
+        Reply::Written(resource, written) => {
+            unary(framing::frame(|out| writer::written(&resource, written, style, out)))
+        }
+        Reply::DeletedCollection(_, page) => unary(encoded(
+            proto::WriteResponse { revision: page.revision.0, ..Default::default() }.encode_to_vec(),
+        )),
+        Reply::Batch(outcomes, open) => streaming(batch::report(outcomes, open)),
+        Reply::Resources(registry) => {
+            unary(encoded(proto::DiscoverResponse { resources: messages::served(&registry) }.encode_to_vec()))
+        }
+        Reply::Terms(terms) => {
+            streaming(terms.map(move |term| Ok(encoded(proto::Term::from(term).encode_to_vec()))))
+        }
+        Reply::Message(message) => unary(encoded(message)),
+        Reply::Messages(messages) => streaming(messages.map_ok(encoded)),
+        Reply::Http(_) | Reply::Upgrade(..) => return Err(no_such_method()),
     };
-    let objects = Routes::new(ObjectsServer::new(service.clone()))
-        .into_axum_router()
-        .layer(from_fn_with_state(edge.clone(), read_whole));
-    Routes::from(objects)
-        .add_service(ElectionsServer::new(service.clone()).max_decoding_message_size(BODY_BYTES))
-        .add_service(NodesServer::new(service).max_decoding_message_size(BODY_BYTES))
-        .add_service(tonic_health::server::health_reporter().1)
-        .add_service(reflection().build_v1().expect(VALID))
-        .add_service(reflection().build_v1alpha().expect(VALID))
-        .into_axum_router()
+    let mut response = Response::new(content);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(MEDIA_TYPE));
+    Ok(response)
 }
 
-/// Holds the calls that take one message to the limits on a body.
-async fn read_whole(State(edge): State<Arc<Edge>>, request: Request, next: Next) -> Response {
-    let (head, body) = request.into_parts();
-    match edge.limits.read(body).await {
-        Ok(bytes) => next.run(Request::from_parts(head, bytes.into())).await,
-        Err(error) => Protocol::Grpc.refuse(error),
-    }
+fn unary(message: Rope) -> Content {
+    Content { trailers: Some(trailers(None)), ..Content::whole(message) }
 }
 
-/// Who sent a request, and its message.
-fn open<T>(request: tonic::Request<T>) -> (Arc<User>, T) {
-    let (_, mut extensions, message) = request.into_parts();
-    (extensions.remove().expect("the authentication layer has run"), message)
+/// The first error ends the stream, as its status.
+fn streaming(messages: impl Stream<Item = Result<Rope, ApiError>> + Send + 'static) -> Content {
+    let frames = stream::unfold(Some(messages.boxed()), async |messages| {
+        let mut messages = messages?;
+        Some(match messages.try_next().await {
+            Ok(Some(message)) => (Ok(Frame::data(message)), Some(messages)),
+            end => (Ok(Frame::trailers(trailers(end.err()))), None),
+        })
+    });
+    Content { stream: Some(frames.boxed()), ..Content::default() }
 }
 
-/// For a stream that only its client ends on purpose: any other end asks the client to come back.
-fn endless<T: Send + 'static>(
-    replies: impl Stream<Item = Result<T, ApiError>> + Send + 'static,
-) -> Replies<T> {
-    let ended = ApiError::new(ErrorReason::ServiceUnavailable, "the server has ended the stream");
-    replies.chain(stream::iter([Err(ended)])).map(|reply| reply.map_err(Status::from)).boxed()
+fn trailers(error: Option<ApiError>) -> HeaderMap {
+    let mut trailers = HeaderMap::new();
+    let status = error.map_or_else(|| Status::ok(""), Status::from);
+    status.add_header(&mut trailers).expect("a percent-encoded message is a valid header");
+    trailers
 }

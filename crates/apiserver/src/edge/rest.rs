@@ -1,198 +1,240 @@
-//! The Kubernetes HTTP API: one handler for every resource, and the documents that describe them.
+//! The Kubernetes HTTP API, as a protocol: from a method, a URL and a body to a request, and from a reply to bytes.
 
 mod body;
-mod discovery;
-mod logs;
-mod media;
-mod openapi;
-mod query;
-mod read;
-mod route;
-mod streams;
+mod list;
+mod path;
 mod watch;
-mod write;
 
-use std::{
-    env::consts::{ARCH, OS},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use axum::{
-    Extension, Router,
-    body::Body,
-    extract::{Request, State},
-    response::{IntoResponse, Response},
-    routing::get,
-};
-use flyball_api::{ApiError, ErrorReason, Resource};
-use flyball_daemon::metrics as prometheus;
+use axum::body::Body;
+use flyball_api::ApiError;
 use http::{
-    HeaderMap, Method, StatusCode,
-    header::{CONTENT_TYPE, HOST, RETRY_AFTER},
+    HeaderValue, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER, WARNING},
+    request::Parts,
 };
-use serde_json::json;
+use jiff::Timestamp;
+use serde_json::{Value, json};
 
-pub use self::openapi::OpenApi;
-use self::{
-    media::Format,
-    query::Query,
-    route::{Route, Verb},
+use super::{
+    head::{
+        Head, Query,
+        media::{self, JSON, YAML},
+    },
+    limits::{BodyReader, Content},
+    reply::{Format, Reply, Style, View},
+    request::{Operation, Options, Request, RequestTarget, Verb, no_such_method},
+    table::{self, Table},
 };
-use super::{Edge, metrics};
-use crate::{Attributes, Target, User, access::sealed, registry::no_such_resource};
+use crate::{Answer, Api, Detail, Effect, Object, Progress, User, registry::no_such_resource, rope::Rope};
 
-/// What needs no credentials. The port opens only once the server is ready, so to answer is to be well.
-pub fn public_router(api: crate::Api) -> Router {
-    let version = get(async || {
-        Format::PrettyJson.respond(&json!({
-            "major": "1",
-            "minor": "34",
-            "gitVersion": concat!("v1.34.3+flyball.", env!("CARGO_PKG_VERSION")),
-            "gitCommit": "",
-            "gitTreeState": "",
-            "buildDate": "",
-            "goVersion": "",
-            "compiler": "rustc",
-            "platform": format!("{OS}/{ARCH}"),
-        }))
-    });
-    let router = Router::new().route("/version", version.clone()).route("/version/", version);
-    let ready = get(async move || api.refresh().await.map(|()| "ok").map_err(Refusal));
-    let router = router.route("/healthz", ready.clone()).route("/readyz", ready);
-    let checks = ["/livez", "/healthz/ping", "/livez/ping", "/readyz/ping"];
-    checks.into_iter().fold(router, |router, path| router.route(path, get(async || "ok")))
-}
+/// Python's client refuses a response with more than a hundred headers.
+const MAX_WARNINGS: usize = 50;
+/// Warnings are cut to this length only if together they exceed `MAX_UNCUT_WARNINGS_BYTES`.
+const MAX_WARNING_CHARACTERS: usize = 512;
+/// Half of what Node.js allows for all of a response's headers.
+const MAX_UNCUT_WARNINGS_BYTES: usize = 8192;
 
-pub async fn handle(
-    State(edge): State<Arc<Edge>>,
-    Extension(user): Extension<Arc<User>>,
-    request: Request,
-) -> Result<Response, Refusal> {
-    let (mut head, body) = request.into_parts();
-    // HTTP/2 carries the host in the URL.
-    if let Some(host) = head.uri.authority().and_then(|host| host.as_str().parse().ok()) {
-        head.headers.insert(HOST, host);
-    }
-    let query = Query::parse(head.uri.query().unwrap_or_default())?;
-    let route = Route::parse(&head.method, head.uri.path(), &query)?;
-    let call = Call { edge, user, headers: std::mem::take(&mut head.headers), query };
-    let response = match route {
-        Some(route) if route.is_stream() => call.stream(route, head).await,
-        Some(route) => call.resource(route, body).await,
-        None => call.description(&head.method, head.uri.path()).await,
+type Response = http::Response<Content>;
+
+pub fn parse(user: Arc<User>, parts: Parts, body: Body) -> Result<Request, ApiError> {
+    let query = Query::parse(parts.uri.query().unwrap_or_default())?;
+    let (verb, named) = path::parse(&parts.method, parts.uri.path(), &query)?;
+    let target = match (&verb, &named) {
+        (_, None) => RequestTarget::Path(parts.uri.path().into()),
+        (Verb::List | Verb::Watch | Verb::DeleteCollection, Some(target)) => {
+            RequestTarget::Collections(vec![query.selection(target)?])
+        }
+        (_, Some(target)) => RequestTarget::Object(target.clone()),
     };
-    Ok(response?)
+    let options = Options::Http(Box::new(Head { parts, query, target: named }));
+    Ok(Request { user, verb, target, options, body: BodyReader::new(body) })
 }
 
-/// One request, less its path and body.
-struct Call {
-    edge: Arc<Edge>,
-    user: Arc<User>,
-    headers: HeaderMap,
-    query: Query,
+pub fn decode(
+    head: &Head,
+    verb: &Verb,
+    target: RequestTarget,
+    body: &[u8],
+) -> Result<(Operation, Style), ApiError> {
+    let (mut style, query) = (head.negotiate()?, &head.query);
+    let only = |mut selections: Vec<_>| selections.pop().ok_or_else(no_such_resource);
+    let operation = match (verb, target) {
+        (Verb::Get, RequestTarget::Object(target)) => {
+            Operation::Get { target, not_older_than: query.revision()?.unwrap_or_default() }
+        }
+        (Verb::List, RequestTarget::Collections(all)) => Operation::List(only(all)?, query.list_options()?),
+        (Verb::Watch, _) if style.format == Format::Yaml => return Err(media::not_acceptable(&[JSON])),
+        (Verb::Watch, RequestTarget::Collections(all)) => {
+            let start;
+            (start, style.watch) = query.watch_options()?;
+            Operation::Watch(
+                all,
+                start,
+                if style.watch.bookmarks { Progress::Bookmarks } else { Progress::Never },
+            )
+        }
+        (Verb::Create, RequestTarget::Object(target)) => {
+            Operation::Create(target, body::object(head, body)?, body::write_options(head, "CreateOptions")?)
+        }
+        (Verb::Update, RequestTarget::Object(target)) => {
+            Operation::Replace(target, body::object(head, body)?, body::write_options(head, "UpdateOptions")?)
+        }
+        (Verb::Patch, RequestTarget::Object(target)) => {
+            let (how, patch, options) = body::patch(head, body)?;
+            Operation::Patch(target, how, patch, options)
+        }
+        (Verb::Delete, RequestTarget::Object(target)) => {
+            let (deletion, options) = body::deletion(head, body)?;
+            Operation::Delete(target, deletion, options)
+        }
+        (Verb::DeleteCollection, RequestTarget::Collections(all)) => {
+            let (deletion, options) = body::deletion(head, body)?;
+            Operation::DeleteCollection(only(all)?, deletion, options)
+        }
+        _ => return Err(no_such_method()),
+    };
+    Ok((operation, style))
 }
 
-impl Call {
-    async fn resource(self, Route { verb, target }: Route, body: Body) -> Result<Response, ApiError> {
-        if sealed::applies(&self.user, &target.resource) {
-            return Err(ApiError::forbidden(
-                &target.resource,
-                &target.key.name,
-                "this user sees no Secret's data",
-            ));
+/// `api` tells the time, for the ages in a table.
+pub fn encode(reply: Reply, style: Style, verb: &Verb, api: &Api) -> Result<Response, ApiError> {
+    let status = reply.status(*verb == Verb::Create);
+    let mut response = match reply {
+        Reply::Object(_, answer) => respond_with_answer(style, answer, api.now())?,
+        Reply::Page(served, page) | Reply::DeletedCollection(served, page) => {
+            list::respond_with_page(style, served, page, api.now())?
         }
-        if verb == Verb::Create && target.resource.as_str() == "bindings" && target.key.name.is_empty() {
-            return self.bind(target, body).await;
+        Reply::Documents(resource, items) => list::respond_with_documents(style.format, resource, items)?,
+        Reply::Watch(served, batches) => {
+            watch::respond_with_events(style, served.ok_or_else(no_such_resource)?, batches, api.clone())
         }
-        if let Some(measured) = metrics::find(&target.resource, &target.version) {
-            check_scope(measured, verb, &target)?;
-            return self.measure(measured, verb, &target).await;
+        Reply::Written(_, written) => {
+            let answer = match written.answer {
+                Answer::Object(object)
+                    if (verb, written.effect) == (&Verb::Delete, Effect::Removed)
+                        && !object.served().definition.rules.returns_deleted_object() =>
+                {
+                    Answer::Document(removal_status(&object))
+                }
+                answer => answer,
+            };
+            let mut response = respond_with_answer(style, answer, api.now())?;
+            add_warnings(&mut response, &written.warnings);
+            response
         }
-        let resource = self.find(verb, &target)?;
-        check_scope(&resource, verb, &target)?;
-        match verb {
-            Verb::Get if (target.resource.as_str(), target.subresource.as_str()) == ("pods", "log") => {
-                self.logs(&target).await
-            }
-            Verb::Get => self.get(&target).await,
-            Verb::List => self.list(&target).await,
-            Verb::Watch => self.watch(&target).await,
-            Verb::Create | Verb::Update | Verb::Patch => self.write(verb, target, body).await,
-            Verb::Delete => self.delete(target, body).await,
-            Verb::DeleteCollection => self.delete_collection(&target, body).await,
-        }
-    }
-
-    /// Only those who could use a resource learn that it does not exist.
-    fn find(&self, verb: Verb, target: &Target) -> Result<Resource, ApiError> {
-        let registry = self.edge.api.registry();
-        if let Ok(served) = registry.find(&target.resource, &target.version) {
-            return Ok(served.resource().clone());
-        }
-        self.edge.api.authorize(&self.user, &Attributes::of(verb.as_str(), target))?;
-        let mut unstored = registry.actions().map(|action| &action.resource);
-        let resource =
-            unstored.find(|resource| resource.id == target.resource && resource.version() == target.version);
-        let resource = resource.ok_or_else(no_such_resource)?;
-        if verb == Verb::Create { Ok(resource.clone()) } else { Err(no_such_method()) }
-    }
-
-    async fn description(&self, method: &Method, path: &str) -> Result<Response, ApiError> {
-        let (edge, verb) = (&self.edge, method.as_str().to_lowercase());
-        edge.access.authorize_path(edge.api.cache(), &self.user, &verb, path)?;
-        if ![Method::GET, Method::HEAD].contains(method) {
-            return Err(no_such_method());
-        }
-        if path == "/metrics" {
-            return Ok(([(CONTENT_TYPE, prometheus::MEDIA_TYPE)], prometheus::render()).into_response());
-        }
-        let catalog = edge.catalogs.of(edge.api.registry());
-        let path = path.trim_matches('/');
-        match path.strip_prefix("openapi/") {
-            Some(path) => self.openapi(&catalog, path).await,
-            None => self.discovery(&catalog, path),
-        }
-    }
-
-    fn header(&self, name: http::HeaderName) -> &str {
-        self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
-    }
-}
-
-/// A path names a namespace if its resource has them, except to list or watch across all.
-fn check_scope(resource: &Resource, verb: Verb, target: &Target) -> Result<(), ApiError> {
-    match (resource.is_namespaced(), target.key.namespace.is_empty()) {
-        (true, false) | (false, true) => Ok(()),
-        (false, false) => Err(no_such_resource()),
-        (true, true) if !target.key.name.is_empty() => Err(no_such_resource()),
-        (true, true) if matches!(verb, Verb::List | Verb::Watch) => Ok(()),
-        (true, true) => Err(no_such_method()),
-    }
-}
-
-fn no_such_method() -> ApiError {
-    ApiError::new(
-        ErrorReason::MethodNotAllowed,
-        "the server does not allow this method on the requested resource",
-    )
+        _ => return Err(no_such_method()),
+    };
+    *response.status_mut() = status;
+    Ok(response)
 }
 
 /// An error as a Kubernetes `Status`.
-pub struct Refusal(pub ApiError);
+pub fn refusal(error: ApiError) -> Response {
+    let mut response = respond(JSON, Content::whole(format!("{}\n", error.to_status()).into_bytes()));
+    *response.status_mut() = StatusCode::from_u16(error.http_code()).expect("errors have valid codes");
+    if let Some(details) = error.details.filter(|details| details.retry_after_seconds > 0) {
+        response.headers_mut().insert(RETRY_AFTER, details.retry_after_seconds.into());
+    }
+    response
+}
 
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
-        Self(error)
+pub fn respond(media_type: &'static str, content: Content) -> Response {
+    let mut response = Response::new(content);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
+    response
+}
+
+pub fn respond_with_value(format: Format, value: &Value) -> Result<Response, ApiError> {
+    Ok(respond(media_type(format), Content::whole(to_text(format, value)?.into_bytes())))
+}
+
+fn respond_with_answer(style: Style, answer: Answer, now: Timestamp) -> Result<Response, ApiError> {
+    let value = match (answer, style.view) {
+        (Answer::Object(object), view) => {
+            let mut json = Rope::default();
+            write_object(&object, view, now, &mut json);
+            if style.format == Format::Json {
+                json.push(b"\n");
+                return Ok(respond(JSON, Content::whole(json)));
+            }
+            to_value(json)?
+        }
+        (Answer::Document(mut document), View::Metadata) if document["kind"] != "Status" => {
+            table::partial(document["metadata"].take())
+        }
+        (Answer::Document(document), _) => document,
+    };
+    respond_with_value(style.format, &value)
+}
+
+fn write_object(object: &Object, view: View, now: Timestamp, out: &mut Rope) {
+    match view {
+        View::Whole => object.share_json(Detail::Full, out),
+        View::Metadata => object.share_json(Detail::Metadata, out),
+        View::Table(include) => {
+            write_value(&Table::new(object.served().clone(), include, now).of_one(object), out)
+        }
     }
 }
 
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let mut response = Format::Json.respond(&self.0.to_status());
-        *response.status_mut() = StatusCode::from_u16(self.0.http_code()).expect("errors have valid codes");
-        if let Some(details) = self.0.details.filter(|details| details.retry_after_seconds > 0) {
-            response.headers_mut().insert(RETRY_AFTER, details.retry_after_seconds.into());
-        }
-        response
+fn write_value(value: &Value, out: &mut Rope) {
+    serde_json::to_writer(&mut out.copied, value).expect("a Value can be written to memory");
+}
+
+fn to_value(json: Rope) -> Result<Value, ApiError> {
+    serde_json::from_slice(&json.into_vec()).map_err(ApiError::internal)
+}
+
+/// It ends with a line break.
+fn to_text(format: Format, value: &Value) -> Result<String, ApiError> {
+    match format {
+        Format::Json => Ok(format!("{value}\n")),
+        Format::PrettyJson => Ok(format!("{value:#}\n")),
+        Format::Yaml => serde_saphyr::to_string(value).map_err(ApiError::internal),
+    }
+}
+
+fn media_type(format: Format) -> &'static str {
+    if format == Format::Yaml { YAML } else { JSON }
+}
+
+fn removal_status(object: &Object) -> Value {
+    let resource = &object.served().resource().id;
+    let mut details = json!({"name": object.key().name, "kind": resource.plural(), "uid": object.uid()});
+    if !resource.group().is_empty() {
+        details["group"] = resource.group().into();
+    }
+    json!({"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success", "details": details})
+}
+
+fn add_warnings(response: &mut Response, warnings: &[String]) {
+    let are_short = warnings.iter().map(String::len).sum::<usize>() <= MAX_UNCUT_WARNINGS_BYTES;
+    let max_characters = if are_short { usize::MAX } else { MAX_WARNING_CHARACTERS };
+    for text in warnings.iter().take(MAX_WARNINGS) {
+        response.headers_mut().append(WARNING, warning(text, max_characters));
+    }
+}
+
+/// Warnings quote what users wrote, and clients print them, so no control character gets through.
+fn warning(text: &str, max_characters: usize) -> HeaderValue {
+    let mut header = String::from("299 - \"");
+    for character in text.chars().take(max_characters) {
+        header.extend(matches!(character, '"' | '\\').then_some('\\'));
+        header.push(if character.is_control() { ' ' } else { character });
+    }
+    header.push('"');
+    HeaderValue::from_bytes(header.as_bytes()).expect("it has no control characters")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_warning_stays_inside_its_quotes() {
+        assert_eq!(
+            super::warning("a \"b\"\\\r\nX: \u{1b}[é", 100).as_bytes(),
+            r#"299 - "a \"b\"\\  X:  [é""#.as_bytes()
+        );
     }
 }

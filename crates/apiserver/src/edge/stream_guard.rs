@@ -1,23 +1,29 @@
-//! Ends an open stream once its caller could no longer open it.
+//! The stage that ends an open stream once its caller could no longer open it.
 //!
 //! A revocation ends it at once, and nothing that was committed afterwards is delivered. Rights are reviewed
 //! at most once a second, and by default only when there is something to deliver, so an idle stream costs nothing.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, mem, sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, ErrorReason};
-use futures::{Stream, TryStreamExt, stream};
+use futures::{
+    FutureExt, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use tokio::time::{Instant, sleep};
 
-use crate::{Api, Attributes, Target, User, access};
+use super::{reply::Reply, request::Operation};
+use crate::{Api, User, access};
 
 /// How long a stream may go on after its holder has lost the right to it.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Timers stand still while a machine sleeps, and certificates do not.
 const MAX_WAIT_FOR_EXPIRY: Duration = Duration::from_mins(10);
 
-type Review = Box<dyn Fn(&Api, &User) -> Result<(), ApiError> + Send + Sync>;
+/// Authorizes the stream's request again.
+pub type Review = Arc<dyn Fn(&User) -> Result<(), ApiError> + Send + Sync>;
 
+#[derive(Clone)]
 pub struct StreamGuard {
     api: Api,
     user: Arc<User>,
@@ -29,37 +35,40 @@ pub struct StreamGuard {
 }
 
 impl StreamGuard {
-    /// For a stream that has just been authorized. `review` authorizes it again.
-    pub fn new(
-        api: &Api,
-        user: Arc<User>,
-        review: impl Fn(&Api, &User) -> Result<(), ApiError> + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            api: api.clone(),
-            user,
-            review: Box::new(review),
-            reviewed: Instant::now(),
-            reviews_while_idle: false,
-            revocations_seen: None,
+    /// For a request that has just been authorized.
+    pub fn new(api: &Api, user: Arc<User>, review: Review, reviews_while_idle: bool) -> Self {
+        let (api, reviewed) = (api.clone(), Instant::now());
+        Self { api, user, review, reviewed, reviews_while_idle, revocations_seen: None }
+    }
+
+    /// Guards what the client goes on sending.
+    pub fn guard_input(&self, operation: &mut Operation) {
+        match operation {
+            Operation::Campaign(_, heartbeats) => self.clone().guard(heartbeats),
+            Operation::Answer(_, frames) => self.clone().guard(frames),
+            _ => {}
         }
     }
 
-    /// For a stream that takes `verb` on one object.
-    pub fn of(api: &Api, user: Arc<User>, verb: &'static str, target: Target) -> Self {
-        Self::new(api, user, move |api, user| api.authorize(user, &Attributes::of(verb, &target)))
+    pub fn guard_reply(mut self, mut reply: Reply) -> Reply {
+        match &mut reply {
+            Reply::Watch(_, batches) => self.guard(batches),
+            Reply::Messages(messages) => self.guard(messages),
+            Reply::Http(response) => {
+                if let Some(frames) = &mut response.body_mut().stream {
+                    self.guard(frames);
+                }
+            }
+            Reply::Upgrade(_, session) => session.interruption = async move { self.refusal().await }.boxed(),
+            _ => {}
+        }
+        reply
     }
 
-    pub fn reviewing_while_idle(self) -> Self {
-        Self { reviews_while_idle: true, ..self }
-    }
-
-    /// `items`, up to the error that says why the caller gets no more.
-    pub fn wrap<T, S>(self, items: S) -> impl Stream<Item = Result<T, ApiError>> + use<T, S>
-    where
-        S: Stream<Item = Result<T, ApiError>>,
-    {
-        stream::try_unfold((self, Box::pin(items)), |(mut guard, mut items)| async move {
+    /// Ends `items` with the error that says why the caller gets no more.
+    fn guard<T: Send + 'static>(self, items: &mut BoxStream<'static, Result<T, ApiError>>) {
+        let unguarded = mem::replace(items, stream::empty().boxed());
+        let guarded = stream::try_unfold((self, unguarded), |(mut guard, mut items)| async move {
             let item = tokio::select! {
                 biased;
                 item = items.try_next() => item?,
@@ -67,11 +76,12 @@ impl StreamGuard {
             };
             guard.check()?;
             Ok(item.map(|item| (item, (guard, items))))
-        })
+        });
+        *items = guarded.boxed();
     }
 
     /// Resolves when the stream must end.
-    pub async fn refusal(&mut self) -> ApiError {
+    async fn refusal(&mut self) -> ApiError {
         loop {
             if let Err(refusal) = self.check() {
                 return refusal;
@@ -113,6 +123,6 @@ impl StreamGuard {
         {
             return Err(ApiError::new(ErrorReason::Unauthorized, "Unauthorized"));
         }
-        (self.review)(api, user)
+        (self.review)(user)
     }
 }

@@ -1,9 +1,11 @@
 //! Both protocols against a whole server in memory, with no socket between.
 
+mod audit;
 mod grpc;
 mod limits;
 mod nodes;
 mod rest;
+mod routes;
 
 use std::sync::{
     Arc,
@@ -19,7 +21,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use crate::{ClientCertificate, Config, Server, ServerConfig};
+use crate::{AuditLog, ClientCertificate, Config, EdgeConfig, Server, ServerConfig};
 
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -56,16 +58,20 @@ impl Reply {
 
 impl Cluster {
     pub async fn start() -> Self {
-        Self::start_on(Arc::new(MemoryStore::new()), ServerConfig::REQUESTS_IN_FLIGHT).await
+        Self::start_with(EdgeConfig::default()).await
     }
 
-    pub async fn start_on(store: Arc<MemoryStore>, requests_in_flight: usize) -> Self {
+    pub async fn start_with(edge: EdgeConfig) -> Self {
+        Self::start_on(Arc::new(MemoryStore::new()), edge).await
+    }
+
+    pub async fn start_on(store: Arc<MemoryStore>, edge: EdgeConfig) -> Self {
         let seconds_ahead = Arc::new(AtomicI64::new(0));
         let ahead = seconds_ahead.clone();
         let clock =
             Arc::new(move || Timestamp::now() + SignedDuration::from_secs(ahead.load(Ordering::Relaxed)));
         let (api, token_key) = (Config { clock, ..Config::default() }, crate::new_key().unwrap());
-        let config = ServerConfig { api, root_pem: "root".into(), token_key, requests_in_flight };
+        let config = ServerConfig { api, root_pem: "root".into(), token_key, edge };
         let server = Server::start(store, config).await.unwrap();
         let admin = certified(&server, "admin", &["system:masters"], Timestamp::MAX);
         Self { server, admin, seconds_ahead }
@@ -106,6 +112,32 @@ fn certified(server: &Server, name: &str, groups: &[&str], expiry: Timestamp) ->
     Caller { router: server.router().layer(Extension(certified)), headers: HeaderMap::new() }
 }
 
+struct AuditFile {
+    file: tempfile::NamedTempFile,
+    log: AuditLog,
+}
+
+impl AuditFile {
+    fn new() -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        Self { log: AuditLog::open(file.path(), u64::MAX).unwrap(), file }
+    }
+
+    fn config(&self) -> EdgeConfig {
+        EdgeConfig { audit_log: Some(self.log.clone()), ..EdgeConfig::default() }
+    }
+
+    fn events(&self) -> Vec<Value> {
+        while !self.log.flush() {}
+        let text = std::fs::read_to_string(self.file.path()).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+fn framed(message: &[u8]) -> Vec<u8> {
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
 pub fn named(name: &str) -> Value {
     json!({"metadata": {"name": name}})
 }
@@ -121,6 +153,11 @@ impl Caller {
         let mut request = Request::builder().method(method).uri(url).body(body.into()).unwrap();
         *request.headers_mut() = self.headers.clone();
         self.router.clone().oneshot(request).await.unwrap()
+    }
+
+    /// A gRPC call, with a body that is [`framed`] already.
+    async fn call(&self, path: &str, body: impl Into<Body>) -> Response {
+        self.with("content-type", "application/grpc").open("POST", path, body).await
     }
 
     pub async fn send(&self, method: &str, url: &str, body: impl Into<Body>) -> Reply {

@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 
 /// How long an agent may take to accept or refuse a call.
-const PICK_UP: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Frames = BoxStream<'static, Result<AnswerFrame, ApiError>>;
 
@@ -26,12 +26,12 @@ pub type Frames = BoxStream<'static, Result<AnswerFrame, ApiError>>;
 pub struct Tunnel {
     /// By node.
     agents: Mutex<HashMap<SmolStr, mpsc::Sender<Call>>>,
-    ringing: Mutex<HashMap<String, Ringing>>,
+    pending: Mutex<HashMap<String, PendingCall>>,
 }
 
-struct Ringing {
+struct PendingCall {
     node: SmolStr,
-    picked_up: oneshot::Sender<Answer>,
+    answered: oneshot::Sender<Answer>,
 }
 
 struct Answer {
@@ -40,13 +40,13 @@ struct Answer {
     input: mpsc::Sender<CallerFrame>,
 }
 
-/// A call that the agent has accepted. Dropping it hangs up.
-pub struct Line {
+/// A call that the agent has accepted. Dropping it ends the call.
+pub struct NodeCall {
     pub input: mpsc::Sender<CallerFrame>,
     pub output: Frames,
 }
 
-impl Line {
+impl NodeCall {
     /// Ends the output with the error that `cause` brings, ahead of any frame that is waiting.
     pub fn fail_with(&mut self, cause: oneshot::Receiver<ApiError>) {
         let output = std::mem::replace(&mut self.output, stream::empty().boxed());
@@ -69,30 +69,30 @@ impl Tunnel {
         node: &str,
         request: Request,
     ) -> Result<impl Stream<Item = Result<Bytes, ApiError>> + use<>, ApiError> {
-        let Line { input, output } = self.open(node, request).await?;
+        let NodeCall { input, output } = self.open(node, request).await?;
         Ok(output.map_ok(move |frame| {
             let _held = &input;
             frame.data
         }))
     }
 
-    pub async fn open(&self, node: &str, request: Request) -> Result<Line, ApiError> {
+    pub async fn open(&self, node: &str, request: Request) -> Result<NodeCall, ApiError> {
         let takes_input = matches!(request, Request::Session(_) | Request::Connect(_));
         let unavailable = |why| {
             ApiError::new(ErrorReason::ServiceUnavailable, format_args!("the agent of node {node:?} {why}"))
         };
         let agent = self.agents.lock().get(node).cloned().ok_or_else(|| unavailable("is not connected"))?;
         let id = uuid::Uuid::new_v4().to_string();
-        let (picked_up, answer) = oneshot::channel();
-        self.ringing.lock().insert(id.clone(), Ringing { node: node.into(), picked_up });
-        let _ring = OnDrop(|| drop(self.ringing.lock().remove(&id)));
-        let ring = async {
+        let (answered, answer) = oneshot::channel();
+        self.pending.lock().insert(id.clone(), PendingCall { node: node.into(), answered });
+        let _forget_call = OnDrop(|| drop(self.pending.lock().remove(&id)));
+        let send_call = async {
             agent.send(Call { id: id.clone(), node: node.into(), request: Some(request) }).await.ok()?;
             answer.await.ok()
         };
         let answer = tokio::select! {
             biased;
-            answer = tokio::time::timeout(PICK_UP, ring) => answer.ok().flatten(),
+            answer = tokio::time::timeout(ANSWER_TIMEOUT, send_call) => answer.ok().flatten(),
             () = agent.closed() => None,
         };
         let Answer { first, rest, input } = answer.ok_or_else(|| unavailable("does not answer"))?;
@@ -109,16 +109,16 @@ impl Tunnel {
         let output = stream::iter([Ok(first)]).chain(rest).inspect(move |_| {
             let _held = &hang_up;
         });
-        Ok(Line { input, output: output.boxed() })
+        Ok(NodeCall { input, output: output.boxed() })
     }
 
-    /// The calls for `nodes`. A later attendance takes a node over.
+    /// The calls for `nodes`. An agent that connects later takes a node over.
     pub fn attend(self: &Arc<Self>, nodes: &[String]) -> impl Stream<Item = Call> + use<> {
         let (agent, mut calls) = mpsc::channel(64);
         let nodes: Vec<SmolStr> = nodes.iter().map(Into::into).collect();
         self.agents.lock().extend(nodes.iter().map(|node| (node.clone(), agent.clone())));
         let tunnel = self.clone();
-        let leave = OnDrop(move || {
+        let unregister = OnDrop(move || {
             let mut agents = tunnel.agents.lock();
             for node in &nodes {
                 if agents.get(node).is_some_and(|current| current.same_channel(&agent)) {
@@ -127,27 +127,28 @@ impl Tunnel {
             }
         });
         stream::poll_fn(move |context| {
-            let _held = &leave;
+            let _held = &unregister;
             calls.poll_recv(context)
         })
     }
 
-    /// Hands `frames` to the caller that the first one names, and returns that caller's input, which
-    /// ends when it has gone.
-    pub async fn answer(
-        &self,
-        mut frames: Frames,
-        may_speak_for: impl FnOnce(&str) -> Result<(), ApiError>,
-    ) -> Result<ReceiverStream<CallerFrame>, ApiError> {
-        let first = frames.try_next().await?.ok_or_else(|| ApiError::bad_request("the answer is empty"))?;
-        let unknown = || ApiError::new(ErrorReason::NotFound, "nobody is waiting for this answer");
-        let node = self.ringing.lock().get(&first.call_id).ok_or_else(unknown)?.node.clone();
-        may_speak_for(&node)?;
-        let call = self.ringing.lock().remove(&first.call_id).ok_or_else(unknown)?;
-        let (input, heard) = mpsc::channel(2);
-        drop(call.picked_up.send(Answer { first, rest: frames, input }));
-        Ok(ReceiverStream::new(heard))
+    /// The node that a pending call is for, and that alone may answer it.
+    pub fn node_of(&self, call_id: &str) -> Result<SmolStr, ApiError> {
+        Ok(self.pending.lock().get(call_id).ok_or_else(unknown_call)?.node.clone())
     }
+
+    /// Hands the frames to the caller that the first one names. Returns that caller's input, which ends when it
+    /// has gone.
+    pub fn answer(&self, first: AnswerFrame, rest: Frames) -> Result<ReceiverStream<CallerFrame>, ApiError> {
+        let call = self.pending.lock().remove(&first.call_id).ok_or_else(unknown_call)?;
+        let (input, received) = mpsc::channel(2);
+        drop(call.answered.send(Answer { first, rest, input }));
+        Ok(ReceiverStream::new(received))
+    }
+}
+
+fn unknown_call() -> ApiError {
+    ApiError::new(ErrorReason::NotFound, "nobody is waiting for this answer")
 }
 
 struct OnDrop<F: FnMut()>(F);

@@ -20,7 +20,7 @@ async fn listen(pki: &Pki) -> SocketAddr {
     let tls = Tls::new(pki.root(), pki.issue_server(vec!["localhost".into()]).unwrap()).unwrap();
     let router =
         Router::new().route("/", get(async |who: Option<Extension<ClientCertificate>>| format!("{who:?}")));
-    tokio::spawn(serve(port, tls, router, CancellationToken::new()));
+    tokio::spawn(serve(port, tls, router, Limits::default(), CancellationToken::new()));
     address
 }
 
@@ -84,7 +84,7 @@ async fn a_peer_that_stalls_is_dropped() {
 async fn a_head_that_is_too_large_is_refused() {
     let pki = new_authority();
     let start = "GET / HTTP/1.0\r\nPadding: ";
-    let filling = format!("{start}{}", "a".repeat(HEAD_BYTES as usize - start.len()));
+    let filling = format!("{start}{}", "a".repeat(MAX_HEAD_BYTES as usize - start.len()));
     assert!(exchange(connect(&pki, None).await, &filling).await.contains(" 431 "));
     let fitting = format!("{start}{}\r\n\r\n", "a".repeat(100_000));
     assert!(exchange(connect(&pki, None).await, &fitting).await.contains(" 200 "));
@@ -98,11 +98,11 @@ async fn an_http2_peer_is_told_the_limits_and_dropped_if_it_ignores_pings() {
     let service = service_fn(|request: http::Request<_>| Router::new().oneshot(request));
     let start = tokio::time::Instant::now();
     protocol(true).serve_connection(TokioIo::new(theirs), service).await.ok();
-    assert_eq!(start.elapsed().as_secs(), 2 * SILENCE.as_secs());
+    assert_eq!(start.elapsed().as_secs(), 2 * PEER_TIMEOUT.as_secs());
 
     let mut frames = Vec::new();
     ours.read_to_end(&mut frames).await.unwrap();
-    for (identifier, value) in [(3, STREAMS_PER_CONNECTION), (6, HEAD_BYTES)] {
+    for (identifier, value) in [(3, MAX_STREAMS_PER_CONNECTION), (6, MAX_HEAD_BYTES)] {
         let setting = [&[0, identifier][..], &value.to_be_bytes()].concat();
         assert!(frames.windows(setting.len()).any(|bytes| bytes == setting), "setting {identifier}");
     }

@@ -26,7 +26,7 @@ use crate::pki::{Credentials, Holder};
 pub struct Tls {
     acceptor: TlsAcceptor,
     verifier: Arc<dyn ClientCertVerifier>,
-    presented: Arc<Presented>,
+    current: Arc<ServerCertificate>,
 }
 
 impl Tls {
@@ -35,35 +35,36 @@ impl Tls {
         let mut roots = RootCertStore::empty();
         roots.add(root.clone())?;
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
-        let presented = Arc::new(Presented { root: root.clone(), chain: RwLock::new(chain(root, server)?) });
+        let current =
+            Arc::new(ServerCertificate { root: root.clone(), chain: RwLock::new(chain(root, server)?) });
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(Arc::new(PossessionOnly(verifier.clone())))
-            .with_cert_resolver(presented.clone());
+            .with_cert_resolver(current.clone());
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Self { acceptor: Arc::new(config).into(), verifier, presented })
+        Ok(Self { acceptor: Arc::new(config).into(), verifier, current })
     }
 
     /// Replaces the server's certificate, from the next handshake on.
-    pub fn present(&self, server: Credentials) -> anyhow::Result<()> {
-        *self.presented.chain.write() = chain(&self.presented.root, server)?;
+    pub fn replace_certificate(&self, server: Credentials) -> anyhow::Result<()> {
+        *self.current.chain.write() = chain(&self.current.root, server)?;
         Ok(())
     }
 
     /// That of the server's certificate.
     pub fn expiry(&self) -> Timestamp {
-        self.presented.chain.read().expiry
+        self.current.chain.read().expiry
     }
 
     /// Also returns whom the cluster's authority says the client is.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Holder>)> {
         let stream = self.acceptor.accept(socket).await?;
-        let holder = stream.get_ref().1.peer_certificates().and_then(|chain| self.certify(chain));
+        let holder = stream.get_ref().1.peer_certificates().and_then(|chain| self.verify(chain));
         Ok((stream, holder))
     }
 
     /// Leaves the certificate's own dates for each request to check, since the clock may be wrong just now.
-    fn certify(&self, chain: &[CertificateDer]) -> Option<Holder> {
+    fn verify(&self, chain: &[CertificateDer]) -> Option<Holder> {
         let (leaf, intermediates) = chain.split_first()?;
         let holder = Holder::of(leaf)?;
         let second = Timestamp::now().min(holder.expiry).max(holder.not_before).as_second();
@@ -73,7 +74,7 @@ impl Tls {
 }
 
 #[derive(Debug)]
-struct Presented {
+struct ServerCertificate {
     root: CertificateDer<'static>,
     chain: RwLock<Chain>,
 }
@@ -84,7 +85,7 @@ struct Chain {
     expiry: Timestamp,
 }
 
-impl ResolvesServerCert for Presented {
+impl ResolvesServerCert for ServerCertificate {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         Some(self.chain.read().key.clone())
     }

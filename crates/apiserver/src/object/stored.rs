@@ -143,6 +143,11 @@ impl Stored {
         &self.bytes[self.starts[0]..self.starts[1] - 1]
     }
 
+    /// Shares `piece`, which must be part of the stored text.
+    pub(crate) fn share(&self, piece: &[u8]) -> Bytes {
+        self.bytes.slice_ref(piece)
+    }
+
     pub fn managed_fields(&self) -> &[u8] {
         &self.bytes[self.starts[1]..self.starts[2] - 1]
     }

@@ -83,7 +83,7 @@ impl OwnCertificates {
         // So that it learns of a clock that is behind for a while.
         self.pki.earliest_now();
         if self.pki.due_in(tls.expiry()).is_zero() {
-            tls.present(self.issue_server()?)?;
+            tls.replace_certificate(self.issue_server()?)?;
             *self.administrator.lock() = None;
             info!(expiry = %tls.expiry(), "renewing the server's and the administrator's certificates");
         }

@@ -205,7 +205,7 @@ async fn a_restart_mends_built_in_roles_and_otherwise_writes_none() {
     let store = Arc::new(flyball_store::MemoryStore::new());
     let (emptied, frozen) =
         (format!("{RBAC}/clusterroles/system:discovery"), format!("{RBAC}/clusterroles/system:basic-user"));
-    let first = Cluster::start_on(store.clone(), 10).await;
+    let first = Cluster::start_on(store.clone(), Default::default()).await;
     let (original, added) = (first.admin.get(&emptied).await.json, rule(&["get"], "", "nodes"));
     let bindings = first.admin.get(&format!("{RBAC}/clusterrolebindings")).await.json;
     first.admin.merge(&emptied, json!({"rules": [added]})).await;
@@ -213,7 +213,7 @@ async fn a_restart_mends_built_in_roles_and_otherwise_writes_none() {
     first.admin.merge(&frozen, json!({"metadata": opt_out, "rules": []})).await;
     drop(first);
 
-    let Cluster { admin, server: _server, .. } = Cluster::start_on(store, 10).await;
+    let Cluster { admin, server: _server, .. } = Cluster::start_on(store, Default::default()).await;
     assert_eq!(admin.get(&emptied).await.json["rules"], json!([added, original["rules"][0]]));
     assert_eq!(items(&admin.get(&frozen).await.json["rules"]).len(), 0);
     assert_eq!(admin.get(&format!("{RBAC}/clusterrolebindings")).await.json["items"], bindings["items"]);

@@ -1,12 +1,9 @@
-//! Between the messages of `proto/` and the pipeline's own types.
+//! Between the messages of `proto/` and the server's own types.
 
 use flyball_api::{ApiError, ObjectKey, ResourceId, Revision, proto};
 use serde_json::Value;
 
-use crate::{
-    Answer, Batch, ChangeKind, Deletion, Detail, FieldValidation, Object, Owner, Part, Propagation, Registry,
-    Selection, Target, Term, WriteOptions, access::sealed,
-};
+use crate::{Deletion, FieldValidation, Owner, Propagation, Registry, Selection, Target, Term, WriteOptions};
 
 /// For a write that names no manager.
 const FIELD_MANAGER: &str = "grpc";
@@ -76,25 +73,6 @@ impl From<Term> for proto::Term {
     }
 }
 
-pub fn detail(metadata_only: bool, with_managed_fields: bool) -> Detail {
-    match (metadata_only, with_managed_fields) {
-        (false, true) => Detail::Full,
-        (false, false) => Detail::WithoutManagedFields,
-        (true, true) => Detail::Metadata,
-        (true, false) => Detail::MetadataWithoutManagedFields,
-    }
-}
-
-pub fn object(object: &Object, detail: Detail) -> proto::Object {
-    proto::Object {
-        resource: object.served().resource().id.to_string(),
-        namespace: object.key().namespace.to_string(),
-        name: object.key().name.to_string(),
-        revision: object.revision().0,
-        json: sealed::to_json(object, detail),
-    }
-}
-
 /// For what is not stored, such as a Scale or a measurement.
 pub fn document(resource: &ResourceId, document: &Value) -> proto::Object {
     let text = |field| document["metadata"][field].as_str().unwrap_or_default();
@@ -104,35 +82,6 @@ pub fn document(resource: &ResourceId, document: &Value) -> proto::Object {
         name: text("name").into(),
         revision: text("resourceVersion").parse().unwrap_or_default(),
         json: document.to_string(),
-    }
-}
-
-pub fn answer(resource: &ResourceId, answer: &Answer, detail: Detail) -> proto::Object {
-    match answer {
-        Answer::Object(stored) => object(stored, detail),
-        Answer::Document(value) => document(resource, value),
-    }
-}
-
-pub fn batch(batch: &Batch, with_managed_fields: bool) -> proto::WatchResponse {
-    use proto::{change::Type, watch_response::Part as Sent};
-    let changes = batch.changes.iter().map(|change| proto::Change {
-        r#type: match change.kind {
-            ChangeKind::Added => Type::Added,
-            ChangeKind::Modified => Type::Modified,
-            ChangeKind::Deleted => Type::Deleted,
-        } as i32,
-        object: Some(object(&change.object, detail(change.metadata_only, with_managed_fields))),
-    });
-    proto::WatchResponse {
-        part: match batch.part {
-            Part::Snapshot => Sent::Snapshot,
-            Part::SnapshotEnd => Sent::SnapshotEnd,
-            Part::Changes => Sent::Changes,
-        } as i32,
-        revision: batch.revision.0,
-        changes: changes.collect(),
-        served: batch.served.as_deref().map(served).unwrap_or_default(),
     }
 }
 

@@ -1,61 +1,51 @@
 //! Watches: one line of JSON for each event. The headers go out at once.
 
-use std::{convert::Infallible, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use axum::{body::Body, response::Response};
 use flyball_api::{ApiError, Revision};
 use futures::{StreamExt, future::ready};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{
-    Call,
-    media::{self, Format, View},
-    read::write_value,
-};
+use super::{JSON, Response, respond, write_object, write_value};
 use crate::{
-    Batch, ChangeKind, Part, Progress, Served, Target,
-    edge::table::{self, Table},
+    Api, Batch, ChangeKind, Part, Served,
+    edge::{
+        limits::Content,
+        reply::{Outgoing, Style, View, WatchStyle},
+        table::{self, Table},
+    },
+    rope::Rope,
 };
 
 /// A watch that names no timeout gets one of these, so that clients do not all return together.
-const DEFAULT_SECONDS: std::ops::Range<u64> = 1800..3600;
+const DEFAULT_TIMEOUT_SECONDS: Range<u64> = 1800..3600;
 
-impl Call {
-    pub(super) async fn watch(self, target: &Target) -> Result<Response, ApiError> {
-        let (format, view) = self.negotiate()?;
-        if format == Format::Yaml {
-            return Err(media::not_acceptable(&[media::JSON]));
-        }
-        let (selection, options) = (self.query.selection(target)?, self.query.watch_options()?);
-        let progress = if options.bookmarks { Progress::Bookmarks } else { Progress::Never };
-        let batches = self.edge.watch(self.user, vec![selection], options.start, progress).await?;
-        let served = self.edge.api.registry().find(&target.resource, &target.version)?.clone();
-        let events = Events {
-            served,
-            view,
-            marks_initial_end: options.marks_initial_end,
-            bookmarks: options.bookmarks,
-        };
-        let timeout = options.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(DEFAULT_SECONDS)));
-        let lines = batches
-            .take_until(tokio::time::sleep(timeout))
-            .map(move |batch| events.encode(batch, self.edge.api.now()))
-            .filter(|lines| ready(!lines.is_empty()));
-        Ok(media::respond(media::JSON, Body::from_stream(lines.map(Ok::<_, Infallible>))))
-    }
+pub fn respond_with_events(
+    style: Style,
+    served: Arc<Served>,
+    batches: Outgoing<Batch>,
+    api: Api,
+) -> Response {
+    let events = Events { served, view: style.view, style: style.watch };
+    let timeout =
+        style.watch.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(DEFAULT_TIMEOUT_SECONDS)));
+    let lines = batches
+        .take_until(tokio::time::sleep(timeout))
+        .map(move |batch| events.encode(batch, api.now()))
+        .filter(|lines| ready(!lines.is_empty()));
+    respond(JSON, Content::streamed(lines.map(Ok)))
 }
 
 struct Events {
-    served: std::sync::Arc<Served>,
+    served: Arc<Served>,
     view: View,
-    bookmarks: bool,
-    marks_initial_end: bool,
+    style: WatchStyle,
 }
 
 impl Events {
-    fn encode(&self, batch: Result<Batch, ApiError>, now: Timestamp) -> Vec<u8> {
-        let mut out = Vec::new();
+    fn encode(&self, batch: Result<Batch, ApiError>, now: Timestamp) -> Rope {
+        let mut out = Rope::default();
         let batch = match batch {
             Ok(batch) => batch,
             Err(error) => {
@@ -69,10 +59,10 @@ impl Events {
                 ChangeKind::Modified => "MODIFIED",
                 ChangeKind::Deleted => "DELETED",
             };
-            event(name, &mut out, |out| self.view.write(&change.object, now, out));
+            event(name, &mut out, |out| write_object(&change.object, self.view, now, out));
         }
-        let ends_initial = batch.part == Part::SnapshotEnd && self.marks_initial_end;
-        if ends_initial || (batch.part == Part::Changes && batch.changes.is_empty() && self.bookmarks) {
+        let ends_initial = batch.part == Part::SnapshotEnd && self.style.marks_initial_end;
+        if ends_initial || (batch.part == Part::Changes && batch.changes.is_empty() && self.style.bookmarks) {
             event("BOOKMARK", &mut out, |out| {
                 write_value(&self.bookmark(batch.revision, ends_initial, now), out)
             });
@@ -104,10 +94,10 @@ impl Events {
     }
 }
 
-fn event(name: &str, out: &mut Vec<u8>, write_object: impl FnOnce(&mut Vec<u8>)) {
+fn event(name: &str, out: &mut Rope, write_object: impl FnOnce(&mut Rope)) {
     for text in [r#"{"type":""#, name, r#"","object":"#] {
-        out.extend_from_slice(text.as_bytes());
+        out.push(text.as_bytes());
     }
     write_object(out);
-    out.extend_from_slice(b"}\n");
+    out.push(b"}\n");
 }

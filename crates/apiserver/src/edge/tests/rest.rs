@@ -99,6 +99,25 @@ async fn a_list_is_whole_in_every_view_however_many_chunks_it_takes() {
     );
 }
 
+#[tokio::test]
+async fn a_yaml_or_pretty_list_is_streamed_and_reads_as_the_json_does() {
+    let Cluster { admin, server: _server, .. } = Cluster::start().await;
+    for count in [0, 8] {
+        for index in 0..count {
+            let data = json!({"a": "x".repeat(40_000), "y": "- no\n  item\n\n", "z": "---\nlast\n\n"});
+            admin.create(CONFIGMAPS, json!({"metadata": {"name": format!("n{index}")}, "data": data})).await;
+        }
+        for (accept, query) in [("application/yaml", ""), ("application/json", "?pretty=1")] {
+            let response =
+                admin.with("accept", accept).open("GET", &format!("{CONFIGMAPS}{query}"), ()).await;
+            let chunks: Vec<_> = response.into_body().into_data_stream().map(Result::unwrap).collect().await;
+            assert!(chunks.iter().all(|chunk| chunk.len() < 100_000));
+            let list = flyball_api::document::read_yaml(&chunks.concat()).unwrap().value;
+            assert_eq!(list, admin.get(CONFIGMAPS).await.json, "{accept}");
+        }
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_watch_marks_its_initial_events_and_ends_at_its_timeout() {
     let Cluster { admin, server: _server, .. } = Cluster::start().await;

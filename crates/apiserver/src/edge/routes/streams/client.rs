@@ -14,24 +14,24 @@ use tokio_util::{
     io::StreamReader,
 };
 
-/// A quiet connection is written to this often. That shows a client whose own pings are held up behind
-/// its input that we live, and shows us when it has gone.
-const HEARTBEAT: Duration = Duration::from_secs(2);
+/// A quiet connection is written to this often. A client whose own pings are stuck behind its input
+/// then knows that the server is alive, and a failed write shows that the client has gone.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a client has to read the last output and close. Closing first could destroy that output.
-const FAREWELL: Duration = Duration::from_secs(60);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Even, as a server's must be.
 const OUR_PING: u32 = 2;
 
 pub type Outgoing = mpsc::Sender<Bytes>;
 
-pub struct Link {
+pub struct ClientStream {
     /// Each item is one message, on a WebSocket.
     pub incoming: BoxStream<'static, io::Result<Bytes>>,
     /// Closed once the client has gone.
     pub outgoing: Outgoing,
 }
 
-impl Link {
+impl ClientStream {
     pub fn websocket(socket: WebSocket) -> Self {
         let (sink, messages) = socket.split();
         let messages =
@@ -67,7 +67,7 @@ impl Link {
 
     pub async fn close(self) {
         drop(self.outgoing);
-        let _ = timeout(FAREWELL, self.incoming.try_for_each(|_| ready(Ok(())))).await;
+        let _ = timeout(CLOSE_TIMEOUT, self.incoming.try_for_each(|_| ready(Ok(())))).await;
     }
 }
 
@@ -79,7 +79,7 @@ where
     let (outgoing, mut queue) = mpsc::channel::<Bytes>(4);
     tokio::spawn(async move {
         let mut sink = pin!(sink);
-        while let Some(next) = timeout(HEARTBEAT, queue.recv()).await.transpose() {
+        while let Some(next) = timeout(HEARTBEAT_INTERVAL, queue.recv()).await.transpose() {
             sink.send(next.map_or_else(|_| heartbeat.clone(), T::from)).await?;
         }
         sink.send_all(&mut stream::iter(last.map(Ok))).await?;

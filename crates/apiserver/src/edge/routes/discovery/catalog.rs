@@ -6,8 +6,8 @@ use flyball_api::{Resource, Scope, SmolStr};
 use flyball_kinds::Subresource;
 use parking_lot::Mutex;
 
-use super::{metrics, rest::OpenApi};
-use crate::{Registry, Served};
+use super::{Entry, openapi::OpenApi};
+use crate::{Registry, edge::routes::metrics};
 
 const READ_WRITE: &[&str] = &["get", "patch", "update"];
 
@@ -32,15 +32,6 @@ pub struct Version {
     pub api_version: SmolStr,
     pub entries: Vec<Entry>,
     pub openapi: Arc<OpenApi>,
-}
-
-#[derive(Clone)]
-pub struct Entry {
-    pub resource: Resource,
-    pub verbs: &'static [&'static str],
-    pub subresources: Vec<Subresource>,
-    /// Absent if nothing is stored.
-    pub served: Option<Arc<Served>>,
 }
 
 impl Catalogs {

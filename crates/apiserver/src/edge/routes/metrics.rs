@@ -22,25 +22,70 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Edge, limits::BODY_BYTES};
-use crate::{Attributes, Detail, Object, Selection, Target, User};
+use super::{Handle, check_scope};
+use crate::{
+    Answer, Api, Detail, Object, Selection, Target, User,
+    edge::{
+        limits::MAX_BODY_BYTES,
+        reply::Reply,
+        request::{Operation, Verb, no_such_method},
+        tunnel::Tunnel,
+    },
+    registry::no_such_resource,
+};
 
 const API_VERSION: &str = "metrics.k8s.io/v1beta1";
 pub static RESOURCES: [Resource; 2] = [
     Resource::new(API_VERSION, "NodeMetrics", "nodes.metrics.k8s.io", Scope::Cluster),
     Resource::new(API_VERSION, "PodMetrics", "pods.metrics.k8s.io", Scope::Namespaced),
 ];
-const FRESH_FOR: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(3);
-const AGENTS_AT_ONCE: usize = 256;
+const SAMPLE_TTL: Duration = Duration::from_secs(2);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_CONCURRENT_AGENTS: usize = 256;
 
-pub fn find(resource: &ResourceId, version: &str) -> Option<&'static Resource> {
-    RESOURCES.iter().find(|measured| measured.id == *resource && ["", measured.version()].contains(&version))
+pub struct Metrics {
+    api: Api,
+    tunnel: Arc<Tunnel>,
+    samples: Samples,
+}
+
+#[tonic::async_trait]
+impl Handle for Metrics {
+    fn check_path(&self, verb: &Verb, target: &Target) -> Result<(), ApiError> {
+        check_scope(find(&target.resource)?, verb, target)
+    }
+
+    async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
+        match operation {
+            Operation::Get { target, .. } => {
+                let measured = find(&target.resource)?;
+                let subject = self.api.cache().get(&measured.id.plural().into(), &target.key);
+                let item = self.report(measured, subject.as_slice()).await.pop();
+                let item = item.ok_or_else(|| ApiError::not_found(&measured.id, &target.key.name))?;
+                Ok(Reply::Object(target.resource, Answer::Document(item)))
+            }
+            Operation::List(selection, _) => {
+                let measured = find(&selection.resource)?;
+                check_fields(&selection.fields)?;
+                let subjects =
+                    Selection { resource: measured.id.plural().into(), version: "".into(), ..selection };
+                Ok(Reply::Documents(
+                    measured,
+                    self.report(measured, &self.api.cache().select(&subjects)).await,
+                ))
+            }
+            _ => Err(no_such_method()),
+        }
+    }
+}
+
+fn find(resource: &ResourceId) -> Result<&'static Resource, ApiError> {
+    RESOURCES.iter().find(|measured| measured.id == *resource).ok_or_else(no_such_resource)
 }
 
 /// The answers of the current round, by node, with those that are still awaited.
 #[derive(Default)]
-pub struct Samples(Mutex<Option<(Instant, Round)>>);
+struct Samples(Mutex<Option<(Instant, Round)>>);
 
 type Round = HashMap<SmolStr, Arc<Slot>>;
 
@@ -56,50 +101,32 @@ struct Sample {
 impl Samples {
     fn slot(&self, node: &SmolStr) -> Arc<Slot> {
         let mut round = self.0.lock();
-        round.take_if(|(began, _)| began.elapsed() >= FRESH_FOR);
+        round.take_if(|(began, _)| began.elapsed() >= SAMPLE_TTL);
         let (_, slots) = round.get_or_insert_with(|| (Instant::now(), HashMap::new()));
         slots.entry(node.clone()).or_default().clone()
     }
 }
 
-impl Edge {
-    pub(super) async fn measure_one(
-        &self,
-        user: &User,
-        measured: &Resource,
-        target: &Target,
-    ) -> Result<Value, ApiError> {
-        self.api.authorize(user, &Attributes::of("get", target))?;
-        let subject = self.api.cache().get(&measured.id.plural().into(), &target.key);
-        let mut items = self.report(measured, subject.as_slice()).await;
-        items.pop().ok_or_else(|| ApiError::not_found(&measured.id, &target.key.name))
-    }
-
-    pub(super) async fn measure(
-        &self,
-        user: &User,
-        measured: &Resource,
-        selection: &Selection,
-    ) -> Result<Vec<Value>, ApiError> {
-        let selection = Selection { metadata_only: false, ..selection.clone() };
-        self.api.authorize(user, &Attributes::selecting("list", &selection))?;
-        check_fields(&selection.fields)?;
-        let subjects = Selection { resource: measured.id.plural().into(), version: "".into(), ..selection };
-        Ok(self.report(measured, &self.api.cache().select(&subjects)).await)
+impl Metrics {
+    pub fn new(api: &Api, tunnel: &Arc<Tunnel>) -> Self {
+        Self { api: api.clone(), tunnel: tunnel.clone(), samples: Samples::default() }
     }
 
     async fn report(&self, measured: &Resource, subjects: &[Object]) -> Vec<Value> {
-        let homes: Vec<SmolStr> = subjects.iter().map(home).collect();
-        let nodes: BTreeSet<SmolStr> = homes.iter().cloned().collect();
+        let subject_nodes: Vec<SmolStr> = subjects.iter().map(node_of).collect();
+        let nodes: BTreeSet<SmolStr> = subject_nodes.iter().cloned().collect();
         let asked = stream::iter(nodes).map(|node| async move { (self.sample(&node).await, node) });
-        let samples: HashMap<_, _> =
-            asked.buffer_unordered(AGENTS_AT_ONCE).map(|(sample, node)| (node, sample)).collect().await;
-        let items = subjects.iter().zip(&homes);
-        items.filter_map(|(subject, home)| item(measured, subject, samples.get(home)?.as_ref()?)).collect()
+        let samples: HashMap<_, _> = asked
+            .buffer_unordered(MAX_CONCURRENT_AGENTS)
+            .map(|(sample, node)| (node, sample))
+            .collect()
+            .await;
+        let items = subjects.iter().zip(&subject_nodes);
+        items.filter_map(|(subject, node)| item(measured, subject, samples.get(node)?.as_ref()?)).collect()
     }
 
     async fn sample(&self, node: &SmolStr) -> Option<Arc<Sample>> {
-        let ask = async || timeout(PATIENCE, self.ask(node)).await.ok().flatten().map(Arc::new);
+        let ask = async || timeout(AGENT_TIMEOUT, self.ask(node)).await.ok().flatten().map(Arc::new);
         self.samples.slot(node).get_or_init(ask).await.clone()
     }
 
@@ -108,7 +135,7 @@ impl Edge {
         let mut bytes = Vec::new();
         while let Some(data) = answer.try_next().await.ok()? {
             bytes.extend_from_slice(&data);
-            if bytes.len() > BODY_BYTES {
+            if bytes.len() > MAX_BODY_BYTES {
                 return None;
             }
         }
@@ -130,7 +157,7 @@ fn check_fields(selector: &FieldSelector) -> Result<(), ApiError> {
 }
 
 /// The node that can measure `subject`: itself, or the one that it is bound to.
-fn home(subject: &Object) -> SmolStr {
+fn node_of(subject: &Object) -> SmolStr {
     if !subject.served().resource().is_namespaced() {
         return subject.key().name.clone();
     }

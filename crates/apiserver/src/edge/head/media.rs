@@ -1,38 +1,22 @@
 //! Content negotiation: which view of an object the client wants, and in which format.
 
-use axum::{
-    body::Body,
-    response::{IntoResponse, Response},
-};
 use flyball_api::{ApiError, ErrorReason};
-use http::header::{ACCEPT, CONTENT_TYPE};
-use serde_json::Value;
+use http::header::ACCEPT;
 
-use super::{Call, Refusal};
-use crate::edge::table::Include;
+use super::Head;
+use crate::edge::{
+    reply::{Format, Style, View},
+    table::Include,
+};
 
 pub const JSON: &str = "application/json";
 pub const YAML: &str = "application/yaml";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Json,
-    PrettyJson,
-    Yaml,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum View {
-    Whole,
-    Metadata,
-    Table(Include),
-}
-
 /// One entry of an `Accept` header.
 pub struct MediaRange<'a>(&'a str);
 
-impl Call {
-    pub(super) fn negotiate(&self) -> Result<(Format, View), ApiError> {
+impl Head {
+    pub fn negotiate(&self) -> Result<Style, ApiError> {
         let include = || match self.query.text("includeObject") {
             "" | "Metadata" => Ok(Include::Metadata),
             "None" => Ok(Include::None),
@@ -49,14 +33,14 @@ impl Call {
                 }
                 _ => continue,
             };
-            return Ok((format, view));
+            return Ok(Style { format, view, ..Style::default() });
         }
         Err(not_acceptable(&[JSON, YAML]))
     }
 
     /// The best first.
-    pub(super) fn accepted(&self) -> Vec<MediaRange<'_>> {
-        let headers = self.headers.get_all(ACCEPT).iter().filter_map(|header| header.to_str().ok());
+    pub fn accepted(&self) -> Vec<MediaRange<'_>> {
+        let headers = self.parts.headers.get_all(ACCEPT).iter().filter_map(|header| header.to_str().ok());
         let ranges = headers.flat_map(|header| header.split(',')).filter(|range| !range.trim().is_empty());
         let mut ranges: Vec<_> = ranges.map(MediaRange).collect();
         if ranges.is_empty() {
@@ -99,29 +83,4 @@ pub fn essence(media_type: &str) -> String {
 pub fn not_acceptable(offers: &[&str]) -> ApiError {
     let message = format_args!("only the following media types are accepted: {}", offers.join(", "));
     ApiError::new(ErrorReason::NotAcceptable, message)
-}
-
-impl Format {
-    pub fn respond(self, value: &Value) -> Response {
-        match self {
-            Self::Json => respond(JSON, format!("{value}\n")),
-            Self::PrettyJson => respond(JSON, format!("{value:#}\n")),
-            Self::Yaml => match serde_saphyr::to_string(value) {
-                Ok(text) => respond(YAML, text),
-                Err(error) => Refusal(ApiError::internal(error)).into_response(),
-            },
-        }
-    }
-
-    /// Responds with what is JSON already, which for that format costs nothing.
-    pub fn respond_with_json(self, json: Vec<u8>) -> Result<Response, ApiError> {
-        match self {
-            Self::Json => Ok(respond(JSON, json)),
-            _ => Ok(self.respond(&serde_json::from_slice(&json).map_err(ApiError::internal)?)),
-        }
-    }
-}
-
-pub fn respond(media_type: &'static str, body: impl Into<Body>) -> Response {
-    ([(CONTENT_TYPE, http::HeaderValue::from_static(media_type))], body.into()).into_response()
 }

@@ -1,12 +1,12 @@
 //! `exec`, `attach` and `portforward` once the client's connection is upgraded: each of its wire
-//! protocols, translated to a [`Line`](super::tunnel::Line) to the pod's node.
+//! protocols, translated to a [`NodeCall`](crate::edge::tunnel::NodeCall) to the pod's node.
 //!
 //! Every queue is short, so the slower end sets the pace in both directions. A client that goes away
-//! hangs up its lines, even while its input is held up.
+//! ends its calls, even while its input is held up.
 
+mod client;
 pub mod forward;
-mod link;
-pub mod session;
+pub mod terminal;
 #[cfg(test)]
 mod tests;
 
@@ -14,15 +14,15 @@ use bytes::Bytes;
 use flyball_api::proto::CallerFrame;
 use tokio::sync::mpsc;
 
-pub use self::link::Link;
+pub use self::client::ClientStream;
 
 /// The most data in one frame to an agent.
-const PIECE_BYTES: usize = 32 << 10;
+const MAX_FRAME_BYTES: usize = 32 << 10;
 
 /// Input that the other end no longer wants is dropped.
-async fn pass_on(input: &mpsc::Sender<CallerFrame>, mut data: Bytes) {
+async fn send_input(input: &mpsc::Sender<CallerFrame>, mut data: Bytes) {
     while !data.is_empty() {
-        let data = data.split_to(data.len().min(PIECE_BYTES));
+        let data = data.split_to(data.len().min(MAX_FRAME_BYTES));
         let _ = input.send(CallerFrame { data, ..CallerFrame::default() }).await;
     }
 }

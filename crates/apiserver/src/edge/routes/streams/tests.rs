@@ -11,21 +11,21 @@ use super::{forward::Destination, *};
 use crate::edge::tunnel::Tunnel;
 
 /// An agent's end of one call.
-struct Answering {
+struct AgentCall {
     request: Request,
     frames: mpsc::Sender<AnswerFrame>,
-    heard: BoxStream<'static, CallerFrame>,
+    input: BoxStream<'static, CallerFrame>,
 }
 
-impl Answering {
-    async fn pick_up(tunnel: &Tunnel, calls: &mut (impl Stream<Item = Call> + Unpin)) -> Self {
+impl AgentCall {
+    async fn accept(tunnel: &Tunnel, calls: &mut (impl Stream<Item = Call> + Unpin)) -> Self {
         let (call, (frames, sent)) = (calls.next().await.unwrap(), mpsc::channel(4));
-        frames.send(AnswerFrame { call_id: call.id, ..AnswerFrame::default() }).await.unwrap();
-        let heard = tunnel.answer(ReceiverStream::new(sent).map(Ok).boxed(), |_| Ok(())).await.unwrap();
-        Self { request: call.request.unwrap(), frames, heard: heard.boxed() }
+        let first = AnswerFrame { call_id: call.id, ..AnswerFrame::default() };
+        let input = tunnel.answer(first, ReceiverStream::new(sent).map(Ok).boxed()).unwrap();
+        Self { request: call.request.unwrap(), frames, input: input.boxed() }
     }
 
-    async fn say(&self, frame: AnswerFrame) {
+    async fn send(&self, frame: AnswerFrame) {
         self.frames.send(frame).await.unwrap();
     }
 }
@@ -36,9 +36,12 @@ struct Client {
 }
 
 impl Client {
-    fn link() -> (Self, Link) {
+    fn upgraded() -> (Self, ClientStream) {
         let ((sent, incoming), (outgoing, received)) = (mpsc::channel(1), mpsc::channel(16));
-        (Self { sent, received }, Link { incoming: ReceiverStream::new(incoming).map(Ok).boxed(), outgoing })
+        (
+            Self { sent, received },
+            ClientStream { incoming: ReceiverStream::new(incoming).map(Ok).boxed(), outgoing },
+        )
     }
 
     async fn send(&self, message: &[u8]) {
@@ -50,13 +53,13 @@ impl Client {
     }
 }
 
-async fn session() -> (Client, Answering, impl Stream<Item = Call>) {
+async fn session() -> (Client, AgentCall, impl Stream<Item = Call>) {
     let tunnel = Arc::<Tunnel>::default();
     let mut calls = tunnel.attend(&["a".into()]).boxed();
     let open = tunnel.open("a", Request::Session(SessionRequest::default()));
-    let (line, agent) = tokio::join!(open, Answering::pick_up(&tunnel, &mut calls));
-    let (mut client, mut link) = Client::link();
-    tokio::spawn(async move { session::over_channels(&mut link, line.unwrap()).await });
+    let (call, agent) = tokio::join!(open, AgentCall::accept(&tunnel, &mut calls));
+    let (mut client, mut upgraded) = Client::upgraded();
+    tokio::spawn(async move { terminal::over_channels(&mut upgraded, call.unwrap()).await });
     assert_eq!(client.next().await, "\x01");
     (client, agent, calls)
 }
@@ -73,12 +76,12 @@ async fn channels_carry_a_session() {
     {
         client.send(message).await;
     }
-    assert_eq!(agent.heard.next().await.unwrap().data, "keys");
-    assert_eq!(agent.heard.next().await.unwrap().resize, Some(TerminalSize { columns: 80, rows: 24 }));
-    assert!(agent.heard.next().await.unwrap().ends_input);
+    assert_eq!(agent.input.next().await.unwrap().data, "keys");
+    assert_eq!(agent.input.next().await.unwrap().resize, Some(TerminalSize { columns: 80, rows: 24 }));
+    assert!(agent.input.next().await.unwrap().ends_input);
 
-    agent.say(AnswerFrame { data: "oops".into(), is_stderr: true, ..AnswerFrame::default() }).await;
-    agent.say(AnswerFrame { exit_code: Some(3), ..AnswerFrame::default() }).await;
+    agent.send(AnswerFrame { data: "oops".into(), is_stderr: true, ..AnswerFrame::default() }).await;
+    agent.send(AnswerFrame { exit_code: Some(3), ..AnswerFrame::default() }).await;
     assert_eq!(client.next().await, "\x02oops");
     let status: Value = serde_json::from_slice(&client.next().await[1..]).unwrap();
     assert_eq!(status["details"]["causes"][0]["message"], "3");
@@ -97,7 +100,7 @@ async fn unread_input_holds_the_client_up_but_not_its_departure() {
     let (client, _agent, calls) = session().await;
     let flood = async {
         for _ in 0..32 {
-            client.send(&[0; PIECE_BYTES]).await;
+            client.send(&[0; MAX_FRAME_BYTES]).await;
         }
     };
     timeout(Duration::from_secs(1), flood).await.unwrap_err();
@@ -109,31 +112,31 @@ async fn unread_input_holds_the_client_up_but_not_its_departure() {
 async fn channels_carry_ports() {
     let tunnel = Arc::<Tunnel>::default();
     let mut calls = tunnel.attend(&["a".into()]).boxed();
-    let ((mut client, mut link), pod) = (Client::link(), pod(&tunnel));
-    tokio::spawn(async move { forward::over_channels(&mut link, pod, &[258.try_into().unwrap()]).await });
+    let ((mut client, mut upgraded), pod) = (Client::upgraded(), pod(&tunnel));
+    tokio::spawn(async move { forward::over_channels(&mut upgraded, pod, &[258.try_into().unwrap()]).await });
     assert_eq!([client.next().await, client.next().await], ["\x00\x02\x01", "\x01\x02\x01"]);
 
-    let mut agent = Answering::pick_up(&tunnel, &mut calls).await;
+    let mut agent = AgentCall::accept(&tunnel, &mut calls).await;
     assert_eq!(agent.request, Request::Connect(ConnectRequest { pod_uid: "u".into(), port: 258 }));
     client.send(b"\x00ping").await;
-    assert_eq!(agent.heard.next().await.unwrap().data, "ping");
-    agent.say(AnswerFrame { data: "pong".into(), ..AnswerFrame::default() }).await;
-    agent.say(AnswerFrame { refusal: "gone".into(), ..AnswerFrame::default() }).await;
+    assert_eq!(agent.input.next().await.unwrap().data, "ping");
+    agent.send(AnswerFrame { data: "pong".into(), ..AnswerFrame::default() }).await;
+    agent.send(AnswerFrame { refusal: "gone".into(), ..AnswerFrame::default() }).await;
     assert_eq!(client.next().await, "\x00pong");
     assert_eq!(client.next().await, "\x01error forwarding port 258 to pod u: gone");
 }
 
 #[tokio::test]
 async fn spdy_streams_need_a_port_and_a_partner() {
-    let ((client, mut link), mut encoder) = (Client::link(), spdy::Encoder::default());
-    tokio::spawn(async move { forward::over_spdy(&mut link, pod(&Arc::default())).await });
+    let ((client, mut upgraded), mut encoder) = (Client::upgraded(), spdy::Encoder::default());
+    tokio::spawn(async move { forward::over_spdy(&mut upgraded, pod(&Arc::default())).await });
     for (stream, kind, port) in [(1, "error", "0"), (3, "data", "80"), (5, "error", "80"), (7, "data", "80")]
     {
         client.send(&encoder.open(stream, &[("streamtype", kind), ("port", port), ("requestid", "1")])).await;
     }
     let incoming = ReceiverStream::new(client.received).map(Ok).boxed();
     let frames: Vec<_> =
-        Link { incoming, outgoing: client.sent }.frames().take(5).try_collect().await.unwrap();
+        ClientStream { incoming, outgoing: client.sent }.frames().take(5).try_collect().await.unwrap();
     let data = r#"error forwarding port 80 to pod u: the agent of node "a" is not connected"#.into();
     assert_eq!(
         frames,

@@ -1,4 +1,4 @@
-//! TCP connections to a pod's ports, many over one link.
+//! TCP connections to a pod's ports, many over one client stream.
 
 use std::{collections::HashMap, io, num::NonZeroU16, sync::Arc};
 
@@ -9,14 +9,14 @@ use futures::{TryStreamExt, future::join_all};
 use tokio::{sync::mpsc, task::JoinSet};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Link, end_input, link::Outgoing, on_channel, pass_on};
-use crate::edge::tunnel::{Line, Tunnel};
+use super::{ClientStream, client::Outgoing, end_input, on_channel, send_input};
+use crate::edge::tunnel::{NodeCall, Tunnel};
 
 /// Each port takes two of the 255 channels.
-pub const MOST_PORTS: usize = 127;
-/// At one time, over one link.
-const MOST_CONNECTIONS: usize = 1000;
-const LONGEST_REQUEST_ID: usize = 64;
+pub const MAX_PORTS: usize = 127;
+/// At one time, over one client stream.
+const MAX_CONNECTIONS: usize = 1000;
+const MAX_REQUEST_ID_BYTES: usize = 64;
 
 #[derive(Clone)]
 pub struct Destination {
@@ -26,8 +26,12 @@ pub struct Destination {
 }
 
 /// One connection to each port, on channels 2N for its data and 2N+1 for its error.
-pub async fn over_channels(link: &mut Link, pod: Destination, ports: &[NonZeroU16]) -> io::Result<()> {
-    let Link { incoming, outgoing } = link;
+pub async fn over_channels(
+    upgraded: &mut ClientStream,
+    pod: Destination,
+    ports: &[NonZeroU16],
+) -> io::Result<()> {
+    let ClientStream { incoming, outgoing } = upgraded;
     let (outgoing, pod) = (&*outgoing, &pod);
     let (inputs, queues): (Vec<_>, Vec<_>) = ports.iter().map(|_| mpsc::channel(1)).unzip();
     let connections = ports.iter().zip(queues).enumerate().map(|(index, (&port, queue))| async move {
@@ -40,11 +44,11 @@ pub async fn over_channels(link: &mut Link, pod: Destination, ports: &[NonZeroU1
         }
     });
     let connections = join_all(connections.collect::<Vec<_>>());
-    let listen = async move {
+    let receive = async move {
         while let Some(mut message) = incoming.try_next().await? {
             let channel = message.try_get_u8().ok().filter(|channel| channel % 2 == 0);
             if let Some(input) = channel.and_then(|channel| inputs.get(usize::from(channel / 2))) {
-                pass_on(input, message).await;
+                send_input(input, message).await;
             }
         }
         // The connections end once they have delivered what they were given.
@@ -52,17 +56,17 @@ pub async fn over_channels(link: &mut Link, pod: Destination, ports: &[NonZeroU1
         std::future::pending().await
     };
     tokio::select! {
-        failure = listen => failure,
+        failure = receive => failure,
         _ = connections => Ok(()),
         () = outgoing.closed() => Ok(()),
     }
 }
 
 /// The client opens two streams for each connection: one for its error, and then one for its data.
-pub async fn over_spdy(link: &mut Link, pod: Destination) -> io::Result<()> {
-    let outgoing = link.outgoing.clone();
-    let mut frames = link.frames();
-    let mut switchboard = Switchboard {
+pub async fn over_spdy(upgraded: &mut ClientStream, pod: Destination) -> io::Result<()> {
+    let outgoing = upgraded.outgoing.clone();
+    let mut frames = upgraded.frames();
+    let mut forwarder = Forwarder {
         pod,
         outgoing: outgoing.clone(),
         encoder: spdy::Encoder::default(),
@@ -70,19 +74,19 @@ pub async fn over_spdy(link: &mut Link, pod: Destination) -> io::Result<()> {
         connections: HashMap::new(),
         tasks: JoinSet::new(),
     };
-    let listen = async {
+    let receive = async {
         while let Some(frame) = frames.try_next().await? {
-            switchboard.hear(frame).await;
+            forwarder.handle(frame).await;
         }
         Ok(())
     };
     tokio::select! {
-        ended = listen => ended,
+        ended = receive => ended,
         () = outgoing.closed() => Ok(()),
     }
 }
 
-struct Switchboard {
+struct Forwarder {
     pod: Destination,
     outgoing: Outgoing,
     encoder: spdy::Encoder,
@@ -94,8 +98,8 @@ struct Switchboard {
     tasks: JoinSet<StreamId>,
 }
 
-impl Switchboard {
-    async fn hear(&mut self, frame: Frame) {
+impl Forwarder {
+    async fn handle(&mut self, frame: Frame) {
         while let Some(Ok(ended)) = self.tasks.try_join_next() {
             self.connections.remove(&ended);
         }
@@ -103,7 +107,7 @@ impl Switchboard {
             Frame::Open { stream, headers } => self.open(stream, &headers).await,
             Frame::Data { stream, data } => {
                 if let Some((input, _)) = self.connections.get(&stream) {
-                    pass_on(input, data).await;
+                    send_input(input, data).await;
                 }
             }
             Frame::End { stream } => {
@@ -121,9 +125,9 @@ impl Switchboard {
 
     async fn open(&mut self, stream: StreamId, headers: &Headers) {
         let request = headers.get("requestid");
-        let has_room = self.unpaired.len() + self.tasks.len() < MOST_CONNECTIONS;
+        let has_room = self.unpaired.len() + self.tasks.len() < MAX_CONNECTIONS;
         match (headers.get("streamtype"), headers.get("port").parse(), self.unpaired.remove(request)) {
-            ("error", Ok(_), None) if has_room && request.len() <= LONGEST_REQUEST_ID => {
+            ("error", Ok(_), None) if has_room && request.len() <= MAX_REQUEST_ID_BYTES => {
                 self.unpaired.insert(request.into(), stream);
                 let _ = self.outgoing.send(self.encoder.accept(stream)).await;
             }
@@ -161,8 +165,8 @@ impl Destination {
         let failed = |why: &str| format!("error forwarding port {port} to pod {}: {why}", self.pod_uid);
         let request =
             Request::Connect(ConnectRequest { pod_uid: self.pod_uid.clone(), port: port.get().into() });
-        let line = self.tunnel.open(&self.node, request).await;
-        let Line { input, mut output } = line.map_err(|error| failed(&error.message))?;
+        let call = self.tunnel.open(&self.node, request).await;
+        let NodeCall { input, mut output } = call.map_err(|error| failed(&error.message))?;
         let upload = async {
             while let Some(frame) = queue.recv().await {
                 let _ = input.send(frame).await;

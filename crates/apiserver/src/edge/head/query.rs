@@ -4,20 +4,13 @@ use std::{fmt::Display, str::FromStr, time::Duration};
 
 use flyball_api::{ApiError, FieldSelector, Problem, Revision};
 
+use crate::edge::reply::WatchStyle;
 use crate::options::{invalid, is_dry_run};
 use crate::{FieldValidation, ListOptions, RevisionMatch, Selection, Target, WatchStart, WriteOptions};
 
 const MATCH: &str = "resourceVersionMatch";
 
 pub struct Query(Vec<(String, String)>);
-
-pub struct WatchOptions {
-    pub start: WatchStart,
-    pub bookmarks: bool,
-    /// Whether a bookmark follows the last of the initial objects.
-    pub marks_initial_end: bool,
-    pub timeout: Option<Duration>,
-}
 
 impl Query {
     pub fn parse(text: &str) -> Result<Self, ApiError> {
@@ -103,7 +96,7 @@ impl Query {
         Ok(ListOptions { revision_match, limit, limit_bytes: 0, continue_token })
     }
 
-    pub fn watch_options(&self) -> Result<WatchOptions, ApiError> {
+    pub fn watch_options(&self) -> Result<(WatchStart, WatchStyle), ApiError> {
         let initial_events = self.choice("sendInitialEvents");
         if self.text(MATCH) != initial_events.map_or("", |_| "NotOlderThan") {
             let why = "a watch takes NotOlderThan together with sendInitialEvents, or neither";
@@ -117,12 +110,8 @@ impl Query {
         };
         let bookmarks = self.flag("allowWatchBookmarks");
         let seconds = self.value::<u64>("timeoutSeconds")?.filter(|&seconds| seconds > 0);
-        Ok(WatchOptions {
-            start,
-            bookmarks,
-            marks_initial_end: bookmarks && initial_events == Some(true),
-            timeout: seconds.map(Duration::from_secs),
-        })
+        let marks_initial_end = bookmarks && initial_events == Some(true);
+        Ok((start, WatchStyle { bookmarks, marks_initial_end, timeout: seconds.map(Duration::from_secs) }))
     }
 
     /// `kind` is what Kubernetes calls the options of this verb.

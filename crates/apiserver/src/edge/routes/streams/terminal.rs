@@ -14,8 +14,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::timeout};
 
-use super::{Link, end_input, link::Outgoing, on_channel, pass_on};
-use crate::edge::tunnel::{Frames, Line};
+use super::{ClientStream, client::Outgoing, end_input, on_channel, send_input};
+use crate::edge::tunnel::{Frames, NodeCall};
 
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
@@ -27,18 +27,21 @@ const CLOSE: u8 = 255;
 /// What SPDY's clients call the channels, in order.
 const STREAM_TYPES: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
 /// How long a SPDY client has to open its streams.
-const OPENING: Duration = Duration::from_secs(30);
-const LONGEST_RESIZE: usize = 1024;
+const OPEN_STREAMS_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_RESIZE_BYTES: usize = 1024;
 
 /// Versions 4 and 5 of the channel protocol, which differ only in that 5 can close stdin.
-pub async fn over_channels(link: &mut Link, Line { input, output }: Line) -> io::Result<()> {
-    let Link { incoming, outgoing } = link;
-    let listen = async {
-        let mut keyboard = Keyboard::new(&input);
+pub async fn over_channels(
+    upgraded: &mut ClientStream,
+    NodeCall { input, output }: NodeCall,
+) -> io::Result<()> {
+    let ClientStream { incoming, outgoing } = upgraded;
+    let receive = async {
+        let mut client_input = ClientInput::new(&input);
         while let Some(mut message) = incoming.try_next().await? {
             match message.try_get_u8() {
                 Ok(CLOSE) if message[..] == [STDIN] => end_input(&input).await,
-                Ok(channel) => keyboard.hear(channel, message).await?,
+                Ok(channel) => client_input.handle(channel, message).await?,
                 Err(_) => {}
             }
         }
@@ -47,27 +50,29 @@ pub async fn over_channels(link: &mut Link, Line { input, output }: Line) -> io:
     // Clients take a first, empty message as the sign that the channels are open.
     let _ = outgoing.send(on_channel(STDOUT, &[])).await;
     tokio::select! {
-        ended = listen => ended,
-        () = speak(output, outgoing, on_channel) => Ok(()),
+        ended = receive => ended,
+        () = send_output(output, outgoing, on_channel) => Ok(()),
         () = outgoing.closed() => Ok(()),
     }
 }
 
 /// One stream for each channel.
 pub async fn over_spdy(
-    link: &mut Link,
-    Line { input, output }: Line,
+    upgraded: &mut ClientStream,
+    NodeCall { input, output }: NodeCall,
     request: &SessionRequest,
 ) -> io::Result<()> {
-    let outgoing = link.outgoing.clone();
-    let mut frames = link.frames();
-    let streams = timeout(OPENING, accept_streams(&mut frames, &outgoing, request)).await??;
-    let listen = async {
-        let mut keyboard = Keyboard::new(&input);
+    let outgoing = upgraded.outgoing.clone();
+    let mut frames = upgraded.frames();
+    let streams = timeout(OPEN_STREAMS_TIMEOUT, accept_streams(&mut frames, &outgoing, request)).await??;
+    let receive = async {
+        let mut client_input = ClientInput::new(&input);
         let channel = |stream| streams.iter().find_map(|(&channel, &id)| (id == stream).then_some(channel));
         while let Some(frame) = frames.try_next().await? {
             match frame {
-                Frame::Data { stream, data } => keyboard.hear(channel(stream).unwrap_or(CLOSE), data).await?,
+                Frame::Data { stream, data } => {
+                    client_input.handle(channel(stream).unwrap_or(CLOSE), data).await?
+                }
                 Frame::End { stream } if channel(stream) == Some(STDIN) => end_input(&input).await,
                 Frame::Reset { stream } if channel(stream) == Some(STATUS) => break,
                 _ => {}
@@ -75,17 +80,17 @@ pub async fn over_spdy(
         }
         Ok(())
     };
-    let speak = async {
+    let send = async {
         let wrap =
             |channel, data: &[u8]| streams.get(&channel).map(|&id| spdy::data(id, data)).unwrap_or_default();
-        speak(output, &outgoing, wrap).await;
+        send_output(output, &outgoing, wrap).await;
         for &stream in streams.values() {
             let _ = outgoing.send(spdy::end(stream)).await;
         }
     };
     tokio::select! {
-        ended = listen => ended,
-        () = speak => Ok(()),
+        ended = receive => ended,
+        () = send => Ok(()),
         () = outgoing.closed() => Ok(()),
     }
 }
@@ -110,7 +115,7 @@ async fn accept_streams(
 }
 
 /// Sends the program's output, and then how it ended.
-async fn speak(mut output: Frames, outgoing: &Outgoing, wrap: impl Fn(u8, &[u8]) -> Bytes) {
+async fn send_output(mut output: Frames, outgoing: &Outgoing, wrap: impl Fn(u8, &[u8]) -> Bytes) {
     let send = |channel, data: &[u8]| outgoing.send(wrap(channel, data));
     let status = loop {
         let frame = match output.try_next().await {
@@ -148,7 +153,7 @@ fn exit_status(code: i32) -> Value {
 }
 
 /// Passes on what the client types, and the sizes of its terminal.
-struct Keyboard<'a> {
+struct ClientInput<'a> {
     input: &'a mpsc::Sender<CallerFrame>,
     /// Sizes are JSON objects, which may arrive in pieces.
     unread: Vec<u8>,
@@ -162,14 +167,14 @@ struct Size {
     height: u16,
 }
 
-impl<'a> Keyboard<'a> {
+impl<'a> ClientInput<'a> {
     fn new(input: &'a mpsc::Sender<CallerFrame>) -> Self {
         Self { input, unread: Vec::new() }
     }
 
-    async fn hear(&mut self, channel: u8, data: Bytes) -> io::Result<()> {
+    async fn handle(&mut self, channel: u8, data: Bytes) -> io::Result<()> {
         if channel == STDIN {
-            pass_on(self.input, data).await;
+            send_input(self.input, data).await;
         } else if channel == RESIZE
             && let Some(Size { width, height }) = self.latest_size(&data)?
         {
@@ -185,7 +190,7 @@ impl<'a> Keyboard<'a> {
         let latest = sizes.by_ref().map_while(Result::ok).last();
         let read = sizes.byte_offset();
         self.unread.drain(..read);
-        if self.unread.len() > LONGEST_RESIZE {
+        if self.unread.len() > MAX_RESIZE_BYTES {
             return Err(io::Error::other("the client sends no terminal sizes that can be read"));
         }
         Ok(latest)

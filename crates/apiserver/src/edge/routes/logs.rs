@@ -1,0 +1,126 @@
+//! `pods/log`, fetched from the pod's node through the tunnel.
+
+use std::sync::Arc;
+
+use flyball_api::{
+    ApiError, Problem,
+    proto::{LogRequest, call::Request},
+};
+use futures::{StreamExt, TryStreamExt};
+use http::StatusCode;
+use jiff::Timestamp;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::Handle;
+use crate::{
+    Api, Cache, Detail, Target, User,
+    edge::{
+        head::{Head, Query},
+        limits::Content,
+        reply::Reply,
+        request::{Operation, no_such_method},
+        rest::respond,
+        tunnel::Tunnel,
+    },
+    options::invalid,
+    registry::no_such_resource,
+    rope::Rope,
+};
+
+const OPTIONS: &str = "PodLogOptions";
+
+pub struct Logs {
+    pub api: Api,
+    pub tunnel: Arc<Tunnel>,
+    pub stopping: CancellationToken,
+}
+
+#[tonic::async_trait]
+impl Handle for Logs {
+    async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
+        let head = match operation {
+            Operation::Http(head, _) if head.is_read() => head,
+            _ => return Err(no_such_method()),
+        };
+        let (Pod { target, uid, spec }, query) = (Pod::find(self.api.cache(), &head)?, &head.query);
+        let request = LogRequest {
+            pod_uid: uid,
+            container: container(&spec, &target.key.name, query.text("container"))?.into(),
+            follow: query.flag("follow"),
+            previous: query.flag("previous"),
+            timestamps: query.flag("timestamps"),
+            tail_lines: count(query, "tailLines", 0)?.map(i64::unsigned_abs),
+            limit_bytes: count(query, "limitBytes", 1)?.map(i64::unsigned_abs),
+            since_unix_seconds: since(query, self.api.now())?,
+        };
+        let Some(node) = spec["nodeName"].as_str().filter(|node| !node.is_empty()) else {
+            let mut response = http::Response::default();
+            *response.status_mut() = StatusCode::NO_CONTENT;
+            return Ok(Reply::Http(response));
+        };
+        let text = self.tunnel.call(node, Request::Logs(request)).await?.map_ok(Rope::from);
+        Ok(Reply::Http(respond(
+            "text/plain",
+            Content::streamed(text.take_until(self.stopping.clone().cancelled_owned())),
+        )))
+    }
+}
+
+/// The pod that a path names.
+pub struct Pod {
+    pub target: Target,
+    pub uid: String,
+    pub spec: Value,
+}
+
+impl Pod {
+    pub fn find(cache: &Cache, head: &Head) -> Result<Self, ApiError> {
+        let target = head.target.clone().ok_or_else(no_such_resource)?;
+        let pod = cache.get(&target.resource, &target.key);
+        let pod = pod.ok_or_else(|| ApiError::not_found(&target.resource, &target.key.name))?;
+        Ok(Self {
+            target,
+            uid: pod.uid().to_string(),
+            spec: pod.to_value(Detail::WithoutManagedFields)["spec"].take(),
+        })
+    }
+}
+
+fn count(query: &Query, name: &str, min: i64) -> Result<Option<i64>, ApiError> {
+    match query.value(name)? {
+        Some(count) if count < min => {
+            Err(invalid(OPTIONS, name, Problem::Invalid, &format!("expected at least {min}")))
+        }
+        count => Ok(count),
+    }
+}
+
+fn since(query: &Query, now: Timestamp) -> Result<Option<i64>, ApiError> {
+    match (count(query, "sinceSeconds", 1)?, query.value::<Timestamp>("sinceTime")?) {
+        (Some(_), Some(_)) => {
+            Err(invalid(OPTIONS, "sinceTime", Problem::Forbidden, "sinceSeconds is also set"))
+        }
+        (Some(seconds), None) => Ok(Some(now.as_second().saturating_sub(seconds).max(0))),
+        (None, time) => Ok(time.map(Timestamp::as_second)),
+    }
+}
+
+/// The container that was asked for, or else the only one.
+pub fn container<'a>(spec: &'a Value, pod: &str, asked: &str) -> Result<&'a str, ApiError> {
+    let names =
+        |list: &str| spec[list].as_array().into_iter().flatten().filter_map(|item| item["name"].as_str());
+    let all: Vec<&str> =
+        ["initContainers", "containers", "ephemeralContainers"].into_iter().flat_map(names).collect();
+    if !asked.is_empty() {
+        let unknown = || ApiError::bad_request(format_args!("container {asked} is not valid for pod {pod}"));
+        return all.into_iter().find(|&name| name == asked).ok_or_else(unknown);
+    }
+    match names("containers").collect::<Vec<_>>()[..] {
+        [only] => Ok(only),
+        _ => Err(ApiError::bad_request(format_args!(
+            "a container name must be specified for pod {pod}, choose one of: [{}]",
+            all.join(" ")
+        ))),
+    }
+}

@@ -1,0 +1,113 @@
+use std::convert::Infallible;
+
+use axum::body::Body;
+use expect_test::expect;
+use flyball_api::proto;
+use futures::{FutureExt, future::join_all, stream};
+use serde_json::{Value, json};
+
+use super::{AuditFile, CONFIGMAPS, Cluster, PODS, SECRETS, named};
+use crate::json::text;
+
+fn summary(event: &Value) -> String {
+    let fields = [
+        "stage",
+        "verb",
+        "objectRef/name",
+        "responseStatus/code",
+        "user/username",
+        "impersonatedUser/username",
+    ];
+    let shown = fields.map(|path| event.pointer(&format!("/{path}")).map_or("-".into(), Value::to_string));
+    shown.join(" ").replace('"', "") + "\n"
+}
+
+#[tokio::test]
+async fn an_event_says_who_did_what_and_how_it_ended() {
+    let audit = AuditFile::new();
+    let cluster = Cluster::start_with(audit.config()).await;
+    let admin = &cluster.admin;
+    let created =
+        admin.with("user-agent", "tool/1").post(&format!("{CONFIGMAPS}?fieldManager=me"), named("one")).await;
+    let mut event = audit.events().remove(0);
+    assert_eq!(event["auditID"], created.headers["audit-id"].to_str().unwrap());
+    for time in ["requestReceivedTimestamp", "stageTimestamp"] {
+        assert_eq!(text(&event[time]).len(), "2025-01-01T00:00:00.000000Z".len());
+    }
+    event.as_object_mut().unwrap().retain(|key, _| key != "auditID" && !key.ends_with("Timestamp"));
+    let wanted = json!({
+        "apiVersion": "audit.k8s.io/v1", "kind": "Event", "level": "Metadata", "stage": "ResponseComplete",
+        "requestURI": format!("{CONFIGMAPS}?fieldManager=me"), "verb": "create", "userAgent": "tool/1",
+        "user": {"username": "admin", "groups": ["system:masters", "system:authenticated"]},
+        "objectRef": {"resource": "configmaps", "apiVersion": "v1", "namespace": "default", "name": "one"},
+        "responseStatus": {"metadata": {}, "code": 201},
+        "annotations": {"authorization.k8s.io/decision": "allow"},
+    });
+    assert_eq!(event, wanted);
+
+    let url = format!("{CONFIGMAPS}/one");
+    cluster.stranger().get(&url).await;
+    admin.with("impersonate-user", "ada").get(&url).await;
+    cluster.user("ada", &[]).with("impersonate-user", "admin").delete(&url).await;
+    let _watch = admin.watch(&format!("{CONFIGMAPS}?watch=1")).await;
+    let stalled = Body::from_stream(stream::pending::<Result<String, Infallible>>());
+    assert!(admin.open("PUT", &url, stalled).now_or_never().is_none());
+    let client = admin.grpc().batching();
+    let delete = |name: &str| {
+        let (resource, namespace) = ("configmaps".into(), "default".into());
+        let target = Some(proto::Target { resource, namespace, name: name.into(), ..Default::default() });
+        client.delete(proto::DeleteRequest { target, ..Default::default() })
+    };
+    join_all(["absent", "one"].map(delete)).await;
+    expect![[r#"
+        ResponseComplete get one 401 - -
+        ResponseComplete get one 403 admin ada
+        ResponseComplete delete one 403 ada admin
+        ResponseStarted watch - 200 admin -
+        ResponseComplete update one 499 admin -
+        ResponseComplete post - 200 admin -
+        ResponseComplete delete absent 404 admin -
+        ResponseComplete delete one 200 admin -
+    "#]]
+    .assert_eq(&audit.events()[1..].iter().map(summary).collect::<String>());
+}
+
+#[tokio::test]
+async fn no_event_quotes_a_secret_or_a_credential() {
+    const SECRET: &str = "hunter22";
+    let audit = AuditFile::new();
+    let cluster = Cluster::start_with(audit.config()).await;
+    let admin = &cluster.admin;
+    admin.create(SECRETS, json!({"metadata": {"name": "a"}, "stringData": {"password": SECRET}})).await;
+    let quoting =
+        admin.post(SECRETS, json!({"metadata": {"name": "b", "labels": {"a": format!("{SECRET}!")}}})).await;
+    assert!(quoting.text.contains(SECRET));
+    admin.get(&format!("{SECRETS}/a?access_token={SECRET}&{SECRET}")).await;
+    admin.get(&format!("{PODS}/a/exec?command=login&command={SECRET}&stdout=1")).await;
+    cluster
+        .bearer(SECRET)
+        .with("cookie", SECRET)
+        .get(&format!("https://ada:{SECRET}@localhost{SECRETS}"))
+        .await;
+    let events = audit.events();
+    assert_eq!(events[3]["requestURI"], format!("{PODS}/a/exec?stdout=1"));
+    let log = Value::from(events).to_string();
+    assert!(
+        log.matches("auditID").count() == 5 && !log.contains(SECRET) && !log.contains("aHVudGVy"),
+        "{log}"
+    );
+}
+
+#[tokio::test]
+async fn an_event_carries_the_annotations_of_admission() {
+    let audit = AuditFile::new();
+    let cluster = Cluster::start_with(audit.config()).await;
+    let labels = json!({"metadata": {"labels": {"pod-security.kubernetes.io/audit": "baseline"}}});
+    cluster.admin.merge("/api/v1/namespaces/default", labels).await;
+    cluster.add_pod("one", "a", json!({"hostPID": true})).await;
+    let annotations = &audit.events()[1]["annotations"];
+    assert!(
+        text(&annotations["pod-security.kubernetes.io/audit-violations"]).contains("hostPID"),
+        "{annotations}"
+    );
+}
