@@ -1,4 +1,4 @@
-//! One shape for the conditions of every kind.
+//! One type for the conditions of every kind.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use smol_str::SmolStr;
 use crate::{SharedList, kinds::is_default};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     #[default]
@@ -18,7 +18,7 @@ pub enum Truth {
     Unknown,
 }
 
-impl From<bool> for Truth {
+impl From<bool> for ConditionStatus {
     fn from(holds: bool) -> Self {
         if holds { Self::True } else { Self::False }
     }
@@ -30,7 +30,7 @@ impl From<bool> for Truth {
 pub struct Condition {
     #[serde(rename = "type")]
     pub type_: SmolStr,
-    pub status: Truth,
+    pub status: ConditionStatus,
     #[serde(skip_serializing_if = "is_default")]
     pub reason: SmolStr,
     #[serde(skip_serializing_if = "is_default")]
@@ -48,7 +48,7 @@ pub struct Condition {
 }
 
 impl Condition {
-    pub fn new(type_: &str, status: impl Into<Truth>) -> Self {
+    pub fn new(type_: &str, status: impl Into<ConditionStatus>) -> Self {
         Self { type_: type_.into(), status: status.into(), ..Self::default() }
     }
 
@@ -57,7 +57,7 @@ impl Condition {
     }
 
     pub fn is_true(&self) -> bool {
-        self.status == Truth::True
+        self.status == ConditionStatus::True
     }
 }
 

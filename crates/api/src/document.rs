@@ -42,11 +42,11 @@ pub struct RepeatedKey {
 #[error("line {line}: {cause}")]
 pub struct DocumentError {
     pub line: usize,
-    pub cause: Fault,
+    pub cause: ErrorKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum ErrorKind {
     #[error("the text is not valid {0}")]
     Encoding(&'static str),
     #[error("{0}")]
@@ -71,7 +71,7 @@ fn read_documents(text: &str) -> Result<Vec<Document>, DocumentError> {
     if !text.trim_start().starts_with('{') {
         return yaml::read(text);
     }
-    // YAML's flow style opens with a brace too. The reader that got further knows best what is wrong.
+    // YAML's flow style opens with a brace too. If both readers fail, the one that got further has the better error.
     json::read_all(text).or_else(|as_json| {
         yaml::read(text).map_err(|as_yaml| if as_yaml.line > as_json.line { as_yaml } else { as_json })
     })
@@ -87,14 +87,16 @@ pub fn read_yaml(bytes: &[u8]) -> Result<Document, DocumentError> {
     let mut documents = read_documents(&decode(bytes)?)?.into_iter();
     match (documents.next(), documents.next()) {
         (Some(only), None) => Ok(only),
-        (None, _) => Err(Fault::malformed("the document is empty").at(1)),
-        (_, Some(second)) => Err(Fault::malformed("expected one document, found a second").at(second.line)),
+        (None, _) => Err(ErrorKind::malformed("the document is empty").at(1)),
+        (_, Some(second)) => {
+            Err(ErrorKind::malformed("expected one document, found a second").at(second.line))
+        }
     }
 }
 
 /// Refuses a value that could not be read back from its JSON. What this module returns passes, but a
 /// patch or a protobuf body can make keys out of text.
-pub fn check_keys(value: &Value) -> Result<(), Fault> {
+pub fn check_keys(value: &Value) -> Result<(), ErrorKind> {
     match value {
         Value::Array(items) => items.iter().try_for_each(check_keys),
         Value::Object(map) => map.iter().try_for_each(|(key, value)| check_key(key).and(check_keys(value))),
@@ -102,9 +104,9 @@ pub fn check_keys(value: &Value) -> Result<(), Fault> {
     }
 }
 
-fn check_key(key: &str) -> Result<(), Fault> {
+fn check_key(key: &str) -> Result<(), ErrorKind> {
     match key {
-        RESERVED_KEY => Err(Fault::malformed(format_args!("the key {key:?} is reserved"))),
+        RESERVED_KEY => Err(ErrorKind::malformed(format_args!("the key {key:?} is reserved"))),
         _ => Ok(()),
     }
 }
@@ -114,12 +116,12 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
         (text, _, false) => Ok(text),
         (text, encoding, true) => {
             let line = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER));
-            Err(Fault::Encoding(encoding.name()).at(line.unwrap_or_default() + 1))
+            Err(ErrorKind::Encoding(encoding.name()).at(line.unwrap_or_default() + 1))
         }
     }
 }
 
-impl Fault {
+impl ErrorKind {
     fn malformed(why: impl fmt::Display) -> Self {
         Self::Malformed(why.to_string())
     }
@@ -135,10 +137,10 @@ impl From<DocumentError> for ApiError {
     }
 }
 
-/// Where a value sits in its document. It is spelled out only when there is something to report.
+/// The path of a value in its document. It is formatted only when there is something to report.
 #[derive(Clone, Copy)]
-struct Place<'a> {
-    parent: Option<(&'a Place<'a>, Step<'a>)>,
+struct Path<'a> {
+    parent: Option<(&'a Path<'a>, Step<'a>)>,
     depth: usize,
 }
 
@@ -148,7 +150,7 @@ enum Step<'a> {
     Index(usize),
 }
 
-impl<'a> Place<'a> {
+impl<'a> Path<'a> {
     const ROOT: Self = Self { parent: None, depth: 0 };
 
     fn child(&'a self, step: Step<'a>) -> Self {
@@ -156,8 +158,8 @@ impl<'a> Place<'a> {
     }
 
     /// Checks that a value of `height` levels may stand here.
-    fn admit(&self, height: usize) -> Result<(), Fault> {
-        if self.depth + height > MAX_DEPTH { Err(Fault::TooDeep) } else { Ok(()) }
+    fn check_depth(&self, height: usize) -> Result<(), ErrorKind> {
+        if self.depth + height > MAX_DEPTH { Err(ErrorKind::TooDeep) } else { Ok(()) }
     }
 
     /// Sets a key of the map that stands here, and notes if it was set before.
@@ -166,14 +168,15 @@ impl<'a> Place<'a> {
         map: &mut Map<String, Value>,
         (key, value): (String, Value),
         repeated: &mut Vec<RepeatedKey>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ErrorKind> {
         check_key(&key)?;
         match map.entry(key) {
             Entry::Vacant(entry) => drop(entry.insert(value)),
             Entry::Occupied(mut entry) => {
                 if repeated.len() < MAX_REPEATS_REPORTED {
-                    let path = self.child(Step::Key(entry.key())).to_string();
-                    repeated.push(RepeatedKey { path: abridge(path, MAX_PATH_BYTES) });
+                    let mut path = abridge(self.child(Step::Key(entry.key())).to_string(), MAX_PATH_BYTES);
+                    path.shrink_to_fit();
+                    repeated.push(RepeatedKey { path });
                 }
                 entry.insert(value);
             }
@@ -182,7 +185,7 @@ impl<'a> Place<'a> {
     }
 }
 
-impl fmt::Display for Place<'_> {
+impl fmt::Display for Path<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.parent {
             None => Ok(()),

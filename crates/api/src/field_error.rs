@@ -18,7 +18,7 @@ pub enum Problem {
 
 impl Problem {
     /// The `reason` of a cause, and the words that open its message.
-    fn spelling(self) -> (&'static str, &'static str) {
+    fn texts(self) -> (&'static str, &'static str) {
         match self {
             Self::Required => ("FieldValueRequired", "Required value"),
             Self::Invalid => ("FieldValueInvalid", "Invalid value"),
@@ -33,7 +33,7 @@ impl Problem {
     }
 
     pub fn reason(self) -> &'static str {
-        self.spelling().0
+        self.texts().0
     }
 }
 
@@ -48,7 +48,7 @@ pub struct FieldError {
 }
 
 impl FieldError {
-    const SHOWN_BYTES: usize = 320;
+    const MAX_VALUE_BYTES: usize = 320;
 
     pub fn new(field: impl Into<String>, problem: Problem, detail: impl Into<String>) -> Self {
         Self { field: field.into(), problem, value: None, detail: detail.into() }
@@ -56,12 +56,12 @@ impl FieldError {
 
     /// Adds the value, as JSON, cut short if it is long.
     pub fn showing(self, value: &serde_json::Value) -> Self {
-        Self { value: Some(crate::error::abridge(value.to_string(), Self::SHOWN_BYTES)), ..self }
+        Self { value: Some(crate::error::abridge(value.to_string(), Self::MAX_VALUE_BYTES)), ..self }
     }
 
     /// Everything but the field's path.
     pub fn message(&self) -> String {
-        let parts = [self.problem.spelling().1, self.value.as_deref().unwrap_or_default(), &self.detail];
+        let parts = [self.problem.texts().1, self.value.as_deref().unwrap_or_default(), &self.detail];
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
     }
 }

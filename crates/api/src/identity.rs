@@ -1,4 +1,4 @@
-//! What names a resource, an object and a moment in the cluster's history.
+//! The identifiers of resources, objects and revisions.
 
 use std::{fmt, num::ParseIntError, str::FromStr};
 
@@ -44,7 +44,7 @@ impl<'de> Deserialize<'de> for Revision {
     }
 }
 
-/// Tells an object from the earlier and later bearers of its name.
+/// Tells an object from earlier and later objects of the same name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Uid(SmolStr);
 

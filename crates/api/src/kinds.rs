@@ -1,7 +1,8 @@
 //! The kinds that daemons read and write, as Rust types.
 //!
 //! A type may hold only some of its kind's fields. That is safe because daemons change objects with
-//! patches, which [keep what the type lacks](crate::views). Decoding is instantiated here, once, because it dominates build time.
+//! patches, which [keep what the type lacks](crate::views). Serde generates a copy of a type's code
+//! for each source that it is read from, and a pod spec's is large. So these kinds are decoded only from text, and only here.
 
 mod apps;
 mod autoscaling;

@@ -1,4 +1,4 @@
-//! The vocabulary that Flyball's daemons and clients share: how objects are named, selected and
+//! The types that Flyball's daemons and clients share: how objects are named, selected and
 //! measured, how requests fail, and the rules that more than one daemon applies.
 
 // Lets `kind!` name this crate in the same way inside it and outside.
@@ -9,6 +9,7 @@ pub mod csi;
 pub mod document;
 mod error;
 mod field_error;
+mod host_port;
 mod identity;
 pub mod indexes;
 pub mod kinds;
@@ -26,12 +27,15 @@ mod selector;
 pub mod services;
 mod shared;
 mod small_map;
+pub mod time;
 pub mod views;
 pub mod volumes;
+pub mod well_known;
 
-pub use condition::{Condition, Conditions, Truth};
+pub use condition::{Condition, ConditionStatus, Conditions};
 pub use error::{ApiError, Cause, Details, ErrorReason};
 pub use field_error::{FieldError, FieldErrors, Problem};
+pub use host_port::HostPort;
 pub use identity::{ObjectKey, Resource, ResourceId, Revision, Scope, Uid};
 pub use kinds::{Kind, Object};
 pub use meta::{Labels, Meta, OwnerReference};

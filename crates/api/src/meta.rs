@@ -6,7 +6,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{Kind, ObjectKey, Resource, Revision, SmallMap, Uid, kinds::is_default, shared::snug};
+use crate::{
+    Kind, ObjectKey, Resource, Revision, SmallMap, Uid, kinds::is_default, shared::without_spare_capacity,
+};
 
 pub type Labels = SmallMap<SmolStr>;
 
@@ -35,7 +37,7 @@ pub struct Meta {
     pub labels: Labels,
     #[serde(skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
-    #[serde(skip_serializing_if = "is_default", deserialize_with = "snug")]
+    #[serde(skip_serializing_if = "is_default", deserialize_with = "without_spare_capacity")]
     pub owner_references: Vec<OwnerReference>,
     #[serde(skip_serializing_if = "is_default")]
     pub finalizers: Vec<SmolStr>,

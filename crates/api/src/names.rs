@@ -1,12 +1,16 @@
-//! The formats of names and labels. Each check says what it expected, for an error message.
+//! The formats of names and labels.
 
-pub type Verdict = Result<(), &'static str>;
+/// The error says what was expected.
+pub type FormatResult = Result<(), &'static str>;
 
+/// The characters of generated names and template hashes. Without vowels, or digits that look like them, they
+/// spell no word by chance.
+pub const GENERATED_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
 pub const LABEL_MAX: usize = 63;
 pub const SUBDOMAIN_MAX: usize = 253;
 
 /// An RFC 1123 label, such as the name of a namespace or a container.
-pub fn dns_label(name: &str) -> Verdict {
+pub fn dns_label(name: &str) -> FormatResult {
     require(name.len() <= LABEL_MAX, "must be no more than 63 characters")?;
     require(
         is_dns_word(name),
@@ -15,7 +19,7 @@ pub fn dns_label(name: &str) -> Verdict {
 }
 
 /// An RFC 1035 label, such as the name of a Service.
-pub fn dns_1035_label(name: &str) -> Verdict {
+pub fn dns_1035_label(name: &str) -> FormatResult {
     require(name.len() <= LABEL_MAX, "must be no more than 63 characters")?;
     require(
         is_dns_word(name) && name.starts_with(|c: char| c.is_ascii_lowercase()),
@@ -24,7 +28,7 @@ pub fn dns_1035_label(name: &str) -> Verdict {
 }
 
 /// An RFC 1123 subdomain, the name of most objects.
-pub fn dns_subdomain(name: &str) -> Verdict {
+pub fn dns_subdomain(name: &str) -> FormatResult {
     require(name.len() <= SUBDOMAIN_MAX, "must be no more than 253 characters")?;
     require(
         name.split('.').all(is_dns_word),
@@ -33,13 +37,13 @@ pub fn dns_subdomain(name: &str) -> Verdict {
 }
 
 /// Any name that can stand as one segment of a URL's path.
-pub fn path_segment(name: &str) -> Verdict {
+pub fn path_segment(name: &str) -> FormatResult {
     require(name != "." && name != "..", "may not be '.' or '..'")?;
     require(!name.contains(['/', '%']), "may not contain '/' or '%'")
 }
 
 /// `name` or `example.com/name`: the key of a label, an annotation or a taint.
-pub fn qualified_name(key: &str) -> Verdict {
+pub fn qualified_name(key: &str) -> FormatResult {
     let name = match key.split_once('/') {
         Some((prefix, name)) => {
             require(
@@ -57,7 +61,7 @@ pub fn qualified_name(key: &str) -> Verdict {
     )
 }
 
-pub fn label_value(value: &str) -> Verdict {
+pub fn label_value(value: &str) -> FormatResult {
     require(value.len() <= LABEL_MAX, "must be no more than 63 characters")?;
     require(
         value.is_empty() || is_label_word(value),
@@ -80,7 +84,7 @@ fn is_word(word: &str, anywhere: fn(&u8) -> bool, inside: &[u8]) -> bool {
         && bytes.iter().all(|byte| anywhere(byte) || inside.contains(byte))
 }
 
-fn require(holds: bool, expectation: &'static str) -> Verdict {
+fn require(holds: bool, expectation: &'static str) -> FormatResult {
     if holds { Ok(()) } else { Err(expectation) }
 }
 
@@ -88,7 +92,7 @@ fn require(holds: bool, expectation: &'static str) -> Verdict {
 mod tests {
     use super::*;
 
-    fn assert_format(check: fn(&str) -> Verdict, good: &[&str], bad: &[&str]) {
+    fn assert_format(check: fn(&str) -> FormatResult, good: &[&str], bad: &[&str]) {
         for name in good {
             assert_eq!(check(name), Ok(()), "{name:?}");
         }

@@ -1,4 +1,4 @@
-//! Whether a pod may run on a node, judged by those two alone.
+//! Whether a pod may run on a node, as far as that depends on no other object.
 
 use std::collections::BTreeSet;
 
@@ -12,9 +12,12 @@ use crate::{
 
 pub const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
+pub const OS_LABEL: &str = "kubernetes.io/os";
+pub const ARCH_LABEL: &str = "kubernetes.io/arch";
 pub const NAME_FIELD: &str = "metadata.name";
 
-/// A choice of nodes, parsed once so that it can be put to many. The default admits every node.
+/// A node selector and node affinity, parsed once to be matched against many nodes. The default admits every node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeRule {
     labels: Selector,
@@ -105,10 +108,10 @@ pub fn untolerated<'a>(
     node: &'a Node,
     effects: &'a [TaintEffect],
 ) -> impl Iterator<Item = &'a Taint> {
-    let repels = |taint: &&Taint| {
+    let is_untolerated = |taint: &&Taint| {
         effects.contains(&taint.effect) && !tolerations.iter().any(|toleration| toleration.tolerates(taint))
     };
-    node.spec.taints.iter().filter(repels)
+    node.spec.taints.iter().filter(is_untolerated)
 }
 
 #[cfg(test)]
@@ -149,8 +152,8 @@ mod tests {
             (json!({"key": "gpu", "operator": "Exists", "effect": "NoExecute"}), false),
         ] {
             let tolerations = [from_value(toleration.clone()).unwrap()];
-            let repelled = untolerated(&tolerations, &node(), &[TaintEffect::NoSchedule]).count();
-            assert_eq!(repelled == 0, covers, "{toleration}");
+            let untolerated_count = untolerated(&tolerations, &node(), &[TaintEffect::NoSchedule]).count();
+            assert_eq!(untolerated_count == 0, covers, "{toleration}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The gRPC messages and services of `proto/`, and their conversions to the typed vocabulary.
+//! The gRPC messages and services of `proto/`, and their conversions to this crate's types.
 
 pub use generated::*;
 

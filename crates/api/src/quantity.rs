@@ -175,9 +175,9 @@ impl fmt::Display for Quantity {
 }
 
 /// Divides a non-zero `number` by `base` as often as that is exact, and counts how often.
-fn divide_out(mut number: i128, base: i128, most: usize) -> (i128, usize) {
+fn divide_out(mut number: i128, base: i128, max_times: usize) -> (i128, usize) {
     let mut times = 0;
-    while times < most && number % base == 0 {
+    while times < max_times && number % base == 0 {
         (number, times) = (number / base, times + 1);
     }
     (number, times)

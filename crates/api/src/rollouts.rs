@@ -1,5 +1,5 @@
-//! Rollouts that look after themselves: the annotations that ask for them, and what the API server and
-//! the controllers must agree on to carry them out.
+//! Automatic restarts and rollbacks: the annotations that turn them on, and the rules that the API server and
+//! the controllers share.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,13 +15,16 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Kind,
     kinds::{DaemonSet, Deployment, StatefulSet},
+    names::GENERATED_ALPHABET,
     references::{self, Site, Source},
 };
 
 /// Asks for a rollout whenever the data of one of the template's [`sources`] changes.
 pub const RESTART_ON_CONFIG_CHANGE: &str = "flyball/restart-on-config-change";
-/// Asks for a rollout that fails to be taken back.
+/// Asks for a failed rollout to be rolled back.
 pub const AUTO_ROLLBACK: &str = "flyball/auto-rollback";
+/// How long a rollout may make no progress, for the kinds that have no `progressDeadlineSeconds`.
+pub const PROGRESS_DEADLINE: &str = "flyball/progress-deadline-seconds";
 /// Kept on the workload by the API server: a keyed digest of the data of each source.
 pub const CONFIG_DIGESTS: &str = "flyball/config-digests";
 /// Set on the template by the API server: a [`Restart`].
@@ -31,8 +34,8 @@ pub const LAST_AVAILABLE: &str = "flyball/last-available";
 /// Kept on the workload by the API server: a [`FailedRestart`].
 pub const FAILED_RESTART: &str = "flyball/failed-restart";
 
-/// No vowels, so that a hash spells no word.
-const HASH_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+/// A container with no readiness probe is ready until it crashes, so a new pod counts as healthy only after this long.
+pub const MIN_HEALTHY_SECONDS: i64 = 10;
 pub const HASH_LENGTH: usize = 10;
 
 /// A kind that rolls its pods over to each new template.
@@ -40,8 +43,8 @@ pub trait Workload: Kind + PartialEq {
     fn pod_template(&self) -> &PodTemplateSpec;
     fn pod_template_mut(&mut self) -> &mut PodTemplateSpec;
 
-    /// Whether the status answers the present spec, and has every pod up to date and available.
-    /// A workload with no pods has shown nothing of the kind.
+    /// Whether the status is of the current generation, and has every pod up to date and available.
+    /// It is false for a workload with no pods, which is no evidence that its template works.
     fn is_fully_available(&self) -> bool;
 
     /// Whether it has turned on [`RESTART_ON_CONFIG_CHANGE`] or [`AUTO_ROLLBACK`].
@@ -117,12 +120,12 @@ pub fn template_hash(template: &PodTemplateSpec, collisions: Option<i32>) -> Str
     let mut hasher = FnvHasher::default();
     hasher.write(&collisions.unwrap_or_default().to_le_bytes());
     hasher.write(serde_json::json!(template).to_string().as_bytes());
-    let base = HASH_ALPHABET.len() as u64;
+    let base = GENERATED_ALPHABET.len() as u64;
     let digits = std::iter::successors(Some(hasher.finish()), |rest| Some(rest / base));
-    digits.take(HASH_LENGTH).map(|rest| char::from(HASH_ALPHABET[(rest % base) as usize])).collect()
+    digits.take(HASH_LENGTH).map(|rest| char::from(GENERATED_ALPHABET[(rest % base) as usize])).collect()
 }
 
-/// What sets the template of a restart apart from all before it.
+/// The value of [`RESTARTED`]. It makes the template differ from every earlier one, which starts a rollout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Restart<'a> {
     /// The workload's generation that began with it.
@@ -151,15 +154,15 @@ impl fmt::Display for Restart<'_> {
     }
 }
 
-/// A restart that was taken back. The template has gone back and the data has not, so the pods that still run
-/// say nothing about the next one.
+/// A restart that was rolled back. The template is the old one but the data is still the new, so a new pod may
+/// fail although the running ones are healthy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FailedRestart {
-    /// The [`Workload::template_id`] that was gone back to. The record says nothing about any other.
+    /// The [`Workload::template_id`] that was rolled back to. The record applies only to that template.
     pub template: String,
     pub at: Timestamp,
-    /// Those that have changed, such as `ConfigMap prices`.
+    /// The sources that changed, such as `ConfigMap prices`.
     pub sources: BTreeSet<String>,
     /// Whether the pods that failed had the same spec as this template, so that only the data set them apart.
     pub same_spec: bool,

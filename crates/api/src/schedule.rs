@@ -34,7 +34,7 @@ pub struct Calendar {
     weekdays: Values,
 }
 
-/// What one of the five fields admits.
+/// The values that one of the five fields matches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Values {
     bits: u64,
@@ -59,7 +59,7 @@ impl Schedule {
         match self {
             Self::Every(period) => multiple(time, period.get(), 1),
             Self::Calendar(calendar) => days(zone.to_datetime(time).date(), Date::tomorrow)
-                .find_map(|date| calendar.slots_on(date, zone).filter(|slot| *slot > time).min()),
+                .find_map(|date| calendar.times_on(date, zone).filter(|due| *due > time).min()),
         }
     }
 
@@ -67,7 +67,7 @@ impl Schedule {
         match self {
             Self::Every(period) => multiple(time, period.get(), 0),
             Self::Calendar(calendar) => days(zone.to_datetime(time).date(), Date::yesterday)
-                .find_map(|date| calendar.slots_on(date, zone).filter(|slot| *slot <= time).max()),
+                .find_map(|date| calendar.times_on(date, zone).filter(|due| *due <= time).max()),
         }
     }
 }
@@ -83,8 +83,8 @@ fn days(first: Date, step: fn(Date) -> Result<Date, jiff::Error>) -> impl Iterat
 }
 
 impl Calendar {
-    fn slots_on(&self, date: Date, zone: &TimeZone) -> impl Iterator<Item = Timestamp> {
-        let hours = if self.admits(date) { self.hours } else { Values::default() };
+    fn times_on(&self, date: Date, zone: &TimeZone) -> impl Iterator<Item = Timestamp> {
+        let hours = if self.matches(date) { self.hours } else { Values::default() };
         let is_hourly = hours.bits.count_ones() == 24;
         let times = hours
             .iter()
@@ -100,7 +100,7 @@ impl Calendar {
     }
 
     /// If both the day of the month and that of the week are restricted, either will do.
-    fn admits(&self, date: Date) -> bool {
+    fn matches(&self, date: Date) -> bool {
         let (day, weekday) =
             (self.days.has(date.day()), self.weekdays.has(date.weekday().to_sunday_zero_offset()));
         let needs_both = self.days.is_wildcard || self.weekdays.is_wildcard;

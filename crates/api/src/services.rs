@@ -19,22 +19,24 @@ use crate::{
 /// take them while the agent restarts.
 pub const DNS_PORT: u16 = 293;
 pub const RELAY_PORT: u16 = 294;
+/// How long `sessionAffinity: ClientIP` lasts unless the Service says otherwise.
+pub const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 60 * 60;
 /// The label of a node that serves no load balancer.
 pub const EXCLUDED_NODE: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
-/// A way into a Service. When Services want the same address and port, the earlier of these wins.
+/// How clients reach a Service. When Services want the same address and port, the earlier variant wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Door {
+pub enum Exposure {
     ClusterIp,
     NodePort,
-    Balancer,
+    LoadBalancer,
     ExternalIp,
 }
 
-/// The least wins: by door, and among equals the older Service.
+/// The least wins: by exposure, and among equals the older Service.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Precedence {
-    pub door: Door,
+    pub exposure: Exposure,
     pub created: Timestamp,
     pub service: ObjectKey,
 }
@@ -42,7 +44,7 @@ pub struct Precedence {
 /// An address and port that a Service wants besides those of its cluster IP, which is its alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listener {
-    pub door: Door,
+    pub exposure: Exposure,
     pub protocol: Protocol,
     /// `None` for a node port, which is on every node's address.
     pub address: Option<IpAddr>,
@@ -50,14 +52,13 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// What an index files it under.
-    pub fn term(&self) -> SmolStr {
-        term(self.protocol, self.address, self.port)
+    pub fn index_key(&self) -> SmolStr {
+        index_key(self.protocol, self.address, self.port)
     }
 
     pub fn precedence(&self, service: &Service) -> Precedence {
         let meta = &service.metadata;
-        Precedence { door: self.door, created: meta.creation_timestamp, service: meta.key() }
+        Precedence { exposure: self.exposure, created: meta.creation_timestamp, service: meta.key() }
     }
 }
 
@@ -65,21 +66,24 @@ pub fn listeners(service: &Service) -> impl Iterator<Item = Listener> {
     ports(service).flat_map(|port| listeners_of(service, port))
 }
 
-/// Those that lead to one port of the Service.
+/// The listeners that lead to one port of the Service.
 pub fn listeners_of(service: &Service, port: Port) -> impl Iterator<Item = Listener> {
     let Port { protocol, number, node_port, .. } = port;
-    let at = move |door| move |address| Listener { door, protocol, address: Some(address), port: number };
-    (node_port.map(|port| Listener { door: Door::NodePort, protocol, address: None, port }).into_iter())
-        .chain(balancer_ips(service).map(at(Door::Balancer)))
-        .chain(external_ips(service).map(at(Door::ExternalIp)))
+    let at =
+        move |exposure| move |address| Listener { exposure, protocol, address: Some(address), port: number };
+    (node_port
+        .map(|port| Listener { exposure: Exposure::NodePort, protocol, address: None, port })
+        .into_iter())
+    .chain(balancer_ips(service).map(at(Exposure::LoadBalancer)))
+    .chain(external_ips(service).map(at(Exposure::ExternalIp)))
 }
 
-/// The terms for an index of Services, in which [`winner`] looks.
-pub fn listener_terms(service: &Service) -> Vec<SmolStr> {
-    listeners(service).map(|listener| listener.term()).collect()
+/// The keys for an index of Services, in which [`winner`] looks.
+pub fn index_keys(service: &Service) -> Vec<SmolStr> {
+    listeners(service).map(|listener| listener.index_key()).collect()
 }
 
-/// The Service that is served at `address`, if any wants it. `indexed` finds those with a [term](listener_terms).
+/// The Service that is served at `address`, if any wants it. `indexed` finds those with a [key](index_keys).
 pub fn winner<'a>(
     protocol: Protocol,
     address: SocketAddr,
@@ -88,7 +92,7 @@ pub fn winner<'a>(
 ) -> Option<Precedence> {
     let port = address.port();
     let contenders = |address: Option<IpAddr>| {
-        indexed(&term(protocol, address, port)).into_iter().flat_map(move |service| {
+        indexed(&index_key(protocol, address, port)).into_iter().flat_map(move |service| {
             listeners(service)
                 .filter(move |it| (it.protocol, it.address, it.port) == (protocol, address, port))
                 .map(move |listener| listener.precedence(service))
@@ -97,8 +101,8 @@ pub fn winner<'a>(
     [Some(address.ip())].into_iter().chain(is_node_address.then_some(None)).flat_map(contenders).min()
 }
 
-/// The [term](Listener::term) of the listeners at this address and port.
-pub fn term(protocol: Protocol, address: Option<IpAddr>, port: u16) -> SmolStr {
+/// The [key](Listener::index_key) of the listeners at this address and port.
+pub fn index_key(protocol: Protocol, address: Option<IpAddr>, port: u16) -> SmolStr {
     format_smolstr!("{protocol:?} {address:?} {port}")
 }
 
@@ -136,12 +140,12 @@ pub fn cluster_ip(service: &Service) -> Option<IpAddr> {
     service.spec.cluster_ip.as_ref()?.parse().ok()
 }
 
-/// Those that the user gave it.
+/// Its `spec.externalIPs`.
 pub fn external_ips(service: &Service) -> impl Iterator<Item = IpAddr> {
     service.spec.external_ips.iter().flatten().filter_map(|address| address.parse().ok())
 }
 
-/// Leaves out those of a load balancer that must see the traffic itself.
+/// The addresses of its load balancer, except where `ipMode: Proxy` says that traffic must pass through it.
 pub fn balancer_ips(service: &Service) -> impl Iterator<Item = IpAddr> {
     let ingresses = service.status.load_balancer.iter().flat_map(|balancer| &balancer.ingress).flatten();
     let direct = ingresses.filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));

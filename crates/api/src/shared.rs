@@ -16,7 +16,7 @@ use crate::kinds::null_as_default;
 const SLOTS: usize = 2048;
 
 thread_local! {
-    /// Lists that were decoded lately, each in the slot of its hash. A clash only costs a copy.
+    /// Recently decoded lists, each in the slot of its hash. A collision only costs a copy.
     static RECENT: RefCell<Vec<Option<Weak<dyn Any + Send + Sync>>>> = RefCell::new(vec![None; SLOTS]);
 }
 
@@ -85,7 +85,9 @@ impl<'a, T> IntoIterator for &'a SharedList<T> {
 }
 
 /// For `deserialize_with`: a `Vec` of one item would otherwise keep room for four.
-pub(crate) fn snug<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Vec<T>, D::Error> {
+pub(crate) fn without_spare_capacity<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
     Box::<[T]>::deserialize(from).map(Vec::from)
 }
 

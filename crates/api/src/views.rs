@@ -10,7 +10,7 @@ use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Map, Value};
 
-/// The fields that tell the items of Kubernetes' lists apart, the most telling first.
+/// The fields that tell the items of Kubernetes' lists apart, the most specific first.
 const IDENTIFIERS: [&str; 9] =
     ["uid", "mountPath", "name", "type", "key", "containerPort", "port", "ip", "topologyKey"];
 

@@ -12,6 +12,11 @@ use crate::{
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// On a volume or claim: its reference to the other was set by the control plane, not by a user.
 pub const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
+/// On a claim: it has been bound, so a missing volume makes it `Lost` and not `Pending`.
+pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
+/// On a claim: the provisioner that is asked to make its volume.
+pub const STORAGE_PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+pub const BETA_STORAGE_PROVISIONER: &str = "volume.beta.kubernetes.io/storage-provisioner";
 /// On a volume that was made on demand: the provisioner that made it, and that must remove it.
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 /// The built-in provisioner, whose volumes are folders on a node.
@@ -22,7 +27,7 @@ pub const LOCAL_NODE: &str = "flyball/node";
 pub const LOCAL_ROOT: &str = "flyball/volume-root";
 /// The value of that annotation on a node that keeps no folders.
 pub const SIMULATED_ROOT: &str = "/simulated";
-/// On such a volume: the finalizer that the agent lifts once it has removed the folder.
+/// On such a volume: the finalizer that the agent removes once it has deleted the folder.
 pub const LOCAL_FOLDER: &str = "flyball/folder";
 /// On such a volume: the annotation that has the agent make the folder. The agent removes it once it has.
 pub const MAKE_FOLDER: &str = "flyball/make-folder";
@@ -32,8 +37,6 @@ pub const FIRST_FOLDER: &str = "first";
 pub const EMPTY_FOLDER: &str = "empty";
 /// On such a volume: the annotation that the agent keeps there while the folder is lost. Its value is a message.
 pub const FOLDER_MISSING: &str = "flyball/folder-missing";
-/// On every volume: the finalizer that is lifted once no claim is bound to it.
-pub const VOLUME_PROTECTION: &str = "kubernetes.io/pv-protection";
 
 /// Whether the volume is of the claim's class and mode, large enough, and accessible as asked.
 /// That is all that is required where the claim names the volume.
@@ -41,9 +44,9 @@ pub fn satisfies(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bo
     volume.class() == claim.class() && can_hold(volume, claim)
 }
 
-/// Whether the volume names the claim and can serve it. Its class is then no matter, so a claim
-/// that was given the default class still gets the data that was set aside for it.
-pub fn is_set_aside_for(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
+/// Whether the volume names the claim and can serve it. Its class is ignored, so that a claim
+/// that was given the default class still gets the volume that was reserved for it.
+pub fn is_prebound_to(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
     is_reserved_for(volume, claim) && can_hold(volume, claim)
 }
 
@@ -51,13 +54,13 @@ fn can_hold(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> bool {
     fn mode(mode: &Option<String>) -> &str {
         mode.as_deref().unwrap_or("Filesystem")
     }
-    let (offer, wish) = (&volume.spec, &claim.spec);
+    let (offer, request) = (&volume.spec, &claim.spec);
     let offers = |access| offer.access_modes.iter().flatten().any(|offered| offered == access);
     !volume.metadata.is_deleting()
-        && mode(&offer.volume_mode) == mode(&wish.volume_mode)
+        && mode(&offer.volume_mode) == mode(&request.volume_mode)
         && offer.volume_attributes_class_name.as_deref().unwrap_or_default()
-            == wish.volume_attributes_class_name.as_deref().unwrap_or_default()
-        && wish.access_modes.iter().flatten().all(offers)
+            == request.volume_attributes_class_name.as_deref().unwrap_or_default()
+        && request.access_modes.iter().flatten().all(offers)
         && volume.capacity() >= claim.request()
 }
 
@@ -83,7 +86,7 @@ pub fn is_candidate(volume: &PersistentVolume, claim: &PersistentVolumeClaim) ->
 
 /// Of several candidates the least by this key is taken, which leaves the more capable ones for
 /// the claims that need them.
-pub fn thrift(volume: &PersistentVolume) -> (usize, Quantity, &str) {
+pub fn best_fit_key(volume: &PersistentVolume) -> (usize, Quantity, &str) {
     (volume.spec.access_modes.as_ref().map_or(0, Vec::len), volume.capacity(), &volume.metadata.name)
 }
 
@@ -105,7 +108,7 @@ pub fn reserve(volume: &mut PersistentVolume, claim: &PersistentVolumeClaim) {
 }
 
 /// The nodes from which the volume can be used.
-pub fn reach(volume: &PersistentVolume) -> NodeRule {
+pub fn node_affinity(volume: &PersistentVolume) -> NodeRule {
     let required = volume.spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
     required.map(NodeRule::from).unwrap_or_default()
 }
@@ -157,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reservation_never_passes_to_a_namesake() {
+    fn a_reservation_never_passes_to_a_new_claim_of_the_same_name() {
         for (uid, reserved) in [(json!(null), true), (json!("u1"), true), (json!("u0"), false)] {
             let reference = json!({"namespace": "shop", "name": "data", "uid": uid});
             let mut volume = volume_with("/spec/claimRef", reference);

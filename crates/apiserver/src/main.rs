@@ -4,11 +4,10 @@ use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use flyball_apiserver::command::{Inspect, Invite, Issue, Restore, Serve};
-use flyball_daemon::LogOptions;
+use flyball_daemon::{TelemetryOptions, allocator::Allocator};
 
-/// A write makes and drops thousands of small values, on which glibc's allocator spent a third of the time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 /// Flyball's API server: the Kubernetes API and gRPC on one TLS port
 #[derive(Parser)]
@@ -18,7 +17,7 @@ struct Arguments {
     command: Option<Command>,
 
     #[command(flatten)]
-    log: LogOptions,
+    telemetry: TelemetryOptions,
 }
 
 #[derive(Subcommand)]
@@ -38,15 +37,15 @@ fn main() -> ExitCode {
     let command = || Serve::augment_args(Arguments::command().next_help_heading(None));
     flyball_daemon::manual::write_if_asked(command);
     let matches = command().get_matches();
-    let Arguments { command, log } =
+    let Arguments { command, telemetry } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    flyball_daemon::run_beside_a_thread(&log, async |shutdown| match command {
+    flyball_daemon::run_beside_a_thread(&telemetry, async |shutdown| match command {
         Some(Command::Issue(issue)) => issue.run(),
         Some(Command::Invite(invite)) => invite.run(),
         Some(Command::Inspect(inspect)) => inspect.run(),
         Some(Command::Restore(restore)) => restore.run().await,
         None => {
-            flyball_daemon::after_work(|| mimalloc::collect(true));
+            flyball_daemon::allocator::spawn_trimming();
             Serve::from_arg_matches(&matches)?.run(shutdown).await
         }
     })

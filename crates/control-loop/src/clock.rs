@@ -1,6 +1,6 @@
 //! The one place where the time is read. Planners are handed it.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 /// Where a manager reads the time of day.
@@ -32,10 +32,4 @@ impl Clock {
             Self::Virtual { start, since } => *start + since.elapsed(),
         }
     }
-}
-
-/// `seconds` after `time`, or the end of time: users choose both, so the sum must not overflow.
-pub fn after_seconds(time: Timestamp, seconds: impl Into<i64>) -> Timestamp {
-    time.saturating_add(SignedDuration::from_secs(seconds.into()))
-        .expect("only a calendar span can be refused")
 }

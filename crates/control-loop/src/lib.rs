@@ -86,7 +86,7 @@ mod worker;
 mod write;
 
 pub use api::Api;
-pub use clock::{Clock, after_seconds};
+pub use clock::Clock;
 pub use controller::{Context, Controller, Refusal};
 pub use credentials::connect;
 pub use custom::CustomKind;
@@ -94,7 +94,7 @@ pub use effect::EffectResult;
 pub use events::{Note, Recorder, Subject};
 pub use flyball_api::{
     ApiError, Condition, Conditions, ErrorReason, Kind, Meta, Object, ObjectKey, Resource, Selector, kinds,
-    proto,
+    proto, time::after_seconds,
 };
 pub use flyball_client::Client;
 /// Makes a kind out of its spec: for `WebsiteSpec`, a struct `Website` with `metadata`, `spec` and perhaps

@@ -10,7 +10,7 @@ use anyhow::Context as _;
 use clap::{Args, Command, FromArgMatches};
 use flyball_api::proto::Candidacy;
 use flyball_client::Client;
-use flyball_daemon::LogOptions;
+use flyball_daemon::TelemetryOptions;
 use serde_json::Value;
 
 use crate::{Clock, Controller, CustomKind, Manager, credentials, manager::LeaseOptions};
@@ -68,7 +68,7 @@ struct Flags {
     #[command(flatten)]
     lease: LeaseOptions,
     #[command(flatten)]
-    log: LogOptions,
+    telemetry: TelemetryOptions,
 }
 
 #[derive(Args)]
@@ -107,8 +107,9 @@ impl Program {
     /// Runs until SIGTERM or SIGINT, which hands the Lease on at once. It starts its own tokio runtime.
     pub fn main(self) -> ExitCode {
         let Self { name, flags, definitions, hires } = self;
-        let Flags { print_crds, kubeconfig, watch_namespace, identity, lease_namespace, lease, log } = flags;
-        flyball_daemon::run(&log, async |shutdown| {
+        let Flags { print_crds, kubeconfig, watch_namespace, identity, lease_namespace, lease, telemetry } =
+            flags;
+        flyball_daemon::run(&telemetry, async |shutdown| {
             if print_crds {
                 return print(&definitions).context("cannot print the definitions");
             }

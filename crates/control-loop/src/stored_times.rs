@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use flyball_api::time::MAX_OVERDUE;
 use jiff::{SignedDuration, Timestamp};
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -10,9 +11,7 @@ use crate::{Context, after_seconds};
 
 /// Stored times are whole seconds, so this is over four hours of a wrong clock's work.
 const MAX_FUTURE_TIMES: usize = 16_384;
-/// A deadline that had passed this long before the term began suggests a clock that is ahead.
-const LONG_OVERDUE: SignedDuration = SignedDuration::from_hours(24);
-/// How long such a clock has to be put right, before it is believed.
+/// How long a deadline that is past [`MAX_OVERDUE`] waits for a wrong clock to be corrected.
 const MAX_DELAY_SECONDS: i64 = 3600;
 
 /// The times in the future that one controller has met, each with when it first did.
@@ -48,7 +47,7 @@ impl Context<'_> {
         // Once it has come, the same second may also be the true start of something else.
         let start = if start > self.now { self.happened_at(start) } else { start };
         let deadline = after_seconds(start, seconds);
-        if term_start.duration_since(deadline) > LONG_OVERDUE {
+        if deadline < term_start - MAX_OVERDUE {
             after_seconds(term_start, seconds.min(MAX_DELAY_SECONDS))
         } else {
             deadline

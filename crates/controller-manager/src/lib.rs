@@ -14,7 +14,6 @@ mod load_balancer;
 mod namespace;
 mod node_lifecycle;
 mod pod_collector;
-mod pod_status;
 mod replica_set;
 mod resource_quota;
 mod rollouts;

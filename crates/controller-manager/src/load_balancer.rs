@@ -39,12 +39,13 @@ static BALANCED: Index<Service> = Index(|service| Vec::from_iter(is_ours(service
 /// Load balancers, each under the terms that node ports with its ports' numbers would have.
 static BY_PORT: Index<Service> = Index(|service| {
     let ports = services::ports(service).filter(|_| is_ours(service));
-    ports.map(|port| services::term(port.protocol, None, port.number)).collect()
+    ports.map(|port| services::index_key(port.protocol, None, port.number)).collect()
 });
 /// Services that name an address, under the terms of the listeners that could be in their way there.
 static BY_NAMED_ADDRESS: Index<Service> = Index(|service| {
-    let terms =
-        |address| services::ports(service).map(move |it| services::term(it.protocol, address, it.number));
+    let terms = |address| {
+        services::ports(service).map(move |it| services::index_key(it.protocol, address, it.number))
+    };
     named_addresses(service).flat_map(|address| [Some(address), None]).flat_map(terms).collect()
 });
 
@@ -195,7 +196,7 @@ impl LoadBalancers {
         }
         if change.affects(|service| Vec::from_iter(services::listeners(service))) {
             for listener in change.states().flat_map(services::listeners) {
-                concerned.extend(cluster.indexed(&BY_NAMED_ADDRESS, &listener.term()));
+                concerned.extend(cluster.indexed(&BY_NAMED_ADDRESS, &listener.index_key()));
                 if !self.has_range {
                     concerned.extend(on_port(listener.protocol, listener.port, cluster));
                 }
@@ -268,7 +269,7 @@ impl Controller for LoadBalancers {
 }
 
 fn on_port(protocol: Protocol, port: u16, cluster: &Snapshot) -> Vec<&Service> {
-    cluster.indexed(&BY_PORT, &services::term(protocol, None, port))
+    cluster.indexed(&BY_PORT, &services::index_key(protocol, None, port))
 }
 
 /// What has become free goes to the first that is planned.

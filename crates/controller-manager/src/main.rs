@@ -4,10 +4,10 @@ use clap::Parser;
 use flyball_client::{Client, Kubeconfig, renewal};
 use flyball_control_loop::{Clock, Manager, ManagerOptions};
 use flyball_controller_manager::{LEASE, Options, add_controllers};
-use flyball_daemon::LogOptions;
+use flyball_daemon::{TelemetryOptions, allocator::Allocator};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 /// Runs Flyball's built-in controllers. Replicas compete for a Lease, and only its holder acts.
 #[derive(Parser)]
@@ -18,13 +18,13 @@ struct Flags {
     #[command(flatten)]
     controllers: Options,
     #[command(flatten)]
-    log: LogOptions,
+    telemetry: TelemetryOptions,
 }
 
 fn main() -> ExitCode {
     let flags: Flags = flyball_daemon::manual::parse();
-    flyball_daemon::run_on_one_thread(&flags.log, async |shutdown| {
-        flyball_daemon::after_work(|| mimalloc::collect(true));
+    flyball_daemon::run_on_one_thread(&flags.telemetry, async |shutdown| {
+        flyball_daemon::allocator::spawn_trimming();
         let config = Kubeconfig::load(&flags.manager.kubeconfig)?;
         tokio::spawn(renewal::keep_renewed(flags.manager.kubeconfig.clone()));
         let candidacy = flags.manager.candidacy("kube-system", LEASE);

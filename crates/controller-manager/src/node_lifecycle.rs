@@ -11,15 +11,15 @@ mod pod_ranges;
 mod tests;
 mod zones;
 
-use flyball_api::{Truth, kinds::Node};
+use flyball_api::{ConditionStatus, kinds::Node};
 
 pub use self::{evictor::Evictor, monitor::Monitor, pod_ranges::PodRanges};
 
 /// `None` until the node has reported.
-fn readiness(node: &Node) -> Option<Truth> {
+fn readiness(node: &Node) -> Option<ConditionStatus> {
     node.status.conditions.get("Ready").map(|ready| ready.status)
 }
 
 fn is_down(node: &Node) -> bool {
-    readiness(node).is_some_and(|ready| ready != Truth::True)
+    readiness(node).is_some_and(|ready| ready != ConditionStatus::True)
 }

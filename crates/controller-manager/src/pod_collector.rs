@@ -17,7 +17,7 @@ use flyball_api::{
 use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 use jiff::Timestamp;
 
-use crate::{pod_status::mark_disrupted, workload::MOST_PODS_AT_ONCE};
+use crate::workload::MOST_PODS_AT_ONCE;
 
 /// A node may be about to register, or to register again, with its pods still running.
 const QUARANTINE: Duration = Duration::from_secs(40);
@@ -145,7 +145,7 @@ fn put_down(pods: Vec<&PodView>, why: Why, now: Timestamp) -> Plan {
         let fail = |pod: &mut PodView| {
             pod.status.phase = Phase::Failed;
             if let Why::NodeMissing = why {
-                mark_disrupted(pod, "DeletionByPodGC", "Its node no longer exists.", now);
+                pod.mark_disrupted("DeletionByPodGC", "Its node no longer exists.", now);
             }
         };
         plan.write(Write::update_status(pod, fail), why);

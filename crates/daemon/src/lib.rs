@@ -1,8 +1,8 @@
-//! What the main function of every daemon shares: logging, metrics, readiness, signals and a clear last word.
+//! What the main function of every daemon shares: logging, metrics, readiness, signals and the exit status.
 
+pub mod allocator;
 mod log_rotation;
 mod logging;
-mod lull;
 pub mod manual;
 pub mod metrics;
 mod monitor;
@@ -19,15 +19,15 @@ use tracing::{info, level_filters::LevelFilter};
 
 #[doc(hidden)]
 pub use self::log_rotation::ROTATE_LOGS;
-pub use self::{logging::LogFormat, lull::after_work};
+pub use self::logging::LogFormat;
 
 /// How long blocking work may hold up the exit.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The flags that every daemon takes.
+/// The flags for logs, metrics and health checks, which every daemon takes.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Logging and monitoring")]
-pub struct LogOptions {
+pub struct TelemetryOptions {
     /// The least severe messages to log: error, warn, info, debug or trace
     #[arg(long, env = "FLYBALL_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     pub log_level: LevelFilter,
@@ -43,25 +43,31 @@ pub struct LogOptions {
 
 /// Runs a daemon to its end. The token is cancelled on SIGTERM or SIGINT, which asks the daemon to
 /// return. An error becomes one line on standard error, and exit status 1.
-pub fn run<F>(options: &LogOptions, daemon: impl FnOnce(CancellationToken) -> F) -> ExitCode
+pub fn run<F>(options: &TelemetryOptions, daemon: impl FnOnce(CancellationToken) -> F) -> ExitCode
 where
     F: Future<Output = anyhow::Result<()>>,
 {
     run_on(Builder::new_multi_thread(), options, daemon)
 }
 
-/// Like [`run`], for a daemon that does its work in one task. Handing messages to other threads would
-/// cost it more than they could take off it.
-pub fn run_on_one_thread<F>(options: &LogOptions, daemon: impl FnOnce(CancellationToken) -> F) -> ExitCode
+/// Like [`run`], for a daemon that does its work in one task. Passing messages between threads would
+/// cost it more than the parallelism gains.
+pub fn run_on_one_thread<F>(
+    options: &TelemetryOptions,
+    daemon: impl FnOnce(CancellationToken) -> F,
+) -> ExitCode
 where
     F: Future<Output = anyhow::Result<()>>,
 {
     run_on(Builder::new_current_thread(), options, daemon)
 }
 
-/// Like [`run`], for a daemon with a busy thread of its own, which is left a core. Otherwise the threads
-/// would wait for each other's core whenever they hand over work.
-pub fn run_beside_a_thread<F>(options: &LogOptions, daemon: impl FnOnce(CancellationToken) -> F) -> ExitCode
+/// Like [`run`], for a daemon with a busy thread of its own, for which the runtime leaves one core free.
+/// Otherwise each hand-over between the threads would wait for a core.
+pub fn run_beside_a_thread<F>(
+    options: &TelemetryOptions,
+    daemon: impl FnOnce(CancellationToken) -> F,
+) -> ExitCode
 where
     F: Future<Output = anyhow::Result<()>>,
 {
@@ -72,7 +78,7 @@ where
 
 fn run_on<F>(
     mut threads: Builder,
-    options: &LogOptions,
+    options: &TelemetryOptions,
     daemon: impl FnOnce(CancellationToken) -> F,
 ) -> ExitCode
 where
@@ -85,11 +91,11 @@ where
             if let Some(address) = options.monitor_listen {
                 monitor::serve(address, shutdown.clone()).await?;
             }
-            tokio::spawn(supervisor::feed_watchdog());
+            tokio::spawn(supervisor::ping_watchdog());
             tokio::spawn(log_rotation::keep_rotated());
             daemon(shutdown).await
         });
-        runtime.shutdown_timeout(EXIT_PATIENCE);
+        runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
         outcome
     });
     match outcome {

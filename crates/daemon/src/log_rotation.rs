@@ -1,7 +1,7 @@
 //! Bounds the logs of `flyball up`, which leaves no supervisor behind to do so.
 //!
-//! It names their folder to every daemon, and each looks after all the logs there, since etcd and containerd
-//! do not look after their own. A log is copied and emptied, because its writer keeps it open for appending.
+//! It names their folder to every daemon, and each rotates all the logs there, since etcd and containerd
+//! do not rotate their own. A log is copied and emptied, because its writer keeps it open for appending.
 //! A line that is written between the two steps is lost.
 
 use std::{

@@ -16,7 +16,7 @@ use std::{
 
 use tracing::warn;
 
-const FEEDS_PER_PERIOD: u32 = 3;
+const PINGS_PER_PERIOD: u32 = 3;
 
 /// Does nothing if nobody listens.
 pub fn notify(state: &str) {
@@ -28,12 +28,12 @@ pub fn notify(state: &str) {
 }
 
 /// Shows that the runtime still runs its tasks and timers, if systemd has asked for that.
-pub async fn feed_watchdog() {
+pub async fn ping_watchdog() {
     let period = env::var("WATCHDOG_USEC").ok().and_then(|micros| micros.parse().ok());
     let Some(period) = period.filter(|&micros| micros > 0).map(Duration::from_micros) else { return };
     loop {
         notify("WATCHDOG=1\n");
-        tokio::time::sleep(period / FEEDS_PER_PERIOD).await;
+        tokio::time::sleep(period / PINGS_PER_PERIOD).await;
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use flyball_api::{ApiError, proto::BackupRequest};
-use flyball_credentials::files::Draft;
+use flyball_credentials::files::AtomicFile;
 use serde::Deserialize;
 
 use crate::{
@@ -45,7 +45,7 @@ impl Backup {
         let request = BackupRequest { without_encryption_keys: self.without_encryption_keys };
         let download = async {
             let mut pieces = client.cluster().backup(request).await.map_err(ApiError::from)?.into_inner();
-            let (mut draft, mut bytes) = (Draft::begin(&self.file)?, 0);
+            let (mut draft, mut bytes) = (AtomicFile::new(&self.file)?, 0);
             while let Some(piece) = pieces.message().await.map_err(ApiError::from)? {
                 draft.append(&piece.data)?;
                 bytes += piece.data.len();

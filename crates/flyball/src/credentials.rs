@@ -9,7 +9,7 @@ use flyball_api::{
     proto::{InviteRequest, IssueRequest},
 };
 use flyball_credentials::{
-    files::Draft,
+    files::AtomicFile,
     kubeconfig::{self, Holder},
 };
 use itertools::Itertools;
@@ -62,7 +62,7 @@ impl Kubeconfig {
         let servers = config.servers().into_iter().map(String::from).collect_vec();
         let text = kubeconfig::render(&servers, &config.authority, &holder);
         let Some(file) = self.out else { return terminal::print(&terminal::escape_json(&text)) };
-        let mut draft = Draft::begin(&file)?;
+        let mut draft = AtomicFile::new(&file)?;
         draft.append(text.as_bytes())?;
         Ok(draft.create()?)
     }

@@ -21,10 +21,11 @@ mod why;
 use std::process::ExitCode;
 
 use clap::Parser;
+use flyball_daemon::allocator::Allocator;
 
 /// `plan` runs an API server, whose writes make and drop many small values.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 /// A container orchestrator that speaks the Kubernetes API
 #[derive(Parser)]

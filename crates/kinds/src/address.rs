@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use flyball_api::names::Verdict;
+use flyball_api::names::FormatResult;
 use ipnet::IpNet;
 
 use crate::formats;
@@ -17,7 +17,7 @@ pub fn parse_cidr(text: &str) -> Option<IpNet> {
     IpNet::new(parse_ip(address)?, length.parse().ok()?).ok()
 }
 
-pub fn cidr(text: &str) -> Verdict {
+pub fn cidr(text: &str) -> FormatResult {
     parse_cidr(text).map(drop).ok_or("must be a valid CIDR value, such as 10.9.8.0/24 or 2001:db8::/64")
 }
 
@@ -25,7 +25,7 @@ pub fn cidr(text: &str) -> Verdict {
 ///
 /// Pods of the `process` runtime have loopback addresses, so of that range only 127.0.0.0/16, where
 /// a host's own services listen, is refused.
-pub fn endpoint_ip(text: &str) -> Verdict {
+pub fn endpoint_ip(text: &str) -> FormatResult {
     match parse_ip(text) {
         None => formats::ip(text),
         Some(address) if address.is_unspecified() => Err("may not be unspecified"),

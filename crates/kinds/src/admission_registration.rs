@@ -5,7 +5,7 @@ mod tests;
 
 use std::collections::HashSet;
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use flyball_api::{Resource, Scope::Cluster};
 use serde_json::{Value, json};
 
@@ -165,12 +165,12 @@ pub fn validate_review_versions(versions: Field) {
     );
 }
 
-fn fully_qualified_name(name: &str) -> Verdict {
+fn fully_qualified_name(name: &str) -> FormatResult {
     names::dns_subdomain(name)?;
     require(name.split('.').count() >= 3, "expected a name of three parts or more, such as pods.example.com")
 }
 
-fn https_url(text: &str) -> Verdict {
+fn https_url(text: &str) -> FormatResult {
     let url = Url::parse(text)
         .filter(|url| url.scheme == "https" && !url.host.is_empty())
         .ok_or("expected https://host[/path]")?;
@@ -180,7 +180,7 @@ fn https_url(text: &str) -> Verdict {
     )
 }
 
-fn path(path: &str) -> Verdict {
+fn path(path: &str) -> FormatResult {
     path.strip_prefix('/')
         .ok_or("must start with a '/'")?
         .split_terminator('/')

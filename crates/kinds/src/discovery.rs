@@ -1,6 +1,6 @@
 //! EndpointSlices.
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use flyball_api::{Resource, Scope::Namespaced};
 use serde_json::Value;
 
@@ -92,7 +92,7 @@ impl Rules for EndpointSlice {
     }
 }
 
-fn address_of_family(text: &str, is_v4: bool) -> Verdict {
+fn address_of_family(text: &str, is_v4: bool) -> FormatResult {
     address::endpoint_ip(text)?;
     require(
         address::parse_ip(text).is_some_and(|ip| ip.is_ipv4() == is_v4),
@@ -100,7 +100,7 @@ fn address_of_family(text: &str, is_v4: bool) -> Verdict {
     )
 }
 
-fn fully_qualified_name(name: &str) -> Verdict {
+fn fully_qualified_name(name: &str) -> FormatResult {
     let name = name.strip_suffix('.').unwrap_or(name);
     names::dns_subdomain(name)?;
     require(name.contains('.'), "should be a domain with at least two segments separated by dots")?;

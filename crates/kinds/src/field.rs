@@ -12,13 +12,13 @@ mod tests;
 
 use std::cell::{Cell, RefCell};
 
-use flyball_api::{FieldErrors, Quantity, names::Verdict};
+use flyball_api::{FieldErrors, Quantity, names::FormatResult};
 use flyball_schema::Schema;
 use jiff::Timestamp;
 use serde_json::Value;
 
 /// A check of a string, such as those of [`flyball_api::names`].
-pub type Format = fn(&str) -> Verdict;
+pub type Format = fn(&str) -> FormatResult;
 
 static ABSENT: Value = Value::Null;
 

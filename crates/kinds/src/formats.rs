@@ -3,15 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use flyball_api::document;
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use serde_json::Value;
 
-pub fn require(holds: bool, expectation: &'static str) -> Verdict {
+pub fn require(holds: bool, expectation: &'static str) -> FormatResult {
     if holds { Ok(()) } else { Err(expectation) }
 }
 
 /// An IANA service name.
-pub fn port_name(name: &str) -> Verdict {
+pub fn port_name(name: &str) -> FormatResult {
     require(name.len() <= 15, "must be no more than 15 characters")?;
     require(name.contains(|c: char| c.is_ascii_lowercase()), "must contain at least one letter (a-z)")?;
     require(
@@ -21,24 +21,24 @@ pub fn port_name(name: &str) -> Verdict {
 }
 
 /// A key of a ConfigMap or a Secret, which may become a file's name.
-pub fn config_key(key: &str) -> Verdict {
+pub fn config_key(key: &str) -> FormatResult {
     require(key.len() <= names::SUBDOMAIN_MAX, "must be no more than 253 characters")?;
     require(is_made_of(key, "-_."), "a valid config key must consist of letters, digits, '-', '_' or '.'")?;
     require(key != "." && !key.starts_with(".."), "must not be '.' or start with '..'")
 }
 
-pub fn env_name(name: &str) -> Verdict {
+pub fn env_name(name: &str) -> FormatResult {
     require(
         name.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'='),
         "expected printable ASCII without '='",
     )
 }
 
-pub fn header_name(name: &str) -> Verdict {
+pub fn header_name(name: &str) -> FormatResult {
     require(is_made_of(name, "-"), "an HTTP header's name consists of letters, digits and '-'")
 }
 
-pub fn ip(text: &str) -> Verdict {
+pub fn ip(text: &str) -> FormatResult {
     require(parse_ip(text).is_some(), "must be a valid IP address, such as 10.9.8.7 or 2001:db8::ffff")
 }
 
@@ -53,7 +53,7 @@ pub fn parse_ip(text: &str) -> Option<IpAddr> {
 }
 
 /// Such as `example.com/some/controller`.
-pub fn domain_prefixed_path(text: &str) -> Verdict {
+pub fn domain_prefixed_path(text: &str) -> FormatResult {
     let (host, path) = text.split_once('/').unwrap_or_default();
     require(
         names::dns_subdomain(host).is_ok() && is_made_of(path, "/-._~%!$&'()*+,;=:"),
@@ -61,23 +61,23 @@ pub fn domain_prefixed_path(text: &str) -> Verdict {
     )
 }
 
-pub fn csi_driver_name(name: &str) -> Verdict {
+pub fn csi_driver_name(name: &str) -> FormatResult {
     require(name.len() <= names::LABEL_MAX, "must be no more than 63 characters")?;
     names::dns_subdomain(&name.to_lowercase())
 }
 
-pub fn path_without_backsteps(path: &str) -> Verdict {
+pub fn path_without_backsteps(path: &str) -> FormatResult {
     require(path.split('/').all(|step| step != ".."), "must not contain '..'")
 }
 
 /// A path that stays below the folder where it starts.
-pub fn descending_path(path: &str) -> Verdict {
+pub fn descending_path(path: &str) -> FormatResult {
     require(!path.starts_with('/'), "must be a relative path")?;
     path_without_backsteps(path)
 }
 
 /// Checks the start of a name, which may end in a dash since more will follow.
-pub fn prefix_of(format: crate::Format, prefix: &str) -> Verdict {
+pub fn prefix_of(format: crate::Format, prefix: &str) -> FormatResult {
     match prefix.strip_suffix('-') {
         // Kubernetes does not look at the byte before the dash either.
         Some(stem) if !stem.is_empty() => format(&format!("{}a", stem.get(..stem.len() - 1).unwrap_or(stem))),

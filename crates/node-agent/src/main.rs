@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use flyball_api::{Uid, names};
 use flyball_client::{Client, Kubeconfig, renewal};
 use flyball_control_loop::Clock;
-use flyball_daemon::{CancellationToken, LogOptions};
+use flyball_daemon::{CancellationToken, TelemetryOptions};
 use flyball_node_agent::{Agent, Nodes, eviction};
 use flyball_node_network::Network;
 use flyball_node_volumes::csi::{Csi, LeftMounted};
@@ -39,7 +39,7 @@ struct Cli {
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
-    log: LogOptions,
+    telemetry: TelemetryOptions,
 }
 
 #[derive(Subcommand)]
@@ -114,12 +114,12 @@ enum RuntimeName {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, options, log } = flyball_daemon::manual::parse();
+    let Cli { command, options, telemetry } = flyball_daemon::manual::parse();
     match command {
         Some(Command::Shim { folder }) => shim::run(folder).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
         Some(Command::CriCall(call)) => call.run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
-        Some(Command::StopPods { state_dir }) => flyball_daemon::run(&log, |_| stop_pods(&state_dir)),
-        None => flyball_daemon::run(&log, |shutdown| serve(options, shutdown)),
+        Some(Command::StopPods { state_dir }) => flyball_daemon::run(&telemetry, |_| stop_pods(&state_dir)),
+        None => flyball_daemon::run(&telemetry, |shutdown| serve(options, shutdown)),
     }
 }
 

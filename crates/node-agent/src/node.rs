@@ -282,7 +282,7 @@ fn architecture() -> &'static str {
 
 #[cfg(test)]
 mod tests {
-    use flyball_api::{Quantity, Truth};
+    use flyball_api::{ConditionStatus, Quantity};
     use flyball_control_loop::Clock;
     use flyball_runtime::{Runtime, SimulatedRuntime};
 
@@ -296,12 +296,12 @@ mod tests {
         assert!(node.is_ready());
         assert_eq!(with_own_fields(node.clone(), runtime.machine(), &healthy_conditions(), at(2)), node);
 
-        node.status.conditions.set(Condition::new("Ready", Truth::Unknown), at(3));
+        node.status.conditions.set(Condition::new("Ready", ConditionStatus::Unknown), at(3));
         node.status.conditions.set(Condition::new("KernelDeadlock", true), at(3));
         node.status.capacity.insert("example.com/gpu", Quantity::from_units(2));
         let status = with_own_fields(node, runtime.machine(), &healthy_conditions(), at(4)).status;
         let ready = status.conditions.get("Ready").unwrap();
-        assert_eq!((ready.status, ready.last_transition_time), (Truth::True, Some(at(4))));
+        assert_eq!((ready.status, ready.last_transition_time), (ConditionStatus::True, Some(at(4))));
         assert!(status.conditions.is_true("KernelDeadlock"));
         assert_eq!(status.allocatable.amount("example.com/gpu").units(), 2);
     }

@@ -92,7 +92,7 @@ fn affected_services(changes: &[AnyChange], cluster: &Snapshot) -> BTreeSet<Obje
         let addresses: Vec<IpAddr> =
             listener.address.map_or_else(|| node_addresses().collect(), |it| vec![it]);
         for address in addresses {
-            let term = services::term(listener.protocol, Some(address), listener.port);
+            let term = services::index_key(listener.protocol, Some(address), listener.port);
             touched.extend(cluster.indexed(&LISTENERS, &term).into_iter().map(key));
         }
     }

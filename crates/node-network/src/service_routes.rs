@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-pub use flyball_api::services::Door;
+pub use flyball_api::services::Exposure;
 use flyball_api::{
     kinds::{EndpointSlice, Protocol, Service},
     services::{Listener, listeners_of},
@@ -34,7 +34,7 @@ pub struct Frontend {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub frontend: Frontend,
-    pub door: Door,
+    pub exposure: Exposure,
     pub destination: Destination,
     /// For clients outside the cluster, who then keep their source address, if that is another one.
     pub local_destination: Option<Destination>,
@@ -91,10 +91,10 @@ pub fn routes(
         }
         routes.push(inner);
         let sources = service::source_ranges(service);
-        routes.extend(external_addresses(service, &port, node_address).map(|(door, address)| Route {
+        routes.extend(external_addresses(service, &port, node_address).map(|(exposure, address)| Route {
             frontend: Frontend { protocol: port.protocol, address },
-            door,
-            sources: sources.clone().filter(|_| door == Door::Balancer),
+            exposure,
+            sources: sources.clone().filter(|_| exposure == Exposure::LoadBalancer),
             ..outer.clone()
         }));
     }
@@ -107,8 +107,9 @@ pub fn routes(
 /// The API's address is the one that every cluster has and no user can take, so DNS shares it.
 fn add_own_servers(routes: &mut Vec<Route>, cluster_ip: Ipv4Addr, node: Ipv4Addr) {
     let agent = |port| Destination::Backends([SocketAddrV4::new(node, port)].into());
-    let unserved =
-        routes.iter_mut().filter(|it| it.door == Door::ClusterIp && it.destination == Destination::Refuse);
+    let unserved = routes
+        .iter_mut()
+        .filter(|it| it.exposure == Exposure::ClusterIp && it.destination == Destination::Refuse);
     unserved.for_each(|route| route.destination = agent(RELAY_PORT));
     routes.extend(
         [Protocol::Udp, Protocol::Tcp]
@@ -121,7 +122,7 @@ impl Route {
         let frontend = Frontend { protocol, address: SocketAddrV4::new(cluster_ip, port) };
         Self {
             frontend,
-            door: Door::ClusterIp,
+            exposure: Exposure::ClusterIp,
             destination,
             local_destination: None,
             affinity: None,
@@ -151,9 +152,9 @@ fn external_addresses(
     service: &Service,
     port: &Port,
     node: Ipv4Addr,
-) -> impl Iterator<Item = (Door, SocketAddrV4)> {
-    listeners_of(service, *port).filter_map(move |Listener { door, address, port, .. }| {
-        Some((door, SocketAddrV4::new(address.map_or(Some(node), routable)?, port)))
+) -> impl Iterator<Item = (Exposure, SocketAddrV4)> {
+    listeners_of(service, *port).filter_map(move |Listener { exposure, address, port, .. }| {
+        Some((exposure, SocketAddrV4::new(address.map_or(Some(node), routable)?, port)))
     })
 }
 

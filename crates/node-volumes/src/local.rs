@@ -20,8 +20,9 @@ use flyball_api::{
     kinds::PersistentVolume,
     volumes::{
         EMPTY_FOLDER, FIRST_FOLDER, FOLDER_MISSING, LOCAL_FOLDER, LOCAL_NODE, LOCAL_PROVISIONER, MAKE_FOLDER,
-        PROVISIONED_BY, VOLUME_PROTECTION,
+        PROVISIONED_BY,
     },
+    well_known::finalizers,
 };
 use flyball_control_loop::{Informer, Interests};
 use flyball_files::{self as files, blocking};
@@ -171,7 +172,7 @@ fn awaits_folder(volume: &PersistentVolume) -> bool {
 
 /// It is being deleted, and no claim is bound to it.
 fn is_released_for_deletion(volume: &PersistentVolume) -> bool {
-    volume.metadata.is_deleting() && !volume.metadata.has_finalizer(VOLUME_PROTECTION)
+    volume.metadata.is_deleting() && !volume.metadata.has_finalizer(finalizers::PV_PROTECTION)
 }
 
 fn is_reclaimable(volume: &PersistentVolume) -> bool {

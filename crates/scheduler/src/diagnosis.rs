@@ -3,15 +3,12 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use flyball_api::{
-    Quantity, SmolStr,
+    HostPort, Quantity, SmolStr,
     kinds::{Taint, TaintEffect},
 };
 use itertools::Itertools;
 
-use crate::{
-    peers::Term,
-    resident::{HostPort, PODS},
-};
+use crate::{peers::Term, resident::PODS};
 
 /// Nodes can have a taint each, and the message is stored with every pod.
 const MOST_REASONS_SHOWN: usize = 24;

@@ -31,4 +31,3 @@ pub use controller::{DEFAULT_NAME, Scheduler};
 pub use decision::explain;
 pub use diagnosis::{ClaimProblem, Misfit, Obstacle};
 pub use peers::Term;
-pub use resident::HostPort;

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 use clap::{Parser, builder::NonEmptyStringValueParser};
 use flyball_client::{Client, Kubeconfig, renewal};
 use flyball_control_loop::{Clock, Manager, ManagerOptions};
-use flyball_daemon::LogOptions;
+use flyball_daemon::{TelemetryOptions, allocator::Allocator};
 use flyball_scheduler::{DEFAULT_NAME, Scheduler};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 /// Chooses a node for each pod. Of several replicas one leads, and the others stand by
 #[derive(Parser)]
@@ -24,13 +24,13 @@ struct Options {
     scheduler_name: String,
 
     #[command(flatten)]
-    log: LogOptions,
+    telemetry: TelemetryOptions,
 }
 
 fn main() -> ExitCode {
-    let Options { manager: options, scheduler_name, log } = flyball_daemon::manual::parse();
-    flyball_daemon::run_on_one_thread(&log, |shutdown| async move {
-        flyball_daemon::after_work(|| mimalloc::collect(true));
+    let Options { manager: options, scheduler_name, telemetry } = flyball_daemon::manual::parse();
+    flyball_daemon::run_on_one_thread(&telemetry, |shutdown| async move {
+        flyball_daemon::allocator::spawn_trimming();
         let client = Client::new(&Kubeconfig::load(&options.kubeconfig)?)?;
         tokio::spawn(renewal::keep_renewed(options.kubeconfig.clone()));
         let scheduler = Scheduler::named(&scheduler_name);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flyball_api::{
-    ObjectKey, SmolStr, Uid,
+    HostPort, ObjectKey, SmolStr, Uid,
     kinds::{Node, PodView, PreemptionPolicy, TaintEffect, Toleration, VolumeView},
     placement::{self, NodeRule},
 };
@@ -13,7 +13,7 @@ use crate::{
     amounts::Amounts,
     ledger::Ledger,
     peers::Term,
-    resident::{HostPort, Resident, Stance},
+    resident::{Resident, Stance},
 };
 
 /// The taints that keep a new pod off a node.

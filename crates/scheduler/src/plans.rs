@@ -134,10 +134,11 @@ pub fn report(
 /// Follows the nomination, so that no victim dies for room that is not kept.
 pub fn evict(plan: &mut Plan, pod: &PodView, node: &SmolStr, victims: &[&PodView], now: Timestamp) {
     let message = format!("{} needs the room for a pod of higher priority", pod.spec.scheduler_name);
-    let doomed = Condition::new("DisruptionTarget", true).because("PreemptionByScheduler", message);
     plan.then();
     for &victim in victims {
-        let marked = Write::update_status(victim, |victim| victim.status.conditions.set(doomed.clone(), now));
+        let marked = Write::update_status(victim, |victim| {
+            victim.mark_disrupted("PreemptionByScheduler", &message, now)
+        });
         plan.write(marked, Why::MakingRoom);
     }
     plan.then();

@@ -1,11 +1,8 @@
 //! A pod as its node and its neighbours see it: what it takes up, and whose company it seeks or shuns.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
-use flyball_api::{
-    Labels, Meta, ObjectKey, Quantity, SmolStr, Uid,
-    kinds::{PodView, PortView, Protocol},
-};
+use flyball_api::{HostPort, Labels, Meta, ObjectKey, Quantity, SmolStr, Uid, kinds::PodView};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Affinity, PodAffinityTerm, WeightedPodAffinityTerm};
 
@@ -53,7 +50,7 @@ impl Resident {
             created: meta.creation_timestamp,
             is_leaving: meta.is_deleting(),
             requests: Amounts::of(&requests),
-            ports: spec.lasting_containers().flat_map(|it| &it.ports).filter_map(HostPort::of).collect(),
+            ports: spec.host_ports().collect(),
             claims: pod.claims().collect(),
             stances: spec.affinity.as_ref().map(|affinity| stances(affinity, meta)).unwrap_or_default(),
         }
@@ -86,31 +83,4 @@ fn stances(affinity: &Affinity, pod: &Meta) -> Vec<(Stance, Arc<Term>)> {
         add(Stance::Forbids, required, -1, &apart.preferred_during_scheduling_ignored_during_execution);
     }
     stances
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct HostPort {
-    pub number: u16,
-    pub protocol: Protocol,
-    /// Unset for every address of the node.
-    pub address: Option<SmolStr>,
-}
-
-impl HostPort {
-    fn of(port: &PortView) -> Option<Self> {
-        let address = Some(port.host_ip.clone()).filter(|ip| !matches!(ip.as_str(), "" | "0.0.0.0"));
-        Some(Self { number: port.host_port.filter(|&number| number != 0)?, protocol: port.protocol, address })
-    }
-
-    pub(crate) fn clashes_with(&self, other: &Self) -> bool {
-        (self.number, self.protocol) == (other.number, other.protocol)
-            && self.address.as_ref().zip(other.address.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
-    }
-}
-
-impl fmt::Display for HostPort {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.number, self.protocol)?;
-        self.address.iter().try_for_each(|address| write!(f, " on {address}"))
-    }
 }

@@ -32,7 +32,7 @@ static FREE: Index<PersistentVolume> = Index(|volume| {
     if !volumes::is_free(volume) {
         return Vec::new();
     }
-    match volumes::reach(volume).values_of(HOSTNAME_LABEL) {
+    match volumes::node_affinity(volume).values_of(HOSTNAME_LABEL) {
         Some(hosts) => hosts.into_iter().map(|host| format_smolstr!("{}/{host}", volume.class())).collect(),
         None => vec![volume.class().into()],
     }
@@ -139,7 +139,7 @@ impl<'a> Storage<'a> {
         let local =
             node.metadata.label(HOSTNAME_LABEL).map(|host| offers(choice.claim, &shelf(host), self.cluster));
         let best = local.iter().chain([&choice.roaming]).filter_map(|offers| offers.iter().find(is_usable));
-        best.map(|offer| offer.volume).min_by_key(|volume| volumes::thrift(volume))
+        best.map(|offer| offer.volume).min_by_key(|volume| volumes::best_fit_key(volume))
     }
 }
 
@@ -179,7 +179,7 @@ impl<'a> Standing<'a> {
         let (key, wanted) = (claim.metadata.key(), claim.volume());
         let pledge = pledges.get(&key);
         let reserved = cluster.indexed(&BY_CLAIM, &key.to_string()).into_iter().find(|volume| {
-            volumes::is_set_aside_for(volume, claim)
+            volumes::is_prebound_to(volume, claim)
                 && wanted.as_ref().is_none_or(|wanted| wanted.name == volume.metadata.name)
         });
         if let Some(volume) = reserved.or_else(|| cluster.get(pledge?.volume.as_ref()?)) {
@@ -199,7 +199,7 @@ impl<'a> Standing<'a> {
 
 impl<'a> Offer<'a> {
     fn of(volume: &'a PersistentVolume) -> Self {
-        Self { volume, reach: volumes::reach(volume) }
+        Self { volume, reach: volumes::node_affinity(volume) }
     }
 
     fn reaches(&self, node: &Node) -> bool {
@@ -215,7 +215,7 @@ impl<'a> Offer<'a> {
 fn offers<'a>(claim: &PersistentVolumeClaim, term: &str, cluster: &'a Snapshot) -> Vec<Offer<'a>> {
     let mut candidates = cluster.indexed(&FREE, term);
     candidates.retain(|volume| volumes::is_candidate(volume, claim));
-    candidates.sort_by_cached_key(|volume| volumes::thrift(volume));
+    candidates.sort_by_cached_key(|volume| volumes::best_fit_key(volume));
     candidates.into_iter().map(Offer::of).collect()
 }
 

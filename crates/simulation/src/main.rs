@@ -8,12 +8,13 @@ use std::{
 };
 
 use clap::Parser;
+use flyball_daemon::allocator::Allocator;
 use flyball_simulation::{Failure, Report, Safeguard, Simulation, Tally};
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 /// Without a terminal, progress is a line after this many seeds.
 const SEEDS_PER_LINE: u64 = 500;

@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, fmt, ops::Index, sync::Arc};
 
 use bytes::Bytes;
 use flyball_api::{
-    Kind, Meta, ObjectKey, Quantity, ResourceId, Revision, SmolStr, Uid, rollouts::template_hash,
+    Kind, Meta, ObjectKey, Quantity, ResourceId, Revision, SmolStr, Uid, kinds::decode_pod_template,
+    rollouts::template_hash,
 };
 use flyball_apiserver::Stored;
 use jiff::Timestamp;
@@ -161,7 +162,7 @@ impl Object {
 
     /// The name by which the cluster records its template.
     pub(crate) fn template_id(&self) -> Option<String> {
-        Some(template_hash(&Deserialize::deserialize(&self["spec"]["template"]).ok()?, None))
+        Some(template_hash(&decode_pod_template(&self["spec"]["template"]).ok()?, None))
     }
 }
 

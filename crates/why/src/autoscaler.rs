@@ -1,7 +1,7 @@
 //! An autoscaler that cannot scale: for want of a target, of requests, of ready pods or of metrics.
 
 use flyball_api::{
-    Condition, Resource, Truth,
+    Condition, ConditionStatus, Resource,
     kinds::{HorizontalPodAutoscaler as Autoscaler, Scale},
     proto::Target,
 };
@@ -11,7 +11,7 @@ use crate::{Evidence, Finding, Gap, daemons, finding::or_gap, pod::PodState, ref
 
 pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
     let (spec, status) = (&autoscaler.spec, &autoscaler.status);
-    let failed = |type_: &str| status.conditions.get(type_).filter(|it| it.status == Truth::False);
+    let failed = |type_: &str| status.conditions.get(type_).filter(|it| it.status == ConditionStatus::False);
     match failed("AbleToScale").or(failed("ScalingActive")) {
         Some(stuck) if stuck.reason == "ScalingDisabled" => {
             Finding::state(true, "its target is scaled to 0, which turns it off")

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use flyball_api::{
     Kind, Meta, Resource, SmolStr, Uid,
     kinds::{Namespace, PersistentVolume, PersistentVolumeClaim, Pod},
-    volumes::{LOCAL_FOLDER, LOCAL_NODE, VOLUME_PROTECTION},
+    volumes::{LOCAL_FOLDER, LOCAL_NODE},
+    well_known::finalizers,
 };
 use jiff::Timestamp;
 use serde_json::json;
@@ -73,7 +74,7 @@ impl<'a> Walk<'a> {
             "kubernetes.io/pvc-protection" => {
                 waits("the pods that use the claim to go", or_gap(self.users(object)))
             }
-            VOLUME_PROTECTION => waits("the volume's claim to go", or_gap(self.claimant(object))),
+            finalizers::PV_PROTECTION => waits("the volume's claim to go", or_gap(self.claimant(object))),
             LOCAL_FOLDER => {
                 let lost = object.label(LOCAL_NODE).map(|name| or_gap(node::lost(evidence, name)));
                 waits("the volume's node to remove its folder", lost.unwrap_or_default())

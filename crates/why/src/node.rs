@@ -1,7 +1,7 @@
 //! Nodes, on their own and as the reason that a pod is silent.
 
 use flyball_api::{
-    Condition, Kind, ObjectKey, Truth,
+    Condition, ConditionStatus, Kind, ObjectKey,
     kinds::{Lease, Node},
 };
 
@@ -44,16 +44,16 @@ pub fn unready(evidence: &Evidence, node: &Node) -> Option<Finding> {
     let since = ready.last_transition_time.unwrap_or(node.metadata.creation_timestamp);
     let span = words::span(since, evidence.now);
     let (summary, fix) = match ready.status {
-        Truth::True => {
+        ConditionStatus::True => {
             let lease = evidence.get::<Lease>(&ObjectKey::new("kube-node-lease", node.metadata.name.clone()));
             let silence = daemons::lapse(evidence, lease.ok()??)?;
             let finding = Finding::fault("NodeNotReady", format!("its agent has been silent for {silence}"));
             return Some(finding.fix(START_AGENT).because(daemons::no_controller_manager(evidence)));
         }
-        Truth::Unknown => {
+        ConditionStatus::Unknown => {
             (format!("its agent is silent, and it was given up as lost {span} ago"), START_AGENT)
         }
-        Truth::False => (
+        ConditionStatus::False => (
             format!("it has not been ready for {span}"),
             "mend that on the machine; the agent's log says more",
         ),

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::{Deserializer, Map, Value};
 
-use super::{Document, DocumentError, Fault, Place, RepeatedKey, Step};
+use super::{Document, DocumentError, ErrorKind, Path, RepeatedKey, Step};
 
 pub fn read(text: &str) -> Result<Document, DocumentError> {
     read_from_line(text, 1)
@@ -15,7 +15,7 @@ pub fn read_all(text: &str) -> Result<Vec<Document>, DocumentError> {
     let mut values = Deserializer::from_str(text).into_iter::<IgnoredAny>();
     let (mut documents, mut start, mut line) = (Vec::new(), 0, 1);
     while let Some(value) = values.next() {
-        value.map_err(|error| fault(&error).at(error.line()))?;
+        value.map_err(|error| error_kind(&error).at(error.line()))?;
         let source = &text[start..values.byte_offset()];
         documents.push(read_from_line(source, line)?);
         start += source.len();
@@ -26,22 +26,22 @@ pub fn read_all(text: &str) -> Result<Vec<Document>, DocumentError> {
 
 fn read_from_line(text: &str, first_line: usize) -> Result<Document, DocumentError> {
     let (mut parser, mut repeated) = (Deserializer::from_str(text), Vec::new());
-    let value = Builder { place: Place::ROOT, repeated: &mut repeated }
+    let value = Builder { path: Path::ROOT, repeated: &mut repeated }
         .deserialize(&mut parser)
         .and_then(|value| parser.end().map(|()| value))
-        .map_err(|error| fault(&error).at(first_line + error.line().saturating_sub(1)))?;
+        .map_err(|error| error_kind(&error).at(first_line + error.line().saturating_sub(1)))?;
     let blank_lines = text.bytes().take_while(u8::is_ascii_whitespace).filter(|&byte| byte == b'\n').count();
     Ok(Document { value, line: first_line + blank_lines, repeated })
 }
 
-fn fault(error: &serde_json::Error) -> Fault {
+fn error_kind(error: &serde_json::Error) -> ErrorKind {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
-    Fault::malformed(format_args!("{cause} (column {})", error.column()))
+    ErrorKind::malformed(format_args!("{cause} (column {})", error.column()))
 }
 
 struct Builder<'a> {
-    place: Place<'a>,
+    path: Path<'a>,
     repeated: &'a mut Vec<RepeatedKey>,
 }
 
@@ -85,11 +85,11 @@ impl<'de> Visitor<'de> for Builder<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
-        self.place.admit(1).map_err(de::Error::custom)?;
+        self.path.check_depth(1).map_err(de::Error::custom)?;
         let mut items = Vec::new();
         loop {
-            let place = self.place.child(Step::Index(items.len()));
-            match source.next_element_seed(Builder { place, repeated: self.repeated })? {
+            let path = self.path.child(Step::Index(items.len()));
+            match source.next_element_seed(Builder { path, repeated: self.repeated })? {
                 Some(item) => items.push(item),
                 None => return Ok(items.into()),
             }
@@ -97,12 +97,12 @@ impl<'de> Visitor<'de> for Builder<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Value, A::Error> {
-        self.place.admit(1).map_err(de::Error::custom)?;
+        self.path.check_depth(1).map_err(de::Error::custom)?;
         let mut map = Map::new();
         while let Some(key) = source.next_key::<String>()? {
-            let place = self.place.child(Step::Key(&key));
-            let value = source.next_value_seed(Builder { place, repeated: self.repeated })?;
-            self.place.insert(&mut map, (key, value), self.repeated).map_err(de::Error::custom)?;
+            let path = self.path.child(Step::Key(&key));
+            let value = source.next_value_seed(Builder { path, repeated: self.repeated })?;
+            self.path.insert(&mut map, (key, value), self.repeated).map_err(de::Error::custom)?;
         }
         Ok(map.into())
     }

@@ -187,7 +187,7 @@ fn depth_is_limited_even_through_aliases() {
         assert!(read(nested(1_000_000, "1").as_bytes()).is_err());
     }
     let stacked = format!("a: &a {}\nb: {}", nested(60, "1"), nested(60, "*a"));
-    assert_eq!(read_yaml(stacked.as_bytes()), Err(Fault::TooDeep.at(2)));
+    assert_eq!(read_yaml(stacked.as_bytes()), Err(ErrorKind::TooDeep.at(2)));
 }
 
 #[test]
@@ -195,7 +195,80 @@ fn aliases_cannot_blow_up() {
     let laughs = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).join("");
     let wide = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(10_000));
     for text in [format!("a0: &a0 ha\n{laughs}"), wide] {
-        assert_eq!(read_yaml(text.as_bytes()).unwrap_err().cause, Fault::TooManyAliases);
+        assert_eq!(read_yaml(text.as_bytes()).unwrap_err().cause, ErrorKind::TooManyAliases);
+    }
+}
+
+#[test]
+fn nested_merges_count_as_copies() {
+    let keys = (0..10_000).map(|key| format!("k{key}")).join(",");
+    let merged = |depth| format!("a: {}{{{keys}}}{}", "{<<: ".repeat(depth), "}".repeat(depth));
+    assert_eq!(value(&merged(2))["a"].as_object().unwrap().len(), 10_000);
+    assert_eq!(read_yaml(merged(90).as_bytes()).unwrap_err().cause, ErrorKind::TooManyAliases);
+}
+
+#[test]
+fn every_way_to_nest_is_limited() {
+    for opening in ["- ", "? ", "{a: ", "[a: ", "[? ", "{", "{<<: ", "&a [", "? - ", "!t ["] {
+        let error = read_yaml(format!("---\n{}", opening.repeat(20_000)).as_bytes()).unwrap_err();
+        assert!(error.cause == ErrorKind::TooDeep, "{opening}: {error}");
+    }
+}
+
+/// Has every construct of the dialect, for the mutation test.
+const SAMPLE: &str = r#"%YAML 1.1
+---
+base: &base {a: 1, "b": [x, 'y''z', k: v, ? q], c: !!binary MQ==} # comment
+merged:
+  <<: [*base, {d: 0x1F}]
+  ? long é
+  : - - !<tag:yaml.org,2002:str> 1.5
+    - &text "\u00e9\ud83d\ude00\x41 \
+      more"
+list:
+- plain text
+
+  over lines
+- |+2
+    kept
+
+- >-
+  folded
+   indented
+- key: *text
+...
+"#;
+const FRAGMENTS: &[&str] = &[
+    "", " ", "\t", "\n", "\r", "\r\n", "\u{85}", "\u{2028}", "\u{feff}", "é", "😀", "- ", "? ", ": ", ":",
+    ",", "[", "]", "{", "}", "\"", "'", "\\", "\\u", "#", "|", ">9", "&a ", "*a", "*base", "!", "!!int ",
+    "<<: ", "\n---", "\n...", "\n%",
+];
+
+#[test]
+fn the_sample_is_valid() {
+    assert_eq!(value(SAMPLE)["list"][3]["key"], "é😀A more");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), cases: 4000, ..Default::default() })]
+
+    #[test]
+    fn a_mutated_document_is_read_or_refused_at_one_of_its_lines(
+        edits in prop::collection::vec((0..SAMPLE.len(), 0..6_usize, prop::sample::select(FRAGMENTS)), 1..5),
+        end in 0..2 * SAMPLE.len(),
+    ) {
+        let mut text = SAMPLE.to_owned();
+        for (start, length, fragment) in edits {
+            text.replace_range(text.floor_char_boundary(start)..text.floor_char_boundary(start + length), fragment);
+        }
+        text.truncate(text.floor_char_boundary(end));
+        match read_yaml(text.as_bytes()) {
+            Ok(Document { value, .. }) => prop_assert_eq!(read_json(value.to_string().as_bytes()).unwrap().value, value),
+            Err(error) => {
+                let line_breaks = text.matches(['\n', '\r', '\u{85}', '\u{2028}']).count();
+                prop_assert!((1..=line_breaks + 1).contains(&error.line), "{error}");
+            }
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use self::cursor::{Cursor, is_blank, is_space};
 use self::values::{Anchors, Entries, Key};
-use super::{Document, DocumentError, Fault, Place, RepeatedKey, Step};
+use super::{Document, DocumentError, ErrorKind, Path, RepeatedKey, Step};
 
 type Result<T> = std::result::Result<T, DocumentError>;
 
@@ -77,7 +77,7 @@ impl<'text> Reader<'text> {
                 // A directive, such as `%YAML 1.1`.
                 self.cursor.take_while(|_| true);
             } else {
-                let (line, value) = (self.cursor.line, self.block_value(0, After::Dash, Place::ROOT)?);
+                let (line, value) = (self.cursor.line, self.block_value(0, After::Dash, Path::ROOT)?);
                 if self.next_column()?.is_some() {
                     return Err(self.cursor.error("expected --- before another document"));
                 }
@@ -112,27 +112,28 @@ impl<'text> Reader<'text> {
         Ok(next == column)
     }
 
-    fn block_value(&mut self, indent: usize, after: After, place: Place) -> Result<Value> {
-        let node = self.block_node(indent, after, place)?;
+    fn block_value(&mut self, indent: usize, after: After, path: Path) -> Result<Value> {
+        let node = self.block_node(indent, after, path)?;
         self.value(node)
     }
 
     /// Reads a node whose lines are indented by at least `indent`.
-    fn block_node(&mut self, indent: usize, after: After, place: Place) -> Result<Node<'text>> {
+    fn block_node(&mut self, indent: usize, after: After, path: Path) -> Result<Node<'text>> {
         let mut properties = Properties::default();
         let content = loop {
             let Some(column) = self.next_column()? else { break EMPTY };
             let (start, starts_line) = (self.cursor, self.cursor.starts_line());
-            let may_hang = start.is_at("-") && after != After::Dash || start.rest().starts_with(['|', '>']);
-            if starts_line && column + usize::from(may_hang) < indent {
+            let may_be_outdented =
+                start.is_at("-") && after != After::Dash || start.rest().starts_with(['|', '>']);
+            if starts_line && column + usize::from(may_be_outdented) < indent {
                 break EMPTY;
             }
             let may_nest = starts_line || after != After::Key;
             if may_nest && start.is_at("-") {
-                break self.block_list(column, place)?;
+                break self.block_list(column, path)?;
             }
             if may_nest && start.is_at("?") {
-                break self.block_map(column, None, place)?;
+                break self.block_map(column, None, path)?;
             }
 
             // Properties on the line of a key are the key's, and those above it the map's.
@@ -145,7 +146,7 @@ impl<'text> Reader<'text> {
                 properties = self.combined(properties, own)?;
                 break Content::Quoted(scalars::block(&mut self.cursor, indent)?);
             }
-            let content = self.inline_content(indent, false, place)?;
+            let content = self.inline_content(indent, false, path)?;
             if !self.is_at_colon() {
                 properties = self.combined(properties, own)?;
                 break content;
@@ -154,7 +155,7 @@ impl<'text> Reader<'text> {
                 return Err(self.cursor.error("mapping values are not allowed in this context"));
             }
             let key = self.key(Node { properties: own, content })?;
-            break self.block_map(column, Some(key), place)?;
+            break self.block_map(column, Some(key), path)?;
         };
         Ok(Node { properties, content })
     }
@@ -164,12 +165,12 @@ impl<'text> Reader<'text> {
         self.cursor.is_at(":")
     }
 
-    fn block_list(&mut self, column: usize, place: Place) -> Result<Content> {
-        self.located(place.admit(1))?;
+    fn block_list(&mut self, column: usize, path: Path) -> Result<Content> {
+        self.at_line(path.check_depth(1))?;
         let mut items = Vec::new();
         loop {
             self.cursor.eat('-');
-            items.push(self.block_value(column + 1, After::Dash, place.child(Step::Index(items.len())))?);
+            items.push(self.block_value(column + 1, After::Dash, path.child(Step::Index(items.len())))?);
             if !(self.continues_at(column)? && self.cursor.is_at("-")) {
                 return Ok(Content::Built(items.into()));
             }
@@ -177,22 +178,22 @@ impl<'text> Reader<'text> {
     }
 
     /// `first` is the key that has shown this to be a map. The cursor is at its colon.
-    fn block_map(&mut self, column: usize, mut first: Option<Key>, place: Place) -> Result<Content> {
-        self.located(place.admit(1))?;
+    fn block_map(&mut self, column: usize, mut first: Option<Key>, path: Path) -> Result<Content> {
+        self.at_line(path.check_depth(1))?;
         let mut entries = Entries::default();
         loop {
             let (key, after) = match first.take() {
                 Some(key) => (key, Some(After::Key)),
-                None => self.block_key(column, place.child(Step::Key("?")))?,
+                None => self.block_key(column, path.child(Step::Key("?")))?,
             };
             let value = match after {
                 Some(after) => {
                     self.cursor.eat(':');
-                    self.block_value(column + 1, after, place.child(Step::Key(&key.text)))?
+                    self.block_value(column + 1, after, path.child(Step::Key(&key.text)))?
                 }
                 None => Value::Null,
             };
-            self.insert(&mut entries, (key, value), place)?;
+            self.insert(&mut entries, (key, value), path)?;
             if !self.continues_at(column)? {
                 return Ok(Content::Built(entries.map.into()));
             }
@@ -200,17 +201,17 @@ impl<'text> Reader<'text> {
     }
 
     /// Reads up to the key's colon, if it has one, and returns what its value comes after.
-    fn block_key(&mut self, column: usize, place: Place) -> Result<(Key, Option<After>)> {
+    fn block_key(&mut self, column: usize, path: Path) -> Result<(Key, Option<After>)> {
         let start = self.cursor;
         if start.is_at("?") {
             self.cursor.eat('?');
-            let node = self.block_node(column + 1, After::ExplicitKey, place)?;
+            let node = self.block_node(column + 1, After::ExplicitKey, path)?;
             let key = self.key(node)?;
             let has_value = self.continues_at(column)? && self.cursor.is_at(":");
             return Ok((key, has_value.then_some(After::ExplicitKey)));
         }
         let node =
-            Node { properties: self.properties()?, content: self.inline_content(column + 1, false, place)? };
+            Node { properties: self.properties()?, content: self.inline_content(column + 1, false, path)? };
         if !self.is_at_colon() || self.cursor.line > start.line {
             return Err(start.error("expected a key, followed by a colon and a space"));
         }
@@ -221,15 +222,15 @@ impl<'text> Reader<'text> {
 /// The flow style: what stands in brackets or braces.
 impl<'text> Reader<'text> {
     /// Reads anything but a block.
-    fn inline_content(&mut self, indent: usize, in_flow: bool, place: Place) -> Result<Content> {
+    fn inline_content(&mut self, indent: usize, in_flow: bool, path: Path) -> Result<Content> {
         Ok(match self.cursor.peek() {
-            Some('[') => Content::Built(self.flow_list(place)?),
-            Some('{') => Content::Built(self.flow_map(place)?),
+            Some('[') => Content::Built(self.flow_list(path)?),
+            Some('{') => Content::Built(self.flow_map(path)?),
             Some(quote @ ('"' | '\'')) => Content::Quoted(scalars::quoted(&mut self.cursor, quote)?),
             Some('*') => {
                 let name = self.anchor_name()?;
-                let copy = self.anchors.copy(name, place);
-                Content::Built(self.located(copy)?)
+                let copy = self.anchors.copy(name, path);
+                Content::Built(self.at_line(copy)?)
             }
             Some(',' | ']' | '}') if in_flow => EMPTY,
             _ if self.cursor.is_at("?") => return Err(self.cursor.error("quote this ? if it is text")),
@@ -237,16 +238,16 @@ impl<'text> Reader<'text> {
         })
     }
 
-    fn flow_list(&mut self, place: Place) -> Result<Value> {
+    fn flow_list(&mut self, path: Path) -> Result<Value> {
         let mut items = Vec::new();
-        self.flow_entries(']', place, |reader| {
-            let place = place.child(Step::Index(items.len()));
+        self.flow_entries(']', path, |reader| {
+            let path = path.child(Step::Index(items.len()));
             let is_pair = reader.cursor.eat('?');
-            let node = reader.flow_node(place)?;
+            let node = reader.flow_node(path)?;
             items.push(if is_pair || reader.cursor.peek() == Some(':') {
-                reader.located(place.admit(1))?;
+                reader.at_line(path.check_depth(1))?;
                 let mut pair = Entries::default();
-                reader.flow_pair(node, &mut pair, place)?;
+                reader.flow_pair(node, &mut pair, path)?;
                 pair.map.into()
             } else {
                 reader.value(node)?
@@ -256,12 +257,12 @@ impl<'text> Reader<'text> {
         Ok(items.into())
     }
 
-    fn flow_map(&mut self, place: Place) -> Result<Value> {
+    fn flow_map(&mut self, path: Path) -> Result<Value> {
         let mut entries = Entries::default();
-        self.flow_entries('}', place, |reader| {
+        self.flow_entries('}', path, |reader| {
             reader.cursor.eat('?');
-            let key = reader.flow_node(place.child(Step::Key("?")))?;
-            reader.flow_pair(key, &mut entries, place)
+            let key = reader.flow_node(path.child(Step::Key("?")))?;
+            reader.flow_pair(key, &mut entries, path)
         })?;
         Ok(entries.map.into())
     }
@@ -270,40 +271,40 @@ impl<'text> Reader<'text> {
     fn flow_entries(
         &mut self,
         closing: char,
-        place: Place,
+        path: Path,
         mut read_entry: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.located(place.admit(1))?;
+        self.at_line(path.check_depth(1))?;
         let opening = self.cursor;
         self.cursor.take(1);
-        let mut may_go_on = true;
+        let mut expects_entry = true;
         loop {
             self.cursor.skip_to_token();
             if self.cursor.eat(closing) {
                 return Ok(());
             } else if self.cursor.is_at_document_end() {
                 return Err(opening.error("the bracket is never closed"));
-            } else if !may_go_on {
+            } else if !expects_entry {
                 return Err(self.cursor.error(format_args!("expected ',' or '{closing}'")));
             } else if self.cursor.rest().starts_with([',', ']', '}']) {
                 return Err(self.cursor.error("expected a value"));
             }
             read_entry(self)?;
-            may_go_on = self.cursor.eat(',');
+            expects_entry = self.cursor.eat(',');
         }
     }
 
-    fn flow_pair(&mut self, key: Node<'text>, entries: &mut Entries, place: Place) -> Result<()> {
+    fn flow_pair(&mut self, key: Node<'text>, entries: &mut Entries, path: Path) -> Result<()> {
         let (key, mut value) = (self.key(key)?, Value::Null);
         if self.cursor.eat(':') {
-            let node = self.flow_node(place.child(Step::Key(&key.text)))?;
+            let node = self.flow_node(path.child(Step::Key(&key.text)))?;
             value = self.value(node)?;
         }
-        self.insert(entries, (key, value), place)
+        self.insert(entries, (key, value), path)
     }
 
     /// Leaves the cursor at the next token.
-    fn flow_node(&mut self, place: Place) -> Result<Node<'text>> {
+    fn flow_node(&mut self, path: Path) -> Result<Node<'text>> {
         let mut properties = Properties::default();
         self.cursor.skip_to_token();
         while self.cursor.rest().starts_with(['&', '!']) {
@@ -312,7 +313,7 @@ impl<'text> Reader<'text> {
             self.cursor.skip_to_token();
         }
         let content =
-            if self.cursor.is_at_document_end() { EMPTY } else { self.inline_content(0, true, place)? };
+            if self.cursor.is_at_document_end() { EMPTY } else { self.inline_content(0, true, path)? };
         self.cursor.skip_to_token();
         Ok(Node { properties, content })
     }
@@ -356,27 +357,27 @@ impl<'text> Reader<'text> {
     }
 
     fn value(&mut self, Node { properties, content }: Node<'text>) -> Result<Value> {
-        let value = self.located(match content {
+        let value = self.at_line(match content {
             Content::Plain(text) => typing::resolve(text, true, properties.tag),
             Content::Quoted(text) => typing::resolve(text, false, properties.tag),
             Content::Built(value) => Ok(value),
         })?;
         let defined = properties.anchor.map_or(Ok(()), |name| self.anchors.define(name, &value));
-        self.located(defined).map(|()| value)
+        self.at_line(defined).map(|()| value)
     }
 
     fn key(&mut self, node: Node<'text>) -> Result<Key> {
         let is_plain = matches!(node.content, Content::Plain(_));
         let value = self.value(node)?;
-        self.located(Key::new(value, is_plain))
+        self.at_line(Key::new(value, is_plain))
     }
 
-    fn insert(&mut self, entries: &mut Entries, entry: (Key, Value), place: Place) -> Result<()> {
-        let inserted = entries.insert(entry, place, &mut self.repeated);
-        self.located(inserted)
+    fn insert(&mut self, entries: &mut Entries, entry: (Key, Value), path: Path) -> Result<()> {
+        let inserted = entries.insert(entry, path, &mut self.repeated, &mut self.anchors);
+        self.at_line(inserted)
     }
 
-    fn located<T>(&self, outcome: std::result::Result<T, Fault>) -> Result<T> {
-        outcome.map_err(|fault| fault.at(self.cursor.line))
+    fn at_line<T>(&self, outcome: std::result::Result<T, ErrorKind>) -> Result<T> {
+        outcome.map_err(|kind| kind.at(self.cursor.line))
     }
 }

@@ -1,4 +1,4 @@
-//! Autoscalers, the `scale` subresource that they turn, and the metrics that they read.
+//! Autoscalers, the `scale` subresource that they set, and the metrics that they read.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::autoscaling::v2::{HorizontalPodAutoscalerSpec, MetricStatus};
@@ -45,21 +45,22 @@ pub struct ContainerMetrics {
 #[serde(default)]
 pub struct Scale {
     pub metadata: Meta,
-    pub spec: ScaleSide,
-    pub status: ScaleSide,
+    pub spec: ScaleReplicas,
+    pub status: ScaleReplicas,
 }
 
 impl Scale {
-    /// From the answer to a read of the subresource, or else why not.
+    /// Decodes the answer to a read of the subresource. The error is a message for the user.
     pub fn read(answer: &Result<Vec<String>, ApiError>) -> Result<Self, String> {
         let json = answer.as_ref().map_err(ApiError::to_string)?.concat();
         serde_json::from_str(&json).map_err(|error| error.to_string())
     }
 }
 
+/// The spec or the status of a [`Scale`].
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct ScaleSide {
+pub struct ScaleReplicas {
     pub replicas: i32,
     /// Only in the status.
     pub selector: String,

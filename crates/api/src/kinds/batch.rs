@@ -25,7 +25,7 @@ impl CronJob {
     /// The annotation in which the API server keeps the time of the last change to `schedule` or `timeZone`.
     pub const SCHEDULE_SET: &str = "flyball/schedule-set";
 
-    /// Only a slot after this time is still to be run.
+    /// Only scheduled times after this one are still to be run.
     pub fn scheduled_until(&self) -> Timestamp {
         let set = self.metadata.annotation(Self::SCHEDULE_SET).and_then(|time| time.parse().ok());
         self.status.last_schedule_time.max(set).unwrap_or(self.metadata.creation_timestamp)
@@ -35,6 +35,8 @@ impl CronJob {
 impl Job {
     pub const COMPLETE: &str = "Complete";
     pub const FAILED: &str = "Failed";
+    /// The `spec.managedBy` that leaves a Job to the built-in controller.
+    pub const BUILT_IN_MANAGER: &str = "kubernetes.io/job-controller";
 
     /// The condition with which a finished Job ended.
     pub fn ending(&self) -> Option<&Condition> {
@@ -64,7 +66,7 @@ pub struct JobStatus {
     pub uncounted_terminated_pods: Option<UncountedPods>,
 }
 
-/// Pods whose end is on record, but not yet in the counts.
+/// Finished pods that `succeeded` and `failed` do not count yet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct UncountedPods {

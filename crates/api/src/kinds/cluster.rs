@@ -1,4 +1,4 @@
-//! The small kinds that hold a cluster together.
+//! Namespaces, accounts, configuration, Leases, Events and other small kinds.
 
 use std::collections::BTreeMap;
 

@@ -72,6 +72,12 @@ impl Taint {
     pub const NOT_READY: &str = "node.kubernetes.io/not-ready";
     pub const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
     pub const UNSCHEDULABLE: &str = "node.kubernetes.io/unschedulable";
+    pub const MEMORY_PRESSURE: &str = "node.kubernetes.io/memory-pressure";
+    pub const DISK_PRESSURE: &str = "node.kubernetes.io/disk-pressure";
+    pub const PID_PRESSURE: &str = "node.kubernetes.io/pid-pressure";
+    pub const NETWORK_UNAVAILABLE: &str = "node.kubernetes.io/network-unavailable";
+    /// An administrator's statement that the node is powered off, so its pods and volumes can be taken from it.
+    pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
     pub fn new(key: &str, effect: TaintEffect) -> Self {
         Self { key: key.into(), value: SmolStr::default(), effect, time_added: None }

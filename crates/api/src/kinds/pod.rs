@@ -1,17 +1,18 @@
-//! Pods: whole, for whoever makes or runs one, and as the slim view that controllers cache.
+//! Pods: in full, for whoever creates one, and as the slim view that the control plane and `flyball why` list.
 
 use std::fmt;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use smol_str::SmolStr;
 
 use super::Toleration;
-use crate::{Conditions, Labels, Resources, SharedList, kind, shared::snug};
+use crate::{Condition, Conditions, Labels, Resources, SharedList, kind, shared::without_spare_capacity};
 
 kind! {
-    /// Takes tens of kilobytes. To cache many pods, use [`PodView`].
+    /// Every field, in the types of `k8s-openapi`. It takes tens of kilobytes. To cache many pods, use [`PodView`].
     Pod("v1", "Pod", "pods", Namespaced) {
         spec: core::PodSpec,
         status: core::PodStatus,
@@ -20,6 +21,20 @@ kind! {
     PodView("v1", "Pod", "pods", Namespaced) {
         spec: PodSpecView,
         status: PodStatusView,
+    }
+}
+
+/// Decodes a pod template that is held as JSON. Going through text reuses the decoder of the kinds above.
+pub fn decode_pod_template(template: &Value) -> serde_json::Result<core::PodTemplateSpec> {
+    serde_json::from_str(&template.to_string())
+}
+
+impl Condition {
+    pub const DISRUPTION_TARGET: &str = "DisruptionTarget";
+
+    /// Says that a pod is about to end through no fault of its own, which a Job's failure policy may ignore.
+    pub fn disruption_target(reason: &str, message: impl Into<String>) -> Self {
+        Self::new(Self::DISRUPTION_TARGET, true).because(reason, message)
     }
 }
 
@@ -46,6 +61,20 @@ impl PodView {
         let ready = self.status.conditions.get("Ready").filter(|ready| ready.is_true())?;
         Some(ready.last_transition_time.unwrap_or(self.metadata.creation_timestamp))
     }
+
+    /// Sets the [`Condition::disruption_target`].
+    pub fn mark_disrupted(&mut self, reason: &str, message: &str, now: Timestamp) {
+        self.status.conditions.set(Condition::disruption_target(reason, message), now);
+    }
+
+    /// Those of the init containers come first.
+    pub fn container_statuses(&self) -> impl Iterator<Item = &ContainerStatusView> {
+        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
+    }
+
+    pub fn container_status(&self, name: &str) -> Option<&ContainerStatusView> {
+        self.container_statuses().find(|container| container.name == name)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -62,12 +91,12 @@ pub struct PodSpecView {
     pub tolerations: SharedList<Toleration>,
     pub topology_spread_constraints: Vec<core::TopologySpreadConstraint>,
     pub containers: SharedList<ContainerView>,
-    #[serde(deserialize_with = "snug")]
+    #[serde(deserialize_with = "without_spare_capacity")]
     pub init_containers: Vec<ContainerView>,
     /// Amounts for the pod as a whole, which stand in for the sum of its containers'.
     pub resources: Requirements,
     pub overhead: Resources,
-    #[serde(deserialize_with = "snug")]
+    #[serde(deserialize_with = "without_spare_capacity")]
     pub volumes: Vec<VolumeView>,
     pub restart_policy: RestartPolicy,
     pub active_deadline_seconds: Option<i64>,
@@ -117,7 +146,7 @@ impl PodSpecView {
 pub struct ContainerView {
     pub name: SmolStr,
     pub resources: Requirements,
-    #[serde(deserialize_with = "snug")]
+    #[serde(deserialize_with = "without_spare_capacity")]
     pub ports: Vec<PortView>,
     pub restart_policy: Option<RestartPolicy>,
 }
@@ -160,14 +189,15 @@ pub struct VolumeView {
 pub struct PodStatusView {
     pub phase: Phase,
     pub reason: SmolStr,
+    pub message: String,
     pub conditions: Conditions,
     #[serde(rename = "podIP")]
     pub pod_ip: Option<SmolStr>,
     pub start_time: Option<Timestamp>,
     pub nominated_node_name: Option<SmolStr>,
-    #[serde(deserialize_with = "snug")]
+    #[serde(deserialize_with = "without_spare_capacity")]
     pub container_statuses: Vec<ContainerStatusView>,
-    #[serde(deserialize_with = "snug")]
+    #[serde(deserialize_with = "without_spare_capacity")]
     pub init_container_statuses: Vec<ContainerStatusView>,
 }
 
@@ -175,35 +205,52 @@ pub struct PodStatusView {
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerStatusView {
     pub name: SmolStr,
+    pub ready: bool,
+    pub started: Option<bool>,
     pub restart_count: i32,
     pub state: ContainerStateView,
+    pub last_state: ContainerStateView,
+}
+
+impl ContainerStatusView {
+    pub fn has_succeeded(&self) -> bool {
+        self.state.terminated.as_ref().is_some_and(|exit| exit.exit_code == 0)
+    }
+
+    pub fn is_in_crash_loop_back_off(&self) -> bool {
+        self.state.waiting.as_ref().is_some_and(|waiting| waiting.reason == "CrashLoopBackOff")
+    }
+}
+
+/// The large states are boxed, because most cached containers are running.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerStateView {
+    pub waiting: Option<Box<Waiting>>,
+    pub running: Option<Running>,
+    pub terminated: Option<Box<Terminated>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct ContainerStateView {
-    pub waiting: Option<Wait>,
-    pub terminated: Option<Exit>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Wait {
-    pub reason: WaitReason,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum WaitReason {
-    CrashLoopBackOff,
-    #[default]
-    #[serde(other)]
-    Other,
+pub struct Waiting {
+    pub reason: SmolStr,
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Exit {
+pub struct Running {
+    pub started_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Terminated {
     pub exit_code: i32,
+    pub reason: SmolStr,
+    pub message: String,
+    pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
 }
 
@@ -254,7 +301,7 @@ impl fmt::Display for Protocol {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::Kind;

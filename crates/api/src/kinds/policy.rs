@@ -31,7 +31,7 @@ impl PodDisruptionBudget {
 #[serde(default, rename_all = "camelCase")]
 pub struct BudgetStatus {
     pub observed_generation: i64,
-    /// Pods whose eviction was granted, and when, until they are seen to be going.
+    /// When each eviction was granted, until the pod is seen to be terminating.
     pub disrupted_pods: BTreeMap<SmolStr, Timestamp>,
     pub disruptions_allowed: i32,
     pub current_healthy: i32,

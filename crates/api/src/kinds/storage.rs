@@ -11,10 +11,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::{SmolStr, format_smolstr};
 
 use super::{PodView, VolumeView, is_default, null_as_default};
-use crate::{Conditions, Meta, ObjectKey, Quantity, Resources, kind};
-
-/// Where the class was named before the specs had a field for it. It still takes precedence.
-const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+use crate::{Conditions, Meta, ObjectKey, Quantity, Resources, kind, well_known::annotations};
 
 kind! {
     PersistentVolume("v1", "PersistentVolume", "persistentvolumes", Cluster) {
@@ -69,7 +66,7 @@ impl PersistentVolume {
             .any(|mode| matches!(&**mode, "ReadWriteMany" | "ReadOnlyMany"))
     }
 
-    /// Whether its data goes when it does.
+    /// Whether its reclaim policy is `Delete`.
     pub fn is_disposable(&self) -> bool {
         self.spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
     }
@@ -134,7 +131,7 @@ impl PodView {
 }
 
 fn class<'a>(meta: &'a Meta, field: Option<&'a str>) -> &'a str {
-    meta.annotation(CLASS_ANNOTATION).or(field).unwrap_or_default()
+    meta.annotation(annotations::STORAGE_CLASS).or(field).unwrap_or_default()
 }
 
 fn storage(amounts: Option<&BTreeMap<String, QuantityText>>) -> Quantity {

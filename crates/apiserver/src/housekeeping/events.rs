@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use flyball_api::{ApiError, Revision};
+use flyball_api::{ApiError, Revision, time::MAX_OVERDUE};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
@@ -14,8 +14,6 @@ use crate::{Api, Object, Selection};
 
 /// Events that fall due within this time of each other are found by one scan.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// The longest that an event may be overdue for the clock to be believed.
-const MAX_OVERDUE: Duration = Duration::from_secs(24 * 3600);
 const DELETIONS_AT_ONCE: usize = 32;
 
 pub async fn expire(api: Api) -> Result<(), ApiError> {

@@ -1,9 +1,9 @@
 //! Deleting: a delete only marks the object. Whichever write then finds the grace period at zero and no
 //! finalizer left removes it, and most often that is the delete itself.
 
-use flyball_api::{ApiError, ResourceId};
+use flyball_api::{ApiError, ResourceId, time::after_seconds};
 use flyball_kinds::Edit;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::Write;
@@ -35,7 +35,7 @@ impl Write {
             Ok(deadline) => shorten_grace(metadata, deadline, requested, now),
             Err(_) => {
                 let grace = self.served.definition.grace_period(old, requested).unwrap_or_default().max(0);
-                metadata.set(DEADLINE, json::time(shifted(now, grace))).set(GRACE, grace);
+                metadata.set(DEADLINE, json::time(after_seconds(now, grace))).set(GRACE, grace);
                 let generation =
                     metadata["generation"].as_i64().map(|generation| generation.saturating_add(1));
                 metadata.set("generation", generation);
@@ -74,12 +74,10 @@ fn shorten_grace(metadata: &mut Value, deadline: Timestamp, requested: Option<i6
     let Some(grace) = requested.filter(|&requested| requested < granted) else { return };
     // A deadline that was cut off at the end of time no longer tells when the grace period began.
     let was_cut_off = deadline.as_second() == Timestamp::MAX.as_second();
-    let deadline =
-        if was_cut_off { shifted(now, grace) } else { shifted(deadline, grace - granted).max(now) };
+    let deadline = if was_cut_off {
+        after_seconds(now, grace)
+    } else {
+        after_seconds(deadline, grace - granted).max(now)
+    };
     metadata.set(DEADLINE, json::time(deadline)).set(GRACE, grace);
-}
-
-fn shifted(time: Timestamp, seconds: i64) -> Timestamp {
-    let limit = if seconds < 0 { Timestamp::MIN } else { Timestamp::MAX };
-    time.checked_add(SignedDuration::from_secs(seconds)).unwrap_or(limit)
 }

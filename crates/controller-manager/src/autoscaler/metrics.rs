@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use flyball_api::{
-    Quantity, SmolStr, Truth,
+    ConditionStatus, Quantity, SmolStr,
     kinds::{Phase, PodMetrics, PodView},
 };
 use flyball_control_loop::{Context, after_seconds};
@@ -151,7 +151,7 @@ impl<'a> Fleet<'a> {
             return true;
         };
         let (is_unready, since) =
-            (ready.status == Truth::False, ready.last_transition_time.unwrap_or(started));
+            (ready.status == ConditionStatus::False, ready.last_transition_time.unwrap_or(started));
         if self.cx.now < after_seconds(self.cx.happened_at(started), WARM_UP_SECONDS) {
             is_unready || sample.timestamp.duration_since(since) < sample.window
         } else {

@@ -1,7 +1,7 @@
 //! A Deployment's counts and conditions, and the deadline on its progress.
 
 use flyball_api::{
-    Condition, Conditions, SmolStr, Truth,
+    Condition, ConditionStatus, Conditions, SmolStr,
     kinds::{Deployment, DeploymentStatus, ReplicaSet},
 };
 use flyball_control_loop::{Context, Write};
@@ -122,7 +122,7 @@ impl Rollout<'_> {
             Some(set) => format!("ReplicaSet {set:?}"),
             None => format!("Deployment {:?}", self.deployment.metadata.name),
         };
-        let progressing = |status: Truth, reason, predicate: &str| {
+        let progressing = |status: ConditionStatus, reason, predicate: &str| {
             Condition::new(PROGRESSING, status).because(reason, format!("{subject} {predicate}"))
         };
         let was = self.counts.conditions.get(PROGRESSING).map(|condition| condition.reason.as_str());
@@ -133,20 +133,20 @@ impl Rollout<'_> {
         if is_paused(self.deployment) {
             match was {
                 Some(TIMED_OUT | PAUSED) => Progress::Unchanged,
-                _ => Progress::Is(progressing(Truth::Unknown, PAUSED, "is paused.")),
+                _ => Progress::Is(progressing(ConditionStatus::Unknown, PAUSED, "is paused.")),
             }
         } else if let Some(refusal) = refusal {
             Progress::Is(progressing(
-                Truth::False,
+                ConditionStatus::False,
                 CREATE_REFUSED,
                 &format!("was refused: {}", refusal.error),
             ))
         } else if self.is_complete() {
-            Progress::Is(progressing(Truth::True, COMPLETE, "has rolled out."))
+            Progress::Is(progressing(ConditionStatus::True, COMPLETE, "has rolled out."))
         } else if self.is_creating && self.is_new_revision {
-            Progress::Moved(progressing(Truth::True, "NewReplicaSetCreated", "was created."))
+            Progress::Moved(progressing(ConditionStatus::True, "NewReplicaSetCreated", "was created."))
         } else if was == Some(PAUSED) {
-            Progress::Moved(progressing(Truth::Unknown, "DeploymentResumed", "is resumed."))
+            Progress::Moved(progressing(ConditionStatus::Unknown, "DeploymentResumed", "is resumed."))
         } else if was == Some(COMPLETE)
             && !self.is_new_revision
             && self.counts.replicas == self.counts.updated_replicas
@@ -157,11 +157,15 @@ impl Rollout<'_> {
             || self.has_advanced()
             || matches!(was, None | Some(COMPLETE | CREATE_REFUSED))
         {
-            Progress::Moved(progressing(Truth::True, "ReplicaSetUpdated", "is rolling out."))
+            Progress::Moved(progressing(ConditionStatus::True, "ReplicaSetUpdated", "is rolling out."))
         } else if deadline(self.deployment, &self.counts.conditions, cx)
             .is_some_and(|deadline| deadline <= cx.now)
         {
-            Progress::Is(progressing(Truth::False, TIMED_OUT, "has made no progress within its deadline."))
+            Progress::Is(progressing(
+                ConditionStatus::False,
+                TIMED_OUT,
+                "has made no progress within its deadline.",
+            ))
         } else {
             Progress::Unchanged
         }

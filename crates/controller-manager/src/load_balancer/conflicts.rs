@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use flyball_api::{
     ObjectKey, SmolStr,
     kinds::{EndpointSlice, Node, PodView, PortView, Protocol, Service},
-    services::{self, DNS_PORT, Door, Port, RELAY_PORT},
+    services::{self, DNS_PORT, Exposure, Port, RELAY_PORT},
 };
 use flyball_control_loop::{Index, Snapshot};
 use smol_str::format_smolstr;
@@ -13,7 +13,7 @@ use smol_str::format_smolstr;
 const AGENT_PORTS: [(Protocol, u16); 3] =
     [(Protocol::Udp, DNS_PORT), (Protocol::Tcp, DNS_PORT), (Protocol::Tcp, RELAY_PORT)];
 
-static LISTENERS: Index<Service> = Index(services::listener_terms);
+static LISTENERS: Index<Service> = Index(services::index_keys);
 static BY_HOST_PORT: Index<PodView> = Index(|pod| {
     let term = |(number, port): (u16, &PortView)| Some(host_port_term(pod.node()?, port.protocol, number));
     host_ports(pod).filter_map(term).collect()
@@ -99,9 +99,9 @@ fn rival(
         (SocketAddr::new(address, port.number), |term: &str| cluster.indexed(&LISTENERS, term));
     let winner = services::winner(port.protocol, address, is_node_address, indexed)?;
     let is_own = winner.service == service.metadata.key();
-    match winner.door {
-        Door::NodePort if is_own && port.node_port == Some(port.number) => None,
-        Door::NodePort => Some(Cause::NodePort(winner.service)),
+    match winner.exposure {
+        Exposure::NodePort if is_own && port.node_port == Some(port.number) => None,
+        Exposure::NodePort => Some(Cause::NodePort(winner.service)),
         _ => (!is_own).then_some(Cause::Service(winner.service)),
     }
 }

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use flyball_api::{
-    Condition, ObjectKey, Truth,
+    Condition, ConditionStatus, ObjectKey,
     kinds::{Node, PodView, Taint, TaintEffect},
 };
 use flyball_control_loop::{
@@ -12,7 +12,6 @@ use flyball_control_loop::{
 };
 
 use super::{is_down, readiness};
-use crate::pod_status::mark_disrupted;
 
 #[derive(Clone, Default)]
 pub struct Evictor {
@@ -79,7 +78,7 @@ impl Controller for Evictor {
             let end = after_seconds(cx.now - (cx.uptime - since), patience);
             if end <= cx.now {
                 let doom = |pod: &mut PodView| {
-                    mark_disrupted(pod, "DeletionByTaintManager", "Its node has a NoExecute taint.", cx.now)
+                    pod.mark_disrupted("DeletionByTaintManager", "Its node has a NoExecute taint.", cx.now)
                 };
                 plan.write(Write::update_status(pod, doom), Why::Doomed);
                 plan.then();
@@ -114,11 +113,11 @@ fn is_wrongly_ready(pod: &PodView, node: &Node) -> bool {
         return false;
     };
     match node_ready.status {
-        Truth::True => false,
-        Truth::False => {
+        ConditionStatus::True => false,
+        ConditionStatus::False => {
             node_ready.last_transition_time.is_some_and(|unready_since| ready_since <= unready_since)
         }
-        Truth::Unknown => true,
+        ConditionStatus::Unknown => true,
     }
 }
 

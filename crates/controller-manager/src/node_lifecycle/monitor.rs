@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use flyball_api::{
-    Condition, ObjectKey, Truth,
+    Condition, ConditionStatus, ObjectKey,
     kinds::{Lease, Node, PodView, Taint, TaintEffect},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
@@ -16,13 +16,13 @@ use super::{
 
 const LEASES: &str = "kube-node-lease";
 /// A condition in this state keeps new pods off the node, by this taint.
-const CONDITION_TAINTS: [(&str, Truth, &str); 6] = [
-    ("Ready", Truth::False, Taint::NOT_READY),
-    ("Ready", Truth::Unknown, Taint::UNREACHABLE),
-    ("MemoryPressure", Truth::True, "node.kubernetes.io/memory-pressure"),
-    ("DiskPressure", Truth::True, "node.kubernetes.io/disk-pressure"),
-    ("PIDPressure", Truth::True, "node.kubernetes.io/pid-pressure"),
-    ("NetworkUnavailable", Truth::True, "node.kubernetes.io/network-unavailable"),
+const CONDITION_TAINTS: [(&str, ConditionStatus, &str); 6] = [
+    ("Ready", ConditionStatus::False, Taint::NOT_READY),
+    ("Ready", ConditionStatus::Unknown, Taint::UNREACHABLE),
+    ("MemoryPressure", ConditionStatus::True, "node.kubernetes.io/memory-pressure"),
+    ("DiskPressure", ConditionStatus::True, "node.kubernetes.io/disk-pressure"),
+    ("PIDPressure", ConditionStatus::True, "node.kubernetes.io/pid-pressure"),
+    ("NetworkUnavailable", ConditionStatus::True, "node.kubernetes.io/network-unavailable"),
 ];
 
 #[derive(Clone)]
@@ -91,7 +91,7 @@ impl Controller for Monitor {
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
         let Some(node) = cx.cluster.get::<Node>(key) else { return Plan::idle() };
         let mut plan = Plan::about(node);
-        if readiness(node) != Some(Truth::Unknown) {
+        if readiness(node) != Some(ConditionStatus::Unknown) {
             let silent_for = self.heard.get(key).map_or(Duration::ZERO, |heard| cx.uptime - *heard);
             if silent_for >= self.grace {
                 return plan
@@ -112,9 +112,9 @@ impl Monitor {
 
     fn evicting_taint(&mut self, node: &Node, cx: &Context, plan: &mut Plan) -> Option<Taint> {
         let key = match readiness(node)? {
-            Truth::True => return None,
-            Truth::False => Taint::NOT_READY,
-            Truth::Unknown => Taint::UNREACHABLE,
+            ConditionStatus::True => return None,
+            ConditionStatus::False => Taint::NOT_READY,
+            ConditionStatus::Unknown => Taint::UNREACHABLE,
         };
         let is_evicting =
             node.spec.taints.iter().any(|taint| is_ours(taint) && taint.effect == TaintEffect::NoExecute);
@@ -130,7 +130,8 @@ impl Monitor {
 
     /// A node is unready for a moment whenever it starts, and one without pods has none to be spared.
     fn report_halt(&self, node: &Node, cx: &Context, plan: &mut Plan) {
-        let unready = node.status.conditions.get("Ready").filter(|ready| ready.status == Truth::False);
+        let unready =
+            node.status.conditions.get("Ready").filter(|ready| ready.status == ConditionStatus::False);
         let due =
             unready.and_then(|it| it.last_transition_time).map(|since| cx.happened_at(since) + self.grace);
         match due.filter(|due| cx.now < *due) {
@@ -154,7 +155,7 @@ fn mark_unknown(node: &mut Node, now: Timestamp) {
         node.status.conditions.set(
             Condition {
                 last_heartbeat_time,
-                ..Condition::new(type_, Truth::Unknown).because(reason, message)
+                ..Condition::new(type_, ConditionStatus::Unknown).because(reason, message)
             },
             now,
         );

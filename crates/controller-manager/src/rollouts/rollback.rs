@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt, marker::PhantomData, mem, time::Duration};
 
 use flyball_api::{
     Object, ObjectKey, SmolStr, Uid,
-    kinds::{ContainerStatusView, PodView, WaitReason},
+    kinds::PodView,
     rollouts::{AUTO_ROLLBACK, LAST_AVAILABLE, Restart},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write, after_seconds};
@@ -176,7 +176,7 @@ impl Trial {
         }
         self.progress = None;
         let restarts =
-            pods.iter().flat_map(|pod| containers(pod)).map(|it| i64::from(it.restart_count)).sum();
+            pods.iter().flat_map(|pod| pod.container_statuses()).map(|it| i64::from(it.restart_count)).sum();
         Some(self.steady.insert(Since::of(restarts, before, cx)).seconds_until(PROOF_SECONDS, cx))
     }
 
@@ -260,17 +260,12 @@ fn deadline(workload: &impl Revised) -> u32 {
 }
 
 fn crash_loop(pod: &PodView) -> Option<Failure> {
-    let backs_off = |it: &ContainerStatusView| {
-        it.state.waiting.is_some_and(|wait| wait.reason == WaitReason::CrashLoopBackOff)
-    };
-    let container = containers(pod).find(|it| it.restart_count >= CRASH_LOOP_RESTARTS && backs_off(it))?;
+    let container = pod
+        .container_statuses()
+        .find(|it| it.restart_count >= CRASH_LOOP_RESTARTS && it.is_in_crash_loop_back_off())?;
     Some(Failure::CrashLoop {
         pod: pod.metadata.name.clone(),
         container: container.name.clone(),
         restarts: container.restart_count,
     })
-}
-
-fn containers(pod: &PodView) -> impl Iterator<Item = &ContainerStatusView> {
-    pod.status.init_container_statuses.iter().chain(&pod.status.container_statuses)
 }

@@ -129,7 +129,7 @@ impl Claims {
     /// For a claim that names no volume.
     fn seek(&mut self, claim: &Claim, cluster: &Snapshot, plan: &mut Plan) {
         let mut reserved = cluster.indexed(&BY_CLAIM, &claim.metadata.key().to_string()).into_iter();
-        if let Some(volume) = reserved.find(|volume| volumes::is_set_aside_for(volume, claim)) {
+        if let Some(volume) = reserved.find(|volume| volumes::is_prebound_to(volume, claim)) {
             return bind(claim, volume, plan);
         }
         let class = cluster.get::<StorageClass>(&ObjectKey::cluster_wide(claim.class()));
@@ -143,7 +143,7 @@ impl Claims {
         let candidates = free.filter(|volume| {
             volumes::is_candidate(volume, claim) && !self.promised.contains_key(&volume.metadata.name)
         });
-        match (candidates.min_by_key(|volume| volumes::thrift(volume)), class) {
+        match (candidates.min_by_key(|volume| volumes::best_fit_key(volume)), class) {
             (Some(volume), _) => {
                 self.promised.insert(volume.metadata.name.clone(), claim.metadata.key());
                 bind(claim, volume, plan);

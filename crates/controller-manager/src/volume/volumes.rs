@@ -4,9 +4,9 @@ use flyball_api::{
     ObjectKey,
     kinds::{Node, PersistentVolume as Volume, PersistentVolumeClaim as Claim, VolumePhase},
     volumes::{
-        BOUND_BY_CONTROLLER, LOCAL_NODE, LOCAL_PROVISIONER, LOCAL_ROOT, PROVISIONED_BY, VOLUME_PROTECTION,
-        is_reserved_for,
+        BOUND_BY_CONTROLLER, LOCAL_NODE, LOCAL_PROVISIONER, LOCAL_ROOT, PROVISIONED_BY, is_reserved_for,
     },
+    well_known::finalizers,
 };
 use flyball_control_loop::{Context, Controller, Index, Note, Outcome, Plan, Reason, Watches, Write};
 
@@ -89,7 +89,7 @@ impl Controller for Volumes {
                 Why::Phase(phase),
             )
         } else if volume.metadata.is_deleting() && phase != VolumePhase::Bound {
-            plan.with(lift(volume, VOLUME_PROTECTION), Why::NotBound)
+            plan.with(lift(volume, finalizers::PV_PROTECTION), Why::NotBound)
         } else if phase == VolumePhase::Released
             && policy == "Delete"
             && provisioner == Some(LOCAL_PROVISIONER)

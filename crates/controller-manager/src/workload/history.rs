@@ -8,12 +8,11 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     Meta, ObjectKey,
-    kinds::{ControllerRevision, PodView},
+    kinds::{ControllerRevision, PodView, decode_pod_template},
     names::LABEL_MAX,
 };
 use flyball_control_loop::{Note, Outcome, Plan, Reason, Snapshot, Write};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub use self::versioned::Versioned;
@@ -119,7 +118,7 @@ pub fn mark_of(pod: &PodView) -> &str {
 
 /// `None` for a revision that somebody else wrote in another shape.
 pub fn template_of(revision: &ControllerRevision) -> Option<PodTemplateSpec> {
-    PodTemplateSpec::deserialize(&revision.data["spec"]["template"]).ok()
+    decode_pod_template(&revision.data["spec"]["template"]).ok()
 }
 
 /// The strategic merge patch that gives an owner this template. `kubectl rollout undo` sends it as it is.

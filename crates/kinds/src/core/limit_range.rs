@@ -1,7 +1,7 @@
 //! LimitRanges.
 
 use flyball_api::Quantity;
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use itertools::Itertools;
 use serde_json::Value;
 
@@ -66,7 +66,7 @@ impl Rules for LimitRange {
     }
 }
 
-fn limit_type(name: &str) -> Verdict {
+fn limit_type(name: &str) -> FormatResult {
     names::qualified_name(name)?;
     let is_known = name.contains('/') || matches!(name, "Pod" | "Container" | "PersistentVolumeClaim");
     formats::require(is_known, "must be a standard limit type or fully qualified")

@@ -1,7 +1,7 @@
 //! Maps from the names of resources to amounts, in nodes, quotas and limit ranges.
 
 use flyball_api::Quantity;
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 
 use crate::pod_spec::resources::{HUGE_PAGES, is_extended};
 use crate::{Field, formats};
@@ -19,11 +19,11 @@ const COUNTED: &[&str] = &[
     "persistentvolumeclaims",
 ];
 
-pub fn standard_name(name: &str) -> Verdict {
+pub fn standard_name(name: &str) -> FormatResult {
     if name == "storage" { Ok(()) } else { quota_name(name) }
 }
 
-pub fn quota_name(name: &str) -> Verdict {
+pub fn quota_name(name: &str) -> FormatResult {
     names::qualified_name(name)?;
     let requested = name.strip_prefix("requests.").unwrap_or(name);
     let is_known = name.contains('/')

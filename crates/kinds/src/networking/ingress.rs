@@ -1,6 +1,6 @@
 //! Ingresses and their classes.
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -86,7 +86,7 @@ impl Rules for Ingress {
     }
 }
 
-fn host(name: &str) -> Verdict {
+fn host(name: &str) -> FormatResult {
     require(name.len() <= names::SUBDOMAIN_MAX, "must be no more than 253 characters")?;
     names::dns_subdomain(name.strip_prefix("*.").unwrap_or(name))
 }
@@ -103,7 +103,7 @@ fn validate_route(route: Field) {
     validate_backend(route.get("backend"));
 }
 
-fn plain_path(path: &str) -> Verdict {
+fn plain_path(path: &str) -> FormatResult {
     let is_plain = !["//", "%2f", "%2F"].iter().any(|piece| path.contains(piece))
         && path.split('/').all(|step| step != "." && step != "..");
     require(is_plain, "must not contain '//', '%2F', or a '.' or '..' segment")

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use flyball_api::names::Verdict;
+use flyball_api::names::FormatResult;
 use serde_json::{Value, json};
 
 use super::{all_containers, security::MAX_PATH_BYTES, validate_tolerations};
@@ -70,17 +70,17 @@ fn seccomp_profile_of(annotation: &str) -> Option<Value> {
     apparmor_profile_of(if annotation == "docker/default" { "runtime/default" } else { annotation })
 }
 
-fn seccomp_profile(annotation: &str) -> Verdict {
+fn seccomp_profile(annotation: &str) -> FormatResult {
     formats::require(seccomp_profile_of(annotation).is_some(), "must be a valid seccomp profile")?;
     annotation.strip_prefix("localhost/").map_or(Ok(()), formats::descending_path)
 }
 
-fn deletion_cost(text: &str) -> Verdict {
+fn deletion_cost(text: &str) -> FormatResult {
     let is_plain = text == "0" || !text.starts_with(['+', '0']);
     formats::require(is_plain && text.parse::<i32>().is_ok(), "must be a 32bit integer")
 }
 
-fn tolerations(text: &str) -> Verdict {
+fn tolerations(text: &str) -> FormatResult {
     const EXPECTED: &str = "must be a JSON list of valid tolerations";
     let list = formats::json(text).filter(|list| list.is_array() || list.is_null()).ok_or(EXPECTED)?;
     let document = Document::new(&list);

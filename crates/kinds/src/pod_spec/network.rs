@@ -1,6 +1,6 @@
 //! A pod's names, its resolver and its use of the host's network.
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 
 use crate::{Field, formats};
 
@@ -46,7 +46,7 @@ fn validate_resolver(policy: Field, config: Field) {
 }
 
 /// A subdomain that may end in a dot, and have underscores at the start of a label or inside it.
-fn search_domain(domain: &str) -> Verdict {
+fn search_domain(domain: &str) -> FormatResult {
     if domain == "." {
         return Ok(());
     }

@@ -1,6 +1,6 @@
 //! What only Linux or only Windows understands.
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 
 use super::all_containers;
 use crate::{Field, formats::require};
@@ -78,7 +78,7 @@ fn validate_host_process(spec: Field) {
 }
 
 /// `user` or `domain\user`.
-fn windows_user(name: &str) -> Verdict {
+fn windows_user(name: &str) -> FormatResult {
     let (domain, user) = name.split_once('\\').map_or((None, name), |(domain, user)| (Some(domain), user));
     require(!name.contains(|c: char| c.is_ascii_control()), "must not contain control characters")?;
     require(domain.is_none_or(is_windows_domain), "the domain must be a NetBIOS or DNS name")?;

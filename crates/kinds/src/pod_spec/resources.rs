@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use flyball_api::{
     Quantity,
-    names::{self, Verdict},
+    names::{self, FormatResult},
 };
 use serde_json::Value;
 
@@ -24,7 +24,7 @@ pub fn round_to_millis(holder: &mut Value, path: &str) {
     }
 }
 
-pub fn container_resource_name(name: &str) -> Verdict {
+pub fn container_resource_name(name: &str) -> FormatResult {
     names::qualified_name(name)?;
     if !name.contains('/') {
         let is_standard = is_pod_level(name) || name == "ephemeral-storage";

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 
 use super::all_containers;
 use crate::{Field, formats};
@@ -104,7 +104,7 @@ fn local_profile(profile: Field<'_>) -> Option<Field<'_>> {
     name.present()
 }
 
-fn sysctl_name(name: &str) -> Verdict {
+fn sysctl_name(name: &str) -> FormatResult {
     let as_subdomain = name.replace('/', ".").replace('_', "-");
     formats::require(
         names::dns_subdomain(&as_subdomain).is_ok(),

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use serde_json::{Value, json};
 
 use super::{env, volume_source};
@@ -182,7 +182,7 @@ fn validate_file(file: Field) {
 }
 
 /// Names that start with two dots are kept for swapping a volume's files in at once.
-fn file_path(path: &str) -> Verdict {
+fn file_path(path: &str) -> FormatResult {
     formats::descending_path(path)?;
     formats::require(!path.starts_with(".."), "must not start with '..'")
 }

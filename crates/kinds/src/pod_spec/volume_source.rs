@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use regex::Regex;
 use serde_json::Value;
 
@@ -152,7 +152,7 @@ fn validate_azure_disk(source: Field) {
     uri.must(uri.str().starts_with(start), format_args!("must start with {start} for this kind of disk"));
 }
 
-fn iscsi_name(name: &str) -> Verdict {
+fn iscsi_name(name: &str) -> FormatResult {
     static NAME: LazyLock<Regex> = LazyLock::new(|| {
         let qualified = r"iqn\.[0-9]{4}-[0-9]{2}\.[[:alnum:].-]+:[^,;*&$|[:space:]]+";
         Regex::new(&format!("^(?:{qualified}|eui.[[:alnum:]]{{16}}|naa.[[:alnum:]]{{32}})$"))
@@ -161,13 +161,13 @@ fn iscsi_name(name: &str) -> Verdict {
     formats::require(NAME.is_match(name), "must be an iSCSI name in the iqn, eui or naa format")
 }
 
-fn host_port_pairs(list: &str) -> Verdict {
+fn host_port_pairs(list: &str) -> FormatResult {
     let is_host = |host: &str| !host.contains(':') || host.starts_with('[') && host.ends_with(']');
     let is_pair = |pair: &str| pair.rsplit_once(':').is_some_and(|(host, _)| is_host(host));
     formats::require(list.split(',').all(is_pair), "must be host:port pairs, separated by commas")
 }
 
-fn unreserved_option(key: &str) -> Verdict {
+fn unreserved_option(key: &str) -> FormatResult {
     let domain = format!(".{}", key.split('/').next().unwrap_or_default().to_lowercase());
     formats::require(
         !domain.ends_with(".kubernetes.io") && !domain.ends_with(".k8s.io"),

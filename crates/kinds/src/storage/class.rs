@@ -91,7 +91,7 @@ impl Rules for AttributesClass {
     }
 }
 
-fn provisioner(name: &str) -> names::Verdict {
+fn provisioner(name: &str) -> names::FormatResult {
     names::qualified_name(&name.to_lowercase())
 }
 

@@ -108,7 +108,7 @@ impl Report<'_> {
         let ready = self.closed_gates().filter(|_| containers_ready.is_true());
         let ready = ready.unwrap_or_else(|| Condition { type_: "Ready".into(), ..containers_ready.clone() });
         let disruption = self.forced_failure().map(|forced_failure| {
-            Condition::new("DisruptionTarget", true).because("TerminationByKubelet", &forced_failure.message)
+            Condition::disruption_target("TerminationByKubelet", &forced_failure.message)
         });
         let mut conditions = self.pod.status.conditions.clone();
         for condition in [

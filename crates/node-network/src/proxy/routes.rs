@@ -9,7 +9,7 @@ use std::{
 
 use flyball_api::{
     kinds::{Node, Protocol, Service},
-    services::{self, Door, Listener},
+    services::{self, Exposure, Listener},
 };
 use flyball_control_loop::{Index, Snapshot};
 use ipnet::{IpNet, Ipv4Net};
@@ -22,7 +22,7 @@ use crate::service::{self, Port};
 /// How many backends a connection tries, since one that has died may still be listed.
 const MAX_TRIES: usize = 3;
 
-pub static LISTENERS: Index<Service> = Index(services::listener_terms);
+pub static LISTENERS: Index<Service> = Index(services::index_keys);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Frontend {
@@ -105,17 +105,17 @@ pub fn routes(
     let slices = service::slices(cluster, &service.metadata.key());
     let mut routes = BTreeMap::new();
     for port in service::ports(service).filter(|port| port.protocol != Protocol::Sctp) {
-        for (door, frontend) in frontends(service, port, node_address) {
+        for (exposure, frontend) in frontends(service, port, node_address) {
             let address = frontend.address.ip();
             let holder = if address == node_address { Some(node) } else { node_at(address, cluster) };
-            let is_external = door != Door::ClusterIp;
+            let is_external = exposure != Exposure::ClusterIp;
             let has_node_ports = holder.is_some() || address == Ipv4Addr::LOCALHOST;
             let winner = || {
                 let indexed = |term: &str| cluster.indexed(&LISTENERS, term);
                 services::winner(frontend.protocol, frontend.address, has_node_ports, indexed)
             };
             if is_external
-                && winner().is_some_and(|it| (it.door, it.service) != (door, service.metadata.key()))
+                && winner().is_some_and(|it| (it.exposure, it.service) != (exposure, service.metadata.key()))
             {
                 continue;
             }
@@ -137,7 +137,7 @@ pub fn routes(
             }
             let backends = service::backends(&slices, &port, within);
             if !backends.is_empty() && backends.binary_search(&frontend.address).is_err() {
-                let sources = service::source_ranges(service).filter(|_| door == Door::Balancer);
+                let sources = service::source_ranges(service).filter(|_| exposure == Exposure::LoadBalancer);
                 routes.insert(
                     frontend,
                     Arc::new(Route { backends, by_node, is_sticky: service::is_sticky(service), sources }),
@@ -153,23 +153,24 @@ fn node_at(address: IpAddr, cluster: &Snapshot) -> Option<&str> {
     cluster.all().find(has_it).map(|node| node.metadata.name.as_str())
 }
 
-fn frontends(service: &Service, port: Port, node: IpAddr) -> impl Iterator<Item = (Door, Frontend)> {
-    let inner =
-        service::cluster_ip(service).map(|address| (Door::ClusterIp, address, port.number, Binding::Shared));
-    let outer =
-        services::listeners_of(service, port).flat_map(move |Listener { door, address, port, .. }| {
-            let own = address.is_none().then_some((door, node, port, Binding::NodeOnly));
+fn frontends(service: &Service, port: Port, node: IpAddr) -> impl Iterator<Item = (Exposure, Frontend)> {
+    let inner = service::cluster_ip(service)
+        .map(|address| (Exposure::ClusterIp, address, port.number, Binding::Shared));
+    let outer = services::listeners_of(service, port).flat_map(
+        move |Listener { exposure, address, port, .. }| {
+            let own = address.is_none().then_some((exposure, node, port, Binding::NodeOnly));
             own.into_iter().chain([(
-                door,
+                exposure,
                 address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
                 port,
                 Binding::Exclusive,
             )])
-        });
+        },
+    );
     let protocol = port.protocol;
     (inner.into_iter().chain(outer))
         .filter(|(_, address, ..)| address.is_ipv4() && address.is_loopback())
-        .map(move |(door, address, number, binding)| {
-            (door, Frontend { address: SocketAddr::new(address, number), protocol, binding })
+        .map(move |(exposure, address, number, binding)| {
+            (exposure, Frontend { address: SocketAddr::new(address, number), protocol, binding })
         })
 }

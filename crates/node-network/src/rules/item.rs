@@ -13,7 +13,7 @@ use ipnet::Ipv4Net;
 use itertools::Itertools;
 
 use super::MARK;
-use crate::service_routes::{Affinity, Destination, Door, Frontend, Route};
+use crate::service_routes::{Affinity, Destination, Exposure, Frontend, Route};
 
 /// In the order of creation: an item refers only to earlier ones.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -110,7 +110,9 @@ impl Item {
             items.extend([Self::Chain(chain.clone()), Self::SourceFilter { frontend, chain }]);
         }
         items.extend(route.backends().map(|it| *it.ip()).filter(|it| pods.contains(it)).map(Self::Hairpin));
-        items.extend((route.door == Door::ClusterIp).then_some(Self::Reserved(*frontend.address.ip())));
+        items.extend(
+            (route.exposure == Exposure::ClusterIp).then_some(Self::Reserved(*frontend.address.ip())),
+        );
         items
     }
 

@@ -42,7 +42,7 @@ impl FrontendOwners {
             let old = contenders.first().map(|contender| contender.route.clone());
             contenders.retain(|contender| contender.precedence.service != *service);
             contenders.extend(routes.into_iter().map(|route| Contender {
-                precedence: Precedence { door: route.door, created, service: service.clone() },
+                precedence: Precedence { exposure: route.exposure, created, service: service.clone() },
                 route,
             }));
             contenders.sort_by(|a, b| a.precedence.cmp(&b.precedence));

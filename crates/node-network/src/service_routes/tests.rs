@@ -33,10 +33,13 @@ pub fn slice(endpoints: &[(&str, &str)]) -> EndpointSlice {
 
 /// As node a sees them.
 fn shown(service: &Service, slice: &EndpointSlice) -> String {
-    let line = |Route { frontend, door, destination, local_destination, sources, .. }| {
+    let line = |Route { frontend, exposure, destination, local_destination, sources, .. }| {
         let local = local_destination.map(|it| format!(", from outside {it:?}")).unwrap_or_default();
         let sources = sources.map(|it| format!(", only for {it:?}")).unwrap_or_default();
-        format!("{door:?} {:?} {}: {destination:?}{local}{sources}\n", frontend.protocol, frontend.address)
+        format!(
+            "{exposure:?} {:?} {}: {destination:?}{local}{sources}\n",
+            frontend.protocol, frontend.address
+        )
     };
     routes(service, &[slice], "a", NODE).routes.into_iter().map(line).collect()
 }
@@ -48,7 +51,7 @@ fn every_frontend_leads_to_the_endpoints_and_only_the_balancer_filters_sources()
     expect![[r#"
         ClusterIp Tcp 10.96.0.7:80: Backends([10.1.0.2:8080, 10.2.0.2:8080])
         NodePort Tcp 192.0.2.1:30080: Backends([10.1.0.2:8080, 10.2.0.2:8080])
-        Balancer Tcp 192.0.2.200:80: Backends([10.1.0.2:8080, 10.2.0.2:8080]), only for [203.0.113.0/24]
+        LoadBalancer Tcp 192.0.2.200:80: Backends([10.1.0.2:8080, 10.2.0.2:8080]), only for [203.0.113.0/24]
         ExternalIp Tcp 192.0.2.9:80: Backends([10.1.0.2:8080, 10.2.0.2:8080])
     "#]]
     .assert_eq(&shown(&balanced(spec, "192.0.2.200"), &slice(&[("10.2.0.2", "b"), ("10.1.0.2", "a")])));

@@ -1,10 +1,11 @@
 //! The node must have enough left of each resource, and the pod's host ports to spare.
 
+use flyball_api::HostPort;
+
 use super::{Filter, Site};
 use crate::{
     amounts::Amounts,
     diagnosis::{Misfit, Obstacle},
-    resident::HostPort,
 };
 
 impl Filter for Amounts {

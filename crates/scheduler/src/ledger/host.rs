@@ -3,13 +3,13 @@
 use std::{array, collections::BTreeMap, sync::Arc};
 
 use flyball_api::{
-    Meta, SmolStr, Truth, Uid,
+    ConditionStatus, HostPort, Meta, SmolStr, Uid,
     kinds::{Node, NodeSpec, NodeStatus, PodView, Taint, TaintEffect},
 };
 
 use crate::{
     amounts::{Amounts, Ware},
-    resident::{HostPort, Resident},
+    resident::Resident,
 };
 
 #[derive(Clone, Default)]
@@ -93,9 +93,9 @@ impl Host {
 /// controller that writes those.
 pub(super) fn essentials(node: &Node) -> Node {
     let unready = node.status.conditions.get("Ready").and_then(|ready| match ready.status {
-        Truth::True => None,
-        Truth::False => Some(Taint::NOT_READY),
-        Truth::Unknown => Some(Taint::UNREACHABLE),
+        ConditionStatus::True => None,
+        ConditionStatus::False => Some(Taint::NOT_READY),
+        ConditionStatus::Unknown => Some(Taint::UNREACHABLE),
     });
     let implied = unready.into_iter().chain(node.spec.unschedulable.then_some(Taint::UNSCHEDULABLE));
     let mut taints = node.spec.taints.clone();

@@ -1,6 +1,6 @@
 //! Reads a status that has no known schema for signs of health and of faults.
 
-use flyball_api::{Condition, Truth};
+use flyball_api::{Condition, ConditionStatus};
 use serde_json::Value;
 
 use super::vocabulary::{self, Meaning};
@@ -162,20 +162,20 @@ impl Reader {
             .as_bool()
             .or(spelt)
             .or(is_listed_fault.then_some(true))
-            .map_or(Truth::Unknown, Truth::from);
+            .map_or(ConditionStatus::Unknown, ConditionStatus::from);
         let condition = Condition::new(text("type"), status).because(text("reason"), text("message"));
         self.newest_observed =
             self.newest_observed.max(number(&json["observedGeneration"]).filter(|it| *it > 0));
         let is_fault = match (vocabulary::of_type(&condition.type_), status) {
-            _ if text("severity") == "Info" && status != Truth::True => false,
-            (Some(Meaning::Required | Meaning::Welcome), Truth::True) => {
+            _ if text("severity") == "Info" && status != ConditionStatus::True => false,
+            (Some(Meaning::Required | Meaning::Welcome), ConditionStatus::True) => {
                 let place = if path.is_empty() { String::new() } else { format!(" in {path}") };
                 return self.signs.proofs.push(format!("{} is True{place}", condition.type_));
             }
             (Some(Meaning::Required), _) => true,
-            (Some(Meaning::Bad), _) => status == Truth::True,
+            (Some(Meaning::Bad), _) => status == ConditionStatus::True,
             // `Progressing` stays true after a rollout, by the example of a Deployment.
-            (_, Truth::True) => condition.type_ == "Reconciling",
+            (_, ConditionStatus::True) => condition.type_ == "Reconciling",
             (_, _) => vocabulary::of_phrase(&condition.reason) == Some(Meaning::Bad),
         };
         if is_fault {

@@ -1,12 +1,16 @@
 //! A position in YAML text, and the white space and comments between its tokens.
 
-use crate::document::{DocumentError, Fault};
+use crate::document::{DocumentError, ErrorKind};
 
 #[derive(Clone, Copy)]
 pub struct Cursor<'text> {
     text: &'text str,
     offset: usize,
     line_start: usize,
+    /// How many spaces open the line, and how many spaces and tabs. Each level of nesting asks, so they are
+    /// counted once.
+    leading_spaces: usize,
+    leading_blanks: usize,
     /// Counting from 1.
     pub line: usize,
 }
@@ -26,7 +30,14 @@ pub fn is_space(c: char) -> bool {
 
 impl<'text> Cursor<'text> {
     pub fn new(text: &'text str) -> Self {
-        Self { text, offset: 0, line_start: 0, line: 1 }
+        Self::at_line_start(text, 0, 1)
+    }
+
+    fn at_line_start(text: &'text str, offset: usize, line: usize) -> Self {
+        let rest = text[offset..].bytes();
+        let leading_spaces = rest.clone().take_while(|&byte| byte == b' ').count();
+        let leading_blanks = rest.take_while(|&byte| is_blank(byte.into())).count();
+        Self { text, offset, line_start: offset, leading_spaces, leading_blanks, line }
     }
 
     pub fn rest(&self) -> &'text str {
@@ -44,15 +55,11 @@ impl<'text> Cursor<'text> {
 
     /// How many spaces open the line.
     pub fn indentation(&self) -> usize {
-        self.line_so_far().bytes().take_while(|byte| *byte == b' ').count()
+        self.leading_spaces.min(self.column())
     }
 
     pub fn starts_line(&self) -> bool {
-        self.line_so_far().chars().all(is_blank)
-    }
-
-    fn line_so_far(&self) -> &'text str {
-        &self.text[self.line_start..self.offset]
+        self.column() <= self.leading_blanks
     }
 
     /// Whether `indicator` comes next, with white space or nothing after it.
@@ -91,8 +98,8 @@ impl<'text> Cursor<'text> {
     /// Returns the character that the line break stands for in a scalar.
     pub fn take_break(&mut self) -> Option<char> {
         let next = self.peek().filter(|&c| is_break(c))?;
-        self.offset += if self.rest().starts_with("\r\n") { 2 } else { next.len_utf8() };
-        (self.line_start, self.line) = (self.offset, self.line + 1);
+        let length = if self.rest().starts_with("\r\n") { 2 } else { next.len_utf8() };
+        *self = Self::at_line_start(self.text, self.offset + length, self.line + 1);
         Some(if matches!(next, '\r' | '\u{85}') { '\n' } else { next })
     }
 
@@ -124,7 +131,7 @@ impl<'text> Cursor<'text> {
     }
 
     pub fn error(&self, why: impl std::fmt::Display) -> DocumentError {
-        let column = self.line_so_far().chars().count() + 1;
-        Fault::malformed(format_args!("{why} (column {column})")).at(self.line)
+        let column = self.text[self.line_start..self.offset].chars().count() + 1;
+        ErrorKind::malformed(format_args!("{why} (column {column})")).at(self.line)
     }
 }

@@ -3,12 +3,12 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::document::Fault;
+use crate::document::ErrorKind;
 
-pub fn resolve(text: String, is_plain: bool, tag: Option<&str>) -> Result<Value, Fault> {
+pub fn resolve(text: String, is_plain: bool, tag: Option<&str>) -> Result<Value, ErrorKind> {
     let Some(tag) = tag else { return if is_plain { plain(&text) } else { Ok(text.into()) } };
-    let spelt_out = || tag.strip_prefix("!<tag:yaml.org,2002:")?.strip_suffix('>');
-    let name = tag.strip_prefix("!!").or_else(spelt_out).unwrap_or_default();
+    let verbatim = || tag.strip_prefix("!<tag:yaml.org,2002:")?.strip_suffix('>');
+    let name = tag.strip_prefix("!!").or_else(verbatim).unwrap_or_default();
     let value = match name {
         "null" => plain(&text).ok().filter(Value::is_null),
         "bool" => plain(&text).ok().filter(Value::is_boolean),
@@ -17,16 +17,16 @@ pub fn resolve(text: String, is_plain: bool, tag: Option<&str>) -> Result<Value,
         "binary" => return binary(&text),
         _ => Some(text.into()),
     };
-    value.ok_or_else(|| Fault::malformed(format_args!("the value does not fit its tag !!{name}")))
+    value.ok_or_else(|| ErrorKind::malformed(format_args!("the value does not fit its tag !!{name}")))
 }
 
-fn plain(text: &str) -> Result<Value, Fault> {
+fn plain(text: &str) -> Result<Value, ErrorKind> {
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => true.into(),
         "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => false.into(),
         _ if matches!(text, ".nan" | ".NaN" | ".NAN") || matches!(sign(text).1, ".inf" | ".Inf" | ".INF") => {
-            return Err(Fault::malformed(format_args!(
+            return Err(ErrorKind::malformed(format_args!(
                 "{text} is not a finite number; quote it if it is text"
             )));
         }
@@ -69,10 +69,10 @@ fn sign(text: &str) -> (i128, &str) {
     }
 }
 
-fn binary(text: &str) -> Result<Value, Fault> {
+fn binary(text: &str) -> Result<Value, ErrorKind> {
     let bytes = BASE64_STANDARD.decode(text.split_whitespace().collect::<String>());
-    let bytes = bytes.map_err(|_| Fault::malformed("the value does not fit its tag !!binary"))?;
+    let bytes = bytes.map_err(|_| ErrorKind::malformed("the value does not fit its tag !!binary"))?;
     let not_text =
         "the bytes of this !!binary value are not UTF-8; leave out the tag in a field that takes base64";
-    String::from_utf8(bytes).map(Value::from).map_err(|_| Fault::malformed(not_text))
+    String::from_utf8(bytes).map(Value::from).map_err(|_| ErrorKind::malformed(not_text))
 }

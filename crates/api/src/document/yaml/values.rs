@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use crate::document::{Fault, Place, RepeatedKey};
+use crate::document::{ErrorKind, Path, RepeatedKey};
 
-/// Anchors and aliases may copy this many bytes, and `COPIES_PER_BYTE` more for each byte of text.
+/// Anchors, aliases and merges may copy this many bytes, and `COPIES_PER_BYTE` more for each byte of text.
 const COPY_ALLOWANCE: usize = 8 << 20;
 const COPIES_PER_BYTE: usize = 4;
 
@@ -26,29 +26,35 @@ impl<'text> Anchors<'text> {
         self.values = HashMap::new();
     }
 
-    pub fn define(&mut self, name: &'text str, value: &Value) -> Result<(), Fault> {
+    pub fn define(&mut self, name: &'text str, value: &Value) -> Result<(), ErrorKind> {
         charge(value, &mut self.allowance)?;
         self.values.insert(name, value.clone());
         Ok(())
     }
 
-    /// The value of an alias that stands at `place`.
-    pub fn copy(&mut self, name: &str, place: Place) -> Result<Value, Fault> {
+    /// The value of an alias that stands at `path`.
+    pub fn copy(&mut self, name: &str, path: Path) -> Result<Value, ErrorKind> {
         let unknown = "an alias needs an anchor that ends before it; quote the * if it is text";
-        let value = self.values.get(name).ok_or_else(|| Fault::malformed(unknown))?;
-        place.admit(charge(value, &mut self.allowance)?)?;
+        let value = self.values.get(name).ok_or_else(|| ErrorKind::malformed(unknown))?;
+        path.check_depth(charge(value, &mut self.allowance)?)?;
         Ok(value.clone())
+    }
+
+    /// Counts the keys of a merged map as copies. Nested merges move each key again at every level.
+    fn charge_merge(&mut self, map: &Map<String, Value>) -> Result<(), ErrorKind> {
+        self.allowance = self.allowance.checked_sub(key_bytes(map)).ok_or(ErrorKind::TooManyAliases)?;
+        Ok(())
     }
 }
 
 /// Takes the size of a copy of `value` from the allowance, and returns how many levels it has.
-fn charge(value: &Value, allowance: &mut usize) -> Result<usize, Fault> {
+fn charge(value: &Value, allowance: &mut usize) -> Result<usize, ErrorKind> {
     let text_bytes = match value {
         Value::String(text) => text.len(),
-        Value::Object(map) => map.keys().map(|key| size_of::<String>() + key.len()).sum(),
+        Value::Object(map) => key_bytes(map),
         _ => 0,
     };
-    *allowance = allowance.checked_sub(size_of::<Value>() + text_bytes).ok_or(Fault::TooManyAliases)?;
+    *allowance = allowance.checked_sub(size_of::<Value>() + text_bytes).ok_or(ErrorKind::TooManyAliases)?;
     let taller = |height: usize, child| Ok(height.max(1 + charge(child, allowance)?));
     match value {
         Value::Array(items) => items.iter().try_fold(1, taller),
@@ -57,20 +63,24 @@ fn charge(value: &Value, allowance: &mut usize) -> Result<usize, Fault> {
     }
 }
 
+fn key_bytes(map: &Map<String, Value>) -> usize {
+    map.keys().map(|key| size_of::<String>() + key.len()).sum()
+}
+
 pub struct Key {
     pub text: String,
     merges: bool,
 }
 
 impl Key {
-    pub fn new(value: Value, is_plain: bool) -> Result<Self, Fault> {
+    pub fn new(value: Value, is_plain: bool) -> Result<Self, ErrorKind> {
         let text = match value {
             Value::String(text) => text,
             Value::Bool(_) | Value::Number(_) => value.to_string(),
-            Value::Null => return Err(Fault::malformed("a key cannot be null; quote it if it is text")),
+            Value::Null => return Err(ErrorKind::malformed("a key cannot be null; quote it if it is text")),
             _ => {
                 let why = "a key cannot be a list or a map; is this a template that was not filled in?";
-                return Err(Fault::malformed(why));
+                return Err(ErrorKind::malformed(why));
             }
         };
         Ok(Self { merges: is_plain && text == "<<", text })
@@ -89,25 +99,27 @@ impl Entries {
     pub fn insert(
         &mut self,
         (key, value): (Key, Value),
-        place: Place,
+        path: Path,
         repeated: &mut Vec<RepeatedKey>,
-    ) -> Result<(), Fault> {
+        anchors: &mut Anchors,
+    ) -> Result<(), ErrorKind> {
         if key.merges {
-            return self.merge(value);
+            return self.merge(value, anchors);
         }
         if self.merged.remove(&key.text) {
             self.map.remove(&key.text);
         }
-        place.insert(&mut self.map, (key.text, value), repeated)
+        path.insert(&mut self.map, (key.text, value), repeated)
     }
 
-    /// The earlier of two maps has the last word.
-    fn merge(&mut self, value: Value) -> Result<(), Fault> {
+    /// Where two maps have the same key, the earlier wins.
+    fn merge(&mut self, value: Value, anchors: &mut Anchors) -> Result<(), ErrorKind> {
         let sources = if let Value::Array(sources) = value { sources } else { vec![value] };
         for source in sources.into_iter().rev() {
             let Value::Object(map) = source else {
-                return Err(Fault::malformed("the merge key << takes a map or a list of maps"));
+                return Err(ErrorKind::malformed("the merge key << takes a map or a list of maps"));
             };
+            anchors.charge_merge(&map)?;
             self.merged.extend(map.keys().cloned());
             self.map.extend(map);
         }

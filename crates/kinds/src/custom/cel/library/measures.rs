@@ -3,7 +3,7 @@
 use std::ops;
 
 use flyball_api::Quantity;
-use flyball_api::names::{self, Verdict};
+use flyball_api::names::{self, FormatResult};
 use itertools::Itertools;
 use semver::Version;
 
@@ -128,7 +128,7 @@ fn format_named<'a>(name: &str) -> Option<Val<'a>> {
     FORMATS.split(' ').find(|known| *known == name).map(Val::Format)
 }
 
-fn judge(format: &str, text: &str) -> Verdict {
+fn judge(format: &str, text: &str) -> FormatResult {
     let name_format: crate::Format = match format.trim_end_matches("Prefix") {
         "dns1123Label" => names::dns_label,
         "dns1123Subdomain" => names::dns_subdomain,
