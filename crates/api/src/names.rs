@@ -69,6 +69,15 @@ pub fn label_value(value: &str) -> FormatResult {
     )
 }
 
+/// Checks the start of a name, which may end in a dash since more will follow.
+pub fn prefix_of(format: fn(&str) -> FormatResult, prefix: &str) -> FormatResult {
+    match prefix.strip_suffix('-') {
+        // Kubernetes does not look at the byte before the dash either.
+        Some(stem) if !stem.is_empty() => format(&format!("{}a", stem.get(..stem.len() - 1).unwrap_or(stem))),
+        _ => format(prefix),
+    }
+}
+
 fn is_dns_word(word: &str) -> bool {
     is_word(word, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-")
 }
@@ -84,7 +93,8 @@ fn is_word(word: &str, anywhere: fn(&u8) -> bool, inside: &[u8]) -> bool {
         && bytes.iter().all(|byte| anywhere(byte) || inside.contains(byte))
 }
 
-fn require(holds: bool, expectation: &'static str) -> FormatResult {
+/// Fails with the `expectation` unless the condition holds.
+pub fn require(holds: bool, expectation: &'static str) -> FormatResult {
     if holds { Ok(()) } else { Err(expectation) }
 }
 

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use flyball_api::names::FormatResult;
+use flyball_cel::formats::ip::{is_link_local_multicast, is_link_local_unicast};
 use ipnet::IpNet;
 
 use crate::formats;
@@ -40,20 +41,6 @@ pub fn endpoint_ip(text: &str) -> FormatResult {
 }
 
 const LOOPBACK: &str = "may not be in the loopback range (127.0.0.0/16, ::1/128)";
-
-pub fn is_link_local_unicast(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.is_unicast_link_local(),
-    }
-}
-
-pub fn is_link_local_multicast(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => matches!(address.octets(), [224, 0, 0, _]),
-        IpAddr::V6(address) => address.segments()[0] & 0xff0f == 0xff02,
-    }
-}
 
 /// Warns of an address or a range that other programs may read differently.
 pub fn warn_if_ambiguous(field: crate::Field) {

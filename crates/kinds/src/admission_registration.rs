@@ -7,20 +7,31 @@ use std::collections::HashSet;
 
 use flyball_api::names::{self, FormatResult};
 use flyball_api::{Resource, Scope::Cluster};
+use flyball_cel::{Budget, Compiler, Environment, Input, Program, Type, formats::Url};
 use serde_json::{Value, json};
 
-use crate::custom::{Predicate, Url};
 use crate::formats::require;
 use crate::{Column, Definition, Edit, Field, Rules};
 
 const MAX_MATCH_CONDITIONS: usize = 64;
 const MAX_TIMEOUT_SECONDS: i64 = 30;
 
-/// Judges an object, its old state and the request, in that order.
-pub type MatchCondition = Predicate<3>;
+/// One of a webhook's `matchConditions`.
+pub struct MatchCondition(Program);
 
 pub fn match_condition(source: &str) -> Result<MatchCondition, String> {
-    Predicate::compile(source, ["object", "oldObject", "request"])
+    let environment = Environment::default()
+        .variable("object", Type::Dyn)
+        .variable("oldObject", Type::Dyn)
+        .variable("request", Type::Dyn);
+    Compiler::default().compile(source, &environment, &Type::Bool).map(MatchCondition)
+}
+
+impl MatchCondition {
+    /// Takes the object, its old state and the request, in that order.
+    pub fn holds(&self, variables: [&Value; 3]) -> Result<bool, String> {
+        self.0.holds(&variables.map(Input::Json), &Budget::default()).map_err(|error| error.to_string())
+    }
 }
 
 pub fn definitions() -> Vec<Definition> {

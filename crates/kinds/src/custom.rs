@@ -3,31 +3,24 @@
 //! One compiler reads a schema both to judge it and to serve it, so what was accepted can be served.
 //! Pruning and defaults are the `schema` crate's, and conditions the API server's.
 
-mod cel;
 mod definition;
-mod formats;
 mod json_path;
 mod node;
-mod pattern;
 mod resource;
 mod rule;
 mod structure;
 #[cfg(test)]
 mod tests;
-mod time;
-mod url;
 mod values;
 
 use std::cmp::Reverse;
 
 use flyball_api::{Resource, ResourceId, Scope, SmolStr};
+use flyball_cel::Compiler;
 use itertools::Itertools;
 use serde_json::Value;
 
-use self::cel::Compiler;
-pub use self::cel::Predicate;
 use self::resource::CustomKind;
-pub use self::url::Url;
 use crate::{Definition, Document, Field, Scale};
 
 const VERBS: &[&str] = &["delete", "deletecollection", "get", "list", "patch", "create", "update", "watch"];

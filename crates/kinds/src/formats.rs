@@ -3,12 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use flyball_api::document;
+pub use flyball_api::names::require;
 use flyball_api::names::{self, FormatResult};
 use serde_json::Value;
-
-pub fn require(holds: bool, expectation: &'static str) -> FormatResult {
-    if holds { Ok(()) } else { Err(expectation) }
-}
 
 /// An IANA service name.
 pub fn port_name(name: &str) -> FormatResult {
@@ -74,15 +71,6 @@ pub fn path_without_backsteps(path: &str) -> FormatResult {
 pub fn descending_path(path: &str) -> FormatResult {
     require(!path.starts_with('/'), "must be a relative path")?;
     path_without_backsteps(path)
-}
-
-/// Checks the start of a name, which may end in a dash since more will follow.
-pub fn prefix_of(format: crate::Format, prefix: &str) -> FormatResult {
-    match prefix.strip_suffix('-') {
-        // Kubernetes does not look at the byte before the dash either.
-        Some(stem) if !stem.is_empty() => format(&format!("{}a", stem.get(..stem.len() - 1).unwrap_or(stem))),
-        _ => format(prefix),
-    }
 }
 
 /// Not empty, and only ASCII letters, digits and `punctuation`.

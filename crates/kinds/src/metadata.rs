@@ -25,7 +25,7 @@ pub fn drop_repeated_owners(object: &mut Value) {
 
 pub fn validate(meta: Field, resource: &Resource, name_format: Format) {
     let prefix = meta.get("generateName");
-    if let Some(Err(expected)) = prefix.as_str().map(|text| formats::prefix_of(name_format, text)) {
+    if let Some(Err(expected)) = prefix.as_str().map(|text| names::prefix_of(name_format, text)) {
         prefix.invalid(expected);
     }
     match meta.get("name") {

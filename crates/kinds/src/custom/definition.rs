@@ -4,12 +4,11 @@ use std::collections::HashSet;
 
 use flyball_api::Problem;
 use flyball_api::names;
+use flyball_cel::{Budget, Compiler, formats::Url};
 use serde_json::{Value, json};
 
-use super::cel::{Compiler, Meter};
 use super::json_path::JsonPath;
 use super::node::{Node, Shape};
-use super::url::Url;
 use super::{rule, structure};
 use crate::admission_registration::{
     default_client_config, validate_client_config, validate_review_versions,
@@ -180,7 +179,7 @@ fn validate_conversion(conversion: Field) {
 }
 
 fn validate_versions(versions: Field) {
-    let (mut compiler, meter) = (Compiler::default(), Meter::default());
+    let (mut compiler, budget) = (Compiler::default(), Budget::default());
     for version in versions.items() {
         version.get("name").format(names::dns_1035_label);
         let warning = version.get("deprecationWarning");
@@ -192,7 +191,7 @@ fn validate_versions(versions: Field) {
         version.at("subresources.scale").present().into_iter().for_each(validate_scale);
         if let Some(schema) = version.at("schema.openAPIV3Schema").required().present() {
             let compiled = Node::root(schema, &mut compiler);
-            structure::validate(schema, &compiled, version.get("subresources").has("status"), &meter);
+            structure::validate(schema, &compiled, version.get("subresources").has("status"), &budget);
             validate_selectable(version.get("selectableFields"), &compiled);
         }
     }

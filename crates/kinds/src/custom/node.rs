@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use flyball_cel::{
+    Compiler, Fields, ListType, Type,
+    formats::{self, Pattern},
+};
 use serde_json::Value;
 
-use super::cel::{Compiler, Fields, Order, Type};
-use super::formats;
-use super::pattern::Pattern;
 use super::rule::Rule;
 use crate::Field;
 
@@ -20,7 +21,7 @@ pub struct Node {
     pub properties: BTreeMap<String, Node>,
     /// The schema of a list's items or of a map's values.
     pub members: Option<Box<Node>>,
-    pub order: Order,
+    pub list_type: ListType,
     pub cel_type: Type,
     pub rules: Vec<Rule>,
     /// Whether this node or one below it has rules.
@@ -68,12 +69,12 @@ pub enum Measure {
 struct Place {
     is_root: bool,
     /// Whether a value here can be paired with the one that it replaces.
-    has_history: bool,
+    is_correlatable: bool,
 }
 
 impl Node {
     pub fn root(schema: Field, compiler: &mut Compiler) -> Self {
-        Self::compile(schema, Place { is_root: true, has_history: true }, compiler)
+        Self::compile(schema, Place { is_root: true, is_correlatable: true }, compiler)
     }
 
     /// The schema of the member of an object with this name.
@@ -82,15 +83,18 @@ impl Node {
     }
 
     fn compile(schema: Field, place: Place, compiler: &mut Compiler) -> Self {
-        let order = match schema.get("x-kubernetes-list-type").str() {
-            "set" => Order::Value,
+        let list_type = match schema.get("x-kubernetes-list-type").str() {
+            "set" => ListType::Set,
             "map" => {
-                Order::Keys(schema.get("x-kubernetes-list-map-keys").strs().map(str::to_owned).collect())
+                ListType::Map(schema.get("x-kubernetes-list-map-keys").strs().map(str::to_owned).collect())
             }
-            _ => Order::Position,
+            _ => ListType::Atomic,
         };
         let below = Place { is_root: false, ..place };
-        let in_list = Place { has_history: place.has_history && matches!(order, Order::Keys(_)), ..below };
+        let in_list = Place {
+            is_correlatable: place.is_correlatable && matches!(list_type, ListType::Map(_)),
+            ..below
+        };
         let members = [(schema.get("items"), in_list), (schema.get("additionalProperties"), below)];
         let members = members.into_iter().find(|(members, _)| members.value().is_object());
         let properties = schema.get("properties").entries();
@@ -106,7 +110,7 @@ impl Node {
                 .map(|(name, one)| (name.into(), Self::compile(one, below, compiler)))
                 .collect(),
             members: members.map(|(members, place)| Self::compile(members, place, compiler).into()),
-            order,
+            list_type,
             cel_type: Type::Dyn,
             rules: Vec::new(),
             leads_to_rules: false,
@@ -114,7 +118,7 @@ impl Node {
         node.cel_type = node.type_in_rules(schema.get("format").str(), place.is_root || node.is_embedded);
         let rules = schema.get("x-kubernetes-validations").items();
         node.rules =
-            rules.filter_map(|rule| Rule::compile(rule, &node, place.has_history, compiler)).collect();
+            rules.filter_map(|rule| Rule::compile(rule, &node, place.is_correlatable, compiler)).collect();
         let mut children = node.properties.values().chain(node.members.as_deref());
         node.leads_to_rules = !node.rules.is_empty() || children.any(|child| child.leads_to_rules);
         node
@@ -131,7 +135,7 @@ impl Node {
             (Shape::String, "duration", _) => Type::Duration,
             (Shape::String, "date" | "date-time", _) => Type::Timestamp,
             (Shape::String, ..) => Type::String,
-            (Shape::Array, _, items) => Type::List(items.unwrap_or(Type::Dyn).into(), self.order.clone()),
+            (Shape::Array, _, items) => Type::List(items.unwrap_or(Type::Dyn).into(), self.list_type.clone()),
             (Shape::Object, _, Some(values)) => Type::map(Type::String, values),
             (Shape::Object, _, None) => {
                 let mut fields: Fields =
@@ -233,4 +237,32 @@ fn constraints(schema: Field, below: Place, compiler: &mut Compiler) -> Vec<Cons
         });
     }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Document, testing::yaml};
+
+    #[test]
+    fn a_schema_gives_rules_their_types() {
+        for (schema, expected) in [
+            ("{type: integer}", Type::Int),
+            ("{type: number}", Type::Double),
+            ("{type: boolean}", Type::Bool),
+            ("{x-kubernetes-int-or-string: true}", Type::Dyn),
+            ("{type: string, format: duration}", Type::Duration),
+            ("{type: string, format: date-time}", Type::Timestamp),
+            ("{type: string, format: byte}", Type::Bytes),
+            ("{type: array, items: {type: integer}}", Type::list(Type::Int)),
+            (
+                "{type: array, x-kubernetes-list-type: set, items: {type: integer}}",
+                Type::List(Type::Int.into(), ListType::Set),
+            ),
+            ("{type: object, additionalProperties: {type: string}}", Type::map(Type::String, Type::String)),
+        ] {
+            let node = Node::root(Document::new(&yaml(schema)).root(), &mut Compiler::default());
+            assert_eq!(node.cel_type, expected, "{schema}");
+        }
+    }
 }

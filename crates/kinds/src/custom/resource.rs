@@ -1,10 +1,10 @@
 //! The rules of one version of a custom kind.
 
 use flyball_api::Resource;
+use flyball_cel::{Budget, Compiler};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::cel::{Compiler, Meter};
 use super::json_path::JsonPath;
 use super::node::Node;
 use super::rule;
@@ -44,7 +44,7 @@ impl CustomKind {
     }
 
     fn check(&self, new: Field, old: Option<&Value>) {
-        self.schema.validate(new, old, &Meter::default());
+        self.schema.validate(new, old, &Budget::default());
         let Some(scale) = &self.scale else { return };
         for replicas in [new.at(&scale.spec_replicas), new.at(&scale.status_replicas)] {
             replicas.must(replicas.as_int().is_some(), "must be an integer").in_range(0..=i32::MAX.into());

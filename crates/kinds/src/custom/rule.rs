@@ -1,14 +1,15 @@
 //! One entry of `x-kubernetes-validations`.
 
 use flyball_api::Problem;
+use flyball_cel::{Budget, Compiler, Environment, Input, Program, Type};
 use serde_json::Value;
 
-use super::cel::{Compiler, Meter, Program, Subject, Type};
 use super::json_path::JsonPath;
 use super::node::{Node, Shape};
 use crate::Field;
 
 const REASONS: [Problem; 4] = [Problem::Duplicate, Problem::Forbidden, Problem::Invalid, Problem::Required];
+const OLD_SELF: &str = "oldSelf";
 const MAX_MESSAGE_BYTES: usize = 5 << 10;
 
 pub struct Rule {
@@ -18,17 +19,24 @@ pub struct Rule {
     message: String,
     computed_message: Option<Program>,
     reason: Problem,
-    /// From the value that is judged to the field that is blamed.
-    blames: Vec<String>,
+    /// From the value that the rule is about to the field that an error names.
+    field_path: Vec<String>,
 }
 
 impl Rule {
-    pub fn compile(entry: Field, node: &Node, has_history: bool, compiler: &mut Compiler) -> Option<Self> {
+    pub fn compile(
+        entry: Field,
+        node: &Node,
+        is_correlatable: bool,
+        compiler: &mut Compiler,
+    ) -> Option<Self> {
         let (source, message, optional) =
             (entry.get("rule").required(), entry.get("message"), entry.get("optionalOldSelf"));
-        let subject = Subject { of: node.cel_type.clone(), old_is_optional: optional.is_true() };
-        let mut program = |source: Field, yields| {
-            let compiled = compiler.compile(source.as_str()?, &subject, yields);
+        let (of, old_is_optional) = (&node.cel_type, optional.is_true());
+        let old_type = if old_is_optional { Type::optional(of.clone()) } else { of.clone() };
+        let environment = Environment::default().variable("self", of.clone()).variable(OLD_SELF, old_type);
+        let mut program = |source: Field, result| {
+            let compiled = compiler.compile(source.as_str()?, &environment, result);
             compiled.map_err(|why| source.invalid(format_args!("compilation failed: {why}"))).ok()
         };
         let computed_message = program(entry.get("messageExpression"), &Type::String);
@@ -39,59 +47,61 @@ impl Rule {
             message.missing("message must be specified if rule contains line breaks");
         }
         source.must(
-            has_history || !condition.reads_old(),
+            is_correlatable || !condition.uses(OLD_SELF),
             "oldSelf cannot be used in a list whose items have no keys",
         );
-        optional.must(condition.reads_old(), "may not be set if oldSelf is not used in rule");
+        optional.must(condition.uses(OLD_SELF), "may not be set if oldSelf is not used in rule");
         let reason = entry.get("reason").one_of(&REASONS.map(Problem::reason)).str();
         let path = entry.get("fieldPath");
-        let blames = field_names(path.str()).filter(|names| node.descend(names).is_some());
-        path.must(blames.is_some(), "must be a path to a field of this schema, such as .a.b or .a['b.c']");
+        let field_path = field_names(path.str()).filter(|names| node.descend(names).is_some());
+        path.must(
+            field_path.is_some(),
+            "must be a path to a field of this schema, such as .a.b or .a['b.c']",
+        );
         Some(Self {
             condition,
-            old_is_optional: subject.old_is_optional,
+            old_is_optional,
             message: message
                 .as_str()
                 .map_or_else(|| format!("failed rule: {}", source.str().trim()), |text| text.trim().into()),
             computed_message,
             reason: REASONS.into_iter().find(|known| known.reason() == reason).unwrap_or(Problem::Invalid),
-            blames: blames.unwrap_or_default(),
+            field_path: field_path.unwrap_or_default(),
         })
     }
 
-    pub fn enforce(&self, new: Field, old: Option<&Value>, is_unchanged: bool, meter: &Meter) {
+    pub fn enforce(&self, new: Field, old: Option<&Value>, is_unchanged: bool, budget: &Budget) {
         let applies =
-            if self.condition.reads_old() { old.is_some() || self.old_is_optional } else { !is_unchanged };
+            if self.condition.uses(OLD_SELF) { old.is_some() || self.old_is_optional } else { !is_unchanged };
         if !applies {
             return;
         }
         let shape = || Shape::of_value(new.value()).map(Shape::name).into();
-        match self.condition.holds(new.value(), old, meter) {
+        let inputs = [Input::Json(new.value()), old.map_or(Input::Absent, Input::Json)];
+        match self.condition.holds(&inputs, budget) {
             Ok(true) => {}
             Ok(false) => {
-                let computed = self
-                    .computed_message
-                    .as_ref()
-                    .and_then(|message| message.text(new.value(), old, meter).ok());
+                let computed =
+                    self.computed_message.as_ref().and_then(|message| message.text(&inputs, budget).ok());
                 let computed = computed.filter(|text| is_one_line(text) && text.len() <= MAX_MESSAGE_BYTES);
                 let shown = match new.value() {
                     Value::Array(_) | Value::Object(_) => &Value::Null,
                     _ if matches!(self.reason, Problem::Required | Problem::Forbidden) => &Value::Null,
                     scalar => scalar,
                 };
-                let blamed = self.blames.iter().fold(new, |field, name| field.key(name));
-                blamed.report_showing(
+                let target = self.field_path.iter().fold(new, |field, name| field.key(name));
+                target.report_showing(
                     self.reason,
                     shown,
                     computed.as_deref().unwrap_or(&self.message).trim(),
                 );
             }
-            Err(fault) => {
+            Err(error) => {
                 let rule = self.message.strip_prefix("failed rule: ").unwrap_or(&self.message);
                 new.report_showing(
                     Problem::Invalid,
                     &shape(),
-                    format_args!("{fault} evaluating rule: {rule}"),
+                    format_args!("{error} evaluating rule: {rule}"),
                 );
             }
         }

@@ -3,9 +3,9 @@
 
 use std::collections::HashSet;
 
+use flyball_cel::Budget;
 use serde_json::{Value, json};
 
-use super::cel::Meter;
 use super::node::{Node, Shape};
 use crate::Field;
 
@@ -27,8 +27,8 @@ const UNSUPPORTED: &[&str] = &[
 ];
 const STRUCTURAL: &[&str] = &["type", "title", "description", "default", "nullable", "additionalProperties"];
 
-/// The rules that judge defaults draw on `meter`.
-pub fn validate(schema: Field, compiled: &Node, has_status: bool, meter: &Meter) {
+/// The rules that judge defaults draw on `budget`.
+pub fn validate(schema: Field, compiled: &Node, has_status: bool, budget: &Budget) {
     schema.get("type").must(compiled.shape == Shape::Object, "must be object at the root");
     schema.get("nullable").forbidden("nullable cannot be true at the root");
     if has_status {
@@ -55,10 +55,10 @@ pub fn validate(schema: Field, compiled: &Node, has_status: bool, meter: &Meter)
             .forbidden(format_args!("must not be set in top-level {name}"));
     }
     validate_resource(schema);
-    validate_node(schema, compiled, meter);
+    validate_node(schema, compiled, budget);
 }
 
-fn validate_node(schema: Field, compiled: &Node, meter: &Meter) {
+fn validate_node(schema: Field, compiled: &Node, budget: &Budget) {
     validate_keywords(schema);
     let (kind, keeps_unknown) = (schema.get("type"), schema.get(KEEPS_UNKNOWN));
     keeps_unknown.must(keeps_unknown.is_true(), "must be true or undefined");
@@ -89,17 +89,17 @@ fn validate_node(schema: Field, compiled: &Node, meter: &Meter) {
         .one_of(&["atomic", "granular"])
         .must(compiled.shape == Shape::Object, "is only for type object");
     validate_list_type(schema);
-    validate_default(schema.get("default"), compiled, meter);
+    validate_default(schema.get("default"), compiled, budget);
     branches(schema).for_each(|branch| validate_branch(branch, schema));
 
     for (name, node) in &compiled.properties {
-        validate_node(schema.get("properties").key(name), node, meter);
+        validate_node(schema.get("properties").key(name), node, budget);
     }
     let members = ["items", "additionalProperties"].map(|name| schema.get(name));
     if let Some((members, node)) =
         members.into_iter().find(|one| one.value().is_object()).zip(compiled.members.as_ref())
     {
-        validate_node(members, node, meter);
+        validate_node(members, node, budget);
     }
 }
 
@@ -159,9 +159,9 @@ fn validate_list_type(schema: Field) {
     }
 }
 
-fn validate_default(default: Field, node: &Node, meter: &Meter) {
+fn validate_default(default: Field, node: &Node, budget: &Budget) {
     if default.must(!has_unknown_fields(default.value(), node), "must not have unknown fields").is_set() {
-        node.validate(default, None, meter);
+        node.validate(default, None, budget);
     }
 }
 

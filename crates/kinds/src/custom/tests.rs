@@ -1,10 +1,10 @@
+use flyball_cel::{formats, formats::Pattern};
 use flyball_schema::Schema;
 use itertools::Itertools;
 use serde_json::Value;
 
+use super::custom;
 use super::json_path::JsonPath;
-use super::pattern::Pattern;
-use super::{custom, formats};
 use crate::testing::{blamed, create, patched, update, warnings, yaml};
 use crate::{Definition, Part};
 

@@ -9,20 +9,19 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 use flyball_api::{Problem, names};
+use flyball_cel::{Budget, ListType, formats};
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::cel::{Meter, Order};
-use super::formats;
 use super::node::{Constraint, Measure, Node, Shape};
 use crate::Field;
 
 impl Node {
-    pub fn validate(&self, new: Field, old: Option<&Value>, meter: &Meter) {
+    pub fn validate(&self, new: Field, old: Option<&Value>, budget: &Budget) {
         let mut findings = Findings::default();
         self.check(new, old, &mut findings);
         if !findings.blocks_rules {
-            self.run_rules(new, old, false, meter);
+            self.run_rules(new, old, false, budget);
         } else if self.leads_to_rules {
             new.report(
                 Problem::Invalid,
@@ -74,16 +73,16 @@ impl Node {
         self.each_member(new, old, |node, new, old| node.check(new, old, findings));
     }
 
-    fn run_rules(&self, new: Field, old: Option<&Value>, within_unchanged: bool, meter: &Meter) {
+    fn run_rules(&self, new: Field, old: Option<&Value>, within_unchanged: bool, budget: &Budget) {
         if !self.leads_to_rules || !new.is_set() {
             return;
         }
         let old = old.filter(|old| !old.is_null());
         let is_unchanged = within_unchanged || old == Some(new.value());
-        for rule in self.rules.iter().take_while(|_| !meter.is_spent()) {
-            rule.enforce(new, old, is_unchanged, meter);
+        for rule in self.rules.iter().take_while(|_| !budget.is_spent()) {
+            rule.enforce(new, old, is_unchanged, budget);
         }
-        self.each_member(new, old, |node, new, old| node.run_rules(new, old, is_unchanged, meter));
+        self.each_member(new, old, |node, new, old| node.run_rules(new, old, is_unchanged, budget));
     }
 
     /// Visits each member that has a schema, with the member of `old` that it replaces.
@@ -100,7 +99,7 @@ impl Node {
         }
         let Some(node) = &self.members else { return };
         let key = |item| Some(self.identity(item)?.to_string());
-        let before = old.and_then(Value::as_array).filter(|_| matches!(self.order, Order::Keys(_)));
+        let before = old.and_then(Value::as_array).filter(|_| matches!(self.list_type, ListType::Map(_)));
         let before: HashMap<_, _> = before.into_iter().flatten().map(|item| (key(item), item)).collect();
         for item in new.items() {
             visit(node, item, if before.is_empty() { None } else { before.get(&key(item.value())).copied() });
@@ -109,10 +108,10 @@ impl Node {
 
     /// What no other item of this list may share.
     fn identity(&self, item: &Value) -> Option<Value> {
-        match &self.order {
-            Order::Position => None,
-            Order::Value => Some(item.clone()),
-            Order::Keys(keys) => {
+        match &self.list_type {
+            ListType::Atomic => None,
+            ListType::Set => Some(item.clone()),
+            ListType::Map(keys) => {
                 Some(keys.iter().filter_map(|key| Some((key, item.get(key)?.clone()))).collect())
             }
         }

@@ -41,7 +41,7 @@ pub fn validate(container: Field) {
     for source in container.get("envFrom").items() {
         source.get("prefix").format(formats::env_name);
         if let Some((_, object)) = source.exactly_one_of(&["configMapRef", "secretRef"], "source") {
-            object.get("name").required().format(|name| formats::prefix_of(names::dns_subdomain, name));
+            object.get("name").required().format(|name| names::prefix_of(names::dns_subdomain, name));
         }
     }
 }

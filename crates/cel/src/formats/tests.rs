@@ -1,7 +1,7 @@
 use super::of_text;
 
-/// A format, texts that Kubernetes 1.34 takes for it, and texts that it refuses. `|` parts the texts.
-const VERDICTS: &[(&str, &str, &str)] = &[
+/// A format, texts that Kubernetes 1.34 takes for it, and texts that it refuses. `|` separates the texts.
+const CASES: &[(&str, &str, &str)] = &[
     ("bsonobjectid", "507f1f77bcf86cd799439011", "507f"),
     (
         "uri",
@@ -41,7 +41,7 @@ const VERDICTS: &[(&str, &str, &str)] = &[
 
 #[test]
 fn each_format_takes_what_kubernetes_takes() {
-    for (format, good, bad) in VERDICTS {
+    for (format, good, bad) in CASES {
         let fits = of_text(format).unwrap();
         good.split('|').for_each(|text| assert!(fits(text), "{format} refuses {text:?}"));
         bad.split('|').for_each(|text| assert!(!fits(text), "{format} takes {text:?}"));

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use itertools::Itertools;
 
-use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
-use crate::custom::cel::value::MapBuilder;
-use crate::custom::url::Url;
+use super::{Budget, EvalError, EvalResult, Signatures, Type, Val, or_fail};
+use crate::formats::Url;
+use crate::formats::ip::{is_link_local_multicast, is_link_local_unicast};
+use crate::value::MapBuilder;
 
 pub fn declare(all: &mut Signatures) {
     use Type::*;
@@ -28,20 +29,20 @@ pub fn declare(all: &mut Signatures) {
     all.method(&["prefixLength"], &[Cidr], Int);
 }
 
-pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], budget: &Budget) -> EvalResult<'a> {
     use Val::*;
     Ok(match (name, arguments) {
         ("isURL", [String(text)]) => Bool(is_url(text)),
         ("url", [String(text)]) => url(text).map(|_| Val::Url(text.clone()))?,
-        (_, [Val::Url(text)]) => url_part(name, &url(text)?, meter)?,
+        (_, [Val::Url(text)]) => url_part(name, &url(text)?, budget)?,
         ("isIP", [String(text)]) => Bool(ip(text).is_ok()),
         ("ip", [String(text)]) => Ip(ip(text)?),
         ("ip.isCanonical", [String(text)]) => Bool(ip(text)?.to_string() == **text),
         ("family", [Ip(address)]) => Int(if address.is_ipv4() { 4 } else { 6 }),
         ("isUnspecified", [Ip(address)]) => Bool(address.is_unspecified()),
         ("isLoopback", [Ip(address)]) => Bool(address.is_loopback()),
-        ("isLinkLocalUnicast", [Ip(address)]) => Bool(crate::address::is_link_local_unicast(*address)),
-        ("isLinkLocalMulticast", [Ip(address)]) => Bool(crate::address::is_link_local_multicast(*address)),
+        ("isLinkLocalUnicast", [Ip(address)]) => Bool(is_link_local_unicast(*address)),
+        ("isLinkLocalMulticast", [Ip(address)]) => Bool(is_link_local_multicast(*address)),
         ("isGlobalUnicast", [Ip(address)]) => Bool(is_global_unicast(*address)),
         ("isCIDR", [String(text)]) => Bool(cidr(text).is_ok()),
         ("cidr", [String(text)]) => Cidr(cidr(text)?),
@@ -52,7 +53,7 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
         ("ip", [Cidr(range)]) => Ip(range.addr()),
         ("masked", [Cidr(range)]) => Cidr(range.trunc()),
         ("prefixLength", [Cidr(range)]) => Int(range.prefix_len().into()),
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }
 
@@ -60,11 +61,11 @@ fn is_url(text: &str) -> bool {
     Url::parse_request(text).is_some()
 }
 
-fn url(text: &str) -> Result<Url<'_>, Fault> {
+fn url(text: &str) -> Result<Url<'_>, EvalError> {
     or_fail(Url::parse(text).filter(|_| is_url(text)), "expected an absolute URL or an absolute path")
 }
 
-fn url_part<'a>(name: &str, url: &Url, meter: &Meter) -> Outcome<'a> {
+fn url_part<'a>(name: &str, url: &Url, budget: &Budget) -> EvalResult<'a> {
     Ok(match name {
         "getScheme" => Val::text(&*url.scheme),
         "getHost" => Val::text(&*url.host),
@@ -72,13 +73,13 @@ fn url_part<'a>(name: &str, url: &Url, meter: &Meter) -> Outcome<'a> {
         "getPort" => Val::text(url.hostname_and_port().1),
         "getEscapedPath" => Val::text(&*url.escaped_path),
         _ => {
-            meter.charge(url.query.len())?;
+            budget.charge(url.query.len())?;
             let mut query = MapBuilder::default();
             for (key, values) in url.parameters().into_iter().into_group_map() {
                 query.insert(
                     Val::text(key),
                     Val::list(values.into_iter().map(Val::text).collect()),
-                    meter,
+                    budget,
                 )?;
             }
             query.finish()
@@ -87,12 +88,12 @@ fn url_part<'a>(name: &str, url: &Url, meter: &Meter) -> Outcome<'a> {
 }
 
 /// IPv4 addresses in IPv6 form are refused, because programs disagree on their family.
-fn ip(text: &str) -> Result<IpAddr, Fault> {
+fn ip(text: &str) -> Result<IpAddr, EvalError> {
     let address = text.parse().ok().filter(|address: &IpAddr| address.to_canonical() == *address);
     or_fail(address, "expected an IP address")
 }
 
-fn cidr(text: &str) -> Result<IpNet, Fault> {
+fn cidr(text: &str) -> Result<IpNet, EvalError> {
     let range = text.split_once('/').and_then(|(address, digits)| {
         let length = digits.parse().ok().filter(|length: &u8| length.to_string() == digits)?;
         IpNet::new(ip(address).ok()?, length).ok()
@@ -104,6 +105,6 @@ fn is_global_unicast(address: IpAddr) -> bool {
     !(address.is_unspecified()
         || address.is_loopback()
         || address.is_multicast()
-        || crate::address::is_link_local_unicast(address)
+        || is_link_local_unicast(address)
         || matches!(address, IpAddr::V4(address) if address.is_broadcast()))
 }

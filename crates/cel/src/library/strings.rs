@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 
-use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
-use crate::custom::cel::value::Items;
-use crate::custom::pattern::Pattern;
+use super::{Budget, EvalError, EvalResult, Signatures, Type, Val, or_fail};
+use crate::formats::Pattern;
+use crate::value::Items;
 
 pub fn declare(all: &mut Signatures) {
     use Type::*;
@@ -25,7 +25,7 @@ pub fn declare(all: &mut Signatures) {
     all.method(&["join"], &[strings(), String], String);
 }
 
-pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], budget: &Budget) -> EvalResult<'a> {
     use Val::*;
     Ok(match (name, arguments) {
         ("contains", [String(text), String(part)]) => Bool(text.contains(&**part)),
@@ -55,32 +55,32 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
             let end = text.floor_char_boundary(offset(text, *from)? + part.len());
             position(text, text[..end].rfind(&**part))
         }
-        ("replace", [String(text), String(old), String(new), most @ ..]) => {
-            let count = text.matches(&**old).take(limit(most)?).count();
-            meter.charge_bytes(count.saturating_mul(new.len()))?;
+        ("replace", [String(text), String(old), String(new), max @ ..]) => {
+            let count = text.matches(&**old).take(limit(max)?).count();
+            budget.charge_bytes(count.saturating_mul(new.len()))?;
             Val::text(text.replacen(&**old, new, count))
         }
-        ("split", [String(text), String(separator), most @ ..]) => {
-            split(text, separator, limit(most)?, meter)?
+        ("split", [String(text), String(separator), max @ ..]) => {
+            split(text, separator, limit(max)?, budget)?
         }
-        ("join", [List(items)]) => join(items, "", meter)?,
-        ("join", [List(items), String(separator)]) => join(items, separator, meter)?,
-        ("matches", [String(text), pattern]) => Bool(searcher(pattern, text, meter)?.is_match(text)),
+        ("join", [List(items)]) => join(items, "", budget)?,
+        ("join", [List(items), String(separator)]) => join(items, separator, budget)?,
+        ("matches", [String(text), pattern]) => Bool(charged_pattern(pattern, text, budget)?.is_match(text)),
         ("find", [String(text), pattern]) => {
-            Val::text(searcher(pattern, text, meter)?.find_all(text).next().unwrap_or_default())
+            Val::text(charged_pattern(pattern, text, budget)?.find_all(text).next().unwrap_or_default())
         }
-        ("findAll", [String(text), pattern, most @ ..]) => {
-            let pattern = searcher(pattern, text, meter)?;
+        ("findAll", [String(text), pattern, max @ ..]) => {
+            let pattern = charged_pattern(pattern, text, budget)?;
             // Each search may read to the end of the text before it settles for a short match.
-            let found = pattern.find_all(text).take(limit(most)?);
-            pieces(found.map(|found| meter.charge_bytes(text.len()).map(|()| found)), meter)?
+            let found = pattern.find_all(text).take(limit(max)?);
+            pieces(found.map(|found| budget.charge_bytes(text.len()).map(|()| found)), budget)?
         }
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }
 
 /// Where the character with this index starts. The end of the text counts as one.
-fn offset(text: &str, index: i64) -> Result<usize, Fault> {
+fn offset(text: &str, index: i64) -> Result<usize, EvalError> {
     let mut starts = text.char_indices().map(|(start, _)| start).chain([text.len()]);
     or_fail(usize::try_from(index).ok().and_then(|index| starts.nth(index)), "index out of range")
 }
@@ -90,48 +90,51 @@ fn position<'a>(text: &str, offset: Option<usize>) -> Val<'a> {
 }
 
 /// An optional last argument, which sets no limit if it is negative.
-fn limit(argument: &[Val]) -> Result<usize, Fault> {
+fn limit(argument: &[Val]) -> Result<usize, EvalError> {
     match argument {
         [] => Ok(usize::MAX),
-        [Val::Int(most)] => Ok(usize::try_from(*most).unwrap_or(usize::MAX)),
-        _ => Err(Fault::NoOverload),
+        [Val::Int(max)] => Ok(usize::try_from(*max).unwrap_or(usize::MAX)),
+        _ => Err(EvalError::NoOverload),
     }
 }
 
-fn split<'a>(text: &str, separator: &str, most: usize, meter: &Meter) -> Outcome<'a> {
+fn split<'a>(text: &str, separator: &str, max: usize, budget: &Budget) -> EvalResult<'a> {
     if !separator.is_empty() {
-        return pieces(text.splitn(most, separator).map(Ok), meter);
+        return pieces(text.splitn(max, separator).map(Ok), budget);
     }
-    let bounds = text.char_indices().map(|(start, _)| start).take(most).chain([text.len()]);
-    pieces(bounds.tuple_windows().map(|(from, to)| Ok(&text[from..to])), meter)
+    let bounds = text.char_indices().map(|(start, _)| start).take(max).chain([text.len()]);
+    pieces(bounds.tuple_windows().map(|(from, to)| Ok(&text[from..to])), budget)
 }
 
-fn pieces<'a, 't>(pieces: impl Iterator<Item = Result<&'t str, Fault>>, meter: &Meter) -> Outcome<'a> {
-    pieces.map(|piece| meter.charge(1).and(piece).map(Val::text)).try_collect().map(Val::list)
+fn pieces<'a, 't>(
+    pieces: impl Iterator<Item = Result<&'t str, EvalError>>,
+    budget: &Budget,
+) -> EvalResult<'a> {
+    pieces.map(|piece| budget.charge(1).and(piece).map(Val::text)).try_collect().map(Val::list)
 }
 
-fn join<'a>(items: &Items<'a>, separator: &str, meter: &Meter) -> Outcome<'a> {
+fn join<'a>(items: &Items<'a>, separator: &str, budget: &Budget) -> EvalResult<'a> {
     let mut joined = String::new();
-    for (index, item) in items.iter(meter).enumerate() {
-        let Val::String(item) = item? else { return Err(Fault::NoOverload) };
-        meter.charge_bytes(item.len() + separator.len())?;
+    for (index, item) in items.iter(budget).enumerate() {
+        let Val::String(item) = item? else { return Err(EvalError::NoOverload) };
+        budget.charge_bytes(item.len() + separator.len())?;
         joined.extend([if index == 0 { "" } else { separator }, &*item]);
     }
     Ok(Val::text(joined))
 }
 
 /// The pattern, with one search of `text` paid for.
-fn searcher(pattern: &Val, text: &str, meter: &Meter) -> Result<Pattern, Fault> {
+fn charged_pattern(pattern: &Val, text: &str, budget: &Budget) -> Result<Pattern, EvalError> {
     /// Compiling costs about as much as searching this much text.
     const COMPILING: usize = 10_000;
     let (pattern, bytes) = match pattern {
         Val::Pattern(compiled) => ((*compiled).clone(), text.len()),
         Val::String(source) => match Pattern::new(source) {
             Ok(compiled) => (compiled, text.len() + COMPILING),
-            Err(cause) => return meter.charge(COMPILING * 10).and(Err(Fault::Failed(cause))),
+            Err(cause) => return budget.charge(COMPILING * 10).and(Err(EvalError::Failed(cause))),
         },
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     };
-    meter.charge_bytes(bytes.saturating_mul(pattern.weight()))?;
+    budget.charge_bytes(bytes.saturating_mul(pattern.weight()))?;
     Ok(pattern)
 }

@@ -1,5 +1,6 @@
-//! Values at run time. Those that come from an object are views of its JSON, and all clone cheaply.
+//! Values at run time.
 
+use std::any::Any;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -12,17 +13,18 @@ use ipnet::IpNet;
 use jiff::SignedDuration;
 use serde_json::Value;
 
-use super::{Fault, Fields, Meter, Order, Type};
-use crate::custom::formats;
-use crate::custom::pattern::Pattern;
-use crate::custom::time::{self, Time};
+use super::{Budget, EvalError, Fields, ListType, Type};
+use crate::formats;
+use crate::formats::Pattern;
+use crate::formats::time::{self, Time};
 
 const BASE64: GeneralPurpose =
     GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
 
-pub type Outcome<'a> = Result<Val<'a>, Fault>;
+pub type EvalResult<'a> = Result<Val<'a>, EvalError>;
 type JsonMap = serde_json::Map<String, Value>;
 
+/// A value that comes from JSON is a view of it, and every value is cheap to clone.
 #[derive(Clone)]
 pub enum Val<'a> {
     Null,
@@ -42,12 +44,14 @@ pub enum Val<'a> {
     Quantity(Quantity, bool),
     Semver(Rc<semver::Version>),
     Format(&'static str),
-    /// A regular expression that was written as a literal, and so compiled with the rule.
+    /// A regular expression that was written as a literal, and so compiled with the expression.
     Pattern(&'a Pattern),
     List(Items<'a>),
     Map(Entries<'a>),
     Optional(Option<Rc<Val<'a>>>),
     Object(&'a JsonMap, &'a Fields),
+    /// A value of a [`Type::Opaque`], with that type's name.
+    Opaque(&'static str, Rc<dyn Any>),
 }
 
 #[derive(Clone)]
@@ -58,7 +62,7 @@ pub enum Text<'a> {
 
 #[derive(Clone)]
 pub enum Items<'a> {
-    Viewed(&'a [Value], &'a Type, &'a Order),
+    Viewed(&'a [Value], &'a Type, &'a ListType),
     Built(Rc<Vec<Val<'a>>>),
 }
 
@@ -77,7 +81,7 @@ pub enum Key {
 
 impl<'a> Val<'a> {
     /// Reads JSON as the type that its schema gives it.
-    pub fn view(json: &'a Value, of: &'a Type, meter: &Meter) -> Outcome<'a> {
+    pub fn view(json: &'a Value, of: &'a Type, budget: &Budget) -> EvalResult<'a> {
         let value = match (json, of) {
             (Value::Null, _) => Some(Self::Null),
             (Value::Bool(flag), _) => Some(Self::Bool(*flag)),
@@ -87,7 +91,7 @@ impl<'a> Val<'a> {
                 number.as_i64().map(Self::Int).or(number.as_f64().map(Self::Double))
             }
             (Value::String(text), Type::Bytes | Type::Duration | Type::Timestamp) => {
-                meter.charge_bytes(text.len())?;
+                budget.charge_bytes(text.len())?;
                 match of {
                     Type::Bytes => BASE64.decode(text).ok().map(|bytes| Self::Bytes(bytes.into())),
                     Type::Duration => time::duration(text).map(Self::Duration),
@@ -95,15 +99,15 @@ impl<'a> Val<'a> {
                 }
             }
             (Value::String(text), _) => Some(Self::String(Text::Viewed(text))),
-            (Value::Array(items), Type::List(item, order)) => {
-                Some(Self::List(Items::Viewed(items, item, order)))
+            (Value::Array(items), Type::List(item, list_type)) => {
+                Some(Self::List(Items::Viewed(items, item, list_type)))
             }
-            (Value::Array(items), _) => Some(Self::List(Items::Viewed(items, &Type::Dyn, &Order::Position))),
+            (Value::Array(items), _) => Some(Self::List(Items::Viewed(items, &Type::Dyn, &ListType::Atomic))),
             (Value::Object(map), Type::Object(fields)) => Some(Self::Object(map, fields)),
             (Value::Object(map), Type::Map(_, value)) => Some(Self::Map(Entries::Viewed(map, value))),
             (Value::Object(map), _) => Some(Self::Map(Entries::Viewed(map, &Type::Dyn))),
         };
-        value.ok_or_else(|| Fault::because(format_args!("invalid data, expected {of}")))
+        value.ok_or_else(|| EvalError::because(format_args!("invalid data, expected {of}")))
     }
 
     pub fn text(text: impl Into<Rc<str>>) -> Self {
@@ -122,8 +126,8 @@ impl<'a> Val<'a> {
         Self::Int(count as i64)
     }
 
-    pub fn truth(&self) -> Result<bool, Fault> {
-        if let Self::Bool(flag) = self { Ok(*flag) } else { Err(Fault::NoOverload) }
+    pub fn to_bool(&self) -> Result<bool, EvalError> {
+        if let Self::Bool(flag) = self { Ok(*flag) } else { Err(EvalError::NoOverload) }
     }
 
     /// How many bytes a function reads if it reads all of this value but not its members.
@@ -137,8 +141,8 @@ impl<'a> Val<'a> {
     }
 
     /// The member of a list, a map or an object, if there is one by that key.
-    pub fn member(&self, key: &Self, meter: &Meter) -> Result<Option<Self>, Fault> {
-        meter.charge_bytes(key.bytes())?;
+    pub fn member(&self, key: &Self, budget: &Budget) -> Result<Option<Self>, EvalError> {
+        budget.charge_bytes(key.bytes())?;
         let found = match (self, key) {
             (Self::Object(map, fields), Self::String(name)) => {
                 map.get(&**name).filter(|json| !json.is_null()).zip(fields.get(&**name))
@@ -149,23 +153,23 @@ impl<'a> Val<'a> {
                 return Ok(key.key().ok().and_then(|key| map.get(&key)).map(|entry| entry.1.clone()));
             }
             (Self::List(items), _) => {
-                let Key::Number(index) = key.key()? else { return Err(Fault::NoOverload) };
+                let Key::Number(index) = key.key()? else { return Err(EvalError::NoOverload) };
                 let index = usize::try_from(index).ok().filter(|index| *index < items.len());
-                return index.map(|index| items.at(index, meter)).transpose();
+                return index.map(|index| items.at(index, budget)).transpose();
             }
-            _ => return Err(Fault::NoOverload),
+            _ => return Err(EvalError::NoOverload),
         };
-        found.map(|(json, of)| Self::view(json, of, meter)).transpose()
+        found.map(|(json, of)| Self::view(json, of, budget)).transpose()
     }
 
-    pub fn key(&self) -> Result<Key, Fault> {
+    pub fn key(&self) -> Result<Key, EvalError> {
         match self {
             Self::Bool(flag) => Ok(Key::Bool(*flag)),
             Self::Int(number) => Ok(Key::Number((*number).into())),
             Self::Uint(number) => Ok(Key::Number((*number).into())),
             Self::Double(number) if number.fract() == 0.0 => Ok(Key::Number(*number as i128)),
             Self::String(text) => Ok(Key::Text(text.to_string())),
-            _ => Err(Fault::NoOverload),
+            _ => Err(EvalError::NoOverload),
         }
     }
 
@@ -194,28 +198,28 @@ impl<'a> Val<'a> {
         }
     }
 
-    pub fn equals(&self, other: &Self, meter: &Meter) -> Result<bool, Fault> {
+    pub fn equals(&self, other: &Self, budget: &Budget) -> Result<bool, EvalError> {
         use Val::*;
-        meter.charge_bytes(self.bytes().min(other.bytes()))?;
+        budget.charge_bytes(self.bytes().min(other.bytes()))?;
         Ok(match (self, other) {
             (Null, Null) | (Optional(None), Optional(None)) => true,
-            (Optional(Some(a)), Optional(Some(b))) => a.equals(b, meter)?,
+            (Optional(Some(a)), Optional(Some(b))) => a.equals(b, budget)?,
             (Name(a), Name(b)) | (Format(a), Format(b)) => a == b,
             (Url(a), Url(b)) => {
-                meter.charge_bytes(a.len() + b.len())?;
-                crate::custom::Url::parse(a) == crate::custom::Url::parse(b)
+                budget.charge_bytes(a.len() + b.len())?;
+                formats::Url::parse(a) == formats::Url::parse(b)
             }
             (Ip(a), Ip(b)) => a == b,
             (Cidr(a), Cidr(b)) => a == b,
-            (List(a), List(b)) => a.equals(b, meter)?,
-            (Map(a), Map(b)) => a.len() == b.len() && a.are_all_in(other, meter)?,
+            (List(a), List(b)) => a.equals(b, budget)?,
+            (Map(a), Map(b)) => a.len() == b.len() && a.are_all_in(other, budget)?,
             (Object(a, fields), Object(b, _)) => {
                 a.len() == b.len()
                     && every(a.iter().map(|(name, ours)| {
-                        meter.charge(1)?;
+                        budget.charge(1)?;
                         let Some(theirs) = b.get(name) else { return Ok(false) };
                         let of = fields.get(name).unwrap_or(&Type::Dyn);
-                        Val::view(ours, of, meter)?.equals(&Val::view(theirs, of, meter)?, meter)
+                        Val::view(ours, of, budget)?.equals(&Val::view(theirs, of, budget)?, budget)
                     }))?
             }
             _ => self.compare(other) == Some(Ordering::Equal),
@@ -223,8 +227,8 @@ impl<'a> Val<'a> {
     }
 }
 
-/// Whether every answer is yes. Stops at the first that is not.
-pub fn every(mut answers: impl Iterator<Item = Result<bool, Fault>>) -> Result<bool, Fault> {
+/// Whether every result is true. Stops at the first that is false or an error.
+pub fn every(mut answers: impl Iterator<Item = Result<bool, EvalError>>) -> Result<bool, EvalError> {
     answers.find(|answer| *answer != Ok(true)).unwrap_or(Ok(true))
 }
 
@@ -240,71 +244,74 @@ impl Deref for Text<'_> {
 }
 
 impl<'a> Items<'a> {
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         match self {
             Self::Viewed(items, ..) => items.len(),
             Self::Built(items) => items.len(),
         }
     }
 
-    pub fn order(&self) -> &Order {
+    pub fn list_type(&self) -> &ListType {
         match self {
-            Self::Viewed(_, _, order) => order,
-            Self::Built(_) => &Order::Position,
+            Self::Viewed(_, _, list_type) => list_type,
+            Self::Built(_) => &ListType::Atomic,
         }
     }
 
-    fn at(&self, index: usize, meter: &Meter) -> Outcome<'a> {
-        meter.charge(1)?;
+    fn at(&self, index: usize, budget: &Budget) -> EvalResult<'a> {
+        budget.charge(1)?;
         match self {
-            Self::Viewed(items, of, _) => Val::view(&items[index], of, meter),
+            Self::Viewed(items, of, _) => Val::view(&items[index], of, budget),
             Self::Built(items) => Ok(items[index].clone()),
         }
     }
 
-    pub fn iter(&self, meter: &Meter) -> impl DoubleEndedIterator<Item = Outcome<'a>> + ExactSizeIterator {
-        (0..self.len()).map(move |index| self.at(index, meter))
+    pub fn iter(
+        &self,
+        budget: &Budget,
+    ) -> impl DoubleEndedIterator<Item = EvalResult<'a>> + ExactSizeIterator {
+        (0..self.len()).map(move |index| self.at(index, budget))
     }
 
-    pub fn contains(&self, wanted: &Val<'a>, meter: &Meter) -> Result<bool, Fault> {
-        Ok(!every(self.iter(meter).map(|item| Ok(!item?.equals(wanted, meter)?)))?)
+    pub fn contains(&self, wanted: &Val<'a>, budget: &Budget) -> Result<bool, EvalError> {
+        Ok(!every(self.iter(budget).map(|item| Ok(!item?.equals(wanted, budget)?)))?)
     }
 
-    pub fn contains_all(&self, wanted: &Self, meter: &Meter) -> Result<bool, Fault> {
-        every(wanted.iter(meter).map(|item| self.contains(&item?, meter)))
+    pub fn contains_all(&self, wanted: &Self, budget: &Budget) -> Result<bool, EvalError> {
+        every(wanted.iter(budget).map(|item| self.contains(&item?, budget)))
     }
 
-    fn equals(&self, other: &Self, meter: &Meter) -> Result<bool, Fault> {
+    fn equals(&self, other: &Self, budget: &Budget) -> Result<bool, EvalError> {
         Ok(self.len() == other.len()
-            && (every(self.iter(meter).zip(other.iter(meter)).map(|(a, b)| a?.equals(&b?, meter)))?
-                || *self.order() != Order::Position && other.contains_all(self, meter)?))
+            && (every(self.iter(budget).zip(other.iter(budget)).map(|(a, b)| a?.equals(&b?, budget)))?
+                || *self.list_type() != ListType::Atomic && other.contains_all(self, budget)?))
     }
 }
 
 impl<'a> Entries<'a> {
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         match self {
             Self::Viewed(map, _) => map.len(),
             Self::Built(map) => map.len(),
         }
     }
 
-    pub fn iter(&self, meter: &Meter) -> impl Iterator<Item = Result<(Val<'a>, Val<'a>), Fault>> {
+    pub fn iter(&self, budget: &Budget) -> impl Iterator<Item = Result<(Val<'a>, Val<'a>), EvalError>> {
         use itertools::Either::{Left, Right};
         let entries =
             match self {
                 &Self::Viewed(map, of) => Left(map.iter().map(move |(key, json)| {
-                    Ok((Val::String(Text::Viewed(key)), Val::view(json, of, meter)?))
+                    Ok((Val::String(Text::Viewed(key)), Val::view(json, of, budget)?))
                 })),
                 Self::Built(map) => Right(map.values().cloned().map(Ok)),
             };
-        entries.map(move |entry| meter.charge(1).and(entry))
+        entries.map(move |entry| budget.charge(1).and(entry))
     }
 
-    fn are_all_in(&self, other: &Val<'a>, meter: &Meter) -> Result<bool, Fault> {
-        every(self.iter(meter).map(|entry| {
+    fn are_all_in(&self, other: &Val<'a>, budget: &Budget) -> Result<bool, EvalError> {
+        every(self.iter(budget).map(|entry| {
             let (key, value) = entry?;
-            other.member(&key, meter)?.map_or(Ok(false), |theirs| value.equals(&theirs, meter))
+            other.member(&key, budget)?.map_or(Ok(false), |theirs| value.equals(&theirs, budget))
         }))
     }
 }
@@ -314,13 +321,13 @@ impl<'a> Entries<'a> {
 pub struct MapBuilder<'a>(BTreeMap<Key, (Val<'a>, Val<'a>)>);
 
 impl<'a> MapBuilder<'a> {
-    pub fn insert(&mut self, key: Val<'a>, value: Val<'a>, meter: &Meter) -> Result<(), Fault> {
+    pub fn insert(&mut self, key: Val<'a>, value: Val<'a>, budget: &Budget) -> Result<(), EvalError> {
         const ENTRY_COST: usize = 4;
-        meter.charge(ENTRY_COST)?;
-        meter.charge_bytes(key.bytes())?;
+        budget.charge(ENTRY_COST)?;
+        budget.charge_bytes(key.bytes())?;
         match self.0.insert(key.key()?, (key, value)) {
             None => Ok(()),
-            Some(_) => Err(Fault::because("a map may not repeat a key")),
+            Some(_) => Err(EvalError::because("a map may not repeat a key")),
         }
     }
 

@@ -1,31 +1,31 @@
 //! Checks a parsed expression, and resolves its variables, fields, macros and functions.
 
-use ::cel::IdedExpr as Parsed;
-use ::cel::common::ast::{self, CallExpr, EntryExpr, LiteralValue, operators};
+use cel::IdedExpr as Parsed;
+use cel::common::ast::{self, CallExpr, EntryExpr, LiteralValue, operators};
 use itertools::Itertools;
 
-use super::library::{self, Function, Style};
+use super::library::{self, Function, Signatures, Style};
 use super::{MAX_CONTAINERS, MAX_NESTING, Type, types};
-use crate::custom::pattern::{Pattern, Patterns};
+use crate::formats::{Pattern, Patterns};
 
 pub enum Expr {
     Literal(LiteralValue),
     Pattern(Pattern),
     TypeName(&'static str),
-    /// By its place on the stack of variables, where the given ones, such as `self` and `oldSelf`, come first.
+    /// By its position on the stack of variables, where those of the environment come first.
     Variable(usize),
     Member(Box<Expr>, Box<Expr>, Access),
     List(Vec<Element>),
     Map(Vec<(Expr, Element)>),
-    /// `&&` if the value that settles it is false, `||` if it is true.
+    /// With the value that short-circuits it: false for `&&`, true for `||`.
     Logic(bool, Box<[Expr; 2]>),
-    Choice(Box<[Expr; 3]>),
+    Conditional(Box<[Expr; 3]>),
     /// The value in an optional, or the optional itself, unless it is empty.
     Fallback {
         unwrap: bool,
         operands: Box<[Expr; 2]>,
     },
-    Loop(Box<Loop>),
+    Comprehension(Box<Comprehension>),
     Call(Function, Vec<Expr>),
 }
 
@@ -42,17 +42,18 @@ pub struct Element {
     pub optional: bool,
 }
 
-pub struct Loop {
-    pub gathers: Gathers,
+pub struct Comprehension {
+    pub accumulator: Accumulator,
     pub range: Expr,
-    /// Whether it names both the index or key and the value.
-    pub names_both: bool,
+    /// Whether it has a variable for the index or key, besides that for the value.
+    pub has_two_variables: bool,
     pub filter: Option<Expr>,
     pub body: Expr,
 }
 
+/// What a comprehension makes of the values of its body.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Gathers {
+pub enum Accumulator {
     All,
     Any,
     One,
@@ -65,17 +66,31 @@ pub enum Gathers {
 
 type Checked = Result<(Expr, Type), String>;
 
+#[derive(Clone)]
+pub struct Variable {
+    pub name: String,
+    pub of: Type,
+    pub is_used: bool,
+}
+
+impl Variable {
+    pub fn new(name: &str, of: Type) -> Self {
+        Self { name: name.into(), of, is_used: false }
+    }
+}
+
 pub struct Checker<'a> {
-    variables: Vec<(String, Type)>,
+    /// Those of the environment, and then those of the enclosing comprehensions.
+    pub variables: Vec<Variable>,
+    functions: &'a Signatures,
     patterns: &'a mut Patterns,
     depth: u16,
     containers: u16,
-    pub reads_old: bool,
 }
 
 impl<'a> Checker<'a> {
-    pub fn new(variables: Vec<(String, Type)>, patterns: &'a mut Patterns) -> Self {
-        Self { variables, patterns, depth: 0, containers: 0, reads_old: false }
+    pub fn new(variables: Vec<Variable>, functions: &'a Signatures, patterns: &'a mut Patterns) -> Self {
+        Self { variables, functions, patterns, depth: 0, containers: 0 }
     }
 
     pub fn check(&mut self, parsed: &Parsed) -> Checked {
@@ -120,13 +135,13 @@ impl<'a> Checker<'a> {
     }
 
     fn slot(&self, name: &str) -> Option<usize> {
-        self.variables.iter().rposition(|(declared, _)| declared == name)
+        self.variables.iter().rposition(|variable| variable.name == name)
     }
 
     fn variable(&mut self, name: &str) -> Checked {
         let slot = self.slot(name).ok_or_else(|| format!("undeclared reference to '{name}'"))?;
-        self.reads_old |= slot == 1;
-        Ok((Expr::Variable(slot), self.variables[slot].1.clone()))
+        self.variables[slot].is_used = true;
+        Ok((Expr::Variable(slot), self.variables[slot].of.clone()))
     }
 
     /// The dotted name that an expression spells, unless it starts with a variable.
@@ -228,37 +243,37 @@ impl<'a> Checker<'a> {
                 let operands = [self.check_as(left, &Type::Bool)?, self.check_as(right, &Type::Bool)?];
                 Ok((Expr::Logic(name == operators::LOGICAL_OR, operands.into()), Type::Bool))
             }
-            (operators::CONDITIONAL, [condition, yes, no]) => self.choice(condition, yes, no),
+            (operators::CONDITIONAL, [condition, yes, no]) => self.conditional(condition, yes, no),
             _ => self.function(name, None, &call.args),
         }
     }
 
-    fn choice(&mut self, condition: &Parsed, yes: &Parsed, no: &Parsed) -> Checked {
+    fn conditional(&mut self, condition: &Parsed, yes: &Parsed, no: &Parsed) -> Checked {
         let condition = self.check_as(condition, &Type::Bool)?;
         let ((yes, a), (no, b)) = (self.check(yes)?, self.check(no)?);
         let found = a.join(&b).ok_or_else(|| format!("the branches of '?:' differ: '{a}' and '{b}'"))?;
-        Ok((Expr::Choice([condition, yes, no].into()), found))
+        Ok((Expr::Conditional([condition, yes, no].into()), found))
     }
 
     fn method(&mut self, target: &Parsed, name: &str, arguments: &[Parsed]) -> Checked {
-        let (gathers, names) = match (name, arguments) {
+        let (accumulator, names) = match (name, arguments) {
             ("or" | "orValue", [fallback]) => return self.fallback(target, fallback, name == "orValue"),
             ("filter", [item, condition]) => {
-                return self.repeat(Gathers::List, target, &arguments[..1], Some(condition), item);
+                return self.comprehension(Accumulator::List, target, &arguments[..1], Some(condition), item);
             }
-            ("all", [_, _] | [_, _, _]) => (Gathers::All, arguments.len() - 1),
-            ("exists", [_, _] | [_, _, _]) => (Gathers::Any, arguments.len() - 1),
-            ("exists_one" | "existsOne", [_, _] | [_, _, _]) => (Gathers::One, arguments.len() - 1),
-            ("map", [_, _] | [_, _, _]) => (Gathers::List, 1),
-            ("transformList", [_, _, _] | [_, _, _, _]) => (Gathers::List, 2),
-            ("transformMap", [_, _, _] | [_, _, _, _]) => (Gathers::Map, 2),
-            ("transformMapEntry", [_, _, _] | [_, _, _, _]) => (Gathers::Entries, 2),
-            ("optMap", [_, _]) => (Gathers::Optional, 1),
-            ("optFlatMap", [_, _]) => (Gathers::FlatOptional, 1),
+            ("all", [_, _] | [_, _, _]) => (Accumulator::All, arguments.len() - 1),
+            ("exists", [_, _] | [_, _, _]) => (Accumulator::Any, arguments.len() - 1),
+            ("exists_one" | "existsOne", [_, _] | [_, _, _]) => (Accumulator::One, arguments.len() - 1),
+            ("map", [_, _] | [_, _, _]) => (Accumulator::List, 1),
+            ("transformList", [_, _, _] | [_, _, _, _]) => (Accumulator::List, 2),
+            ("transformMap", [_, _, _] | [_, _, _, _]) => (Accumulator::Map, 2),
+            ("transformMapEntry", [_, _, _] | [_, _, _, _]) => (Accumulator::Entries, 2),
+            ("optMap", [_, _]) => (Accumulator::Optional, 1),
+            ("optFlatMap", [_, _]) => (Accumulator::FlatOptional, 1),
             _ => return self.function(name, Some(target), arguments),
         };
         let (body, head) = arguments.split_last().expect("every macro has arguments");
-        self.repeat(gathers, target, &head[..names], head.get(names), body)
+        self.comprehension(accumulator, target, &head[..names], head.get(names), body)
     }
 
     fn fallback(&mut self, target: &Parsed, fallback: &Parsed, unwrap: bool) -> Checked {
@@ -269,29 +284,32 @@ impl<'a> Checker<'a> {
         Ok((Expr::Fallback { unwrap, operands: [first, second].into() }, found))
     }
 
-    fn repeat(
+    fn comprehension(
         &mut self,
-        gathers: Gathers,
+        accumulator: Accumulator,
         range: &Parsed,
         names: &[Parsed],
         filter: Option<&Parsed>,
         body: &Parsed,
     ) -> Checked {
         let (range, over) = self.check(range)?;
-        let names_both = names.len() == 2;
-        let declared = gathers.variables(&over, names_both)?;
+        let has_two_variables = names.len() == 2;
+        let declared = accumulator.variables(&over, has_two_variables)?;
         let outside = self.variables.len();
         for (name, of) in names.iter().zip(&declared) {
             let ast::Expr::Ident(name) = &name.expr else {
                 return Err("argument must be a simple name".into());
             };
-            self.variables.push((name.clone(), of.clone()));
+            self.variables.push(Variable::new(name, of.clone()));
         }
         let filter = filter.map(|filter| self.check_as(filter, &Type::Bool)).transpose()?;
         let (body, yielded) = self.check(body)?;
         self.variables.truncate(outside);
-        let found = gathers.result(&declared[0], yielded)?;
-        Ok((Expr::Loop(Loop { gathers, range, names_both, filter, body }.into()), found))
+        let found = accumulator.result(&declared[0], yielded)?;
+        Ok((
+            Expr::Comprehension(Comprehension { accumulator, range, has_two_variables, filter, body }.into()),
+            found,
+        ))
     }
 
     fn function(&mut self, name: &str, target: Option<&Parsed>, arguments: &[Parsed]) -> Checked {
@@ -303,7 +321,7 @@ impl<'a> Checker<'a> {
             .into_iter()
             .unzip();
         let style = if target.is_some() { Style::Method } else { Style::Global };
-        let (function, found) = library::resolve(name, style, &types)?;
+        let (function, found) = self.functions.resolve(name, style, &types)?;
         match (name, &mut arguments[..]) {
             ("matches" | "find" | "findAll", [_, pattern, ..]) => {
                 if let Expr::Literal(LiteralValue::String(source)) = pattern {
@@ -311,9 +329,9 @@ impl<'a> Checker<'a> {
                 }
             }
             ("duration" | "timestamp", [Expr::Literal(LiteralValue::String(text))]) => {
-                function.try_on(text)?
+                function.check_literal(text)?
             }
-            ("sum", _) => arguments.push(zero_of(&found)?),
+            ("sum", _) => arguments.push(zero_of(&found, self.functions)?),
             _ => {}
         }
         Ok((Expr::Call(function, arguments), found))
@@ -331,15 +349,15 @@ impl Access {
     }
 }
 
-impl Gathers {
+impl Accumulator {
     /// The types of the variables of a loop over `range`.
-    fn variables(self, range: &Type, names_both: bool) -> Result<Vec<Type>, String> {
+    fn variables(self, range: &Type, has_two_variables: bool) -> Result<Vec<Type>, String> {
         let of_optional = matches!(self, Self::Optional | Self::FlatOptional);
         Ok(match range {
             Type::Dyn => vec![Type::Dyn, Type::Dyn],
             Type::Optional(inner) if of_optional => vec![(**inner).clone()],
             _ if of_optional => return Err(format!("expected an optional but found '{range}'")),
-            Type::List(item, _) if names_both => vec![Type::Int, (**item).clone()],
+            Type::List(item, _) if has_two_variables => vec![Type::Int, (**item).clone()],
             Type::List(item, _) => vec![(**item).clone()],
             Type::Map(key, value) => vec![(**key).clone(), (**value).clone()],
             _ => return Err(format!("expression of type '{range}' cannot be the range of a comprehension")),
@@ -360,14 +378,14 @@ impl Gathers {
 }
 
 /// The sum of no values.
-fn zero_of(summable: &Type) -> Result<Expr, String> {
+fn zero_of(summable: &Type, functions: &Signatures) -> Result<Expr, String> {
     let conversion = match summable {
         Type::Uint => "uint",
         Type::Double => "double",
         Type::Duration => "duration",
         _ => "int",
     };
-    let (function, _) = library::resolve(conversion, Style::Global, &[Type::String])?;
+    let (function, _) = functions.resolve(conversion, Style::Global, &[Type::String])?;
     Ok(Expr::Call(function, vec![Expr::Literal(LiteralValue::String("0".to_owned().into()))]))
 }
 

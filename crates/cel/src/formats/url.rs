@@ -70,10 +70,10 @@ impl<'a> Url<'a> {
         (name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name), port)
     }
 
-    /// A parameter with a semicolon or a broken escape is passed over.
+    /// A parameter with a semicolon or a broken escape is ignored.
     pub fn parameters(&self) -> Vec<(String, String)> {
-        let sound = self.query.split('&').filter(|pair| !pair.contains(';') && escapes(pair).is_some());
-        sound.flat_map(|pair| serde_urlencoded::from_str::<Vec<_>>(pair).unwrap_or_default()).collect()
+        let valid = self.query.split('&').filter(|pair| !pair.contains(';') && escapes(pair).is_some());
+        valid.flat_map(|pair| serde_urlencoded::from_str::<Vec<_>>(pair).unwrap_or_default()).collect()
     }
 }
 
@@ -103,7 +103,7 @@ fn escapes(text: &str) -> Option<Vec<u8>> {
 
 fn decode_host(host: &str) -> Option<Cow<'_, str>> {
     const IN_HOST: &str = "[]<>\"%";
-    let is_sound = match host.rfind('[') {
+    let is_valid = match host.rfind('[') {
         Some(opening) => {
             let (address, port) = host[opening + 1..].rsplit_once(']')?;
             let (address, zone) = address.split_once("%25").unwrap_or((address, "none"));
@@ -120,7 +120,7 @@ fn decode_host(host: &str) -> Option<Cow<'_, str>> {
         }
     };
     let host = &host[host.rfind('[').unwrap_or(0)..];
-    is_sound.then(|| percent_decode_str(host).decode_utf8().unwrap_or(host.into()))
+    is_valid.then(|| percent_decode_str(host).decode_utf8().unwrap_or(host.into()))
 }
 
 /// A path is kept as it is written unless something in it needs escaping. Then all of it is spelt afresh.

@@ -1,27 +1,29 @@
+use std::rc::Rc;
+
+use flyball_api::document;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::Document;
-use crate::custom::node::Node;
-use crate::testing::yaml;
 
-const SCHEMA: &str = "
-type: object
-properties:
-  count: {type: integer}
-  ratio: {type: number}
-  text: {type: string}
-  absent: {type: string}
-  a-b: {type: boolean}
-  namespace: {type: string}
-  port: {x-kubernetes-int-or-string: true}
-  wait: {type: string, format: duration}
-  at: {type: string, format: date-time}
-  blob: {type: string, format: byte}
-  list: {type: array, items: {type: integer}}
-  set: {type: array, x-kubernetes-list-type: set, items: {type: integer}}
-  map: {type: object, additionalProperties: {type: string}}
-";
+fn object_type() -> Type {
+    let fields = [
+        ("count", Type::Int),
+        ("ratio", Type::Double),
+        ("text", Type::String),
+        ("absent", Type::String),
+        ("a-b", Type::Bool),
+        ("namespace", Type::String),
+        ("port", Type::Dyn),
+        ("wait", Type::Duration),
+        ("at", Type::Timestamp),
+        ("blob", Type::Bytes),
+        ("list", Type::list(Type::Int)),
+        ("set", Type::List(Type::Int.into(), ListType::Set)),
+        ("map", Type::map(Type::String, Type::String)),
+    ];
+    Type::Object(Fields::from(fields.map(|(name, of)| (name.to_owned(), of))).into())
+}
+
 const OBJECT: &str = "{count: 3, ratio: 2, text: héllo, a-b: true, namespace: ns, port: 80, wait: 90m,
     at: '2024-03-05T10:00:00Z', blob: YQ==, list: [1, 2, 3], set: [1, 2], map: {a: x, b: z}}";
 
@@ -58,8 +60,8 @@ semver('1.2.3').isLessThan(semver('1.10.0')) && isSemver('v1.2', true) && !isSem
 !format.dns1123Label().validate('a-b').hasValue() && format.named('uuid').value().validate('x').hasValue()
 "#;
 
-/// Corners, each of which is true on Kubernetes 1.34.
-const CORNERS: &str = r#"
+/// Edge cases, each of which is true on Kubernetes 1.34.
+const EDGE_CASES: &str = r#"
 !isURL('http://#part') && !isURL('http://a#b') && isURL('http://a/#b') && isURL('*') && !isURL('http://[a]')
 url('//a:1/b').getPort() == '1' && url('http://%c3%bc.de').getHost() == 'ü.de' && url('HTTP://a/ b') == url('http://a/%20b')
 url('/%2f b!').getEscapedPath() == '//%20b%21' && url('/%2f!').getEscapedPath() == '/%2f!'
@@ -111,32 +113,36 @@ self.text.matches('(')
 duration('1 day') > self.wait
 ";
 
-fn compile(source: &str) -> Result<Program, String> {
-    let mut compiler = Compiler::default();
-    let of = Node::root(Document::new(&yaml(SCHEMA)).root(), &mut compiler).cel_type;
-    compiler.compile(source, &Subject { of, old_is_optional: false }, &Type::Bool)
+fn yaml(text: &str) -> Value {
+    document::read_yaml(text.as_bytes()).unwrap().value
 }
 
-fn run(source: &str, object: &Value) -> Result<bool, Fault> {
-    compile(source).unwrap_or_else(|why| panic!("{source}: {why}")).holds(object, None, &Meter::default())
+fn compile(source: &str) -> Result<Program, String> {
+    Compiler::default().compile(source, &Environment::default().variable("self", object_type()), &Type::Bool)
+}
+
+fn run(source: &str, object: &Value) -> Result<bool, EvalError> {
+    compile(source)
+        .unwrap_or_else(|why| panic!("{source}: {why}"))
+        .holds(&[Input::Json(object)], &Budget::default())
 }
 
 #[test]
 fn expressions_give_their_documented_values() {
-    for source in TRUE.trim().lines().chain(CORNERS.trim().lines()) {
+    for source in TRUE.trim().lines().chain(EDGE_CASES.trim().lines()) {
         assert_eq!(run(source, &yaml(OBJECT)), Ok(true), "{source}");
     }
 }
 
 #[test]
-fn faults_are_errors_not_answers() {
+fn failures_at_run_time_are_errors() {
     for source in FAILING.trim().lines() {
         assert!(run(source, &yaml(OBJECT)).is_err(), "{source}");
     }
 }
 
 #[test]
-fn unsound_expressions_do_not_compile() {
+fn invalid_expressions_do_not_compile() {
     for source in REFUSED.trim().lines() {
         assert!(compile(source).is_err(), "{source}");
     }
@@ -169,7 +175,7 @@ fn values_cannot_be_nested_past_the_stack() {
 }
 
 #[test]
-fn runs_stop_at_the_cost_limit() {
+fn evaluation_stops_at_the_cost_limit() {
     let object = json!({"list": (0..2000).collect::<Vec<_>>(), "text": "a".repeat(100_000)});
     let doubled = |seed: &str, step: &str| format!("[{seed}]{}", format!(".map(x, {step})").repeat(30));
     for source in [
@@ -182,14 +188,58 @@ fn runs_stop_at_the_cost_limit() {
         format!("size({}) > 0", doubled("self.list", "x + x")),
         format!("{}.all(x, x == x)", doubled("dyn(1)", "dyn([x, x])")),
     ] {
-        assert_eq!(run(&source, &object), Err(Fault::OverBudget), "{source}");
+        assert_eq!(run(&source, &object), Err(EvalError::OverBudget), "{source}");
     }
 }
 
 #[test]
-fn the_runs_for_one_object_share_a_limit() {
-    let (program, meter) = (compile("self.text.size() > 0").unwrap(), Meter::default());
+fn the_evaluations_for_one_object_share_a_limit() {
+    let (program, budget) = (compile("self.text.size() > 0").unwrap(), Budget::default());
     let object = json!({"text": "a".repeat(1_000_000)});
-    assert_eq!((0..200).take_while(|_| program.holds(&object, None, &meter).is_ok()).count(), 99);
-    assert!(meter.is_spent());
+    assert_eq!((0..200).take_while(|_| program.holds(&[Input::Json(&object)], &budget).is_ok()).count(), 99);
+    assert!(budget.is_spent());
+}
+
+#[test]
+fn a_program_knows_which_variables_it_uses() {
+    let environment =
+        Environment::default().variable("new", Type::Int).variable("old", Type::optional(Type::Int));
+    let compile = |source| Compiler::default().compile(source, &environment, &Type::Bool).unwrap();
+    assert!(!compile("[new].all(old, old > 0)").uses("old"));
+
+    let (grows, one, two) = (compile("new > old.orValue(0)"), json!(1), json!(2));
+    assert!(grows.uses("old"));
+    for (old, expected) in [(Input::Absent, true), (Input::Json(&two), false)] {
+        assert_eq!(grows.holds(&[Input::Json(&one), old], &Budget::default()), Ok(expected));
+    }
+}
+
+#[test]
+fn a_library_adds_methods_to_an_opaque_variable() {
+    const AUTHORIZER: &str = "Authorizer";
+    struct AllowedVerb(&'static str);
+
+    fn call<'a>(_name: &str, arguments: &[Val<'a>], _: &Budget) -> EvalResult<'a> {
+        let [Val::Opaque(_, authorizer), Val::String(verb)] = arguments else {
+            return Err(EvalError::NoOverload);
+        };
+        let AllowedVerb(allowed) = authorizer.downcast_ref().ok_or(EvalError::NoOverload)?;
+        Ok(Val::Bool(**verb == **allowed))
+    }
+    let declare =
+        |all: &mut Signatures| all.method(&["allows"], &[Type::Opaque(AUTHORIZER), Type::String], Type::Bool);
+    let without = || Environment::default().variable("authorizer", Type::Opaque(AUTHORIZER));
+    let with = without().library(Library { declare, call });
+    let compile =
+        |source, environment: &Environment| Compiler::default().compile(source, environment, &Type::Bool);
+
+    let source = "['get', 'delete'].filter(verb, authorizer.allows(verb)) == ['get']";
+    let program = compile(source, &with).unwrap();
+    let authorizer = Val::Opaque(AUTHORIZER, Rc::new(AllowedVerb("get")));
+    assert_eq!(program.holds(&[Input::Value(authorizer)], &Budget::default()), Ok(true));
+    assert_eq!(compile(source, &without()).err().unwrap(), "undeclared reference to 'allows'");
+    assert_eq!(
+        compile("authorizer.allows(1)", &with).err().unwrap(),
+        "found no matching overload for 'allows' applied to '(Authorizer, int)'"
+    );
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{A, Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
+use super::{A, Budget, EvalError, EvalResult, Signatures, Type, Val, or_fail};
 
 const ORDERINGS: &[&str] = &["_<_", "_<=_", "_>_", "_>=_"];
 
@@ -31,13 +31,13 @@ pub fn declare(all: &mut Signatures) {
     all.global(&["_-_"], &[Timestamp, Timestamp], Duration);
 }
 
-pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], budget: &Budget) -> EvalResult<'a> {
     use Val::*;
     let ordered =
-        |a: &Val<'a>, b, test: fn(Ordering) -> bool| a.compare(b).map(test).ok_or(Fault::NoOverload);
+        |a: &Val<'a>, b, test: fn(Ordering) -> bool| a.compare(b).map(test).ok_or(EvalError::NoOverload);
     Ok(match (name, arguments) {
-        ("_==_", [a, b]) => Bool(a.equals(b, meter)?),
-        ("_!=_", [a, b]) => Bool(!a.equals(b, meter)?),
+        ("_==_", [a, b]) => Bool(a.equals(b, budget)?),
+        ("_!=_", [a, b]) => Bool(!a.equals(b, budget)?),
         ("_<_", [a, b]) => Bool(ordered(a, b, Ordering::is_lt)?),
         ("_<=_", [a, b]) => Bool(ordered(a, b, Ordering::is_le)?),
         ("_>_", [a, b]) => Bool(ordered(a, b, Ordering::is_gt)?),
@@ -61,11 +61,11 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
         }
         ("_-_", [Timestamp(a), Duration(b)]) => Timestamp(in_range(a.checked_add(-*b))?),
         ("_-_", [Timestamp(a), Timestamp(b)]) => duration(a.since_epoch.checked_sub(b.since_epoch))?,
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }
 
-fn integer<T: TryFrom<i128>>(operator: &str, a: i128, b: i128) -> Result<T, Fault> {
+fn integer<T: TryFrom<i128>>(operator: &str, a: i128, b: i128) -> Result<T, EvalError> {
     let exact = match operator {
         "_+_" => a + b,
         "_-_" => a - b,
@@ -77,10 +77,10 @@ fn integer<T: TryFrom<i128>>(operator: &str, a: i128, b: i128) -> Result<T, Faul
 }
 
 /// Go counts a duration's nanoseconds in 64 bits, which hold 292 years.
-fn duration<'a>(result: Option<jiff::SignedDuration>) -> Outcome<'a> {
+fn duration<'a>(result: Option<jiff::SignedDuration>) -> EvalResult<'a> {
     in_range(result.filter(|duration| i64::try_from(duration.as_nanos()).is_ok())).map(Val::Duration)
 }
 
-pub fn in_range<T>(result: Option<T>) -> Result<T, Fault> {
+pub fn in_range<T>(result: Option<T>) -> Result<T, EvalError> {
     or_fail(result, "overflow")
 }

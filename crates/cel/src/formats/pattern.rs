@@ -1,4 +1,4 @@
-//! Regular expressions in Go's dialect, which definitions are written in.
+//! Regular expressions in Go's dialect, which CRDs and CEL use.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,12 +6,12 @@ use std::sync::Arc;
 use regex_automata::meta::Regex;
 
 const MAX_BYTES: usize = 4 << 20;
-const MAX_BYTES_TOGETHER: usize = 64 << 20;
+const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 #[derive(Clone)]
 pub struct Pattern(Arc<(String, Regex)>);
 
-/// The patterns of one definition, each compiled once.
+/// The patterns of one CRD or policy, each compiled once.
 #[derive(Default)]
 pub struct Patterns {
     compiled: HashMap<String, Result<Pattern, String>>,
@@ -21,9 +21,9 @@ pub struct Patterns {
 impl Patterns {
     pub fn compile(&mut self, source: &str) -> Result<Pattern, String> {
         if !self.compiled.contains_key(source) {
-            if self.bytes > MAX_BYTES_TOGETHER {
+            if self.bytes > MAX_TOTAL_BYTES {
                 return Err(format!(
-                    "the regular expressions take more than {MAX_BYTES_TOGETHER} bytes together"
+                    "the regular expressions take more than {MAX_TOTAL_BYTES} bytes together"
                 ));
             }
             let pattern = Pattern::new(source);
@@ -63,7 +63,7 @@ impl Pattern {
         self.0.1.find_iter(text).map(move |found| &text[found.range()])
     }
 
-    /// How many times dearer than reading it a search of some text can be. That follows the size of
+    /// The cost of searching a text, as a multiple of the cost of reading it. It follows the size of
     /// the automaton, since a short pattern such as `(a{99}){99}` makes a large one.
     pub fn weight(&self) -> usize {
         1 + self.0.1.memory_usage() / 1024
@@ -214,14 +214,14 @@ mod tests {
 
     #[test]
     fn the_patterns_of_a_definition_share_a_limit() {
-        let mut patterns = Patterns { bytes: MAX_BYTES_TOGETHER, ..Patterns::default() };
+        let mut patterns = Patterns { bytes: MAX_TOTAL_BYTES, ..Patterns::default() };
         assert!(patterns.compile("a+b+").is_ok());
         assert!(patterns.compile("b+c+").is_err_and(|why| why.ends_with("bytes together")));
         assert!(patterns.compile("a+b+").is_ok());
     }
 
     #[test]
-    fn unsound_and_huge_patterns_are_refused() {
+    fn invalid_and_huge_patterns_are_refused() {
         for source in ["(", "[a", "a\\", "(?=a)", "[z-a]", "((a{999}){999}){999}"] {
             assert!(Pattern::new(source).is_err(), "{source}");
         }

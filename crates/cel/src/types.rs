@@ -25,23 +25,28 @@ pub enum Type {
     Quantity,
     Semver,
     Format,
-    List(Arc<Type>, Order),
+    List(Arc<Type>, ListType),
     Map(Arc<Type>, Arc<Type>),
     Optional(Arc<Type>),
     Object(Arc<Fields>),
-    /// Stands for any one type throughout a signature.
+    /// The type, by name, of values that only a [`Library`](crate::Library) can look into.
+    Opaque(&'static str),
+    /// Stands for any one type throughout a signature, which may have the parameters 0 and 1.
     Parameter(usize),
 }
 
-/// What tells the items of a list apart, after `x-kubernetes-list-type`.
+/// What identifies the items of a list, as in `x-kubernetes-list-type`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Order {
-    Position,
-    Value,
-    Keys(Arc<[String]>),
+pub enum ListType {
+    /// Their position.
+    Atomic,
+    /// Their value.
+    Set,
+    /// The values of these fields.
+    Map(Arc<[String]>),
 }
 
-/// The properties of an object that rules can see, by their names in the schema.
+/// The properties of an object that expressions can see, by their names in the schema.
 pub type Fields = BTreeMap<String, Type>;
 
 /// What the parameters of a signature have been found to be.
@@ -49,7 +54,7 @@ pub type Bindings = [Option<Type>; 2];
 
 impl Type {
     pub fn list(item: Self) -> Self {
-        Self::List(item.into(), Order::Position)
+        Self::List(item.into(), ListType::Atomic)
     }
 
     pub fn map(key: Self, value: Self) -> Self {
@@ -66,7 +71,7 @@ impl Type {
         Some(match (self, other) {
             _ if self == other => self.clone(),
             (Dyn, _) | (_, Dyn) => Dyn,
-            (Null, nullable) | (nullable, Null) if nullable.admits_null() => nullable.clone(),
+            (Null, nullable) | (nullable, Null) if nullable.is_nullable() => nullable.clone(),
             (List(a, _), List(b, _)) => Self::list(a.join(b)?),
             (Map(k, a), Map(l, b)) => Self::map(k.join(l)?, a.join(b)?),
             (Optional(a), Optional(b)) => Self::optional(a.join(b)?),
@@ -74,7 +79,7 @@ impl Type {
         })
     }
 
-    fn admits_null(&self) -> bool {
+    fn is_nullable(&self) -> bool {
         use Type::*;
         !matches!(self, Bool | Int | Uint | Double | String | Bytes | Name | List(..) | Map(..))
     }
@@ -111,6 +116,7 @@ impl fmt::Display for Type {
             Self::Map(key, value) => write!(f, "map({key}, {value})"),
             Self::Optional(inner) => write!(f, "optional({inner})"),
             Self::Object(_) => f.write_str("object"),
+            Self::Opaque(name) => f.write_str(name),
             simple => f.write_str(&format!("{simple:?}").to_lowercase()),
         }
     }

@@ -1,7 +1,7 @@
 //! From one type to another, and optionals.
 
 use super::operators::in_range;
-use super::{A, Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
+use super::{A, Budget, EvalError, EvalResult, Signatures, Type, Val, or_fail};
 
 const TYPE_NAMES: &str = "null_type bool int uint double string bytes list map type optional_type \
     google.protobuf.Duration google.protobuf.Timestamp net.IP net.CIDR";
@@ -30,7 +30,7 @@ pub fn declare(all: &mut Signatures) {
     all.method(&["value"], &[Type::optional(A)], A);
 }
 
-pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Meter) -> Outcome<'a> {
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Budget) -> EvalResult<'a> {
     use Val::*;
     Ok(match (name, arguments) {
         ("dyn", [same])
@@ -40,66 +40,66 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], _: &Meter) -> Outcome<'a> {
         ("type", [value]) => Name(type_name(value)),
         ("int", [value]) => Int(in_range(whole(value)?.try_into().ok())?),
         ("uint", [String(text)]) if text.starts_with(['+', '-']) => {
-            return Err(Fault::because("a uint has no sign"));
+            return Err(EvalError::because("a uint has no sign"));
         }
         ("uint", [Double(number)]) if *number < 0.0 => in_range(None)?,
         ("uint", [value]) => Uint(in_range(whole(value)?.try_into().ok())?),
         ("double", [String(text)]) => {
-            let number: f64 = text.parse().map_err(Fault::because)?;
+            let number: f64 = text.parse().map_err(EvalError::because)?;
             Double(in_range(Some(number).filter(|_| number.is_finite() || !text.contains(char::is_numeric)))?)
         }
-        ("double", [value]) => Double(value.number().ok_or(Fault::NoOverload)?),
+        ("double", [value]) => Double(value.number().ok_or(EvalError::NoOverload)?),
         ("bool", [String(text)]) => match &**text {
             "1" | "t" | "T" | "true" | "True" | "TRUE" => Bool(true),
             "0" | "f" | "F" | "false" | "False" | "FALSE" => Bool(false),
-            _ => return Err(Fault::because("the text is not a bool")),
+            _ => return Err(EvalError::because("the text is not a bool")),
         },
         ("bytes", [String(text)]) => Bytes(text.as_bytes().into()),
-        ("string", [value]) => Val::text(spell(value)?),
+        ("string", [value]) => Val::text(to_text(value)?),
         ("optional.of", [value]) => Val::optional(Some(value.clone())),
         ("optional.ofNonZeroValue", [value]) => Val::optional((!is_zero(value)).then(|| value.clone())),
         ("optional.none", []) => Optional(None),
         ("hasValue", [Optional(inner)]) => Bool(inner.is_some()),
         ("value", [Optional(inner)]) => or_fail(inner.as_deref(), "optional.none() dereference")?.clone(),
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }
 
-fn whole(value: &Val) -> Result<i128, Fault> {
+fn whole(value: &Val) -> Result<i128, EvalError> {
     match value {
         Val::Int(number) => Ok((*number).into()),
         Val::Uint(number) => Ok((*number).into()),
         Val::Double(number) => {
             in_range((number.is_finite() && *number > i64::MIN as f64).then_some(*number as i128))
         }
-        Val::String(text) => text.parse().map_err(Fault::because),
+        Val::String(text) => text.parse().map_err(EvalError::because),
         Val::Timestamp(time) => Ok(time.since_epoch.as_nanos().div_euclid(1_000_000_000)),
         Val::Duration(duration) => Ok(duration.as_nanos()),
-        _ => Err(Fault::NoOverload),
+        _ => Err(EvalError::NoOverload),
     }
 }
 
 /// The text of a value that has no members.
-pub fn spell(value: &Val) -> Result<String, Fault> {
+pub fn to_text(value: &Val) -> Result<String, EvalError> {
     Ok(match value {
         Val::Null => "null".to_owned(),
         Val::Bool(flag) => flag.to_string(),
         Val::Int(number) => number.to_string(),
         Val::Uint(number) => number.to_string(),
-        Val::Double(number) => spell_double(*number),
+        Val::Double(number) => double_to_text(*number),
         Val::String(text) => text.to_string(),
-        Val::Bytes(bytes) => str::from_utf8(bytes).map_err(Fault::because)?.to_owned(),
+        Val::Bytes(bytes) => str::from_utf8(bytes).map_err(EvalError::because)?.to_owned(),
         Val::Timestamp(time) => time.to_string(),
         Val::Duration(duration) => format!("{}s", duration.as_secs_f64()),
         Val::Name(name) => (*name).to_owned(),
         Val::Ip(address) => address.to_string(),
         Val::Cidr(network) => network.to_string(),
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }
 
 /// As Go's `%g` does.
-fn spell_double(number: f64) -> String {
+fn double_to_text(number: f64) -> String {
     if number.is_infinite() {
         return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();
     }
@@ -137,6 +137,7 @@ fn type_name(value: &Val) -> &'static str {
         Val::Map(_) => "map",
         Val::Optional(_) => "optional_type",
         Val::Object(..) => "object",
+        Val::Opaque(name, _) => name,
     }
 }
 

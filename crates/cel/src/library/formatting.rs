@@ -2,27 +2,29 @@
 
 use itertools::Itertools;
 
-use super::conversions::{spell, split_exponent};
-use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
+use super::conversions::{split_exponent, to_text};
+use super::{Budget, EvalError, EvalResult, Signatures, Type, Val, or_fail};
 
 pub fn declare(all: &mut Signatures) {
     all.method(&["format"], &[Type::String, Type::list(Type::Dyn)], Type::String);
     all.global(&["strings.quote"], &[Type::String], Type::String);
 }
 
-pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], budget: &Budget) -> EvalResult<'a> {
     match (name, arguments) {
-        ("format", [Val::String(template), Val::List(values)]) => format(template, values.iter(meter), meter),
+        ("format", [Val::String(template), Val::List(values)]) => {
+            format(template, values.iter(budget), budget)
+        }
         ("strings.quote", [Val::String(text)]) => Ok(Val::text(quote(text))),
-        _ => Err(Fault::NoOverload),
+        _ => Err(EvalError::NoOverload),
     }
 }
 
 fn format<'a>(
     mut template: &str,
-    mut values: impl Iterator<Item = Outcome<'a>>,
-    meter: &Meter,
-) -> Outcome<'a> {
+    mut values: impl Iterator<Item = EvalResult<'a>>,
+    budget: &Budget,
+) -> EvalResult<'a> {
     const DEFAULT_PRECISION: u8 = 6;
     let mut text = String::new();
     while let Some((plain, clause)) = template.split_once('%') {
@@ -30,7 +32,7 @@ fn format<'a>(
         let (precision, clause) = match clause.strip_prefix('.') {
             Some(rest) => {
                 let (digits, rest) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
-                (digits.parse().map_err(Fault::because)?, rest)
+                (digits.parse().map_err(EvalError::because)?, rest)
             }
             None => (DEFAULT_PRECISION, clause),
         };
@@ -39,41 +41,41 @@ fn format<'a>(
             '%' => "%".to_owned(),
             verb => {
                 let value = or_fail(values.next(), "the format has more clauses than there are values")??;
-                convert(verb, precision.into(), &value, meter)?
+                convert(verb, precision.into(), &value, budget)?
             }
         };
-        meter.charge_bytes(piece.len())?;
+        budget.charge_bytes(piece.len())?;
         text.push_str(&piece);
         template = rest.as_str();
     }
     Ok(Val::text(text + template))
 }
 
-fn convert(verb: char, precision: usize, value: &Val, meter: &Meter) -> Result<String, Fault> {
+fn convert(verb: char, precision: usize, value: &Val, budget: &Budget) -> Result<String, EvalError> {
     let hex = |bytes: &[u8]| format!("{:02x}", bytes.iter().format(""));
     Ok(match (verb, value) {
-        ('s', _) => show(value, meter)?,
-        ('d', Val::Int(_) | Val::Uint(_)) => spell(value)?,
+        ('s', _) => show(value, budget)?,
+        ('d', Val::Int(_) | Val::Uint(_)) => to_text(value)?,
         ('f' | 'e', Val::String(text)) if matches!(&**text, "NaN" | "Infinity" | "-Infinity") => {
-            convert(verb, precision, &Val::Double(text.parse().map_err(Fault::because)?), meter)?
+            convert(verb, precision, &Val::Double(text.parse().map_err(EvalError::because)?), budget)?
         }
         ('f', Val::Double(number)) => fixed_point(*number, precision),
         // Kubernetes takes the precision for a width.
         ('e', Val::Double(number)) => format!("{:>precision$}", scientific(*number)),
         ('b', Val::Bool(flag)) => u8::from(*flag).to_string(),
         ('b' | 'o' | 'x', Val::Int(number)) if *number < 0 => {
-            format!("-{}", convert(verb, precision, &Val::Uint(number.unsigned_abs()), meter)?)
+            format!("-{}", convert(verb, precision, &Val::Uint(number.unsigned_abs()), budget)?)
         }
         ('b' | 'o' | 'x', Val::Int(number)) => {
-            convert(verb, precision, &Val::Uint(number.unsigned_abs()), meter)?
+            convert(verb, precision, &Val::Uint(number.unsigned_abs()), budget)?
         }
         ('b', Val::Uint(number)) => format!("{number:b}"),
         ('o', Val::Uint(number)) => format!("{number:o}"),
         ('x', Val::Uint(number)) => format!("{number:x}"),
         ('x', Val::String(text)) => hex(text.as_bytes()),
         ('x', Val::Bytes(bytes)) => hex(bytes),
-        ('X', _) => convert('x', precision, value, meter)?.to_uppercase(),
-        _ => return Err(Fault::because(format_args!("%{verb} does not fit its value"))),
+        ('X', _) => convert('x', precision, value, budget)?.to_uppercase(),
+        _ => return Err(EvalError::because(format_args!("%{verb} does not fit its value"))),
     })
 }
 
@@ -100,29 +102,29 @@ fn scientific(number: f64) -> String {
     format!("{digits}×10{}", format!("{exponent:0width$}").chars().map(raise).format(""))
 }
 
-fn show(value: &Val, meter: &Meter) -> Result<String, Fault> {
+fn show(value: &Val, budget: &Budget) -> Result<String, EvalError> {
     let text = match value {
         Val::List(items) => {
-            let items: Vec<_> = items.iter(meter).map(|item| show_member(&item?, meter)).try_collect()?;
+            let items: Vec<_> = items.iter(budget).map(|item| show_member(&item?, budget)).try_collect()?;
             format!("[{}]", items.join(", "))
         }
         Val::Map(entries) => {
-            let entry = |(key, value)| Ok((show_member(&key, meter)?, show_member(&value, meter)?));
-            let entries: Vec<_> = entries.iter(meter).map(|found| found.and_then(entry)).try_collect()?;
+            let entry = |(key, value)| Ok((show_member(&key, budget)?, show_member(&value, budget)?));
+            let entries: Vec<_> = entries.iter(budget).map(|found| found.and_then(entry)).try_collect()?;
             format!(
                 "{{{}}}",
                 entries.iter().sorted().map(|(key, value)| format!("{key}:{value}")).format(", ")
             )
         }
-        other => spell(other)?,
+        other => to_text(other)?,
     };
-    meter.charge_bytes(text.len())?;
+    budget.charge_bytes(text.len())?;
     Ok(text)
 }
 
 /// Within a list or a map, a value looks like its literal.
-fn show_member(value: &Val, meter: &Meter) -> Result<String, Fault> {
-    let text = show(value, meter)?;
+fn show_member(value: &Val, budget: &Budget) -> Result<String, EvalError> {
+    let text = show(value, budget)?;
     let literal = || {
         let spelt = |c: char| match c {
             '\0'..='\x06' | '\x0e'..='\x1f' | '\x7f' => format!("\\x{:02x}", u32::from(c)),

@@ -4,8 +4,8 @@ use jiff::SignedDuration;
 use jiff::civil::DateTime;
 
 use super::operators::in_range;
-use super::{Fault, Meter, Outcome, Signatures, Type, Val, or_fail};
-use crate::custom::time::{Time, go_duration};
+use super::{Budget, EvalError, EvalResult, Signatures, Type, Val, or_fail};
+use crate::formats::time::{Time, go_duration};
 
 const CLOCK: &[&str] = &["getHours", "getMinutes", "getSeconds", "getMilliseconds"];
 const CALENDAR: &[&str] =
@@ -25,7 +25,7 @@ pub fn declare(all: &mut Signatures) {
     }
 }
 
-pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a> {
+pub fn call<'a>(name: &str, arguments: &[Val<'a>], budget: &Budget) -> EvalResult<'a> {
     use Val::*;
     /// Finding a time zone may read a file.
     const ZONE_COST: usize = 100;
@@ -47,11 +47,11 @@ pub fn call<'a>(name: &str, arguments: &[Val<'a>], meter: &Meter) -> Outcome<'a>
         ("getMilliseconds", [Duration(duration)]) => Int(in_range(duration.as_millis().try_into().ok())?),
         (_, [Timestamp(time)]) => Int(part(name, in_range(time.at_offset(SignedDuration::ZERO))?)?.into()),
         (_, [Timestamp(time), String(zone)]) => {
-            meter.charge(ZONE_COST)?;
+            budget.charge(ZONE_COST)?;
             let offset = or_fail(offset(zone, *time), "expected a time zone such as Europe/Paris or +01:00")?;
             Int(part(name, in_range(time.at_offset(offset))?)?.into())
         }
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }
 
@@ -70,7 +70,7 @@ fn offset(zone: &str, time: Time) -> Option<SignedDuration> {
     Some(SignedDuration::from_secs(found.to_offset(time.nearest_timestamp()).seconds().into()))
 }
 
-fn part(name: &str, time: DateTime) -> Result<i16, Fault> {
+fn part(name: &str, time: DateTime) -> Result<i16, EvalError> {
     Ok(match name {
         "getFullYear" => time.year(),
         "getMonth" => (time.month() - 1).into(),
@@ -82,6 +82,6 @@ fn part(name: &str, time: DateTime) -> Result<i16, Fault> {
         "getMinutes" => time.minute().into(),
         "getSeconds" => time.second().into(),
         "getMilliseconds" => time.millisecond(),
-        _ => return Err(Fault::NoOverload),
+        _ => return Err(EvalError::NoOverload),
     })
 }

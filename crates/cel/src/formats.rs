@@ -1,9 +1,13 @@
-//! What a schema's `format` asks of a value. A format that is not known asks nothing.
+//! The formats of text that CEL's functions share with the `format` and `pattern` of a CRD's schema.
 //!
-//! Each takes what Kubernetes takes, which is not always what the format's standard allows.
+//! Each accepts what Kubernetes accepts, which is not always what the format's standard allows.
 
+pub mod ip;
+mod pattern;
 #[cfg(test)]
 mod tests;
+pub(crate) mod time;
+mod url;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::LazyLock;
@@ -11,22 +15,24 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use super::time::{self, Time};
-use super::url::Url;
+pub use self::pattern::{Pattern, Patterns};
+use self::time::Time;
+pub use self::url::Url;
 
 /// A regular expression, compiled on first use. It must match the whole text unless it says `anywhere`.
 macro_rules! compiled {
     (anywhere $source:expr) => {{
         static REGEX: std::sync::LazyLock<::regex::Regex> =
-            std::sync::LazyLock::new(|| ::regex::Regex::new($source).expect("the pattern is sound"));
+            std::sync::LazyLock::new(|| ::regex::Regex::new($source).expect("the pattern is valid"));
         &*REGEX
     }};
     ($source:expr) => {
         compiled!(anywhere concat!("^(?:", $source, ")$"))
     };
 }
-pub(super) use compiled;
+use compiled;
 
+/// The check for an OpenAPI `format`. An unknown format has none, and so accepts any text.
 pub fn of_text(format: &str) -> Option<fn(&str) -> bool> {
     Some(match format.replace('-', "").as_str() {
         "bsonobjectid" => |text| compiled!("[[:xdigit:]]{24}").is_match(text),
@@ -37,10 +43,10 @@ pub fn of_text(format: &str) -> Option<fn(&str) -> bool> {
         "ipv6" => |text| text.parse::<Ipv6Addr>().is_ok(),
         "cidr" => is_cidr,
         "mac" => is_mac,
-        "uuid" => |text| uuid_marks(text).is_some(),
-        "uuid3" => |text| matches!(uuid_marks(text), Some((b'3', _))),
-        "uuid4" => |text| uuid_marks(text) == Some((b'4', true)),
-        "uuid5" => |text| uuid_marks(text) == Some((b'5', true)),
+        "uuid" => |text| uuid_version_and_variant(text).is_some(),
+        "uuid3" => |text| matches!(uuid_version_and_variant(text), Some((b'3', _))),
+        "uuid4" => |text| uuid_version_and_variant(text) == Some((b'4', true)),
+        "uuid5" => |text| uuid_version_and_variant(text) == Some((b'5', true)),
         "isbn" => |text| is_isbn_10(text) || is_isbn_13(text),
         "isbn10" => is_isbn_10,
         "isbn13" => is_isbn_13,
@@ -63,7 +69,7 @@ pub fn integer(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| whole().map(|number| number as i64))
 }
 
-/// Any character may open the fraction, and whatever follows a second `T` is passed over.
+/// Any character may open the fraction, and whatever follows a second `T` is ignored.
 fn is_date_time(text: &str) -> bool {
     let clock = compiled!("([01][0-9]|2[0-3])(:[0-5][0-9]){2}(.[0-9]+)?([Zz]|[+-][0-9]{2}:[0-9]{2})");
     let mut parts = text.split(['T', 't']);
@@ -83,7 +89,7 @@ fn is_email(text: &str) -> bool {
             format!(r#"{blanks}(?:{dotted}|"{quotable}+")@{blanks}(?:{dotted}|\[([[:xdigit:].:]+)\])"#);
         let mailbox = format!("(?:{address}|{blanks}(?:{name})?<{address}>){comments}");
         Regex::new(&format!("^(?:{mailbox}|{blanks}{name}:{mailbox};{comments})$"))
-            .expect("the pattern is sound")
+            .expect("the pattern is valid")
     });
     let Some(parts) = EMAIL.captures(text) else { return false };
     parts.iter().skip(1).flatten().all(|address| address.as_str().parse::<IpAddr>().is_ok())
@@ -94,14 +100,14 @@ fn is_hostname(text: &str) -> bool {
     let is_word = |text: &str| compiled!(r"[0-9\p{L}\p{S}]*").is_match(text);
     let is_label =
         |label: &str| !label.is_empty() && label.trim_matches('-') == label && label.split('-').all(is_word);
-    let is_sound = match (text.rsplit_once('.'), text.split_once('-')) {
+    let is_valid = match (text.rsplit_once('.'), text.split_once('-')) {
         (Some((labels, last)), _) => {
             labels.split('.').all(is_label) && compiled!(r"\p{L}\p{L}+").is_match(last)
         }
         (None, Some((first, rest))) => first.chars().count() == 1 && is_word(first) && is_word(rest),
         (None, None) => is_label(text),
     };
-    is_sound && text.len() <= 255 && text.split('.').all(|label| label.len() <= 63)
+    is_valid && text.len() <= 255 && text.split('.').all(|label| label.len() <= 63)
 }
 
 /// Each number may have leading zeros.
@@ -127,7 +133,7 @@ fn is_mac(text: &str) -> bool {
 }
 
 /// The digit of the version, and whether the variant is that of RFC 4122.
-fn uuid_marks(text: &str) -> Option<(u8, bool)> {
+fn uuid_version_and_variant(text: &str) -> Option<(u8, bool)> {
     let uuid = compiled!("[[:xdigit:]]{8}(-?[[:xdigit:]]{4}){3}-?[[:xdigit:]]{12}");
     let digit = |index| text.bytes().filter(|byte| *byte != b'-').nth(index);
     Some((digit(12)?, b"89abAB".contains(&digit(16)?))).filter(|_| uuid.is_match(text))
@@ -154,7 +160,7 @@ fn is_isbn_13(text: &str) -> bool {
         && digits.iter().zip([1, 3].repeat(7)).map(|(d, weight)| d * weight).sum::<u32>() % 10 == 0
 }
 
-/// By the issuer's prefix and length, and by Luhn's checksum. All but digits is passed over.
+/// By the issuer's prefix and length, and by Luhn's checksum. All but digits is ignored.
 fn is_card_number(text: &str) -> bool {
     let number: String = text.chars().filter(char::is_ascii_digit).collect();
     let is_issued = match number.len() {

@@ -1,0 +1,50 @@
+//! The limits on the cost of evaluation, which are those of Kubernetes.
+
+use std::cell::Cell;
+
+use super::EvalError;
+
+const MAX_COST_PER_EXPRESSION: usize = 1_000_000;
+const MAX_COST_PER_OBJECT: usize = 10_000_000;
+const BYTES_PER_UNIT: usize = 10;
+
+/// The cost that the expressions for one object may still incur, each and together.
+pub struct Budget {
+    left: Cell<usize>,
+    left_in_expression: Cell<usize>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { left: Cell::new(MAX_COST_PER_OBJECT), left_in_expression: Cell::new(MAX_COST_PER_EXPRESSION) }
+    }
+}
+
+impl Budget {
+    /// Whether an evaluation has gone over a limit, after which no other can start.
+    pub fn is_spent(&self) -> bool {
+        self.left.get() == 0
+    }
+
+    pub(super) fn start_evaluation(&self) -> Result<(), EvalError> {
+        self.left_in_expression.set(MAX_COST_PER_EXPRESSION.min(self.left.get()));
+        self.charge(1)
+    }
+
+    /// Pays for so many steps or new values.
+    pub fn charge(&self, units: usize) -> Result<(), EvalError> {
+        if units >= self.left_in_expression.get() {
+            self.left.set(0);
+            self.left_in_expression.set(0);
+            return Err(EvalError::OverBudget);
+        }
+        self.left_in_expression.set(self.left_in_expression.get() - units);
+        self.left.set(self.left.get() - units);
+        Ok(())
+    }
+
+    /// Pays for reading or writing so many bytes.
+    pub fn charge_bytes(&self, bytes: usize) -> Result<(), EvalError> {
+        self.charge(bytes / BYTES_PER_UNIT)
+    }
+}
