@@ -27,7 +27,7 @@ pub fn check(input: &[u8]) {
         assert_eq!(indexes.overlaps(&indexes), indexes.count() > 0);
     }
     if let Ok(schedule) = text.parse() {
-        slots_agree(&schedule);
+        searches_agree(&schedule);
     }
 }
 
@@ -37,8 +37,8 @@ fn round_trip<T: FromStr<Err: Debug> + Display + Debug + PartialEq>(text: &str) 
     Some(value)
 }
 
-/// The search forwards and the search backwards find the same slots, here as the clocks go back.
-fn slots_agree(schedule: &Schedule) {
+/// The search forwards and the search backwards find the same times, here as the clocks go back.
+fn searches_agree(schedule: &Schedule) {
     static ZONE: LazyLock<TimeZone> = LazyLock::new(|| time_zone("Europe/Paris").expect("it is a zone"));
     let now = Timestamp::constant(1_761_438_600, 0);
     let Some(next) = schedule.next_after(now, &ZONE) else { return };

@@ -8,6 +8,8 @@ pub type FormatResult = Result<(), &'static str>;
 pub const GENERATED_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
 pub const LABEL_MAX: usize = 63;
 pub const SUBDOMAIN_MAX: usize = 253;
+/// For the keys and values of all of an object's annotations together.
+pub const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 /// An RFC 1123 label, such as the name of a namespace or a container.
 pub fn dns_label(name: &str) -> FormatResult {

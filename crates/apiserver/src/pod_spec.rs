@@ -1,5 +1,6 @@
 //! Reading a pod's spec as JSON: its containers, and the other objects that it refers to.
 
+use flyball_api::well_known::annotations::MIRROR_POD;
 use serde_json::Value;
 
 use crate::json::{items, text};
@@ -11,7 +12,7 @@ pub fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
 
 /// Whether the pod is a kubelet's copy of a static pod, which may refer to no other object.
 pub fn is_mirror(pod: &Value) -> bool {
-    !pod["metadata"]["annotations"][flyball_kinds::pod_annotations::MIRROR].is_null()
+    !pod["metadata"]["annotations"][MIRROR_POD].is_null()
 }
 
 /// Those that hold a registry's credentials.

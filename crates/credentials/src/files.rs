@@ -18,14 +18,14 @@ pub struct FileError {
     cause: io::Error,
 }
 
-/// What will become a file. Dropping it leaves nothing behind.
-pub struct Draft {
+/// A file that is written under a temporary name. Dropping it leaves nothing behind.
+pub struct AtomicFile {
     scratch: NamedTempFile,
     target: PathBuf,
 }
 
-impl Draft {
-    pub fn begin(target: &Path) -> Result<Self, FileError> {
+impl AtomicFile {
+    pub fn new(target: &Path) -> Result<Self, FileError> {
         let folder = folder_of(target).map_err(failed("write", target))?;
         create_folder(&folder)?;
         let scratch = NamedTempFile::new_in(folder).map_err(failed("write", target))?;
@@ -38,23 +38,23 @@ impl Draft {
 
     /// Returns once the file is on disk, in place of any other.
     pub fn replace(self) -> Result<(), FileError> {
-        self.settle(|scratch, target| Ok(scratch.persist(target)?))
+        self.persist(|scratch, target| Ok(scratch.persist(target)?))
     }
 
-    /// As [`Draft::replace`], but fails if the file exists.
+    /// As [`AtomicFile::replace`], but fails if the file exists.
     pub fn create(self) -> Result<(), FileError> {
-        self.settle(|scratch, target| Ok(scratch.persist_noclobber(target)?))
+        self.persist(|scratch, target| Ok(scratch.persist_noclobber(target)?))
     }
 
-    fn settle(self, rename: fn(NamedTempFile, &Path) -> io::Result<File>) -> Result<(), FileError> {
+    fn persist(self, rename: fn(NamedTempFile, &Path) -> io::Result<File>) -> Result<(), FileError> {
         let Self { scratch, target } = self;
         let synced = scratch.as_file().sync_all();
         let renamed = synced.and_then(|()| rename(scratch, &target));
         renamed.and_then(|_| File::open(folder_of(&target)?)?.sync_all()).map_err(failed("write", &target))
     }
 
-    fn holding(target: &Path, text: &str) -> Result<Self, FileError> {
-        let mut draft = Self::begin(target)?;
+    fn with_text(target: &Path, text: &str) -> Result<Self, FileError> {
+        let mut draft = Self::new(target)?;
         draft.append(text.as_bytes())?;
         Ok(draft)
     }
@@ -68,7 +68,7 @@ pub fn read(file: &Path) -> Result<String, FileError> {
     fs::read_to_string(file).map_err(failed("read", file))
 }
 
-/// Nothing, if there is no such file.
+/// `None` if there is no such file.
 pub fn find(file: &Path) -> Result<Option<String>, FileError> {
     match read(file) {
         Err(error) if error.cause.kind() == ErrorKind::NotFound => Ok(None),
@@ -84,7 +84,7 @@ pub fn read_or_create<E: From<FileError>>(
     if let Some(text) = find(file)? {
         return Ok(text);
     }
-    match Draft::holding(file, &make()?)?.create() {
+    match AtomicFile::with_text(file, &make()?)?.create() {
         Err(error) if error.cause.kind() != ErrorKind::AlreadyExists => Err(error.into()),
         _ => Ok(read(file)?),
     }
@@ -92,12 +92,12 @@ pub fn read_or_create<E: From<FileError>>(
 
 /// Returns once the text is on disk.
 pub fn replace(file: &Path, text: &str) -> Result<(), FileError> {
-    Draft::holding(file, text)?.replace()
+    AtomicFile::with_text(file, text)?.replace()
 }
 
 /// For what can be made again, so it does not wait for the disk.
 pub fn refresh(file: &Path, text: &str) -> Result<(), FileError> {
-    let renamed = Draft::holding(file, text)?.scratch.persist(file);
+    let renamed = AtomicFile::with_text(file, text)?.scratch.persist(file);
     renamed.map(drop).map_err(|failure| failed("write", file)(failure.error))
 }
 

@@ -1,8 +1,8 @@
-//! What lets a machine into a cluster: `ROLE.EXPIRY.PIN.SIGNATURE`.
+//! The token with which a machine joins a cluster: `ROLE.EXPIRY.PIN.SIGNATURE`.
 //!
-//! The pin tells the machine which certificate authority to trust before it says anything. The
+//! The pin tells the machine which certificate authority to trust before it sends the token. The
 //! signature, which covers the rest, tells any API server that an administrator made the token.
-//! A token holds all that is needed to judge it, so one can be made before the cluster first runs.
+//! A token holds all that is needed to verify it, so one can be made before the cluster first runs.
 
 use std::str::FromStr;
 
@@ -50,7 +50,7 @@ impl JoinToken {
         format!("{}.{}", self.claims(), BASE64.encode([&self.details[..], &self.signature].concat()))
     }
 
-    /// Names the token, and is no secret.
+    /// Identifies the token, and is not secret.
     pub fn id(&self) -> String {
         short_id(&self.signature)
     }
@@ -102,7 +102,7 @@ pub fn fingerprint(bytes: &[u8]) -> String {
     BASE64.encode(digest::digest(&digest::SHA256, bytes))
 }
 
-/// The start of a SHA-256, in hexadecimal, for people to tell things apart by.
+/// The start of a SHA-256, in hexadecimal, as an identifier for people.
 pub fn short_id(bytes: &[u8]) -> String {
     digest::digest(&digest::SHA256, bytes).as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect()
 }

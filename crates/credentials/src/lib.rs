@@ -1,4 +1,4 @@
-//! The forms that credentials take, for the API server that issues them and for those who hold them.
+//! The formats of credentials, for the API server that issues them and the clients that use them.
 
 pub mod files;
 pub mod join_token;

@@ -42,7 +42,7 @@ pub fn endpoint_ip(text: &str) -> FormatResult {
 
 const LOOPBACK: &str = "may not be in the loopback range (127.0.0.0/16, ::1/128)";
 
-/// Warns of an address or a range that other programs may read differently.
+/// Warns about an address or a range that other programs may read differently.
 pub fn warn_if_ambiguous(field: crate::Field) {
     let text = field.str().trim();
     let standard =

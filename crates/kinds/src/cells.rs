@@ -1,4 +1,4 @@
-//! The ways in which table cells spell lists, selectors and absence.
+//! How table cells show lists, selectors and missing values.
 
 use std::fmt::Display;
 
@@ -15,9 +15,9 @@ pub fn or(text: impl Display, otherwise: &str) -> String {
 
 /// The first three of `count` items, and how many more there are.
 pub fn abridged(items: impl Iterator<Item = impl Display>, count: usize, otherwise: &str) -> String {
-    const SHOWN: usize = 3;
-    let shown = or(items.take(SHOWN).join(","), otherwise);
-    if count > SHOWN { format!("{shown} + {} more...", count - SHOWN) } else { shown }
+    const MAX_SHOWN: usize = 3;
+    let shown = or(items.take(MAX_SHOWN).join(","), otherwise);
+    if count > MAX_SHOWN { format!("{shown} + {} more...", count - MAX_SHOWN) } else { shown }
 }
 
 /// A string or a number, without quotes.

@@ -8,7 +8,7 @@ use crate::{Column, Definition, Edit, Field, Part, Rules};
 
 const SYSTEM_CLASSES: [(&str, i64); 2] =
     [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
-const HIGHEST_FOR_USERS: i64 = 1_000_000_000;
+const MAX_USER_PRIORITY: i64 = 1_000_000_000;
 
 pub fn definitions() -> Vec<Definition> {
     let priority =
@@ -27,9 +27,9 @@ impl Rules for PriorityClass {
     fn validate(&self, class: Field) {
         let (name, value) = (class.at("metadata.name"), class.get("value"));
         if !name.str().starts_with("system-") {
-            if value.int() > HIGHEST_FOR_USERS {
+            if value.int() > MAX_USER_PRIORITY {
                 value.forbid(format_args!(
-                    "maximum allowed value of a user defined priority is {HIGHEST_FOR_USERS}"
+                    "maximum allowed value of a user defined priority is {MAX_USER_PRIORITY}"
                 ));
             }
         } else if !SYSTEM_CLASSES.contains(&(name.str(), value.int())) || class.get("globalDefault").is_true()
@@ -92,11 +92,11 @@ impl Rules for RuntimeClass {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::assert_blames;
+    use crate::testing::assert_invalid_fields;
 
     #[test]
     fn the_highest_priorities_are_the_systems() {
-        assert_blames(
+        assert_invalid_fields(
             "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, value: 1}",
             &[
                 ("value: 2000001000", "value"),
@@ -110,6 +110,6 @@ mod tests {
     #[test]
     fn a_runtime_class_keeps_its_handler() {
         let class = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, handler: a}";
-        assert_blames(class, &[("handler: A", "handler")], &[("handler: b", "handler")]);
+        assert_invalid_fields(class, &[("handler: A", "handler")], &[("handler: b", "handler")]);
     }
 }

@@ -40,11 +40,15 @@ impl Rules for Lease {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::assert_blames;
+    use crate::testing::assert_invalid_fields;
 
     #[test]
     fn a_lease_lasts_some_time() {
         let lease = "{apiVersion: coordination.k8s.io/v1, kind: Lease}";
-        assert_blames(lease, &[("spec: {leaseDurationSeconds: 0}", "spec.leaseDurationSeconds")], &[]);
+        assert_invalid_fields(
+            lease,
+            &[("spec: {leaseDurationSeconds: 0}", "spec.leaseDurationSeconds")],
+            &[],
+        );
     }
 }

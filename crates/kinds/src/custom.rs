@@ -1,6 +1,6 @@
 //! Custom kinds: the CustomResourceDefinition itself, and the definitions that one gives rise to.
 //!
-//! One compiler reads a schema both to judge it and to serve it, so what was accepted can be served.
+//! One compiler reads a schema both to validate it and to serve it, so what was accepted can be served.
 //! Pruning and defaults are the `schema` crate's, and conditions the API server's.
 
 mod definition;

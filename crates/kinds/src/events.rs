@@ -1,14 +1,14 @@
 //! Events. They are stored as the core kind; `events.k8s.io/v1` shows them under other field names
 //! and asks more of a new one.
 
-use flyball_api::{Resource, Scope::Namespaced, names};
+use flyball_api::{Resource, Scope::Namespaced, names, well_known::namespaces};
 use serde_json::Value;
 
 use crate::{Column, Conversion, Definition, Edit, Field, Format, Part, Rules, Selectable};
 
 const CORE: Resource = Resource::new("v1", "Event", "events", Namespaced);
-const MODERN: Resource = Resource::new("events.k8s.io/v1", "Event", "events.events.k8s.io", Namespaced);
-/// Each field's name in the core kind and in the modern one.
+const EVENTS_API: Resource = Resource::new("events.k8s.io/v1", "Event", "events.events.k8s.io", Namespaced);
+/// Each field's name in the core kind and in `events.k8s.io`.
 const RENAMED: [(&str, &str); 7] = [
     ("involvedObject", "regarding"),
     ("message", "note"),
@@ -24,7 +24,7 @@ pub fn core_definition() -> Definition {
 }
 
 pub fn definitions() -> Vec<Definition> {
-    vec![with_name_last(Definition::new(MODERN, Event::Modern)).view(AsModern(CORE))]
+    vec![with_name_last(Definition::new(EVENTS_API, Event::Modern)).view(EventsApiView(CORE))]
 }
 
 fn with_name_last(mut definition: Definition) -> Definition {
@@ -83,7 +83,7 @@ impl Rules for Event {
         let (home, about) =
             (event.at("metadata.namespace").str(), self.get(event, "involvedObject").get("namespace"));
         let is_at_home = match (about.str(), event.has("eventTime")) {
-            ("", true) => home == "default" || home == "kube-system",
+            ("", true) => home == "default" || home == namespaces::SYSTEM,
             ("", false) => home == "default",
             (namespace, has_time) => has_time || namespace == home,
         };
@@ -160,9 +160,9 @@ impl Rules for Event {
     }
 }
 
-struct AsModern(Resource);
+struct EventsApiView(Resource);
 
-impl Conversion for AsModern {
+impl Conversion for EventsApiView {
     fn stored_as(&self) -> &Resource {
         &self.0
     }
@@ -194,14 +194,14 @@ fn rename(event: &mut Value, names: [(&str, &str); 7]) {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::{assert_blames, definition_of, row, stored};
+    use crate::testing::{assert_invalid_fields, definition_of, row, stored};
 
-    const MODERN: &str = "{apiVersion: events.k8s.io/v1, kind: Event, type: Normal, reason: Moved, action: Move, note: gone,
+    const EVENTS_API: &str = "{apiVersion: events.k8s.io/v1, kind: Event, type: Normal, reason: Moved, action: Move, note: gone,
         eventTime: '2025-01-01T00:30:00.000000Z', reportingController: a.io/b, reportingInstance: c, regarding: {kind: Pod, name: d}}";
 
     #[test]
     fn both_forms_show_the_same_event() {
-        let modern = stored(MODERN);
+        let modern = stored(EVENTS_API);
         let (view, mut event) = (definition_of(&modern).conversion.unwrap(), modern.clone());
         view.write(&mut event);
         assert_eq!(stored(&event.to_string()), event);
@@ -214,15 +214,15 @@ mod tests {
     }
 
     #[test]
-    fn the_modern_form_is_selected_by_its_own_names() {
-        let event = stored(MODERN);
+    fn the_events_api_form_is_selected_by_its_own_names() {
+        let event = stored(EVENTS_API);
         assert_eq!(definition_of(&event).selectable_values(&event)[..3], ["Pod", "", "d"]);
     }
 
     #[test]
-    fn the_modern_form_is_strict() {
-        assert_blames(
-            MODERN,
+    fn the_events_api_form_is_strict() {
+        assert_invalid_fields(
+            EVENTS_API,
             &[
                 ("{eventTime: null, deprecatedCount: 1}", "eventTime deprecatedCount"),
                 ("action: ''", "action"),

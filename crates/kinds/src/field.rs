@@ -98,25 +98,25 @@ impl<'a> Field<'a> {
     pub fn key(mut self, key: &'a str) -> Self {
         self.schema = self.schema.and_then(|schema| schema_under(schema, key));
         if let Some(value) = self.value.get(key) {
-            return self.holding(value);
+            return self.with_value(value);
         }
         if let Some(free) = self.beyond.iter_mut().find(|name| name.is_empty()) {
             *free = key;
         }
-        self.muted()
+        self.as_absent()
     }
 
     pub fn items(self) -> impl DoubleEndedIterator<Item = Self> + ExactSizeIterator + Clone {
         let items = self.value.as_array().map_or(&[][..], Vec::as_slice);
         let schema = self.schema.and_then(Schema::items);
-        items.iter().map(move |item| Self { schema, ..self.holding(item) })
+        items.iter().map(move |item| Self { schema, ..self.with_value(item) })
     }
 
     pub fn entries(self) -> impl Iterator<Item = (&'a str, Self)> + Clone {
         let entries = self.value.as_object().into_iter().flatten();
         entries.map(move |(key, value)| {
             let schema = self.schema.and_then(|schema| schema_under(schema, key));
-            (key.as_str(), Self { schema, ..self.holding(value) })
+            (key.as_str(), Self { schema, ..self.with_value(value) })
         })
     }
 
@@ -127,15 +127,15 @@ impl<'a> Field<'a> {
 
     /// Lets the checks that follow pass on a zero value, for a field that is written even when unset.
     pub fn unless_zero(self) -> Self {
-        if self.is_zero() { self.muted() } else { self }
+        if self.is_zero() { self.as_absent() } else { self }
     }
 
-    fn holding(self, value: &'a Value) -> Self {
+    fn with_value(self, value: &'a Value) -> Self {
         Self { value, anchor: value, ..self }
     }
 
     /// The same place, taken as absent.
-    fn muted(self) -> Self {
+    fn as_absent(self) -> Self {
         Self { value: &ABSENT, ..self }
     }
 }

@@ -43,7 +43,7 @@ pub use selectable::Selectable;
 
 /// The keys of the pod annotations that admission reads.
 pub mod pod_annotations {
-    pub use crate::pod_spec::{APPARMOR_PREFIX, MIRROR, SECCOMP_POD, SECCOMP_PREFIX};
+    pub use crate::pod_spec::{APPARMOR_PREFIX, SECCOMP_POD, SECCOMP_PREFIX};
 }
 
 /// Every built-in resource, in the order of discovery.

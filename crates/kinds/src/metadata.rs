@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
-use flyball_api::{Resource, Scope, names};
+use flyball_api::{Resource, Scope, names, well_known::finalizers};
 use flyball_schema::Schema;
 use serde_json::Value;
 
-use crate::{Edit, Field, Format, formats};
+use crate::{Edit, Field, Format};
 
-const STANDARD_FINALIZERS: [&str; 3] = ["kubernetes", "orphan", "foregroundDeletion"];
+const STANDARD_FINALIZERS: [&str; 3] = [finalizers::KUBERNETES, finalizers::ORPHAN, finalizers::FOREGROUND];
 /// The built-in kinds that, like custom ones, take finalizers without a domain.
-const LAX_KINDS: [&str; 5] =
+const KINDS_WITH_UNQUALIFIED_FINALIZERS: [&str; 5] =
     ["CustomResourceDefinition", "Event", "Lease", "PodDisruptionBudget", "RuntimeClass"];
 
 /// An owner that is listed twice in the same words is listed once.
@@ -62,7 +62,10 @@ fn validate_changeable(meta: Field, resource: &Resource) {
 }
 
 fn validate_finalizers(finalizers: Field, Resource { api_version, kind, .. }: &Resource) {
-    let is_lax = || LAX_KINDS.contains(&kind.as_str()) || Schema::builtin(api_version, kind).is_none();
+    let is_lax = || {
+        KINDS_WITH_UNQUALIFIED_FINALIZERS.contains(&kind.as_str())
+            || Schema::builtin(api_version, kind).is_none()
+    };
     for finalizer in finalizers.items() {
         let is_known = finalizer.str().contains('/') || STANDARD_FINALIZERS.contains(&finalizer.str());
         finalizer.must(
@@ -73,7 +76,7 @@ fn validate_finalizers(finalizers: Field, Resource { api_version, kind, .. }: &R
     finalizers.strs().for_each(|finalizer| finalizers.part_has_format(finalizer, names::qualified_name));
     let has = |name| finalizers.strs().any(|finalizer| finalizer == name);
     finalizers.must(
-        !(has("orphan") && has("foregroundDeletion")),
+        !(has(finalizers::ORPHAN) && has(finalizers::FOREGROUND)),
         "orphan and foregroundDeletion exclude each other",
     );
 }

@@ -5,8 +5,8 @@ mod policy;
 #[cfg(test)]
 mod tests;
 
-use flyball_api::Resource;
 use flyball_api::Scope::{Cluster, Namespaced};
+use flyball_api::{Resource, well_known::annotations};
 
 use crate::Definition;
 
@@ -17,7 +17,7 @@ pub fn definitions() -> Vec<Definition> {
             resource("IngressClass", "ingressclasses.networking.k8s.io", Cluster),
             ingress::Class,
         )
-        .marking_default(&["ingressclass.kubernetes.io/is-default-class"]),
+        .marking_default(&[annotations::DEFAULT_INGRESS_CLASS]),
         Definition::new(resource("Ingress", "ingresses.networking.k8s.io", Namespaced), ingress::Ingress)
             .short_name("ing")
             .with_status(),

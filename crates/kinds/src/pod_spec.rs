@@ -20,9 +20,9 @@ mod warnings;
 use flyball_api::names;
 
 pub use self::{
-    annotations::{APPARMOR_PREFIX, MIRROR, SECCOMP_POD, SECCOMP_PREFIX, apparmor_profile_of},
+    annotations::{APPARMOR_PREFIX, SECCOMP_POD, SECCOMP_PREFIX, apparmor_profile_of},
     container::is_sidecar,
-    defaults::{drop_disabled_fields, mirror_service_account, set_defaults, stale_defaults},
+    defaults::{drop_disabled_fields, set_defaults, stale_defaults, sync_service_account_fields},
     scheduling::{POD_AFFINITIES, PREFERRED, REQUIRED, validate_node_selector_term, validate_tolerations},
     warnings::warn,
 };

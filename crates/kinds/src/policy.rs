@@ -72,13 +72,13 @@ impl Rules for Budget {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::{assert_blames, row, stored};
+    use crate::testing::{assert_invalid_fields, row, stored};
 
     #[test]
     fn a_budget_has_one_bound() {
         let budget = "{apiVersion: policy/v1, kind: PodDisruptionBudget, spec: {minAvailable: 50%}}";
         assert_eq!(row(&stored(budget)), "one | 50% | N/A | 0 | 60m");
-        assert_blames(
+        assert_invalid_fields(
             budget,
             &[("spec: {maxUnavailable: 1}", "spec"), ("spec: {minAvailable: '1'}", "spec.minAvailable")],
             &[("status: {disruptionsAllowed: -1}", "status.disruptionsAllowed")],

@@ -129,11 +129,11 @@ fn subjects(binding: Field, kind: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::{assert_blames, row, stored};
+    use crate::testing::{assert_invalid_fields, row, stored};
 
     #[test]
     fn roles() {
-        assert_blames(
+        assert_invalid_fields(
             "{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: 'system:a'}}",
             &[
                 ("rules: [{verbs: [get]}]", "rules[0].apiGroups rules[0].resources"),
@@ -148,7 +148,7 @@ mod tests {
         let binding = "{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRoleBinding, roleRef: {kind: ClusterRole, name: a},
             subjects: [{kind: User, name: b}, {kind: ServiceAccount, name: c, namespace: d}]}";
         assert_eq!(row(&stored(binding)), "one | ClusterRole/a | 60m | b |  | d/c");
-        assert_blames(
+        assert_invalid_fields(
             binding,
             &[
                 ("roleRef: {kind: Role}", "roleRef.kind"),

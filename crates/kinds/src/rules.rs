@@ -57,7 +57,7 @@ pub trait Rules: Send + Sync {
     /// What an update of any part but the status may change.
     fn validate_update(&self, _new: Field, _old: Field, _part: Part) {}
 
-    /// Calls [`Field::warn`] on what is deprecated, dubious, or stored without being acted on.
+    /// Calls [`Field::warn`] on what is deprecated, suspicious, or stored without being acted on.
     fn warn(&self, _object: Field) {}
 
     /// The columns after `Name`.
@@ -89,7 +89,7 @@ pub trait Rules: Send + Sync {
         true
     }
 
-    /// The seconds that an object lingers after a delete; `None` for a kind that never does.
+    /// The seconds that an object stays after a delete; `None` for a kind without graceful deletion.
     fn grace_period(&self, _object: Field, _requested: Option<i64>) -> Option<i64> {
         None
     }

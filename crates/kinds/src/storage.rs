@@ -7,8 +7,8 @@ mod csi;
 mod tests;
 mod volume;
 
-use flyball_api::Resource;
 use flyball_api::Scope::{Cluster, Namespaced};
+use flyball_api::{Resource, well_known::annotations};
 
 pub use self::claim::{Claim, default_claim_spec, validate_claim_spec};
 pub use self::volume::Volume;
@@ -28,10 +28,7 @@ pub fn definitions() -> Vec<Definition> {
             class::StorageClass,
         )
         .short_name("sc")
-        .marking_default(&[
-            "storageclass.kubernetes.io/is-default-class",
-            "storageclass.beta.kubernetes.io/is-default-class",
-        ]),
+        .marking_default(&[annotations::DEFAULT_STORAGE_CLASS, annotations::BETA_DEFAULT_STORAGE_CLASS]),
         Definition::new(
             resource("VolumeAttachment", "volumeattachments.storage.k8s.io", Cluster),
             csi::Attachment,

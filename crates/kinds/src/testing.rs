@@ -34,18 +34,18 @@ pub fn create(object: &Value) -> Result<Value, FieldErrors> {
     metadata.or_insert("namespace", definition.resource.is_namespaced().then_some("default"));
     definition.prepare_create(&mut object);
     definition.validate_create(&object)?;
-    Ok(assert_settled(object))
+    Ok(assert_idempotent(object))
 }
 
 pub fn update(old: &Value, patch: &str, part: Part) -> Result<Value, FieldErrors> {
     let (definition, mut new) = decode(&patched(old, patch));
     definition.prepare_update(&mut new, old, part);
     definition.validate_update(&new, old, part)?;
-    Ok(assert_settled(new))
+    Ok(assert_idempotent(new))
 }
 
-/// The fields at fault, separated by spaces; nothing for a write that was accepted.
-pub fn blamed(outcome: Result<Value, FieldErrors>) -> String {
+/// The invalid fields, separated by spaces; nothing for a write that was accepted.
+pub fn invalid_fields(outcome: Result<Value, FieldErrors>) -> String {
     outcome.err().into_iter().flatten().map(|error| error.field).unique().join(" ")
 }
 
@@ -72,21 +72,21 @@ fn decode(object: &Value) -> (Definition, Value) {
 }
 
 /// Writing a stored object back must not change it.
-fn assert_settled(object: Value) -> Value {
+fn assert_idempotent(object: Value) -> Value {
     assert_eq!(decode(&object).1, object);
     object
 }
 
-/// Checks which fields are blamed when each patch is made to `object`, before and after it is stored.
+/// Checks which fields are invalid when each patch is made to `object`, before and after it is stored.
 #[track_caller]
-pub fn assert_blames(object: &str, creates: &[(&str, &str)], updates: &[(&str, &str)]) {
+pub fn assert_invalid_fields(object: &str, creates: &[(&str, &str)], updates: &[(&str, &str)]) {
     let stored = create(&yaml(object)).unwrap();
     for (patch, fields) in creates {
-        assert_eq!(blamed(create(&patched(&yaml(object), patch))), *fields, "create with {patch}");
+        assert_eq!(invalid_fields(create(&patched(&yaml(object), patch))), *fields, "create with {patch}");
     }
     for (patch, fields) in updates {
         let part = if patch.starts_with("status") { Part::Status } else { Part::Object };
-        assert_eq!(blamed(update(&stored, patch, part)), *fields, "update with {patch}");
+        assert_eq!(invalid_fields(update(&stored, patch, part)), *fields, "update with {patch}");
     }
 }
 

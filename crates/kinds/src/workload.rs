@@ -31,10 +31,10 @@ pub fn drop_disabled_fields(workload: &mut Value) {
 pub fn validate_spec(spec: Field, claims: &[&str]) {
     let selector = spec.get("selector").required().label_selector();
     selector.must(!selector.is_empty(), "empty selector is invalid");
-    validate_lasting_pods(spec, selector.selector(), claims);
+    validate_long_running_pods(spec, selector.selector(), claims);
 }
 
-pub fn validate_lasting_pods(spec: Field, selector: Option<Selector>, claims: &[&str]) {
+pub fn validate_long_running_pods(spec: Field, selector: Option<Selector>, claims: &[&str]) {
     spec.get("minReadySeconds").non_negative();
     let Some(template) = spec.get("template").required().present() else { return };
     validate_selects(selector, template);
@@ -82,7 +82,7 @@ pub fn validate_collision_count(new: Field, old: Field) {
     }
 }
 
-/// Whether a number or a percentage of pods is none.
+/// Whether a number or a percentage of pods is zero.
 pub fn is_none(amount: Field) -> bool {
     amount.percent().unwrap_or(amount.int()) == 0
 }

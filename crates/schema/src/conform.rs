@@ -50,7 +50,7 @@ impl Schema {
         if !object.is_object() {
             return Err(Path::Root.error(scalar::mismatch("an object", object)));
         }
-        let mut pass = Pass::default();
+        let mut pass = Conformer::default();
         pass.value(self.node(), object, &Path::Root)?;
         Ok(pass.unknown)
     }
@@ -60,7 +60,7 @@ impl Node {
     /// What conforming makes of `value`, or as much of that as can be done.
     pub(crate) fn conformed(&self, value: &Value) -> Value {
         let mut value = value.clone();
-        Pass::default().value(self, &mut value, &Path::Root).ok();
+        Conformer::default().value(self, &mut value, &Path::Root).ok();
         value
     }
 }
@@ -69,27 +69,27 @@ impl Field {
     /// What conforming leaves in this field if it is given `value`.
     pub(crate) fn conformed(&self, value: &Value) -> Option<Value> {
         let mut value = value.clone();
-        let is_kept = Pass::default().field(self, &mut value, &Path::Root).unwrap_or(true);
+        let is_kept = Conformer::default().field(self, &mut value, &Path::Root).unwrap_or(true);
         // A custom resource keeps its empty values.
         ((is_kept || self.schema.node().form == Form::Custom) && !value.is_null()).then_some(value)
     }
 }
 
 #[derive(Default)]
-struct Pass {
+struct Conformer {
     unknown: Vec<UnknownField>,
     default_bytes: usize,
 }
 
 type Outcome = Result<(), ConformError>;
 
-impl Pass {
+impl Conformer {
     fn value(&mut self, node: &Node, value: &mut Value, path: &Path) -> Outcome {
         if value.is_null() {
             *value = zero(node.form);
         }
         match (node.form, value) {
-            (Form::Custom, value) => self.custom(node, value, node.keeps_unknown, path),
+            (Form::Custom, value) => self.custom(node, value, node.preserves_unknown, path),
             (Form::Raw, _) | (_, Value::Null) => Ok(()),
             (Form::Union, value) => {
                 self.value(node.child(if value.is_object() { "schema" } else { "other" }), value, path)
@@ -136,14 +136,14 @@ impl Pass {
         Ok(tags.always || !value.is_null())
     }
 
-    /// `keeps_unknown` passes from a list to its items.
-    fn custom(&mut self, node: &Node, value: &mut Value, keeps_unknown: bool, path: &Path) -> Outcome {
+    /// `preserves_unknown` passes from a list to its items.
+    fn custom(&mut self, node: &Node, value: &mut Value, preserves_unknown: bool, path: &Path) -> Outcome {
         match value {
-            Value::Object(fields) => self.custom_fields(node, fields, keeps_unknown, path),
+            Value::Object(fields) => self.custom_fields(node, fields, preserves_unknown, path),
             Value::Array(items) => items.iter_mut().enumerate().try_for_each(|(index, item)| {
                 let (node, path) = (node.item(), Path::Index(path, index));
                 self.replace_null(node, item, &path)?;
-                self.custom(node, item, keeps_unknown || node.keeps_unknown, &path)
+                self.custom(node, item, preserves_unknown || node.preserves_unknown, &path)
             }),
             scalar => {
                 scalar::drop_zero_fraction(scalar);
@@ -156,7 +156,7 @@ impl Pass {
         &mut self,
         node: &Node,
         fields: &mut Map<String, Value>,
-        keeps_unknown: bool,
+        preserves_unknown: bool,
         path: &Path,
     ) -> Outcome {
         for (name, schema) in &node.defaulted {
@@ -166,7 +166,7 @@ impl Pass {
         }
         try_retain(fields, |name, value| {
             let path = Path::Field(path, name);
-            if !keeps_unknown && node.values.is_none() && node.field(name).is_none() {
+            if !preserves_unknown && node.values.is_none() && node.field(name).is_none() {
                 return Ok(self.prune(&path));
             }
             let child = node.child(name);
@@ -245,7 +245,7 @@ fn try_retain(
     failure.map_or(Ok(()), Err)
 }
 
-/// Where the pass is. It lives on the stack, and becomes text only for a report.
+/// The path of the current value. It lives on the stack, and becomes text only for a report.
 enum Path<'a> {
     Root,
     Field(&'a Path<'a>, &'a str),

@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use crate::schema::{Fallback, Field, Node, Parts, Schema, Tags};
+use crate::schema::{DefaultValue, Field, Node, Parts, Schema, Tags};
 use crate::table;
 
 impl Schema {
@@ -28,10 +28,10 @@ fn compile(open_api: &Value) -> Node {
         },
         parts: parts(open_api),
         nullable: open_api["nullable"] == true,
-        keeps_unknown: open_api["x-kubernetes-preserve-unknown-fields"] == true,
+        preserves_unknown: open_api["x-kubernetes-preserve-unknown-fields"] == true,
         default: Some(&open_api["default"])
             .filter(|value| !value.is_null())
-            .map(|value| Fallback { value: value.clone(), bytes: value.to_string().len() }),
+            .map(|value| DefaultValue { value: value.clone(), bytes: value.to_string().len() }),
         ..Node::default()
     };
     let defaulted = node.fields.iter().filter(|field| field.schema.node().default.is_some());

@@ -17,7 +17,7 @@ mod schema;
 mod table;
 
 pub use conform::{ConformError, UnknownField};
-pub use ownership::{ApplyError, Conflict, Scope, Writer, is_unchanged};
+pub use ownership::{ApplyError, Conflict, EarlierApply, Scope, Writer, is_unchanged};
 pub use patch::{Patch, PatchError};
 pub use protobuf::ProtobufError;
 pub use schema::Schema;

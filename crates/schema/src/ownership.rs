@@ -2,7 +2,7 @@
 //!
 //! An ordinary write takes the fields that it changes. An apply owns exactly the fields that it names, and may
 //! not change another manager's without force. A path means the same in every version of a kind; where versions
-//! differ, [`Schema::apply_in_version`] finds the remaining conflicts.
+//! differ, `versions` finds the remaining conflicts and dropped fields.
 
 mod apply;
 mod diff;
@@ -10,9 +10,10 @@ mod field_set;
 mod kubectl;
 mod managers;
 mod merge;
-mod place;
+mod position;
 #[cfg(test)]
 mod tests;
+mod versions;
 
 use jiff::Timestamp;
 use serde_json::{Map, Value};
@@ -21,7 +22,8 @@ pub use self::apply::{ApplyError, Conflict};
 use self::diff::Changes;
 use self::field_set::{Branch, FieldSet};
 use self::managers::Managers;
-use self::place::{Place, field_step};
+use self::position::{Position, field_step};
+pub use self::versions::EarlierApply;
 use crate::schema::Schema;
 
 const MANAGED_FIELDS: &str = "managedFields";
@@ -48,7 +50,7 @@ pub enum Scope {
 
 impl Scope {
     /// Removes what is out of scope, and what only the server sets.
-    fn confine(self, fields: &mut FieldSet) {
+    fn restrict(self, fields: &mut FieldSet) {
         const SERVER_METADATA: &[&str] = &[
             "f:creationTimestamp",
             "f:generation",
@@ -95,21 +97,21 @@ impl Schema {
     pub fn is_unowned(&self, object: &Value, pointer: &str) -> bool {
         let managers = Managers::stored(managed_fields(object));
         let mut branches: Vec<Branch> = managers.0.iter().map(|entry| entry.fields.root()).collect();
-        let (mut place, mut value) = (Place::root(self), object);
+        let (mut position, mut value) = (Position::root(self), object);
         for token in pointer.split('/').skip(1) {
-            if !place.divides(value) {
+            if !position.divides(value) {
                 break;
             }
             let item = token.parse().ok().and_then(|index: usize| value.get(index));
             let step;
-            (step, place, value) = match item {
-                Some(item) => (place.item_step(item), place.item(), item),
-                None => (field_step(token), place.field(token), &value[token]),
+            (step, position, value) = match item {
+                Some(item) => (position.item_step(item), position.item(), item),
+                None => (field_step(token), position.field(token), &value[token]),
             };
             branches = branches.into_iter().filter_map(|branch| branch.step(&step)).collect();
         }
         // Whoever has applied `null` or `{}` owns the block, but none of its defaults.
-        let has_parts = place.divides(value) && !merge::is_empty(value);
+        let has_parts = position.divides(value) && !merge::is_empty(value);
         !managers.is_empty()
             && !value.is_null()
             && branches.iter().all(|branch| has_parts && branch.is_leaf())
@@ -117,8 +119,8 @@ impl Schema {
 
     fn changes(&self, old: &Value, new: &Value, scope: Scope) -> Changes {
         let mut changes = Changes::between(self, old, new);
-        scope.confine(&mut changes.written);
-        scope.confine(&mut changes.removed);
+        scope.restrict(&mut changes.written);
+        scope.restrict(&mut changes.removed);
         changes
     }
 

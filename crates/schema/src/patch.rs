@@ -24,10 +24,10 @@ pub enum Patch {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PatchError {
-    /// It would fit no object.
+    /// The patch is invalid for any object.
     #[error("malformed patch: {0}")]
     Malformed(String),
-    /// It does not fit this object.
+    /// The patch cannot be applied to this object.
     #[error("the patch does not apply: {0}")]
     Failed(String),
     #[error("the patch is too large: {0}")]

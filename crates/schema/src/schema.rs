@@ -85,9 +85,9 @@ pub(crate) struct Node {
     /// Custom schemas only: `null` is a value like any other.
     pub nullable: bool,
     /// Custom schemas only: undeclared fields are kept.
-    pub keeps_unknown: bool,
+    pub preserves_unknown: bool,
     /// Custom schemas only: what stands in for a missing value.
-    pub default: Option<Fallback>,
+    pub default: Option<DefaultValue>,
     /// Custom schemas only: the fields that have a default.
     pub defaulted: Vec<(SmolStr, Schema)>,
 }
@@ -111,7 +111,7 @@ impl Node {
 
 /// Stands for whatever no schema describes.
 static UNTYPED: LazyLock<Node> =
-    LazyLock::new(|| Node { nullable: true, keeps_unknown: true, ..Node::default() });
+    LazyLock::new(|| Node { nullable: true, preserves_unknown: true, ..Node::default() });
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Form {
@@ -151,7 +151,7 @@ pub(crate) enum Parts {
     Keyed(Vec<SmolStr>),
 }
 
-pub(crate) struct Fallback {
+pub(crate) struct DefaultValue {
     pub value: Value,
     /// The length of the value as JSON.
     pub bytes: usize,

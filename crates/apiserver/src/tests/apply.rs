@@ -52,7 +52,6 @@ async fn defaults_give_way_when_the_variant_changes() {
         ("deployments.apps", "spec: {strategy: {type: Recreate}}", "{}"),
         ("daemonsets.apps", "{}", "spec: {updateStrategy: {type: OnDelete}}"),
         ("statefulsets.apps", "{}", "spec: {updateStrategy: {type: OnDelete}}"),
-        ("networkpolicies.networking.k8s.io", "spec: {ingress: [{}]}", "spec: {ingress: [{}], egress: [{}]}"),
         ("services", "spec: {clusterIP: None}", "spec: {clusterIP: None, selector: {a: b}}"),
         ("services", "spec: {type: LoadBalancer}", "spec: {type: ExternalName, externalName: a.b}"),
     ] {
@@ -114,6 +113,15 @@ async fn dropping_the_deprecated_spelling_keeps_the_service_account() {
     let respelt = yaml("spec: {template: {spec: {serviceAccount: null, serviceAccountName: a}}}");
     let patched = cluster.patch(DEPLOYMENT, respelt).await.unwrap();
     assert_eq!(patched["spec"]["template"]["spec"]["serviceAccountName"], "a");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_network_policy_that_gains_egress_rules_keeps_its_types() {
+    let cluster = Cluster::start().await;
+    let policy = "networkpolicies.networking.k8s.io one";
+    apply(&cluster, "me", policy, "spec: {ingress: [{}]}").await.unwrap();
+    let widened = apply(&cluster, "me", policy, "spec: {ingress: [{}], egress: [{}]}").await.unwrap();
+    assert_eq!(widened["spec"]["policyTypes"], json!(["Ingress"]));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::match_condition;
-use crate::testing::{blamed, create, yaml};
+use crate::testing::{create, invalid_fields, yaml};
 
 fn configuration(patch: &str) -> Value {
     let mut webhook = yaml(
@@ -24,7 +24,7 @@ fn a_webhook_fails_closed_unless_it_says_otherwise() {
 }
 
 #[test]
-fn each_fault_of_a_webhook_is_named() {
+fn each_invalid_field_of_a_webhook_is_reported() {
     let rule = |resources| {
         format!("rules: [{{operations: ['*'], apiGroups: [''], apiVersions: [v1], resources: {resources}}}]")
     };
@@ -40,9 +40,9 @@ fn each_fault_of_a_webhook_is_named() {
         (&rule("['*/*', pods/log]"), "rules[0].resources"),
         (&rule("['pods/*', pods/log]"), "rules[0].resources[1]"),
     ] {
-        assert_eq!(blamed(create(&configuration(patch))), format!("webhooks[0].{field}"), "{patch}");
+        assert_eq!(invalid_fields(create(&configuration(patch))), format!("webhooks[0].{field}"), "{patch}");
     }
-    assert_eq!(blamed(create(&configuration(&rule("['*', pods/log]")))), "");
+    assert_eq!(invalid_fields(create(&configuration(&rule("['*', pods/log]")))), "");
 }
 
 #[test]

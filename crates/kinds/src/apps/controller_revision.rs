@@ -1,4 +1,4 @@
-//! ControllerRevisions: the frozen earlier templates of StatefulSets and DaemonSets.
+//! ControllerRevisions: the immutable earlier templates of StatefulSets and DaemonSets.
 
 use crate::{Column, Field, Part, Rules};
 

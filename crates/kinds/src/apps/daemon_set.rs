@@ -1,11 +1,9 @@
 //! DaemonSets.
 
+use flyball_api::well_known::annotations;
 use serde_json::{Value, json};
 
 use crate::{Column, Edit, Field, Part, Rules, pod_spec, workload};
-
-/// Counts the changes of the template alone.
-const TEMPLATE_GENERATION: &str = "deprecated.daemonset.template.generation";
 
 pub struct DaemonSet;
 
@@ -33,18 +31,20 @@ impl Rules for DaemonSet {
 
     fn prepare_create(&self, set: &mut Value) {
         if let Some(generation) = template_generation(set) {
-            set.ensure("metadata.annotations").set(TEMPLATE_GENERATION, generation.max(1).to_string());
+            set.ensure("metadata.annotations")
+                .set(annotations::DAEMON_SET_TEMPLATE_GENERATION, generation.max(1).to_string());
         }
     }
 
     fn prepare_update(&self, new: &mut Value, old: &Value, _: Part) {
         let changes = i64::from(new["spec"]["template"] != old["spec"]["template"]);
         let generation = template_generation(old).unwrap_or_default().saturating_add(changes);
-        new.ensure("metadata.annotations").set(TEMPLATE_GENERATION, generation.to_string());
+        new.ensure("metadata.annotations")
+            .set(annotations::DAEMON_SET_TEMPLATE_GENERATION, generation.to_string());
     }
 
     fn validate(&self, set: Field) {
-        let generation = set.at("metadata.annotations").key(TEMPLATE_GENERATION);
+        let generation = set.at("metadata.annotations").key(annotations::DAEMON_SET_TEMPLATE_GENERATION);
         generation.must(template_generation(set.value()).is_some(), "must be an integer");
         workload::validate_spec(set.get("spec"), &[]);
         set.at("spec.revisionHistoryLimit").non_negative();
@@ -85,7 +85,11 @@ impl Rules for DaemonSet {
 
 /// Zero if it is absent, and `None` if it is not a number.
 fn template_generation(set: &Value) -> Option<i64> {
-    set["metadata"]["annotations"][TEMPLATE_GENERATION].as_str().unwrap_or("0").parse().ok()
+    set["metadata"]["annotations"][annotations::DAEMON_SET_TEMPLATE_GENERATION]
+        .as_str()
+        .unwrap_or("0")
+        .parse()
+        .ok()
 }
 
 /// A node's old pod goes either before or after its new one comes.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{Column, Edit, Field, Format, Part, Rules, pod_spec, storage, workload};
 
-const FIXED: [&str; 4] = ["selector", "serviceName", "podManagementPolicy", "volumeClaimTemplates"];
+const IMMUTABLE: [&str; 4] = ["selector", "serviceName", "podManagementPolicy", "volumeClaimTemplates"];
 
 pub struct StatefulSet;
 
@@ -87,7 +87,7 @@ impl Rules for StatefulSet {
 
     fn validate_update(&self, new: Field, old: Field, _: Part) {
         let (new, old) = (new.get("spec"), old.get("spec"));
-        for name in FIXED.into_iter().filter(|name| new.get(name) != old.get(name)) {
+        for name in IMMUTABLE.into_iter().filter(|name| new.get(name) != old.get(name)) {
             new.forbid(format_args!("updates to statefulset spec for the field '{name}' are forbidden"));
         }
     }

@@ -2,7 +2,7 @@ use serde_json::Value;
 
 use crate::{
     Part,
-    testing::{blamed, create, definition_of, patched, row, update, yaml},
+    testing::{create, definition_of, invalid_fields, patched, row, update, yaml},
 };
 
 const KINDS: [&str; 5] = ["DaemonSet", "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet"];
@@ -26,7 +26,7 @@ fn every_workload_keeps_its_own_pods_running() {
             ("template: {spec: {containers: [{name: c}]}}", "spec.template.spec.containers[0].image"),
             ("minReadySeconds: -1", "spec.minReadySeconds"),
         ] {
-            assert_eq!(blamed(create(&workload(kind, spec))), field, "{kind}");
+            assert_eq!(invalid_fields(create(&workload(kind, spec))), field, "{kind}");
         }
     }
 }
@@ -45,7 +45,7 @@ fn only_a_new_spec_is_a_new_generation() {
             );
         }
         assert_eq!(
-            blamed(update(&old, "status: {observedGeneration: -1}", Part::Status)),
+            invalid_fields(update(&old, "status: {observedGeneration: -1}", Part::Status)),
             "status.observedGeneration"
         );
         assert!(definition_of(&old).scale.is_none_or(|scale| scale.selector_of(&old) == "a=b"), "{kind}");
@@ -75,7 +75,7 @@ fn strategies() {
             "spec.updateStrategy.rollingUpdate",
         ),
     ] {
-        assert_eq!(blamed(create(&workload(kind, spec))), field, "{spec}");
+        assert_eq!(invalid_fields(create(&workload(kind, spec))), field, "{spec}");
     }
 }
 
@@ -89,13 +89,13 @@ fn fixed_fields() {
         ("StatefulSet", "spec"),
     ] {
         assert_eq!(
-            blamed(update(&create(&workload(kind, "")).unwrap(), relabel, Part::Object)),
+            invalid_fields(update(&create(&workload(kind, "")).unwrap(), relabel, Part::Object)),
             field,
             "{kind}"
         );
     }
     let revision = create(&yaml("{apiVersion: apps/v1, kind: ControllerRevision, data: {a: 1}}")).unwrap();
-    assert_eq!(blamed(update(&revision, "{revision: 2, data: {a: 2}}", Part::Object)), "data");
+    assert_eq!(invalid_fields(update(&revision, "{revision: 2, data: {a: 2}}", Part::Object)), "data");
 }
 
 #[test]

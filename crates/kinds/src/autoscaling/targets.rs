@@ -6,13 +6,14 @@ use super::SOURCES;
 use crate::Field;
 use crate::cells::{self, NONE};
 
-const SHOWN: usize = 2;
+const MAX_SHOWN: usize = 2;
 
 pub fn summary(autoscaler: Field) -> String {
-    let (metrics, mut readings) =
+    let (metrics, mut current_metrics) =
         (autoscaler.at("spec.metrics"), autoscaler.at("status.currentMetrics").items());
-    let shown = metrics.items().take(SHOWN).map(|metric| compare(metric, readings.next())).join(", ");
-    match metrics.len().saturating_sub(SHOWN) {
+    let shown =
+        metrics.items().take(MAX_SHOWN).map(|metric| compare(metric, current_metrics.next())).join(", ");
+    match metrics.len().saturating_sub(MAX_SHOWN) {
         0 => cells::or(shown, NONE),
         more => format!("{shown} + {more} more..."),
     }

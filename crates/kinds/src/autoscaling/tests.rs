@@ -1,4 +1,4 @@
-use crate::testing::{assert_blames, definition_of, patched, row, stored, warnings, yaml};
+use crate::testing::{assert_invalid_fields, definition_of, patched, row, stored, warnings, yaml};
 
 const V2: &str = "{apiVersion: autoscaling/v2, kind: HorizontalPodAutoscaler,
     spec: {scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: a}, maxReplicas: 4}}";
@@ -13,13 +13,13 @@ const OTHERS: &str = "{type: Pods, pods: {metric: {name: m}, target: {type: Valu
 fn both_versions_are_validated_alike() {
     for object in [V2.to_owned(), V2.replace("/v2", "/v1")] {
         assert_eq!(row(&stored(V2)), "one | Deployment/a | cpu: <unknown>/80% | 1 | 4 | 0 | 60m");
-        assert_blames(
+        assert_invalid_fields(
             &object,
             &[("spec: {minReplicas: 5}", "spec.maxReplicas")],
             &[("status: {desiredReplicas: -1}", "status.desiredReplicas")],
         );
     }
-    assert_blames(
+    assert_invalid_fields(
         V2,
         &[
             ("spec: {scaleTargetRef: {apiVersion: v1}}", "spec.scaleTargetRef.apiVersion"),

@@ -9,7 +9,7 @@ use crate::{Column, Conversion, Document, Edit, Field, Part, Rules, formats};
 
 const METRICS: &str = "autoscaling.alpha.kubernetes.io/metrics";
 const BEHAVIOR: &str = "autoscaling.alpha.kubernetes.io/behavior";
-const READINGS: &str = "autoscaling.alpha.kubernetes.io/current-metrics";
+const CURRENT_METRICS: &str = "autoscaling.alpha.kubernetes.io/current-metrics";
 const CONDITIONS: &str = "autoscaling.alpha.kubernetes.io/conditions";
 const TARGET_CPU: &str = "targetCPUUtilizationPercentage";
 const CURRENT_CPU: &str = "currentCPUUtilizationPercentage";
@@ -30,7 +30,7 @@ impl Rules for Autoscaler {
     }
 
     fn prepare_update(&self, new: &mut Value, old: &Value, part: Part) {
-        for name in if part == Part::Status { [METRICS, BEHAVIOR] } else { [READINGS, CONDITIONS] } {
+        for name in if part == Part::Status { [METRICS, BEHAVIOR] } else { [CURRENT_METRICS, CONDITIONS] } {
             set_annotation(new, name, old["metadata"]["annotations"][name].clone());
         }
     }
@@ -67,7 +67,7 @@ impl Conversion for View {
     }
 
     fn read(&self, autoscaler: &mut Value) {
-        let (mut metrics, readings) =
+        let (mut metrics, current_metrics) =
             (take_list(autoscaler, "spec", "metrics"), take_list(autoscaler, "status", "currentMetrics"));
         let utilization = |list: &[Value], side| list.iter().find_map(|one| cpu_utilization(one, side));
         let target = utilization(&metrics, "target");
@@ -78,13 +78,14 @@ impl Conversion for View {
         }
         let behavior = autoscaler.ensure("spec").set(TARGET_CPU, target).unset("behavior");
         let status = autoscaler.ensure("status").or_insert("currentReplicas", 0);
-        let conditions = status.set(CURRENT_CPU, utilization(&readings, "current")).unset("conditions");
+        let conditions =
+            status.set(CURRENT_CPU, utilization(&current_metrics, "current")).unset("conditions");
         let flattened = |list: Vec<Value>, side| {
             (!list.is_empty()).then(|| list.into_iter().map(|one| flatten(one, side)).collect())
         };
         for (name, value) in [
             (METRICS, flattened(metrics, "target")),
-            (READINGS, flattened(readings, "current")),
+            (CURRENT_METRICS, flattened(current_metrics, "current")),
             (BEHAVIOR, behavior.map(|behavior| recase(behavior, str::to_ascii_uppercase))),
             (CONDITIONS, conditions),
         ] {
@@ -113,14 +114,14 @@ fn to_stored(autoscaler: &mut Value) {
     for (name, holder, field) in [
         (METRICS, "spec", "metrics"),
         (BEHAVIOR, "spec", "behavior"),
-        (READINGS, "status", "currentMetrics"),
+        (CURRENT_METRICS, "status", "currentMetrics"),
         (CONDITIONS, "status", "conditions"),
     ] {
         let text = autoscaler["metadata"]["annotations"][name].as_str();
         let Some(value) = text.map(|text| formats::json(text).unwrap_or_default()) else { continue };
         let value = match name {
             METRICS => nested(value, "target"),
-            READINGS => nested(value, "current"),
+            CURRENT_METRICS => nested(value, "current"),
             BEHAVIOR => recase(value, str::to_ascii_lowercase),
             _ => value,
         };

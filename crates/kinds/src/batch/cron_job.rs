@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::job;
 use crate::{Column, Edit, Field, Rules, pod_spec, workload};
 
-/// Leaves room for the 11 characters by which a Job's name tells its slot.
+/// Leaves room for the 11 characters of a Job's name that give its scheduled time.
 const MAX_NAME_BYTES: usize = 52;
 
 pub struct CronJob;

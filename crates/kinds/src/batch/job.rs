@@ -3,7 +3,7 @@
 pub mod spec;
 mod status;
 
-use flyball_api::{Labels, names};
+use flyball_api::{Labels, names, well_known::labels};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -12,15 +12,14 @@ use crate::{
     workload::{self, holds},
 };
 
-const UID_LABEL: &str = "batch.kubernetes.io/controller-uid";
 /// The labels that tie a pod to its Job, and the field of the Job's metadata that each repeats.
 const GENERATED_LABELS: [(&str, &str); 4] = [
-    (UID_LABEL, "uid"),
+    (labels::JOB_CONTROLLER_UID, "uid"),
     ("controller-uid", "uid"),
     ("batch.kubernetes.io/job-name", "name"),
     ("job-name", "name"),
 ];
-const FIXED: &[&str] =
+const IMMUTABLE: &[&str] =
     &["selector", "completionMode", "podFailurePolicy", "backoffLimitPerIndex", "managedBy", "successPolicy"];
 
 pub struct Job;
@@ -88,7 +87,7 @@ impl Rules for Job {
     fn validate_update(&self, new: Field, old: Field, _: Part) {
         let is_unstarted = old.at("spec.suspend").is_true() && !old.at("status.startTime").is_set();
         let (new, old) = (new.get("spec"), old.get("spec"));
-        new.immutable_fields(old, FIXED);
+        new.immutable_fields(old, IMMUTABLE);
 
         let completions = new.get("completions");
         if !spec::is_indexed(new) {
@@ -145,7 +144,7 @@ fn generate_selector(job: &mut Value) {
         job.ensure("spec.template.metadata.labels").or_insert(label, value);
     }
     let uid = job["metadata"]["uid"].clone();
-    job.ensure("spec.selector.matchLabels").or_insert(UID_LABEL, uid);
+    job.ensure("spec.selector.matchLabels").or_insert(labels::JOB_CONTROLLER_UID, uid);
 }
 
 /// A Job without labels takes those of its pods, the generated ones included.

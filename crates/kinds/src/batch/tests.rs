@@ -2,7 +2,7 @@ use serde_json::Value;
 
 use crate::{
     Part,
-    testing::{blamed, create, patched, row, update, yaml},
+    testing::{create, invalid_fields, patched, row, update, yaml},
 };
 
 const SPEC: &str = "{template: {spec: {restartPolicy: Never, containers: [{name: c, image: i}]}}}";
@@ -23,7 +23,7 @@ fn a_job_selects_its_pods_by_its_uid() {
 }
 
 #[test]
-fn faults_of_a_job() {
+fn invalid_fields_of_a_job() {
     for (spec, field) in [
         ("template: {spec: {restartPolicy: null}}", "template.spec.restartPolicy"),
         ("manualSelector: true", "selector"),
@@ -41,7 +41,7 @@ fn faults_of_a_job() {
             "podFailurePolicy.rules[0].onExitCodes.values",
         ),
     ] {
-        assert_eq!(blamed(create(&job(spec))), format!("spec.{field}"));
+        assert_eq!(invalid_fields(create(&job(spec))), format!("spec.{field}"));
     }
 }
 
@@ -63,7 +63,11 @@ fn what_an_update_may_change() {
         ("suspend: true", "template: {spec: {hostname: a}}", "spec.template"),
     ] {
         let old = create(&job(before)).unwrap();
-        assert_eq!(blamed(update(&old, &format!("spec: {{{change}}}"), Part::Object)), field, "{change}");
+        assert_eq!(
+            invalid_fields(update(&old, &format!("spec: {{{change}}}"), Part::Object)),
+            field,
+            "{change}"
+        );
     }
 }
 
@@ -80,9 +84,12 @@ fn a_status_only_moves_forward() {
         ("completionTime: '2025-01-01T00:00:00Z'", "status.completionTime"),
         ("completedIndexes: '0'", "status.completedIndexes"),
     ] {
-        assert_eq!(blamed(write(&started, status)), field, "{status}");
+        assert_eq!(invalid_fields(write(&started, status)), field, "{status}");
     }
-    assert_eq!(blamed(write(&write(&started, failed).unwrap(), "conditions: []")), "status.conditions");
+    assert_eq!(
+        invalid_fields(write(&write(&started, failed).unwrap(), "conditions: []")),
+        "status.conditions"
+    );
 }
 
 #[test]
@@ -100,6 +107,6 @@ fn cron_jobs() {
         ("spec: {jobTemplate: {spec: {selector: {}}}}", "spec.jobTemplate.spec.selector"),
         (&format!("metadata: {{name: {}}}", "a".repeat(53)), "metadata.name"),
     ] {
-        assert_eq!(blamed(create(&patched(&bare, patch))), field);
+        assert_eq!(invalid_fields(create(&patched(&bare, patch))), field);
     }
 }

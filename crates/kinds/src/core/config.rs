@@ -1,7 +1,10 @@
 //! ConfigMaps, Secrets and ServiceAccounts. No error here shows the contents of a Secret.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flyball_api::Problem;
+use flyball_api::{
+    Problem,
+    well_known::{annotations, secret_types},
+};
 use serde_json::Value;
 
 use crate::{Column, Edit, Field, Part, Rules, Selectable, formats};
@@ -25,7 +28,7 @@ impl Rules for ConfigMap {
     }
 
     fn validate_update(&self, new: Field, old: Field, _part: Part) {
-        validate_frozen(new, old, &["immutable", "data", "binaryData"]);
+        validate_immutable(new, old, &["immutable", "data", "binaryData"]);
     }
 
     fn columns(&self) -> Vec<Column> {
@@ -54,8 +57,8 @@ impl Rules for Secret {
             }
         };
         match secret.get("type").str() {
-            "kubernetes.io/service-account-token" => {
-                secret.at("metadata.annotations").key("kubernetes.io/service-account.name").required();
+            secret_types::SERVICE_ACCOUNT_TOKEN => {
+                secret.at("metadata.annotations").key(annotations::SERVICE_ACCOUNT_NAME).required();
             }
             "kubernetes.io/dockercfg" => validate_json(data.key(".dockercfg")),
             "kubernetes.io/dockerconfigjson" => validate_json(data.key(".dockerconfigjson")),
@@ -70,7 +73,7 @@ impl Rules for Secret {
 
     fn validate_update(&self, new: Field, old: Field, _part: Part) {
         new.get("type").immutable(old.get("type"));
-        validate_frozen(new, old, &["immutable", "data"]);
+        validate_immutable(new, old, &["immutable", "data"]);
     }
 
     fn columns(&self) -> Vec<Column> {
@@ -97,7 +100,7 @@ impl Rules for ServiceAccount {
 
     fn warn(&self, account: Field) {
         if let Some(flag) =
-            account.at("metadata.annotations").key("kubernetes.io/enforce-mountable-secrets").present()
+            account.at("metadata.annotations").key(annotations::ENFORCE_MOUNTABLE_SECRETS).present()
         {
             flag.warn("deprecated; use separate namespaces to isolate secrets");
         }
@@ -129,7 +132,7 @@ fn validate_json(encoded: Field) {
     }
 }
 
-fn validate_frozen(new: Field, old: Field, names: &[&str]) {
+fn validate_immutable(new: Field, old: Field, names: &[&str]) {
     if old.get("immutable").is_true() {
         for name in names.iter().filter(|name| new.get(name) != old.get(name)) {
             new.get(name).forbid("field is immutable when `immutable` is set");

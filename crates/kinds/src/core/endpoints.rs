@@ -1,4 +1,4 @@
-//! Endpoints, the forerunner of EndpointSlices.
+//! Endpoints, the predecessor of EndpointSlices.
 
 use flyball_api::names;
 use serde_json::Value;

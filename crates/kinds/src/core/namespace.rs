@@ -1,11 +1,9 @@
 //! Namespaces, whose `spec.finalizers` change only through `finalize`.
 
-use flyball_api::names;
+use flyball_api::{names, well_known::finalizers};
 use serde_json::{Value, json};
 
 use crate::{Column, Edit, Field, Format, Part, Rules, Selectable};
-
-const FINALIZER: &str = "kubernetes";
 
 pub struct Namespace;
 
@@ -25,8 +23,8 @@ impl Rules for Namespace {
         // A generated name was not there yet for the label.
         self.set_defaults(namespace);
         let mut finalizers = namespace["spec"]["finalizers"].as_array().cloned().unwrap_or_default();
-        if !finalizers.contains(&FINALIZER.into()) {
-            finalizers.push(FINALIZER.into());
+        if !finalizers.contains(&finalizers::KUBERNETES.into()) {
+            finalizers.push(finalizers::KUBERNETES.into());
         }
         namespace.ensure("spec").set("finalizers", finalizers);
     }
@@ -42,7 +40,8 @@ impl Rules for Namespace {
     fn validate(&self, namespace: Field) {
         for finalizer in namespace.at("spec.finalizers").items() {
             let name = finalizer.str();
-            let is_known = name.contains('/') || [FINALIZER, "orphan", "foregroundDeletion"].contains(&name);
+            let is_known = name.contains('/')
+                || [finalizers::KUBERNETES, finalizers::ORPHAN, finalizers::FOREGROUND].contains(&name);
             finalizer
                 .format(names::qualified_name)
                 .must(is_known, "name is neither standard nor fully qualified");

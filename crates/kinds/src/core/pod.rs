@@ -8,6 +8,7 @@ mod status;
 mod tests;
 mod update;
 
+use flyball_api::well_known::annotations::MIRROR_POD;
 use serde_json::Value;
 
 use crate::{Column, Edit, Field, Part, Rules, Selectable, pod_spec, workload};
@@ -60,7 +61,7 @@ impl Rules for Pod {
     fn validate_update(&self, new: Field, old: Field, part: Part) {
         let Part::Other(subresource) = part else { return update::validate(new, old) };
         pod_spec::validate_pod(new);
-        if old.at("metadata.annotations").key(pod_spec::MIRROR).is_set() {
+        if old.at("metadata.annotations").key(MIRROR_POD).is_set() {
             new.get("spec").forbid("a static pod cannot be changed");
         } else if subresource == "resize" {
             resize::validate(new, old);

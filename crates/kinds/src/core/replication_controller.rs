@@ -1,4 +1,4 @@
-//! ReplicationControllers: the forerunner of ReplicaSets, with a plain map as the selector.
+//! ReplicationControllers: the predecessor of ReplicaSets, with a plain map as the selector.
 
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ impl Rules for ReplicationController {
     fn validate(&self, controller: Field) {
         let spec = controller.get("spec");
         spec.get("replicas").non_negative();
-        workload::validate_lasting_pods(spec, Some(spec.get("selector").required().map_selector()), &[]);
+        workload::validate_long_running_pods(spec, Some(spec.get("selector").required().map_selector()), &[]);
     }
 
     fn validate_status(&self, new: Field, _: Field) {

@@ -7,7 +7,7 @@ use crate::pod_spec::resources::{HUGE_PAGES, is_extended};
 use crate::{Field, formats};
 
 /// The objects that a quota can count without a `count/` in front.
-const COUNTED: &[&str] = &[
+const COUNTED_OBJECTS: &[&str] = &[
     "pods",
     "services",
     "services.nodeports",
@@ -27,7 +27,7 @@ pub fn quota_name(name: &str) -> FormatResult {
     names::qualified_name(name)?;
     let requested = name.strip_prefix("requests.").unwrap_or(name);
     let is_known = name.contains('/')
-        || COUNTED.contains(&name)
+        || COUNTED_OBJECTS.contains(&name)
         || name == "requests.storage"
         || requested.starts_with(HUGE_PAGES)
         || matches!(
@@ -39,7 +39,8 @@ pub fn quota_name(name: &str) -> FormatResult {
 
 pub fn validate_amounts(list: Field) {
     for (name, amount) in list.entries() {
-        let is_countable = is_extended(name) && !name.starts_with("requests.") || COUNTED.contains(&name);
+        let is_countable =
+            is_extended(name) && !name.starts_with("requests.") || COUNTED_OBJECTS.contains(&name);
         let fits = !is_countable || amount.quantity().is_none_or(Quantity::is_whole);
         amount.non_negative().must(fits, "must be an integer");
     }

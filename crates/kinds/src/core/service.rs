@@ -5,6 +5,7 @@ mod validation;
 
 use std::collections::HashSet;
 
+use flyball_api::services::DEFAULT_AFFINITY_SECONDS;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -13,13 +14,11 @@ use crate::{Column, Edit, Field, Format, Part, Rules, Selectable, address};
 
 pub use self::validation::{PROTOCOLS, validate_balancer_address, validate_named_ports};
 
-const DEFAULT_AFFINITY_SECONDS: i64 = 3 * 60 * 60;
-
 pub struct Service;
 
-/// What a spec's type calls for.
+/// The addresses and ports that a Service of this type needs.
 #[derive(Clone, Copy)]
-struct Needs {
+struct TypeNeeds {
     cluster_ip: bool,
     node_ports: bool,
     balancer: bool,
@@ -27,7 +26,7 @@ struct Needs {
     health_port: bool,
 }
 
-impl Needs {
+impl TypeNeeds {
     fn of(spec: &Value) -> Self {
         let balancer = spec["type"] == "LoadBalancer";
         let node_ports = balancer || spec["type"] == "NodePort";
@@ -55,7 +54,7 @@ impl Rules for Service {
             let number = port["port"].clone();
             port.or_replace_zero("protocol", "TCP").or_replace_zero("targetPort", number);
         }
-        let needs = Needs::of(spec);
+        let needs = TypeNeeds::of(spec);
         if needs.external_policy {
             spec.or_replace_zero("externalTrafficPolicy", "Cluster");
         }
@@ -88,7 +87,7 @@ impl Rules for Service {
     fn prepare_update(&self, new: &mut Value, old: &Value, part: Part) {
         if part == Part::Object {
             drop_unneeded(new.ensure("spec"), &old["spec"]);
-            if !Needs::of(&new["spec"]).balancer {
+            if !TypeNeeds::of(&new["spec"]).balancer {
                 new.ensure("status").set("loadBalancer", json!({}));
             }
         }
@@ -163,7 +162,7 @@ fn node_ports(spec: &Value) -> HashSet<i64> {
 
 /// Drops what the old type needed and the new one does not, unless the client has just changed it.
 fn drop_unneeded(spec: &mut Value, old: &Value) {
-    let (needs, needed) = (Needs::of(spec), Needs::of(old));
+    let (needs, needed) = (TypeNeeds::of(spec), TypeNeeds::of(old));
     let cluster_ip = ["clusterIP", "clusterIPs", "ipFamilies", "ipFamilyPolicy", "internalTrafficPolicy"];
     for (was_needed, is_needed, names) in [
         (needed.cluster_ip, needs.cluster_ip, &cluster_ip[..]),

@@ -1,7 +1,9 @@
 use serde_json::json;
 
 use crate::Part;
-use crate::testing::{assert_blames, blamed, create, patched, row, stored, update, warnings, yaml};
+use crate::testing::{
+    assert_invalid_fields, create, invalid_fields, patched, row, stored, update, warnings, yaml,
+};
 
 #[test]
 fn a_namespace_keeps_its_finalizers_until_finalize() {
@@ -11,7 +13,10 @@ fn a_namespace_keeps_its_finalizers_until_finalize() {
     let emptied = |part| update(&namespace, "spec: {finalizers: []}", part).unwrap()["spec"].clone();
     assert_eq!(emptied(Part::Object), yaml("finalizers: [kubernetes]"));
     assert_eq!(emptied(Part::Other("finalize")), json!({}));
-    assert_eq!(blamed(update(&namespace, "status: {phase: Terminating}", Part::Status)), "status.phase");
+    assert_eq!(
+        invalid_fields(update(&namespace, "status: {phase: Terminating}", Part::Status)),
+        "status.phase"
+    );
 }
 
 #[test]
@@ -23,7 +28,7 @@ fn nodes() {
     assert!(
         row(&stored(node)).starts_with("one | Ready,SchedulingDisabled | edge | 60m |  | 10.0.0.1 | <none>")
     );
-    assert_blames(
+    assert_invalid_fields(
         node,
         &[
             ("spec: {taints: [{key: a, effect: Soon}]}", "spec.taints[0].effect"),
@@ -39,14 +44,14 @@ fn nodes() {
 #[test]
 fn config_maps_and_secrets() {
     let large = format!("data: {{b: {}}}", "x".repeat(1 << 20));
-    assert_blames(
+    assert_invalid_fields(
         "{apiVersion: v1, kind: ConfigMap, immutable: true, data: {a: b}}",
         &[("data: {a/b: c}", "data"), ("binaryData: {a: YQ==}", "data"), (&large, "data")],
         &[("data: {a: c}", "data"), ("immutable: false", "immutable"), ("metadata: {labels: {a: b}}", "")],
     );
     let secret = "{apiVersion: v1, kind: Secret, stringData: {a: a}}";
     assert_eq!(stored(secret)["data"], yaml("a: YQ=="));
-    assert_blames(
+    assert_invalid_fields(
         secret,
         &[("type: kubernetes.io/tls", "data[tls.crt] data[tls.key]")],
         &[("type: other", "type")],
@@ -72,7 +77,7 @@ fn services() {
         row(&stored(SERVICE)),
         "one | LoadBalancer | 10.96.0.9 | <pending> | 80:30080/TCP | 60m | a=b"
     );
-    assert_blames(
+    assert_invalid_fields(
         SERVICE,
         &[
             ("spec: {ports: [{port: 80, targetPort: '80'}]}", "spec.ports[0].targetPort"),
@@ -99,7 +104,7 @@ fn a_services_condition_needs_no_time() {
 }
 
 #[test]
-fn a_service_sheds_what_its_new_type_cannot_have() {
+fn a_service_drops_the_fields_that_its_new_type_cannot_have() {
     let balanced =
         update(&stored(SERVICE), "status: {loadBalancer: {ingress: [{ip: 10.0.0.1}]}}", Part::Status)
             .unwrap();
@@ -137,7 +142,7 @@ fn limit_ranges() {
     let range = "{apiVersion: v1, kind: LimitRange, spec: {limits: [{type: Container, max: {cpu: '2'}, min: {memory: 1Mi}}]}}";
     assert_eq!(stored(range)["spec"]["limits"][0]["defaultRequest"], yaml("{cpu: '2', memory: 1Mi}"));
     let inverted = "spec: {limits: [{type: Pod, min: {cpu: '2'}, max: {cpu: '1'}}]}";
-    assert_blames(
+    assert_invalid_fields(
         range,
         &[(inverted, "spec.limits[0].min[cpu]"), ("spec: {limits: [{type: Box}]}", "spec.limits[0].type")],
         &[],
@@ -147,7 +152,7 @@ fn limit_ranges() {
 #[test]
 fn resource_quotas() {
     let quota = "{apiVersion: v1, kind: ResourceQuota, spec: {hard: {pods: '2', limits.cpu: '1'}}}";
-    assert_blames(
+    assert_invalid_fields(
         quota,
         &[
             ("spec: {hard: {cats: '1'}}", "spec.hard"),
@@ -164,7 +169,7 @@ fn resource_quotas() {
 }
 
 #[test]
-fn dubious_fields_are_warned_of() {
+fn suspicious_fields_get_warnings() {
     for (kind, fields, warning) in [
         ("Node", "spec: {externalID: a}", "spec.externalID: this field is deprecated"),
         ("Node", "spec: {podCIDR: 10.0.0.1/8}", r#"use "10.0.0.0/8""#),

@@ -8,7 +8,7 @@ use flyball_cel::{Budget, Compiler, formats::Url};
 use serde_json::{Value, json};
 
 use super::json_path::JsonPath;
-use super::node::{Node, Shape};
+use super::node::{Node, SchemaType};
 use super::{rule, structure};
 use crate::admission_registration::{
     default_client_config, validate_client_config, validate_review_versions,
@@ -237,13 +237,13 @@ fn validate_selectable(fields: Field, schema: &Node) {
     for field in fields.max_items(8).unique("jsonPath").items() {
         let path = field.get("jsonPath").required();
         let names = rule::field_names(path.str()).filter(|_| !path.str().contains('[')).unwrap_or_default();
-        let shape = schema.descend(&names).map(|node| node.shape);
+        let type_ = schema.descend(&names).map(|node| node.type_);
         path.must(
             names.first().is_none_or(|name| name != "metadata"),
             "must not point to fields in metadata",
         )
         .must(
-            matches!(shape, Some(Shape::Boolean | Shape::Integer | Shape::String)),
+            matches!(type_, Some(SchemaType::Boolean | SchemaType::Integer | SchemaType::String)),
             "must point to a field of type string, boolean or integer",
         );
     }

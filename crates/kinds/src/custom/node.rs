@@ -12,10 +12,10 @@ use super::rule::Rule;
 use crate::Field;
 
 pub struct Node {
-    pub shape: Shape,
+    pub type_: SchemaType,
     pub nullable: bool,
     pub is_embedded: bool,
-    pub keeps_unknown: bool,
+    pub preserves_unknown: bool,
     pub default: Value,
     pub constraints: Vec<Constraint>,
     pub properties: BTreeMap<String, Node>,
@@ -25,11 +25,11 @@ pub struct Node {
     pub cel_type: Type,
     pub rules: Vec<Rule>,
     /// Whether this node or one below it has rules.
-    pub leads_to_rules: bool,
+    pub has_rules_within: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+pub enum SchemaType {
     Any,
     Array,
     Boolean,
@@ -66,7 +66,7 @@ pub enum Measure {
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Position {
     is_root: bool,
     /// Whether a value here can be paired with the one that it replaces.
     is_correlatable: bool,
@@ -74,15 +74,15 @@ struct Place {
 
 impl Node {
     pub fn root(schema: Field, compiler: &mut Compiler) -> Self {
-        Self::compile(schema, Place { is_root: true, is_correlatable: true }, compiler)
+        Self::compile(schema, Position { is_root: true, is_correlatable: true }, compiler)
     }
 
     /// The schema of the member of an object with this name.
     pub fn child(&self, name: &str) -> Option<&Self> {
-        self.properties.get(name).or(self.members.as_deref().filter(|_| self.shape != Shape::Array))
+        self.properties.get(name).or(self.members.as_deref().filter(|_| self.type_ != SchemaType::Array))
     }
 
-    fn compile(schema: Field, place: Place, compiler: &mut Compiler) -> Self {
+    fn compile(schema: Field, position: Position, compiler: &mut Compiler) -> Self {
         let list_type = match schema.get("x-kubernetes-list-type").str() {
             "set" => ListType::Set,
             "map" => {
@@ -90,54 +90,56 @@ impl Node {
             }
             _ => ListType::Atomic,
         };
-        let below = Place { is_root: false, ..place };
-        let in_list = Place {
-            is_correlatable: place.is_correlatable && matches!(list_type, ListType::Map(_)),
+        let below = Position { is_root: false, ..position };
+        let in_list = Position {
+            is_correlatable: position.is_correlatable && matches!(list_type, ListType::Map(_)),
             ..below
         };
         let members = [(schema.get("items"), in_list), (schema.get("additionalProperties"), below)];
         let members = members.into_iter().find(|(members, _)| members.value().is_object());
         let properties = schema.get("properties").entries();
         let mut node = Self {
-            shape: Shape::of(schema),
+            type_: SchemaType::of(schema),
             nullable: schema.get("nullable").is_true(),
             is_embedded: schema.get("x-kubernetes-embedded-resource").is_true(),
-            keeps_unknown: schema.get("x-kubernetes-preserve-unknown-fields").is_true()
+            preserves_unknown: schema.get("x-kubernetes-preserve-unknown-fields").is_true()
                 || schema.get("additionalProperties").is_true(),
             default: schema.get("default").value().clone(),
             constraints: constraints(schema, below, compiler),
             properties: properties
                 .map(|(name, one)| (name.into(), Self::compile(one, below, compiler)))
                 .collect(),
-            members: members.map(|(members, place)| Self::compile(members, place, compiler).into()),
+            members: members.map(|(members, position)| Self::compile(members, position, compiler).into()),
             list_type,
             cel_type: Type::Dyn,
             rules: Vec::new(),
-            leads_to_rules: false,
+            has_rules_within: false,
         };
-        node.cel_type = node.type_in_rules(schema.get("format").str(), place.is_root || node.is_embedded);
+        node.cel_type = node.type_in_rules(schema.get("format").str(), position.is_root || node.is_embedded);
         let rules = schema.get("x-kubernetes-validations").items();
         node.rules =
-            rules.filter_map(|rule| Rule::compile(rule, &node, place.is_correlatable, compiler)).collect();
+            rules.filter_map(|rule| Rule::compile(rule, &node, position.is_correlatable, compiler)).collect();
         let mut children = node.properties.values().chain(node.members.as_deref());
-        node.leads_to_rules = !node.rules.is_empty() || children.any(|child| child.leads_to_rules);
+        node.has_rules_within = !node.rules.is_empty() || children.any(|child| child.has_rules_within);
         node
     }
 
     fn type_in_rules(&self, format: &str, is_resource: bool) -> Type {
         let members = self.members.as_ref().map(|members| members.cel_type.clone());
-        match (self.shape, format, members) {
-            (Shape::Any | Shape::IntOrString, ..) => Type::Dyn,
-            (Shape::Boolean, ..) => Type::Bool,
-            (Shape::Integer, ..) => Type::Int,
-            (Shape::Number, ..) => Type::Double,
-            (Shape::String, "byte", _) => Type::Bytes,
-            (Shape::String, "duration", _) => Type::Duration,
-            (Shape::String, "date" | "date-time", _) => Type::Timestamp,
-            (Shape::String, ..) => Type::String,
-            (Shape::Array, _, items) => Type::List(items.unwrap_or(Type::Dyn).into(), self.list_type.clone()),
-            (Shape::Object, _, Some(values)) => Type::map(Type::String, values),
-            (Shape::Object, _, None) => {
+        match (self.type_, format, members) {
+            (SchemaType::Any | SchemaType::IntOrString, ..) => Type::Dyn,
+            (SchemaType::Boolean, ..) => Type::Bool,
+            (SchemaType::Integer, ..) => Type::Int,
+            (SchemaType::Number, ..) => Type::Double,
+            (SchemaType::String, "byte", _) => Type::Bytes,
+            (SchemaType::String, "duration", _) => Type::Duration,
+            (SchemaType::String, "date" | "date-time", _) => Type::Timestamp,
+            (SchemaType::String, ..) => Type::String,
+            (SchemaType::Array, _, items) => {
+                Type::List(items.unwrap_or(Type::Dyn).into(), self.list_type.clone())
+            }
+            (SchemaType::Object, _, Some(values)) => Type::map(Type::String, values),
+            (SchemaType::Object, _, None) => {
                 let mut fields: Fields =
                     self.properties.iter().map(|(name, one)| (name.clone(), one.cel_type.clone())).collect();
                 if is_resource {
@@ -154,7 +156,7 @@ impl Node {
     }
 }
 
-impl Shape {
+impl SchemaType {
     const NAMED: [(&str, Self); 6] = [
         ("array", Self::Array),
         ("boolean", Self::Boolean),
@@ -168,16 +170,16 @@ impl Shape {
         let name = schema.get("type").one_of(&Self::NAMED.map(|(name, _)| name)).str();
         match Self::NAMED.into_iter().find(|(known, _)| *known == name) {
             _ if schema.get("x-kubernetes-int-or-string").is_true() => Self::IntOrString,
-            Some((_, shape)) => shape,
+            Some((_, type_)) => type_,
             None => Self::Any,
         }
     }
 
     pub fn name(self) -> &'static str {
-        Self::NAMED.into_iter().find(|(_, shape)| *shape == self).map_or("integer,string", |(name, _)| name)
+        Self::NAMED.into_iter().find(|(_, type_)| *type_ == self).map_or("integer,string", |(name, _)| name)
     }
 
-    /// The narrowest shape of a value, unless it is null.
+    /// The narrowest type of a value, unless it is null.
     pub fn of_value(value: &Value) -> Option<Self> {
         Some(match value {
             Value::Null => return None,
@@ -191,7 +193,7 @@ impl Shape {
     }
 }
 
-fn constraints(schema: Field, below: Place, compiler: &mut Compiler) -> Vec<Constraint> {
+fn constraints(schema: Field, below: Position, compiler: &mut Compiler) -> Vec<Constraint> {
     let mut all = Vec::new();
     for (keyword, argument) in schema.entries() {
         let mut nested = || argument.items().map(|one| Node::compile(one, below, compiler)).collect();

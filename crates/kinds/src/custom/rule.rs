@@ -5,7 +5,7 @@ use flyball_cel::{Budget, Compiler, Environment, Input, Program, Type};
 use serde_json::Value;
 
 use super::json_path::JsonPath;
-use super::node::{Node, Shape};
+use super::node::{Node, SchemaType};
 use crate::Field;
 
 const REASONS: [Problem; 4] = [Problem::Duplicate, Problem::Forbidden, Problem::Invalid, Problem::Required];
@@ -76,7 +76,7 @@ impl Rule {
         if !applies {
             return;
         }
-        let shape = || Shape::of_value(new.value()).map(Shape::name).into();
+        let type_name = || SchemaType::of_value(new.value()).map(SchemaType::name).into();
         let inputs = [Input::Json(new.value()), old.map_or(Input::Absent, Input::Json)];
         match self.condition.holds(&inputs, budget) {
             Ok(true) => {}
@@ -100,7 +100,7 @@ impl Rule {
                 let rule = self.message.strip_prefix("failed rule: ").unwrap_or(&self.message);
                 new.report_showing(
                     Problem::Invalid,
-                    &shape(),
+                    &type_name(),
                     format_args!("{error} evaluating rule: {rule}"),
                 );
             }

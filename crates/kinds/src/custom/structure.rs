@@ -6,12 +6,12 @@ use std::collections::HashSet;
 use flyball_cel::Budget;
 use serde_json::{Value, json};
 
-use super::node::{Node, Shape};
+use super::node::{Node, SchemaType};
 use crate::Field;
 
 const EMBEDDED: &str = "x-kubernetes-embedded-resource";
 const INT_OR_STRING: &str = "x-kubernetes-int-or-string";
-const KEEPS_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
+const PRESERVE_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
 const LIST_KEYS: &str = "x-kubernetes-list-map-keys";
 const LIST_TYPE: &str = "x-kubernetes-list-type";
 const MAP_TYPE: &str = "x-kubernetes-map-type";
@@ -27,9 +27,9 @@ const UNSUPPORTED: &[&str] = &[
 ];
 const STRUCTURAL: &[&str] = &["type", "title", "description", "default", "nullable", "additionalProperties"];
 
-/// The rules that judge defaults draw on `budget`.
+/// The rules that validate defaults are charged to `budget`.
 pub fn validate(schema: Field, compiled: &Node, has_status: bool, budget: &Budget) {
-    schema.get("type").must(compiled.shape == Shape::Object, "must be object at the root");
+    schema.get("type").must(compiled.type_ == SchemaType::Object, "must be object at the root");
     schema.get("nullable").forbidden("nullable cannot be true at the root");
     if has_status {
         for keyword in ["allOf", "anyOf", "oneOf", "not", "enum", "default", "minProperties", "maxProperties"]
@@ -60,23 +60,23 @@ pub fn validate(schema: Field, compiled: &Node, has_status: bool, budget: &Budge
 
 fn validate_node(schema: Field, compiled: &Node, budget: &Budget) {
     validate_keywords(schema);
-    let (kind, keeps_unknown) = (schema.get("type"), schema.get(KEEPS_UNKNOWN));
-    keeps_unknown.must(keeps_unknown.is_true(), "must be true or undefined");
-    if compiled.shape == Shape::IntOrString {
-        for flag in [EMBEDDED, KEEPS_UNKNOWN] {
+    let (kind, preserves_unknown) = (schema.get("type"), schema.get(PRESERVE_UNKNOWN));
+    preserves_unknown.must(preserves_unknown.is_true(), "must be true or undefined");
+    if compiled.type_ == SchemaType::IntOrString {
+        for flag in [EMBEDDED, PRESERVE_UNKNOWN] {
             schema.get(flag).must(false, format_args!("must be false if {INT_OR_STRING} is true"));
         }
-    } else if !keeps_unknown.is_true() || compiled.is_embedded {
+    } else if !preserves_unknown.is_true() || compiled.is_embedded {
         kind.required();
     }
     if compiled.is_embedded {
-        kind.must(compiled.shape == Shape::Object, format_args!("must be object if {EMBEDDED} is true"));
-        if !keeps_unknown.is_true() {
+        kind.must(compiled.type_ == SchemaType::Object, format_args!("must be object if {EMBEDDED} is true"));
+        if !preserves_unknown.is_true() {
             schema.get("properties").required();
         }
         validate_resource(schema);
     }
-    if compiled.shape == Shape::Array {
+    if compiled.type_ == SchemaType::Array {
         schema.get("items").required();
     }
     if schema.has("properties") && !schema.get("additionalProperties").is_true() {
@@ -87,7 +87,7 @@ fn validate_node(schema: Field, compiled: &Node, budget: &Budget) {
     schema
         .get(MAP_TYPE)
         .one_of(&["atomic", "granular"])
-        .must(compiled.shape == Shape::Object, "is only for type object");
+        .must(compiled.type_ == SchemaType::Object, "is only for type object");
     validate_list_type(schema);
     validate_default(schema.get("default"), compiled, budget);
     branches(schema).for_each(|branch| validate_branch(branch, schema));
@@ -168,12 +168,12 @@ fn validate_default(default: Field, node: &Node, budget: &Budget) {
 fn has_unknown_fields(value: &Value, node: &Node) -> bool {
     match (value, &node.members) {
         (Value::Array(items), Some(item)) => {
-            !node.keeps_unknown && items.iter().any(|one| has_unknown_fields(one, item))
+            !node.preserves_unknown && items.iter().any(|one| has_unknown_fields(one, item))
         }
         (Value::Object(fields), _) => fields.iter().any(|(name, value)| match node.child(name) {
             _ if node.is_embedded && matches!(name.as_str(), "apiVersion" | "kind" | "metadata") => false,
             Some(child) => has_unknown_fields(value, child),
-            None => !node.keeps_unknown,
+            None => !node.preserves_unknown,
         }),
         _ => false,
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::custom;
 use super::json_path::JsonPath;
-use crate::testing::{blamed, create, patched, update, warnings, yaml};
+use crate::testing::{create, invalid_fields, patched, update, warnings, yaml};
 use crate::{Definition, Part};
 
 const SPEC: &str = "spec.versions[0].schema.openAPIV3Schema.properties[spec]";
@@ -61,10 +61,10 @@ fn a_definition_is_defaulted_and_its_names_are_checked() {
             "spec.conversion.webhook.conversionReviewVersions spec.conversion.webhook.clientConfig",
         ),
     ] {
-        assert_eq!(blamed(create(&patched(&widgets, patch))), fields, "{patch}");
+        assert_eq!(invalid_fields(create(&patched(&widgets, patch))), fields, "{patch}");
     }
     let hook = "spec: {conversion: {strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {url: 'https://a.io'}}}}";
-    assert_eq!(blamed(create(&patched(&widgets, hook))), "");
+    assert_eq!(invalid_fields(create(&patched(&widgets, hook))), "");
 }
 
 #[test]
@@ -85,13 +85,16 @@ fn a_version_stays_declared_while_objects_may_be_stored_in_it() {
     assert_eq!(second["status"]["storedVersions"], yaml("[v1, v2]"));
     let served = custom(&second).iter().map(|one| one.resource.version()).join(" ");
     assert_eq!(served, "v10 v2 v1 v1beta2 v3alpha1 other");
-    assert_eq!(blamed(update(&second, &versions("v2", &["v2"]), Part::Object)), "status.storedVersions[0]");
+    assert_eq!(
+        invalid_fields(update(&second, &versions("v2", &["v2"]), Part::Object)),
+        "status.storedVersions[0]"
+    );
     let migrated = update(&second, "status: {storedVersions: [v2]}", Part::Status).unwrap();
-    assert_eq!(blamed(update(&migrated, &versions("v2", &["v2"]), Part::Object)), "");
+    assert_eq!(invalid_fields(update(&migrated, &versions("v2", &["v2"]), Part::Object)), "");
 }
 
 #[test]
-fn unsound_schemas_are_refused() {
+fn invalid_schemas_are_refused() {
     let rule = |rule: &str| format!("{{type: integer, x-kubernetes-validations: [{rule}]}}");
     for (schema, field) in [
         ("{minimum: 1}", "type"),
@@ -111,12 +114,12 @@ fn unsound_schemas_are_refused() {
             "items.x-kubernetes-validations[0].rule",
         ),
     ] {
-        assert_eq!(blamed(create(&definition(schema, ""))), format!("{SPEC}.{field}"), "{schema}");
+        assert_eq!(invalid_fields(create(&definition(schema, ""))), format!("{SPEC}.{field}"), "{schema}");
     }
 }
 
 #[test]
-fn each_keyword_tells_good_values_from_bad() {
+fn each_keyword_accepts_valid_values_and_refuses_others() {
     for (schema, good, bad) in [
         ("{type: integer}", "1", "1.5"),
         ("{type: integer, format: int32}", "1", "4294967296"),
@@ -169,7 +172,7 @@ fn rules_say_what_is_wrong_and_where() {
 }
 
 #[test]
-fn updates_are_judged_by_key_and_only_on_what_changed() {
+fn updates_are_validated_by_key_and_only_where_they_change() {
     let kind = serve(
         "{type: array, x-kubernetes-list-type: map, x-kubernetes-list-map-keys: [id], items: {type: object, required: [id],
           properties: {id: {type: string}, size: {type: integer, maximum: 5, x-kubernetes-validations: [{rule: self >= oldSelf}]}}}}",

@@ -1,8 +1,8 @@
 //! Validates a value against its schema.
 //!
-//! An update is judged only on what it changes, so an object that a stricter schema has overtaken
+//! An update is validated only where it changes ("ratcheting"), so an object that predates a stricter schema
 //! can still be edited. Rules run in a second pass, and only on values of the types and sizes that
-//! their authors could count on.
+//! their authors can rely on.
 
 use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
@@ -13,16 +13,16 @@ use flyball_cel::{Budget, ListType, formats};
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::node::{Constraint, Measure, Node, Shape};
+use super::node::{Constraint, Measure, Node, SchemaType};
 use crate::Field;
 
 impl Node {
     pub fn validate(&self, new: Field, old: Option<&Value>, budget: &Budget) {
-        let mut findings = Findings::default();
-        self.check(new, old, &mut findings);
-        if !findings.blocks_rules {
+        let mut violations = Violations::default();
+        self.check(new, old, &mut violations);
+        if !violations.blocks_rules {
             self.run_rules(new, old, false, budget);
-        } else if self.leads_to_rules {
+        } else if self.has_rules_within {
             new.report(
                 Problem::Invalid,
                 "some validation rules were not checked because the object was invalid",
@@ -30,36 +30,36 @@ impl Node {
         }
     }
 
-    fn admits(&self, value: Field) -> bool {
-        let mut findings = Findings { is_trial: true, ..Findings::default() };
-        self.check(value, None, &mut findings);
-        !findings.any
+    fn accepts(&self, value: Field) -> bool {
+        let mut violations = Violations { is_silent: true, ..Violations::default() };
+        self.check(value, None, &mut violations);
+        !violations.any
     }
 
-    fn check(&self, new: Field, old: Option<&Value>, findings: &mut Findings) {
+    fn check(&self, new: Field, old: Option<&Value>, violations: &mut Violations) {
         if old == Some(new.value()) {
             return;
         }
-        let found = Shape::of_value(new.value());
-        let fits = match (self.shape, found) {
-            (Shape::Any, _) | (Shape::Number, Some(Shape::Integer)) => true,
-            (Shape::IntOrString, Some(Shape::Integer | Shape::String)) => true,
+        let found = SchemaType::of_value(new.value());
+        let fits = match (self.type_, found) {
+            (SchemaType::Any, _) | (SchemaType::Number, Some(SchemaType::Integer)) => true,
+            (SchemaType::IntOrString, Some(SchemaType::Integer | SchemaType::String)) => true,
             (_, None) => self.nullable,
             (wanted, Some(found)) => wanted == found,
         };
         if !fits {
-            let detail = format_args!("must be of type {}", self.shape.name());
-            return findings.add(
+            let detail = format_args!("must be of type {}", self.type_.name());
+            return violations.add(
                 new,
                 Problem::TypeInvalid,
-                &found.map_or("null", Shape::name).into(),
+                &found.map_or("null", SchemaType::name).into(),
                 detail,
             );
         }
         for constraint in
             self.constraints.iter().filter(|one| found.is_some() || matches!(one, Constraint::Enum(_)))
         {
-            constraint.check(self, new, findings);
+            constraint.check(self, new, violations);
         }
         if self.is_embedded && found.is_some() {
             check_embedded(new);
@@ -67,14 +67,14 @@ impl Node {
         let mut seen = HashSet::new();
         for (item, identity) in new.items().filter_map(|item| Some((item, self.identity(item.value())?))) {
             if !seen.insert(identity.to_string()) {
-                findings.add(item, Problem::Duplicate, &identity, "");
+                violations.add(item, Problem::Duplicate, &identity, "");
             }
         }
-        self.each_member(new, old, |node, new, old| node.check(new, old, findings));
+        self.each_member(new, old, |node, new, old| node.check(new, old, violations));
     }
 
     fn run_rules(&self, new: Field, old: Option<&Value>, within_unchanged: bool, budget: &Budget) {
-        if !self.leads_to_rules || !new.is_set() {
+        if !self.has_rules_within || !new.is_set() {
             return;
         }
         let old = old.filter(|old| !old.is_null());
@@ -119,18 +119,18 @@ impl Node {
 }
 
 #[derive(Default)]
-struct Findings {
+struct Violations {
     /// A branch of `anyOf`, `oneOf` or `not` may fail without that being an error.
-    is_trial: bool,
+    is_silent: bool,
     any: bool,
     blocks_rules: bool,
 }
 
-impl Findings {
+impl Violations {
     fn add(&mut self, field: Field, problem: Problem, shown: &Value, detail: impl Display) {
         self.any = true;
         self.blocks_rules |= !matches!(problem, Problem::Invalid | Problem::Duplicate);
-        if !self.is_trial {
+        if !self.is_silent {
             field.report_showing(problem, shown, detail);
         }
     }
@@ -145,7 +145,7 @@ impl Findings {
 
 impl Constraint {
     /// Each constraint passes a value of a type that it says nothing about.
-    fn check(&self, node: &Node, field: Field, findings: &mut Findings) {
+    fn check(&self, node: &Node, field: Field, violations: &mut Violations) {
         let value = field.value();
         match self {
             Self::Enum(allowed)
@@ -154,35 +154,35 @@ impl Constraint {
                     .any(|one| one == value || compare(one, value) == Some(Ordering::Equal)) =>
             {
                 let detail = format_args!("supported values: {}", allowed.iter().format(", "));
-                findings.add(field, Problem::NotSupported, value, detail);
+                violations.add(field, Problem::NotSupported, value, detail);
             }
             Self::Format(name, fits) if field.as_str().is_some_and(|text| !fits(text)) => {
-                findings.add(field, Problem::TypeInvalid, value, format_args!("must be of type {name}"));
+                violations.add(field, Problem::TypeInvalid, value, format_args!("must be of type {name}"));
             }
             Self::Enum(_) | Self::Format(..) => {}
-            Self::Int32 => findings.require(
+            Self::Int32 => violations.require(
                 field,
                 i32::try_from(field.int()).is_ok(),
                 "must be of type integer with format int32",
             ),
             Self::Pattern(pattern) => {
                 let holds = field.as_str().is_none_or(|text| pattern.is_match(text));
-                findings.require(field, holds, format_args!("should match '{}'", pattern.source()));
+                violations.require(field, holds, format_args!("should match '{}'", pattern.source()));
             }
             Self::Minimum { bound, exclusive } => {
-                check_bound(field, Ordering::Greater, bound, *exclusive, findings)
+                check_bound(field, Ordering::Greater, bound, *exclusive, violations)
             }
             Self::Maximum { bound, exclusive } => {
-                check_bound(field, Ordering::Less, bound, *exclusive, findings)
+                check_bound(field, Ordering::Less, bound, *exclusive, violations)
             }
             Self::MultipleOf(factor) => {
                 let is_whole = |times: f64| (times - times.round()).abs() < 1e-9;
                 let holds = value.as_f64().is_none_or(|number| *factor > 0.0 && is_whole(number / factor));
-                findings.require(field, holds, format_args!("should be a multiple of {factor}"));
+                violations.require(field, holds, format_args!("should be a multiple of {factor}"));
             }
             Self::AtLeast(measure, least) => {
                 let holds = measure.of(value).is_none_or(|size| size >= *least);
-                findings.require(
+                violations.require(
                     field,
                     holds,
                     format_args!("should have at least {least} {}", measure.unit()),
@@ -191,7 +191,7 @@ impl Constraint {
             Self::AtMost(measure, most) => {
                 if let Some(size) = measure.of(value).filter(|size| size > most) {
                     let problem = if value.is_string() { Problem::TooLong } else { Problem::TooMany };
-                    findings.add(
+                    violations.add(
                         field,
                         problem,
                         &size.into(),
@@ -201,28 +201,28 @@ impl Constraint {
             }
             Self::Required(names) => {
                 for name in names.iter().filter(|name| value.is_object() && value.get(name).is_none()) {
-                    findings.add(field.get(name), Problem::Required, &Value::Null, "");
+                    violations.add(field.get(name), Problem::Required, &Value::Null, "");
                 }
             }
             Self::NoFurtherProperties => {
                 for (_, extra) in field.entries().filter(|(name, _)| !node.properties.contains_key(*name)) {
-                    findings.require(extra, false, "is a forbidden property");
+                    violations.require(extra, false, "is a forbidden property");
                 }
             }
-            Self::AllOf(all) => all.iter().for_each(|one| one.check(field, None, findings)),
+            Self::AllOf(all) => all.iter().for_each(|one| one.check(field, None, violations)),
             Self::AnyOf(any) => {
-                findings.require(
+                violations.require(
                     field,
-                    any.iter().any(|one| one.admits(field)),
+                    any.iter().any(|one| one.accepts(field)),
                     "must validate at least one schema (anyOf)",
                 );
             }
             Self::OneOf(choices) => {
-                let holds = choices.iter().filter(|one| one.admits(field)).count() == 1;
-                findings.require(field, holds, "must validate one and only one schema (oneOf)");
+                let holds = choices.iter().filter(|one| one.accepts(field)).count() == 1;
+                violations.require(field, holds, "must validate one and only one schema (oneOf)");
             }
             Self::Not(refused) => {
-                findings.require(field, !refused.admits(field), "must not validate the schema (not)")
+                violations.require(field, !refused.accepts(field), "must not validate the schema (not)")
             }
         }
     }
@@ -247,12 +247,12 @@ impl Measure {
     }
 }
 
-fn check_bound(field: Field, side: Ordering, bound: &Value, exclusive: bool, findings: &mut Findings) {
+fn check_bound(field: Field, side: Ordering, bound: &Value, exclusive: bool, violations: &mut Violations) {
     let holds =
         compare(field.value(), bound).is_none_or(|found| found == side || found.is_eq() && !exclusive);
     let (side, or_equal) =
         (if side.is_gt() { "greater" } else { "less" }, if exclusive { "" } else { " or equal to" });
-    findings.require(field, holds, format_args!("should be {side} than{or_equal} {bound}"));
+    violations.require(field, holds, format_args!("should be {side} than{or_equal} {bound}"));
 }
 
 fn compare(a: &Value, b: &Value) -> Option<Ordering> {

@@ -14,7 +14,7 @@ impl<'a> Field<'a> {
             !self.is_set() || self.as_str() == Some("") || self.value.is_array() && self.is_empty();
         if is_blank {
             self.missing("");
-            return self.muted();
+            return self.as_absent();
         }
         self
     }
@@ -156,6 +156,6 @@ impl<'a> Field<'a> {
             return self;
         }
         complain();
-        self.muted()
+        self.as_absent()
     }
 }

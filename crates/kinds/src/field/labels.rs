@@ -1,10 +1,8 @@
 //! Labels, annotations and label selectors.
 
-use flyball_api::{Labels, Problem, Requirement, Selector, names};
+use flyball_api::{Labels, Problem, Requirement, Selector, names, names::MAX_ANNOTATION_BYTES};
 
 use super::{Field, Format};
-
-const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
 impl Field<'_> {
     /// Each key of this map has the format.

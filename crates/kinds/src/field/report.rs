@@ -69,7 +69,7 @@ impl Field<'_> {
 
     /// Such as `spec.containers[0].resources.limits[cpu]`.
     pub fn path(self) -> String {
-        let mut steps = trail(self.document.root, self.anchor).unwrap_or_default();
+        let mut steps = steps_to(self.document.root, self.anchor).unwrap_or_default();
         steps.reverse();
         steps.extend(self.beyond.into_iter().filter(|name| !name.is_empty()).map(Step::Name));
         let mut path = String::new();
@@ -98,12 +98,12 @@ enum Step<'a> {
 }
 
 /// The steps from `from` down to the very value `to`, last one first.
-fn trail<'a>(from: &'a Value, to: &Value) -> Option<Vec<Step<'a>>> {
+fn steps_to<'a>(from: &'a Value, to: &Value) -> Option<Vec<Step<'a>>> {
     if ptr::eq(from, to) {
         return Some(Vec::new());
     }
     let through = |step, child| {
-        let mut steps = trail(child, to)?;
+        let mut steps = steps_to(child, to)?;
         steps.push(step);
         Some(steps)
     };

@@ -1,6 +1,9 @@
 //! Ingresses and their classes.
 
-use flyball_api::names::{self, FormatResult};
+use flyball_api::{
+    names::{self, FormatResult},
+    well_known::annotations,
+};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -8,8 +11,6 @@ use crate::cells::{self, NONE};
 use crate::core::service::validate_balancer_address;
 use crate::formats::{self, require};
 use crate::{Column, Edit, Field, Part, Rules, address};
-
-const CLASS_ANNOTATION: &str = "kubernetes.io/ingress.class";
 
 pub struct Ingress;
 
@@ -40,8 +41,10 @@ impl Rules for Ingress {
     }
 
     fn validate_create(&self, ingress: Field) {
-        let (annotated, class) =
-            (ingress.at("metadata.annotations").key(CLASS_ANNOTATION), ingress.at("spec.ingressClassName"));
+        let (annotated, class) = (
+            ingress.at("metadata.annotations").key(annotations::INGRESS_CLASS),
+            ingress.at("spec.ingressClassName"),
+        );
         annotated.must(
             !class.is_set() || class == annotated,
             "must match `ingressClassName` when both are specified",
@@ -56,11 +59,12 @@ impl Rules for Ingress {
         ingress.warn(
             "this Ingress is stored, but Flyball routes nothing by it; that takes an ingress controller",
         );
-        if ingress.at("metadata.annotations").has(CLASS_ANNOTATION)
+        if ingress.at("metadata.annotations").has(annotations::INGRESS_CLASS)
             && !ingress.get("spec").has("ingressClassName")
         {
             ingress.warn(format_args!(
-                "annotation {CLASS_ANNOTATION:?} is deprecated, please use 'spec.ingressClassName' instead"
+                "annotation {:?} is deprecated, please use 'spec.ingressClassName' instead",
+                annotations::INGRESS_CLASS
             ));
         }
     }

@@ -23,12 +23,6 @@ impl Rules for NetworkPolicy {
         }
     }
 
-    /// A policy that loses its last egress rule keeps its types, so that it denies all egress instead of none.
-    fn stale_defaults(&self, new: &Value, old: &Value) -> Vec<String> {
-        let gains_egress = old["spec"]["egress"].is_null() && !new["spec"]["egress"].is_null();
-        Vec::from_iter(gains_egress.then(|| "/spec/policyTypes".into()))
-    }
-
     fn validate(&self, policy: Field) {
         let spec = policy.get("spec");
         spec.get("podSelector").label_selector();

@@ -1,4 +1,4 @@
-use crate::testing::{assert_blames, row, stored, warnings, yaml};
+use crate::testing::{assert_invalid_fields, row, stored, warnings, yaml};
 
 const INGRESS: &str =
     "{apiVersion: networking.k8s.io/v1, kind: Ingress, spec: {rules: [{host: '*.a.io'}], tls: [{}]}}";
@@ -10,7 +10,7 @@ fn ingresses() {
     assert_eq!(row(&stored(INGRESS)), "one | <none> | *.a.io |  | 80, 443 | 60m");
     let route =
         "spec: {rules: [{http: {paths: [{path: /a/.., pathType: Exact, backend: {service: {name: a}}}]}}]}";
-    assert_blames(
+    assert_invalid_fields(
         INGRESS,
         &[
             ("spec: {rules: []}", "spec"),
@@ -20,7 +20,7 @@ fn ingresses() {
         &[],
     );
     let namespaced = "spec: {parameters: {kind: A, name: b, scope: Namespace}}";
-    assert_blames(
+    assert_invalid_fields(
         CLASS,
         &[(namespaced, "spec.parameters.namespace")],
         &[("spec: {controller: a.io/c}", "spec.controller")],
@@ -30,7 +30,7 @@ fn ingresses() {
 #[test]
 fn network_policies() {
     assert_eq!(stored(POLICY)["spec"]["policyTypes"], yaml("[Ingress, Egress]"));
-    assert_blames(
+    assert_invalid_fields(
         POLICY,
         &[
             (

@@ -1,18 +1,19 @@
-//! The annotations of a pod that have a meaning, most of them forerunners of fields.
+//! The annotations of a pod that have a meaning, most of them older forms of fields.
 
 use std::collections::HashSet;
 
-use flyball_api::names::FormatResult;
+use flyball_api::{
+    names::FormatResult,
+    well_known::annotations::{MIRROR_POD, POD_DELETION_COST},
+};
 use serde_json::{Value, json};
 
 use super::{all_containers, security::MAX_PATH_BYTES, validate_tolerations};
 use crate::{Document, Field, formats};
 
-pub const MIRROR: &str = "kubernetes.io/config.mirror";
 pub const APPARMOR_PREFIX: &str = "container.apparmor.security.beta.kubernetes.io/";
 pub const SECCOMP_POD: &str = "seccomp.security.alpha.kubernetes.io/pod";
 pub const SECCOMP_PREFIX: &str = "container.seccomp.security.alpha.kubernetes.io/";
-const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 const TOLERATIONS: &str = "scheduler.alpha.kubernetes.io/tolerations";
 
 pub fn validate(pod: Field) {
@@ -30,9 +31,9 @@ pub fn validate(pod: Field) {
         }
     }
     annotations
-        .key(MIRROR)
+        .key(MIRROR_POD)
         .must(spec.has("nodeName"), "must set spec.nodeName if mirror pod annotation is set");
-    annotations.key(DELETION_COST).format(deletion_cost);
+    annotations.key(POD_DELETION_COST).format(deletion_cost);
     annotations.key(TOLERATIONS).unless_zero().format(tolerations);
 }
 

@@ -69,19 +69,19 @@ fn validate_init(container: Field, spec: Field) {
 }
 
 fn validate_ephemeral(container: Field, targets: &HashSet<&str>) {
-    const WHY: &str = "cannot be set for an Ephemeral Container";
+    const MESSAGE: &str = "cannot be set for an Ephemeral Container";
     if let Some(target) = container.get("targetContainerName").present()
         && !targets.contains(target.str())
     {
         target.not_found();
     }
     for name in PROBES_AND_HOOKS.into_iter().chain(["ports", "resizePolicy"]) {
-        container.get(name).forbidden(WHY);
+        container.get(name).forbidden(MESSAGE);
     }
-    container.get("resources").unless_zero().forbidden(WHY);
+    container.get("resources").unless_zero().forbidden(MESSAGE);
     for mount in container.get("volumeMounts").items() {
-        mount.get("subPath").forbidden(WHY);
-        mount.get("subPathExpr").forbidden(WHY);
+        mount.get("subPath").forbidden(MESSAGE);
+        mount.get("subPathExpr").forbidden(MESSAGE);
     }
 }
 

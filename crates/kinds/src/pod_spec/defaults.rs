@@ -14,7 +14,7 @@ pub fn set_defaults(spec: &mut Value) {
         .or_replace_zero("schedulerName", "default-scheduler")
         .or_insert("securityContext", json!({}))
         .or_insert("terminationGracePeriodSeconds", 30);
-    mirror_service_account(spec);
+    sync_service_account_fields(spec);
     for list in ["overhead", "resources.limits", "resources.requests"] {
         resources::round_to_millis(spec, list);
     }
@@ -25,7 +25,7 @@ pub fn set_defaults(spec: &mut Value) {
 }
 
 /// `serviceAccount` is an older name of `serviceAccountName`, which wins if they differ.
-pub fn mirror_service_account(spec: &mut Value) {
+pub fn sync_service_account_fields(spec: &mut Value) {
     spec.or_insert("serviceAccountName", spec["serviceAccount"].clone());
     spec.set("serviceAccount", spec["serviceAccountName"].clone());
 }
@@ -76,7 +76,7 @@ pub fn drop_disabled_fields(spec: &mut Value) {
     }
 }
 
-/// They go whole, and their mounts with them.
+/// The whole volume is removed, and its mounts too.
 fn drop_image_volumes(spec: &mut Value) {
     let images = spec.each_mut("volumes").filter(|volume| !volume["image"].is_null());
     let names: HashSet<_> = images.map(|volume| volume["name"].clone()).collect();

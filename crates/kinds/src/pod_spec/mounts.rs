@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::volume::{Backing, Volumes};
+use super::volume::{VolumeKind, Volumes};
 use crate::{Field, formats};
 
 pub fn validate(container: Field, volumes: &Volumes) {
@@ -12,20 +12,23 @@ pub fn validate(container: Field, volumes: &Volumes) {
         |path: Field<'_>| _ = path.must(paths.insert(path.str().to_owned()), "must be unique");
 
     for mount in mounts.items() {
-        backing_of(mount, volumes);
+        volume_kind_of(mount, volumes);
         claim_path(mount.get("mountPath").required());
         validate_mount_options(mount, container);
     }
     let mounted: HashSet<_> = mounts.items().map(|mount| mount.get("name").str()).collect();
     for device in devices.unique("name").items() {
         let name = device.get("name");
-        name.must(backing_of(device, volumes) != Some(Backing::Other), "only a claim can be a block device");
+        name.must(
+            volume_kind_of(device, volumes) != Some(VolumeKind::Other),
+            "only a claim can be a block device",
+        );
         name.must(!mounted.contains(name.str()), "must not already exist in volumeMounts");
         claim_path(device.get("devicePath").required().format(formats::path_without_backsteps));
     }
 }
 
-fn backing_of(usage: Field, volumes: &Volumes) -> Option<Backing> {
+fn volume_kind_of(usage: Field, volumes: &Volumes) -> Option<VolumeKind> {
     let name = usage.get("name").required().present()?;
     let backing = volumes.get(name.str()).copied();
     if backing.is_none() {

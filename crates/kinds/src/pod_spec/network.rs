@@ -21,10 +21,10 @@ pub fn validate(spec: Field) {
             port.get("hostPort").must(is_same, "must match `containerPort` when `hostNetwork` is true");
         }
     }
-    validate_resolver(spec.get("dnsPolicy"), spec.get("dnsConfig"));
+    validate_dns(spec.get("dnsPolicy"), spec.get("dnsConfig"));
 }
 
-fn validate_resolver(policy: Field, config: Field) {
+fn validate_dns(policy: Field, config: Field) {
     policy.required().one_of(&["ClusterFirstWithHostNet", "ClusterFirst", "Default", "None"]);
     let (nameservers, searches) = (config.get("nameservers"), config.get("searches"));
     if policy.str() == "None" && nameservers.is_empty() {

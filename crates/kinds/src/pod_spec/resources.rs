@@ -63,13 +63,13 @@ pub fn validate_requirements(requirements: Field, name_format: Format) {
         };
         request.must(holds, format_args!("must be {relation} {name} limit of {}", limit.str()));
     }
-    validate_huge_pages_have_company(requirements, &[limits, requests]);
+    validate_huge_pages_need_cpu_or_memory(requirements, &[limits, requests]);
 }
 
 /// What a runtime adds to each pod, here or in a RuntimeClass.
 pub fn validate_overhead(overhead: Field) {
     validate_amounts(overhead, container_resource_name);
-    validate_huge_pages_have_company(overhead, &[overhead]);
+    validate_huge_pages_need_cpu_or_memory(overhead, &[overhead]);
 }
 
 fn validate_amounts(list: Field, name_format: Format) {
@@ -85,7 +85,7 @@ fn validate_amounts(list: Field, name_format: Format) {
     }
 }
 
-fn validate_huge_pages_have_company(holder: Field, lists: &[Field]) {
+fn validate_huge_pages_need_cpu_or_memory(holder: Field, lists: &[Field]) {
     let mut names = lists.iter().flat_map(|list| list.entries()).map(|(name, _)| name);
     if names.clone().any(|name| name.starts_with(HUGE_PAGES))
         && !names.any(|name| matches!(name, "cpu" | "memory"))

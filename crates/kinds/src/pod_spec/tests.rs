@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::testing::{blamed, create, patched, warnings, yaml};
+use crate::testing::{create, invalid_fields, patched, warnings, yaml};
 
 /// A pod with these further fields in its spec and in its one container.
 fn pod(spec: &str, container: &str) -> Value {
@@ -47,7 +47,7 @@ fn defaults() {
 }
 
 #[test]
-fn faults_of_a_container() {
+fn invalid_fields_of_a_container() {
     for (container, field) in [
         ("ports: [{containerPort: 70000}]", "ports[0].containerPort"),
         ("env: [{name: 'a=b'}]", "env[0].name"),
@@ -70,12 +70,12 @@ fn faults_of_a_container() {
             "securityContext.seccompProfile.localhostProfile",
         ),
     ] {
-        assert_eq!(blamed(create(&pod("", container))), format!("spec.containers[0].{field}"));
+        assert_eq!(invalid_fields(create(&pod("", container))), format!("spec.containers[0].{field}"));
     }
 }
 
 #[test]
-fn faults_of_a_spec() {
+fn invalid_fields_of_a_spec() {
     for (spec, field) in [
         ("containers: []", "containers"),
         ("initContainers: [{name: a, image: i}]", "initContainers[0].name"),
@@ -106,7 +106,7 @@ fn faults_of_a_spec() {
             "volumes[0].projected.sources[0].serviceAccountToken.path",
         ),
     ] {
-        assert_eq!(blamed(create(&pod(spec, ""))), format!("spec.{field}"));
+        assert_eq!(invalid_fields(create(&pod(spec, ""))), format!("spec.{field}"));
     }
 }
 

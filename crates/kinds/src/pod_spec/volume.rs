@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{env, volume_source};
 use crate::{Edit, Field, formats, storage};
 
-const OWN_SOURCES: [&str; 9] = [
+const POD_ONLY_SOURCES: [&str; 9] = [
     "emptyDir",
     "gitRepo",
     "secret",
@@ -24,10 +24,10 @@ const FILE_FIELDS: &[&str] =
 const TOKEN_SECONDS: std::ops::RangeInclusive<i64> = 600..=1 << 32;
 
 /// A pod's volumes by name.
-pub type Volumes<'a> = HashMap<&'a str, Backing>;
+pub type Volumes<'a> = HashMap<&'a str, VolumeKind>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Backing {
+pub enum VolumeKind {
     Claim,
     Other,
 }
@@ -60,11 +60,11 @@ fn set_downward_defaults(holder: &mut Value) {
 
 /// `claims` stand in for any volumes of their names.
 pub fn validate_all<'a>(volumes: Field<'a>, claims: &[&'a str]) -> Volumes<'a> {
-    let mut known: Volumes = claims.iter().map(|&name| (name, Backing::Claim)).collect();
+    let mut known: Volumes = claims.iter().map(|&name| (name, VolumeKind::Claim)).collect();
     let own: Vec<_> =
         volumes.items().filter(|volume| !known.contains_key(volume.get("name").str())).collect();
     Field::all_distinct(own.iter().map(|volume| volume.get("name")));
-    let sources = [&OWN_SOURCES[..], &volume_source::NAMES].concat();
+    let sources = [&POD_ONLY_SOURCES[..], &volume_source::NAMES].concat();
     for volume in own {
         let name = volume.get("name").required().format(names::dns_label);
         if let Some((kind, source)) = volume.exactly_one_of(&sources, "volume type") {
@@ -77,7 +77,7 @@ pub fn validate_all<'a>(volumes: Field<'a>, claims: &[&'a str]) -> Volumes<'a> {
             );
         }
         let is_claim = volume.has("persistentVolumeClaim") || volume.has("ephemeral");
-        known.insert(volume.get("name").str(), if is_claim { Backing::Claim } else { Backing::Other });
+        known.insert(volume.get("name").str(), if is_claim { VolumeKind::Claim } else { VolumeKind::Other });
     }
     known
 }

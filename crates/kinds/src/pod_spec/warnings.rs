@@ -1,7 +1,9 @@
 //! What is valid in a pod but will not do what its author means: because Flyball does not act on it,
-//! because it is deprecated, or because it looks like a slip.
+//! because it is deprecated, or because it looks like a mistake.
 
 use std::collections::HashSet;
+
+use flyball_api::placement::{ARCH_LABEL, OS_LABEL, REGION_LABEL, ZONE_LABEL};
 
 use super::{
     all_containers,
@@ -10,12 +12,12 @@ use super::{
 };
 use crate::Field;
 
-const RETIRED_NODE_LABELS: [(&str, &str); 6] = [
-    ("beta.kubernetes.io/arch", "kubernetes.io/arch"),
-    ("beta.kubernetes.io/os", "kubernetes.io/os"),
+const DEPRECATED_NODE_LABELS: [(&str, &str); 6] = [
+    ("beta.kubernetes.io/arch", ARCH_LABEL),
+    ("beta.kubernetes.io/os", OS_LABEL),
     ("beta.kubernetes.io/instance-type", "node.kubernetes.io/instance-type"),
-    ("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),
-    ("failure-domain.beta.kubernetes.io/zone", "topology.kubernetes.io/zone"),
+    ("failure-domain.beta.kubernetes.io/region", REGION_LABEL),
+    ("failure-domain.beta.kubernetes.io/zone", ZONE_LABEL),
     ("node-role.kubernetes.io/master", "node-role.kubernetes.io/control-plane"),
 ];
 
@@ -77,7 +79,9 @@ fn warn_of_placement(spec: Field) {
         terms.flat_map(|term| term.get("matchExpressions").items()).map(|expression| expression.get("key"));
     let keys = keys.chain(spread.clone().map(|constraint| constraint.get("topologyKey")));
     for (label, field) in spec.get("nodeSelector").entries().chain(keys.map(|key| (key.str(), key))) {
-        if let Some((_, successor)) = RETIRED_NODE_LABELS.iter().find(|(retired, _)| *retired == label) {
+        if let Some((_, successor)) =
+            DEPRECATED_NODE_LABELS.iter().find(|(deprecated, _)| *deprecated == label)
+        {
             field.warn(format_args!("{label} is deprecated; use {successor:?} instead"));
         }
     }

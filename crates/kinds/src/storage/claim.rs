@@ -1,6 +1,6 @@
 //! PersistentVolumeClaims, and the claim spec that pods and StatefulSets embed.
 
-use flyball_api::names;
+use flyball_api::{names, well_known::annotations};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -15,7 +15,6 @@ const ACCESS_MODES: [(&str, &str); 4] = [
     ("ReadWriteMany", "RWX"),
     ("ReadWriteOncePod", "RWOP"),
 ];
-const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
 
 pub struct Claim;
 
@@ -201,7 +200,7 @@ pub fn validate_access(spec: Field) {
 }
 
 fn class_annotation(object: Field<'_>) -> Field<'_> {
-    object.at("metadata.annotations").key(CLASS_ANNOTATION)
+    object.at("metadata.annotations").key(annotations::STORAGE_CLASS)
 }
 
 pub fn warn_of_class_annotation(object: Field) {

@@ -1,12 +1,12 @@
 use crate::Part;
-use crate::testing::{assert_blames, blamed, patched, row, stored, update, warnings, yaml};
+use crate::testing::{assert_invalid_fields, invalid_fields, patched, row, stored, update, warnings, yaml};
 
 const CLAIM: &str = "{apiVersion: v1, kind: PersistentVolumeClaim, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 2Gi}}}}";
 const VOLUME: &str = "{apiVersion: v1, kind: PersistentVolume, spec: {accessModes: [ReadWriteMany, ReadWriteOnce], capacity: {storage: 1Gi}, hostPath: {path: /a}}}";
 
 #[test]
 fn claims() {
-    assert_blames(
+    assert_invalid_fields(
         CLAIM,
         &[
             ("spec: {accessModes: [ReadWriteOncePod, ReadOnlyMany]}", "spec.accessModes"),
@@ -29,7 +29,7 @@ fn a_bound_claim_may_grow_but_not_shrink_below_its_capacity() {
     assert_eq!(row(&bound), "one | Bound | a | 1Gi | RWO |  | <unset> | 60m | Filesystem");
     for (size, fields) in [("3Gi", ""), ("1536Mi", ""), ("1Gi", "spec.resources.requests[storage]")] {
         let patch = format!("spec: {{resources: {{requests: {{storage: {size}}}}}}}");
-        assert_eq!(blamed(update(&bound, &patch, Part::Object)), fields);
+        assert_eq!(invalid_fields(update(&bound, &patch, Part::Object)), fields);
     }
 }
 
@@ -39,7 +39,7 @@ fn volumes() {
         row(&stored(VOLUME)),
         "one | 1Gi | RWO,RWX | Retain | Pending |  |  | <unset> |  | 60m | Filesystem"
     );
-    assert_blames(
+    assert_invalid_fields(
         VOLUME,
         &[
             ("spec: {hostPath: null}", "spec"),
@@ -62,7 +62,7 @@ fn storage_classes() {
     let class = "{apiVersion: storage.k8s.io/v1, kind: StorageClass, provisioner: a.io/b,
         metadata: {annotations: {storageclass.kubernetes.io/is-default-class: 'true'}}}";
     assert_eq!(row(&stored(class)), "one (default) | a.io/b | Delete | Immediate | false | 60m");
-    assert_blames(
+    assert_invalid_fields(
         class,
         &[("reclaimPolicy: Recycle", "reclaimPolicy")],
         &[("parameters: {a: b}", "parameters"), ("allowVolumeExpansion: true", "")],
@@ -76,12 +76,12 @@ fn the_kinds_of_csi() {
         row(&stored(&of("CSIDriver", "spec: {}"))),
         "one | true | false | false | <unset> | false | Persistent | 60m"
     );
-    assert_blames(
+    assert_invalid_fields(
         &of("CSINode", "spec: {drivers: [{name: a, nodeID: b}]}"),
         &[("spec: {drivers: [{name: a}]}", "spec.drivers[0].nodeID")],
         &[("spec: {drivers: [{name: a, nodeID: c}]}", "spec.drivers[0]"), ("spec: {drivers: []}", "")],
     );
-    assert_blames(
+    assert_invalid_fields(
         &of("VolumeAttachment", "spec: {attacher: a, nodeName: b, source: {persistentVolumeName: c}}"),
         &[("spec: {source: null}", "spec.source")],
         &[("spec: {nodeName: c}", "spec")],

@@ -37,9 +37,10 @@ pub fn conform(form: Form, value: &mut Value) -> Result<(), String> {
 
 /// Go writes the float 2.0 as `2`.
 pub fn drop_zero_fraction(value: &mut Value) {
-    const EXACT_BELOW: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    const MAX_EXACT_FLOAT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     if value.is_f64()
-        && let Some(float) = value.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < EXACT_BELOW)
+        && let Some(float) =
+            value.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < MAX_EXACT_FLOAT)
     {
         *value = (float as i64).into();
     }

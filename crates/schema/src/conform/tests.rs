@@ -168,7 +168,7 @@ fn custom_defaults_replace_what_is_missing_or_wrongly_null() {
 }
 
 #[test]
-fn defaults_cannot_blow_an_object_up() {
+fn defaults_can_add_only_so_many_bytes() {
     let schema = custom(json!({ "items": { "default": "x".repeat(1 << 20) } }));
     let error = schema.conform(&mut json!({ "spec": vec![Value::Null; 100_000] })).unwrap_err();
     assert_eq!(error.path, "spec[2]");

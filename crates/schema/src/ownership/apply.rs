@@ -5,14 +5,14 @@ use serde_json::Value;
 
 use super::field_set::FieldSet;
 use super::managers::{Managers, Operation};
-use super::merge::{Claims, Named, merge, named_fields, release};
-use super::place::Place;
+use super::merge::{Named, Ownership, merge, named_fields, release};
+use super::position::Position;
 use super::{Writer, kubectl, managed_fields, take_managed_fields};
 use crate::conform::{ConformError, UnknownField};
 use crate::schema::Schema;
 
-/// Who is taken to own an untracked object.
-const EARLIER_WRITERS: &str = "before-first-apply";
+/// The manager that is given the fields of an object without `managedFields`.
+const BEFORE_FIRST_APPLY: &str = "before-first-apply";
 const MAX_REPORTED_CONFLICTS: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,11 +67,11 @@ impl Schema {
         take_managed_fields(&mut before);
 
         let mut object = before.clone();
-        merge(Place::root(self), &mut object, config, Some(own.fields.root()));
+        merge(Position::root(self), &mut object, config, Some(own.fields.root()));
         let owned = all_owned(&managers, &applied);
-        let claims =
-            Claims { before: own.fields.root(), owned: Some(owned.root()), nulls: Some(nulls.root()) };
-        release(Place::root(self), &mut object, claims);
+        let ownership =
+            Ownership { before: own.fields.root(), owned: Some(owned.root()), nulls: Some(nulls.root()) };
+        release(Position::root(self), &mut object, ownership);
         let mut overwritten = self.changes(&before, &object, writer.scope).written;
         self.conform(&mut object)?;
 
@@ -97,31 +97,6 @@ impl Schema {
         Ok(object)
     }
 
-    /// Completes an apply that has made `object`, for the managers of another version, whose paths may differ.
-    /// This is that version's schema, and `old` and `new` are the object in that version.
-    pub fn apply_in_version(
-        &self,
-        api_version: &str,
-        (old, new): (&Value, &Value),
-        object: &mut Value,
-        writer: &Writer,
-        force: bool,
-    ) -> Result<(), ApplyError> {
-        let changed = self.changes(old, new, writer.scope).all();
-        let mut managers = Managers::stored(managed_fields(object));
-        let own = managers.take(Operation::Apply, writer);
-        let mut theirs =
-            Managers(managers.0.extract_if(.., |entry| entry.api_version == api_version).collect());
-        if !force {
-            refuse_conflicts(&theirs, &changed)?;
-        }
-        theirs.disown(&changed);
-        managers.0.extend(theirs.0.into_iter().chain([own]));
-        take_managed_fields(object);
-        managers.store_in(object);
-        Ok(())
-    }
-
     /// Refuses a configuration with an unknown field, or with a value of the wrong type.
     pub fn check_configuration(&self, config: &Value) -> Result<(), ApplyError> {
         let unknown = self.conform(&mut config.clone())?;
@@ -133,25 +108,25 @@ impl Schema {
         if !managed_fields(config).is_null() {
             return Err(ApplyError::ManagedFieldsSent);
         }
-        let mut named = named_fields(Place::root(self), config);
+        let mut named = named_fields(Position::root(self), config);
         if let Some(path) = named.ambiguous.paths(1).pop() {
             return Err(ApplyError::AmbiguousItem(path));
         }
-        writer.scope.confine(&mut named.fields);
+        writer.scope.restrict(&mut named.fields);
         Ok(named)
     }
 
     fn managers_of(&self, live: &Value, writer: &Writer) -> Managers {
         let mut managers = Managers::stored(managed_fields(live));
         if managers.is_empty() {
-            let earlier = Writer { manager: EARLIER_WRITERS, ..*writer };
+            let earlier = Writer { manager: BEFORE_FIRST_APPLY, ..*writer };
             managers.record_update(self.changes(&self.blank(), live, writer.scope), &earlier);
         }
         managers
     }
 }
 
-fn all_owned(others: &Managers, applied: &FieldSet) -> FieldSet {
+pub fn all_owned(others: &Managers, applied: &FieldSet) -> FieldSet {
     let mut owned = FieldSet::default();
     // The server's own part of the metadata is in no entry, yet must stay.
     owned.insert(|| "f:metadata".to_owned(), true, FieldSet::default());
@@ -161,7 +136,7 @@ fn all_owned(others: &Managers, applied: &FieldSet) -> FieldSet {
     owned
 }
 
-fn refuse_conflicts(others: &Managers, contested: &FieldSet) -> Result<(), ApplyError> {
+pub fn refuse_conflicts(others: &Managers, contested: &FieldSet) -> Result<(), ApplyError> {
     let mut conflicts = Vec::new();
     for entry in &others.0 {
         let mut theirs = entry.fields.clone();

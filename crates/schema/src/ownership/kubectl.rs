@@ -2,7 +2,7 @@
 //!
 //! Client-side apply keeps the last configuration in an annotation, and writes under another manager's name.
 
-use flyball_api::document;
+use flyball_api::{document, names::MAX_ANNOTATION_BYTES, well_known::annotations::LAST_APPLIED};
 use serde_json::{Value, json};
 
 use super::Writer;
@@ -10,15 +10,12 @@ use super::diff::Changes;
 use super::field_set::FieldSet;
 use super::managers::Managers;
 use super::merge::named_fields;
-use super::place::Place;
+use super::position::Position;
 use crate::schema::Schema;
 
 const MANAGER: &str = "kubectl";
 const CLIENT_SIDE: &str = "kubectl-client-side-apply";
-const SUCCESSOR: &str = "flyball";
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-/// What validation allows for all annotations together.
-const MAX_ANNOTATION_BYTES: usize = 256 << 10;
+const FLYBALL_APPLY: &str = "flyball";
 
 /// The fields that kubectl may take without conflict: those that are still as it applied them client-side.
 pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> FieldSet {
@@ -26,7 +23,7 @@ pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> Fiel
         let config = document::read_json(last_applied(live, writer)?.as_bytes()).ok()?.value;
         let mut conformed = config.clone();
         schema.conform(&mut conformed).ok()?;
-        let mut fields = named_fields(Place::root(schema), &config).fields;
+        let mut fields = named_fields(Position::root(schema), &config).fields;
         fields.subtract(&Changes::between(schema, &conformed, live).all());
         Some(fields)
     };
@@ -38,8 +35,8 @@ pub fn fields_to_inherit(schema: &Schema, live: &Value, writer: &Writer) -> Fiel
 /// kubectl does that with a write of its own. Here it is part of the apply, so that a dry run shows which fields go.
 pub fn take_over(managers: &mut Managers, writer: &Writer) -> FieldSet {
     let mut taken = FieldSet::default();
-    let is_successor = writer.manager == SUCCESSOR && writer.subresource.is_none();
-    for entry in managers.0.iter_mut().filter(|entry| is_successor && entry.manager == CLIENT_SIDE) {
+    let is_flyball_apply = writer.manager == FLYBALL_APPLY && writer.subresource.is_none();
+    for entry in managers.0.iter_mut().filter(|entry| is_flyball_apply && entry.manager == CLIENT_SIDE) {
         let annotation = json!({"f:metadata": {"f:annotations": {".": {}, format!("f:{LAST_APPLIED}"): {}}}});
         let mut fields = entry.fields.clone();
         fields.subtract(&FieldSet::parse(annotation).unwrap_or_default());
@@ -70,5 +67,5 @@ pub fn refresh_last_applied(object: &mut Value, config: &Value, writer: &Writer)
 
 fn last_applied<'a>(object: &'a Value, writer: &Writer) -> Option<&'a str> {
     let annotation = object["metadata"]["annotations"][LAST_APPLIED].as_str();
-    annotation.filter(|text| [MANAGER, SUCCESSOR].contains(&writer.manager) && !text.is_empty())
+    annotation.filter(|text| [MANAGER, FLYBALL_APPLY].contains(&writer.manager) && !text.is_empty())
 }

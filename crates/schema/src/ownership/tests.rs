@@ -184,7 +184,7 @@ fn subresources_have_entries_and_scopes_of_their_own() {
 }
 
 #[test]
-fn conflicts_are_listed_and_yield_to_force() {
+fn conflicts_are_listed_and_force_overrides_them() {
     let mut stored = config_map();
     stored.apply("alice", data(json!({ "a": "1", "b": "1", "d": "1" })));
     stored.update("editor", data(json!({ "c": "1" })));
@@ -202,7 +202,7 @@ fn conflicts_are_listed_and_yield_to_force() {
 }
 
 #[test]
-fn a_field_goes_when_its_last_owner_lets_go() {
+fn a_field_is_removed_when_its_last_owner_drops_it() {
     let mut stored = config_map();
     let labelled = json!({ "metadata": { "name": "one", "labels": { "a": "1" } } });
     stored.apply("alice", labelled.clone());
@@ -364,7 +364,7 @@ fn bad_configurations_are_refused() {
 }
 
 #[test]
-fn an_update_may_repeat_a_key_and_an_apply_mends_it() {
+fn an_update_may_repeat_a_key_and_an_apply_removes_the_duplicate() {
     let mut stored = Stored::new(pod());
     stored.update("editor", pod_with("aab"));
     assert_eq!(

@@ -1,4 +1,4 @@
-//! JSON patch, with the liberties that Kubernetes allows and clients rely on: a missing field may be replaced
+//! JSON patch, as lenient as in Kubernetes, which clients rely on: a missing field may be replaced
 //! and tests equal to `null`, a missing `value` is `null`, and a negative index counts from the end.
 
 use json_patch::PatchOperation::{self, Add, Copy, Move, Replace, Test};

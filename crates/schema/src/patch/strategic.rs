@@ -1,5 +1,5 @@
 //! Strategic merge patch: a merge patch in which the schema says which lists merge, and by what key, and in
-//! which keys that start with `$` give directions.
+//! which keys that start with `$` are directives.
 
 mod three_way;
 
@@ -105,7 +105,7 @@ impl Merger {
         let mut items = match target.take() {
             Value::Array(items) if !replaces && !items.is_empty() => items,
             _ => {
-                let fresh = additions.iter().map(|addition| self.fresh(item_node, addition));
+                let fresh = additions.iter().map(|addition| self.new_item(item_node, addition));
                 *target = fresh.collect::<Result<_, _>>()?;
                 return Ok(());
             }
@@ -123,14 +123,14 @@ impl Merger {
         if order.as_ref().is_some_and(|order| !order.is_empty() && !is_subsequence(&added, order)) {
             return Err(PatchError::Malformed(format!("{name:?} does not follow the order of {SET_ORDER}")));
         }
-        let mut old_ranks = ranks(items.iter().map(|item| identity.of(item).clone()));
+        let mut old_ranks = first_indexes(items.iter().map(|item| identity.of(item).clone()));
         let mut merged = HashMap::new();
         for (addition, id) in additions.iter().zip(&added) {
             let repeated = merged.get(id).copied();
             let position = repeated.or(old_ranks.get(id).copied()).unwrap_or(items.len());
             merged.insert(id, position);
             match (items.get_mut(position), addition) {
-                (None, _) => items.push(self.fresh(item_node, addition)?),
+                (None, _) => items.push(self.new_item(item_node, addition)?),
                 (Some(item), Value::Object(inner)) => {
                     self.0.spend(repeated.map_or(0, |_| item.to_string().len()))?;
                     self.object(item_node, item, inner)?;
@@ -140,14 +140,14 @@ impl Merger {
         }
         if order.is_some() {
             // As in Kubernetes, one new item for each deleted one counts as having been at the end.
-            old_ranks = ranks(items.iter().take(live_length).map(|item| identity.of(item).clone()));
+            old_ranks = first_indexes(items.iter().take(live_length).map(|item| identity.of(item).clone()));
         }
-        *target = arrange(items, &identity, &old_ranks, &ranks(order.unwrap_or(added))).into();
+        *target = arrange(items, &identity, &old_ranks, &first_indexes(order.unwrap_or(added))).into();
         Ok(())
     }
 
-    /// An item that has nothing to merge with, rid of its directives.
-    fn fresh(&mut self, node: &Node, patch: &Value) -> Result<Value, PatchError> {
+    /// An item that has nothing to merge with, without its directives.
+    fn new_item(&mut self, node: &Node, patch: &Value) -> Result<Value, PatchError> {
         let Value::Object(inner) = patch else { return Ok(patch.clone()) };
         let mut item = Value::Null;
         self.object(node, &mut item, inner)?;
@@ -181,7 +181,7 @@ fn arrange(
 }
 
 /// The first position of each distinct identity.
-fn ranks<T: Eq + std::hash::Hash>(identities: impl IntoIterator<Item = T>) -> HashMap<T, usize> {
+fn first_indexes<T: Eq + std::hash::Hash>(identities: impl IntoIterator<Item = T>) -> HashMap<T, usize> {
     let mut ranks = HashMap::new();
     for (rank, identity) in identities.into_iter().enumerate() {
         ranks.entry(identity).or_insert(rank);

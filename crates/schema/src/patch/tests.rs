@@ -14,7 +14,7 @@ fn strategic(object: Value, patch: Value) -> Value {
 }
 
 #[test]
-fn json_patch_takes_the_liberties_of_kubernetes() {
+fn json_patch_is_as_lenient_as_in_kubernetes() {
     let patch = json!([
         { "op": "test", "path": "/missing", "value": null },
         { "op": "replace", "path": "/missing", "value": 1 },

@@ -18,9 +18,9 @@ const COUNTS: [&str; 7] = [
 const MAX_RULES: usize = 20;
 const MAX_EXIT_CODES: usize = 255;
 const MAX_INDEX_LIST_BYTES: usize = 64 * 1024;
-/// These two keep the lists of indexes in a status small.
+/// These two limits keep the lists of indexes in a status small.
 const MANY_INDEXES: i64 = 100_000;
-const MAX_SCATTER_OF_MANY: i64 = 10_000;
+const MAX_WITH_MANY_INDEXES: i64 = 10_000;
 
 pub fn is_indexed(spec: Field) -> bool {
     spec.get("completionMode").str() == "Indexed"
@@ -60,11 +60,11 @@ fn validate_indexed(spec: Field) {
     let completions = spec.get("completions").required().int();
     let is_per_index = spec.has("backoffLimitPerIndex");
     let is_many = is_per_index && completions > MANY_INDEXES;
-    let most = if is_many { MAX_SCATTER_OF_MANY } else { MANY_INDEXES };
-    spec.get("parallelism").in_range(0..=most);
+    let max = if is_many { MAX_WITH_MANY_INDEXES } else { MANY_INDEXES };
+    spec.get("parallelism").in_range(0..=max);
 
     let max_failed = spec.get("maxFailedIndexes");
-    max_failed.in_range(0..=most.min(completions));
+    max_failed.in_range(0..=max.min(completions));
     if is_many {
         max_failed.required();
     }

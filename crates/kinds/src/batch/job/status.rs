@@ -42,7 +42,7 @@ fn is_finished(job: Field) -> bool {
     holds(job, "Complete") || holds(job, "Failed")
 }
 
-/// A Job first commits to an outcome, then reaches it, and never goes back.
+/// A Job first gets the condition that announces its outcome, then the final one, and loses neither.
 fn validate_conditions(job: Field, old: Field) {
     let refuse = |why: std::fmt::Arguments| job.at("status.conditions").invalid(why);
     for (intent, outcome) in [("SuccessCriteriaMet", "Complete"), ("FailureTarget", "Failed")] {
@@ -69,7 +69,7 @@ fn validate_progress(job: Field, before: Field) {
     if before.has("completionTime") {
         status.immutable_fields(before, &["completionTime"]);
     }
-    // A resumed Job starts its clock anew.
+    // A resumed Job gets a new start time.
     if before.has("startTime")
         && !spec.get("suspend").is_true()
         && !before.get("conditions").items().any(is_suspension)

@@ -82,8 +82,8 @@ fn status(pod: Field) -> String {
         }
     }
     let progress = Progress::of(pod);
-    let of_main = progress.is_initialized.then(|| main_trouble(pod)).flatten();
-    let of_init = || progress.awaited.map(|(position, status)| init_trouble(pod, position, status));
+    let of_main = progress.is_initialized.then(|| main_status_reason(pod)).flatten();
+    let of_init = || progress.awaited.map(|(position, status)| init_status_reason(pod, position, status));
     of_main.or_else(of_init).unwrap_or_else(|| {
         let is_gated =
             condition(pod, "PodScheduled").is_some_and(|it| it.get("reason").str() == "SchedulingGated");
@@ -91,17 +91,17 @@ fn status(pod: Field) -> String {
     })
 }
 
-fn init_trouble(pod: Field, position: usize, status: Field) -> String {
-    match trouble(status).filter(|reason| reason != "PodInitializing") {
+fn init_status_reason(pod: Field, position: usize, status: Field) -> String {
+    match status_reason(status).filter(|reason| reason != "PodInitializing") {
         Some(reason) => format!("Init:{reason}"),
         None => format!("Init:{position}/{}", pod.at("spec.initContainers").len()),
     }
 }
 
-/// The first container's reason, though `Completed` gives way to one that still runs or has failed.
-fn main_trouble(pod: Field) -> Option<String> {
+/// The first container's reason, though `Completed` is overridden by one that still runs or has failed.
+fn main_status_reason(pod: Field) -> Option<String> {
     let mut statuses = pod.at("status.containerStatuses").items();
-    let reason = statuses.clone().find_map(trouble)?;
+    let reason = statuses.clone().find_map(status_reason)?;
     if reason != "Completed" {
         return Some(reason);
     }
@@ -109,12 +109,13 @@ fn main_trouble(pod: Field) -> Option<String> {
     if is_running && holds(pod, "Ready") {
         return Some("Running".into());
     }
-    let failure = statuses.find(|status| status.at("state.terminated.exitCode").int() != 0).and_then(trouble);
+    let failure =
+        statuses.find(|status| status.at("state.terminated.exitCode").int() != 0).and_then(status_reason);
     failure.or(Some(if is_running { "NotReady".into() } else { reason }))
 }
 
 /// Why a container is not running.
-fn trouble(status: Field) -> Option<String> {
+fn status_reason(status: Field) -> Option<String> {
     if let Some(reason) = status.at("state.waiting.reason").as_str() {
         return Some(reason.into());
     }

@@ -28,11 +28,11 @@ pub fn set_defaults(spec: &mut Value) {
     set_pod_level_defaults(spec);
 }
 
-/// The last touches to a new pod, after admission.
+/// The last changes to a new pod, after admission.
 pub fn complete(pod: &mut Value) {
     let metadata = pod["metadata"].clone();
     let spec = pod.ensure("spec");
-    pod_spec::mirror_service_account(spec);
+    pod_spec::sync_service_account_fields(spec);
     for constraint in spec.each_mut("topologySpreadConstraints") {
         narrow_selector(constraint, &metadata["labels"]);
     }

@@ -26,8 +26,8 @@ pub fn copy_resources(spec: &mut Value, sent: &Value) {
 
 pub fn validate(pod: Field, old: Field) {
     let spec = pod.get("spec");
-    if let Some(obstacle) = obstacle(old) {
-        return spec.forbid(obstacle);
+    if let Some(why_not_resizable) = why_not_resizable(old) {
+        return spec.forbid(why_not_resizable);
     }
     if qos_class(spec) != qos_class(old.get("spec")) {
         spec.forbid("Pod QOS Class may not change as a result of resizing");
@@ -49,7 +49,7 @@ pub fn validate(pod: Field, old: Field) {
     }
 }
 
-fn obstacle(pod: Field) -> Option<&'static str> {
+fn why_not_resizable(pod: Field) -> Option<&'static str> {
     let running =
         pod.at("status.containerStatuses").items().find(|status| status.at("state.running").is_set());
     if pod.at("spec.os.name").str() == "windows" {

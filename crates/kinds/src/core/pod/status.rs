@@ -68,7 +68,7 @@ pub fn drop_disabled_fields(status: &mut Value) {
     }
 }
 
-/// Keeps what a client that writes the status has no say in, or may be too old to know.
+/// Keeps what a client that writes the status may not change, or may be too old to know.
 pub fn carry_over(new: &mut Value, old: &Value) {
     new.ensure("metadata").copy_from(&old["metadata"], "ownerReferences");
     for name in ["qosClass", "observedGeneration"] {

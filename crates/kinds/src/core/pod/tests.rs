@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Part,
-    testing::{blamed, create, definition_of, patched, row, update, yaml},
+    testing::{create, definition_of, invalid_fields, patched, row, update, yaml},
 };
 
 fn pod(patch: &str) -> Value {
@@ -15,7 +15,7 @@ fn with_resources(resources: &str) -> String {
 }
 
 #[test]
-fn faults_of_metadata() {
+fn invalid_fields_of_metadata() {
     for (metadata, field) in [
         ("name: Upper", "name"),
         ("generateName: a_", "generateName"),
@@ -26,13 +26,13 @@ fn faults_of_metadata() {
         ("ownerReferences: [{apiVersion: v1, kind: Pod, name: a}]", "ownerReferences[0].uid"),
     ] {
         assert_eq!(
-            blamed(create(&patched(&pod("{}"), &format!("metadata: {{{metadata}}}")))),
+            invalid_fields(create(&patched(&pod("{}"), &format!("metadata: {{{metadata}}}")))),
             format!("metadata.{field}")
         );
     }
     let deleted = pod("metadata: {deletionTimestamp: '2025-01-01T00:00:00Z'}");
     assert_eq!(
-        blamed(update(&deleted, "metadata: {finalizers: [a.io/b]}", Part::Object)),
+        invalid_fields(update(&deleted, "metadata: {finalizers: [a.io/b]}", Part::Object)),
         "metadata.finalizers"
     );
 }
@@ -90,7 +90,11 @@ fn what_an_update_may_change() {
         (gated, "nodeSelector: {a: c}", "spec.nodeSelector"),
     ] {
         let old = pod(&format!("spec: {{{before}}}"));
-        assert_eq!(blamed(update(&old, &format!("spec: {{{change}}}"), Part::Object)), field, "{change}");
+        assert_eq!(
+            invalid_fields(update(&old, &format!("spec: {{{change}}}"), Part::Object)),
+            field,
+            "{change}"
+        );
     }
 }
 
@@ -107,7 +111,10 @@ fn each_part_writes_only_its_own_fields() {
     let new = update(&old, everything, part).unwrap();
     assert_eq!((&new["status"], &new["spec"]["hostname"]), (&old["status"], &Value::Null));
     assert_eq!(new["metadata"]["generation"], 2);
-    assert_eq!(blamed(update(&new, "spec: {ephemeralContainers: []}", part)), "spec.ephemeralContainers");
+    assert_eq!(
+        invalid_fields(update(&new, "spec: {ephemeralContainers: []}", part)),
+        "spec.ephemeralContainers"
+    );
 }
 
 #[test]
@@ -118,7 +125,7 @@ fn resizing() {
         ("{requests: {cpu: 2}}", "spec.containers[0].resources.requests"),
         ("{limits: {cpu: 1, memory: 1}}", "spec"),
     ] {
-        assert_eq!(blamed(update(&old, &with_resources(resources), Part::Other("resize"))), field);
+        assert_eq!(invalid_fields(update(&old, &with_resources(resources), Part::Other("resize"))), field);
     }
 }
 
@@ -128,12 +135,12 @@ fn a_container_that_may_not_restart_stays_ended() {
     for (policy, field) in [("Always", ""), ("Never", "status.containerStatuses[0].state")] {
         let ended =
             update(&pod(&format!("spec: {{restartPolicy: {policy}}}")), &state("terminated"), Part::Status);
-        assert_eq!(blamed(update(&ended.unwrap(), &state("running"), Part::Status)), field);
+        assert_eq!(invalid_fields(update(&ended.unwrap(), &state("running"), Part::Status)), field);
     }
 }
 
 #[test]
-fn only_a_pod_on_a_node_gets_time_to_stop() {
+fn only_a_pod_on_a_node_gets_a_grace_period() {
     let bound = pod("spec: {nodeName: a}");
     let finished = patched(&bound, "status: {phase: Failed}");
     for (pod, asked, given) in

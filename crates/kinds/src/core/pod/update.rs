@@ -2,14 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
+use flyball_api::well_known::annotations::MIRROR_POD;
 use serde_json::Value;
 
 use crate::{
     Edit, Field,
-    pod_spec::{APPARMOR_PREFIX, MIRROR, REQUIRED},
+    pod_spec::{APPARMOR_PREFIX, REQUIRED},
 };
 
-const CHANGEABLE: &str = "pod updates may not change fields other than `spec.containers[*].image`, \
+const IMMUTABLE_SPEC_MESSAGE: &str = "pod updates may not change fields other than `spec.containers[*].image`, \
     `spec.initContainers[*].image`, `spec.activeDeadlineSeconds` and additions to `spec.tolerations`";
 
 /// Makes `new` the old pod with only what `copy` takes over from the spec that was sent.
@@ -49,14 +50,14 @@ pub fn validate(new: Field, old: Field) {
         validate_narrowing(new, old);
     }
     if fixed_part(new, is_gated) != fixed_part(old, is_gated) {
-        new.forbid(CHANGEABLE);
+        new.forbid(IMMUTABLE_SPEC_MESSAGE);
     }
 }
 
 pub fn validate_annotations(new: Field, old: Field) {
     let (new, old) = (new.at("metadata.annotations"), old.at("metadata.annotations"));
     for (key, _) in new.entries().chain(old.entries()) {
-        if (key == MIRROR || key.starts_with(APPARMOR_PREFIX)) && new.key(key) != old.key(key) {
+        if (key == MIRROR_POD || key.starts_with(APPARMOR_PREFIX)) && new.key(key) != old.key(key) {
             new.key(key).forbid("may not be added, changed or removed");
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use flyball_api::names;
+use flyball_api::{names, well_known::annotations};
 use itertools::Itertools;
 
 use super::Needs;
@@ -10,7 +10,7 @@ use crate::{Field, address, formats};
 
 pub const PROTOCOLS: &[&str] = &["SCTP", "TCP", "UDP"];
 const POLICIES: &[&str] = &["Cluster", "Local"];
-const ONLY_BALANCERS: &str = "may only be used when `type` is 'LoadBalancer'";
+const LOAD_BALANCER_ONLY: &str = "may only be used when `type` is 'LoadBalancer'";
 
 pub fn validate(service: Field) {
     let spec = service.get("spec");
@@ -108,13 +108,12 @@ fn validate_ports(ports: Field, needs: Needs) {
 fn validate_balancer(service: Field, needs: Needs) {
     let spec = service.get("spec");
     let ranges = spec.get("loadBalancerSourceRanges");
-    let annotated =
-        service.at("metadata.annotations").key("service.beta.kubernetes.io/load-balancer-source-ranges");
+    let annotated = service.at("metadata.annotations").key(annotations::LOAD_BALANCER_SOURCE_RANGES);
     if !needs.balancer {
         for field in
             [ranges, annotated, spec.get("allocateLoadBalancerNodePorts"), spec.get("loadBalancerClass")]
         {
-            field.forbidden(ONLY_BALANCERS);
+            field.forbidden(LOAD_BALANCER_ONLY);
         }
         return;
     }

@@ -14,12 +14,12 @@ pub const KEYLESS: &str = "k:{}";
 
 /// A position in a schema.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct Position<'a> {
     node: &'a Node,
     levels_left: u8,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Position<'a> {
     pub fn root(schema: &'a Schema) -> Self {
         Self { node: schema.node(), levels_left: MAX_LEVELS }
     }
