@@ -16,7 +16,7 @@ use regex::Regex;
 use serde_json::Value;
 
 pub use self::pattern::{Pattern, Patterns};
-use self::time::Time;
+pub use self::time::Time;
 pub use self::url::Url;
 
 /// A regular expression, compiled on first use. It must match the whole text unless it says `anywhere`.

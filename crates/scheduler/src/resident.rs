@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flyball_api::{HostPort, Labels, Meta, ObjectKey, Quantity, SmolStr, Uid, kinds::PodView};
+use flyball_api::{HostPort, Labels, Meta, ObjectKey, Quantity, Uid, kinds::PodView};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Affinity, PodAffinityTerm, WeightedPodAffinityTerm};
 

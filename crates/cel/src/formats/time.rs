@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::civil::{self, DateTime};
 use jiff::{SignedDuration, Timestamp};
 
-use super::checkd;
+use super::compiled;
 
 const EPOCH: DateTime = civil::datetime(1970, 1, 1, 0, 0, 0, 0);
 const HOUR: i64 = 3_600_000_000_000;

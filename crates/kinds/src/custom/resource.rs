@@ -1,14 +1,13 @@
 //! The rules of one version of a custom kind.
 
 use flyball_api::Resource;
-use flyball_cel::{Budget, Compiler};
+use flyball_cel::{Budget, Compiler, formats::Time};
 use jiff::Timestamp;
 use serde_json::Value;
 
 use super::json_path::JsonPath;
 use super::node::Node;
 use super::rule;
-use super::time::Time;
 use crate::{Column, Edit, Field, Part, Rules, Scale, Selectable};
 
 pub struct CustomKind {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use flyball_api::{names, well_known::annotations};
 use itertools::Itertools;
 
-use super::Needs;
+use super::TypeNeeds;
 use crate::{Field, address, formats};
 
 pub const PROTOCOLS: &[&str] = &["SCTP", "TCP", "UDP"];
@@ -14,7 +14,7 @@ const LOAD_BALANCER_ONLY: &str = "may only be used when `type` is 'LoadBalancer'
 
 pub fn validate(service: Field) {
     let spec = service.get("spec");
-    let needs = Needs::of(spec.value());
+    let needs = TypeNeeds::of(spec.value());
     spec.get("type").one_of(&["ClusterIP", "ExternalName", "LoadBalancer", "NodePort"]);
     if needs.cluster_ip {
         validate_cluster_ips(spec, needs);
@@ -55,7 +55,7 @@ pub fn validate(service: Field) {
         .must(agree, format_args!("must match annotations[{hints}] when both are specified"));
 }
 
-fn validate_cluster_ips(spec: Field, needs: Needs) {
+fn validate_cluster_ips(spec: Field, needs: TypeNeeds) {
     let (addresses, families) = (spec.get("clusterIPs"), spec.get("ipFamilies"));
     let first = addresses.strs().next();
     addresses.must(first == spec.get("clusterIP").as_str(), "the first value must match `clusterIP`");
@@ -89,7 +89,7 @@ pub fn validate_named_ports(ports: Field) {
     }
 }
 
-fn validate_ports(ports: Field, needs: Needs) {
+fn validate_ports(ports: Field, needs: TypeNeeds) {
     let mut node_ports = HashSet::new();
     ports.unique("name").unique_by(|port| (port.get("protocol").str(), port.get("port").int()));
     validate_named_ports(ports);
@@ -105,7 +105,7 @@ fn validate_ports(ports: Field, needs: Needs) {
     }
 }
 
-fn validate_balancer(service: Field, needs: Needs) {
+fn validate_balancer(service: Field, needs: TypeNeeds) {
     let spec = service.get("spec");
     let ranges = spec.get("loadBalancerSourceRanges");
     let annotated = service.at("metadata.annotations").key(annotations::LOAD_BALANCER_SOURCE_RANGES);
@@ -125,7 +125,7 @@ fn validate_balancer(service: Field, needs: Needs) {
 }
 
 pub fn validate_update(new: Field, old: Field) {
-    let (needs, needed) = (Needs::of(new.value()), Needs::of(old.value()));
+    let (needs, needed) = (TypeNeeds::of(new.value()), TypeNeeds::of(old.value()));
     if needs.cluster_ip && needed.cluster_ip {
         let is_headless = new.get("clusterIP").str() == "None";
         for list in ["clusterIPs", "ipFamilies"].into_iter().take(if is_headless { 1 } else { 2 }) {
