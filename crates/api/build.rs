@@ -2,7 +2,8 @@
 
 use std::{env, error::Error, fs, path::Path};
 
-const ROOT: &str = "../../proto";
+/// Holds a link into the workspace's `proto/`, so that `cargo package` takes the files along.
+const ROOT: &str = "proto";
 const FILES: [&str; 4] = [
     "flyball/v1/objects.proto",
     "flyball/v1/elections.proto",
