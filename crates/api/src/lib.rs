@@ -41,7 +41,9 @@ pub use kinds::{Kind, Object};
 pub use meta::{Labels, Meta, OwnerReference};
 pub use quantity::{Quantity, QuantityError};
 pub use resources::Resources;
-pub use selector::{FieldSelector, FieldTerm, Requirement, Selector, SelectorError, Test};
+pub use selector::{
+    Constraint, FieldSelector, FieldTerm, MergedSelector, Requirement, Selector, SelectorError, Test,
+};
 pub use shared::SharedList;
 pub use small_map::SmallMap;
 pub use smol_str::SmolStr;

@@ -1,6 +1,7 @@
 //! Label and field selectors, from their text or from an object's spec.
 
 mod fields;
+mod merged;
 mod parse;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use smol_str::SmolStr;
 
 pub use self::fields::{FieldSelector, FieldTerm};
+pub use self::merged::{Constraint, MergedSelector};
 use crate::{Labels, names};
 
 /// The longest selector that is read from text.

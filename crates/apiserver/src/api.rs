@@ -7,18 +7,17 @@
 use std::sync::atomic::AtomicU64;
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use flyball_api::{ApiError, ErrorReason, ResourceId, Revision, proto::EVERY_OTHER_RESOURCE};
+use flyball_api::{ApiError, ResourceId, Revision, proto::EVERY_OTHER_RESOURCE};
 use flyball_store::{Store, StoreError};
 use ipnet::{IpNet, Ipv4Net};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 
 use crate::cache::Retention;
-use crate::following::{self, RevisionChecks};
 use crate::history::{Growth, HistoryLimits};
-use crate::registry::NAMESPACES;
+use crate::read_barrier::ReadBarrier;
+use crate::size_limit::SizeLimited;
 use crate::webhook::Webhooks;
 use crate::write::{Eviction, KeyQueues, scale};
 use crate::{
@@ -41,10 +40,8 @@ pub struct Config {
     pub advertise_address: Option<std::net::IpAddr>,
     /// How long an Event is kept after its last write.
     pub event_ttl: Duration,
-    /// How long, and up to how many bytes for each resource, changes are kept for watches and pages.
-    /// A large resource gets more bytes.
-    pub history_age: Duration,
-    pub history_bytes: usize,
+    /// How much is kept of recent changes, for watches and pages.
+    pub watch_cache: Retention,
     /// How much is kept of the record of who changed what.
     pub record: HistoryLimits,
     /// Keys the digests of Secrets that workloads carry. The servers of a store share it. It may be empty
@@ -68,8 +65,7 @@ impl Default for Config {
             secure_port: 6443,
             advertise_address: None,
             event_ttl: Duration::from_secs(3600),
-            history_age: Duration::from_secs(120),
-            history_bytes: 12 << 20,
+            watch_cache: Retention::default(),
             record: HistoryLimits::default(),
             digest_key: Vec::new(),
             clock: Arc::new(Timestamp::now),
@@ -93,35 +89,21 @@ pub(crate) struct Parts {
     pub queues: KeyQueues,
     pub random: Mutex<fastrand::Rng>,
     pub closing: CancellationToken,
-    pub revision_checks: RevisionChecks,
+    pub read_barrier: ReadBarrier,
     /// How many of this server's commits have ended with their outcome unknown.
     pub doubtful_commits: AtomicU64,
     pub history_growth: Growth,
     cache: Cache,
-    failure: Arc<SetOnce<StoreError>>,
 }
 
 impl Api {
     /// Returns once the store is loaded, this server's old terms are released and the system's objects exist.
     pub async fn start(store: Arc<dyn Store>, mut config: Config) -> Result<Self, ApiError> {
-        let (snapshot, feed) = store.subscribe().await.map_err(ApiError::internal)?;
         config.actions.push(Arc::new(Eviction));
         let registry = Registry::builtin(config.actions.iter().map(|action| action.route()).collect())?;
-        let retention = Retention { age: config.history_age, bytes: config.history_bytes };
-        let cache = Cache::load(snapshot, registry.clone(), retention).map_err(ApiError::internal)?;
-        let is_new = config.served_revision.is_zero() && cache.is_empty(&NAMESPACES);
-        if !store.is_shared() && !is_new {
-            let used = cache.revision().max(config.served_revision);
-            let next = revisions::beyond(used.0, (config.clock)(), &mut config.random);
-            store.skip_to(next);
-            cache.expire_until(Revision(next));
-        }
-        let failure = Arc::new(SetOnce::new());
-        // The feed ends with the store, which this task must therefore not hold.
-        tokio::spawn({
-            let (cache, failure, store) = (cache.clone(), failure.clone(), Arc::downgrade(&store));
-            async move { failure.set(following::follow(cache, feed, store, registry).await) }
-        });
+        let cache = Cache::start(&store, registry, config.watch_cache).await?;
+        revisions::skip_ahead(&*store, &cache, config.served_revision, (config.clock)(), &mut config.random);
+        let store = SizeLimited::wrap(store, cache.clone());
         let api = Self(Arc::new(Parts {
             admission: admission::builtin(&mut config.random)
                 .into_iter()
@@ -131,13 +113,12 @@ impl Api {
             webhooks: Webhooks::default(),
             queues: KeyQueues::default(),
             closing: CancellationToken::new(),
-            revision_checks: RevisionChecks::default(),
+            read_barrier: ReadBarrier::default(),
             doubtful_commits: AtomicU64::new(0),
             history_growth: Growth::default(),
             config,
             store,
             cache,
-            failure,
         }));
         election::release_own_terms(&api).await;
         housekeeping::start(&api).await?;
@@ -146,18 +127,12 @@ impl Api {
 
     /// Resolves when the store can no longer be followed, after which the daemon should exit.
     pub async fn failure(&self) -> StoreError {
-        self.0.failure.wait().await.clone()
+        self.0.cache.failure().await
     }
 
-    /// Fails the server if the store has answered from before `shown`, which the cache showed when it was asked.
-    pub(crate) fn check_not_behind(&self, answered: Revision, shown: Revision) -> Result<(), ApiError> {
-        if answered >= shown {
-            return Ok(());
-        }
-        // Only the first failure is reported.
-        let _ = self.0.failure.set(following::gone_back());
-        self.0.cache.abandon();
-        Err(ApiError::new(ErrorReason::Timeout, following::gone_back()))
+    /// Returns once the cache shows every write that was acknowledged before the call, by whichever server.
+    pub async fn refresh(&self) -> Result<(), ApiError> {
+        self.0.read_barrier.wait(&*self.0.store, self.cache()).await
     }
 
     /// Ends watches, campaigns and background work. Other requests are still served.
@@ -193,7 +168,7 @@ impl Api {
         not_older_than: Revision,
     ) -> Result<Answer, ApiError> {
         self.authorize(user, &Attributes::of("get", target))?;
-        self.cache().catch_up(not_older_than).await?;
+        self.cache().wait_for_requested(not_older_than).await?;
         let revision = self.cache().revision();
         let served = self.resolve("get", target)?;
         let missing = || ApiError::not_found(&target.resource, &target.key.name).at(revision);

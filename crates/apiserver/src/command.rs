@@ -13,10 +13,8 @@ use std::{
 use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser;
 use flyball_api::Revision;
-use flyball_store::{Location, OpenError, Store};
 use ipnet::IpNet;
 use itertools::Itertools;
-use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -26,12 +24,13 @@ pub use self::{
     restore::{Inspect, Restore},
 };
 use crate::{
-    AuditLog, Config, EdgeConfig, HistoryLimits, Limits, Server, ServerConfig,
+    AuditLog, Config, EdgeConfig, HistoryLimits, Limits, Server, ServerConfig, SizeLimit,
     cluster::ClusterService,
     encryption::Encrypted,
     listener::{self, Tls},
     pki::{ENCRYPTION_KEYS, Keys, OwnCertificates, Pki, PkiOptions},
     revisions::{self, HighWaterMark},
+    size_limit::default_size_limit,
     storage::StoreOptions,
 };
 
@@ -94,9 +93,13 @@ pub struct Serve {
     #[arg(long, env = "FLYBALL_HISTORY_HOURS", default_value_t = (HistoryLimits::default().age.as_secs() / 3600) as u32, value_name = "N")]
     history_hours: u32,
 
-    /// The most that the history takes, in memory and in the store [default: 32, and 128 with large deletions]
+    /// The most that the history takes, in memory and in the store [default: 32, and 128 with large deletions, within an eighth of --store-mib]
     #[arg(long, env = "FLYBALL_HISTORY_MIB", value_name = "N")]
     history_mib: Option<u16>,
+
+    /// The most memory that objects, the history and the watch cache take [default: a quarter of the machine's or the cgroup's]
+    #[arg(long, env = "FLYBALL_STORE_MIB", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    store_mib: Option<u32>,
 
     /// The most requests that are served at one time, open streams and leases aside; one user gets half
     #[arg(long, env = "FLYBALL_REQUESTS_IN_FLIGHT", default_value_t = Limits::default().requests_in_flight, value_name = "N")]
@@ -125,11 +128,13 @@ impl Serve {
         let edge = self.edge_config()?;
         let mark = HighWaterMark::read(&self.pki.pki_dir)?;
         // Each of the two waits for the disk on a first start, so they wait side by side.
-        let store = tokio::spawn(open_store(self.store.location()?, mark.at_start));
+        let store = tokio::spawn(revisions::open_store(self.store.location()?, mark.at_start));
         let pki = Arc::new(self.pki.open()?);
         let token_key = pki.token_key()?;
         let certificates = Arc::new(self.certificates(pki.clone(), address));
         let tls = Tls::new(pki.root(), certificates.issue_server()?)?;
+        let size_limit =
+            self.store_mib.map_or_else(default_size_limit, |mib| SizeLimit((mib as usize) << 20));
         let config = ServerConfig {
             api: Config {
                 server_name: self.name.clone().unwrap_or_else(|| default_name(address)),
@@ -143,10 +148,9 @@ impl Serve {
                 event_ttl: Duration::from_secs(self.event_seconds.into()),
                 record: HistoryLimits {
                     age: Duration::from_secs(u64::from(self.history_hours) * 3600),
-                    ..self
-                        .history_mib
-                        .map(|mib| HistoryLimits::of(usize::from(mib) << 20))
-                        .unwrap_or_default()
+                    ..self.history_mib.map(|mib| HistoryLimits::of(usize::from(mib) << 20)).unwrap_or_else(
+                        || HistoryLimits { bytes: size_limit.history_bytes(), ..HistoryLimits::default() },
+                    )
                 },
                 digest_key: token_key.serialize_der(),
                 ..Config::default()
@@ -156,10 +160,12 @@ impl Serve {
             edge: edge.clone(),
         };
         let store = store.await??;
+        let is_shared = store.is_shared();
         let encrypted = Encrypted::open(store.clone(), &pki.folder().join(ENCRYPTION_KEYS)).await?;
         let server = Server::start(Arc::new(encrypted), config).await.context("cannot start the API")?;
         let (api, keys) = (server.api().clone(), Keys::read(pki.folder())?);
         pki.revocations()?.reinstate(&api).await.context("cannot put the revocations back in the store")?;
+        api.cache().set_size_limit(size_limit);
         certificates.write_files(api.cache())?;
         let replication = self.store.replication();
         server.serve_cluster_calls(ClusterService {
@@ -184,7 +190,7 @@ impl Serve {
             biased;
             _ = serve => Ok(()),
             failure = server.api().failure() => Err(failure.into()),
-            never = mark.keep_up(server.api().cache()) => match never {},
+            never = mark.follow(server.api().cache(), is_shared) => match never {},
             never = certificates.keep_renewed(tls, server.api().cache()) => match never {},
         };
         mark.write(server.api().cache().revision().0);
@@ -227,14 +233,6 @@ impl Serve {
             administrator: None.into(),
         }
     }
-}
-
-async fn open_store(location: Location, served: u64) -> Result<Arc<dyn Store>, OpenError> {
-    let next = revisions::beyond(served, Timestamp::now(), &mut fastrand::Rng::new());
-    if location.renumber_if_behind(served, next).await? {
-        warn!("the store was put back to an earlier state; every client will list again");
-    }
-    location.open().await
 }
 
 fn default_name(address: SocketAddr) -> String {

@@ -95,7 +95,7 @@ impl Encrypted {
 
 impl Store for Encrypted {
     fn commit(&self, mut transaction: Transaction) -> BoxFuture<'static, Result<Revision, CommitError>> {
-        let Transaction { conditions, writes } = &mut transaction;
+        let Transaction { conditions, writes, .. } = &mut transaction;
         let expected = conditions.iter_mut().filter_map(|Condition { key, expected }| match expected {
             Expected::Value(value) if is_secret(key) => Some((&*key, value)),
             _ => None,

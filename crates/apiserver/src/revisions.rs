@@ -5,28 +5,51 @@
 //! gone back, its revisions go on from beyond all that were handed out, and those in between have expired.
 //!
 //! A data folder cannot tell that it is a copy, so its revisions skip ahead at every start. A shared store
-//! can be renumbered only by ending its other API servers, so that waits until the [`HighWaterMark`] shows
-//! the need.
+//! can be renumbered only by ending its other API servers, so that waits until etcd or the
+//! [`HighWaterMark`] shows the need.
 
 use std::{
     convert::Infallible,
     path::{Path, PathBuf},
-    sync::Once,
+    sync::{Arc, Once},
     time::Duration,
 };
 
 use flyball_credentials::files::{self, FileError};
-use flyball_store::{MAX_REVISION, Revision};
+use flyball_store::{Location, MAX_REVISION, OpenError, Renumbering, Revision, Store};
 use jiff::Timestamp;
 use tokio::time::sleep;
 use tracing::warn;
 
 use crate::Cache;
+use crate::registry::NAMESPACES;
 
 /// More commits than a cluster makes between two updates of the mark.
 const MIN_SKIP: Revision = 1_000_000_000;
-const FIRST_MARK_INTERVAL: Duration = Duration::from_millis(100);
+const MIN_MARK_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_MARK_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Opens the store, and renumbers a shared one if it has gone back. `served` is the [`HighWaterMark`].
+pub async fn open_store(location: Location, served: Revision) -> Result<Arc<dyn Store>, OpenError> {
+    let next = |used| beyond(used, Timestamp::now(), &mut fastrand::Rng::new());
+    location.open_with(Some(Renumbering { served, next })).await
+}
+
+/// Has a data folder's next commit take a revision that no copy of the folder can have used.
+pub fn skip_ahead(
+    store: &dyn Store,
+    cache: &Cache,
+    served: flyball_api::Revision,
+    now: Timestamp,
+    random: &mut fastrand::Rng,
+) {
+    let is_new = served.is_zero() && cache.is_empty(&NAMESPACES);
+    if !store.is_shared() && !is_new {
+        let next = beyond(cache.revision().max(served).0, now, random);
+        store.skip_to(next);
+        cache.expire_until(flyball_api::Revision(next));
+    }
+}
 
 /// A revision beyond `used`, and beyond those that a lost continuation of the store has used since.
 ///
@@ -56,15 +79,17 @@ impl HighWaterMark {
         Ok(Self { file, at_start, warning: Once::new() })
     }
 
-    /// Follows the cache: closely at first, since that is where a copy of the stopped store branches off.
-    pub async fn keep_up(&self, cache: &Cache) -> Infallible {
-        let mut interval = FIRST_MARK_INTERVAL;
+    /// Writes the cache's revision whenever that has risen. Only the mark shows that a copy of etcd's folders was
+    /// put back, so on a shared store it stays close behind. A data folder needs it only under a wrong clock.
+    pub async fn follow(&self, cache: &Cache, is_shared: bool) -> Infallible {
+        let max_interval = if is_shared { MIN_MARK_INTERVAL } else { MAX_MARK_INTERVAL };
+        let mut interval = MIN_MARK_INTERVAL;
         loop {
             let marked = cache.revision();
             self.write(marked.0);
             sleep(interval).await;
-            interval = MAX_MARK_INTERVAL.min(interval * 4);
-            cache.until(|| cache.revision() > marked).await;
+            interval = max_interval.min(interval * 4);
+            cache.wait_until(|| cache.revision() > marked).await;
         }
     }
 

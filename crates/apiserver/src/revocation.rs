@@ -5,14 +5,7 @@
 //! good while none of those has been replaced. So a check is one lookup for each, and nothing depends on the
 //! order of generations, which a restore could upset.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
-};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use flyball_api::{ApiError, ErrorReason};
 use flyball_store::{Expected, Transaction};
@@ -20,7 +13,6 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::{SmolStr, format_smolstr};
-use tokio::sync::Notify;
 
 use crate::{Api, Cache, User, cache::Hidden, layout};
 
@@ -224,31 +216,5 @@ impl FromIterator<Revocation> for Revocations {
     fn from_iter<I: IntoIterator<Item = Revocation>>(revocations: I) -> Self {
         let in_order = revocations.into_iter().sorted_by_key(|revocation| revocation.sequence);
         Self(in_order.map(|revocation| (revocation.subject.clone(), revocation)).collect())
-    }
-}
-
-/// Counts the commits that revoke, so that open streams need not look at any other. Revocations that
-/// were loaded count as one, so at zero there is none to look up.
-#[derive(Default)]
-pub struct RevocationCounter {
-    count: AtomicU64,
-    moved: Notify,
-}
-
-impl RevocationCounter {
-    pub fn increment(&self) {
-        self.count.fetch_add(1, SeqCst);
-        self.moved.notify_waiters();
-    }
-
-    pub fn get(&self) -> u64 {
-        self.count.load(SeqCst)
-    }
-
-    pub async fn moves_from(&self, count: u64) {
-        let moved = self.moved.notified();
-        if self.get() == count {
-            moved.await;
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf, sync::Arc};
 
-use crate::{Key, Revision, sled_store::FORMAT};
+use crate::{Key, Revision};
 
 /// Why a store could not be opened.
 #[derive(Debug, thiserror::Error)]
@@ -12,10 +12,10 @@ pub enum OpenError {
     )]
     InUse { folder: PathBuf },
     #[error(
-        "the data folder {folder:?} has format {found}, and this version of Flyball reads format {FORMAT}; \
+        "the data folder {folder:?} has format {found}, and this version of Flyball reads format {expected}; \
          use the version that wrote it"
     )]
-    OtherFormat { folder: PathBuf, found: u32 },
+    OtherFormat { folder: PathBuf, found: u32, expected: u32 },
     #[error("the data folder {folder:?} is damaged: {fault}; restore it from a backup")]
     Damaged { folder: PathBuf, fault: io::Error },
     #[error("cannot open the data folder {folder:?}: {cause}")]
@@ -42,7 +42,7 @@ pub enum CommitError {
     #[error("the store's disk is nearly full: {available} bytes are free and this write needs {needed}")]
     DiskFull { available: u64, needed: u64 },
     /// Try again once there is room. Commits that only delete are still taken.
-    #[error("the store is unavailable: {0}")]
+    #[error("the store is full: {0}")]
     OverQuota(String),
     /// Trying again cannot help.
     #[error("the {part} takes {bytes} bytes, and the store's limit is {limit}")]

@@ -7,6 +7,7 @@ mod commit;
 mod feed;
 mod keyspace;
 mod members;
+mod renumber;
 mod restore;
 mod snapshot;
 
@@ -23,12 +24,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::debug;
 
 use self::commit::Committer;
-use self::keyspace::{Epoch, Keyspace, get, put};
-use self::members::{Call, Failure, Members};
+use self::keyspace::{Epoch, Keyspace, get};
+use self::members::{Failure, Members, RetryPolicy};
 pub(crate) use self::restore::restore;
-use crate::{CommitError, Feed, OpenError, Revision, Snapshot, Store, StoreError, Transaction};
+use crate::{CommitError, Feed, OpenError, Renumbering, Revision, Snapshot, Store, StoreError, Transaction};
 
-const OLDEST_ETCD: semver::Version = semver::Version::new(3, 5, 13);
+const MIN_ETCD_VERSION: semver::Version = semver::Version::new(3, 5, 13);
 
 /// Holds a private key, so it has no `Debug`.
 #[derive(Clone)]
@@ -47,15 +48,15 @@ pub struct EtcdConfig {
 
 /// Dropping the store ends its feeds. Commits that are under way go on.
 pub struct EtcdStore {
-    range: Arc<Range>,
+    connection: Arc<Connection>,
     committer: Arc<Committer>,
     runtime: Handle,
     closed: CancellationToken,
     _close: DropGuard,
 }
 
-/// A cluster's keys, and the way to them.
-struct Range {
+/// The members of etcd, and one cluster's keys in it.
+struct Connection {
     members: Members,
     keys: Keyspace,
     epoch: Epoch,
@@ -64,17 +65,28 @@ struct Range {
 impl EtcdStore {
     /// Waits some time for etcd to have a leader, and marks the prefix as Flyball's if it is new.
     pub async fn open(config: &EtcdConfig) -> Result<Self, OpenError> {
-        let (members, keys, epoch) = connect(config).await?;
-        if !epoch.is_complete {
-            return Err(OpenError::UnfinishedRestore { place: keys.to_string() });
+        Self::open_with(config, None).await
+    }
+
+    pub(crate) async fn open_with(
+        config: &EtcdConfig,
+        renumbering: Option<Renumbering>,
+    ) -> Result<Self, OpenError> {
+        let (mut connection, status) = connect(config).await?;
+        if let Some(renumbering) = renumbering.filter(|_| connection.epoch.is_complete) {
+            let renumbered = renumber::if_put_back(&mut connection, &status, renumbering).await;
+            renumbered.map_err(|failure| config.unusable(failure.to_string()))?;
         }
-        let (range, closed) = (Arc::new(Range { members, keys, epoch }), CancellationToken::new());
+        if !connection.epoch.is_complete {
+            return Err(OpenError::UnfinishedRestore { place: connection.keys.to_string() });
+        }
+        let (connection, closed) = (Arc::new(connection), CancellationToken::new());
         if let Some(period) = config.compaction {
-            tokio::spawn(closed.clone().run_until_cancelled_owned(compact(range.clone(), period)));
+            tokio::spawn(closed.clone().run_until_cancelled_owned(compact(connection.clone(), period)));
         }
         Ok(Self {
-            committer: Arc::new(Committer::new(range.clone())),
-            range,
+            committer: Arc::new(Committer::new(connection.clone())),
+            connection,
             runtime: Handle::current(),
             _close: closed.clone().drop_guard(),
             closed,
@@ -90,32 +102,12 @@ impl Store for EtcdStore {
     }
 
     fn subscribe(&self) -> BoxFuture<'static, Result<(Snapshot, Feed), StoreError>> {
-        let (range, closed) = (self.range.clone(), self.closed.clone());
+        let (connection, closed) = (self.connection.clone(), self.closed.clone());
         Box::pin(async move {
-            let (snapshot, position) = snapshot::read(&range).await?;
-            Ok((snapshot, feed::follow(range, position).take_until(closed.cancelled_owned()).boxed()))
+            let (snapshot, position) = snapshot::read(&connection).await?;
+            Ok((snapshot, feed::follow(connection, position).take_until(closed.cancelled_owned()).boxed()))
         })
     }
-}
-
-/// Of several API servers that try this at once, one succeeds, and the others open what it has left.
-pub(crate) async fn renumber_if_behind(
-    config: &EtcdConfig,
-    served: Revision,
-    next: Revision,
-) -> Result<bool, OpenError> {
-    let failed = |failure: Failure| config.unusable(failure.to_string());
-    let (members, keys, epoch) = connect(config).await?;
-    let head = members.range(Call::READ, get(keys.head())).await.map_err(failed)?.kvs.pop();
-    if !epoch.is_complete || head.is_none_or(|head| epoch.ours(head.mod_revision) >= served) {
-        return Ok(false);
-    }
-    let renumber = wire::TxnRequest {
-        compare: vec![keys.still_in(&epoch)],
-        success: vec![put(keys.epoch(), Epoch::encode(next, true)), keys.move_head()],
-        failure: Vec::new(),
-    };
-    Ok(members.txn(Call::WRITE, renumber).await.map_err(failed)?.succeeded)
 }
 
 impl EtcdConfig {
@@ -124,33 +116,40 @@ impl EtcdConfig {
     }
 }
 
-async fn connect(config: &EtcdConfig) -> Result<(Members, Keyspace, Epoch), OpenError> {
+async fn connect(config: &EtcdConfig) -> Result<(Connection, wire::StatusResponse), OpenError> {
     let unusable = |cause: String| config.unusable(cause);
     let failed = |failure: Failure| unusable(failure.to_string());
     let (members, keys) = (Members::new(config).map_err(unusable)?, Keyspace::new(&config.prefix));
-    let version = members.version().await.map_err(failed)?;
-    if semver::Version::parse(&version).is_ok_and(|version| version < OLDEST_ETCD) {
-        return Err(unusable(format!("it has version {version}, and Flyball needs {OLDEST_ETCD} or later")));
+    let status = members.status().await.map_err(failed)?;
+    let version = &status.version;
+    if semver::Version::parse(version).is_ok_and(|version| version < MIN_ETCD_VERSION) {
+        return Err(unusable(format!(
+            "it has version {version}, and Flyball needs {MIN_ETCD_VERSION} or later"
+        )));
     }
     // Reading comes first, because an etcd that is full refuses whatever might write.
-    let mut found = members.range(Call::START, get(keys.epoch())).await.map_err(failed)?.kvs.pop();
+    let mut found = members.range(RetryPolicy::START, get(keys.epoch())).await.map_err(failed)?.kvs.pop();
     if found.is_none() {
-        found = members.txn(Call::START, keys.create()).await.map_err(failed)?.take_last();
+        found = members
+            .txn(RetryPolicy::START, keys.create(status.raft_index))
+            .await
+            .map_err(failed)?
+            .take_last();
     }
     let epoch = found.as_ref().and_then(Epoch::decode);
     let foreign = || unusable(format!("{keys} was written by another program or a newer Flyball"));
     let epoch = epoch.ok_or_else(foreign)?;
-    Ok((members, keys, epoch))
+    Ok((Connection { members, keys, epoch }, status))
 }
 
 /// etcd keeps every version of every key until it is told otherwise. Each API server does this, and a
 /// refusal means that another was first.
-async fn compact(range: Arc<Range>, period: Duration) {
+async fn compact(connection: Arc<Connection>, period: Duration) {
     loop {
-        let now = range.members.range(Call::READ, get(range.keys.head())).await;
+        let now = connection.members.range(RetryPolicy::READ, get(connection.keys.head())).await;
         tokio::time::sleep(period).await;
         let Ok(Some(then)) = now.map(|response| response.header) else { continue };
-        if let Err(failure) = range.members.compact(then.revision).await {
+        if let Err(failure) = connection.members.compact(then.revision).await {
             debug!(%failure, "did not compact etcd");
         }
     }

@@ -8,7 +8,7 @@
 //! - A feed carries every commit after its snapshot, in order and once, and so reaches every
 //!   revision that the store reports.
 //!
-//! The stores in memory and on sled also judge commits in the order of the calls, and feed each before
+//! The stores in memory and on sled also prepare commits in the order of the calls, and feed each before
 //! they acknowledge it. On etcd, commits that overlap may be judged in either order.
 
 mod error;
@@ -16,6 +16,7 @@ mod etcd_store;
 mod feed;
 mod location;
 mod memory;
+mod restore;
 mod sled_store;
 mod table;
 mod transaction;
@@ -25,8 +26,9 @@ use futures::future::BoxFuture;
 pub use error::{CommitError, OpenError, StoreError};
 pub use etcd_store::{EtcdConfig, EtcdStore};
 pub use feed::{Commit, Entry, Feed, Snapshot};
-pub use location::{Existing, Image, Location, RestoreError};
+pub use location::Location;
 pub use memory::MemoryStore;
+pub use restore::{Existing, Image, Renumbering, RestoreError};
 pub use sled_store::SledStore;
 pub use transaction::{
     Condition, Expected, MAX_KEY_BYTES, MAX_TRANSACTION_BYTES, MAX_VALUE_BYTES, Transaction, Write,
@@ -59,6 +61,6 @@ pub trait Store: Send + Sync + 'static {
     }
 
     /// Has the next commit take the revision `next`, unless it would take a higher one. This writes nothing.
-    /// A shared store ignores it: see [`Location::renumber_if_behind`].
+    /// A shared store ignores it: see [`Location::open_with`].
     fn skip_to(&self, _next: Revision) {}
 }

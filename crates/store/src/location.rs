@@ -2,12 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use bytes::Bytes;
 use tokio::task::spawn_blocking;
 
 use crate::{
-    CommitError, EtcdConfig, EtcdStore, Key, MAX_REVISION, OpenError, Revision, SledStore, Store, etcd_store,
-    sled_store,
+    EtcdConfig, EtcdStore, Existing, Image, MAX_REVISION, OpenError, Renumbering, RestoreError, Revision,
+    SledStore, Store, etcd_store, sled_store,
 };
 
 #[derive(Clone)]
@@ -17,51 +16,17 @@ pub enum Location {
     Etcd(EtcdConfig),
 }
 
-/// The contents that a restore gives a store.
-#[derive(Clone, Default)]
-pub struct Image {
-    /// No key appears twice.
-    pub entries: Vec<(Key, Bytes)>,
-    /// Every entry gets a new revision, above this one and above any that the store has used.
-    pub beyond: Revision,
-}
-
-/// What a restore does about a store that holds data, or is damaged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Existing {
-    Refuse,
-    Replace,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum RestoreError {
-    #[error("{place} already holds a cluster")]
-    Occupied { place: String },
-    #[error("the revision {0} is too large to go on from")]
-    Revision(Revision),
-    #[error(transparent)]
-    Open(#[from] OpenError),
-    #[error(transparent)]
-    Write(#[from] CommitError),
-}
-
 impl Location {
     pub async fn open(&self) -> Result<Arc<dyn Store>, OpenError> {
-        Ok(match self.clone() {
-            Self::Folder(folder) => Arc::new(off_the_runtime(move || SledStore::open(&folder)).await?),
-            Self::Etcd(config) => Arc::new(EtcdStore::open(&config).await?),
-        })
+        self.open_with(None).await
     }
 
-    /// A shared store whose revision is below `served` has been put back to an earlier state. This raises
-    /// all its revisions to `next` or above, so that none is used twice, and says whether it did.
-    ///
-    /// Whoever still has the store open fails, as after a restore.
-    pub async fn renumber_if_behind(&self, served: Revision, next: Revision) -> Result<bool, OpenError> {
-        match self {
-            Self::Folder(_) => Ok(false),
-            Self::Etcd(config) => etcd_store::renumber_if_behind(config, served, next).await,
-        }
+    /// If this renumbers the store, whoever else has it open fails, as after a restore.
+    pub async fn open_with(&self, renumbering: Option<Renumbering>) -> Result<Arc<dyn Store>, OpenError> {
+        Ok(match self.clone() {
+            Self::Folder(folder) => Arc::new(run_blocking(move || SledStore::open(&folder)).await?),
+            Self::Etcd(config) => Arc::new(EtcdStore::open_with(&config, renumbering).await?),
+        })
     }
 
     /// Makes `image` all that the store holds, and returns the store's revision.
@@ -77,14 +42,12 @@ impl Location {
             .iter()
             .try_for_each(|(key, value)| crate::transaction::check_entry(key, value.len()))?;
         match self.clone() {
-            Self::Folder(folder) => {
-                off_the_runtime(move || sled_store::restore(&folder, image, existing)).await
-            }
+            Self::Folder(folder) => run_blocking(move || sled_store::restore(&folder, image, existing)).await,
             Self::Etcd(config) => etcd_store::restore(&config, image, existing).await,
         }
     }
 }
 
-async fn off_the_runtime<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -49,7 +49,7 @@ impl Store for MemoryStore {
 
 impl State {
     fn commit(&mut self, transaction: Transaction) -> Result<Revision, CommitError> {
-        if let Some(commit) = self.table.judge(transaction)? {
+        if let Some(commit) = self.table.prepare(transaction)? {
             self.table.apply(&commit);
             self.subscribers.publish(Ok(commit));
         }

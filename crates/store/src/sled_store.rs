@@ -7,11 +7,11 @@ mod compaction;
 mod database;
 mod disk;
 mod folder;
+mod group_commit;
 mod journal;
-mod patience;
 mod record;
 mod restore;
-mod room;
+mod space;
 mod writer;
 
 use std::io;
@@ -24,7 +24,6 @@ use futures::channel::oneshot;
 use futures::future::BoxFuture;
 
 use self::disk::Disk;
-pub(crate) use self::folder::FORMAT;
 use self::folder::Folder;
 pub(crate) use self::restore::restore;
 use self::writer::{Request, Writer};
@@ -50,7 +49,7 @@ impl SledStore {
         Ok(Self { requests, _writer: JoinOnDrop(Some(thread.map_err(failed)?)) })
     }
 
-    fn ask<T: Send + 'static, E: Send + 'static>(
+    fn request<T: Send + 'static, E: Send + 'static>(
         &self,
         request: impl FnOnce(oneshot::Sender<Result<T, E>>) -> Request,
         closed: E,
@@ -64,11 +63,11 @@ impl SledStore {
 
 impl Store for SledStore {
     fn commit(&self, transaction: Transaction) -> BoxFuture<'static, Result<Revision, CommitError>> {
-        self.ask(|reply| Request::Commit(transaction, reply), CommitError::Closed)
+        self.request(|reply| Request::Commit(transaction, reply), CommitError::Closed)
     }
 
     fn subscribe(&self) -> BoxFuture<'static, Result<(Snapshot, Feed), StoreError>> {
-        self.ask(Request::Subscribe, StoreError::Closed)
+        self.request(Request::Subscribe, StoreError::Closed)
     }
 
     fn is_shared(&self) -> bool {

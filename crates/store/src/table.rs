@@ -40,8 +40,8 @@ impl From<Snapshot> for Table {
 
 impl Table {
     /// Returns what `transaction` would change, if anything, without changing it.
-    pub fn judge(&self, transaction: Transaction) -> Result<Option<Commit>, CommitError> {
-        let Transaction { conditions, mut writes } = transaction.settled()?;
+    pub fn prepare(&self, transaction: Transaction) -> Result<Option<Commit>, CommitError> {
+        let Transaction { conditions, mut writes, .. } = transaction.normalized()?;
         if let Some((condition, failed)) = conditions.into_iter().enumerate().find(|(_, c)| !self.holds(c)) {
             return Err(CommitError::Conflict { condition, key: failed.key, revision: self.revision });
         }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::{CommitError, Key, Revision};
 
 pub const MAX_KEY_BYTES: usize = 2 << 10;
-/// Room for the API's largest request, 3 MiB, and for what the server adds to it.
+/// Space for the API's largest request, 3 MiB, and for what the server adds to it.
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
 /// The limit on the keys and values of all the writes of a transaction together.
 pub const MAX_TRANSACTION_BYTES: usize = 8 << 20;
@@ -24,6 +24,8 @@ pub struct Transaction {
     pub conditions: Vec<Condition>,
     /// Of several writes to one key, the last counts.
     pub writes: Vec<Write>,
+    /// Lets it use the disk space that is held back for keeping a cluster safe and running.
+    pub is_essential: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -73,7 +75,7 @@ impl Transaction {
     }
 
     /// Checks the sizes, and leaves the last write to each key, in the order of the keys.
-    pub(crate) fn settled(mut self) -> Result<Self, CommitError> {
+    pub(crate) fn normalized(mut self) -> Result<Self, CommitError> {
         for write in &self.writes {
             check_entry(write.key(), write.value().map_or(0, Bytes::len))?;
         }

@@ -1,5 +1,7 @@
 //! The disk that a store on sled takes follows its live data.
 
+mod fixtures;
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -7,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use flyball_store::{SledStore, Snapshot, Store, Transaction};
 use futures::future::try_join_all;
-use tempfile::{TempDir, tempdir};
+use tempfile::tempdir;
 
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+use self::fixtures::{Outcome, incompressible, used_folder};
 
 const MIB: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -22,9 +24,9 @@ async fn churn_does_not_add_up() -> Outcome {
     let store = SledStore::open(folder.path())?;
     for rounds in Vec::from_iter(0..3000_u32).chunks(20) {
         let commits = rounds.iter().map(|round| {
-            let made = Transaction::new().put(format!("large/{round}"), noise(60_000));
+            let made = Transaction::new().put(format!("large/{round}"), incompressible(60_000));
             let ended = format!("large/{}", round.wrapping_sub(LIFETIME));
-            store.commit(made.put(format!("small/{round}"), noise(300)).delete(ended))
+            store.commit(made.put(format!("small/{round}"), incompressible(300)).delete(ended))
         });
         try_join_all(commits).await?;
     }
@@ -35,7 +37,7 @@ async fn churn_does_not_add_up() -> Outcome {
 async fn a_mass_deletion_gives_the_room_back_without_a_further_commit() -> Outcome {
     let folder = tempdir()?;
     let store = SledStore::open(folder.path())?;
-    let put = |key: u32| store.commit(Transaction::new().put(key.to_string(), noise(60_000)));
+    let put = |key: u32| store.commit(Transaction::new().put(key.to_string(), incompressible(60_000)));
     try_join_all((0..1000).map(put)).await?;
     let delete = |key: u32| store.commit(Transaction::new().delete(key.to_string()));
     try_join_all((0..1000).filter(|key| key % 100 != 99).map(delete)).await?;
@@ -48,7 +50,7 @@ async fn a_folder_that_was_left_bloated_shrinks_once_it_is_opened() -> Outcome {
     fs::File::open(folder.path().join("sled/db"))?.lock()?;
     let sled = sled::Config::new().path(folder.path().join("sled")).flush_every_ms(None).open()?;
     let ballast = sled.open_tree("ballast")?;
-    (0..10_000_u32).try_for_each(|key| ballast.insert(key.to_be_bytes(), noise(4000)).map(drop))?;
+    (0..10_000_u32).try_for_each(|key| ballast.insert(key.to_be_bytes(), incompressible(4000)).map(drop))?;
     drop((ballast, sled));
     assert!(!is_compact(folder.path(), &written));
 
@@ -113,19 +115,4 @@ fn live_bytes(contents: &Snapshot) -> u64 {
 fn bytes_in(folder: &Path) -> u64 {
     let files = folder.read_dir().into_iter().flatten().flatten();
     files.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
-}
-
-async fn used_folder() -> Outcome<(TempDir, Snapshot)> {
-    let folder = tempdir()?;
-    let store = SledStore::open(folder.path())?;
-    store.commit(Transaction::new().put("small", "value").put("large", noise(10_000))).await?;
-    let (snapshot, _) = store.subscribe().await?;
-    Ok((folder, snapshot))
-}
-
-/// A value that does not shrink when it is compressed.
-fn noise(length: usize) -> Vec<u8> {
-    let mut value = vec![0; length];
-    fastrand::fill(&mut value);
-    value
 }

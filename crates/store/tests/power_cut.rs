@@ -64,6 +64,12 @@ async fn a_full_disk_refuses_additions_allows_deletions_and_recovers() -> Outcom
         }
     };
     assert!(keys > 0 && matches!(refusal, CommitError::DiskFull { .. }), "{refusal} after {keys} keys");
+    let essential = |key: u64| Transaction {
+        is_essential: true,
+        ..Transaction::new().put(key.to_string(), value.clone())
+    };
+    store.commit(essential(keys)).await?;
+    keys += 1;
     for key in 0..keys {
         store.commit(Transaction::new().delete(key.to_string())).await?;
     }

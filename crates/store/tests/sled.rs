@@ -1,5 +1,7 @@
 //! What a store on sled does with its folder.
 
+mod fixtures;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -9,26 +11,10 @@ use flyball_store::{MAX_KEY_BYTES, MAX_VALUE_BYTES, OpenError, SledStore, Snapsh
 use futures::future::try_join_all;
 use tempfile::{TempDir, tempdir};
 
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+use self::fixtures::{Outcome, incompressible, used_folder};
 
 async fn contents(folder: &Path) -> Outcome<Snapshot> {
     Ok(SledStore::open(folder)?.subscribe().await?.0)
-}
-
-/// A value that does not shrink when it is compressed.
-fn noise(length: usize) -> Vec<u8> {
-    let mut value = vec![0; length];
-    fastrand::fill(&mut value);
-    value
-}
-
-/// A closed store that holds something.
-async fn used_folder() -> Outcome<(TempDir, Snapshot)> {
-    let folder = tempdir()?;
-    let store = SledStore::open(folder.path())?;
-    store.commit(Transaction::new().put("small", "value").put("large", noise(10_000))).await?;
-    let (snapshot, _) = store.subscribe().await?;
-    Ok((folder, snapshot))
 }
 
 /// Closing the store moves every commit from the journal into sled.
@@ -58,7 +44,7 @@ async fn values_of_every_size_survive_reopening_as_they_grow_and_shrink() -> Out
     for round in [0, 2, 1, 0] {
         let store = SledStore::open(folder.path())?;
         for (key, &size) in sizes.iter().enumerate() {
-            let mut value = noise(size);
+            let mut value = incompressible(size);
             value[..size * round / 2].fill(0);
             drop(store.commit(Transaction::new().put(key.to_string(), value).put("", "no name")));
         }
@@ -93,8 +79,8 @@ async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
     // Long keys that differ only at their ends are the worst for inner pages.
     let mut keys: Vec<_> = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).collect();
     keys.push("k".repeat(MAX_KEY_BYTES));
-    let puts = keys.iter().map(|key| Transaction::new().put(&**key, noise(14_000)));
-    let large = Transaction::new().put("large", noise(MAX_VALUE_BYTES));
+    let puts = keys.iter().map(|key| Transaction::new().put(&**key, incompressible(14_000)));
+    let large = Transaction::new().put("large", incompressible(MAX_VALUE_BYTES));
     commit_to_sled(folder.path(), puts.chain([large])).await?;
     fastrand::shuffle(&mut keys);
     commit_to_sled(folder.path(), keys.into_iter().map(|key| Transaction::new().delete(key))).await?;
@@ -194,7 +180,7 @@ async fn the_loss_of_the_newest_journal_files_is_not_taken_for_a_torn_write() ->
     let store = SledStore::open(folder.path())?;
     // Three files, and too little for sled to take any of it.
     for key in 0..5 {
-        store.commit(Transaction::new().put(key.to_string(), noise(1 << 20))).await?;
+        store.commit(Transaction::new().put(key.to_string(), incompressible(1 << 20))).await?;
     }
     let (copy, _) = copy_of(&store, folder.path()).await?;
     for first in [7, 5, 3] {

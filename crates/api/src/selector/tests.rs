@@ -21,8 +21,16 @@ fn label_selectors_match() {
         ("tier=", false),
         ("size>2,size<4", true),
         ("app>2", false),
+        ("app in (db,web),app in (web,x)", true),
+        ("app=web,app=db", false),
+        ("tier,!tier", false),
+        ("size>1,size>3", false),
+        ("size<9,size<3", false),
+        ("a!=x,b!=x,c!=x,app,size", true),
+        ("a!=x,b!=x,c!=x,app,tier", false),
     ] {
-        assert_eq!(text.parse::<Selector>().unwrap().matches(&labels), matches, "{text}");
+        let selector: Selector = text.parse().unwrap();
+        assert_eq!([selector.matches(&labels), selector.merged().matches(&labels)], [matches; 2], "{text}");
     }
 }
 
@@ -72,6 +80,22 @@ proptest! {
     fn label_selectors_survive_printing(requirements in prop::collection::vec(requirement(), 0..4)) {
         let selector = Selector(requirements);
         prop_assert_eq!(selector.to_string().parse(), Ok(selector));
+    }
+
+    #[test]
+    fn merging_changes_no_match(
+        requirements in prop::collection::vec(requirement(), 0..4),
+        labels in prop::collection::vec(("(in|notin|[a-c])", "([a-c][0-2])?|[0-9]"), 0..4),
+    ) {
+        let (selector, labels) = (Selector(requirements), labels.into_iter().collect());
+        prop_assert_eq!(selector.merged().matches(&labels), selector.matches(&labels));
+    }
+
+    #[test]
+    fn merging_field_terms_changes_no_match(text in "(f!?=[ab]?,){0,4}", value in "[ab]?") {
+        let selector: FieldSelector = text.parse().unwrap();
+        let merged = selector.merged().values().all(|constraint| constraint.admits(&value));
+        prop_assert_eq!(merged, selector.matches(|_| value.as_str()));
     }
 
     #[test]

@@ -19,6 +19,17 @@ pub enum Topic {
     Node(SmolStr),
 }
 
+impl Topic {
+    /// The namespace that all its objects are in, if there is one.
+    pub fn namespace(&self) -> Option<&SmolStr> {
+        match self {
+            Self::Namespace(namespace) => Some(namespace),
+            Self::Object(key) => Some(&key.namespace).filter(|namespace| !namespace.is_empty()),
+            Self::All | Self::Node(_) => None,
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Contents {
     objects: OrdMap<ObjectKey, Arc<Stored>>,
@@ -77,8 +88,8 @@ impl Contents {
             Topic::Object(key) => Box::new(self.objects.get(key).filter(|_| key > after).into_iter()),
             Topic::Node(node) => {
                 let start = Excluded((node.clone(), after.clone()));
-                let placed = self.by_node.range::<_, (SmolStr, ObjectKey)>((start, Unbounded));
-                let own = placed.take_while(move |(holder, _)| holder == node);
+                let by_node = self.by_node.range::<_, (SmolStr, ObjectKey)>((start, Unbounded));
+                let own = by_node.take_while(move |(its_node, _)| its_node == node);
                 Box::new(own.filter_map(|(_, key)| self.objects.get(key)))
             }
         }

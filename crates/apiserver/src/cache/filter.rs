@@ -1,89 +1,166 @@
-//! A selection, checked against its kind and matched with the narrowest index.
+//! A selection, checked against its kind and prepared for matching.
+//!
+//! The terms on one label or field are merged, and an object's fields are extracted together. So a selector
+//! of a thousand terms costs about as much as one with a single term.
 
 use std::sync::Arc;
 
-use flyball_api::{ApiError, ObjectKey};
+use flyball_api::{ApiError, Constraint, MergedSelector, ObjectKey};
+use flyball_kinds::Selectable;
+use parking_lot::Mutex;
 use serde_json::Value;
 use smol_str::SmolStr;
 
-use super::contents::{Contents, Topic};
-use crate::object::Stored;
+use super::contents::Topic;
 use crate::registry::PODS;
-use crate::{Detail, Object, Selection, Served};
+use crate::{Detail, Object, Selection, Served, Stored};
 
 const NAME: &str = "metadata.name";
 const NAMESPACE: &str = "metadata.namespace";
 const NODE: &str = "spec.nodeName";
 
+/// Costs are in bytes of JSON that take as long to scan.
+const OBJECT_COST: usize = 128;
+const LABEL_COST: usize = 16;
+
 pub struct Filter {
     pub served: Arc<Served>,
+    /// The narrowest index that has every match.
     pub topic: Topic,
-    pub selection: Selection,
+    pub metadata_only: bool,
+    namespace: SmolStr,
+    labels: Arc<MergedSelector>,
+    header_fields: Vec<(HeaderField, Constraint)>,
+    /// By their positions among the kind's selectable fields.
+    body_fields: Vec<(usize, Constraint)>,
 }
+
+/// A field that is known without parsing the object.
+#[derive(Clone, Copy)]
+enum HeaderField {
+    Name,
+    Namespace,
+    Node,
+}
+
+/// The selectable fields of one state of an object, for each version in which somebody has selected it.
+#[derive(Default)]
+pub struct FieldCache(Mutex<Vec<(Arc<Served>, Vec<SmolStr>)>>);
 
 impl Filter {
     pub fn new(served: Arc<Served>, selection: &Selection) -> Result<Self, ApiError> {
-        let Selection { namespace, fields, .. } = selection;
-        let is_known = |field: &str| field == NAME || field == NAMESPACE || served.selects_by(field);
-        if let Some(term) = fields.0.iter().find(|term| !is_known(&term.field)) {
-            return Err(ApiError::bad_request(format_args!("field label not supported: {}", term.field)));
+        Self::with_labels(served, selection, Arc::new(selection.labels.merged()))
+    }
+
+    /// `labels` is the selection's label selector, merged once for many resources.
+    pub fn with_labels(
+        served: Arc<Served>,
+        selection: &Selection,
+        labels: Arc<MergedSelector>,
+    ) -> Result<Self, ApiError> {
+        let (mut header_fields, mut body_fields) = (Vec::new(), Vec::new());
+        for (field, constraint) in selection.fields.merged() {
+            match field.as_str() {
+                NAME => header_fields.push((HeaderField::Name, constraint)),
+                NAMESPACE => header_fields.push((HeaderField::Namespace, constraint)),
+                NODE if *served.storage() == PODS => header_fields.push((HeaderField::Node, constraint)),
+                _ => body_fields.push((position_of(&field, &served)?, constraint)),
+            }
         }
-        served.check_namespace(namespace)?;
-        let namespace = Some(namespace).filter(|name| !name.is_empty()).or(fields.required(NAMESPACE));
-        let node = fields.required(NODE).filter(|_| *served.storage() == PODS);
-        let topic = match (namespace.filter(|name| !name.is_empty()), fields.required(NAME), node) {
-            (Some(namespace), Some(name), _) => {
-                Topic::Object(ObjectKey::new(namespace.clone(), name.clone()))
-            }
-            (None, Some(name), _) if !served.resource().is_namespaced() => {
-                Topic::Object(ObjectKey::cluster_wide(name.clone()))
-            }
-            (_, _, Some(node)) => Topic::Node(node.clone()),
-            (Some(namespace), ..) => Topic::Namespace(namespace.clone()),
-            _ => Topic::All,
-        };
-        Ok(Self { served, topic, selection: selection.clone() })
+        served.check_namespace(&selection.namespace)?;
+        Ok(Self {
+            topic: narrowest_topic(&served, selection),
+            served,
+            metadata_only: selection.metadata_only,
+            namespace: selection.namespace.clone(),
+            labels,
+            header_fields,
+            body_fields,
+        })
+    }
+
+    pub fn object(&self, stored: &Arc<Stored>) -> Object {
+        Object::new(self.served.clone(), stored.clone())
     }
 
     pub fn matches(&self, object: &Arc<Stored>) -> bool {
-        let Selection { namespace, labels, fields, .. } = &self.selection;
-        (namespace.is_empty() || *namespace == object.key.namespace)
-            && labels.matches(&object.labels)
-            && fields.0.iter().all(|term| {
-                let is_equal = match (term.field.as_str(), &object.node) {
-                    (NAME, _) => object.key.name == term.value,
-                    (NAMESPACE, _) => object.key.namespace == term.value,
-                    (NODE, Some(node)) => *node == term.value,
-                    (field, _) => self.value_of(field, object) == term.value,
-                };
-                is_equal == term.equal
-            })
+        self.matches_header(object)
+            && (self.body_fields.is_empty() || self.matches_body(&self.selectable_values(object)))
     }
 
-    fn value_of(&self, field: &str, stored: &Arc<Stored>) -> SmolStr {
-        let fields = &self.served.definition.selectable_fields;
-        let Some(index) = fields.iter().position(|selectable| selectable.name == field) else {
-            return SmolStr::default();
-        };
-        if !self.served.shows_verbatim(stored) {
-            let object =
-                Object::new(self.served.clone(), stored.clone()).to_value(Detail::WithoutManagedFields);
-            return self.served.definition.selectable_values(&object).swap_remove(index);
+    /// As [`Self::matches`], where many filters are about to judge the same object.
+    pub fn matches_cached(&self, object: &Arc<Stored>, cache: &FieldCache) -> bool {
+        if !self.matches_header(object) {
+            return false;
         }
-        match fields[index].paths.iter().find_map(|path| stored.field(path).filter(|value| !value.is_null()))
+        if self.body_fields.is_empty() {
+            return true;
+        }
+        let mut versions = cache.0.lock();
+        let known = versions.iter().position(|(served, _)| Arc::ptr_eq(served, &self.served));
+        let position = known.unwrap_or_else(|| {
+            versions.push((self.served.clone(), self.selectable_values(object)));
+            versions.len() - 1
+        });
+        self.matches_body(&versions[position].1)
+    }
+
+    /// The most that matching `object` costs.
+    pub fn cost(&self, object: &Stored) -> usize {
+        let parsed = if self.body_fields.is_empty() { 0 } else { object.size() };
+        OBJECT_COST + self.labels.len().min(object.labels.len()) * LABEL_COST + parsed
+    }
+
+    fn matches_header(&self, object: &Stored) -> bool {
+        let value = |field| match field {
+            HeaderField::Name => object.key.name.as_str(),
+            HeaderField::Namespace => &object.key.namespace,
+            HeaderField::Node => object.node.as_deref().unwrap_or_default(),
+        };
+        (self.namespace.is_empty() || self.namespace == object.key.namespace)
+            && self.header_fields.iter().all(|(field, constraint)| constraint.admits(value(*field)))
+            && self.labels.matches(&object.labels)
+    }
+
+    fn matches_body(&self, values: &[SmolStr]) -> bool {
+        self.body_fields.iter().all(|(position, constraint)| constraint.admits(&values[*position]))
+    }
+
+    fn selectable_values(&self, stored: &Arc<Stored>) -> Vec<SmolStr> {
+        let definition = &self.served.definition;
+        if !self.served.shows_verbatim(stored) {
+            return definition.selectable_values(&self.object(stored).to_value(Detail::WithoutManagedFields));
+        }
+        let mut reader = stored.field_reader();
+        let value = |field: &Selectable| match field
+            .paths
+            .iter()
+            .find_map(|path| reader.get(path).filter(|value| !value.is_null()))
         {
             Some(Value::String(text)) => text.into(),
             Some(other) => other.to_string().into(),
-            None => fields[index].when_absent.into(),
-        }
+            None => field.when_absent.into(),
+        };
+        definition.selectable_fields.iter().map(value).collect()
     }
+}
 
-    pub fn scan<'a>(
-        &'a self,
-        contents: &'a Contents,
-        after: &ObjectKey,
-    ) -> impl Iterator<Item = Object> + use<'a> {
-        let matching = contents.scan(&self.topic, after).filter(|object| self.matches(object));
-        matching.map(|object| Object::new(self.served.clone(), object.clone()))
+fn position_of(field: &str, served: &Served) -> Result<usize, ApiError> {
+    let position = served.definition.selectable_fields.iter().position(|selectable| selectable.name == field);
+    let unsupported = || ApiError::bad_request(format_args!("field label not supported: {field}"));
+    position.filter(|_| served.selects_by(field)).ok_or_else(unsupported)
+}
+
+fn narrowest_topic(served: &Served, Selection { namespace, fields, .. }: &Selection) -> Topic {
+    let namespace = Some(namespace).filter(|name| !name.is_empty()).or(fields.required(NAMESPACE));
+    let node = fields.required(NODE).filter(|_| *served.storage() == PODS);
+    match (namespace.filter(|name| !name.is_empty()), fields.required(NAME), node) {
+        (Some(namespace), Some(name), _) => Topic::Object(ObjectKey::new(namespace.clone(), name.clone())),
+        (None, Some(name), _) if !served.resource().is_namespaced() => {
+            Topic::Object(ObjectKey::cluster_wide(name.clone()))
+        }
+        (_, _, Some(node)) => Topic::Node(node.clone()),
+        (Some(namespace), ..) => Topic::Namespace(namespace.clone()),
+        _ => Topic::All,
     }
 }

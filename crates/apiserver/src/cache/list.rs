@@ -1,14 +1,23 @@
-//! Lists and their pages. A past revision is read by undoing history on a copy of the present.
+//! Lists and their pages. A past revision is read from a pager's snapshot, or else by undoing the later
+//! changes on a copy of the present.
+
+use std::{ops::ControlFlow, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use flyball_api::{ApiError, ObjectKey, Revision};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
+use tokio::task::yield_now;
 
+use super::Cache;
 use super::contents::Contents;
 use super::filter::Filter;
-use super::{Cache, history};
+use super::scan::{Scan, Step};
+use super::watch_cache::{Transition, expired};
 use crate::{ListOptions, Page, RevisionMatch, Selection};
+
+/// How many changes are undone before other tasks get a turn.
+const UNDO_SLICE: usize = 256;
 
 /// Where the next page starts.
 #[derive(Serialize, Deserialize)]
@@ -30,24 +39,37 @@ impl Cache {
             self.check_not_skipped(revision)?;
         }
         if let RevisionMatch::NotOlderThan(revision) | RevisionMatch::Exactly(revision) = revision_match {
-            self.catch_up(revision).await?;
+            self.wait_for_requested(revision).await?;
         }
         let served = self.registry().find(&selection.resource, &selection.version)?.clone();
-        let filter = Filter::new(served, selection)?;
-        let (revision, contents) = self.contents_at(&filter, revision_match)?;
+        let filter = Arc::new(Filter::new(served, selection)?);
+        let (revision, contents) = self.contents_at(&filter, revision_match).await?;
 
         let after = resumed.as_ref().map(|at| ObjectKey::new(at.namespace.clone(), at.name.clone()));
-        let mut matching = filter.scan(&contents, &after.unwrap_or_default()).peekable();
+        let mut scan = Scan { filter, contents, after: after.unwrap_or_default() };
         let (mut objects, mut bytes) = (Vec::new(), 0);
         let has_room = |used, limit| limit == 0 || used < limit;
-        while has_room(objects.len(), options.limit)
-            && has_room(bytes, options.limit_bytes)
-            && let Some(object) = matching.next()
-        {
-            bytes += object.size();
-            objects.push(object);
-        }
-        let Some(last) = matching.peek().and(objects.last()) else {
+        let has_more = loop {
+            let step = scan.advance(&mut |object| {
+                if !(has_room(objects.len(), options.limit) && has_room(bytes, options.limit_bytes)) {
+                    return ControlFlow::Break(());
+                }
+                bytes += object.size();
+                objects.push(object);
+                ControlFlow::Continue(())
+            });
+            match step {
+                Step::Paused => yield_now().await,
+                step => break step == Step::Stopped,
+            }
+        };
+
+        let Scan { filter, contents, .. } = scan;
+        let resource = filter.served.storage();
+        let Some(last) = objects.last().filter(|_| has_more) else {
+            if resumed.is_some() {
+                self.0.state.write().collection(resource).watch_cache.remove_pager(revision);
+            }
             return Ok(Page { revision, objects, continue_token: String::new(), remaining: None });
         };
         let is_unfiltered = selection.labels.is_empty() && selection.fields.0.is_empty();
@@ -55,30 +77,50 @@ impl Cache {
             Some(resumed) => resumed.remaining.and_then(|remaining| remaining.checked_sub(objects.len())),
             None => is_unfiltered.then(|| contents.scan(&filter.topic, last.key()).count()),
         };
+        // The contents of a past revision may be right only for this list's topic.
+        if !matches!(revision_match, RevisionMatch::Exactly(_)) {
+            self.0.state.write().collection(resource).watch_cache.add_pager(revision, contents);
+        }
         let ObjectKey { namespace, name } = last.key().clone();
         let continue_token = Continuation { revision, namespace, name, remaining }.to_token();
         Ok(Page { revision, objects, continue_token, remaining })
     }
 
-    /// Only the objects of the filter's topic are turned back.
-    fn contents_at(
+    /// Only the objects of the filter's topic are sure to be at that revision.
+    async fn contents_at(
         &self,
         filter: &Filter,
         revision_match: RevisionMatch,
     ) -> Result<(Revision, Contents), ApiError> {
-        let state = self.0.state.read();
-        let mut contents = state.contents(filter.served.storage());
-        let RevisionMatch::Exactly(revision) = revision_match else { return Ok((state.revision, contents)) };
-        let later: Vec<_> = match state.tables.get(filter.served.storage()) {
-            Some(table) => table.history.after(&filter.topic, revision)?.cloned().collect(),
-            None if revision < state.loaded_at => return Err(history::expired(revision, state.loaded_at)),
-            None => Vec::new(),
+        let RevisionMatch::Exactly(revision) = revision_match else {
+            let state = self.0.state.read();
+            return Ok((state.revision, state.contents(filter.served.storage())));
         };
-        drop(state);
-        for change in later.iter().rev() {
-            contents.set(change.key(), change.before.clone());
+        let (mut contents, later) = self.contents_and_changes_since(filter, revision)?;
+        for slice in later.rchunks(UNDO_SLICE) {
+            for change in slice.iter().rev() {
+                contents.set(change.key(), change.before.clone());
+            }
+            yield_now().await;
         }
         Ok((revision, contents))
+    }
+
+    fn contents_and_changes_since(
+        &self,
+        filter: &Filter,
+        revision: Revision,
+    ) -> Result<(Contents, Vec<Arc<Transition>>), ApiError> {
+        let state = self.0.state.read();
+        let Some(collection) = state.collections.get(filter.served.storage()) else {
+            let is_known = revision >= state.loaded_at;
+            return if is_known { Ok(Default::default()) } else { Err(expired(revision, state.loaded_at)) };
+        };
+        if let Some(snapshot) = collection.watch_cache.snapshot(revision) {
+            return Ok((snapshot.clone(), Vec::new()));
+        }
+        let later = collection.watch_cache.after(&filter.topic, revision)?;
+        Ok((collection.contents.clone(), later.cloned().collect()))
     }
 }
 

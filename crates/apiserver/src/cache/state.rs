@@ -1,41 +1,23 @@
-//! All that the cache holds under its lock, and how a commit changes it.
+//! All that the cache holds under its lock, and how commits change it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use flyball_api::{ObjectKey, ResourceId, Revision};
-use flyball_store::{Key, Snapshot, Write};
+use flyball_store::{Key, Snapshot};
+use imbl::OrdMap;
 use tokio::time::Instant;
 
-use super::audience::Audience;
 use super::contents::{Contents, Topic};
-use super::history::{History, Transition};
-use super::update::{Unreadable, Update, decode};
+use super::update::{ObjectWrite, Unreadable, Update};
+use super::usage::Usage;
+use super::watch_cache::{Retention, Transition, WatchCache};
+use super::watchers::Watchers;
 use crate::registry::DEFINITIONS;
-use crate::{Registry, layout};
+use crate::{Registry, Stored, layout};
 
-/// How far back each resource's history reaches.
-#[derive(Clone, Copy)]
-pub struct Retention {
-    pub age: Duration,
-    pub bytes: usize,
-}
-
-impl Retention {
-    /// The more there is to list again, the further a watcher may fall behind before it has to.
-    fn bytes_beside(self, contents: &Contents) -> usize {
-        const MOST_EXTRA: usize = 32 << 20;
-        self.bytes + (contents.bytes() / 8).min(MOST_EXTRA)
-    }
-
-    /// Each sweep also prompts bookmarks, so several must pass before a change is forgotten.
-    pub fn sweep_period(self) -> Duration {
-        (self.age / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
-    }
-}
-
-/// The value of a key that is not an object.
+/// The value of a key that is not an object, and that clients therefore do not see.
 #[derive(Clone)]
 pub struct Hidden {
     pub value: Bytes,
@@ -44,31 +26,33 @@ pub struct Hidden {
     pub arrived: Instant,
 }
 
-pub struct Table {
+/// The objects of one resource, and their recent changes.
+pub struct Collection {
     pub contents: Contents,
-    pub history: History,
+    pub watch_cache: WatchCache,
 }
 
 pub struct State {
     pub revision: Revision,
-    /// History starts here.
+    /// The watch cache starts here.
     pub loaded_at: Revision,
     /// The first commit after `loaded_at` has at least this revision.
     pub skipped_to: Revision,
-    /// The highest number of any record of the history.
+    /// The highest id of any record of the history.
     pub last_record: Revision,
-    pub tables: BTreeMap<ResourceId, Table>,
-    pub hidden: BTreeMap<Key, Hidden>,
-    pub audience: Audience,
+    pub collections: BTreeMap<ResourceId, Collection>,
+    pub hidden: OrdMap<Key, Hidden>,
+    pub usage: Usage,
+    pub watchers: Watchers,
     pub retention: Retention,
-    /// Counts the sweeps of history.
+    /// Counts the sweeps of the watch cache.
     pub sweeps: u64,
     pub is_closing: bool,
     /// Counts the times that every open watch was told to fail.
     pub interruptions: u64,
     /// When a kind that had objects was last served again. They appear with no change to announce them.
-    pub objects_resurfaced: Revision,
-    /// Each with the revision from which it applies, as far back as the definitions' history. Never empty.
+    pub objects_reappeared: Revision,
+    /// Each with the revision from which it applies, as far back as the definitions' watch cache. Never empty.
     registries: VecDeque<(Revision, Arc<Registry>)>,
 }
 
@@ -80,23 +64,22 @@ impl State {
             loaded_at: revision,
             skipped_to: revision,
             last_record: Revision::ZERO,
-            tables: BTreeMap::new(),
-            hidden: BTreeMap::new(),
-            audience: Audience::default(),
+            collections: BTreeMap::new(),
+            hidden: OrdMap::new(),
+            usage: Usage::default(),
+            watchers: Watchers::default(),
             retention,
             sweeps: 0,
             is_closing: false,
             interruptions: 0,
-            objects_resurfaced: Revision::ZERO,
+            objects_reappeared: Revision::ZERO,
             registries: [(Revision::ZERO, Arc::new(registry))].into(),
         };
         for entry in snapshot.entries {
             let revision = Revision(entry.revision);
-            if let Some((resource, name)) = layout::parse_object(&entry.key) {
-                let object = decode(&entry.key, &resource, &name, entry.value, revision)?;
-                state.table(&resource).contents.set(&name, Some(object));
-            } else {
-                state.hide(entry.key, Hidden { value: entry.value, revision, arrived: Instant::now() });
+            match ObjectWrite::decode(&entry.key, Some(&entry.value), revision)? {
+                Some(write) => drop(state.set_object(&write)),
+                None => state.set_hidden(&entry.key, Some(&entry.value), revision),
             }
         }
         let mut registry = Registry::clone(state.registry());
@@ -109,63 +92,91 @@ impl State {
 
     pub fn replace_with(&mut self, loaded: Self) {
         let (is_closing, interruptions) = (self.is_closing, self.interruptions);
-        *self = Self { audience: std::mem::take(&mut self.audience), is_closing, interruptions, ..loaded };
+        let usage = Usage { limit: self.usage.limit, ..loaded.usage };
+        let watchers = std::mem::take(&mut self.watchers);
+        *self = Self { watchers, usage, is_closing, interruptions, ..loaded };
         self.interrupt_watches();
     }
 
     pub fn interrupt_watches(&mut self) {
         self.interruptions += 1;
-        self.audience.wake_all();
+        self.watchers.wake_all();
     }
 
-    pub fn apply(&mut self, update: Update) {
-        let Update { revision, objects, hidden, registry } = update;
+    pub fn apply(&mut self, updates: Vec<Update>) {
+        // Trimming comes first, so that watchers get a chance to read even changes that exceed the limit.
+        self.fit_watch_cache();
+        updates.into_iter().for_each(|update| self.apply_update(update));
+        self.measure_watch_cache();
+        self.watchers.notify_progress();
+    }
+
+    fn apply_update(&mut self, Update { revision, objects, hidden, registry }: Update) {
         for write in hidden {
-            match write {
-                Write::Put { key, value } => {
-                    self.hide(key, Hidden { value, revision, arrived: Instant::now() })
-                }
-                Write::Delete { key } => _ = self.hidden.remove(&key),
-            }
+            self.set_hidden(write.key(), write.value(), revision);
         }
-        for (resource, key, after) in objects {
-            let retention = self.retention;
-            let table = self.table(&resource);
-            let before = table.contents.set(&key, after.clone());
-            let change = Arc::new(Transition { revision, at: Instant::now(), before, after });
-            table.history.record(&change, retention.bytes_beside(&table.contents));
-            self.audience.announce(&resource, &change);
+        for write in objects {
+            let change = Arc::new(Transition::new(revision, self.set_object(&write), write.object));
+            let Collection { contents, watch_cache } = self.collection(&write.resource);
+            watch_cache.record(&change, contents);
+            self.watchers.notify(&write.resource, &change);
         }
         if let Some(registry) = registry {
             let is_new = |id: &&ResourceId| self.registry().find(id, "").is_err();
             let resources = registry.stored().map(|served| served.storage());
             if resources.filter(is_new).any(|id| !self.contents(id).is_empty()) {
-                self.objects_resurfaced = revision;
+                self.objects_reappeared = revision;
             }
             self.registries.push_back((revision, registry));
-            self.audience.wake_all();
+            self.watchers.wake_all();
         }
         self.revision = revision;
     }
 
-    fn hide(&mut self, key: Key, hidden: Hidden) {
-        self.last_record = self.last_record.max(layout::parse_record_id(&key).unwrap_or_default());
-        self.hidden.insert(key, hidden);
+    /// Returns the object's previous state.
+    fn set_object(&mut self, write: &ObjectWrite) -> Option<Arc<Stored>> {
+        let ObjectWrite { store_key, resource, key, object } = write;
+        let previous = self.collection(resource).contents.set(key, object.clone());
+        self.usage.replace_object(store_key, previous.as_deref(), object.as_deref());
+        previous
     }
 
-    /// Forgets old history and prompts bookmarks. Returns whether any history is left.
-    pub fn sweep(&mut self) -> bool {
-        let (now, age) = (Instant::now(), self.retention.age);
-        for table in self.tables.values_mut() {
-            table.history.forget_while(|at| now - at >= age);
+    fn set_hidden(&mut self, key: &Key, value: Option<&Bytes>, revision: Revision) {
+        let previous = match value.cloned() {
+            Some(value) => {
+                self.last_record = self.last_record.max(layout::parse_record_id(key).unwrap_or_default());
+                self.hidden.insert(key.clone(), Hidden { value, revision, arrived: Instant::now() })
+            }
+            None => self.hidden.remove(key),
+        };
+        self.usage.replace_hidden(key, previous.as_ref().map(|it| &it.value), value);
+    }
+
+    /// Takes from the resource that holds the most, until all together are within their part of the size limit.
+    fn fit_watch_cache(&mut self) {
+        while self.usage.watch_cache > self.usage.watch_cache_limit() {
+            let watch_caches = self.collections.values_mut().map(|it| &mut it.watch_cache);
+            watch_caches.max_by_key(|it| it.bytes()).into_iter().for_each(WatchCache::shrink);
+            self.measure_watch_cache();
         }
-        let floor = self.tables.get(&DEFINITIONS).map_or(self.loaded_at, |table| table.history.floor());
+    }
+
+    fn measure_watch_cache(&mut self) {
+        self.usage.watch_cache = self.collections.values().map(|it| it.watch_cache.bytes()).sum();
+        self.usage.report();
+    }
+
+    /// Drops old changes and prompts bookmarks. Returns whether the watch cache still holds anything.
+    pub fn sweep(&mut self) -> bool {
+        self.collections.values_mut().for_each(|it| it.watch_cache.drop_old());
+        let floor = self.collections.get(&DEFINITIONS).map_or(self.loaded_at, |it| it.watch_cache.floor());
         while self.registries.get(1).is_some_and(|(since, _)| *since <= floor) {
             self.registries.pop_front();
         }
         self.sweeps += 1;
-        self.audience.wake_all();
-        self.tables.values().any(|table| !table.history.is_empty())
+        self.watchers.wake_all();
+        self.measure_watch_cache();
+        self.usage.watch_cache > 0
     }
 
     pub fn registry(&self) -> &Arc<Registry> {
@@ -178,12 +189,13 @@ impl State {
     }
 
     pub fn contents(&self, resource: &ResourceId) -> Contents {
-        self.tables.get(resource).map(|table| table.contents.clone()).unwrap_or_default()
+        self.collections.get(resource).map(|it| it.contents.clone()).unwrap_or_default()
     }
 
-    pub fn table(&mut self, resource: &ResourceId) -> &mut Table {
-        let empty =
-            || Table { contents: Contents::default(), history: History::starting_after(self.loaded_at) };
-        self.tables.entry(resource.clone()).or_insert_with(empty)
+    pub fn collection(&mut self, resource: &ResourceId) -> &mut Collection {
+        self.collections.entry(resource.clone()).or_insert_with(|| Collection {
+            contents: Contents::default(),
+            watch_cache: WatchCache::new(self.loaded_at, self.retention),
+        })
     }
 }

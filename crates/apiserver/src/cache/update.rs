@@ -5,19 +5,25 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use flyball_api::{ObjectKey, ResourceId, Revision};
-use flyball_store::{Commit, Key, Write};
+use flyball_store::{Commit, Key, StoreError, Write};
 
-use crate::object::{DecodeError, Stored};
 use crate::registry::DEFINITIONS;
-use crate::{Registry, layout};
+use crate::{DecodeError, Registry, Stored, layout};
 
 pub struct Update {
     pub revision: Revision,
-    /// Each with its new state, unless it is removed.
-    pub objects: Vec<(ResourceId, ObjectKey, Option<Arc<Stored>>)>,
+    pub objects: Vec<ObjectWrite>,
     pub hidden: Vec<Write>,
     /// If the commit changes what is served.
     pub registry: Option<Arc<Registry>>,
+}
+
+pub struct ObjectWrite {
+    pub store_key: Key,
+    pub resource: ResourceId,
+    pub key: ObjectKey,
+    /// Nothing, if the object is removed.
+    pub object: Option<Arc<Stored>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -33,21 +39,18 @@ impl Update {
         let revision = Revision(commit.revision);
         let mut update = Self { revision, objects: Vec::new(), hidden: Vec::new(), registry: None };
         for write in commit.writes {
-            let Some((resource, name)) = layout::parse_object(write.key()) else {
+            let Some(write) = ObjectWrite::decode(write.key(), write.value(), revision)? else {
                 update.hidden.push(write);
                 continue;
             };
-            let object =
-                write.value().map(|value| decode(write.key(), &resource, &name, value.clone(), revision));
-            let object = object.transpose()?;
-            if resource == DEFINITIONS {
+            if write.resource == DEFINITIONS {
                 let mut next = Registry::clone(registry);
-                if next.redefine(&name.name, object.as_ref()) {
+                if next.redefine(&write.key.name, write.object.as_ref()) {
                     *registry = Arc::new(next);
                     update.registry = Some(registry.clone());
                 }
             }
-            update.objects.push((resource, name, object));
+            update.objects.push(write);
         }
         Ok(update)
     }
@@ -57,13 +60,22 @@ impl Update {
     }
 }
 
-pub fn decode(
-    key: &Key,
-    resource: &ResourceId,
-    name: &ObjectKey,
-    value: Bytes,
-    revision: Revision,
-) -> Result<Arc<Stored>, Unreadable> {
-    let stored = Stored::decode(resource, name.clone(), value, revision);
-    stored.map(Arc::new).map_err(|cause| Unreadable { key: key.clone(), cause })
+impl ObjectWrite {
+    /// Nothing, for a hidden key.
+    pub fn decode(
+        store_key: &Key,
+        value: Option<&Bytes>,
+        revision: Revision,
+    ) -> Result<Option<Self>, Unreadable> {
+        let Some((resource, key)) = layout::parse_object(store_key) else { return Ok(None) };
+        let object = value.map(|value| Stored::decode(&resource, key.clone(), value.clone(), revision));
+        let object = object.transpose().map_err(|cause| Unreadable { key: store_key.clone(), cause })?;
+        Ok(Some(Self { store_key: store_key.clone(), resource, key, object: object.map(Arc::new) }))
+    }
+}
+
+impl From<Unreadable> for StoreError {
+    fn from(error: Unreadable) -> Self {
+        Self::Failed(Arc::new(error))
+    }
 }

@@ -1,37 +1,41 @@
 //! One ordered stream of changes over any number of resources.
 //!
 //! Changes come in the order of their commits, with no gap or repeat, and no commit spans two batches. A
-//! watch that cannot keep that promise, because history was trimmed before it read it, ends with Expired.
+//! watch that cannot keep that promise, because the watch cache dropped a change before it read it, ends
+//! with Expired. Each watch applies its selectors in its own task, and yields while it does.
 
 use std::collections::VecDeque;
-use std::{sync::Arc, time::Duration};
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, ErrorReason, ObjectKey, Revision};
+use tokio::task::{consume_budget, yield_now};
 use tokio::time::{Instant, timeout_at};
 
 use super::Cache;
-use super::audience::{Cursor, Interest, Seat};
-use super::contents::Contents;
 use super::filter::Filter;
-use super::history::{Transition, expired};
-use super::scope::Scope;
+use super::scan::{SLICE_COST, Scan, Step};
+use super::subscription::Subscription;
+use super::watch_cache::{Transition, expired};
+use super::watchers::{Cursor, Interest, WatcherId};
 use crate::telemetry::WATCHERS;
 use crate::{Object, Progress, Registry, Selection, WatchStart};
 
 /// Both ends of a stream keep buffers as large as its largest batch.
 const BATCH_BYTES: usize = 128 << 10;
-/// The most changes of one resource that a watch takes from history at a time.
-const CHANGES_AT_ONCE: usize = 256;
+/// The most that a watch takes from the watch cache of one resource at a time. It keeps those objects alive
+/// for as long as its client takes to read them.
+const MAX_READ_CHANGES: usize = 256;
+const MAX_READ_BYTES: usize = 1 << 20;
 /// A watcher that follows every commit hears of mere progress and metadata at most this often.
-const PACE: Duration = Duration::from_millis(20);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(20);
 /// A delivery costs about the same whether it holds one change or several. So where at least this many watch
-/// the same objects, each rests after a delivery, and what comes meanwhile goes out together.
-const CROWD: usize = 32;
-const REST_PER_WATCHER: Duration = Duration::from_micros(500);
-const LONGEST_REST: Duration = Duration::from_millis(100);
+/// the same objects, each waits after a delivery, and what comes meanwhile goes out together.
+const MIN_WATCHERS_TO_DEBOUNCE: usize = 32;
+const DEBOUNCE_PER_WATCHER: Duration = Duration::from_micros(500);
+const MAX_DEBOUNCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
-pub struct Batch {
+pub struct WatchBatch {
     pub part: Part,
     /// The watcher now has everything that it selected, up to this revision.
     pub revision: Revision,
@@ -40,7 +44,7 @@ pub struct Batch {
     pub served: Option<Arc<Registry>>,
 }
 
-impl Batch {
+impl WatchBatch {
     pub(crate) fn whole_objects(&mut self) -> impl Iterator<Item = &mut Object> {
         self.changes.iter_mut().filter(|change| !change.metadata_only).map(|change| &mut change.object)
     }
@@ -70,16 +74,18 @@ pub enum ChangeKind {
 
 pub struct Watch {
     cache: Cache,
-    seat: Seat,
+    id: WatcherId,
     cursor: Arc<Cursor>,
-    scope: Scope,
+    subscription: Subscription,
     progress: Progress,
     /// Why the watch cannot start, until that has been reported.
     expired: Option<ApiError>,
     /// What is left of the opening snapshot, if it is under way.
-    snapshot: Option<VecDeque<Unsent>>,
-    /// Taken from history, up to `read`, and not yet handed out.
-    backlog: VecDeque<Change>,
+    snapshot: Option<VecDeque<Scan>>,
+    /// Taken from the watch cache, up to `read`, and not yet matched.
+    unmatched: VecDeque<(Arc<Transition>, Arc<Filter>)>,
+    /// Matched, and not yet handed out.
+    unsent: VecDeque<Change>,
     read: Revision,
     reported: Revision,
     reported_at: Instant,
@@ -87,12 +93,6 @@ pub struct Watch {
     sweeps_seen: u64,
     interruptions_seen: u64,
     has_ended: bool,
-}
-
-struct Unsent {
-    filter: Arc<Filter>,
-    contents: Contents,
-    after: ObjectKey,
 }
 
 impl Cache {
@@ -108,45 +108,46 @@ impl Cache {
                 expired = Some(error);
             }
             WatchStart::Snapshot { not_older_than: revision } | WatchStart::After(revision) => {
-                self.catch_up(revision).await?;
+                self.wait_for_requested(revision).await?;
             }
             WatchStart::Now => {}
         }
+        let subscription = Subscription::new(selections, &self.registry())?;
         let mut state = self.0.state.write();
         let registry = state.registry().clone();
-        let scope = Scope::new(selections, &registry)?;
         let cursor = Arc::new(Cursor::default());
         let (mut read, mut snapshot) = (state.revision, None);
         match start {
             WatchStart::Now => {}
             WatchStart::Snapshot { .. } => {
-                let unsent = |filter: Arc<Filter>| Unsent {
+                let scan = |filter: Arc<Filter>| Scan {
                     contents: state.contents(filter.served.storage()),
                     after: ObjectKey::default(),
                     filter,
                 };
-                snapshot = Some(scope.filters(&registry).map(unsent).collect());
+                snapshot = Some(subscription.filters(&registry).map(scan).collect());
             }
             WatchStart::After(revision) => {
                 read = revision;
-                // An empty table too must say whether history reaches back that far.
-                scope.filters(&registry).for_each(|filter| _ = state.table(filter.served.storage()));
-                let selected = state.tables.keys().filter(|resource| scope.topic(resource).is_some());
+                // A resource without objects must also say whether its watch cache reaches back that far.
+                subscription.filters(&registry).for_each(|it| _ = state.collection(it.served.storage()));
+                let selected = state.collections.keys().filter(|id| subscription.topic(id).is_some());
                 cursor.unread.lock().extend(selected.map(|resource| (resource.clone(), revision)));
             }
         }
-        let mut interests = scope.interests();
+        let mut interests = subscription.interests();
         interests.extend((progress == Progress::Always).then_some(Interest::Progress));
         WATCHERS.inc();
         Ok(Watch {
             cache: self.clone(),
-            seat: state.audience.join(cursor.clone(), interests),
+            id: state.watchers.add(cursor.clone(), interests),
             cursor,
-            scope,
+            subscription,
             progress,
             expired,
             snapshot,
-            backlog: VecDeque::new(),
+            unmatched: VecDeque::new(),
+            unsent: VecDeque::new(),
             read,
             reported: read,
             reported_at: Instant::now(),
@@ -161,129 +162,152 @@ impl Cache {
 impl Watch {
     /// Ends after an error, when a selected kind is redefined or gone, and when the server shuts down.
     /// Cancelling it loses nothing.
-    pub async fn next(&mut self) -> Option<Result<Batch, ApiError>> {
-        tokio::task::consume_budget().await;
-        if self.snapshot.is_some() {
-            return Some(Ok(self.snapshot_chunk()));
+    pub async fn next(&mut self) -> Option<Result<WatchBatch, ApiError>> {
+        consume_budget().await;
+        while self.snapshot.is_some() {
+            match self.next_of_snapshot() {
+                Some(batch) => return Some(Ok(batch)),
+                None => yield_now().await,
+            }
         }
+        let mut cost = 0;
         while !self.has_ended {
-            if self.backlog.is_empty()
-                && let Err(error) = self.read_history()
+            if self.unmatched.is_empty()
+                && self.unsent.is_empty()
+                && let Err(error) = self.read_watch_cache()
             {
                 self.has_ended = true;
                 return Some(Err(error));
             }
-            if let Some(batch) = self.changes() {
+            while let Some((change, filter)) = self.unmatched.pop_front() {
+                self.unsent.extend(seen_through(&filter, &change));
+                cost += filter.cost(change.object());
+                if cost >= SLICE_COST {
+                    cost = 0;
+                    yield_now().await;
+                }
+            }
+            if let Some(batch) = self.next_of_changes() {
                 return Some(Ok(batch));
             }
             if self.cursor.unread.lock().is_empty() {
                 self.has_ended = self.is_obsolete();
                 if !self.has_ended {
-                    self.wait_for_news().await;
+                    self.wait_for_changes().await;
                 }
             }
         }
         None
     }
 
-    async fn wait_for_news(&self) {
+    async fn wait_for_changes(&self) {
         self.cursor.wake.notified().await;
-        while let Some(due) = self.rest().map(|rest| self.reported_at + rest)
+        while let Some(due) = self.debounce().map(|debounce| self.reported_at + debounce)
             && Instant::now() < due
         {
             timeout_at(due, self.cursor.wake.notified()).await.ok();
         }
     }
 
-    /// How long after the last delivery the present news is due.
-    fn rest(&self) -> Option<Duration> {
-        let is_pressing =
-            || self.cursor.unread.lock().keys().any(|resource| self.scope.shows_whole(resource));
-        match self.cursor.crowd() {
-            crowd @ CROWD.. => Some(REST_PER_WATCHER.mul_f64(crowd as f64).min(LONGEST_REST)),
-            _ => (self.progress == Progress::Always && !is_pressing()).then_some(PACE),
+    /// How long after the last delivery the next one is due.
+    fn debounce(&self) -> Option<Duration> {
+        let is_urgent =
+            || self.cursor.unread.lock().keys().any(|id| self.subscription.wants_whole_objects(id));
+        match self.cursor.watcher_count() {
+            count @ MIN_WATCHERS_TO_DEBOUNCE.. => {
+                Some(DEBOUNCE_PER_WATCHER.mul_f64(count as f64).min(MAX_DEBOUNCE))
+            }
+            _ => (self.progress == Progress::Always && !is_urgent()).then_some(PROGRESS_INTERVAL),
         }
     }
 
-    fn snapshot_chunk(&mut self) -> Batch {
-        let (mut changes, mut bytes) = (Vec::new(), 0);
-        let mut unsent = self.snapshot.take().unwrap_or_default();
-        while bytes < BATCH_BYTES
-            && let Some(Unsent { filter, contents, after }) = unsent.pop_front()
-        {
-            let metadata_only = filter.selection.metadata_only;
-            let filled_by = filter.scan(&contents, &after).find(|object| {
-                changes.push(Change { kind: ChangeKind::Added, object: object.clone(), metadata_only });
+    /// Scans for one slice, and returns nothing if that has found no match.
+    fn next_of_snapshot(&mut self) -> Option<WatchBatch> {
+        let (scans, mut changes, mut bytes) = (self.snapshot.as_mut()?, Vec::new(), 0);
+        while let Some(scan) = scans.front_mut() {
+            let metadata_only = scan.filter.metadata_only;
+            let step = scan.advance(&mut |object| {
                 bytes += object.size();
-                bytes >= BATCH_BYTES
+                changes.push(Change { kind: ChangeKind::Added, object, metadata_only });
+                if bytes < BATCH_BYTES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             });
-            if let Some(last) = filled_by {
-                unsent.push_front(Unsent { filter, contents, after: last.key().clone() });
+            match step {
+                Step::Finished => drop(scans.pop_front()),
+                Step::Paused if changes.is_empty() => return None,
+                Step::Paused | Step::Stopped => break,
             }
         }
-        let part = if unsent.is_empty() { Part::SnapshotEnd } else { Part::Snapshot };
-        self.snapshot = Some(unsent).filter(|unsent| !unsent.is_empty());
-        Batch { part, revision: self.read, changes, served: self.news_of_registry(self.read) }
+        let part = if scans.is_empty() { Part::SnapshotEnd } else { Part::Snapshot };
+        self.snapshot.take_if(|scans| scans.is_empty());
+        Some(WatchBatch { part, revision: self.read, changes, served: self.registry_if_changed(self.read) })
     }
 
-    /// Moves unread changes to the backlog. They are matched only after the cache's lock is let go.
-    fn read_history(&mut self) -> Result<(), ApiError> {
+    /// Moves unread changes to `unmatched`.
+    fn read_watch_cache(&mut self) -> Result<(), ApiError> {
         self.expired.take().map_or(Ok(()), Err)?;
         let state = self.cache.0.state.read();
         if state.interruptions != self.interruptions_seen {
             let why = "the API server has lost touch with its store";
             return Err(ApiError::new(ErrorReason::ServiceUnavailable, why).retry_after(1));
         }
-        if self.scope.others.is_some() && self.read < state.objects_resurfaced {
-            return Err(expired(self.read, state.objects_resurfaced));
+        if self.subscription.has_wildcard() && self.read < state.objects_reappeared {
+            return Err(expired(self.read, state.objects_reappeared));
         }
-        let mut marks = self.cursor.unread.lock();
-        let mut horizon = state.revision;
-        let mut unread = Vec::new();
-        for (resource, after) in std::mem::take(&mut *marks) {
-            let Some((table, topic)) = state.tables.get(&resource).zip(self.scope.topic(&resource)) else {
-                continue;
-            };
-            let changes: Vec<_> = table.history.after(topic, after)?.take(CHANGES_AT_ONCE + 1).collect();
-            if let Some(excess) = changes.get(CHANGES_AT_ONCE) {
-                horizon = horizon.min(just_before(excess.revision));
+        let mut unread = self.cursor.unread.lock();
+        // Up to this revision, the changes of every resource have been found.
+        let mut complete = state.revision;
+        let mut found = Vec::new();
+        for (resource, after) in std::mem::take(&mut *unread) {
+            let selected = state.collections.get(&resource).zip(self.subscription.topic(&resource));
+            let Some((collection, topic)) = selected else { continue };
+            let (mut changes, mut bytes) = (Vec::<&Arc<Transition>>::new(), 0);
+            for change in collection.watch_cache.after(topic, after)? {
+                let is_full = changes.len() >= MAX_READ_CHANGES || bytes >= MAX_READ_BYTES;
+                let starts_commit = changes.last().is_some_and(|last| last.revision < change.revision);
+                changes.push(change);
+                bytes += change.object().size();
+                if is_full && starts_commit {
+                    complete = complete.min(just_before(change.revision));
+                    break;
+                }
             }
-            unread.push((resource, changes));
+            found.push((resource, changes));
         }
-        let mut taken = Vec::new();
-        for (resource, changes) in unread {
-            let (due, later) = changes.split_at(changes.partition_point(|change| change.revision <= horizon));
+        for (resource, changes) in found {
+            let (due, later) =
+                changes.split_at(changes.partition_point(|change| change.revision <= complete));
             if let Some(first) = later.first() {
-                marks.insert(resource.clone(), just_before(first.revision));
+                unread.insert(resource.clone(), just_before(first.revision));
             }
-            let with_filter = |&change: &&Arc<Transition>| {
-                Some((change.clone(), self.scope.filter(&resource, state.registry_at(change.revision))?))
-            };
-            taken.extend(due.iter().filter_map(with_filter));
+            self.unmatched.extend(due.iter().filter_map(|&change| {
+                Some((
+                    change.clone(),
+                    self.subscription.filter(&resource, state.registry_at(change.revision))?,
+                ))
+            }));
         }
-        drop((marks, state));
-        taken.sort_by_key(|(change, _)| change.revision);
-        self.backlog.extend(taken.iter().filter_map(|(change, filter)| seen_through(filter, change)));
-        self.read = horizon;
+        drop((unread, state));
+        self.unmatched.make_contiguous().sort_by_key(|(change, _)| change.revision);
+        self.read = complete;
         Ok(())
     }
 
-    /// The next batch from the backlog, unless there is nothing worth telling.
-    fn changes(&mut self) -> Option<Batch> {
+    /// The next batch from `unsent`, unless there is nothing worth telling.
+    fn next_of_changes(&mut self) -> Option<WatchBatch> {
         let (mut changes, mut bytes, mut last) = (Vec::new(), 0, Revision::ZERO);
         while let Some(change) =
-            self.backlog.pop_front_if(|next| bytes < BATCH_BYTES || next.object.revision() == last)
+            self.unsent.pop_front_if(|next| bytes < BATCH_BYTES || next.object.revision() == last)
         {
             (bytes, last) = (bytes + change.object.size(), change.object.revision());
             changes.push(change);
         }
-        let revision = if self.backlog.is_empty() { self.read } else { last };
-        let served = self.news_of_registry(revision);
+        let revision = if self.unsent.is_empty() { self.read } else { last };
+        let served = self.registry_if_changed(revision);
         if changes.is_empty() && served.is_none() && !self.is_progress_due(revision) {
             return None;
         }
         (self.reported, self.reported_at) = (revision, Instant::now());
-        Some(Batch { part: Part::Changes, revision, changes, served })
+        Some(WatchBatch { part: Part::Changes, revision, changes, served })
     }
 
     fn is_progress_due(&mut self, revision: Revision) -> bool {
@@ -298,40 +322,41 @@ impl Watch {
         is_wanted && revision > self.reported
     }
 
-    fn news_of_registry(&mut self, revision: Revision) -> Option<Arc<Registry>> {
-        self.scope.others.as_ref()?;
+    fn registry_if_changed(&mut self, revision: Revision) -> Option<Arc<Registry>> {
+        if !self.subscription.has_wildcard() {
+            return None;
+        }
         let registry = self.cache.0.state.read().registry_at(revision).clone();
         let known = self.reported_registry.replace(registry.clone());
         known.is_none_or(|known| !Arc::ptr_eq(&known, &registry)).then_some(registry)
     }
 
-    /// Judged at the revision read, so that a vanished kind's deletions are all delivered first.
+    /// Judged at the revision read, so that a removed kind's deletions are all delivered first.
     fn is_obsolete(&self) -> bool {
         let state = self.cache.0.state.read();
-        let registry = state.registry_at(self.read);
-        state.is_closing || self.scope.named.values().any(|filter| !registry.serves(&filter.served))
+        state.is_closing || !self.subscription.is_served_by(state.registry_at(self.read))
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
         WATCHERS.dec();
-        self.cache.0.state.write().audience.leave(self.seat);
+        self.cache.0.state.write().watchers.remove(self.id);
     }
 }
 
 /// What a transition looks like to somebody who sees only what `filter` matches.
 fn seen_through(filter: &Filter, change: &Transition) -> Option<Change> {
-    let [before, after] =
-        [&change.before, &change.after].map(|side| side.as_ref().filter(|it| filter.matches(it)));
+    let [before, after] = [(&change.before, &change.fields[0]), (&change.after, &change.fields[1])]
+        .map(|(side, fields)| side.as_ref().filter(|object| filter.matches_cached(object, fields)));
     let (kind, stored) = match (before, after) {
         (None, Some(after)) => (ChangeKind::Added, after),
         (Some(_), Some(after)) => (ChangeKind::Modified, after),
         (Some(before), None) => (ChangeKind::Deleted, before),
         (None, None) => return None,
     };
-    let object = Object::new(filter.served.clone(), stored.clone()).at(change.revision);
-    Some(Change { kind, object, metadata_only: filter.selection.metadata_only })
+    let object = filter.object(stored).at(change.revision);
+    Some(Change { kind, object, metadata_only: filter.metadata_only })
 }
 
 fn just_before(revision: Revision) -> Revision {

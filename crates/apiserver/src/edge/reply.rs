@@ -13,7 +13,7 @@ use super::{
     limits::{Charge, Content},
     table::Include,
 };
-use crate::{Answer, Batch, Effect, Page, Registry, Served, Term, Written};
+use crate::{Answer, Effect, Page, Registry, Served, Term, WatchBatch, Written};
 
 pub enum Reply {
     Object(ResourceId, Answer),
@@ -21,7 +21,7 @@ pub enum Reply {
     /// A list of what is not stored.
     Documents(&'static Resource, Vec<Value>),
     /// With what serves the first selection, unless that is `*`.
-    Watch(Option<Arc<Served>>, Outgoing<Batch>),
+    Watch(Option<Arc<Served>>, Outgoing<WatchBatch>),
     Written(ResourceId, Written),
     DeletedCollection(Arc<Served>, Page),
     /// The calls of a batch, each with its position, and what they count against their caller.

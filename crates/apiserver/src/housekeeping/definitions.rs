@@ -57,7 +57,7 @@ async fn clean_up(api: Api, definition: Object) -> Result<(), ApiError> {
     }
     // Objects with finalizers of their own go in their own time.
     let holds_objects = || api.registry().custom(&id).is_some() && !api.cache().is_empty(&id);
-    api.cache().until(|| current().is_none() || !holds_objects()).await;
+    api.cache().wait_until(|| current().is_none() || !holds_objects()).await;
     let Some(definition) = current() else { return Ok(()) };
     let mut object = definition.to_value(Detail::MetadataWithoutManagedFields);
     remove_finalizer(&mut object, CLEANUP_FINALIZER);

@@ -20,7 +20,7 @@ pub async fn expire(api: Api) -> Result<(), ApiError> {
     let ttl = api.0.config.event_ttl;
     let mut doubted_since = BTreeMap::<Revision, Instant>::new();
     loop {
-        api.cache().until(|| !api.cache().is_empty(&EVENTS)).await;
+        api.cache().wait_until(|| !api.cache().is_empty(&EVENTS)).await;
         let (events, now) = (api.cache().select(&Selection::all(EVENTS)), api.now().as_second());
         let doubted_before = std::mem::take(&mut doubted_since);
         // An event that is written from now on expires later than any of these.

@@ -10,10 +10,10 @@
 //! Compact JSON has no line breaks, so the lines are found without parsing, and an answer is made by
 //! copying them.
 
-use std::io::Write;
+use std::{io::Write, ptr};
 
 use bytes::Bytes;
-use flyball_api::{Labels, ObjectKey, ResourceId, Revision, Uid};
+use flyball_api::{Labels, ObjectKey, ResourceId, Revision, SmallMap, Uid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serializer, de::IgnoredAny};
 use serde_json::{Value, value::RawValue};
@@ -125,6 +125,11 @@ impl Stored {
         self.bytes.len()
     }
 
+    /// What the parsed labels take beside the stored bytes. For short labels that is several times their text.
+    pub fn label_bytes(&self) -> usize {
+        self.labels.len() * size_of::<(SmolStr, SmolStr)>()
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -158,13 +163,34 @@ impl Stored {
 
     /// The value at a dotted path, found without building the rest of the object.
     pub fn field(&self, path: &str) -> Option<Value> {
+        self.field_reader().get(path)
+    }
+
+    pub fn field_reader(&self) -> FieldReader<'_> {
+        FieldReader { stored: self, scanned: Vec::new() }
+    }
+}
+
+/// Finds several fields of one object, and scans each JSON object on their paths only once.
+pub struct FieldReader<'a> {
+    stored: &'a Stored,
+    scanned: Vec<(&'a [u8], SmallMap<&'a RawValue>)>,
+}
+
+impl FieldReader<'_> {
+    /// The value at a dotted path.
+    pub fn get(&mut self, path: &str) -> Option<Value> {
         let (mut json, path) = match path.strip_prefix("metadata.") {
-            Some(path) => (self.metadata(), path),
-            None => (self.body(), path),
+            Some(path) => (self.stored.metadata(), path),
+            None => (self.stored.body(), path),
         };
         for step in path.split('.') {
-            let fields: flyball_api::SmallMap<&RawValue> = serde_json::from_slice(json).ok()?;
-            json = fields.get(step).copied()?.get().as_bytes();
+            let known = self.scanned.iter().position(|(text, _)| ptr::eq(*text, json));
+            let position = known.unwrap_or(self.scanned.len());
+            if known.is_none() {
+                self.scanned.push((json, serde_json::from_slice(json).unwrap_or_default()));
+            }
+            json = self.scanned[position].1.get(step).copied()?.get().as_bytes();
         }
         serde_json::from_slice(json).ok()
     }

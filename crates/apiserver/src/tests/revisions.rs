@@ -90,12 +90,12 @@ async fn a_new_cluster_skips_nothing_and_the_history_never_does() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_mark_is_kept_up_again_after_a_write_of_it_has_failed() {
+async fn the_mark_is_written_again_after_a_write_of_it_has_failed() {
     let (cluster, folder) = (Cluster::start().await, tempfile::tempdir().unwrap());
     let mark = HighWaterMark::read(folder.path()).unwrap();
-    let mut keeping_up = std::pin::pin!(mark.keep_up(cluster.api.cache()));
+    let mut following = std::pin::pin!(mark.follow(cluster.api.cache(), false));
     let mut run_for_a_while = async || {
-        tokio::time::timeout(std::time::Duration::from_secs(5), &mut keeping_up).await.unwrap_err();
+        tokio::time::timeout(std::time::Duration::from_secs(5), &mut following).await.unwrap_err();
     };
     let obstacle = folder.path().join("revision");
     std::fs::create_dir(&obstacle).unwrap();

@@ -5,7 +5,7 @@ use super::*;
 const SNAPSHOT: WatchStart = WatchStart::Snapshot { not_older_than: Revision::ZERO };
 
 /// All that the watch has to say for now.
-pub async fn batches(watch: &mut Watch) -> Vec<Batch> {
+pub async fn batches(watch: &mut Watch) -> Vec<WatchBatch> {
     let mut batches = Vec::new();
     while let Some(Some(batch)) = soon(watch.next()).await {
         batches.push(batch.unwrap());
@@ -103,7 +103,11 @@ async fn leaving_a_selector_is_a_deletion_at_the_revision_of_the_change() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_watcher_expires_while_narrow_and_quiet_ones_go_on() {
-    let cluster = Cluster::with(Config { history_bytes: 10_000, ..config() }).await;
+    let cluster = Cluster::with(Config {
+        watch_cache: Retention { bytes: 10_000, ..Retention::default() },
+        ..config()
+    })
+    .await;
     let start = cluster.revision();
     let named = Selection {
         namespace: "default".into(),
@@ -125,7 +129,11 @@ async fn a_slow_watcher_expires_while_narrow_and_quiet_ones_go_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_mass_deletion_leaves_no_watcher_behind() {
-    let cluster = Cluster::with(Config { history_bytes: 10_000, ..config() }).await;
+    let cluster = Cluster::with(Config {
+        watch_cache: Retention { bytes: 10_000, ..Retention::default() },
+        ..config()
+    })
+    .await;
     create_many(&cluster, "configmaps", 100, json!({})).await;
     let all = Selection { namespace: "default".into(), ..Selection::all("configmaps") };
     let mut slow = cluster.watch([all.clone()], WatchStart::Now).await;

@@ -57,8 +57,8 @@ impl Api {
             Err(error @ CommitError::OutcomeUnknown(_)) => return Err(in_doubt(&error)),
             Err(error) => return Err(ApiError::new(ErrorReason::ServiceUnavailable, error)),
         };
-        self.check_not_behind(revision, before)?;
-        let shown = timeout(FEED_PATIENCE, self.cache().reach(revision)).await;
+        self.cache().check_store_not_behind(revision, before)?;
+        let shown = timeout(FEED_PATIENCE, self.cache().wait_for(revision)).await;
         shown.map_err(|_| in_doubt(&"the write may have committed, but the store has fallen silent"))??;
         Ok((revision, failed))
     }

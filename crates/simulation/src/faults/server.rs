@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use flyball_api::ApiError;
-use flyball_apiserver::{Admission, Config, Review};
+use flyball_apiserver::{Admission, Config, Retention, Review};
 use flyball_control_loop::Clock;
 use flyball_store::{Commit, CommitError, Feed, Revision, Snapshot, Store, StoreError, Transaction, Write};
 use futures::{
@@ -79,7 +79,10 @@ impl Replica {
             }),
             service_range: Ipv4Net::new_assert([10, 96, 0, 0].into(), 28).into(),
             node_ports: 30_000..=30_007,
-            history_age: Duration::from_secs(if random.bool() { 2 } else { 120 }),
+            watch_cache: Retention {
+                age: Duration::from_secs(if random.bool() { 2 } else { 120 }),
+                ..Retention::default()
+            },
             admission: vec![Arc::new(Signing)],
             random,
             ..Config::default()

@@ -7,34 +7,34 @@ use std::sync::{
 
 use bytes::Bytes;
 
-use super::Range;
+use super::Connection;
 use super::keyspace::{delete, get, put, written_at};
-use super::members::{Call, Failure};
+use super::members::{Failure, RetryPolicy};
 use super::wire::{self, compare, operation::Request};
 use crate::{CommitError, Condition, Expected, Revision, StoreError, Transaction, Write};
 
 pub struct Committer {
-    range: Arc<Range>,
+    connection: Arc<Connection>,
     /// etcd's word that it is full leaves a write's outcome open. After one, its alarm is asked first.
     was_full: AtomicBool,
 }
 
 impl Committer {
-    pub fn new(range: Arc<Range>) -> Self {
-        Self { range, was_full: AtomicBool::new(false) }
+    pub fn new(connection: Arc<Connection>) -> Self {
+        Self { connection, was_full: AtomicBool::new(false) }
     }
 
     pub async fn commit(&self, transaction: Transaction) -> Result<Revision, CommitError> {
-        let Transaction { conditions, writes } = transaction.settled()?;
+        let Transaction { conditions, writes, .. } = transaction.normalized()?;
         if writes.iter().any(|write| write.value().is_some()) {
-            self.require_room().await?;
+            self.check_quota().await?;
         }
         let is_read = writes.is_empty();
-        let call = if is_read { Call::READ } else { Call::WRITE };
-        match self.range.members.txn(call, self.request(&conditions, writes)).await {
-            Ok(response) => self.verdict(&conditions, response),
+        let policy = if is_read { RetryPolicy::READ } else { RetryPolicy::WRITE };
+        match self.connection.members.txn(policy, self.request(&conditions, writes)).await {
+            Ok(response) => self.outcome(&conditions, response),
             Err(failure @ Failure::OverLimit(_)) => Err(CommitError::Refused(failure.to_string())),
-            Err(failure) if is_read || matches!(failure, Failure::TurnedAway(_)) => Err(unavailable(failure)),
+            Err(failure) if is_read || matches!(failure, Failure::Rejected(_)) => Err(unavailable(failure)),
             Err(failure) => {
                 self.was_full.fetch_or(matches!(failure, Failure::Full), Relaxed);
                 Err(CommitError::OutcomeUnknown(StoreError::Failed(Arc::new(failure))))
@@ -42,9 +42,9 @@ impl Committer {
         }
     }
 
-    async fn require_room(&self) -> Result<(), CommitError> {
+    async fn check_quota(&self) -> Result<(), CommitError> {
         if self.was_full.load(Relaxed) {
-            if self.range.members.is_full().await.map_err(unavailable)? {
+            if self.connection.members.is_full().await.map_err(unavailable)? {
                 return Err(CommitError::OverQuota(Failure::Full.to_string()));
             }
             self.was_full.store(false, Relaxed);
@@ -54,27 +54,33 @@ impl Committer {
 
     /// Either branch ends by reading the head. A refusal also reads what it takes to tell which condition failed.
     fn request(&self, conditions: &[Condition], writes: Vec<Write>) -> wire::TxnRequest {
-        let Range { keys, epoch, .. } = &*self.range;
+        let Connection { keys, epoch, .. } = &*self.connection;
         let look_up = |Condition { key, expected }: &Condition| wire::RangeRequest {
             keys_only: !matches!(expected, Expected::Value(_)),
             ..get(keys.entry(key))
         };
         let reads = conditions.iter().map(look_up).chain([get(keys.epoch()), get(keys.head())]);
         wire::TxnRequest {
-            compare: conditions.iter().map(|it| self.comparison(it)).chain([keys.still_in(epoch)]).collect(),
+            compare: conditions
+                .iter()
+                .map(|it| self.comparison(it))
+                .chain([keys.epoch_unchanged(epoch)])
+                .collect(),
             success: self.operations(writes).into_iter().chain([get(keys.head()).into()]).collect(),
             failure: reads.map(Into::into).collect(),
         }
     }
 
     fn comparison(&self, condition: &Condition) -> wire::Compare {
-        let key = self.range.keys.entry(&condition.key);
+        let key = self.connection.keys.entry(&condition.key);
         match &condition.expected {
             Expected::Absent => written_at(key, 0),
             Expected::Present => {
                 wire::Compare { relation: compare::Relation::Greater.into(), ..written_at(key, 0) }
             }
-            Expected::Revision(revision) => written_at(key, self.range.epoch.etcds(*revision)),
+            Expected::Revision(revision) => {
+                written_at(key, self.connection.epoch.to_etcd_revision(*revision))
+            }
             Expected::Value(value) => wire::Compare {
                 target: compare::Target::Value.into(),
                 operand: Some(compare::Operand::Value(value.clone())),
@@ -84,12 +90,12 @@ impl Committer {
     }
 
     fn operations(&self, writes: Vec<Write>) -> Vec<wire::Operation> {
-        let keys = &self.range.keys;
+        let keys = &self.connection.keys;
         let operation = |write: &Write| match write {
             Write::Put { key, value } => put(keys.entry(key), value.clone()),
             Write::Delete { key } => delete((keys.entry(key), Bytes::new())),
         };
-        let all = writes.iter().map(operation).chain([keys.move_head()]).collect();
+        let all = writes.iter().map(operation).chain([keys.touch_head()]).collect();
         if writes.is_empty() {
             Vec::new()
         } else if writes.iter().any(|write| write.value().is_some()) {
@@ -102,13 +108,13 @@ impl Committer {
         }
     }
 
-    fn verdict(
+    fn outcome(
         &self,
         conditions: &[Condition],
         mut response: wire::TxnResponse,
     ) -> Result<Revision, CommitError> {
-        let epoch = &self.range.epoch;
-        let revision = epoch.ours(response.take_last().ok_or(CommitError::Closed)?.mod_revision);
+        let epoch = &self.connection.epoch;
+        let revision = epoch.to_store_revision(response.take_last().ok_or(CommitError::Closed)?.mod_revision);
         if response.succeeded {
             return Ok(revision);
         }
@@ -117,7 +123,9 @@ impl Committer {
         }
         let fails = |(condition, reply): (&Condition, wire::Reply)| {
             let stored = reply.range.and_then(|mut range| range.kvs.pop());
-            !condition.expected.is_met_by(stored.as_ref().map(|it| (&it.value, epoch.ours(it.mod_revision))))
+            !condition
+                .expected
+                .is_met_by(stored.as_ref().map(|it| (&it.value, epoch.to_store_revision(it.mod_revision))))
         };
         let condition = conditions.iter().zip(response.replies).position(fails).ok_or(CommitError::Closed)?;
         Err(CommitError::Conflict { condition, key: conditions[condition].key.clone(), revision })

@@ -3,32 +3,28 @@
 //! etcd never splits a revision's events between messages, and delivers them in order. That none is missing
 //! is checked all the same, by the head's version.
 
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Streaming, transport::Channel};
 use tracing::{debug, info};
 
-use super::Range;
-use super::members::{Failure, PAUSE, led};
-use super::snapshot::detached;
+use super::Connection;
+use super::members::{Failure, RETRY_INTERVAL, require_leader};
+use super::snapshot::{Position, copy_out, replaced};
 use super::wire::{self, event, watch_client::WatchClient, watch_request};
 use crate::{Commit, StoreError, Write};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long no member may take a watch before the feed's reader is told. An election is over sooner.
-const OUTAGE: Duration = Duration::from_secs(4);
+const OUTAGE_THRESHOLD: Duration = Duration::from_secs(4);
 
-/// How far a feed has come.
-pub struct Position {
-    pub etcd_revision: i64,
-    /// The head's version there.
-    pub commits: i64,
-}
-
-pub fn follow(range: Arc<Range>, position: Position) -> impl Stream<Item = Result<Commit, StoreError>> {
-    let follower = Follower { range, position, watch: None, unread: VecDeque::new(), outage: None };
+pub fn follow(
+    connection: Arc<Connection>,
+    position: Position,
+) -> impl Stream<Item = Result<Commit, StoreError>> {
+    let follower = Follower { connection, position, watch: None, unread: VecDeque::new(), outage: None };
     stream::unfold(Some(follower), |follower| async {
         let mut follower = follower?;
         let item = follower.next().await;
@@ -37,14 +33,10 @@ pub fn follow(range: Arc<Range>, position: Position) -> impl Stream<Item = Resul
     })
 }
 
-pub fn replaced() -> StoreError {
-    StoreError::Failed(Arc::new(io::Error::other("a restore has replaced its contents")))
-}
-
 struct Follower {
-    range: Arc<Range>,
+    connection: Arc<Connection>,
     position: Position,
-    /// With the turn of its member.
+    /// With the number of failovers before it was opened.
     watch: Option<(usize, Streaming<wire::WatchResponse>)>,
     unread: VecDeque<wire::Event>,
     outage: Option<Outage>,
@@ -71,45 +63,45 @@ impl Follower {
                     }
                 }
                 Err(Failure::Compacted) => return Err(StoreError::Compacted),
-                Err(failure) => self.bear(failure).await?,
+                Err(failure) => self.back_off(failure).await?,
             }
         }
     }
 
-    async fn bear(&mut self, failure: Failure) -> Result<(), StoreError> {
+    async fn back_off(&mut self, failure: Failure) -> Result<(), StoreError> {
         debug!(%failure, "the watch on etcd broke");
         let outage = self.outage.get_or_insert_with(|| Outage::Since(Instant::now()));
-        if matches!(outage, Outage::Since(since) if since.elapsed() >= OUTAGE) {
+        if matches!(outage, Outage::Since(since) if since.elapsed() >= OUTAGE_THRESHOLD) {
             *outage = Outage::Reported;
             return Err(failure.into());
         }
-        sleep(PAUSE).await;
+        sleep(RETRY_INTERVAL).await;
         Ok(())
     }
 
-    /// The events of the next message. A watch leaves its member as soon as any call has found fault with it.
+    /// The events of the next message. A watch leaves its member as soon as any call to it has failed.
     async fn receive(&mut self) -> Result<Vec<wire::Event>, Failure> {
-        let members = &self.range.members;
-        let (turn, received) = match self.watch.take() {
-            Some((turn, watch)) => tokio::select! {
-                () = members.passed_over(turn) => return Err(Failure::Unanswered("the member has failed".into())),
-                received = read(watch) => (turn, received),
+        let members = &self.connection.members;
+        let (failovers, received) = match self.watch.take() {
+            Some((failovers, watch)) => tokio::select! {
+                () = members.failed_over(failovers) => return Err(Failure::Unanswered("the member has failed".into())),
+                received = read(watch) => (failovers, received),
             },
             None => {
-                let (turn, channel) = members.in_favour();
+                let (failovers, channel) = members.current();
                 let opened =
-                    timeout(OPEN_TIMEOUT, open(channel, &self.range, self.position.etcd_revision)).await;
-                (turn, opened.unwrap_or_else(|_| Err(Failure::Unanswered("no answer".into()))))
+                    timeout(OPEN_TIMEOUT, open(channel, &self.connection, self.position.etcd_revision)).await;
+                (failovers, opened.unwrap_or_else(|_| Err(Failure::Unanswered("no answer".into()))))
             }
         };
-        let (events, watch) = received.inspect_err(|_| members.pass_over(turn))?;
-        self.watch = Some((turn, watch));
+        let (events, watch) = received.inspect_err(|_| members.fail_over(failovers))?;
+        self.watch = Some((failovers, watch));
         Ok(events)
     }
 
-    /// Takes the events of one revision, and returns them as a commit if they are news about entries.
+    /// Takes the events of one revision, and returns them as a commit if they are new and about entries.
     fn take_revision(&mut self) -> Result<Option<Commit>, StoreError> {
-        let Range { keys, epoch, .. } = &*self.range;
+        let Connection { keys, epoch, .. } = &*self.connection;
         let revision_of = |event: &wire::Event| event.kv.as_ref().map_or(0, |stored| stored.mod_revision);
         let revision = self.unread.front().map_or(0, revision_of);
         let mut writes = Vec::new();
@@ -117,7 +109,7 @@ impl Follower {
             let is_put = event.r#type() == event::Type::Put;
             let Some(stored) = event.kv.filter(|_| revision > self.position.etcd_revision) else { continue };
             if let Some(key) = keys.parse_entry(&stored.key) {
-                let value = detached(&stored.value);
+                let value = copy_out(&stored.value);
                 writes.push(if is_put { Write::Put { key, value } } else { Write::Delete { key } });
             } else if stored.key == keys.head() {
                 self.position.commits += 1;
@@ -129,7 +121,7 @@ impl Follower {
             }
         }
         self.position.etcd_revision = revision.max(self.position.etcd_revision);
-        Ok((!writes.is_empty()).then(|| Commit { revision: epoch.ours(revision), writes }))
+        Ok((!writes.is_empty()).then(|| Commit { revision: epoch.to_store_revision(revision), writes }))
     }
 }
 
@@ -137,18 +129,18 @@ type Received = Result<(Vec<wire::Event>, Streaming<wire::WatchResponse>), Failu
 
 /// The watch starts at a revision that was seen already. One that starts exactly where etcd has compacted
 /// may lack the deletions made there, and this way it is refused instead.
-async fn open(channel: Channel, range: &Range, start_revision: i64) -> Received {
-    let (key, range_end) = range.keys.everything();
+async fn open(channel: Channel, connection: &Connection, start_revision: i64) -> Received {
+    let (key, range_end) = connection.keys.everything();
     let create = Some(watch_request::Create { key, range_end, start_revision });
     let requests = stream::iter([wire::WatchRequest { create }]).chain(stream::pending());
     let mut client = WatchClient::new(channel).max_decoding_message_size(usize::MAX);
-    read(client.watch(led(requests)).await?.into_inner()).await
+    read(client.watch(require_leader(requests)).await?.into_inner()).await
 }
 
 async fn read(mut watch: Streaming<wire::WatchResponse>) -> Received {
     match watch.message().await? {
         Some(message) if message.compact_revision != 0 => Err(Failure::Compacted),
-        Some(message) if message.canceled => Err(Failure::TurnedAway(message.cancel_reason)),
+        Some(message) if message.canceled => Err(Failure::Rejected(message.cancel_reason)),
         Some(message) => Ok((message.events, watch)),
         None => Err(Failure::Unanswered("etcd ended the watch".into())),
     }

@@ -5,6 +5,7 @@
 //! | `PREFIX/data/KEY` | An entry |
 //! | `PREFIX/head` | Empty, and written by every commit |
 //! | `PREFIX/epoch` | `FORMAT BASE ready`, or `FORMAT BASE restoring` |
+//! | `PREFIX/raft` | An index that etcd's Raft log had reached before this key was written |
 //!
 //! The head's revision is the store's. So the feed reaches every revision that the store reports, whatever
 //! else writes to this etcd, and the head's version, which counts commits, shows that it has missed none.
@@ -45,6 +46,14 @@ impl Keyspace {
         format!("{}epoch", self.root).into()
     }
 
+    pub fn raft(&self) -> Bytes {
+        format!("{}raft", self.root).into()
+    }
+
+    pub fn note_raft_index(&self, index: u64) -> wire::Operation {
+        put(self.raft(), index.to_string().into())
+    }
+
     pub fn entry(&self, key: &str) -> Bytes {
         format!("{}{key}", self.data).into()
     }
@@ -62,20 +71,25 @@ impl Keyspace {
     }
 
     /// Starts a store unless there is one, and reads the epoch.
-    pub fn create(&self) -> wire::TxnRequest {
+    pub fn create(&self, raft_index: u64) -> wire::TxnRequest {
         let epoch = put(self.epoch(), Epoch::encode(FIRST_REVISION, true));
         wire::TxnRequest {
             compare: vec![written_at(self.epoch(), 0)],
-            success: vec![epoch, self.move_head(), get(self.epoch()).into()],
+            success: vec![
+                epoch,
+                self.touch_head(),
+                self.note_raft_index(raft_index),
+                get(self.epoch()).into(),
+            ],
             failure: vec![get(self.epoch()).into()],
         }
     }
 
-    pub fn move_head(&self) -> wire::Operation {
+    pub fn touch_head(&self) -> wire::Operation {
         put(self.head(), Bytes::new())
     }
 
-    pub fn still_in(&self, epoch: &Epoch) -> wire::Compare {
+    pub fn epoch_unchanged(&self, epoch: &Epoch) -> wire::Compare {
         written_at(self.epoch(), epoch.written)
     }
 }
@@ -112,12 +126,12 @@ impl Epoch {
         Some(Self { base: base.parse().ok()?, is_complete: state == "ready", made, written })
     }
 
-    pub fn ours(&self, etcd_revision: i64) -> Revision {
+    pub fn to_store_revision(self, etcd_revision: i64) -> Revision {
         self.base.saturating_add_signed(etcd_revision - self.made)
     }
 
     /// A revision from before the store began becomes -1, at which nothing was written; 0 would mean absent.
-    pub fn etcds(&self, revision: Revision) -> i64 {
+    pub fn to_etcd_revision(self, revision: Revision) -> i64 {
         let since = revision.checked_sub(self.base).and_then(|since| i64::try_from(since).ok());
         since.and_then(|since| since.checked_add(self.made)).unwrap_or(-1)
     }

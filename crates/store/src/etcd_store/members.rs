@@ -1,6 +1,6 @@
 //! Calls to whichever member of etcd works.
 //!
-//! One member is in favour until a call to it fails for want of an answer or a leader. Every call asks
+//! One member is used until a call to it fails for want of an answer or a leader. Every call asks
 //! the member to refuse it if it has no leader, which also ends a watch on the wrong side of a partition.
 
 use std::{error::Error, iter, time::Duration};
@@ -22,29 +22,29 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// etcd hangs up on a client that pings more often than every five seconds.
 const PING_INTERVAL: Duration = Duration::from_secs(6);
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
-pub const PAUSE: Duration = Duration::from_millis(50);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How hard a call is tried.
+/// How long and how often a call is tried.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct RetryPolicy {
     /// Whether it does no harm for etcd to get the request twice.
     is_repeatable: bool,
-    one_attempt: Duration,
+    attempt_timeout: Duration,
     /// No attempt starts later than this. An election takes etcd one to two seconds.
-    all_attempts: Duration,
+    retry_deadline: Duration,
 }
 
-impl Call {
+impl RetryPolicy {
     pub const READ: Self = Self::new(true, 3, 5);
     /// etcd itself gives up on a write after seven seconds.
     pub const WRITE: Self = Self::new(false, 10, 5);
     pub const START: Self = Self::new(true, 5, 20);
     pub const BULK: Self = Self::new(true, 60, 20);
 
-    const fn new(is_repeatable: bool, one_attempt: u64, all_attempts: u64) -> Self {
-        let (one_attempt, all_attempts) =
-            (Duration::from_secs(one_attempt), Duration::from_secs(all_attempts));
-        Self { is_repeatable, one_attempt, all_attempts }
+    const fn new(is_repeatable: bool, attempt_timeout: u64, retry_deadline: u64) -> Self {
+        let (attempt_timeout, retry_deadline) =
+            (Duration::from_secs(attempt_timeout), Duration::from_secs(retry_deadline));
+        Self { is_repeatable, attempt_timeout, retry_deadline }
     }
 }
 
@@ -52,7 +52,7 @@ impl Call {
 pub enum Failure {
     /// Nothing was done, and the same call may work later.
     #[error("{0}")]
-    TurnedAway(String),
+    Rejected(String),
     #[error("{0}")]
     Unanswered(String),
     #[error("{0}; raise its --max-request-bytes or --max-txn-ops")]
@@ -70,9 +70,9 @@ impl From<Status> for Failure {
         let said = causes().last().map_or_else(|| status.message().into(), ToString::to_string);
         let says = |phrase| status.message().contains(phrase);
         if causes().any(|cause| cause.is::<ConnectError>()) {
-            Self::TurnedAway(format!("cannot connect: {said}"))
+            Self::Rejected(format!("cannot connect: {said}"))
         } else if says("etcdserver: no leader") || says("etcdserver: too many requests") {
-            Self::TurnedAway(said)
+            Self::Rejected(said)
         } else if says("request is too large") || says("too many operations") || says("larger than max") {
             Self::OverLimit(format!("the write is too large for etcd ({said})"))
         } else if says("database space exceeded") {
@@ -80,7 +80,7 @@ impl From<Status> for Failure {
         } else if says("required revision has been compacted") {
             Self::Compacted
         } else if matches!(status.code(), Code::InvalidArgument | Code::PermissionDenied) {
-            Self::TurnedAway(said)
+            Self::Rejected(said)
         } else {
             Self::Unanswered(said)
         }
@@ -90,8 +90,8 @@ impl From<Status> for Failure {
 pub struct Members {
     /// Never empty.
     channels: Vec<Channel>,
-    /// How many times the favour has moved on.
-    turn: watch::Sender<usize>,
+    /// How many times the next member has taken over.
+    failovers: watch::Sender<usize>,
 }
 
 impl Members {
@@ -101,83 +101,92 @@ impl Members {
         if channels.is_empty() {
             return Err("no member is named".into());
         }
-        Ok(Self { channels, turn: watch::Sender::new(0) })
+        Ok(Self { channels, failovers: watch::Sender::new(0) })
     }
 
-    pub async fn range(&self, call: Call, range: wire::RangeRequest) -> Result<wire::RangeResponse, Failure> {
-        self.call(call, range, |channel, request| async { kv(channel).range(request).await }).await
+    pub async fn range(
+        &self,
+        policy: RetryPolicy,
+        range: wire::RangeRequest,
+    ) -> Result<wire::RangeResponse, Failure> {
+        self.call(policy, range, |channel, request| async { kv(channel).range(request).await }).await
     }
 
-    pub async fn txn(&self, call: Call, txn: wire::TxnRequest) -> Result<wire::TxnResponse, Failure> {
-        self.call(call, txn, |channel, request| async { kv(channel).txn(request).await }).await
+    pub async fn txn(
+        &self,
+        policy: RetryPolicy,
+        txn: wire::TxnRequest,
+    ) -> Result<wire::TxnResponse, Failure> {
+        self.call(policy, txn, |channel, request| async { kv(channel).txn(request).await }).await
     }
 
     pub async fn compact(&self, revision: i64) -> Result<(), Failure> {
         let send = |channel: Channel, request| async { kv(channel).compact(request).await };
-        self.call(Call::WRITE, wire::CompactionRequest { revision }, send).await.map(drop)
+        self.call(RetryPolicy::WRITE, wire::CompactionRequest { revision }, send).await.map(drop)
     }
 
-    pub async fn version(&self) -> Result<String, Failure> {
+    pub async fn status(&self) -> Result<wire::StatusResponse, Failure> {
         let send =
             |channel: Channel, request| async { MaintenanceClient::new(channel).status(request).await };
-        Ok(self.call(Call::START, wire::Ignored {}, send).await?.version)
+        self.call(RetryPolicy::START, wire::Ignored {}, send).await
     }
 
     pub async fn is_full(&self) -> Result<bool, Failure> {
         let send = |channel: Channel, request| async { MaintenanceClient::new(channel).alarm(request).await };
-        let raised = self.call(Call::READ, wire::Ignored {}, send).await?.alarms;
+        let raised = self.call(RetryPolicy::READ, wire::Ignored {}, send).await?.alarms;
         Ok(raised.iter().any(|alarm| alarm.r#type() == alarm::Type::NoSpace))
     }
 
-    pub fn in_favour(&self) -> (usize, Channel) {
-        let turn = *self.turn.borrow();
-        (turn, self.channels[turn % self.channels.len()].clone())
+    pub fn current(&self) -> (usize, Channel) {
+        let failovers = *self.failovers.borrow();
+        (failovers, self.channels[failovers % self.channels.len()].clone())
     }
 
-    /// Calls that fail together move the favour on by one.
-    pub fn pass_over(&self, turn: usize) {
-        self.turn.send_if_modified(|now| {
-            let is_news = *now == turn;
-            *now += usize::from(is_news);
-            is_news
+    /// Calls that fail together cause one failover.
+    pub fn fail_over(&self, failovers: usize) {
+        self.failovers.send_if_modified(|now| {
+            let is_current = *now == failovers;
+            *now += usize::from(is_current);
+            is_current
         });
     }
 
-    pub async fn passed_over(&self, turn: usize) {
+    pub async fn failed_over(&self, failovers: usize) {
         // The sender is in `self`, so this cannot fail.
-        let _ = self.turn.subscribe().wait_for(|&now| now != turn).await;
+        let _ = self.failovers.subscribe().wait_for(|&now| now != failovers).await;
     }
 
     async fn call<Message: Clone, Reply, F: Future<Output = Result<Response<Reply>, Status>>>(
         &self,
-        call: Call,
+        policy: RetryPolicy,
         message: Message,
         send: impl Fn(Channel, Request<Message>) -> F,
     ) -> Result<Reply, Failure> {
         let began = Instant::now();
         loop {
-            let (turn, channel) = self.in_favour();
-            let failure = match timeout(call.one_attempt, send(channel, led(message.clone()))).await {
-                Ok(Ok(response)) => return Ok(response.into_inner()),
-                Ok(Err(status)) => status.into(),
-                Err(_) => Failure::Unanswered(format!("no answer in {:?}", call.one_attempt)),
-            };
+            let (failovers, channel) = self.current();
+            let failure =
+                match timeout(policy.attempt_timeout, send(channel, require_leader(message.clone()))).await {
+                    Ok(Ok(response)) => return Ok(response.into_inner()),
+                    Ok(Err(status)) => status.into(),
+                    Err(_) => Failure::Unanswered(format!("no answer in {:?}", policy.attempt_timeout)),
+                };
             let may_repeat = match failure {
-                Failure::TurnedAway(_) => true,
-                Failure::Unanswered(_) => call.is_repeatable,
+                Failure::Rejected(_) => true,
+                Failure::Unanswered(_) => policy.is_repeatable,
                 Failure::OverLimit(_) | Failure::Full | Failure::Compacted => return Err(failure),
             };
-            self.pass_over(turn);
-            if !may_repeat || began.elapsed() >= call.all_attempts {
+            self.fail_over(failovers);
+            if !may_repeat || began.elapsed() >= policy.retry_deadline {
                 return Err(failure);
             }
-            sleep(PAUSE).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 }
 
 /// A request that only a member with a leader will take.
-pub fn led<T>(message: T) -> Request<T> {
+pub fn require_leader<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
     request

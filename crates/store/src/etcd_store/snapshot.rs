@@ -3,24 +3,33 @@
 //! etcd counts every key of a range whatever its limit, so short pages over the whole range would take
 //! quadratic time. The keys therefore come first, in long pages, and bound the short ranges that bring values.
 
+use std::{io, sync::Arc};
+
 use bytes::Bytes;
 
-use super::Range;
-use super::feed::{Position, replaced};
+use super::Connection;
 use super::keyspace::get;
-use super::members::{Call, Failure};
+use super::members::{Failure, RetryPolicy};
 use super::wire;
 use crate::{Entry, Snapshot, StoreError};
 
-const KEYS_AT_ONCE: i64 = 20_000;
+const KEYS_PER_PAGE: i64 = 20_000;
 /// At the largest size of a value, this stays under the 2 GiB that etcd can send.
-const VALUES_AT_ONCE: usize = 400;
+const VALUES_PER_PAGE: usize = 400;
 
-pub async fn read(range: &Range) -> Result<(Snapshot, Position), StoreError> {
-    let Range { members, keys, epoch } = range;
+/// How far a snapshot or a feed has come.
+pub struct Position {
+    pub etcd_revision: i64,
+    /// The head's version there.
+    pub commits: i64,
+}
+
+pub async fn read(connection: &Connection) -> Result<(Snapshot, Position), StoreError> {
+    let Connection { members, keys, epoch } = connection;
     let success = vec![get(keys.head()).into()];
-    let look = wire::TxnRequest { compare: vec![keys.still_in(epoch)], success, failure: Vec::new() };
-    let mut response = members.txn(Call::BULK, look).await?;
+    let read_head =
+        wire::TxnRequest { compare: vec![keys.epoch_unchanged(epoch)], success, failure: Vec::new() };
+    let mut response = members.txn(RetryPolicy::BULK, read_head).await?;
     let (head, now) = response.take_last().zip(response.header).ok_or_else(replaced)?;
 
     let (mut from, end) = keys.entries();
@@ -28,26 +37,31 @@ pub async fn read(range: &Range) -> Result<(Snapshot, Position), StoreError> {
     let mut entries = Vec::new();
     loop {
         let listing =
-            wire::RangeRequest { keys_only: true, limit: KEYS_AT_ONCE, ..page(from.clone(), end.clone()) };
-        let listing = members.range(Call::BULK, listing).await?;
-        for chunk in listing.kvs.chunks(VALUES_AT_ONCE) {
+            wire::RangeRequest { keys_only: true, limit: KEYS_PER_PAGE, ..page(from.clone(), end.clone()) };
+        let listing = members.range(RetryPolicy::BULK, listing).await?;
+        for chunk in listing.kvs.chunks(VALUES_PER_PAGE) {
             let next = Bytes::from([&chunk[chunk.len() - 1].key[..], b"\0"].concat());
-            let values = members.range(Call::BULK, page(from, next.clone())).await?;
+            let values = members.range(RetryPolicy::BULK, page(from, next.clone())).await?;
             entries.extend(values.kvs.iter().filter_map(|stored| {
-                let (value, revision) = (detached(&stored.value), epoch.ours(stored.mod_revision));
+                let (value, revision) =
+                    (copy_out(&stored.value), epoch.to_store_revision(stored.mod_revision));
                 Some(Entry { key: keys.parse_entry(&stored.key)?, value, revision })
             }));
             from = next;
         }
         if !listing.more {
-            let snapshot = Snapshot { revision: epoch.ours(head.mod_revision), entries };
+            let snapshot = Snapshot { revision: epoch.to_store_revision(head.mod_revision), entries };
             return Ok((snapshot, Position { etcd_revision: now.revision, commits: head.version }));
         }
     }
 }
 
+pub fn replaced() -> StoreError {
+    StoreError::Failed(Arc::new(io::Error::other("a restore has replaced its contents")))
+}
+
 /// A value that lives long must not keep alive the whole message that brought it.
-pub fn detached(value: &[u8]) -> Bytes {
+pub fn copy_out(value: &[u8]) -> Bytes {
     Bytes::copy_from_slice(value)
 }
 

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use super::database::Database;
 use super::folder::Folder;
 use super::record::chunk_count;
-use super::room::Room;
+use super::space::Space;
 use crate::table::{Row, Table};
 use crate::{Key, Revision};
 
@@ -30,7 +30,7 @@ const SLACK_BYTES: u64 = 16 << 20;
 const ENTRY_BYTES: u64 = 64;
 /// A batch locks every database of the process, so commits may wait for one.
 const BATCH_CHUNKS: u64 = 128;
-const RETRY_AFTER: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Compactor {
     folder: Arc<Folder>,
@@ -92,14 +92,14 @@ impl Compactor {
         // sled has yet to hear of the latest deletions, and the table does not know what compression saves.
         let live = database.record_bytes().min(table.bytes()) + table.len() as u64 * ENTRY_BYTES;
         Ok(database.log_bytes()? > live * MAX_AMPLIFICATION + SLACK_BYTES
-            && Room::new(self.folder.available()?).holds_copy(2 * live, BATCH_CHUNKS))
+            && Space::new(self.folder.available()?).holds_copy(2 * live, BATCH_CHUNKS))
     }
 
     /// A failure harms nothing, since the old database is still in use.
     fn back_off_after(&mut self, outcome: io::Result<()>) {
         if let Err(error) = outcome {
             warn!(%error, "cannot compact the store for now");
-            self.not_before = Instant::now() + RETRY_AFTER;
+            self.not_before = Instant::now() + RETRY_INTERVAL;
         }
     }
 }
@@ -125,7 +125,7 @@ impl Job {
                 }
                 Ok(())
             });
-            folder.settle_replacement().and(outcome)
+            folder.clean_up_replacement().and(outcome)
         })?;
         Ok(Self { revision: Some(revision), copy, replaced, thread })
     }
@@ -155,7 +155,7 @@ fn copy_rows(
         if !is_wanted() {
             return Err(io::ErrorKind::Interrupted.into());
         }
-        if !Room::new(folder.available()?).holds_copy(0, chunks) {
+        if !Space::new(folder.available()?).holds_copy(0, chunks) {
             return Err(io::ErrorKind::StorageFull.into());
         }
         copy.write(batch.iter().map(|(key, row)| (key, Some(row))), revision, revision)?;

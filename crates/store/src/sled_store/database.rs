@@ -10,8 +10,8 @@ use std::{io, iter};
 
 use super::damaged;
 use super::folder::{self, Folder};
-use super::record::{self, Head, Place};
-use super::room::Room;
+use super::record::{self, Extent, Head};
+use super::space::Space;
 use crate::table::{FIRST_REVISION, Row};
 use crate::{Key, Revision, Snapshot};
 
@@ -21,8 +21,8 @@ const CACHE_BYTES: u64 = 4 << 20;
 pub struct Database {
     sled: sled::Db,
     log: File,
-    places: HashMap<Key, Place>,
-    /// Sums over `places`.
+    extents: HashMap<Key, Extent>,
+    /// Sums over `extents`.
     chunks: u64,
     record_bytes: u64,
     /// That of the head.
@@ -42,7 +42,7 @@ pub struct Contents {
 
 impl Database {
     pub fn open(folder: Folder) -> io::Result<(Self, Contents)> {
-        contain_panic(|| {
+        catch_panic(|| {
             let mut database = Self::at(&folder.sled(), None, Arc::new(folder))?;
             if database.folder.is_new() {
                 database.note_journaled(FIRST_REVISION)?;
@@ -60,7 +60,7 @@ impl Database {
         let directory = folder.create_replacement()?;
         // sled keeps the path that it is given, and this one stays true when the directory is renamed.
         let path = format!("/proc/self/fd/{}", directory.as_raw_fd());
-        let database = contain_panic(|| Self::at(path.as_ref(), Some(directory), folder))?;
+        let database = catch_panic(|| Self::at(path.as_ref(), Some(directory), folder))?;
         folder::sync_new_files(path.as_ref())?;
         Ok(database)
     }
@@ -69,7 +69,7 @@ impl Database {
         Ok(Self {
             sled: sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?,
             log: folder::open_log(path)?,
-            places: HashMap::new(),
+            extents: HashMap::new(),
             chunks: 0,
             record_bytes: 0,
             revision: FIRST_REVISION,
@@ -93,8 +93,8 @@ impl Database {
         self.record_bytes
     }
 
-    pub fn room(&self) -> io::Result<Room> {
-        Ok(Room::new(self.folder.available()?).with_log(self.log_bytes()?, self.chunks))
+    pub fn space(&self) -> io::Result<Space> {
+        Ok(Space::new(self.folder.available()?).with_log(self.log_bytes()?, self.chunks))
     }
 
     /// Stores or removes each row, as it is at `journaled`, and moves the head to `revision`.
@@ -108,9 +108,9 @@ impl Database {
     ) -> io::Result<()> {
         let mut batch = sled::Batch::default();
         rows.for_each(|(key, row)| self.stage(key, row, &mut batch));
-        batch.insert(Head::KEY, Head { revision, entries: self.places.len() as u64, journaled }.encode());
+        batch.insert(Head::KEY, Head { revision, entries: self.extents.len() as u64, journaled }.encode());
         self.revision = revision;
-        contain_panic(|| {
+        catch_panic(|| {
             self.sled.apply_batch(batch)?;
             self.sync()
         })
@@ -134,9 +134,9 @@ impl Database {
         let head = head.and_then(|(_, head)| Head::decode(&head));
         let head = head.ok_or_else(|| damaged("the database has lost its revision"))?;
         let mut entries = Vec::new();
-        while let Some((place, entry)) = record::read(&mut pairs)? {
-            self.next_slot = place.slot.saturating_add(1);
-            self.occupy(entry.key.clone(), place);
+        while let Some((extent, entry)) = record::read(&mut pairs)? {
+            self.next_slot = extent.slot.saturating_add(1);
+            self.add_extent(entry.key.clone(), extent);
             entries.push(entry);
         }
         if entries.len() as u64 != head.entries {
@@ -148,36 +148,36 @@ impl Database {
     }
 
     fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) {
-        let old = self.vacate(key).unwrap_or_else(|| self.new_place());
-        let mut new = Place { bytes: 0, ..old };
+        let old = self.remove_extent(key).unwrap_or_else(|| self.new_extent());
+        let mut new = Extent { bytes: 0, ..old };
         if let Some(Row { value, revision }) = row {
             for (number, chunk) in (0..).zip(record::encode(key, value, *revision)) {
                 new.bytes += chunk.len() as u32;
                 batch.insert(record::chunk_key(new.slot, number), chunk);
             }
-            self.occupy(key.clone(), new);
+            self.add_extent(key.clone(), new);
         }
         for surplus in new.chunks()..old.chunks() {
             batch.remove(record::chunk_key(old.slot, surplus));
         }
     }
 
-    fn occupy(&mut self, key: Key, place: Place) {
-        self.chunks += u64::from(place.chunks());
-        self.record_bytes += u64::from(place.bytes);
-        self.places.insert(key, place);
+    fn add_extent(&mut self, key: Key, extent: Extent) {
+        self.chunks += u64::from(extent.chunks());
+        self.record_bytes += u64::from(extent.bytes);
+        self.extents.insert(key, extent);
     }
 
-    fn vacate(&mut self, key: &Key) -> Option<Place> {
-        let place = self.places.remove(key)?;
-        self.chunks -= u64::from(place.chunks());
-        self.record_bytes -= u64::from(place.bytes);
-        Some(place)
+    fn remove_extent(&mut self, key: &Key) -> Option<Extent> {
+        let extent = self.extents.remove(key)?;
+        self.chunks -= u64::from(extent.chunks());
+        self.record_bytes -= u64::from(extent.bytes);
+        Some(extent)
     }
 
-    fn new_place(&mut self) -> Place {
+    fn new_extent(&mut self) -> Extent {
         self.next_slot += 1;
-        Place { slot: self.next_slot - 1, bytes: 0 }
+        Extent { slot: self.next_slot - 1, bytes: 0 }
     }
 }
 
@@ -195,7 +195,7 @@ fn scan(sled: &sled::Db) -> impl Iterator<Item = sled::Result<(sled::IVec, sled:
 }
 
 /// sled panics on some kinds of corruption.
-fn contain_panic<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+fn catch_panic<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err(damaged("sled found its pages inconsistent")))
 }

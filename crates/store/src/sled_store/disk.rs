@@ -1,4 +1,4 @@
-//! A commit's way to the disk: into the journal at once, and into sled some time later.
+//! How a commit reaches the disk: into the journal at once, and into sled some time later.
 //!
 //! sled is thereby written in large batches, and never sees a value that is soon replaced. Its head names
 //! the revision up to which the journal may be forgotten. A key that a later commit has changed can be in
@@ -11,7 +11,7 @@ use super::compaction::Compactor;
 use super::database::{Contents, Database};
 use super::folder::Folder;
 use super::journal::Journal;
-use super::room::{Demand, Room};
+use super::space::{Demand, Space};
 use crate::table::Table;
 use crate::{Commit, CommitError, Key, Revision};
 
@@ -57,27 +57,34 @@ impl Disk {
         };
         let mut table = Table::from(snapshot);
         for commit in commits {
-            disk.remember(&commit, &Demand::of(&commit, &table));
+            disk.add_to_backlog(&commit, &Demand::of(&commit, &table));
             table.apply(&commit);
         }
         Ok((disk, table))
     }
 
     /// The space for the next flush. On a disk that has become short of it, sled catches up first.
-    pub fn begin(&mut self, table: &Table) -> io::Result<Room> {
-        let mut room = self.database.room()?;
-        if self.backlog_chunks > room.spare_chunks() {
+    pub fn begin(&mut self, table: &Table) -> io::Result<Space> {
+        let mut space = self.database.space()?;
+        if self.backlog_chunks > space.spare_chunks() {
             self.write_behind(table, 0)?;
-            room = self.database.room()?;
+            space = self.database.space()?;
         }
-        Ok(room.with_backlog(self.backlog_chunks))
+        Ok(space.with_backlog(self.backlog_chunks))
     }
 
     /// Admits the commit that follows `table`, which must then be flushed. A refusal changes nothing.
-    pub fn stage(&mut self, commit: &Commit, table: &Table, room: &mut Room) -> Result<(), CommitError> {
-        let demand = Demand::of(commit, table);
-        room.take(&demand)?;
-        self.remember(commit, &demand);
+    pub fn stage(
+        &mut self,
+        commit: &Commit,
+        is_essential: bool,
+        table: &Table,
+        space: &mut Space,
+    ) -> Result<(), CommitError> {
+        let mut demand = Demand::of(commit, table);
+        demand.is_essential = is_essential;
+        space.take(&demand)?;
+        self.add_to_backlog(commit, &demand);
         Ok(())
     }
 
@@ -92,11 +99,11 @@ impl Disk {
     }
 
     /// To follow each flush, and to be repeated while [`Self::is_busy`].
-    pub fn keep_up(&mut self, table: &Table) -> io::Result<()> {
+    pub fn maintain(&mut self, table: &Table) -> io::Result<()> {
         self.backlog_limit = self.backlog_limit.saturating_sub(BATCH_CHUNKS).max(BACKLOG_CHUNKS);
         self.write_behind(table, self.backlog_limit)?;
         if let Some(revision) = self.compactor.advance(&mut self.database, table)? {
-            self.trail_from(revision)?;
+            self.restart_backlog_at(revision)?;
         }
         if self.compactor.revision().is_none() {
             self.uncopied = Vec::new();
@@ -116,15 +123,15 @@ impl Disk {
     }
 
     /// The database has been replaced by one at `revision`. It catches up by a batch at a time, between flushes.
-    fn trail_from(&mut self, revision: Revision) -> io::Result<()> {
+    fn restart_backlog_at(&mut self, revision: Revision) -> io::Result<()> {
         let commits = self.uncopied.drain(..).chain(self.backlog.drain(..));
         self.backlog = commits.filter(|commit| commit.revision > revision).collect();
         self.backlog_chunks = self.backlog.iter().map(|commit| commit.chunks).sum();
         self.backlog_limit = self.backlog_chunks;
-        self.journal.forget_through(revision)
+        self.journal.remove_through(revision)
     }
 
-    fn remember(&mut self, commit: &Commit, demand: &Demand) {
+    fn add_to_backlog(&mut self, commit: &Commit, demand: &Demand) {
         let keys = commit.writes.iter().map(|write| write.key().clone()).collect();
         // A deletion that is replayed may find its key gone, and still has to move the head.
         let chunks = demand.touched_chunks.max(1);
@@ -135,9 +142,9 @@ impl Disk {
     /// Gives sled the oldest commits, until `chunks_left` remain or the disk is full. All of `table` is flushed.
     fn write_behind(&mut self, table: &Table, chunks_left: u64) -> io::Result<()> {
         while self.backlog_chunks > chunks_left {
-            let (room, mut batch, mut chunks) = (self.database.room()?, Vec::new(), 0);
+            let (space, mut batch, mut chunks) = (self.database.space()?, Vec::new(), 0);
             while chunks < BATCH_CHUNKS
-                && let Some(oldest) = self.backlog.pop_front_if(|oldest| room.holds(chunks + oldest.chunks))
+                && let Some(oldest) = self.backlog.pop_front_if(|oldest| space.holds(chunks + oldest.chunks))
             {
                 chunks += oldest.chunks;
                 batch.push(oldest);
@@ -151,7 +158,7 @@ impl Disk {
             self.backlog_chunks -= chunks;
             let copied = self.compactor.revision().unwrap_or(revision);
             self.uncopied.extend(batch.into_iter().filter(|commit| commit.revision > copied));
-            self.journal.forget_through(revision.min(copied))?;
+            self.journal.remove_through(revision.min(copied))?;
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ use super::damaged;
 use crate::{OpenError, Revision};
 
 /// The version of this layout and of the records in the database.
-pub const FORMAT: u32 = 3;
+const FORMAT: u32 = 3;
 /// Its journal never skips a revision. That is all the difference, so such a folder only needs a new label.
 const FORMAT_WITHOUT_SKIPS: u32 = 2;
 
@@ -35,8 +35,8 @@ const REPLACED: &str = "sled.old";
 const PRIVATE: u32 = 0o700;
 
 /// A process that was just killed keeps its locks until the kernel has taken it apart.
-const LOCK_GRACE: Duration = Duration::from_secs(3);
-const LOCK_RETRY: Duration = Duration::from_millis(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A data folder that only this process may use, until it is dropped.
 pub struct Folder {
@@ -58,7 +58,9 @@ impl Folder {
             None => true,
             Some(FORMAT) => false,
             Some(FORMAT_WITHOUT_SKIPS) => relabel(path).map(|()| false).map_err(failed)?,
-            Some(found) => return Err(OpenError::OtherFormat { folder: path.to_owned(), found }),
+            Some(found) => {
+                return Err(OpenError::OtherFormat { folder: path.to_owned(), found, expected: FORMAT });
+            }
         };
         let folder = Self { path: path.to_owned(), handle, is_new };
         if is_new { folder.begin_creation() } else { folder.prepare_recovery() }.map_err(failed)?;
@@ -102,7 +104,7 @@ impl Folder {
 
     /// Returns the empty directory for a database that is to replace the one in use.
     pub fn create_replacement(&self) -> io::Result<File> {
-        self.settle_replacement()?;
+        self.clean_up_replacement()?;
         fs::create_dir(self.path.join(REPLACEMENT))?;
         self.handle.sync_all()?;
         File::open(self.path.join(REPLACEMENT))
@@ -115,7 +117,7 @@ impl Folder {
     }
 
     /// Completes a switch that was begun, and removes the database that is not in use.
-    pub fn settle_replacement(&self) -> io::Result<()> {
+    pub fn clean_up_replacement(&self) -> io::Result<()> {
         let (replacement, replaced) = (self.path.join(REPLACEMENT), self.path.join(REPLACED));
         let [has_replacement, has_replaced] = [replacement.try_exists()?, replaced.try_exists()?];
         match (self.sled().try_exists()?, has_replacement, has_replaced) {
@@ -167,7 +169,7 @@ impl Folder {
         if !self.journal().try_exists()? {
             return Err(damaged("`journal` is missing"));
         }
-        self.settle_replacement()?;
+        self.clean_up_replacement()?;
         let log = open_log(&self.sled()).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged("`sled/db` is missing"),
             _ => error,
@@ -214,7 +216,9 @@ fn lock(file: &File) -> io::Result<()> {
     let started = Instant::now();
     loop {
         match file.try_lock() {
-            Err(TryLockError::WouldBlock) if started.elapsed() < LOCK_GRACE => thread::sleep(LOCK_RETRY),
+            Err(TryLockError::WouldBlock) if started.elapsed() < LOCK_TIMEOUT => {
+                thread::sleep(LOCK_RETRY_INTERVAL)
+            }
             outcome => return Ok(outcome?),
         }
     }

@@ -117,7 +117,7 @@ impl Journal {
     }
 
     /// Removes the files that hold nothing later than `revision`.
-    pub fn forget_through(&mut self, revision: Revision) -> io::Result<()> {
+    pub fn remove_through(&mut self, revision: Revision) -> io::Result<()> {
         while let Some(&oldest) = self.files.front()
             && self.files.get(1).map_or(self.last, |next| next - 1) <= revision
         {

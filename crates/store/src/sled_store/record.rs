@@ -40,13 +40,13 @@ pub struct Head {
 
 /// Where an entry's record is.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Extent {
     pub slot: u64,
     /// The length of the record.
     pub bytes: u32,
 }
 
-impl Place {
+impl Extent {
     pub fn chunks(self) -> u16 {
         self.bytes.div_ceil(CHUNK_BYTES as u32) as u16
     }
@@ -90,7 +90,7 @@ pub fn encode(key: &str, value: &[u8], revision: Revision) -> Vec<IVec> {
 /// Reads the next record from sled's pairs, if there is one.
 pub fn read(
     pairs: &mut impl Iterator<Item = sled::Result<(IVec, IVec)>>,
-) -> io::Result<Option<(Place, Entry)>> {
+) -> io::Result<Option<(Extent, Entry)>> {
     let Some((first_key, first)) = pairs.next().transpose()? else { return Ok(None) };
     let broken = || damaged(format!("the record at {first_key:?} is incomplete"));
     let slot = (&first_key[..]).try_get_u64().ok().filter(|&slot| first_key == chunk_key(slot, 0));
@@ -110,7 +110,7 @@ pub fn read(
     }
     let entry = Entry { key: start.key.into(), value: value.into(), revision: start.revision };
     let bytes = (HEADER_BYTES + start.key.len() + start.value_bytes) as u32;
-    Ok(Some((Place { slot, bytes }, entry)))
+    Ok(Some((Extent { slot, bytes }, entry)))
 }
 
 fn compress(value: &[u8]) -> Vec<u8> {

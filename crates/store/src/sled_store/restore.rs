@@ -6,7 +6,7 @@ use super::database::Database;
 use super::disk::Disk;
 use super::folder::Folder;
 use super::record;
-use super::room::Demand;
+use super::space::Demand;
 use crate::table::{FIRST_REVISION, Row};
 use crate::{Existing, Image, OpenError, RestoreError, Revision};
 
@@ -26,9 +26,9 @@ pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision
     let mut entries = image.entries.into_iter().peekable();
     // At least once, since an image without entries moves the revision too.
     loop {
-        let (mut room, mut rows) = (database.room().map_err(failed)?, Vec::new());
-        while let Some((key, value)) = entries.next_if(|_| !room.is_flush_due()) {
-            room.take(&Demand::default().and((0, record::chunk_count(key.len(), value.len()))))?;
+        let (mut space, mut rows) = (database.space().map_err(failed)?, Vec::new());
+        while let Some((key, value)) = entries.next_if(|_| !space.is_flush_due()) {
+            space.take(&Demand::default().and((0, record::chunk_count(key.len(), value.len()))))?;
             rows.push((key, Row { value, revision }));
         }
         database.write(rows.iter().map(|(key, row)| (key, Some(row))), revision, revision).map_err(failed)?;

@@ -1,4 +1,4 @@
-//! Group commit. The writer takes every request that is waiting, judges them in order, makes their
+//! The writer thread. It takes every request that is waiting, judges them in order, makes their
 //! changes durable with one flush, and only then answers any of them.
 
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use futures::channel::oneshot;
 use tracing::warn;
 
 use super::disk::Disk;
-use super::patience::Patience;
-use super::room::Room;
+use super::group_commit::GroupCommit;
+use super::space::Space;
 use crate::feed::Subscribers;
 use crate::table::Table;
 use crate::{Commit, CommitError, Feed, Revision, Snapshot, StoreError, Transaction};
 
 /// Refusals take no room in a batch, so a flood of them must not hold up its flush.
-const MAX_GROUP: usize = 1024;
+const MAX_GROUP_SIZE: usize = 1024;
 /// How often a compaction is attended to while no request comes.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -51,9 +51,9 @@ impl Writer {
 
     /// Serves until the queue closes or the disk fails.
     pub fn run(mut self, queue: &mpsc::Receiver<Request>) {
-        let mut patience = Patience::new(Instant::now());
+        let mut group_commit = GroupCommit::new(Instant::now());
         loop {
-            if let Err(error) = self.disk.keep_up(&self.table) {
+            if let Err(error) = self.disk.maintain(&self.table) {
                 return self.fail(Vec::new(), StoreError::Failed(Arc::new(error)));
             }
             let next = if self.disk.is_busy() {
@@ -66,13 +66,13 @@ impl Writer {
                 Err(RecvTimeoutError::Timeout) => continue,
                 Err(RecvTimeoutError::Disconnected) => break,
             };
-            patience.wait(Instant::now()).into_iter().for_each(thread::sleep);
+            group_commit.delay(Instant::now()).into_iter().for_each(thread::sleep);
             let mut answers = Vec::new();
-            let waiting = iter::once(first).chain(queue.try_iter()).take(MAX_GROUP);
+            let waiting = iter::once(first).chain(queue.try_iter()).take(MAX_GROUP_SIZE);
             if let Err(error) = self.write_group(waiting, &mut answers) {
                 return self.fail(answers, StoreError::Failed(Arc::new(error)));
             }
-            patience.flushed(answers.len(), Instant::now());
+            group_commit.flushed(answers.len(), Instant::now());
             answers.into_iter().for_each(|answer| self.deliver(answer));
         }
         if let Err(error) = self.disk.close(&self.table) {
@@ -85,8 +85,8 @@ impl Writer {
         mut waiting: impl Iterator<Item = Request>,
         answers: &mut Vec<Answer>,
     ) -> io::Result<()> {
-        let mut room = self.disk.begin(&self.table)?;
-        while !room.is_flush_due()
+        let mut space = self.disk.begin(&self.table)?;
+        while !space.is_flush_due()
             && let Some(request) = waiting.next()
         {
             answers.push(match request {
@@ -95,7 +95,7 @@ impl Writer {
                     continue;
                 }
                 Request::Subscribe(reply) => Answer::Subscribed(self.table.snapshot(), reply),
-                Request::Commit(transaction, reply) => match self.stage(transaction, &mut room) {
+                Request::Commit(transaction, reply) => match self.stage(transaction, &mut space) {
                     Ok(Some(commit)) => Answer::Changed(commit, reply),
                     Ok(None) => Answer::Unchanged(Ok(self.table.revision()), reply),
                     Err(refusal) => Answer::Unchanged(Err(refusal), reply),
@@ -108,10 +108,11 @@ impl Writer {
         }))
     }
 
-    fn stage(&mut self, transaction: Transaction, room: &mut Room) -> Result<Option<Commit>, CommitError> {
-        let commit = self.table.judge(transaction)?;
+    fn stage(&mut self, transaction: Transaction, space: &mut Space) -> Result<Option<Commit>, CommitError> {
+        let is_essential = transaction.is_essential;
+        let commit = self.table.prepare(transaction)?;
         if let Some(commit) = &commit {
-            self.disk.stage(commit, &self.table, room)?;
+            self.disk.stage(commit, is_essential, &self.table, space)?;
             self.table.apply(commit);
         }
         Ok(commit)

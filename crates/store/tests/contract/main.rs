@@ -12,7 +12,7 @@ use flyball_store::{
 use futures::future::{join_all, try_join_all};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
-use self::etcd::{Etcd, ROOMY};
+use self::etcd::{Etcd, LARGE_REQUESTS};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -42,7 +42,7 @@ macro_rules! contract {
         #[tokio::test]
         #[ignore = "needs etcd: cargo xtask e2e store"]
         async fn etcd() -> Outcome {
-            let etcd = Etcd::start(ROOMY)?;
+            let etcd = Etcd::start(LARGE_REQUESTS)?;
             $promise(Box::new(EtcdStore::open(&etcd.config).await?)).await
         }
     };

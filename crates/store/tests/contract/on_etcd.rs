@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flyball_store::{EtcdConfig, Location};
+use flyball_store::{EtcdConfig, Location, Renumbering};
 
 use super::*;
 
@@ -89,10 +89,34 @@ async fn only_a_store_that_is_behind_is_renumbered() -> Outcome {
     let etcd = Etcd::start("")?;
     let (location, before) = (Location::Etcd(etcd.config.clone()), EtcdStore::open(&etcd.config).await?);
     let revision = before.commit(put("a", "kept")).await?;
-    assert!(!location.renumber_if_behind(revision, 1000).await?);
-    assert!(location.renumber_if_behind(revision + 1, 1000).await?);
+    let open = async |served| location.open_with(Some(Renumbering { served, next: |_| 1000 })).await;
+    assert_eq!(open(revision).await?.commit(Transaction::new()).await?, revision);
+    let snapshot = open(revision + 1).await?.subscribe().await?.0;
     assert!(matches!(before.commit(put("a", "late")).await, Err(CommitError::Closed)));
-    let snapshot = location.open().await?.subscribe().await?.0;
     assert_eq!(snapshot, Snapshot { revision: 1002, entries: vec![entry("a", "kept", 1001)] });
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs etcd: cargo xtask e2e store"]
+async fn a_restored_snapshot_is_renumbered_once_though_no_served_revision_is_known() -> Outcome {
+    let open = async |etcd: &Etcd| {
+        let renumbering = Renumbering { served: 0, next: |used| used + 1000 };
+        Location::Etcd(etcd.config.clone()).open_with(Some(renumbering)).await
+    };
+    let original = Etcd::start("")?;
+    let store = open(&original).await?;
+    for key in 0..20 {
+        store.commit(put(&key.to_string(), "kept")).await?;
+    }
+    let restored = original.restored_from_snapshot()?;
+    let lost = store.commit(put("a", "lost")).await?;
+    assert_eq!(open(&original).await?.commit(Transaction::new()).await?, lost);
+
+    let renumbered = open(&restored).await?;
+    let (snapshot, _) = renumbered.subscribe().await?;
+    assert!(snapshot.revision > lost && snapshot.entries.len() == 20, "{snapshot:?}");
+    assert_eq!(open(&restored).await?.commit(Transaction::new()).await?, snapshot.revision);
+    renumbered.commit(put("a", "not fenced")).await?;
     Ok(())
 }

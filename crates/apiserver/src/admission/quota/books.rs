@@ -116,11 +116,11 @@ fn catch_up<'a>(
     resource: &ResourceId,
     namespace: &SmolStr,
 ) -> &'a mut Usage {
-    let news = cache.news(resource, namespace, *revision);
-    if news.is_whole {
+    let delta = cache.delta(resource, namespace, *revision);
+    if delta.is_whole {
         *usage = Usage::default();
     }
-    for (name, object) in news.objects {
+    for (name, object) in delta.objects {
         let measured =
             object.map(|object| charge_of(resource, || object.to_json(Detail::WithoutManagedFields)));
         usage.set(
@@ -128,7 +128,7 @@ fn catch_up<'a>(
             measured.map(|charge| charge.unwrap_or_else(|_| Charge::of_any(resource))),
         );
     }
-    *revision = news.revision;
+    *revision = delta.revision;
     usage
 }
 

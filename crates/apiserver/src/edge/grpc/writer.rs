@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::messages;
 use crate::{
-    Answer, Batch, ChangeKind, Detail, Object, Page, Part, Served, Written,
+    Answer, ChangeKind, Detail, Object, Page, Part, Served, WatchBatch, Written,
     access::sealed,
     edge::{
         reply::{Style, View},
@@ -75,7 +75,7 @@ pub fn page(served: Arc<Served>, page: Page, style: Style, now: Timestamp, out: 
 }
 
 /// A `WatchResponse`.
-pub fn changes(batch: &Batch, style: Style, out: &mut Rope) {
+pub fn changes(batch: &WatchBatch, style: Style, out: &mut Rope) {
     use proto::{change::Type, watch_response::Part as Sent};
     let part = match batch.part {
         Part::Snapshot => Sent::Snapshot,

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{JSON, Response, respond, write_object, write_value};
 use crate::{
-    Api, Batch, ChangeKind, Part, Served,
+    Api, ChangeKind, Part, Served, WatchBatch,
     edge::{
         limits::Content,
         reply::{Outgoing, Style, View, WatchStyle},
@@ -24,7 +24,7 @@ const DEFAULT_TIMEOUT_SECONDS: Range<u64> = 1800..3600;
 pub fn respond_with_events(
     style: Style,
     served: Arc<Served>,
-    batches: Outgoing<Batch>,
+    batches: Outgoing<WatchBatch>,
     api: Api,
 ) -> Response {
     let events = Events { served, view: style.view, style: style.watch };
@@ -44,7 +44,7 @@ struct Events {
 }
 
 impl Events {
-    fn encode(&self, batch: Result<Batch, ApiError>, now: Timestamp) -> Rope {
+    fn encode(&self, batch: Result<WatchBatch, ApiError>, now: Timestamp) -> Rope {
         let mut out = Rope::default();
         let batch = match batch {
             Ok(batch) => batch,

@@ -133,7 +133,7 @@ async fn all_that_a_namespace_held_is_restored_or_mentioned() {
         cluster
             .api
             .cache()
-            .until(|| {
+            .wait_until(|| {
                 cluster.api.cache().get(&"namespaces".into(), &ObjectKey::cluster_wide("shop")).is_some()
             })
             .await;

@@ -126,11 +126,11 @@ fn files_go_once_sled_has_all_of_their_commits() {
     let folder = tempdir().unwrap();
     let mut journal = extend(folder.path(), 2..=7, FILE_BYTES as usize / 2);
     assert_eq!(journal.files, [2, 4, 6]);
-    journal.forget_through(4).unwrap();
+    journal.remove_through(4).unwrap();
     assert_eq!(replayed(&folder, 4), Ok(vec![5, 6, 7]));
     assert_eq!(replayed(&folder, 1), Err("`journal` has lost the commits from 2 to 3".into()));
 
-    journal.forget_through(7).unwrap();
+    journal.remove_through(7).unwrap();
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     journal.append(iter::once(&commit(8, 1))).unwrap();
     assert_eq!(replayed(&folder, 7), Ok(vec![8]));

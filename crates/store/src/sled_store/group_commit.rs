@@ -1,4 +1,4 @@
-//! When a group waits for more commits to join it.
+//! Group commit: whether a flush waits for more commits to share it.
 //!
 //! A flush, and the wake-ups around it, cost as much for one commit as for ten. So under steady load from
 //! many writers, each group waits a moment. A few writers would only be slowed down, since each of them
@@ -6,43 +6,42 @@
 
 use std::time::{Duration, Instant};
 
-const WAIT: Duration = Duration::from_millis(3);
-/// Load is steady once this many groups have each begun within `WAIT` of the last.
+const DELAY: Duration = Duration::from_millis(3);
+/// Load is steady once this many groups have each begun within `DELAY` of the last.
 const STEADY_GROUPS: u32 = 16;
-const WORTHWHILE_GROUP: usize = 5;
+const MIN_USEFUL_GROUP_SIZE: usize = 5;
 /// This many waits in a row must have gathered few, since many writers too pause now and then.
-const DISAPPOINTMENTS: u32 = 4;
-const RETRY_AFTER: Duration = Duration::from_millis(250);
+const MAX_SMALL_GROUPS: u32 = 4;
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Patience {
+pub struct GroupCommit {
     last_flush: Instant,
     steady_groups: u32,
-    disappointments: u32,
+    small_groups: u32,
     not_before: Instant,
     has_waited: bool,
 }
 
-impl Patience {
+impl GroupCommit {
     pub fn new(now: Instant) -> Self {
-        Self { last_flush: now, steady_groups: 0, disappointments: 0, not_before: now, has_waited: false }
+        Self { last_flush: now, steady_groups: 0, small_groups: 0, not_before: now, has_waited: false }
     }
 
     /// For a group whose first request has just come.
-    pub fn wait(&mut self, now: Instant) -> Option<Duration> {
-        let is_close = now < self.last_flush + WAIT;
+    pub fn delay(&mut self, now: Instant) -> Option<Duration> {
+        let is_close = now < self.last_flush + DELAY;
         self.steady_groups =
-            if is_close { self.steady_groups.saturating_add(1) } else { self.steady_groups / 2 };
-        self.steady_groups = self.steady_groups.min(4 * STEADY_GROUPS);
+            if is_close { (self.steady_groups + 1).min(4 * STEADY_GROUPS) } else { self.steady_groups / 2 };
         self.has_waited = is_close && self.steady_groups >= STEADY_GROUPS && now >= self.not_before;
-        self.has_waited.then_some(WAIT)
+        self.has_waited.then_some(DELAY)
     }
 
     pub fn flushed(&mut self, group: usize, now: Instant) {
         self.last_flush = now;
         if self.has_waited {
-            self.disappointments = if group < WORTHWHILE_GROUP { self.disappointments + 1 } else { 0 };
-            if self.disappointments == DISAPPOINTMENTS {
-                (self.disappointments, self.not_before) = (0, now + RETRY_AFTER);
+            self.small_groups = if group < MIN_USEFUL_GROUP_SIZE { self.small_groups + 1 } else { 0 };
+            if self.small_groups == MAX_SMALL_GROUPS {
+                (self.small_groups, self.not_before) = (0, now + RETRY_INTERVAL);
             }
         }
     }
@@ -55,12 +54,12 @@ mod tests {
     /// How many of a thousand groups wait, if they come in runs of this length, with a pause after each run.
     fn waits(writers: usize, run: usize) -> usize {
         let mut now = Instant::now();
-        let mut patience = Patience::new(now);
+        let mut group_commit = GroupCommit::new(now);
         let has_waited = |number: &usize| {
             now += Duration::from_millis(if number.is_multiple_of(run) { 50 } else { 1 });
-            let wait = patience.wait(now);
+            let wait = group_commit.delay(now);
             now += wait.unwrap_or_default();
-            patience.flushed(if wait.is_some() { writers } else { 1 }, now);
+            group_commit.flushed(if wait.is_some() { writers } else { 1 }, now);
             wait.is_some()
         };
         (0..1000).filter(has_waited).count()

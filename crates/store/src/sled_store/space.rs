@@ -1,16 +1,19 @@
 //! Refuses writes before the disk fills, because sled cannot go on after a write has failed.
 //!
 //! Commits that add data are refused first. That leaves room for those that keep a cluster alive and
-//! let its users clean up: deletions, and updates of about the same size.
+//! let its users clean up: deletions, and updates of about the same size. Such updates are refused next, so
+//! that deletions and essential commits, such as a revocation, are the last to go on.
 
 use super::record::{CHUNK_BYTES, chunk_count};
 use crate::table::Table;
 use crate::{Commit, CommitError, MAX_TRANSACTION_BYTES};
 
 /// What must stay free after a commit that adds data.
-const RESERVE: u64 = 64 << 20;
+const RESERVE_BYTES: u64 = 64 << 20;
+/// What must stay free after an update, which also lengthens sled's log.
+const UPDATE_RESERVE_BYTES: u64 = 12 << 20;
 /// What must stay free after any commit.
-const LAST_RESERVE: u64 = 8 << 20;
+const MIN_FREE_BYTES: u64 = 8 << 20;
 /// What changing a chunk may append to sled's log, with the pages that it splits, merges and moves.
 const BYTES_PER_CHUNK: u64 = 32 << 10;
 /// That, and what the chunk takes in the journal meanwhile.
@@ -28,6 +31,7 @@ pub struct Demand {
     pub touched_chunks: u64,
     added_chunks: i64,
     added_keys: i64,
+    pub is_essential: bool,
 }
 
 impl Demand {
@@ -46,6 +50,7 @@ impl Demand {
             touched_chunks: self.touched_chunks + u64::from(before.max(after)),
             added_chunks: self.added_chunks + i64::from(after) - i64::from(before),
             added_keys: self.added_keys + i64::from(after > 0) - i64::from(before > 0),
+            ..self
         }
     }
 
@@ -57,15 +62,15 @@ impl Demand {
 
 /// The disk space for one flush.
 #[derive(Default)]
-pub struct Room {
+pub struct Space {
     available: u64,
-    /// An estimate, so it never counts towards [`LAST_RESERVE`].
+    /// An estimate, so it never counts towards [`MIN_FREE_BYTES`].
     reusable: u64,
     backlog: u64,
     taken: u64,
 }
 
-impl Room {
+impl Space {
     pub fn new(available: u64) -> Self {
         Self { available, ..Self::default() }
     }
@@ -85,23 +90,28 @@ impl Room {
 
     /// How many chunks can be set aside without any flush being refused for it.
     pub fn spare_chunks(&self) -> u64 {
-        self.available.saturating_sub(RESERVE + BYTES_PER_FLUSH + BYTES_PER_COMMIT) / BYTES_PER_CHUNK
+        self.available.saturating_sub(RESERVE_BYTES + BYTES_PER_FLUSH + BYTES_PER_COMMIT) / BYTES_PER_CHUNK
     }
 
     /// Whether sled can safely be given that many chunks.
     pub fn holds(&self, chunks: u64) -> bool {
-        chunks * BYTES_PER_CHUNK + LAST_RESERVE / 2 <= self.available
+        chunks * BYTES_PER_CHUNK + MIN_FREE_BYTES / 2 <= self.available
     }
 
     /// Whether a compaction can write `bytes` and then that many chunks, while commits go on beside it.
     pub fn holds_copy(&self, bytes: u64, chunks: u64) -> bool {
-        bytes + chunks * BYTES_PER_CHUNK + 2 * LAST_RESERVE <= self.available
+        bytes + chunks * BYTES_PER_CHUNK + 2 * MIN_FREE_BYTES <= self.available
     }
 
     pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {
         let taken = self.taken + demand.touched_chunks * BYTES_PER_COMMITTED_CHUNK;
-        let reserve = if demand.adds_data() { RESERVE.saturating_sub(self.reusable) } else { 0 };
-        let needed = self.backlog + taken + reserve.max(LAST_RESERVE);
+        let reserve = match demand {
+            Demand { is_essential: true, .. } => MIN_FREE_BYTES,
+            _ if demand.adds_data() => RESERVE_BYTES.saturating_sub(self.reusable).max(UPDATE_RESERVE_BYTES),
+            Demand { added_keys: ..0, .. } => MIN_FREE_BYTES,
+            _ => UPDATE_RESERVE_BYTES,
+        };
+        let needed = self.backlog + taken + reserve;
         if needed > self.available {
             return Err(CommitError::DiskFull { available: self.available, needed });
         }
@@ -129,11 +139,11 @@ mod tests {
             ("enlarge", &[(1, 3)], false),
             ("update", &[(1, 2)], true),
             ("delete", &[(250, 0)], true),
-            ("delete and update a ledger", &[(1, 0), (1, 1)], true),
+            ("delete and update another key", &[(1, 0), (1, 1)], true),
         ] {
-            let fits = |available| Room::new(available).take(&demand(writes)).is_ok();
+            let fits = |available| Space::new(available).take(&demand(writes)).is_ok();
             assert_eq!(
-                [2 * RESERVE, RESERVE, LAST_RESERVE].map(fits),
+                [2 * RESERVE_BYTES, RESERVE_BYTES, MIN_FREE_BYTES].map(fits),
                 [true, fits_in_reserve, false],
                 "{what}"
             );
@@ -141,33 +151,47 @@ mod tests {
     }
 
     #[test]
+    fn essential_commits_and_deletions_are_refused_last() {
+        let essential = Demand { is_essential: true, ..demand(&[(0, 1)]) };
+        let demands = [essential, demand(&[(1, 0)]), demand(&[(1, 1)]), demand(&[(0, 1)])];
+        let fits = |available| demands.each_ref().map(|demand| Space::new(available).take(demand).is_ok());
+        assert_eq!(fits(UPDATE_RESERVE_BYTES), [true, true, false, false]);
+        assert_eq!(fits(MIN_FREE_BYTES), [false; 4]);
+    }
+
+    #[test]
     fn deleting_makes_room_though_the_log_stays_as_large() {
         let fits = |available, live_chunks| {
-            Room::new(available).with_log(1 << 30, live_chunks).take(&demand(&[(0, 1)])).is_ok()
+            Space::new(available).with_log(1 << 30, live_chunks).take(&demand(&[(0, 1)])).is_ok()
         };
-        assert!(!fits(RESERVE, 100_000));
-        assert!(fits(RESERVE, 50_000));
-        assert!(!fits(LAST_RESERVE, 0));
+        assert!(!fits(RESERVE_BYTES, 100_000));
+        assert!(fits(RESERVE_BYTES, 50_000));
+        assert!(!fits(MIN_FREE_BYTES, 0));
     }
 
     #[test]
     fn sled_has_room_for_whatever_the_journal_took() {
         let update = demand(&[(1024, 1024), (1024, 1024)]);
-        let Err(CommitError::DiskFull { needed, .. }) = Room::new(0).take(&update) else { panic!("it fits") };
-        assert!(Room::new(needed - MAX_TRANSACTION_BYTES as u64).holds(update.touched_chunks));
+        let Err(CommitError::DiskFull { needed, .. }) = Space::new(0).take(&update) else {
+            panic!("it fits")
+        };
+        assert!(Space::new(needed - MAX_TRANSACTION_BYTES as u64).holds(update.touched_chunks));
     }
 
     #[test]
     fn a_refusal_for_the_sake_of_the_backlog_names_what_is_really_free() {
-        let refusal = Room::new(RESERVE).with_backlog(4096).take(&demand(&[(1, 0)]));
-        assert!(matches!(refusal, Err(CommitError::DiskFull { available: RESERVE, .. })), "{refusal:?}");
+        let refusal = Space::new(RESERVE_BYTES).with_backlog(4096).take(&demand(&[(1, 0)]));
+        assert!(
+            matches!(refusal, Err(CommitError::DiskFull { available: RESERVE_BYTES, .. })),
+            "{refusal:?}"
+        );
     }
 
     #[test]
     fn the_commits_of_a_flush_share_its_room() {
-        let mut room = Room::new(RESERVE + 3 * BYTES_PER_COMMITTED_CHUNK);
+        let mut space = Space::new(RESERVE_BYTES + 3 * BYTES_PER_COMMITTED_CHUNK);
         assert_eq!(
-            [2, 2, 1, 1].map(|chunks| room.take(&demand(&[(0, chunks)])).is_ok()),
+            [2, 2, 1, 1].map(|chunks| space.take(&demand(&[(0, chunks)])).is_ok()),
             [true, false, true, false]
         );
     }
