@@ -1,16 +1,18 @@
-//! Pauses that double with each failure in a row.
+//! Exponential backoff.
 
 use std::time::Duration;
 
 use flyball_api::{ApiError, ErrorReason};
 
-/// About ten seconds of [`Backoff::RECONNECT`], within which an API server that starts or restarts is back.
+/// With [`Backoff::RECONNECT`] this is about ten seconds, which is enough for an API server to start or
+/// restart.
 const QUIET_FAILURES: u32 = 16;
 
-/// Whether to log the latest of this many failures in a row. The log thins out as they go on.
+/// Whether to log the latest of this many consecutive failures: the 1st, 2nd, 4th and so on. An unavailable
+/// server is reported only once it has had time to restart.
 pub fn is_worth_warning(error: &ApiError, failures: u32) -> bool {
-    let is_away = matches!(error.reason, ErrorReason::Unreachable | ErrorReason::ServiceUnavailable);
-    failures.is_power_of_two() && (!is_away || failures >= QUIET_FAILURES)
+    let is_unavailable = matches!(error.reason, ErrorReason::Unreachable | ErrorReason::ServiceUnavailable);
+    failures.is_power_of_two() && (!is_unavailable || failures >= QUIET_FAILURES)
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,8 +1,8 @@
-//! Sends the writes that are made at the same moment in one call, which costs both ends far less than a
+//! Writes that start in the same tick share one `Batch` call, which costs client and server far less than a
 //! call for each.
 //!
-//! No write waits for company, nor for the outcome of another. Each succeeds or fails by itself.
-//! A call that all its writers have stopped waiting for is dropped, so it is not made once a server is back.
+//! No write is delayed to fill a batch, and each succeeds or fails by itself. A call is cancelled once all its
+//! callers have stopped waiting, so it is not sent later when a server comes back.
 
 use std::{iter, mem, sync::Arc};
 
@@ -16,23 +16,23 @@ use tokio::{sync::oneshot, task::yield_now, time::timeout};
 
 use crate::{Transport, transport::CALL_TIMEOUT};
 
-const MOST_WRITES: usize = 128;
-/// A larger write goes alone, so that a full batch stays within the server's limit on a request.
-const MOST_BYTES_PER_WRITE: usize = 16 * 1024;
+const MAX_WRITES: usize = 128;
+/// A larger write gets a call of its own, so that a full batch stays within the server's request size limit.
+const MAX_BYTES_PER_WRITE: usize = 16 * 1024;
 
 type Outcome = Result<proto::WriteResponse, ApiError>;
 type Objects = ObjectsClient<Transport>;
 
 /// The writes that are about to be sent.
 #[derive(Clone, Default)]
-pub struct Outbox(Arc<Mutex<Vec<Letter>>>);
+pub struct Batcher(Arc<Mutex<Vec<PendingWrite>>>);
 
-type Letter = (proto::BatchedWrite, oneshot::Sender<Outcome>);
+type PendingWrite = (proto::BatchedWrite, oneshot::Sender<Outcome>);
 
-impl Outbox {
+impl Batcher {
     pub async fn send(self, objects: Objects, write: proto::BatchedWrite) -> Outcome {
-        if write.encoded_len() > MOST_BYTES_PER_WRITE {
-            return Box::pin(send_alone(objects, write)).await;
+        if write.encoded_len() > MAX_BYTES_PER_WRITE {
+            return Box::pin(send_single(objects, write)).await;
         }
         let (reply, outcome) = oneshot::channel();
         let is_first = {
@@ -41,36 +41,34 @@ impl Outbox {
             waiting.len() == 1
         };
         if is_first {
-            tokio::spawn(self.empty(objects));
+            tokio::spawn(self.flush(objects));
         }
-        outcome.await.unwrap_or_else(|_| Err(unanswered()))
+        outcome.await.unwrap_or_else(|_| Err(no_answer()))
     }
 
-    async fn empty(self, objects: Objects) {
-        // The tasks that are ready to run add their writes first.
+    async fn flush(self, objects: Objects) {
+        // Let the other tasks that are ready add their writes first.
         yield_now().await;
         let waiting = mem::take(&mut *self.0.lock());
         let mut wanted = waiting.into_iter().filter(|(_, reply)| !reply.is_closed());
-        let batches = iter::repeat_with(|| Vec::from_iter(wanted.by_ref().take(MOST_WRITES)));
+        let batches = iter::repeat_with(|| Vec::from_iter(wanted.by_ref().take(MAX_WRITES)));
         for batch in batches.take_while(|batch| !batch.is_empty()) {
             match <[_; 1]>::try_from(batch) {
                 Ok([(write, mut reply)]) => {
-                    let sent = send_alone(objects.clone(), write);
+                    let sent = send_single(objects.clone(), write);
                     tokio::spawn(async move {
-                        if let Some(outcome) = while_wanted(vec![&mut reply], sent).await {
+                        if let Some(outcome) = unless_abandoned(vec![&mut reply], sent).await {
                             drop(reply.send(outcome));
                         }
                     });
                 }
-                Err(batch) => {
-                    drop(tokio::spawn(timeout(CALL_TIMEOUT, send_together(objects.clone(), batch))))
-                }
+                Err(batch) => drop(tokio::spawn(timeout(CALL_TIMEOUT, send_batch(objects.clone(), batch)))),
             }
         }
     }
 }
 
-pub async fn send_alone(mut objects: Objects, write: proto::BatchedWrite) -> Outcome {
+pub async fn send_single(mut objects: Objects, write: proto::BatchedWrite) -> Outcome {
     let response = match write.verb.ok_or_else(|| ApiError::bad_request("a write has no verb"))? {
         Verb::Create(request) => objects.create(request).await,
         Verb::Patch(request) => objects.patch(request).await,
@@ -79,12 +77,12 @@ pub async fn send_alone(mut objects: Objects, write: proto::BatchedWrite) -> Out
     Ok(response?.into_inner())
 }
 
-/// However the stream ends, the writes that it has not answered may have committed.
-async fn send_together(mut objects: Objects, batch: Vec<Letter>) {
+/// A write that is still unanswered when the stream ends may have committed. Its caller gets [`no_answer`].
+async fn send_batch(mut objects: Objects, batch: Vec<PendingWrite>) {
     let (writes, mut replies): (Vec<_>, Vec<_>) =
         batch.into_iter().map(|(write, reply)| (write, Some(reply))).unzip();
     let call = objects.batch(proto::BatchRequest { writes });
-    let Some(response) = while_wanted(replies.iter_mut().flatten().collect(), call).await else { return };
+    let Some(response) = unless_abandoned(replies.iter_mut().flatten().collect(), call).await else { return };
     let mut stream = match response {
         Ok(response) => response.into_inner(),
         Err(status) => {
@@ -97,7 +95,7 @@ async fn send_together(mut objects: Objects, batch: Vec<Letter>) {
             let outcome = match result {
                 Some(write_outcome::Result::Done(response)) => Ok(response),
                 Some(write_outcome::Result::Refused(refusal)) => Err(refusal.into()),
-                None => Err(unanswered()),
+                None => Err(no_answer()),
             };
             if let Some(reply) = replies.get_mut(position as usize).and_then(Option::take) {
                 drop(reply.send(outcome));
@@ -106,7 +104,10 @@ async fn send_together(mut objects: Objects, batch: Vec<Letter>) {
     }
 }
 
-async fn while_wanted<F: Future>(replies: Vec<&mut oneshot::Sender<Outcome>>, call: F) -> Option<F::Output> {
+async fn unless_abandoned<F: Future>(
+    replies: Vec<&mut oneshot::Sender<Outcome>>,
+    call: F,
+) -> Option<F::Output> {
     let abandoned = async {
         for reply in replies {
             reply.closed().await;
@@ -119,7 +120,7 @@ async fn while_wanted<F: Future>(replies: Vec<&mut oneshot::Sender<Outcome>>, ca
     }
 }
 
-fn unanswered() -> ApiError {
+fn no_answer() -> ApiError {
     ApiError::new(ErrorReason::Unreachable, "no answer from the API server")
 }
 
@@ -137,10 +138,10 @@ mod tests {
         for (writes, method) in [(1, "Create"), (3, "Batch")] {
             let (report, mut calls) = mpsc::unbounded_channel();
             let silent = tower::service_fn(move |request: http::Request<_>| {
-                let (under_way, ended) = oneshot::channel::<()>();
+                let (in_flight, ended) = oneshot::channel::<()>();
                 report.send((request.uri().path().to_owned(), ended)).unwrap();
                 async move {
-                    let _under_way = under_way;
+                    let _in_flight = in_flight;
                     pending().await
                 }
             });

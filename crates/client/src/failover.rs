@@ -1,8 +1,8 @@
 //! One transport over several API servers.
 //!
-//! Every call goes to the server in favour. That one loses its place when a call to it gets no answer, when
-//! one of its streams breaks, and when it says that it is unavailable or has timed out, as one does that
-//! lags or is cut off from its store. Nothing is repeated here: `retry` decides that.
+//! Every call goes to the current server. The next one becomes current when a call gets no answer, when a
+//! stream breaks, and when the server answers Unavailable or DeadlineExceeded, as it does when it lags or
+//! cannot reach its store. No call is repeated here: `retry` decides that.
 
 use std::{
     sync::{
@@ -20,71 +20,75 @@ use tower::{ServiceExt, service_fn};
 
 use crate::{Dial, Transport};
 
-/// How long other calls go on waiting for a server that has left one unanswered. Those that queue for a
-/// connection would otherwise each sit through a handshake's timeout in turn.
-const LAST_CHANCE: Duration = Duration::from_secs(2);
+/// After one call to a server gets no answer, the other calls to it fail within this time. Otherwise each call
+/// that is queued for the connection would wait for its own handshake timeout in turn.
+const UNRESPONSIVE_GRACE: Duration = Duration::from_secs(2);
 
 pub fn among(dials: &[Dial]) -> Transport {
     if let [only] = dials {
         return only();
     }
-    let servers = dials.iter().map(|dial| Server { transport: dial(), fell_silent: Notify::new() });
-    let rota = Arc::new(Rota { servers: servers.collect(), in_favour: AtomicUsize::new(0) });
-    Transport::new(service_fn(move |request| rota.clone().call(request)))
+    let servers = dials.iter().map(|dial| Server { transport: dial(), unresponsive: Notify::new() });
+    let failover = Arc::new(Failover { servers: servers.collect(), current: AtomicUsize::new(0) });
+    Transport::new(service_fn(move |request| failover.clone().call(request)))
 }
 
-struct Rota {
+struct Failover {
     servers: Vec<Server>,
-    in_favour: AtomicUsize,
+    current: AtomicUsize,
 }
 
 struct Server {
     transport: Transport,
-    fell_silent: Notify,
+    unresponsive: Notify,
 }
 
-impl Rota {
+impl Failover {
     async fn call(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Status> {
-        let position = self.in_favour.load(Relaxed);
+        let position = self.current.load(Relaxed);
         let server = self.servers.get(position).ok_or_else(|| Status::unavailable("none is configured"))?;
-        let given_up = async {
-            server.fell_silent.notified().await;
-            sleep(LAST_CHANCE).await;
+        let grace_over = async {
+            server.unresponsive.notified().await;
+            sleep(UNRESPONSIVE_GRACE).await;
         };
         let outcome = tokio::select! {
             biased;
             outcome = server.transport.clone().oneshot(request) => outcome,
-            () = given_up => return Err(Status::unavailable("it has stopped answering")),
+            () = grace_over => return Err(Status::unavailable("it has stopped answering")),
         };
         let response = outcome.inspect_err(|_| {
-            self.pass_over(position);
-            server.fell_silent.notify_waiters();
+            self.fail_over(position);
+            server.unresponsive.notify_waiters();
         })?;
-        self.heed(position, response.headers());
-        let rota = self.clone();
+        self.check_status(position, response.headers());
+        let failover = self.clone();
         Ok(response.map(|body| {
             let body = body.map_frame(move |frame| {
-                frame.trailers_ref().into_iter().for_each(|trailers| rota.heed(position, trailers));
+                frame
+                    .trailers_ref()
+                    .into_iter()
+                    .for_each(|trailers| failover.check_status(position, trailers));
                 frame
             });
             Body::new(body.map_err(move |error| {
-                self.pass_over(position);
+                self.fail_over(position);
                 error
             }))
         }))
     }
 
-    fn heed(&self, position: usize, headers: &HeaderMap) {
+    fn check_status(&self, position: usize, headers: &HeaderMap) {
         let code = Status::from_header_map(headers).map(|status| status.code());
         if matches!(code, Some(Code::Unavailable | Code::DeadlineExceeded)) {
-            self.pass_over(position);
+            self.fail_over(position);
         }
     }
 
-    /// Calls that fail together move the favour on by one.
-    fn pass_over(&self, position: usize) {
+    /// Moves to the next server. Calls that fail together move by only one, since all but the first find
+    /// `current` changed.
+    fn fail_over(&self, position: usize) {
         let next = (position + 1) % self.servers.len();
-        let _ = self.in_favour.compare_exchange(position, next, Relaxed, Relaxed);
+        let _ = self.current.compare_exchange(position, next, Relaxed, Relaxed);
     }
 }
 

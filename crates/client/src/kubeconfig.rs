@@ -68,10 +68,10 @@ impl Kubeconfig {
         Ok(Self {
             server,
             other_servers: Vec::new(),
-            namespace: read_word(&folder.join("namespace")).ok(),
+            namespace: read_trimmed(&folder.join("namespace")).ok(),
             authority: read(&folder.join("ca.crt"))?,
             identity: None,
-            token: Some(read_word(&folder.join("token"))?),
+            token: Some(read_trimmed(&folder.join("token"))?),
             origin: Some(Origin::ServiceAccount { folder: folder.into() }),
         })
     }
@@ -83,7 +83,7 @@ impl Kubeconfig {
         all.map(String::as_str).filter(|server| seen.insert(*server)).collect()
     }
 
-    /// What the file says now of the same context, whichever has become the current one.
+    /// Reads the same context again, even if the file's current context has changed.
     pub(crate) fn reload(&self) -> Option<Self> {
         match self.origin.as_ref()? {
             Origin::File { path, context } => Self::load_context(path, Some(context)).ok(),
@@ -104,10 +104,10 @@ impl Kubeconfig {
         let cluster = find(file.clusters, "cluster", &context.cluster).map_err(malformed)?;
         let user = find(file.users, "user", &context.user).map_err(malformed)?;
 
-        let beside = |file: PathBuf| path.with_file_name("").join(file);
+        let resolve = |file: PathBuf| path.with_file_name("").join(file);
         let pem = |data: Option<String>, file: Option<PathBuf>| match data {
             Some(data) => BASE64_STANDARD.decode(data).map(Some).map_err(|_| malformed("bad base64".into())),
-            None => file.map(|file| read(&beside(file))).transpose(),
+            None => file.map(|file| read(&resolve(file))).transpose(),
         };
         let other_servers = match find(cluster.extensions, "extension", EXTENSION) {
             Ok(Extension::Servers { servers }) => servers,
@@ -124,7 +124,7 @@ impl Kubeconfig {
                 .ok_or_else(|| malformed("its cluster has no certificate authority".into()))?,
             identity: pem(user.client_certificate_data, user.client_certificate)?
                 .zip(pem(user.client_key_data, user.client_key)?),
-            token: user.token_file.map(|file| read_word(&beside(file))).transpose()?.or(user.token),
+            token: user.token_file.map(|file| read_trimmed(&resolve(file))).transpose()?.or(user.token),
             origin: Some(Origin::File { path: path.into(), context: name }),
         })
     }
@@ -134,7 +134,7 @@ fn read(path: &Path) -> Result<Vec<u8>, KubeconfigError> {
     fs::read(path).map_err(|error| KubeconfigError::Unreadable(path.into(), error))
 }
 
-fn read_word(path: &Path) -> Result<String, KubeconfigError> {
+fn read_trimmed(path: &Path) -> Result<String, KubeconfigError> {
     read(path).map(|bytes| String::from_utf8_lossy(&bytes).trim().into())
 }
 

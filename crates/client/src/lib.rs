@@ -1,10 +1,13 @@
 //! A gRPC client for Flyball's API server.
 //!
-//! A call that the server turned away untouched is repeated a few times, and so is a read that got
-//! no answer. A write that got no answer is never repeated, because it may have committed: see
+//! A call that the server rejected without effect is retried a few times, and so is a read that got no answer.
+//! A write that got no answer is never retried, because it may have committed: see
 //! [`ApiError::is_outcome_unknown`].
 //!
-//! Given several API servers, a client stays with one until that fails it, and then turns to the next.
+//! Given several API servers, a client uses one until it fails, and then the next.
+//!
+//! The calls return boxed futures. The body of an `async fn` is compiled again in every crate that awaits it,
+//! and these bodies hold all of tonic's encoding and decoding.
 
 mod backoff;
 mod batch;
@@ -24,6 +27,7 @@ use flyball_api::{
         objects_client::ObjectsClient,
     },
 };
+use futures::{FutureExt, future::BoxFuture};
 use tonic::{Response, Status, Streaming};
 use tower::{ServiceBuilder, ServiceExt};
 
@@ -33,7 +37,7 @@ pub use self::{
     logs::LogTail,
     transport::{Dial, Transport},
 };
-use self::{batch::Outbox, retry::Retry};
+use self::{batch::Batcher, retry::Retry};
 
 /// Cheap to clone. Clones share one connection to each server, which is made on first use and made again when lost.
 #[derive(Clone)]
@@ -41,14 +45,17 @@ pub struct Client {
     transport: Transport,
     servers: Arc<[Dial]>,
     /// Unset where each write is a call of its own.
-    outbox: Option<Outbox>,
+    batcher: Option<Batcher>,
 }
+
+/// A call to the API server. Nothing is sent until it is polled.
+type Call<'a, T> = BoxFuture<'a, Result<T, ApiError>>;
 
 /// Defines the method for each call that has one request and one response.
 macro_rules! calls {
     ($($call:ident($request:ident) -> $response:ident, $retry:ident;)*) => {$(
-        pub async fn $call(&self, request: proto::$request) -> Result<proto::$response, ApiError> {
-            self.call(Retry::$retry(self.servers.len()), request, |mut objects, request| async move { objects.$call(request).await }).await
+        pub fn $call(&self, request: proto::$request) -> Call<'_, proto::$response> {
+            self.call(Retry::$retry(self.servers.len()), request, |mut objects, request| async move { objects.$call(request).await }).boxed()
         }
     )*};
 }
@@ -67,12 +74,12 @@ impl Client {
 
     /// A client that starts with the first of `servers`, and fails over to the others.
     pub fn among(servers: Vec<Dial>) -> Self {
-        Self { transport: failover::among(&servers), servers: servers.into(), outbox: None }
+        Self { transport: failover::among(&servers), servers: servers.into(), batcher: None }
     }
 
-    /// Has writes that are made at the same moment share a call. A client from [`new`](Self::new) does so.
+    /// Makes writes that start in the same tick share one `Batch` call. [`new`](Self::new) turns this on.
     pub fn batching(self) -> Self {
-        Self { outbox: Some(Outbox::default()), ..self }
+        Self { batcher: Some(Batcher::default()), ..self }
     }
 
     /// For each API server, a client that talks to no other, on a connection of its own.
@@ -82,7 +89,10 @@ impl Client {
 
     /// The same client on a connection of its own, whose calls never queue behind this one's.
     pub fn separate(&self) -> Self {
-        Self { outbox: self.outbox.as_ref().map(|_| Outbox::default()), ..Self::among(self.servers.to_vec()) }
+        Self {
+            batcher: self.batcher.as_ref().map(|_| Batcher::default()),
+            ..Self::among(self.servers.to_vec())
+        }
     }
 
     calls! {
@@ -95,25 +105,22 @@ impl Client {
         undo(UndoRequest) -> UndoResponse, write;
     }
 
-    pub async fn create(&self, request: proto::CreateRequest) -> Result<proto::WriteResponse, ApiError> {
-        self.write(Verb::Create(request)).await
+    pub fn create(&self, request: proto::CreateRequest) -> Call<'_, proto::WriteResponse> {
+        self.write(Verb::Create(request)).boxed()
     }
 
-    pub async fn patch(&self, request: proto::PatchRequest) -> Result<proto::WriteResponse, ApiError> {
-        self.write(Verb::Patch(request)).await
+    pub fn patch(&self, request: proto::PatchRequest) -> Call<'_, proto::WriteResponse> {
+        self.write(Verb::Patch(request)).boxed()
     }
 
-    pub async fn delete(&self, request: proto::DeleteRequest) -> Result<proto::WriteResponse, ApiError> {
-        self.write(Verb::Delete(request)).await
+    pub fn delete(&self, request: proto::DeleteRequest) -> Call<'_, proto::WriteResponse> {
+        self.write(Verb::Delete(request)).boxed()
     }
 
-    /// One attempt on each server, and no reconnection. An informer is the watch that lasts.
-    pub async fn watch(
-        &self,
-        request: proto::WatchRequest,
-    ) -> Result<Streaming<proto::WatchResponse>, ApiError> {
+    /// Opens a watch, with one attempt on each server. It does not reconnect: use an informer for that.
+    pub fn watch(&self, request: proto::WatchRequest) -> Call<'_, Streaming<proto::WatchResponse>> {
         let open = |mut objects: ObjectsClient<_>, request| async move { objects.watch(request).await };
-        self.call(Retry::stream(self.servers.len()), request, open).await
+        self.call(Retry::stream(self.servers.len()), request, open).boxed()
     }
 
     /// The object, if it exists.
@@ -156,11 +163,11 @@ impl Client {
     async fn write(&self, verb: Verb) -> Result<proto::WriteResponse, ApiError> {
         let client = self.clone();
         let send = move |write: proto::BatchedWrite| {
-            let (outbox, objects) = (client.outbox.clone(), client.objects());
+            let (batcher, objects) = (client.batcher.clone(), client.objects());
             async move {
-                match outbox {
-                    Some(outbox) => outbox.send(objects, write).await,
-                    None => Box::pin(batch::send_alone(objects, write)).await,
+                match batcher {
+                    Some(batcher) => batcher.send(objects, write).await,
+                    None => Box::pin(batch::send_single(objects, write)).await,
                 }
             }
         };

@@ -11,26 +11,26 @@ use tower::ServiceExt;
 use crate::Client;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 /// The end of one container's log.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LogTail {
     pub pod: ObjectKey,
     pub container: String,
-    /// Of the run before the last restart.
+    /// Read the log of the run before the last restart.
     pub previous: bool,
     pub lines: usize,
 }
 
 impl Client {
-    /// One attempt, for at most 1 MiB.
+    /// Reads at most 1 MiB of a log, without retries.
     pub async fn log(&self, tail: &LogTail) -> Result<String, ApiError> {
         let LogTail { pod, container, previous, lines } = tail;
         let [namespace, name, container] = [pod.namespace.as_str(), pod.name.as_str(), container.as_str()]
             .map(|text| utf8_percent_encode(text, ESCAPED));
         let query =
-            format!("container={container}&previous={previous}&tailLines={lines}&limitBytes={MOST_BYTES}");
+            format!("container={container}&previous={previous}&tailLines={lines}&limitBytes={MAX_BYTES}");
         let request = Request::get(format!("/api/v1/namespaces/{namespace}/pods/{name}/log?{query}"));
         let request = request.body(Body::empty()).map_err(ApiError::bad_request)?;
         let (head, body) = self.transport.clone().oneshot(request).await?.into_parts();

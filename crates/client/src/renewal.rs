@@ -10,26 +10,25 @@ use flyball_api::{
     proto::{RenewRequest, cluster_client::ClusterClient},
 };
 use flyball_credentials::{files, kubeconfig};
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use futures::future::BoxFuture;
+use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use crate::{Backoff, Client, Kubeconfig, Transport};
+use crate::{Backoff, Client, Kubeconfig, Transport, transport::CREDENTIALS_REFUSED};
 
-/// Timers stand still while a machine sleeps, and certificates do not.
-const LONGEST_WAIT: Duration = Duration::from_hours(1);
+/// Timers stop while a machine is suspended, but certificates keep ageing, so no wait is longer than this.
+const MAX_CHECK_INTERVAL: Duration = Duration::from_hours(1);
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_mins(5) };
 
-/// How soon after one look at the certificate a refusal may prompt the next.
-const SHORTEST_WAIT: Duration = Duration::from_secs(1);
-
-/// Told when a server refuses this process's credentials. Its clock may have been set past their expiry.
-pub(crate) static REFUSED: Notify = Notify::const_new();
+/// Limits how often refused credentials can cause a check.
+const MIN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs for as long as `file` holds a certificate of the kind that the cluster renews.
-pub async fn keep_renewed(file: PathBuf) {
+pub fn keep_renewed(file: PathBuf) -> BoxFuture<'static, ()> {
+    Box::pin(renew_whenever_due(file))
+}
+
+async fn renew_whenever_due(file: PathBuf) {
     let mut failures = 0_u32;
     loop {
         match renew_if_due(file.clone()).await {
@@ -37,10 +36,10 @@ pub async fn keep_renewed(file: PathBuf) {
             Ok(Some(due_in)) => {
                 failures = 0;
                 let refused = async {
-                    sleep(SHORTEST_WAIT).await;
-                    REFUSED.notified().await;
+                    sleep(MIN_CHECK_INTERVAL).await;
+                    CREDENTIALS_REFUSED.notified().await;
                 };
-                timeout(due_in.min(LONGEST_WAIT), refused).await.ok();
+                timeout(due_in.min(MAX_CHECK_INTERVAL), refused).await.ok();
             }
             Err(error) => {
                 warn!(?file, error = &*error as &dyn Error, "cannot look after the certificate for now");

@@ -12,21 +12,21 @@ const BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), longest: Du
 
 #[derive(Clone)]
 pub struct Retry {
-    changes_nothing: bool,
+    is_read: bool,
     attempts: usize,
     failures: u32,
 }
 
 impl Retry {
     pub fn read(servers: usize) -> Self {
-        Self { changes_nothing: true, attempts: ATTEMPTS.max(servers), failures: 0 }
+        Self { is_read: true, attempts: ATTEMPTS.max(servers), failures: 0 }
     }
 
     pub fn write(servers: usize) -> Self {
-        Self { changes_nothing: false, ..Self::read(servers) }
+        Self { is_read: false, ..Self::read(servers) }
     }
 
-    /// Whoever opens a stream has its own way of coming back.
+    /// One attempt on each server. The caller of a stream does its own reconnecting.
     pub fn stream(servers: usize) -> Self {
         Self { attempts: servers, ..Self::read(servers) }
     }
@@ -37,9 +37,9 @@ impl<Request: Clone, Reply> tower::retry::Policy<Request, Reply, ApiError> for R
 
     fn retry(&mut self, _: &mut Request, outcome: &mut Result<Reply, ApiError>) -> Option<Sleep> {
         let error = outcome.as_ref().err()?;
-        let turned_away =
+        let was_rejected =
             matches!(error.reason, ErrorReason::TooManyRequests | ErrorReason::ServiceUnavailable);
-        let is_safe = turned_away || (self.changes_nothing && error.reason == ErrorReason::Unreachable);
+        let is_safe = was_rejected || (self.is_read && error.reason == ErrorReason::Unreachable);
         self.failures += 1;
         (is_safe && (self.failures as usize) < self.attempts).then(|| sleep(BACKOFF.after(self.failures)))
     }

@@ -5,7 +5,7 @@ use std::{error::Error, iter, sync::Arc, time::Duration};
 use flyball_api::{ApiError, ErrorReason};
 use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 use tonic::{
     Code, ConnectError, Status,
     body::Body,
@@ -13,7 +13,7 @@ use tonic::{
 };
 use tower::{ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use crate::{Kubeconfig, KubeconfigError, renewal};
+use crate::{Kubeconfig, KubeconfigError};
 
 /// Anything that answers gRPC requests.
 pub type Transport = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
@@ -22,78 +22,83 @@ pub type Transport = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
 pub type Dial = Arc<dyn Fn() -> Transport + Send + Sync>;
 
 /// How long a connection may be silent before it is probed, and how long a probe or a handshake may take.
-const PATIENCE_WITH_THE_ONLY_SERVER: Duration = Duration::from_secs(20);
+const SINGLE_SERVER_TIMEOUT: Duration = Duration::from_secs(20);
 /// Short enough that a leader reaches another server before its Lease runs out.
-const PATIENCE_WITH_ONE_OF_SEVERAL: Duration = Duration::from_secs(4);
-/// Until the response's headers; a stream may then run for ever.
+const FAILOVER_TIMEOUT: Duration = Duration::from_secs(4);
+/// Limits the wait for a response's headers. A stream may then stay open for ever.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// What a server may send on one stream ahead of its reader.
-const UNREAD_BYTES: u32 = 512 << 10;
+/// The HTTP/2 flow-control window: how much a server may send on one stream before it is read.
+const STREAM_WINDOW_BYTES: u32 = 512 << 10;
 /// How often a connection that is in use looks for renewed credentials.
-const RENEWAL_CHECK: Duration = Duration::from_secs(1);
+const RENEWAL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Notified when a server refuses this process's credentials, since its clock may have been set past their
+/// expiry.
+pub static CREDENTIALS_REFUSED: Notify = Notify::const_new();
 
 pub fn over_tls(config: &Kubeconfig, server: &str) -> Result<Dial, KubeconfigError> {
-    let route = Route::new(config.clone(), server.into())?;
+    let settings = Settings::new(config.clone(), server.into())?;
     Ok(Arc::new(move || {
-        let link = Link { transport: route.connect(), route: route.clone(), checked: Instant::now() };
-        let link = Arc::new(Mutex::new(link));
-        Transport::new(service_fn(move |request| link.lock().current().oneshot(request)))
+        let connection =
+            Connection { transport: settings.connect(), settings: settings.clone(), checked: Instant::now() };
+        let connection = Arc::new(Mutex::new(connection));
+        Transport::new(service_fn(move |request| connection.lock().current().oneshot(request)))
     }))
 }
 
-/// A connection that is made afresh when the credentials change. Open streams stay on the old one.
-struct Link {
-    route: Route,
+/// A connection that is replaced when the credentials change. Open streams stay on the old one.
+struct Connection {
+    settings: Settings,
     transport: Transport,
     checked: Instant,
 }
 
-impl Link {
+impl Connection {
     fn current(&mut self) -> Transport {
-        if self.checked.elapsed() >= RENEWAL_CHECK {
+        if self.checked.elapsed() >= RENEWAL_CHECK_INTERVAL {
             self.checked = Instant::now();
-            if let Some(route) = self.route.renewed() {
-                (self.transport, self.route) = (route.connect(), route);
+            if let Some(settings) = self.settings.renewed() {
+                (self.transport, self.settings) = (settings.connect(), settings);
             }
         }
         self.transport.clone()
     }
 }
 
-/// A server, and the credentials to show it.
+/// A server's address, and the credentials to present to it.
 #[derive(Clone)]
-struct Route {
+struct Settings {
     config: Kubeconfig,
     server: String,
     endpoint: Endpoint,
     bearer: Option<HeaderValue>,
 }
 
-impl Route {
+impl Settings {
     fn new(config: Kubeconfig, server: String) -> Result<Self, KubeconfigError> {
-        let patience = match config.servers().len() {
-            1 => PATIENCE_WITH_THE_ONLY_SERVER,
-            _ => PATIENCE_WITH_ONE_OF_SEVERAL,
+        let timeout = match config.servers().len() {
+            1 => SINGLE_SERVER_TIMEOUT,
+            _ => FAILOVER_TIMEOUT,
         };
         let authority = Certificate::from_pem(&config.authority);
-        let mut tls = ClientTlsConfig::new().ca_certificate(authority).timeout(patience);
+        let mut tls = ClientTlsConfig::new().ca_certificate(authority).timeout(timeout);
         if let Some((certificate, key)) = &config.identity {
             tls = tls.identity(Identity::from_pem(certificate, key));
         }
         let endpoint = Endpoint::from_shared(server.clone())?
             .tls_config(tls)?
             .tcp_nodelay(true)
-            .initial_stream_window_size(UNREAD_BYTES)
-            .connect_timeout(patience)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .connect_timeout(timeout)
             .timeout(CALL_TIMEOUT)
-            .http2_keep_alive_interval(patience)
-            .keep_alive_timeout(patience);
+            .http2_keep_alive_interval(timeout)
+            .keep_alive_timeout(timeout);
         let bearer = config.token.as_deref().map(bearer).transpose()?;
         Ok(Self { config, server, endpoint, bearer })
     }
 
-    /// A file that cannot be used is passed over, and so is one that is now about another cluster, whose
-    /// credentials this server must not see.
+    /// The settings from the kubeconfig file, if it has changed. A file that cannot be parsed is ignored. So is
+    /// one that describes another cluster, whose credentials this server must not see.
     fn renewed(&self) -> Option<Self> {
         let config = self.config.reload().filter(|config| *config != self.config)?;
         let is_same_cluster = config.servers().contains(&self.server.as_str());
@@ -109,22 +114,22 @@ impl Route {
         ServiceBuilder::new()
             .layer(Transport::layer())
             .map_request(authorize)
-            .map_response(note_refusal)
-            .map_err(explain)
+            .map_response(notify_if_unauthenticated)
+            .map_err(to_status)
             .service(self.endpoint.connect_lazy())
     }
 }
 
-fn note_refusal(response: Response<Body>) -> Response<Body> {
+fn notify_if_unauthenticated(response: Response<Body>) -> Response<Body> {
     let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
     if code == Some(Code::Unauthenticated) {
-        renewal::REFUSED.notify_waiters();
+        CREDENTIALS_REFUSED.notify_waiters();
     }
     response
 }
 
 /// A request for which no connection could be made was not sent, so even a write may be repeated.
-fn explain(error: tonic::transport::Error) -> Status {
+fn to_status(error: tonic::transport::Error) -> Status {
     let was_not_sent =
         iter::successors(error.source(), |&cause| cause.source()).any(|cause| cause.is::<ConnectError>());
     let status = Status::from_error(error.into());
@@ -160,8 +165,8 @@ users: [{{name: a, user: {{token: {token}}}}}, {{name: b, user: {{token: other}}
             fs::write(&file, config).unwrap();
         };
         write("a", "https://here", "old");
-        let route = Route::new(Kubeconfig::load(&file).unwrap(), "https://here".into()).unwrap();
-        let renewed = || route.renewed().and_then(|route| route.config.token);
+        let settings = Settings::new(Kubeconfig::load(&file).unwrap(), "https://here".into()).unwrap();
+        let renewed = || settings.renewed().and_then(|settings| settings.config.token);
         assert_eq!(renewed(), None);
         write("b", "https://here", "new");
         assert_eq!(renewed().as_deref(), Some("new"));

@@ -7,7 +7,7 @@ use flyball_client::{Backoff, Client, decode};
 
 use crate::{Verb, Write};
 
-const MOST_CONFLICTS: u32 = 10;
+const MAX_CONFLICTS: u32 = 10;
 
 /// A typed client for the objects of one kind in one namespace.
 ///
@@ -88,7 +88,7 @@ impl<K: Kind + PartialEq> Api<K> {
             let seen = self.get(name).await?.ok_or_else(|| ApiError::not_found(&K::resource().id, name))?;
             let Some(write) = Write::update(&seen, &mut edit) else { return Ok(seen) };
             match self.store(write.through(subresource)).await {
-                Err(error) if error.reason == ErrorReason::Conflict && conflicts < MOST_CONFLICTS => {
+                Err(error) if error.reason == ErrorReason::Conflict && conflicts < MAX_CONFLICTS => {
                     tokio::time::sleep(Backoff::RECONNECT.after(conflicts)).await;
                     conflicts += 1;
                 }

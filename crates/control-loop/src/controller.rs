@@ -1,18 +1,23 @@
 //! What a controller is, and what it is given to decide with.
 
+mod stored_times;
+mod watches;
+
 use std::{fmt::Display, sync::Arc, time::Duration};
 
 use flyball_api::ApiError;
 use jiff::Timestamp;
 
-use crate::{Answer, Plan, Query, Reason, Snapshot, Trigger, Watches, stored_times::FutureTimes};
+pub use self::watches::{Trigger, Watches};
+pub(crate) use self::{stored_times::FutureTimes, watches::Handlers};
+use crate::{Answer, Plan, Query, Reason, Snapshot};
 
 /// Decides what to do about one key at a time, and does nothing itself.
 ///
-/// A key is planned when a handler has queued it, when the wake-up of its last plan is due, or
-/// after a pause when that plan failed. It is never planned while its last plan is being performed,
-/// nor before the snapshot shows what that plan wrote. After a plan that has listed many objects it also
-/// rests, for 50 µs each and at most 2 s, so that one pass over them answers many changes.
+/// A key is planned when a handler has queued it, when the wake-up of its last plan is due, or after a backoff
+/// when that plan failed. It is never planned while its last plan is being performed, nor before the snapshot
+/// shows what that plan wrote. After a plan that listed many objects, the key is debounced for 50 µs for each
+/// and at most 2 s, so that one pass over them answers many changes.
 ///
 /// Each term of leadership starts with a fresh clone, which is told of every object as an addition.
 /// What a controller remembers therefore never outlives the term in which it learned it. A jump of the
@@ -38,8 +43,8 @@ pub trait Controller: Clone + Send + 'static {
         0
     }
 
-    /// The key's last plan is over, and the snapshot shows whatever came of it. A controller that
-    /// counted on the plan's success stops doing so here.
+    /// Called when the key's last plan is over and the snapshot shows its writes. A controller that assumed the
+    /// plan's success, such as by reserving something for it, drops that assumption here.
     fn settled(&mut self, _key: &Self::Key, _trigger: &mut Trigger<Self::Key>) {}
 
     /// Runs before and after each plan, when the handlers have seen all that the snapshot holds.
@@ -85,4 +90,11 @@ impl Refusal {
     pub fn reason<R: Reason>(&self) -> Option<&R> {
         (self.reason.as_ref() as &dyn std::any::Any).downcast_ref()
     }
+}
+
+/// What is remembered of a key from a failed plan until one succeeds.
+#[derive(Default)]
+pub(crate) struct RetryState {
+    pub failures: u32,
+    pub refusal: Option<Refusal>,
 }

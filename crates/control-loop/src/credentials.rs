@@ -1,4 +1,4 @@
-//! Finds the API server, and the credentials to show it.
+//! Finds the API server's address and the credentials for it.
 
 use std::{
     env,
@@ -8,7 +8,7 @@ use std::{
 
 use flyball_client::{Client, Kubeconfig, KubeconfigError};
 
-/// A pod on the `process` runtime has it below its home, and any other below the root.
+/// Relative to the home folder in a pod on the `process` runtime, and to the root in any other.
 const ACCOUNT_FOLDER: &str = "var/run/secrets/kubernetes.io/serviceaccount";
 
 /// A client for the cluster that the environment points to.

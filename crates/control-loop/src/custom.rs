@@ -110,9 +110,9 @@ impl Column {
     fn type_in<'a>(&self, root: &'a Value) -> &'a str {
         // Past an index or a filter, such as `[?(@.type=="Ready")]`, the path goes on in the list's items.
         let mut field = root;
-        for (position, stretch) in self.path.split(']').enumerate() {
+        for (position, segment) in self.path.split(']').enumerate() {
             let start = if position == 0 { field } else { &field["items"] };
-            let names = stretch.split('[').take(1).flat_map(|names| names.split('.').skip(1));
+            let names = segment.split('[').take(1).flat_map(|names| names.split('.').skip(1));
             field = names.fold(start, |object, name| &object["properties"][name]);
         }
         match field["type"].as_str() {

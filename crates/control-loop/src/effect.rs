@@ -8,8 +8,8 @@ use tokio::time::timeout;
 
 use crate::Write;
 
-/// A call that hangs would otherwise hold up its key for the rest of the term.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Without a timeout, a call that hangs would block its key for the rest of the term.
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// How an [effect](crate::Plan::effect) ends: with a write that records what it learned, with nothing
 /// to record, or with any error.
@@ -21,16 +21,16 @@ pub(crate) struct Effect {
 }
 
 impl Effect {
-    /// No failure of an outside system ends the term, or passes for a conflict.
+    /// Every failure becomes an internal error, so that none ends the term or is mistaken for a conflict.
     pub async fn run(self) -> Result<Option<Write>, ApiError> {
-        let why = match timeout(PATIENCE, AssertUnwindSafe(self.call).catch_unwind()).await {
+        let why = match timeout(TIMEOUT, AssertUnwindSafe(self.call).catch_unwind()).await {
             Ok(Ok(Ok(record))) => return Ok(record),
             Ok(Ok(Err(error))) => {
                 let causes = iter::successors(Some(&*error as &dyn Error), |error| (*error).source());
                 causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
             }
             Ok(Err(_)) => "it panicked".into(),
-            Err(_) => format!("no answer in {} s", PATIENCE.as_secs()),
+            Err(_) => format!("no answer in {} s", TIMEOUT.as_secs()),
         };
         Err(ApiError::internal(format_args!("cannot {}: {why}", self.name)))
     }

@@ -1,4 +1,4 @@
-//! A replica's side of the election for a Lease. The API server does the judging.
+//! A replica's side of the election for a Lease. The API server decides who leads.
 
 use std::time::Duration;
 
@@ -8,12 +8,12 @@ use futures::{StreamExt, stream};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Streaming;
 
-/// So that two in a row can be late without the Lease running out.
+/// With three, two in a row can be late before the Lease expires.
 const HEARTBEATS_PER_DURATION: u32 = 3;
 
-/// A place in the election. Dropping it withdraws the candidate, and ends its term if it has one.
+/// One entry in the election. Dropping it withdraws the candidate, and ends its term if it has one.
 pub(crate) struct Campaign {
-    verdicts: Streaming<proto::Term>,
+    terms: Streaming<proto::Term>,
     _heartbeats: DropGuard,
 }
 
@@ -30,21 +30,22 @@ impl Campaign {
         let heartbeats =
             stream::iter([candidacy]).chain(later).take_until(withdrawn.clone().cancelled_owned());
         let _heartbeats = withdrawn.drop_guard();
-        Ok(Self { verdicts: client.elections().campaign(heartbeats).await?.into_inner(), _heartbeats })
+        Ok(Self { terms: client.elections().campaign(heartbeats).await?.into_inner(), _heartbeats })
     }
 
+    /// Waits for a term.
     pub async fn won(&mut self) -> Result<proto::Term, ApiError> {
-        self.verdicts
-            .message()
-            .await?
-            .ok_or_else(|| ApiError::new(ErrorReason::Unreachable, "the server ended the campaign"))
+        let ended = || ApiError::new(ErrorReason::Unreachable, "the server ended the campaign");
+        self.terms.message().await?.ok_or_else(ended)
     }
 
     /// Waits for the end of a term that was won, and says why it ended.
     pub async fn lost(&mut self) -> ApiError {
         loop {
-            if let Err(why) = self.won().await {
-                return why;
+            match self.terms.message().await {
+                Ok(Some(_)) => {}
+                Ok(None) => return ApiError::new(ErrorReason::Deposed, "the server ended the term"),
+                Err(status) => return status.into(),
             }
         }
     }

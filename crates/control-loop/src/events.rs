@@ -1,8 +1,8 @@
 //! Events, which tell users what a daemon did or could not do.
 //!
-//! Recording never waits and never fails. Events are written in the background, repeats are counted
-//! on one object, and a flood about one subject is thinned out. In a burst they let the writes that
-//! cause them go first, for a few seconds at most. An event may be lost.
+//! Recording never waits and never fails. Events are written in the background, repeats are counted on one
+//! Event object, and many events about one subject are rate limited. During a burst, events are delayed for a
+//! few seconds at most, so that the writes that cause them go first. An event may be lost.
 
 mod series;
 
@@ -18,20 +18,21 @@ use tokio::{
 };
 use tracing::debug;
 
-use self::series::{Entry, Occurrence, Tally};
+pub use self::series::COMBINED_EVENT_PREFIX;
+use self::series::{Correlator, Entry, Occurrence};
 use crate::{Clock, write::text};
 
-/// Room for one about each pod of the largest cluster.
-const MOST_QUEUED: usize = 200_000;
-/// As many as a daemon has of the writes that cause them, so that events keep up.
-const MOST_IN_FLIGHT: usize = 128;
-/// Events wait this long for each other, which also keeps them out of the way of the writes that come next.
-const GATHERING: Duration = Duration::from_millis(20);
-/// A burst lasts while this many more events have come at each look.
-const BURST: usize = 8;
-const BURST_LOOK: Duration = Duration::from_millis(200);
-const LONGEST_HOLD: Duration = Duration::from_secs(5);
-const MOST_HELD: usize = 10_000;
+/// Enough for one event about each pod of the largest cluster.
+const MAX_QUEUED: usize = 200_000;
+/// The same limit as on the writes that cause events, so that events keep up with them.
+const MAX_IN_FLIGHT: usize = 128;
+/// Events are collected for this long before they are written, which also lets the next urgent writes go first.
+const BATCH_DELAY: Duration = Duration::from_millis(20);
+/// A burst lasts for as long as each check finds at least this many new events.
+const BURST_THRESHOLD: usize = 8;
+const BURST_CHECK_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_DELAY: Duration = Duration::from_secs(5);
+const MAX_DELAYED: usize = 10_000;
 
 /// What an event says.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -99,12 +100,12 @@ pub struct Recorder {
 impl Recorder {
     /// Every event is written with these options, so a leader's are fenced like its other writes.
     pub fn spawn(client: Client, options: proto::WriteOptions, clock: Clock) -> Self {
-        let (queue, occurrences) = mpsc::channel(MOST_QUEUED);
+        let (queue, occurrences) = mpsc::channel(MAX_QUEUED);
         tokio::spawn(write_all(occurrences, client, proto::WriteOptions { quiet: true, ..options }));
         Self { queue, clock }
     }
 
-    /// `source` is the component that speaks, such as `deployment-controller`.
+    /// `source` is the reporting component, such as `deployment-controller`.
     pub fn record(&self, source: &'static str, subject: &Subject, note: Note) {
         let occurrence = Occurrence { source, subject: subject.clone(), note, time: self.clock.now() };
         if self.queue.try_send(occurrence).is_err() {
@@ -118,25 +119,25 @@ async fn write_all(
     client: Client,
     options: proto::WriteOptions,
 ) {
-    let mut tally = Tally::new();
+    let mut correlator = Correlator::new();
     while let Some(first) = occurrences.recv().await {
-        gather(|| occurrences.len()).await;
-        let count = 1 + occurrences.len();
-        let mut gathered = iter::once(first).chain(iter::from_fn(|| occurrences.try_recv().ok()));
-        for _ in 0..count.div_ceil(MOST_IN_FLIGHT) {
-            let entries = tally.count(gathered.by_ref().take(MOST_IN_FLIGHT));
+        wait_for_batch(|| occurrences.len()).await;
+        let queued = iter::once(first).chain(iter::from_fn(|| occurrences.try_recv().ok()));
+        let mut batch = Vec::from_iter(queued).into_iter();
+        while batch.len() > 0 {
+            let entries = correlator.count(batch.by_ref().take(MAX_IN_FLIGHT));
             join_all(entries.iter().map(|entry| write(entry, &client, &options))).await;
         }
     }
 }
 
-/// Waits for more events, and for the end of a burst.
-async fn gather(queued: impl Fn() -> usize) {
-    let (deadline, mut seen) = (Instant::now() + LONGEST_HOLD, 0);
-    sleep(GATHERING).await;
-    while (seen + BURST..MOST_HELD).contains(&queued()) && Instant::now() < deadline {
+/// Waits for more events to batch, and then until any burst is over.
+async fn wait_for_batch(queued: impl Fn() -> usize) {
+    let (deadline, mut seen) = (Instant::now() + MAX_DELAY, 0);
+    sleep(BATCH_DELAY).await;
+    while (seen + BURST_THRESHOLD..MAX_DELAYED).contains(&queued()) && Instant::now() < deadline {
         seen = queued();
-        sleep(BURST_LOOK).await;
+        sleep(BURST_CHECK_INTERVAL).await;
     }
 }
 
@@ -179,12 +180,12 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn only_a_burst_is_held_and_only_within_bounds() {
+    async fn only_a_burst_is_delayed_and_only_within_bounds() {
         for (per_millisecond, lasting, held) in
             [(1, 3, 20), (1, 1000, 1220), (1, 60_000, 5020), (20, 60_000, 620)]
         {
             let start = Instant::now();
-            gather(|| per_millisecond * lasting.min(start.elapsed().as_millis() as usize)).await;
+            wait_for_batch(|| per_millisecond * lasting.min(start.elapsed().as_millis() as usize)).await;
             assert_eq!(start.elapsed(), Duration::from_millis(held));
         }
     }

@@ -11,17 +11,18 @@ mod updates;
 
 use std::mem;
 
+use flyball_api::{ApiError, Revision};
 use flyball_client::Client;
 use futures::{StreamExt, stream::BoxStream};
 
 pub use self::interests::Interests;
 pub(crate) use self::interests::log_unreadable;
-use self::updates::{Update, Updates};
+use self::updates::{Content, Update, Updates};
 use crate::{AnyChange, Snapshot};
 
 /// Keeps a [`Snapshot`] current from one watch, which it resumes or replaces when it breaks.
 ///
-/// An object that does not decode as its type is logged, and listers pass over it.
+/// An object that does not decode as its type is logged, and listers skip it.
 ///
 /// ```no_run
 /// # use flyball_control_loop::{kinds::PodView, *};
@@ -36,9 +37,12 @@ use crate::{AnyChange, Snapshot};
 /// # }
 /// ```
 pub struct Informer {
+    client: Client,
+    interests: Interests,
     updates: BoxStream<'static, Update>,
     snapshot: Snapshot,
-    resyncs: bool,
+    /// The first revision that the current watch delivered.
+    watch_start: Revision,
     has_relisted: bool,
 }
 
@@ -47,11 +51,13 @@ impl Informer {
     pub fn new(client: &Client, interests: Interests) -> Self {
         let snapshot = Snapshot::default();
         snapshot.declare(Some(interests.declared()));
-        let resyncs = interests.resyncs;
+        let updates = Updates::new(client.clone(), interests.clone()).into_stream();
         Self {
-            updates: Updates::new(client.clone(), interests).into_stream(),
+            client: client.clone(),
+            interests,
+            updates,
             snapshot,
-            resyncs,
+            watch_start: Revision::ZERO,
             has_relisted: false,
         }
     }
@@ -63,6 +69,7 @@ impl Informer {
 
     /// Whether the last call of [`next`](Self::next) replaced the whole snapshot. The new one may lack writes that
     /// were answered earlier, if the store has been put back.
+    #[doc(hidden)]
     pub fn has_relisted(&self) -> bool {
         self.has_relisted
     }
@@ -71,18 +78,38 @@ impl Informer {
     /// Cancelling it loses nothing.
     pub async fn next(&mut self) -> Vec<AnyChange> {
         let update = self.updates.next().await.expect("the stream of updates never ends");
-        self.has_relisted = matches!(update, Update::Whole(_));
-        match update {
-            Update::Whole(snapshot) => {
+        self.apply(update)
+    }
+
+    /// Waits until the snapshot shows the commit at `revision`, which is recent. The changes are not reported.
+    ///
+    /// A higher revision alone does not prove that: the snapshot may be from before the store was restored to an
+    /// earlier state. No revision is used twice, so there is no doubt if one watch has passed through `revision`.
+    /// Otherwise the watch is resumed on a new call, which the server refuses for such a snapshot.
+    pub(crate) async fn catch_up(&mut self, revision: Revision) -> Result<(), ApiError> {
+        while self.snapshot.revision < revision {
+            self.next().await;
+        }
+        if self.watch_start > revision {
+            let updates = Updates::new(self.client.clone(), self.interests.clone());
+            self.updates = updates.resumed_after(self.snapshot.revision).await?.into_stream();
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, Update { content, starts_watch }: Update) -> Vec<AnyChange> {
+        self.has_relisted = matches!(content, Content::Relist(_));
+        let changes = match content {
+            Content::Relist(snapshot) => {
                 let earlier = mem::replace(&mut self.snapshot, snapshot);
                 self.snapshot.declare(earlier.declare(None));
-                let mut changes = self.snapshot.changes_since(&earlier);
-                if self.resyncs && !earlier.revision().is_zero() {
-                    changes.extend(self.snapshot.changes_since(&Snapshot::default()));
-                }
-                changes
+                self.snapshot.changes_since(&earlier, self.interests.resyncs)
             }
-            Update::Step(step) => step.apply_to(&mut self.snapshot),
+            Content::Delta(delta) => delta.apply_to(&mut self.snapshot),
+        };
+        if starts_watch {
+            self.watch_start = self.snapshot.revision;
         }
+        changes
     }
 }

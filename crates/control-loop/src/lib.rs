@@ -54,6 +54,9 @@
 //! | Tell users what happened | [`Reason`], [`Write::update_status`] |
 //! | Only hear of changes | [`Observer`], [`Informer`] |
 //! | Make plain requests | [`connect`], [`Api`] |
+//!
+//! What this reference shows is the kit's public API. Items that are hidden from it are for Flyball's own
+//! programs, and may change in any release.
 
 #![warn(missing_docs)]
 
@@ -80,14 +83,12 @@ mod query;
 mod queue;
 mod sandbox;
 mod snapshot;
-mod stored_times;
-mod watches;
 mod worker;
 mod write;
 
 pub use api::Api;
 pub use clock::Clock;
-pub use controller::{Context, Controller, Refusal};
+pub use controller::{Context, Controller, Refusal, Trigger, Watches};
 pub use credentials::connect;
 pub use custom::CustomKind;
 pub use effect::EffectResult;
@@ -153,7 +154,7 @@ pub use informer::{Informer, Interests};
 pub use jiff::{self, Timestamp};
 #[doc(no_inline)]
 pub use k8s_openapi;
-pub use manager::{Manager, ManagerOptions};
+pub use manager::Manager;
 pub use observer::Observer;
 pub use plan::{NameTaken, Outcome, Plan, Reason};
 pub use program::Program;
@@ -164,10 +165,15 @@ pub use schemars;
 #[doc(no_inline)]
 pub use serde_json::{self, json};
 pub use snapshot::{AnyChange, Change, Index, Snapshot};
-pub use watches::{Trigger, Watches};
 pub use write::{Verb, Write};
 
-/// For the derive's output only.
+/// For Flyball's own daemons and simulator. It is not public API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{events::COMBINED_EVENT_PREFIX, manager::ManagerOptions};
+}
+
+/// For the derive's output. It is not public API.
 #[doc(hidden)]
 pub mod __private {
     pub use flyball_api::{

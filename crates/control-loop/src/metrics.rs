@@ -28,18 +28,18 @@ static FAMILIES: LazyLock<Families> = LazyLock::new(|| Families {
 });
 
 /// One controller's metrics, for one term.
-pub(crate) struct Meters {
-    pub queue_depth: Share,
+pub(crate) struct ControllerMetrics {
+    pub queue_depth: GaugeShare,
     pub errors: Counter,
     pub conflicts: Counter,
     seconds: Histogram,
 }
 
-impl Meters {
+impl ControllerMetrics {
     pub fn new(controller: &'static str) -> Self {
         let labels = [("controller", controller)];
         Self {
-            queue_depth: Share { gauge: FAMILIES.queue_depth.get_or_create_owned(&labels), amount: 0 },
+            queue_depth: GaugeShare { gauge: FAMILIES.queue_depth.get_or_create_owned(&labels), amount: 0 },
             errors: FAMILIES.errors.get_or_create_owned(&labels),
             conflicts: FAMILIES.conflicts.get_or_create_owned(&labels),
             seconds: FAMILIES.seconds.get_or_create_owned(&labels),
@@ -52,12 +52,12 @@ impl Meters {
 }
 
 /// A part of a gauge's value.
-pub(crate) struct Share {
+pub(crate) struct GaugeShare {
     gauge: Gauge,
     amount: i64,
 }
 
-impl Share {
+impl GaugeShare {
     pub fn of_leadership(lease: &str) -> Self {
         Self { gauge: FAMILIES.leading.get_or_create_owned(&[("lease", lease.into())]), amount: 0 }
     }
@@ -69,7 +69,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for GaugeShare {
     fn drop(&mut self) {
         self.set(0);
     }

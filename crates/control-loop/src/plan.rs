@@ -83,22 +83,22 @@ pub struct Plan {
 
 #[derive(Debug)]
 pub(crate) struct Action {
-    pub deed: Deed,
+    pub operation: Operation,
     pub reason: Arc<dyn Reason>,
 }
 
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are writes")]
-pub(crate) enum Deed {
+pub(crate) enum Operation {
     Write(Write),
     Effect(Effect),
 }
 
 impl Action {
     pub fn write(&self) -> Option<&Write> {
-        match &self.deed {
-            Deed::Write(write) => Some(write),
-            Deed::Effect(_) => None,
+        match &self.operation {
+            Operation::Write(write) => Some(write),
+            Operation::Effect(_) => None,
         }
     }
 
@@ -109,9 +109,9 @@ impl Action {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.deed {
-            Deed::Write(write) => write!(f, "{write}: {:?}", self.reason),
-            Deed::Effect(effect) => write!(f, "{}: {:?}", effect.name, self.reason),
+        match &self.operation {
+            Operation::Write(write) => write!(f, "{write}: {:?}", self.reason),
+            Operation::Effect(effect) => write!(f, "{}: {:?}", effect.name, self.reason),
         }
     }
 }
@@ -130,7 +130,7 @@ impl Plan {
     /// Adds a write to the current stage. `None`, which stands for "nothing to change", adds nothing.
     pub fn write(&mut self, write: impl Into<Option<Write>>, reason: impl Reason) {
         if let Some(write) = write.into() {
-            self.push(Action { deed: Deed::Write(write), reason: Arc::new(reason) });
+            self.push(Action { operation: Operation::Write(write), reason: Arc::new(reason) });
         }
     }
 
@@ -165,7 +165,7 @@ impl Plan {
         reason: impl Reason,
     ) {
         let effect = Effect { name: name.into(), call: Box::pin(call) };
-        self.push(Action { deed: Deed::Effect(effect), reason: Arc::new(reason) });
+        self.push(Action { operation: Operation::Effect(effect), reason: Arc::new(reason) });
     }
 
     /// Like [`write`](Self::write), for a plan that is one expression.
@@ -203,7 +203,7 @@ impl Plan {
     }
 
     /// Whether the executor has nothing to do.
-    pub(crate) fn is_inert(&self) -> bool {
+    pub(crate) fn is_noop(&self) -> bool {
         self.stages.is_empty()
             && self.query.is_none()
             && self.waits.iter().all(|wait| wait.note(Outcome::Waiting).is_none())

@@ -13,9 +13,9 @@ use flyball_client::Client;
 use flyball_daemon::TelemetryOptions;
 use serde_json::Value;
 
-use crate::{Clock, Controller, CustomKind, Manager, credentials, manager::LeaseOptions};
-
-type Hire = Box<dyn FnOnce(&mut Manager)>;
+use crate::{
+    Clock, Controller, CustomKind, Manager, credentials, manager::LeaseOptions, worker::WorkerFactory,
+};
 
 /// A whole program around some controllers: flags, credentials, logging, election, metrics and shutdown.
 ///
@@ -39,7 +39,7 @@ pub struct Program {
     name: &'static str,
     flags: Flags,
     definitions: Vec<Value>,
-    hires: Vec<Hire>,
+    factories: Vec<Box<dyn WorkerFactory>>,
 }
 
 #[derive(Args)]
@@ -88,7 +88,7 @@ impl Program {
         let parsed =
             Flags::from_arg_matches(&matches).and_then(|flags| Ok((flags, Own::from_arg_matches(&matches)?)));
         let (flags, own) = parsed.unwrap_or_else(|error| error.exit());
-        (Self { name, flags, definitions: Vec::new(), hires: Vec::new() }, own)
+        (Self { name, flags, definitions: Vec::new(), factories: Vec::new() }, own)
     }
 
     /// Adds a kind to what `--print-crds` prints. The program never installs one, which would take
@@ -100,13 +100,13 @@ impl Program {
 
     /// Adds a controller. All of a program's controllers share one watch and one Lease.
     pub fn runs(mut self, controller: impl Controller) -> Self {
-        self.hires.push(Box::new(|manager| manager.add(controller)));
+        self.factories.push(Box::new(controller));
         self
     }
 
     /// Runs until SIGTERM or SIGINT, which hands the Lease on at once. It starts its own tokio runtime.
     pub fn main(self) -> ExitCode {
-        let Self { name, flags, definitions, hires } = self;
+        let Self { name, flags, definitions, factories } = self;
         let Flags { print_crds, kubeconfig, watch_namespace, identity, lease_namespace, lease, telemetry } =
             flags;
         flyball_daemon::run(&telemetry, async |shutdown| {
@@ -117,13 +117,13 @@ impl Program {
             let candidacy = Candidacy {
                 namespace: lease_namespace.or(config.namespace.clone()).unwrap_or("default".into()),
                 lease: name.into(),
-                identity: identity.unwrap_or_else(own_name),
+                identity: identity.unwrap_or_else(default_identity),
                 duration_seconds: lease.lease_seconds,
             };
             let mut manager = Manager::new(Client::new(&config)?, candidacy, Clock::System);
-            hires.into_iter().for_each(|hire| hire(&mut manager));
+            factories.into_iter().for_each(|factory| manager.add_factory(factory));
             if let Some(namespace) = watch_namespace {
-                manager.confine_to(&namespace);
+                manager.restrict_to_namespace(&namespace);
             }
             shutdown.run_until_cancelled(manager.run(flyball_daemon::ready)).await;
             Ok(())
@@ -138,7 +138,7 @@ fn print(definitions: &[Value]) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn own_name() -> String {
+fn default_identity() -> String {
     let machine = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     format!("{}_{}", std::env::var("HOSTNAME").unwrap_or_else(|_| machine()), process::id())
 }

@@ -1,18 +1,23 @@
-//! A work queue that holds each key once, and hands a key out to one taker at a time.
+//! A work queue that holds each key once, and gives a key to one taker at a time.
 //!
 //! It reads no clock: times are durations since some start, given by the caller.
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
     time::Duration,
 };
+
+const IDLE_CAPACITY: usize = 16;
+
+/// Asked only when a key becomes due.
+type Priority<'a, Key> = &'a dyn Fn(&Key) -> i32;
 
 pub(crate) struct WorkQueue<Key> {
     /// Keys that are neither due, taken nor timed have no entry.
     states: BTreeMap<Key, State>,
     /// By priority, then in the order of arrival.
-    due: BTreeMap<(Reverse<i32>, u64), Key>,
+    due: BinaryHeap<(i32, Reverse<u64>, Key)>,
     timers: BTreeSet<(Duration, Key)>,
     arrivals: u64,
 }
@@ -26,11 +31,11 @@ enum State {
 
 impl<Key: Clone + Ord> WorkQueue<Key> {
     pub fn new() -> Self {
-        Self { states: BTreeMap::new(), due: BTreeMap::new(), timers: BTreeSet::new(), arrivals: 0 }
+        Self { states: BTreeMap::new(), due: BinaryHeap::new(), timers: BTreeSet::new(), arrivals: 0 }
     }
 
-    /// Makes a key due, now or as soon as its taker is done. This cuts short any timer.
-    pub fn add(&mut self, key: Key, priority: impl FnOnce(&Key) -> i32) {
+    /// Makes a key due, now or as soon as its current taker is done. This cancels any timer.
+    pub fn add(&mut self, key: Key, priority: Priority<Key>) {
         match self.states.get_mut(&key) {
             Some(State::Due) => return,
             Some(State::Taken { added_meanwhile }) => return *added_meanwhile = true,
@@ -38,25 +43,29 @@ impl<Key: Clone + Ord> WorkQueue<Key> {
             None => {}
         }
         self.arrivals += 1;
-        self.due.insert((Reverse(priority(&key)), self.arrivals), key.clone());
+        self.due.push((priority(&key), Reverse(self.arrivals), key.clone()));
         self.states.insert(key, State::Due);
     }
 
     /// Makes due the keys whose time has come.
-    pub fn ring(&mut self, now: Duration, priority: impl Fn(&Key) -> i32) {
+    pub fn fire_timers(&mut self, now: Duration, priority: Priority<Key>) {
         while let Some((_, key)) = self.timers.first().filter(|(time, _)| *time <= now) {
-            self.add(key.clone(), &priority);
+            self.add(key.clone(), priority);
         }
     }
 
     pub fn take(&mut self) -> Option<Key> {
-        let (_, key) = self.due.pop_first()?;
+        let Some((.., key)) = self.due.pop() else {
+            // Frees the memory of a burst.
+            self.due.shrink_to(IDLE_CAPACITY);
+            return None;
+        };
         self.states.insert(key.clone(), State::Taken { added_meanwhile: false });
         Some(key)
     }
 
     /// Gives a taken key back, to be due `again` at that time at the latest.
-    pub fn done(&mut self, key: Key, again: Option<Duration>, priority: impl FnOnce(&Key) -> i32) {
+    pub fn done(&mut self, key: Key, again: Option<Duration>, priority: Priority<Key>) {
         if let Some(State::Taken { added_meanwhile: true }) = self.states.remove(&key) {
             self.add(key, priority);
         } else if let Some(time) = again {
@@ -88,32 +97,32 @@ mod tests {
     #[test]
     fn keys_come_once_each_by_priority_then_arrival() {
         let mut queue = WorkQueue::new();
-        "babZa".chars().for_each(|key| queue.add(key, |key| key.is_uppercase().into()));
+        "babZa".chars().for_each(|key| queue.add(key, &|key| key.is_uppercase().into()));
         assert_eq!(drain(&mut queue), "Zba");
     }
 
     #[test]
     fn a_key_added_while_taken_waits_for_its_taker() {
         let mut queue = WorkQueue::new();
-        queue.add('a', |_| 0);
+        queue.add('a', &|_| 0);
         queue.take();
-        queue.add('a', |_| 0);
+        queue.add('a', &|_| 0);
         assert_eq!(drain(&mut queue), "");
-        queue.done('a', None, |_| 0);
+        queue.done('a', None, &|_| 0);
         assert_eq!(drain(&mut queue), "a");
-        queue.done('a', None, |_| 0);
+        queue.done('a', None, &|_| 0);
         assert!(queue.states.is_empty());
     }
 
     #[test]
-    fn a_timer_rings_once_unless_an_addition_cuts_it_short() {
+    fn a_timer_fires_once_unless_an_addition_cancels_it() {
         let (mut queue, second) = (WorkQueue::new(), Duration::from_secs);
-        queue.done('a', Some(second(5)), |_| 0);
-        queue.done('b', Some(second(9)), |_| 0);
-        queue.ring(second(4), |_| 0);
+        queue.done('a', Some(second(5)), &|_| 0);
+        queue.done('b', Some(second(9)), &|_| 0);
+        queue.fire_timers(second(4), &|_| 0);
         assert_eq!(drain(&mut queue), "");
-        queue.ring(second(5), |_| 0);
-        queue.add('b', |_| 0);
+        queue.fire_timers(second(5), &|_| 0);
+        queue.add('b', &|_| 0);
         assert_eq!((drain(&mut queue).as_str(), queue.next_timer()), ("ab", None));
     }
 }

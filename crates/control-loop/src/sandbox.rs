@@ -17,13 +17,12 @@ use crate::{
     AnyChange, Controller, Interests, Snapshot, Write,
     effect::Effect,
     executor,
-    worker::{Moment, Performance, Work, Worker},
+    worker::{AnyWorker, Inputs, PlanResult, WorkerFactory},
 };
 
 /// More plans than this without the clock moving are taken for a controller that never settles.
-const MOST_PLANS: usize = 10_000;
+const MAX_PLANS: usize = 10_000;
 
-type Hire = Box<dyn Fn(&mut Interests) -> Box<dyn Work>>;
 type Admission = Box<dyn FnMut(&mut Write) -> Result<(), ApiError>>;
 
 /// Runs controllers in a test, with no cluster: their real handlers, queue and executor, on a clock that
@@ -59,8 +58,8 @@ type Admission = Box<dyn FnMut(&mut Write) -> Result<(), ApiError>>;
 #[derive(Default)]
 pub struct Sandbox {
     objects: Objects,
-    hires: Vec<Hire>,
-    workers: Vec<Box<dyn Work>>,
+    factories: Vec<Box<dyn WorkerFactory>>,
+    workers: Vec<Box<dyn AnyWorker>>,
     interests: Interests,
     cluster: Snapshot,
     admission: Option<Admission>,
@@ -77,7 +76,8 @@ impl Sandbox {
 
     /// Adds a controller, before any object is put in.
     pub fn and(mut self, controller: impl Controller) -> Self {
-        self.hires.push(Box::new(move |interests| Box::new(Worker::new(controller.clone(), interests))));
+        controller.add_interests(&mut self.interests);
+        self.factories.push(Box::new(controller));
         self.restart();
         self
     }
@@ -146,25 +146,25 @@ impl Sandbox {
 
     /// Starts a new term: the controllers forget all, and plan everything again.
     pub fn restart(&mut self) {
-        self.workers = self.hires.iter().map(|hire| hire(&mut self.interests)).collect();
+        self.workers = self.factories.iter().map(|factory| factory.worker()).collect();
         self.term_start = self.now;
-        self.observe(&self.cluster.changes_since(&Snapshot::default()));
+        self.observe(&self.cluster.additions());
     }
 
     /// Makes and performs the next plan that is due, and returns it as text.
     pub fn step(&mut self) -> Option<String> {
         self.observe(&[]);
-        let moment = moment(&self.cluster, self.now, self.term_start);
+        let inputs = inputs(&self.cluster, self.now, self.term_start);
         let mut workers = self.workers.iter_mut().enumerate();
-        let planned = workers.find_map(|(position, worker)| Some((position, worker.plan_next(moment)?)));
-        repeat_panics(&mut self.workers);
-        let (position, (ticket, plan)) = planned?;
+        let planned = workers.find_map(|(position, worker)| Some((position, worker.plan_next(inputs)?)));
+        propagate_panics(&mut self.workers);
+        let (position, (id, plan)) = planned?;
         let text = plan.to_string();
         if let Some(query) = plan.query {
             self.workers[position].finish(
-                ticket,
-                Performance::answered(self.objects.answer(&query), query),
-                moment,
+                id,
+                PlanResult::answered(self.objects.answer(&query), query),
+                inputs,
             );
             return Some(text);
         }
@@ -174,7 +174,7 @@ impl Sandbox {
         let send = |mut write: Write| {
             let (objects, admission) = &mut *server.borrow_mut();
             let admitted = admission.as_mut().map_or(Ok(()), |admit| admit(&mut write));
-            future::ready(admitted.and_then(|()| objects.send(write, moment.now)))
+            future::ready(admitted.and_then(|()| objects.send(write, inputs.now)))
         };
         let performed = executor::perform(
             plan,
@@ -184,8 +184,8 @@ impl Sandbox {
                 events.borrow_mut().push(format!("{} {}: {}", subject.key.name, note.reason, note.message));
             },
         );
-        let performance = complete(performed);
-        self.workers[position].finish(ticket, performance, moment);
+        let result = complete(performed);
+        self.workers[position].finish(id, result, inputs);
         self.deliver();
         Some(text)
     }
@@ -193,8 +193,8 @@ impl Sandbox {
     /// Steps until nothing is due. Returns the plans one after another, without the idle ones and
     /// without a plan that repeats the one before.
     pub fn settle(&mut self) -> String {
-        let mut plans: Vec<_> = std::iter::from_fn(|| self.step()).take(MOST_PLANS).collect();
-        assert!(plans.len() < MOST_PLANS, "the controllers never settle: {}", plans[MOST_PLANS - 1]);
+        let mut plans: Vec<_> = std::iter::from_fn(|| self.step()).take(MAX_PLANS).collect();
+        assert!(plans.len() < MAX_PLANS, "the controllers never settle: {}", plans[MAX_PLANS - 1]);
         plans.retain(|plan| plan != "idle");
         plans.dedup();
         if plans.is_empty() { "idle".into() } else { plans.join("\n") }
@@ -228,14 +228,14 @@ impl Sandbox {
     }
 
     fn observe(&mut self, changes: &[AnyChange]) {
-        let moment = moment(&self.cluster, self.now, self.term_start);
-        self.workers.iter_mut().for_each(|worker| worker.observe(changes, moment));
-        repeat_panics(&mut self.workers);
+        let inputs = inputs(&self.cluster, self.now, self.term_start);
+        self.workers.iter_mut().for_each(|worker| worker.observe(changes, inputs));
+        propagate_panics(&mut self.workers);
     }
 }
 
-/// A worker outlives a panic of its controller, and a test must not.
-fn repeat_panics(workers: &mut [Box<dyn Work>]) {
+/// A worker catches its controller's panics, but in a test they must fail the test.
+fn propagate_panics(workers: &mut [Box<dyn AnyWorker>]) {
     for worker in workers {
         if let Some(why) = worker.take_panic() {
             panic!("{} panicked: {why}", worker.name());
@@ -252,7 +252,7 @@ fn call(effect: Effect) -> Result<Option<Write>, ApiError> {
     thread::spawn(run).join().expect("an effect's panic is caught")
 }
 
-/// Nothing in a sandbox waits, but a crowd of ready futures may yield.
+/// No future in a sandbox waits, but `FuturesUnordered` yields when many are ready at once.
 fn complete<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     loop {
@@ -262,13 +262,13 @@ fn complete<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
-fn moment(cluster: &Snapshot, now: Timestamp, term_start: Timestamp) -> Moment<'_> {
-    Moment { cluster, now, uptime: now.duration_since(term_start).unsigned_abs() }
+fn inputs(cluster: &Snapshot, now: Timestamp, term_start: Timestamp) -> Inputs<'_> {
+    Inputs { cluster, now, uptime: now.duration_since(term_start).unsigned_abs() }
 }
 
 fn key<K: Kind>(name: &str) -> ObjectKey {
-    let home = if K::resource().is_namespaced() { "default" } else { "" };
-    let (namespace, name) = name.split_once('/').unwrap_or((home, name));
+    let default_namespace = if K::resource().is_namespaced() { "default" } else { "" };
+    let (namespace, name) = name.split_once('/').unwrap_or((default_namespace, name));
     ObjectKey::new(namespace, name)
 }
 

@@ -21,9 +21,12 @@ use flyball_api::{
 };
 use parking_lot::Mutex;
 
-pub(crate) use self::declared::Declared;
+pub(crate) use self::declared::{Declared, KindInfo};
 pub use self::index::Index;
-use self::{index::label_term, table::Table};
+use self::{
+    index::{AnyIndex, label_term},
+    table::Table,
+};
 
 /// The watched part of the cluster at one revision, and the lister of every kind in it.
 ///
@@ -47,9 +50,9 @@ pub struct Snapshot {
     pub(crate) revision: Revision,
     pub(crate) served: Vec<Resource>,
     tables: BTreeMap<ResourceId, Table>,
-    /// How many objects the listers have handed out, which measures what a plan has cost.
+    /// How many objects the listers have returned, which measures what a plan has cost.
     listed: AtomicUsize,
-    /// What the present reader may read. The controllers that share a snapshot take turns.
+    /// What the current reader may read. The controllers that share a snapshot run one at a time.
     declared: Mutex<Option<Arc<Declared>>>,
 }
 
@@ -82,7 +85,7 @@ impl Snapshot {
 
     /// The object with this key.
     pub fn get<K: Kind>(&self, key: &ObjectKey) -> Option<&K> {
-        self.table::<K>()?.get(key).and_then(downcast)
+        downcast(self.table(KindInfo::of::<K>())?.get(key)?)
     }
 
     /// The metadata of the object with this key, which is all that [`on_metadata`](crate::Watches::on_metadata) keeps.
@@ -92,56 +95,37 @@ impl Snapshot {
 
     /// The metadata of the objects of every namespace.
     pub fn all_metadata<K: Kind>(&self) -> impl Iterator<Item = &Meta> {
-        self.check(|declared| declared.require_metadata(&K::resource().id));
-        let objects = self.tables.get(&K::resource().id).into_iter().flat_map(Table::all);
-        objects.inspect(|_| self.count_listed()).map(Object::meta)
+        self.list(self.metadata_table(&K::resource().id)).map(Object::meta)
     }
 
     /// The objects of every namespace.
     pub fn all<K: Kind>(&self) -> impl Iterator<Item = &K> {
-        self.table::<K>()
-            .into_iter()
-            .flat_map(Table::all)
-            .inspect(|_| self.count_listed())
-            .filter_map(downcast)
+        self.list(self.table(KindInfo::of::<K>())).filter_map(downcast)
     }
 
     /// The objects of one namespace.
     pub fn in_namespace<K: Kind>(&self, namespace: &str) -> impl Iterator<Item = &K> {
-        self.table::<K>()
-            .into_iter()
-            .flat_map(move |table| table.in_namespace(namespace))
-            .inspect(|_| self.count_listed())
-            .filter_map(downcast)
+        self.list_namespace(KindInfo::of::<K>(), namespace).filter_map(downcast)
     }
 
     /// The objects that `owner` controls.
     pub fn controlled<K: Kind>(&self, owner: &Meta) -> Vec<&K> {
-        let namespace = Some(owner.namespace.as_str()).filter(|namespace| !namespace.is_empty());
-        let mut owned = self.lookup::<K>(&index::OWNERS, owner.uid.as_str(), namespace);
-        owned.retain(|object| object.meta().is_controlled_by(owner));
-        owned
+        downcast_all(self.list_controlled(KindInfo::of::<K>(), owner))
     }
 
     /// The objects of a namespace that nothing controls, and whose labels match.
     pub fn orphans<K: Kind>(&self, namespace: &str, selector: &Selector) -> Vec<&K> {
-        let all = || self.lookup::<K>(&index::OWNERS, index::NO_CONTROLLER, Some(namespace));
-        self.select(&index::LABELS_OF_ORPHANS, namespace, selector, all)
+        downcast_all(self.list_orphans(KindInfo::of::<K>(), namespace, selector))
     }
 
     /// The `K` that controls `dependent`.
     pub fn controller_of<K: Kind>(&self, dependent: &Meta) -> Option<&K> {
-        let table = self.table::<K>()?;
-        let reference = dependent.controller().filter(|reference| reference.is_a(K::resource()))?;
-        table
-            .get(&reference.key(K::resource(), dependent))
-            .and_then(downcast::<K>)
-            .filter(|owner| owner.meta().uid == reference.uid)
+        downcast(self.find_controller(KindInfo::of::<K>(), dependent)?)
     }
 
     /// The objects of a namespace whose labels match.
     pub fn matching<K: Kind>(&self, namespace: &str, selector: &Selector) -> Vec<&K> {
-        self.select(&index::LABELS, namespace, selector, || self.in_namespace(namespace).collect())
+        downcast_all(self.list_matching(KindInfo::of::<K>(), namespace, selector))
     }
 
     /// The pods that are bound to a node.
@@ -151,51 +135,97 @@ impl Snapshot {
 
     /// The objects for which `index` gives this term.
     pub fn indexed<K: Kind>(&self, index: &'static Index<K>, term: &str) -> Vec<&K> {
-        self.lookup(index, term, None)
+        downcast_all(self.lookup(KindInfo::of::<K>(), index, term, None))
     }
 
     /// Whether `index` gives this term for any object.
     pub fn has_indexed<K: Kind>(&self, index: &'static Index<K>, term: &str) -> bool {
-        self.table::<K>().is_some_and(|table| table.count(index, term) > 0)
+        let Some(table) = self.table(KindInfo::of::<K>()) else { return false };
+        table.count(index, term) > 0
     }
+}
 
-    /// A running count, which may wrap, of the objects that listers have handed out.
+/// The bodies of the typed listers. They are not generic, so they are compiled once for all kinds.
+impl Snapshot {
+    /// A running count, which may wrap, of the objects that listers have returned.
     pub(crate) fn listed(&self) -> usize {
         self.listed.load(Relaxed)
     }
 
-    fn count_listed(&self) {
-        self.listed.fetch_add(1, Relaxed);
+    /// Restricts reads to `declared` from here on, and returns the earlier restriction.
+    pub(crate) fn declare(&self, declared: Option<Arc<Declared>>) -> Option<Arc<Declared>> {
+        std::mem::replace(&mut self.declared.lock(), declared)
     }
 
-    /// Goes by the rarest label that the selector requires, and through `all` if it requires none.
-    fn select<'a, K: Kind>(
+    fn list<'a>(&'a self, table: Option<&'a Table>) -> impl Iterator<Item = &'a dyn Object> {
+        table.into_iter().flat_map(Table::all).inspect(|_| self.count_listed())
+    }
+
+    fn list_namespace(&self, kind: KindInfo, namespace: &str) -> impl Iterator<Item = &dyn Object> {
+        let objects = self.table(kind).into_iter().flat_map(move |table| table.in_namespace(namespace));
+        objects.inspect(|_| self.count_listed())
+    }
+
+    fn list_controlled(&self, kind: KindInfo, owner: &Meta) -> Vec<&dyn Object> {
+        let namespace = Some(owner.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+        let mut owned = self.lookup(kind, &index::OWNERS, owner.uid.as_str(), namespace);
+        owned.retain(|object| object.meta().is_controlled_by(owner));
+        owned
+    }
+
+    fn list_orphans(&self, kind: KindInfo, namespace: &str, selector: &Selector) -> Vec<&dyn Object> {
+        let all = || self.lookup(kind, &index::OWNERS, index::NO_CONTROLLER, Some(namespace));
+        self.select(kind, &index::LABELS_OF_ORPHANS, namespace, selector, all)
+    }
+
+    fn list_matching(&self, kind: KindInfo, namespace: &str, selector: &Selector) -> Vec<&dyn Object> {
+        let all = || self.list_namespace(kind, namespace).collect();
+        self.select(kind, &index::LABELS, namespace, selector, all)
+    }
+
+    fn find_controller(&self, kind: KindInfo, dependent: &Meta) -> Option<&dyn Object> {
+        let table = self.table(kind)?;
+        let reference = dependent.controller().filter(|reference| reference.is_a(kind.resource))?;
+        table.get(&reference.key(kind.resource, dependent)).filter(|owner| owner.meta().uid == reference.uid)
+    }
+
+    /// Starts from the objects with the rarest label that the selector requires, or from `all` if it requires none.
+    fn select<'a>(
         &'a self,
-        by_label: &'static dyn index::Terms,
+        kind: KindInfo,
+        by_label: &'static dyn AnyIndex,
         namespace: &str,
         selector: &Selector,
-        all: impl FnOnce() -> Vec<&'a K>,
-    ) -> Vec<&'a K> {
+        all: impl FnOnce() -> Vec<&'a dyn Object>,
+    ) -> Vec<&'a dyn Object> {
         let terms = selector.required_labels().map(|(key, value)| label_term(key, value));
-        let rarest = self.table::<K>().and_then(|table| terms.min_by_key(|term| table.count(by_label, term)));
-        let mut candidates = rarest.map_or_else(all, |term| self.lookup(by_label, &term, Some(namespace)));
+        let rarest = self.table(kind).and_then(|table| terms.min_by_key(|term| table.count(by_label, term)));
+        let mut candidates =
+            rarest.map_or_else(all, |term| self.lookup(kind, by_label, &term, Some(namespace)));
         candidates.retain(|object| selector.matches(&object.meta().labels));
         candidates
     }
 
-    fn lookup<K: Kind>(
+    fn lookup(
         &self,
-        index: &'static dyn index::Terms,
+        kind: KindInfo,
+        index: &'static dyn AnyIndex,
         term: &str,
         namespace: Option<&str>,
-    ) -> Vec<&K> {
-        let found = self.table::<K>().map(|table| table.lookup(index, term, namespace));
-        found.into_iter().flatten().inspect(|_| self.count_listed()).filter_map(downcast).collect()
+    ) -> Vec<&dyn Object> {
+        let found = self.table(kind).map(|table| table.lookup(index, term, namespace)).unwrap_or_default();
+        self.listed.fetch_add(found.len(), Relaxed);
+        found
     }
 
-    /// Holds reads to `declared` from here on, and returns what they were held to.
-    pub(crate) fn declare(&self, declared: Option<Arc<Declared>>) -> Option<Arc<Declared>> {
-        std::mem::replace(&mut self.declared.lock(), declared)
+    fn table(&self, kind: KindInfo) -> Option<&Table> {
+        self.check(|declared| declared.require(kind));
+        self.tables.get(&kind.resource.id)
+    }
+
+    fn metadata_table(&self, resource: &ResourceId) -> Option<&Table> {
+        self.check(|declared| declared.require_metadata(resource));
+        self.tables.get(resource)
     }
 
     fn check(&self, requirement: impl FnOnce(&Declared)) {
@@ -204,9 +234,8 @@ impl Snapshot {
         }
     }
 
-    fn table<K: Kind>(&self) -> Option<&Table> {
-        self.check(Declared::require::<K>);
-        self.tables.get(&K::resource().id)
+    fn count_listed(&self) {
+        self.listed.fetch_add(1, Relaxed);
     }
 }
 
@@ -230,8 +259,7 @@ impl Snapshot {
 
     /// The metadata of an object, also of one that does not decode.
     pub fn meta(&self, resource: &ResourceId, key: &ObjectKey) -> Option<&Meta> {
-        self.check(|declared| declared.require_metadata(resource));
-        self.tables.get(resource)?.get(key).map(Object::meta)
+        self.metadata_table(resource)?.get(key).map(Object::meta)
     }
 
     /// Whatever names this uid as an owner, in any namespace.
@@ -284,13 +312,21 @@ impl Snapshot {
         AnyChange::between(&resource, old, new)
     }
 
-    /// What turns `earlier` into this snapshot.
-    pub(crate) fn changes_since(&self, earlier: &Self) -> Vec<AnyChange> {
+    /// Every object, as an addition.
+    pub(crate) fn additions(&self) -> Vec<AnyChange> {
+        self.changes_since(&Self::default(), false)
+    }
+
+    /// The changes that turn `earlier` into this snapshot. With `resync`, each object that has not changed is
+    /// included too, as an addition.
+    pub(crate) fn changes_since(&self, earlier: &Self, resync: bool) -> Vec<AnyChange> {
         let counterpart = |snapshot: &Self, id, key| snapshot.tables.get(id)?.objects().get(key).cloned();
         let removed = earlier.entries().filter(|(id, key, _)| counterpart(self, id, key).is_none());
         let removed = removed.flat_map(|(id, _, old)| AnyChange::between(id, Some(old.clone()), None));
         let written = self.entries().flat_map(|(id, key, new)| match counterpart(earlier, id, key) {
-            Some(old) if old.meta().revision == new.meta().revision => Vec::new(),
+            Some(old) if old.meta().revision == new.meta().revision => {
+                AnyChange::between(id, None, resync.then(|| new.clone()))
+            }
             old => AnyChange::between(id, old, Some(new.clone())),
         });
         removed.chain(written).collect()
@@ -318,7 +354,7 @@ impl AnyChange {
         Change { old: self.old.as_deref().map(Object::meta), new: self.new.as_deref().map(Object::meta) }
     }
 
-    /// An object that was replaced by a namesake makes two changes.
+    /// An object that was replaced by another of the same name gives two changes: a deletion and an addition.
     fn between(
         resource: &ResourceId,
         old: Option<Arc<dyn Object>>,
@@ -352,4 +388,16 @@ impl<'a, K: ?Sized> Change<'a, K> {
 
 fn downcast<K: Kind>(object: &dyn Object) -> Option<&K> {
     (object as &dyn Any).downcast_ref()
+}
+
+/// Leaves out the objects that did not decode as a `K`.
+fn downcast_all<K: Kind>(objects: Vec<&dyn Object>) -> Vec<&K> {
+    // A loop, because `collect` expands to several times as much code for each kind.
+    let mut typed = Vec::with_capacity(objects.len());
+    for object in objects {
+        if let Some(object) = downcast(object) {
+            typed.push(object);
+        }
+    }
+    typed
 }

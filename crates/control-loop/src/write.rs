@@ -1,6 +1,6 @@
 //! One change to one object, with the conditions under which it still makes sense.
 //!
-//! Every change to an existing object names its uid, so it never lands on a namesake.
+//! Every change to an existing object names its uid, so it never affects a newer object of the same name.
 
 use std::{fmt, sync::Arc};
 
@@ -39,6 +39,8 @@ pub struct Write {
     pub live_owner: Option<proto::Owner>,
     /// For a patch: the lists that it replaces, as they were seen.
     pub(crate) seen_lists: Option<Value>,
+    /// See [`deferrable`](Self::deferrable).
+    pub(crate) is_deferrable: bool,
 }
 
 /// What a write does.
@@ -84,23 +86,33 @@ impl Write {
     pub fn update<K: Kind + PartialEq>(object: &K, edit: impl FnOnce(&mut K)) -> Option<Self> {
         let mut edited = object.clone();
         edit(&mut edited);
-        (edited != *object).then(|| {
-            let seen = object.encode();
-            let patch = difference(&seen, edited.encode());
-            let seen_lists = views::replaced_lists(&seen, &patch);
-            Self { seen_lists, ..Self::patch(K::resource(), object.meta(), patch) }
-        })
+        Self::between(object, &edited)
+    }
+
+    // Apart from `update`, so that it is compiled once for each kind and not once for each call.
+    fn between<K: Kind + PartialEq>(seen: &K, edited: &K) -> Option<Self> {
+        if edited == seen {
+            return None;
+        }
+        Some(Self::between_json(K::resource(), seen.meta(), &seen.encode(), edited.encode()))
+    }
+
+    fn between_json(resource: &Resource, meta: &Meta, seen: &Value, edited: Value) -> Self {
+        let patch = difference(seen, edited);
+        let seen_lists = views::replaced_lists(seen, &patch);
+        Self { seen_lists, ..Self::patch(resource, meta, patch) }
     }
 
     /// Like [`update`](Self::update), through the `status` subresource.
     pub fn update_status<K: Kind + PartialEq>(object: &K, edit: impl FnOnce(&mut K)) -> Option<Self> {
-        Self::update(object, edit).map(|write| write.through("status"))
+        Some(Self::update(object, edit)?.through("status"))
     }
 
     /// A merge patch, which must be a JSON object, for an object of any kind at the revision that was seen.
     /// Its lists replace the object's whole.
     pub fn patch(resource: &Resource, seen: &Meta, mut patch: Value) -> Self {
-        // References that are copied from `seen` have lost each `false`.
+        // `Meta` omits fields that are `false`. Sending the references as they were seen lets the server keep
+        // those fields.
         let seen_lists = patch["metadata"]["ownerReferences"]
             .is_array()
             .then(|| json!({"metadata": {"ownerReferences": seen.owner_references}}));
@@ -151,11 +163,21 @@ impl Write {
         Self { seen_lists: None, ..self }
     }
 
+    /// Says that this write, typically a status, is less urgent than the objects that its plan creates. In a plan
+    /// of one stage that creates any, it is sent a moment after them.
+    #[doc(hidden)]
+    pub fn deferrable(self) -> Self {
+        Self { is_deferrable: true, ..self }
+    }
+
     /// Commits only while `owner` exists and is not being deleted.
     pub fn while_alive<K: Kind>(self, owner: &K) -> Self {
-        let meta = owner.meta();
+        self.with_live_owner(K::resource(), owner.meta())
+    }
+
+    fn with_live_owner(self, resource: &Resource, meta: &Meta) -> Self {
         let owner = proto::Owner {
-            resource: K::resource().id.to_string(),
+            resource: resource.id.to_string(),
             namespace: meta.namespace.to_string(),
             name: meta.name.to_string(),
             uid: meta.uid.to_string(),
@@ -200,7 +222,7 @@ impl Write {
         client: &Client,
         options: proto::WriteOptions,
     ) -> Result<proto::WriteResponse, ApiError> {
-        let Self { resource, key, subresource, verb, live_owner, seen_lists } = self;
+        let Self { resource, key, subresource, verb, live_owner, seen_lists, .. } = self;
         let target = Some(proto::Target::new(&resource, &key).subresource(subresource));
         let seen_json = seen_lists.as_ref().map(text).unwrap_or_default();
         let options = Some(proto::WriteOptions { live_owner, seen_json, ..options });
@@ -231,6 +253,7 @@ impl Write {
             verb,
             live_owner: None,
             seen_lists: None,
+            is_deferrable: false,
         }
     }
 }

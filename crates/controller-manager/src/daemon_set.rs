@@ -115,8 +115,8 @@ impl DaemonSets {
         let availability = Availability::new(set.spec.min_ready_seconds, cx);
         let report = |sites: &[Site], mark: &str| {
             let status = status(set, sites, mark, availability);
-            let mut plan =
-                Plan::about(set).with(Write::update_status(set, |set| set.status = status), Why::Status);
+            let write = Write::update_status(set, |set| set.status = status);
+            let mut plan = Plan::about(set).with(write.map(Write::deferrable), Why::Status);
             availability.wake_for(pods.iter().copied(), &mut plan);
             plan
         };

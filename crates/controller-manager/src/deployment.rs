@@ -135,7 +135,7 @@ fn plan(revisions: &Revisions, cx: &Context) -> Plan {
             plan.write(Write::delete_if_unchanged(set), Why::BeyondHistoryLimit);
         }
     }
-    plan.with(report.write, Why::Status)
+    plan.with(report.write.map(Write::deferrable), Why::Status)
 }
 
 fn resize(revisions: &Revisions, set: &ReplicaSet, to: i32, plan: &mut Plan) {

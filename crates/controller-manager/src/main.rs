@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use flyball_client::{Client, Kubeconfig, renewal};
-use flyball_control_loop::{Clock, Manager, ManagerOptions};
+use flyball_control_loop::{Clock, Manager, internal::ManagerOptions};
 use flyball_controller_manager::{LEASE, Options, add_controllers};
 use flyball_daemon::{TelemetryOptions, allocator::Allocator};
 

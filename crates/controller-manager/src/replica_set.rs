@@ -111,8 +111,8 @@ fn plan<Set: Replicated>(
     let availability = Availability::new(set.min_ready_seconds(), cx);
     let status = status(set, &active, availability, cx);
 
-    let mut plan =
-        Plan::about(set).with(Write::update_status(set, |set| *set.status_mut() = status), Why::Status);
+    let report = Write::update_status(set, |set| *set.status_mut() = status);
+    let mut plan = Plan::about(set).with(report.map(Write::deferrable), Why::Status);
     availability.wake_for(active.iter().copied(), &mut plan);
     if set.meta().is_deleting() {
         return plan;

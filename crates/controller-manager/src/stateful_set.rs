@@ -125,8 +125,8 @@ impl StatefulSets {
         let availability = Availability::new(set.spec.min_ready_seconds, cx);
         let report = |current: &SmolStr, update: &SmolStr| {
             let status = status(set, &pods, current, update, availability);
-            let mut plan =
-                Plan::about(set).with(Write::update_status(set, |set| set.status = status), Why::Status);
+            let write = Write::update_status(set, |set| set.status = status);
+            let mut plan = Plan::about(set).with(write.map(Write::deferrable), Why::Status);
             availability.wake_for(pods.iter().copied(), &mut plan);
             plan
         };

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, builder::NonEmptyStringValueParser};
 use flyball_client::{Client, Kubeconfig, renewal};
-use flyball_control_loop::{Clock, Manager, ManagerOptions};
+use flyball_control_loop::{Clock, Manager, internal::ManagerOptions};
 use flyball_daemon::{TelemetryOptions, allocator::Allocator};
 use flyball_scheduler::{DEFAULT_NAME, Scheduler};
 

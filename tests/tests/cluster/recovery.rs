@@ -115,4 +115,6 @@ async fn a_frozen_leader_is_replaced_and_commits_nothing_once_resumed() {
         }
     }
     until("its new term bears fruit", async || cluster.list::<PodView>().await.len() == 3).await;
+    let log = std::fs::read_to_string(cluster.dir().join(format!("logs/{old}.log"))).unwrap();
+    assert!(log.lines().any(|line| line.contains(" WARN ") && line.contains("deposed")), "{log}");
 }

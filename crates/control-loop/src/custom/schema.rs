@@ -24,7 +24,7 @@ pub fn structural<T: JsonSchema>() -> Value {
     convert(settings.into_generator().into_root_schema_for::<T>().as_value()).into()
 }
 
-/// A type that contains itself has a `$ref` there, which becomes a value of any type.
+/// A recursive type has a `$ref`, which becomes a value of any type.
 fn convert(source: &Value) -> Node {
     let mut node = shape(source);
     for (keyword, value) in source.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
@@ -42,11 +42,11 @@ fn convert(source: &Value) -> Node {
     }
     widen_integer_format(&mut node);
     for part in list(&source["allOf"]) {
-        absorb(&mut node, convert(part));
+        merge_into(&mut node, convert(part));
     }
     for keyword in ["oneOf", "anyOf"] {
         if let Some(alternatives) = source[keyword].as_array() {
-            absorb(&mut node, either(keyword, alternatives));
+            merge_into(&mut node, either(keyword, alternatives));
         }
     }
     finish(node)
@@ -65,7 +65,7 @@ fn shape(source: &Value) -> Node {
     node.insert("type".into(), one.into());
     if one == "array" {
         let items = list(&source["prefixItems"]).chain(source.get("items"));
-        node.insert("items".into(), finish(items.map(convert).reduce(unite).unwrap_or_default()).into());
+        node.insert("items".into(), finish(items.map(convert).reduce(union).unwrap_or_default()).into());
     } else if one == "object" {
         let by_pattern = source["patternProperties"].as_object().into_iter().flat_map(Map::values);
         let others = by_pattern.chain(source.get("additionalProperties")).find(|others| **others != false);
@@ -95,10 +95,10 @@ fn widen_integer_format(node: &mut Node) {
 fn either(keyword: &str, alternatives: &[Value]) -> Node {
     let (nulls, values): (Vec<_>, Vec<_>) = alternatives.iter().partition(|one| one["type"] == "null");
     let variants: Vec<_> = values.into_iter().map(convert).collect();
-    let marks: Vec<_> = variants.iter().map(marks).collect();
-    let mut node = variants.into_iter().reduce(unite).unwrap_or_default();
-    if marks.len() > 1 && has_type(&node, "object") {
-        node.insert(keyword.into(), marks.into());
+    let discriminators: Vec<_> = variants.iter().map(discriminators).collect();
+    let mut node = variants.into_iter().reduce(union).unwrap_or_default();
+    if discriminators.len() > 1 && has_type(&node, "object") {
+        node.insert(keyword.into(), discriminators.into());
     }
     if !nulls.is_empty() {
         node.insert("nullable".into(), true.into());
@@ -107,21 +107,21 @@ fn either(keyword: &str, alternatives: &[Value]) -> Node {
 }
 
 /// The fields that a variant requires, and the value of its tag.
-fn marks(variant: &Node) -> Value {
-    let mut marks = json!({});
+fn discriminators(variant: &Node) -> Value {
+    let mut discriminators = json!({});
     if let Some(required) = variant.get("required") {
-        marks["required"] = required.clone();
+        discriminators["required"] = required.clone();
     }
     for (name, field) in variant.get("properties").and_then(Value::as_object).into_iter().flatten() {
         if let Some(values) = field.get("enum").filter(|values| list(values).count() == 1) {
-            marks["properties"][name]["enum"] = values.clone();
+            discriminators["properties"][name]["enum"] = values.clone();
         }
     }
-    marks
+    discriminators
 }
 
 /// A schema that accepts whatever either does.
-fn unite(mut a: Node, mut b: Node) -> Node {
+fn union(mut a: Node, mut b: Node) -> Node {
     let mut both =
         Node::from_iter(a.remove("nullable").or(b.remove("nullable")).map(|it| ("nullable".into(), it)));
     if a.get("type") != b.get("type") || a.contains_key(INT_OR_STRING) != b.contains_key(INT_OR_STRING) {
@@ -137,11 +137,11 @@ fn unite(mut a: Node, mut b: Node) -> Node {
         return both;
     }
     for (keyword, ours) in a {
-        let united = match (keyword.as_str(), ours, b.remove(&keyword)) {
+        let merged = match (keyword.as_str(), ours, b.remove(&keyword)) {
             ("properties", Value::Object(ours), Some(Value::Object(theirs))) => {
-                unite_fields(ours, theirs).into()
+                union_of_fields(ours, theirs).into()
             }
-            ("items", Value::Object(ours), Some(Value::Object(theirs))) => unite(ours, theirs).into(),
+            ("items", Value::Object(ours), Some(Value::Object(theirs))) => union(ours, theirs).into(),
             ("enum", ours, Some(theirs)) => {
                 list(&ours).chain(list(&theirs).filter(|one| !has(&ours, one))).cloned().collect()
             }
@@ -151,21 +151,21 @@ fn unite(mut a: Node, mut b: Node) -> Node {
             (_, ours, Some(theirs)) if ours == theirs => ours,
             _ => continue,
         };
-        if united != json!([]) {
-            both.insert(keyword, united);
+        if merged != json!([]) {
+            both.insert(keyword, merged);
         }
     }
     both
 }
 
-/// A default would put one variant's field into the others too.
-fn unite_fields(ours: Node, theirs: Node) -> Node {
+/// Drops defaults, because the server would apply one variant's default to the other variants too.
+fn union_of_fields(ours: Node, theirs: Node) -> Node {
     let mut fields = Node::new();
     for (name, field) in ours.into_iter().chain(theirs) {
         let Value::Object(mut field) = field else { continue };
         field.remove("default");
-        if let Some(Value::Object(namesake)) = fields.remove(&name) {
-            field = unite(namesake, field);
+        if let Some(Value::Object(existing)) = fields.remove(&name) {
+            field = union(existing, field);
         }
         fields.insert(name, field.into());
     }
@@ -173,7 +173,7 @@ fn unite_fields(ours: Node, theirs: Node) -> Node {
 }
 
 /// Adds what also holds of the same value, such as the fields that are flattened into a struct.
-fn absorb(node: &mut Node, more: Node) {
+fn merge_into(node: &mut Node, more: Node) {
     for (keyword, value) in more {
         match (keyword.as_str(), node.get_mut(&keyword), value) {
             ("properties", Some(Value::Object(fields)), Value::Object(more)) => fields.extend(more),

@@ -1,5 +1,5 @@
-//! Turns occurrences into Event objects: a repeat raises a count, many that are alike become one, and
-//! a flood is thinned out.
+//! Turns occurrences into Event objects, as client-go's event correlator does: a repeat raises a count, many
+//! similar events are combined into one, and writes are rate limited.
 
 use std::{
     collections::BTreeMap,
@@ -15,18 +15,20 @@ use lru::LruCache;
 
 use super::{Note, Subject};
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
-/// After this long without a repeat, a series is over. It outlasts the longest back-off.
-const LULL: SignedDuration = SignedDuration::from_mins(6);
-/// For one subject and reason: this many events at once, and then one for each `REFILL`.
+const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
+/// A series ends after this long without a repeat. It is longer than any controller's backoff.
+const SERIES_TIMEOUT: SignedDuration = SignedDuration::from_mins(6);
+/// A token bucket for each subject and reason: this many writes at once, and then one for each
+/// `REFILL_INTERVAL`.
 const BURST: i32 = 25;
-const REFILL: SignedDuration = SignedDuration::from_mins(1);
+const REFILL_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
 /// For one subject and reason: this many messages get an event each, and the others share one.
-const MOST_DISTINCT: u8 = 9;
-const COMBINED: &str = "(combined from similar events): ";
-const LONGEST_MESSAGE: usize = 1024;
+const MAX_DISTINCT_MESSAGES: u8 = 9;
+/// Starts the message of the one event that stands for many similar ones.
+pub const COMBINED_EVENT_PREFIX: &str = "(combined from similar events): ";
+const MAX_MESSAGE_BYTES: usize = 1024;
 /// Leaves room in a name for the suffix.
-const LONGEST_NAME_PREFIX: usize = 230;
+const MAX_NAME_PREFIX_BYTES: usize = 230;
 
 pub(super) struct Occurrence {
     pub source: &'static str,
@@ -41,17 +43,17 @@ pub(super) struct Entry {
     pub is_new: bool,
 }
 
-/// Its keys are [fingerprints](fingerprint), which take a tenth of the room of what they stand for.
-pub(super) struct Tally {
+/// The caches are keyed by [hashes](fingerprint), which take a tenth of the memory of the full keys.
+pub(super) struct Correlator {
     /// By subject and note.
     series: LruCache<u64, Series>,
     /// By subject and reason.
-    topics: LruCache<u64, Topic>,
+    limits: LruCache<u64, RateLimit>,
     last_id: i128,
 }
 
-struct Topic {
-    /// When it will have its whole burst back.
+struct RateLimit {
+    /// When the token bucket will be full again.
     refilled_at: Timestamp,
     distinct_messages: u8,
 }
@@ -64,13 +66,14 @@ struct Series {
     is_written: bool,
 }
 
-impl Tally {
+impl Correlator {
     pub fn new() -> Self {
-        let mut tally = Self { series: LruCache::unbounded(), topics: LruCache::unbounded(), last_id: 0 };
+        let mut correlator =
+            Self { series: LruCache::unbounded(), limits: LruCache::unbounded(), last_id: 0 };
         // A bounded cache would allocate its whole table up front.
-        tally.series.resize(REMEMBERED);
-        tally.topics.resize(REMEMBERED);
-        tally
+        correlator.series.resize(CACHE_SIZE);
+        correlator.limits.resize(CACHE_SIZE);
+        correlator
     }
 
     /// The events to write, each once and in its latest state.
@@ -79,21 +82,21 @@ impl Tally {
         for mut occurrence in occurrences {
             let Occurrence { subject, note, time, .. } = &mut occurrence;
             self.forget_idle(*time);
-            let topic_key = fingerprint((&*subject, note.reason));
-            let topic = self
-                .topics
-                .get_or_insert_mut(topic_key, || Topic { refilled_at: *time, distinct_messages: 0 });
+            let limit_key = fingerprint((&*subject, note.reason));
+            let limit = self
+                .limits
+                .get_or_insert_mut(limit_key, || RateLimit { refilled_at: *time, distinct_messages: 0 });
             let mut key = fingerprint((&*subject, &*note));
-            if !self.series.contains(&key) && !topic.admits_message() {
-                key = topic_key;
-                note.message.insert_str(0, COMBINED);
+            if !self.series.contains(&key) && !limit.allows_message() {
+                key = limit_key;
+                note.message.insert_str(0, COMBINED_EVENT_PREFIX);
             }
             let series = self.series.get_or_insert_mut(key, || {
                 self.last_id = time.as_nanosecond().max(self.last_id + 1);
                 Series { id: self.last_id, first: *time, last: *time, count: 0, is_written: false }
             });
             (series.count, series.last) = (series.count.saturating_add(1), *time);
-            if topic.admits_write(*time) {
+            if limit.allows_write(*time) {
                 let is_new = !mem::replace(&mut series.is_written, true)
                     || entries.get(&series.id).is_some_and(|earlier| earlier.is_new);
                 entries.insert(series.id, Entry { event: event(occurrence, series), is_new });
@@ -103,28 +106,32 @@ impl Tally {
     }
 
     fn forget_idle(&mut self, now: Timestamp) {
-        while self.series.peek_lru().is_some_and(|(_, series)| now.duration_since(series.last) > LULL) {
+        while self
+            .series
+            .peek_lru()
+            .is_some_and(|(_, series)| now.duration_since(series.last) > SERIES_TIMEOUT)
+        {
             self.series.pop_lru();
         }
-        while self.topics.peek_lru().is_some_and(|(_, topic)| topic.refilled_at < now) {
-            self.topics.pop_lru();
+        while self.limits.peek_lru().is_some_and(|(_, limit)| limit.refilled_at < now) {
+            self.limits.pop_lru();
         }
     }
 }
 
-impl Topic {
-    fn admits_message(&mut self) -> bool {
+impl RateLimit {
+    fn allows_message(&mut self) -> bool {
         self.distinct_messages = self.distinct_messages.saturating_add(1);
-        self.distinct_messages <= MOST_DISTINCT
+        self.distinct_messages <= MAX_DISTINCT_MESSAGES
     }
 
-    fn admits_write(&mut self, time: Timestamp) -> bool {
-        // Only a clock that has gone back leaves it further ahead than a whole burst.
-        if self.refilled_at > time + REFILL * BURST {
+    fn allows_write(&mut self, time: Timestamp) -> bool {
+        // It can be further ahead than a whole burst only if the clock has been set back.
+        if self.refilled_at > time + REFILL_INTERVAL * BURST {
             self.refilled_at = time;
         }
-        let after_this = self.refilled_at.max(time) + REFILL;
-        let is_allowed = after_this <= time + REFILL * BURST;
+        let after_this = self.refilled_at.max(time) + REFILL_INTERVAL;
+        let is_allowed = after_this <= time + REFILL_INTERVAL * BURST;
         if is_allowed {
             self.refilled_at = after_this;
         }
@@ -140,11 +147,11 @@ fn fingerprint(of: impl Hash) -> u64 {
 
 fn event(Occurrence { source, subject, mut note, time }: Occurrence, series: &Series) -> Event {
     let ObjectKey { namespace, name } = &subject.key;
-    let prefix = name[..name.floor_char_boundary(LONGEST_NAME_PREFIX)].trim_end_matches(['.', '-']);
-    let home = if namespace.is_empty() { "default" } else { namespace };
-    note.message.truncate(note.message.floor_char_boundary(LONGEST_MESSAGE));
+    let prefix = name[..name.floor_char_boundary(MAX_NAME_PREFIX_BYTES)].trim_end_matches(['.', '-']);
+    let event_namespace = if namespace.is_empty() { "default" } else { namespace };
+    note.message.truncate(note.message.floor_char_boundary(MAX_MESSAGE_BYTES));
     Event {
-        metadata: Meta::named(&ObjectKey::new(home, format!("{prefix}.{:x}", series.id))),
+        metadata: Meta::named(&ObjectKey::new(event_namespace, format!("{prefix}.{:x}", series.id))),
         involved_object: ObjectReference {
             api_version: Some(subject.resource.api_version.into()),
             kind: Some(subject.resource.kind.into()),
@@ -178,9 +185,9 @@ mod tests {
 
     #[test]
     fn a_repeat_raises_the_count_of_one_event() {
-        let mut tally = Tally::new();
-        let first = tally.count([occurrence(1, "a"), occurrence(1, "b")].into_iter());
-        let later = tally.count([occurrence(2, "a"), occurrence(3, "a")].into_iter());
+        let mut correlator = Correlator::new();
+        let first = correlator.count([occurrence(1, "a"), occurrence(1, "b")].into_iter());
+        let later = correlator.count([occurrence(2, "a"), occurrence(3, "a")].into_iter());
         assert_ne!(first[0].event.metadata.name, first[1].event.metadata.name);
         let [repeat] = &later[..] else { panic!("expected one event") };
         assert_eq!(
@@ -190,24 +197,25 @@ mod tests {
     }
 
     #[test]
-    fn a_series_is_forgotten_after_a_lull() {
-        let mut tally = Tally::new();
-        tally.count([occurrence(0, "once"), occurrence(0, "often"), occurrence(300, "often")].into_iter());
-        assert_eq!(tally.count([occurrence(600, "often")].into_iter())[0].event.count, 3);
-        assert_eq!(tally.series.len(), 1);
+    fn an_idle_series_is_forgotten() {
+        let mut correlator = Correlator::new();
+        correlator
+            .count([occurrence(0, "once"), occurrence(0, "often"), occurrence(300, "often")].into_iter());
+        assert_eq!(correlator.count([occurrence(600, "often")].into_iter())[0].event.count, 3);
+        assert_eq!(correlator.series.len(), 1);
     }
 
     #[test]
-    fn a_flood_is_cut_to_a_burst_and_then_a_trickle() {
-        let mut tally = Tally::new();
+    fn a_flood_is_limited_to_a_burst_and_then_the_refill_rate() {
+        let mut correlator = Correlator::new();
         let mut written =
-            |second| (0..100).flat_map(|n| tally.count([occurrence(second, n)].into_iter())).count();
+            |second| (0..100).flat_map(|n| correlator.count([occurrence(second, n)].into_iter())).count();
         assert_eq!((written(0), written(120)), (BURST as usize, 2));
     }
 
     #[test]
     fn from_the_tenth_message_on_there_is_one_event() {
-        let entries = Tally::new().count((1..=20).map(|n| occurrence(0, n)));
+        let entries = Correlator::new().count((1..=20).map(|n| occurrence(0, n)));
         let Entry { event, is_new } = entries.last().unwrap();
         assert_eq!((entries.len(), event.count, *is_new), (10, 11, true));
         assert_eq!(event.message, "(combined from similar events): 20");

@@ -1,19 +1,18 @@
 //! What an informer watches, and the type that it holds each resource as.
 
-use std::{
-    any::{Any, TypeId},
-    collections::BTreeMap,
-    sync::Arc,
-};
+use std::{any::Any, collections::BTreeMap, sync::Arc};
 
 use flyball_api::{
-    Kind, Object, Resource, ResourceId,
+    Kind, Object, ResourceId,
     kinds::PartialObject,
     proto::{self, Selection},
 };
 use tracing::warn;
 
-use crate::{AnyChange, Subject, snapshot::Declared};
+use crate::{
+    AnyChange, Subject,
+    snapshot::{Declared, KindInfo},
+};
 
 type Decode = fn(&str) -> serde_json::Result<Arc<dyn Object>>;
 
@@ -29,9 +28,8 @@ pub struct Interests {
 
 #[derive(Clone)]
 struct Interest {
-    resource: &'static Resource,
+    kind: KindInfo,
     selection: Selection,
-    held_as: TypeId,
     decode: Decode,
 }
 
@@ -47,16 +45,14 @@ impl Interests {
     ///
     /// If the resource is already watched as another type.
     pub fn select<K: Kind>(&mut self, narrow: impl FnOnce(Selection) -> Selection) -> &mut Self {
-        let interest = Interest {
-            resource: K::resource(),
-            selection: narrow(Selection::all(K::resource())),
-            held_as: TypeId::of::<K>(),
-            decode: |json| Ok(Arc::new(K::decode(json)?)),
-        };
-        let earlier = self.kinds.insert(K::resource().id.clone(), interest);
-        let is_one_type = earlier.is_none_or(|earlier| earlier.held_as == TypeId::of::<K>());
-        assert!(is_one_type, "{} are watched as two types", K::resource().id);
-        self.declared.add::<K>();
+        self.add(KindInfo::of::<K>(), narrow(Selection::all(K::resource())), decode_as::<K>)
+    }
+
+    fn add(&mut self, kind: KindInfo, selection: Selection, decode: Decode) -> &mut Self {
+        let earlier = self.kinds.insert(kind.resource.id.clone(), Interest { kind, selection, decode });
+        let is_one_type = earlier.is_none_or(|earlier| earlier.kind.type_id == kind.type_id);
+        assert!(is_one_type, "{} are watched as two types", kind.resource.id);
+        self.declared.add(kind);
         self
     }
 
@@ -81,9 +77,10 @@ impl Interests {
         self
     }
 
-    /// A broken watch is never resumed, and each later snapshot is also reported whole, as if every object were
-    /// new. That is for a caller who remembers its own writes: a store that is put back can lose one before
-    /// any watch has shown it.
+    /// A broken watch is replaced by a new list instead of being resumed, and the objects that have not changed
+    /// are then reported too, as additions. This is for a caller that remembers its own writes: a store that is
+    /// restored to an earlier state can lose a write before any watch has shown it.
+    #[doc(hidden)]
     pub fn resync(&mut self) -> &mut Self {
         self.resyncs = true;
         self
@@ -93,8 +90,8 @@ impl Interests {
         self.declared.clone().into()
     }
 
-    pub(crate) fn confine_to(&mut self, namespace: &str) {
-        for interest in self.kinds.values_mut().filter(|interest| interest.resource.is_namespaced()) {
+    pub(crate) fn restrict_to_namespace(&mut self, namespace: &str) {
+        for interest in self.kinds.values_mut().filter(|interest| interest.kind.resource.is_namespaced()) {
             interest.selection.namespace = namespace.into();
         }
     }
@@ -102,7 +99,7 @@ impl Interests {
     /// The object that `change` has brought, if it does not decode as the type that is watched.
     pub(crate) fn unreadable(&self, change: &AnyChange) -> Option<Subject> {
         let partial = (change.new.as_deref()? as &dyn Any).downcast_ref::<PartialObject>()?;
-        Some(Subject::new(self.kinds.get(&change.resource)?.resource, &partial.metadata))
+        Some(Subject::new(self.kinds.get(&change.resource)?.kind.resource, &partial.metadata))
     }
 
     pub(crate) fn covers(&self, resource: &ResourceId) -> bool {
@@ -123,8 +120,8 @@ impl Interests {
         }
     }
 
-    /// An object that does not fit its type is held as metadata alone: typed listers pass over it,
-    /// but it still counts as a living owner.
+    /// An object that does not decode as its type is kept as metadata only. Typed listers skip it, but the
+    /// garbage collector still sees that it exists.
     pub(crate) fn decode(&self, resource: &ResourceId, object: &proto::Object) -> Option<Arc<dyn Object>> {
         let partial: Decode = |json| Ok(Arc::new(PartialObject::decode(json)?));
         let decode = self.kinds.get(resource).map_or(partial, |interest| interest.decode);
@@ -133,6 +130,10 @@ impl Interests {
             .or_else(|_| partial(&object.json))
             .ok()
     }
+}
+
+fn decode_as<K: Kind>(json: &str) -> serde_json::Result<Arc<dyn Object>> {
+    Ok(Arc::new(K::decode(json)?))
 }
 
 /// The error's text may quote the object, so only its position is logged.

@@ -116,6 +116,40 @@ async fn a_resync_reports_even_what_has_not_changed() {
     assert_eq!(*requests.lock(), [(0, 0), (0, 5)]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_resync_reports_each_object_once() {
+    let mut interests = Interests::default();
+    interests.resync();
+    let before = [("edited", "e", 1), ("gone", "g", 2), ("reborn", "r1", 3), ("same", "s", 4)];
+    let after = [("edited", "e", 6), ("new", "n", 7), ("reborn", "r2", 8), ("same", "s", 4)];
+    let watches =
+        vec![vec![message(Part::SnapshotEnd, 5, &before)], vec![message(Part::SnapshotEnd, 9, &after)]];
+    let (mut informer, _) = informer_with(interests, watches);
+    informer.next().await;
+    assert_eq!(next(&mut informer).await, ["-gone", "~edited", "+new", "-reborn", "+reborn", "+same"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn catching_up_needs_no_call_if_the_watch_passes_through_the_revision() {
+    let (mut informer, requests) =
+        informer(vec![vec![message(Part::SnapshotEnd, 5, &[]), message(Part::Changes, 9, &[])]]);
+    informer.catch_up(Revision(7)).await.unwrap();
+    assert_eq!((informer.snapshot().revision().0, requests.lock().len()), (9, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn catching_up_resumes_a_watch_that_began_after_the_revision_and_keeps_the_new_one() {
+    let (mut informer, requests) = informer(vec![
+        vec![message(Part::SnapshotEnd, 5, &[])],
+        vec![message(Part::Changes, 9, &[])],
+        vec![message(Part::Changes, 10, &[("later", "l", 10)])],
+    ]);
+    informer.catch_up(Revision(7)).await.unwrap();
+    assert_eq!(*requests.lock(), [(0, 0), (5, 5), (9, 9)]);
+    assert_eq!(next(&mut informer).await, ["+later"]);
+    assert_eq!(requests.lock().len(), 3);
+}
+
 #[tokio::test]
 async fn an_unreadable_object_stops_no_other() {
     let (mut informer, _) =

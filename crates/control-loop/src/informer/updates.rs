@@ -1,6 +1,6 @@
 //! One endless, decoded stream out of as many watches as it takes.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use flyball_api::{
     ApiError, ErrorReason, Object, ObjectKey, Resource, ResourceId, Revision,
@@ -14,13 +14,19 @@ use tracing::{info, warn};
 use super::Interests;
 use crate::{AnyChange, Snapshot};
 
-pub(super) enum Update {
-    Whole(Snapshot),
-    Step(Step),
+pub(super) struct Update {
+    pub content: Content,
+    /// This is the first update of its watch.
+    pub starts_watch: bool,
+}
+
+pub(super) enum Content {
+    Relist(Snapshot),
+    Delta(Delta),
 }
 
 /// One message of a watch.
-pub(super) struct Step {
+pub(super) struct Delta {
     revision: Revision,
     objects: Vec<Entry>,
     served: Vec<Resource>,
@@ -33,7 +39,9 @@ pub(super) struct Updates {
     client: Client,
     interests: Interests,
     watch: Option<Streaming<proto::WatchResponse>>,
-    /// Of the last update that was handed on.
+    /// No update of `watch` has been returned yet.
+    is_new_watch: bool,
+    /// The revision of the last update that was returned.
     revision: Revision,
     can_resume: bool,
     failures: u32,
@@ -41,7 +49,22 @@ pub(super) struct Updates {
 
 impl Updates {
     pub fn new(client: Client, interests: Interests) -> Self {
-        Self { client, interests, watch: None, revision: Revision::ZERO, can_resume: false, failures: 0 }
+        Self {
+            client,
+            interests,
+            watch: None,
+            is_new_watch: true,
+            revision: Revision::ZERO,
+            can_resume: false,
+            failures: 0,
+        }
+    }
+
+    /// Opens the watch at once. It is an error if the server refuses to resume after `revision`.
+    pub async fn resumed_after(mut self, revision: Revision) -> Result<Self, ApiError> {
+        (self.revision, self.can_resume) = (revision, true);
+        self.watch = Some(self.client.watch(self.request()).await?);
+        Ok(self)
     }
 
     pub fn into_stream(self) -> BoxStream<'static, Update> {
@@ -51,30 +74,30 @@ impl Updates {
     async fn next(&mut self) -> Update {
         loop {
             match self.try_next().await {
-                Ok(update) => {
+                Ok(content) => {
                     self.failures = 0;
-                    return update;
+                    return Update { content, starts_watch: mem::take(&mut self.is_new_watch) };
                 }
                 Err(error) => self.recover_from(&error).await,
             }
         }
     }
 
-    /// A snapshot that is cut short is dropped with this future's state.
-    async fn try_next(&mut self) -> Result<Update, ApiError> {
+    /// If the watch breaks partway through a list, the partial snapshot is dropped.
+    async fn try_next(&mut self) -> Result<Content, ApiError> {
         let mut snapshot = Snapshot::default();
         loop {
             let message = self.message().await?;
-            let (part, step) = (message.part(), self.decode(message));
+            let (part, delta) = (message.part(), self.decode(message));
             if part != Part::Snapshot {
-                (self.revision, self.can_resume) = (step.revision, true);
+                (self.revision, self.can_resume) = (delta.revision, true);
             }
             if part == Part::Changes {
-                return Ok(Update::Step(step));
+                return Ok(Content::Delta(delta));
             }
-            step.apply_to(&mut snapshot);
+            delta.apply_to(&mut snapshot);
             if part == Part::SnapshotEnd {
-                return Ok(Update::Whole(snapshot));
+                return Ok(Content::Relist(snapshot));
             }
         }
     }
@@ -83,12 +106,8 @@ impl Updates {
         let watch = match &mut self.watch {
             Some(watch) => watch,
             None => {
-                let request = proto::WatchRequest {
-                    resume_after: if self.can_resume { self.revision.0 } else { 0 },
-                    not_older_than: self.revision.0,
-                    ..self.interests.request()
-                };
-                self.watch.insert(self.client.watch(request).await?)
+                let watch = self.client.watch(self.request()).await?;
+                self.watch.insert(watch)
             }
         };
         watch
@@ -97,8 +116,16 @@ impl Updates {
             .ok_or_else(|| ApiError::new(ErrorReason::Unreachable, "the server ended the watch"))
     }
 
+    fn request(&self) -> proto::WatchRequest {
+        proto::WatchRequest {
+            resume_after: if self.can_resume { self.revision.0 } else { 0 },
+            not_older_than: self.revision.0,
+            ..self.interests.request()
+        }
+    }
+
     async fn recover_from(&mut self, error: &ApiError) {
-        self.watch = None;
+        (self.watch, self.is_new_watch) = (None, true);
         self.can_resume &= !self.interests.resyncs;
         self.failures = self.failures.saturating_add(1);
         if error.reason == ErrorReason::Expired {
@@ -113,12 +140,13 @@ impl Updates {
         tokio::time::sleep(Backoff::RECONNECT.after(self.failures)).await;
     }
 
-    /// A server catches up with its store before it answers, so no mere lag makes it say this.
+    /// A server catches up with its store before it answers, so this error cannot come from a server that
+    /// merely lags.
     fn is_ahead_of_store(&self, error: &ApiError) -> bool {
         error.reason == ErrorReason::Timeout && !error.revision.is_zero() && error.revision < self.revision
     }
 
-    fn decode(&self, message: proto::WatchResponse) -> Step {
+    fn decode(&self, message: proto::WatchResponse) -> Delta {
         let entry = |change: &proto::Change| {
             let object = change.object.as_ref()?;
             let resource = ResourceId::from(object.resource.as_str());
@@ -126,7 +154,7 @@ impl Updates {
             let state = exists.then(|| self.interests.decode(&resource, object)).flatten();
             Some((resource, object.key(), state))
         };
-        Step {
+        Delta {
             revision: Revision(message.revision),
             objects: message.changes.iter().filter_map(entry).collect(),
             served: message.served.iter().map(Resource::from).collect(),
@@ -134,7 +162,7 @@ impl Updates {
     }
 }
 
-impl Step {
+impl Delta {
     pub fn apply_to(self, snapshot: &mut Snapshot) -> Vec<AnyChange> {
         snapshot.revision = self.revision;
         if !self.served.is_empty() {

@@ -1,4 +1,4 @@
-//! Orders a controller's work around its finalizer, so that no crash can leave a mess behind.
+//! Orders a controller's work around its finalizer, so that a crash at any point leaks nothing.
 
 use flyball_api::Kind;
 

@@ -14,16 +14,16 @@ pub struct NameTaken {
     key: ObjectKey,
 }
 
-/// Each holds a kind.
-enum Upkeep {
+/// The reasons for what [`Plan::own`] does. A string is the name of a kind.
+enum OwnReason {
     Missing(&'static str),
     Drifted(&'static str),
     NameTaken(NameTaken),
 }
 
 impl Plan {
-    /// Sees to it that `owner` controls a `K` of this name which holds all that the JSON object
-    /// `wanted` does, and returns that `K` as the snapshot has it now.
+    /// Ensures that `owner` controls a `K` of this name that contains everything in the JSON object `wanted`,
+    /// and returns that `K` as the snapshot has it.
     ///
     /// - If it is missing, it is created beside its owner, and the garbage collector removes it with
     ///   its owner. An owner that is cluster-wide gives a `metadata.namespace` in `wanted`.
@@ -62,12 +62,12 @@ impl Plan {
         match seen {
             Some(seen) if !seen.is_controlled_by(owner.meta()) => {
                 self.blockers.push((resource.id.clone(), key.clone()));
-                self.wait(Upkeep::NameTaken(NameTaken { kind, key: key.clone() }));
+                self.wait(OwnReason::NameTaken(NameTaken { kind, key: key.clone() }));
                 return Err(NameTaken { kind, key });
             }
             _ if owner.meta().is_deleting() => {}
             Some(seen) if seen.is_deleting() || object.is_some_and(|it| holds(&it.encode(), &wanted)) => {}
-            Some(seen) => self.write(Write::patch(resource, seen, wanted), Upkeep::Drifted(kind)),
+            Some(seen) => self.write(Write::patch(resource, seen, wanted), OwnReason::Drifted(kind)),
             None => {
                 let mut body = json!({
                     "apiVersion": resource.api_version, "kind": kind,
@@ -75,14 +75,15 @@ impl Plan {
                 });
                 json_patch::merge(&mut body, &wanted);
                 let create = Write::new(resource, &Meta::named(&key), Verb::Create(body.into()));
-                self.write(create.while_alive(owner), Upkeep::Missing(kind));
+                self.write(create.while_alive(owner), OwnReason::Missing(kind));
             }
         }
         Ok(object)
     }
 }
 
-/// The server leaves out what is empty, so an empty list or map is as good as none.
+/// Whether `actual` contains all of `wanted`. The server omits empty lists and maps, so those equal an absent
+/// one.
 fn holds(actual: &Value, wanted: &Value) -> bool {
     match (actual, wanted) {
         (_, Value::Object(fields)) => fields.iter().all(|(name, wanted)| holds(&actual[name], wanted)),
@@ -95,7 +96,7 @@ fn holds(actual: &Value, wanted: &Value) -> bool {
     }
 }
 
-impl Reason for Upkeep {
+impl Reason for OwnReason {
     fn note(&self, outcome: Outcome) -> Option<Note> {
         Some(match (self, outcome) {
             (Self::NameTaken(taken), _) => Note::warning("NameTaken", taken),
@@ -113,7 +114,7 @@ impl Reason for Upkeep {
 }
 
 /// A plan's text already names the object of a write.
-impl fmt::Debug for Upkeep {
+impl fmt::Debug for OwnReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Missing(_) => f.write_str("Missing"),

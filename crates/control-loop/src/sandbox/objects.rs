@@ -10,7 +10,7 @@ use flyball_api::{
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{Answer, Query, Verb, Write, executor::Receipt};
+use crate::{Answer, Query, Verb, Write, executor::Written};
 
 #[derive(Default)]
 pub(super) struct Objects {
@@ -81,7 +81,7 @@ impl Objects {
         self.commit(resource, key, String::new());
     }
 
-    pub fn send(&mut self, write: Write, now: Timestamp) -> Result<Receipt, ApiError> {
+    pub fn send(&mut self, write: Write, now: Timestamp) -> Result<Written, ApiError> {
         self.writes_seen += 1;
         self.check(&write).map_err(|error| error.at(self.revision()))?;
         let Write { resource, mut key, subresource, verb, seen_lists, .. } = write;
@@ -111,12 +111,12 @@ impl Objects {
                     let deletion = self.deletion(&resource, &key, &options, now);
                     self.put(&resource, key, &deletion, now);
                 }
-                return Ok(Receipt { revision: self.revision(), name: String::new() });
+                return Ok(Written { revision: self.revision(), name: String::new() });
             }
         };
         let name = key.name.to_string();
         self.put(&resource, key, &patch, now);
-        Ok(Receipt { revision: self.revision(), name })
+        Ok(Written { revision: self.revision(), name })
     }
 
     /// A `scale` is the object itself, with its selector as text. A list takes no account of selectors.

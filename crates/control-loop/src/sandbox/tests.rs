@@ -41,9 +41,9 @@ impl Controller for Reader {
 
 /// Watches what the reader does not, as another controller of the same program may.
 #[derive(Clone)]
-struct Neighbour;
+struct OtherController;
 
-impl Controller for Neighbour {
+impl Controller for OtherController {
     const NAME: &str = "neighbour";
     type Key = ObjectKey;
 
@@ -58,9 +58,9 @@ impl Controller for Neighbour {
     }
 }
 
-fn complaint(reader: Reader) -> Option<String> {
+fn panic_message(reader: Reader) -> Option<String> {
     let run = || {
-        let mut sandbox = Sandbox::new(reader).and(Neighbour);
+        let mut sandbox = Sandbox::new(reader).and(OtherController);
         sandbox.put::<ServiceAccount>("robot", json!({}));
         sandbox.settle();
     };
@@ -95,8 +95,8 @@ fn every_read_of_what_was_not_declared_fails_the_test() {
     ];
     for (number, (read, expected)) in reads.into_iter().enumerate() {
         for reader in [Reader::InPlan(read), Reader::InHandler(read)] {
-            let complaint = complaint(reader).unwrap_or_default();
-            assert!(complaint.contains(expected), "read {number}: {complaint:?}");
+            let panic_message = panic_message(reader).unwrap_or_default();
+            assert!(panic_message.contains(expected), "read {number}: {panic_message:?}");
         }
     }
 }
@@ -107,7 +107,7 @@ fn what_was_declared_can_be_read() {
         assert!(it.get::<ServiceAccount>(key).is_some() && it.metadata::<ServiceAccount>(key).is_some());
         assert!(it.get::<Pod>(key).is_none() && it.metadata::<Secret>(key).is_none());
     };
-    assert_eq!([Reader::InPlan(read), Reader::InHandler(read)].map(complaint), [None, None]);
+    assert_eq!([Reader::InPlan(read), Reader::InHandler(read)].map(panic_message), [None, None]);
 }
 
 #[test]

@@ -3,7 +3,28 @@
 
 use std::any::{TypeId, type_name};
 
-use flyball_api::{Kind, Meta, ResourceId};
+use flyball_api::{Kind, Meta, Resource, ResourceId};
+
+/// The Rust type of a [`Kind`] as a value, for code that should not be compiled once for each kind.
+#[derive(Clone, Copy)]
+pub(crate) struct KindInfo {
+    pub resource: &'static Resource,
+    pub type_id: TypeId,
+    type_name: &'static str,
+    /// The type has no field but `metadata`.
+    is_metadata_only: bool,
+}
+
+impl KindInfo {
+    pub fn of<K: Kind>() -> Self {
+        Self {
+            resource: K::resource(),
+            type_id: TypeId::of::<K>(),
+            type_name: type_name::<K>(),
+            is_metadata_only: size_of::<K>() == size_of::<Meta>(),
+        }
+    }
+}
 
 #[derive(Clone, Default)]
 pub(crate) struct Declared {
@@ -15,35 +36,35 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
-    pub fn add<K: Kind>(&mut self) {
-        if !self.types.contains(&TypeId::of::<K>()) {
-            self.types.push(TypeId::of::<K>());
+    pub fn add(&mut self, kind: KindInfo) {
+        if !self.types.contains(&kind.type_id) {
+            self.types.push(kind.type_id);
         }
-        self.add_resource(&K::resource().id);
+        self.add_resource(&kind.resource.id);
     }
 
-    pub fn add_metadata<K: Kind>(&mut self) {
-        // Such a type has nothing else.
-        if size_of::<K>() == size_of::<Meta>() {
-            self.add::<K>();
+    pub fn add_metadata(&mut self, kind: KindInfo) {
+        if kind.is_metadata_only {
+            self.add(kind);
         }
-        self.add_resource(&K::resource().id);
+        self.add_resource(&kind.resource.id);
     }
 
     pub fn add_every_resource(&mut self) {
         self.every_resource = true;
     }
 
-    pub fn require<K: Kind>(&self) {
-        let (resource, name) = (&K::resource().id, type_name::<K>().rsplit("::").next().unwrap_or_default());
+    pub fn require(&self, kind: KindInfo) {
+        let resource = &kind.resource.id;
         assert!(
-            self.types.contains(&TypeId::of::<K>()),
+            self.types.contains(&kind.type_id),
             "{resource} are read as {name}, but {}: declare them, as with `watches.reads::<{name}>()`",
             if self.covers(resource) {
                 "are watched only as metadata or as another type"
             } else {
                 "are not watched"
             },
+            name = kind.type_name.rsplit("::").next().unwrap_or_default(),
         );
     }
 

@@ -4,7 +4,7 @@ use flyball_api::{Kind, Object, SmolStr, kinds::PodView};
 
 use super::downcast;
 
-/// Files each `K` under some terms. An index is built when it is first used, and kept up from then on.
+/// Maps each `K` to some index terms. An index is built when it is first used, and maintained from then on.
 ///
 /// ```
 /// # use flyball_api::kinds::PodView;
@@ -15,17 +15,17 @@ use super::downcast;
 pub struct Index<K: ?Sized>(pub fn(&K) -> Vec<SmolStr>);
 
 /// An index with its kind erased. Its address is its identity.
-pub(super) trait Terms: Sync {
+pub(super) trait AnyIndex: Sync {
     fn of(&self, object: &dyn Object) -> Vec<SmolStr>;
 }
 
-impl<K: Kind> Terms for Index<K> {
+impl<K: Kind> AnyIndex for Index<K> {
     fn of(&self, object: &dyn Object) -> Vec<SmolStr> {
         downcast(object).map(self.0).unwrap_or_default()
     }
 }
 
-impl Terms for Index<dyn Object> {
+impl AnyIndex for Index<dyn Object> {
     fn of(&self, object: &dyn Object) -> Vec<SmolStr> {
         self.0(object)
     }

@@ -9,16 +9,16 @@ use std::{
 use flyball_api::{Object, ObjectKey, SmolStr};
 use parking_lot::Mutex;
 
-use super::index::Terms;
+use super::index::AnyIndex;
 
 #[derive(Default)]
 pub(super) struct Table {
     objects: BTreeMap<ObjectKey, Arc<dyn Object>>,
-    indexes: Mutex<Vec<Filing>>,
+    indexes: Mutex<Vec<IndexEntries>>,
 }
 
-struct Filing {
-    index: &'static dyn Terms,
+struct IndexEntries {
+    index: &'static dyn AnyIndex,
     keys: HashMap<SmolStr, BTreeSet<ObjectKey>>,
 }
 
@@ -40,7 +40,12 @@ impl Table {
         from_first.take_while(move |(key, _)| key.namespace == namespace).map(|(_, object)| object.as_ref())
     }
 
-    pub fn lookup(&self, index: &'static dyn Terms, term: &str, namespace: Option<&str>) -> Vec<&dyn Object> {
+    pub fn lookup(
+        &self,
+        index: &'static dyn AnyIndex,
+        term: &str,
+        namespace: Option<&str>,
+    ) -> Vec<&dyn Object> {
         self.with_keys(index, term, |keys| {
             let from_first = keys.range(ObjectKey::new(namespace.unwrap_or_default(), "")..);
             let within =
@@ -49,7 +54,7 @@ impl Table {
         })
     }
 
-    pub fn count(&self, index: &'static dyn Terms, term: &str) -> usize {
+    pub fn count(&self, index: &'static dyn AnyIndex, term: &str) -> usize {
         self.with_keys(index, term, BTreeSet::len)
     }
 
@@ -59,32 +64,34 @@ impl Table {
             Some(new) => self.objects.insert(key.clone(), new.clone()),
             None => self.objects.remove(&key),
         };
-        for filing in self.indexes.get_mut() {
-            filing.refile(&key, old.as_deref(), new.as_deref());
+        for entries in self.indexes.get_mut() {
+            entries.update(&key, old.as_deref(), new.as_deref());
         }
         old
     }
 
     fn with_keys<T: Default>(
         &self,
-        index: &'static dyn Terms,
+        index: &'static dyn AnyIndex,
         term: &str,
         read: impl FnOnce(&BTreeSet<ObjectKey>) -> T,
     ) -> T {
         let mut indexes = self.indexes.lock();
         let position =
-            indexes.iter().position(|filing| ptr::addr_eq(filing.index, index)).unwrap_or_else(|| {
-                let mut filing = Filing { index, keys: HashMap::new() };
-                self.objects.iter().for_each(|(key, object)| filing.refile(key, None, Some(object.as_ref())));
-                indexes.push(filing);
+            indexes.iter().position(|entries| ptr::addr_eq(entries.index, index)).unwrap_or_else(|| {
+                let mut entries = IndexEntries { index, keys: HashMap::new() };
+                self.objects
+                    .iter()
+                    .for_each(|(key, object)| entries.update(key, None, Some(object.as_ref())));
+                indexes.push(entries);
                 indexes.len() - 1
             });
         indexes[position].keys.get(term).map(read).unwrap_or_default()
     }
 }
 
-impl Filing {
-    fn refile(&mut self, key: &ObjectKey, old: Option<&dyn Object>, new: Option<&dyn Object>) {
+impl IndexEntries {
+    fn update(&mut self, key: &ObjectKey, old: Option<&dyn Object>, new: Option<&dyn Object>) {
         let [old, new] =
             [old, new].map(|object| object.map(|object| self.index.of(object)).unwrap_or_default());
         if old == new {

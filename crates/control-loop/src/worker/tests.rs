@@ -3,7 +3,7 @@ use std::sync::Arc;
 use flyball_api::{ApiError, ErrorReason, Kind, Meta, ObjectKey, kinds::ConfigMap};
 
 use super::*;
-use crate::{Reason, Watches};
+use crate::{Controller, Interests, Reason, Watches};
 
 /// Waits for `Refused` once a write has been refused, and panics at the name `poison`.
 #[derive(Clone)]
@@ -30,22 +30,22 @@ impl Controller for Probe {
     }
 }
 
-struct Bench {
-    worker: Worker<Probe>,
+struct Fixture {
+    worker: Worker<ObjectKey>,
     cluster: Snapshot,
     uptime: Duration,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
-        let worker = Worker::new(Probe, &mut Interests::default());
+        let worker = Worker::new(Box::new(Probe), Handlers::of::<Probe>(&mut Interests::default()));
         Self { worker, cluster: Snapshot::default(), uptime: Duration::ZERO }
     }
 
-    fn with<T>(&mut self, act: impl FnOnce(&mut Worker<Probe>, Moment) -> T) -> T {
+    fn with<T>(&mut self, act: impl FnOnce(&mut Worker<ObjectKey>, Inputs) -> T) -> T {
         act(
             &mut self.worker,
-            Moment { cluster: &self.cluster, now: Timestamp::UNIX_EPOCH, uptime: self.uptime },
+            Inputs { cluster: &self.cluster, now: Timestamp::UNIX_EPOCH, uptime: self.uptime },
         )
     }
 
@@ -54,20 +54,20 @@ impl Bench {
         let object = Arc::new(ConfigMap { metadata: Meta::named(&key), ..ConfigMap::default() });
         self.cluster.revision = Revision(revision);
         let changes = self.cluster.set(ConfigMap::resource().id.clone(), key, Some(object));
-        self.with(|worker, moment| worker.observe(&changes, moment));
+        self.with(|worker, inputs| worker.observe(&changes, inputs));
     }
 
     /// Plans the next key, if one is due, and ends that plan at `revision`.
     fn run(&mut self, revision: u64, failure: Option<ErrorReason>) -> Option<String> {
         let failure =
             failure.map(|reason| Refusal { error: ApiError::new(reason, "no"), reason: Arc::new(Refused) });
-        self.with(|worker, moment| {
-            worker.observe(&[], moment);
-            let (ticket, plan) = worker.plan_next(moment)?;
+        self.with(|worker, inputs| {
+            worker.observe(&[], inputs);
+            let (id, plan) = worker.plan_next(inputs)?;
             worker.finish(
-                ticket,
-                Performance { revision: Revision(revision), failure, ..Performance::default() },
-                moment,
+                id,
+                PlanResult { revision: Revision(revision), failure, ..PlanResult::default() },
+                inputs,
             );
             Some(plan.to_string())
         })
@@ -76,49 +76,49 @@ impl Bench {
 
 #[test]
 fn a_key_is_not_planned_again_until_the_snapshot_shows_its_writes() {
-    let mut bench = Bench::new();
-    bench.touch("a", 1);
-    assert!(bench.run(3, None).is_some());
-    bench.touch("a", 2);
-    assert!(bench.run(0, None).is_none());
-    bench.cluster.revision = Revision(3);
-    assert!(bench.run(0, None).is_some());
+    let mut fixture = Fixture::new();
+    fixture.touch("a", 1);
+    assert!(fixture.run(3, None).is_some());
+    fixture.touch("a", 2);
+    assert!(fixture.run(0, None).is_none());
+    fixture.cluster.revision = Revision(3);
+    assert!(fixture.run(0, None).is_some());
 }
 
 #[test]
-fn changes_during_a_rest_are_answered_by_one_plan_at_its_end() {
-    let (mut bench, rests_until) = (Bench::new(), Duration::from_secs(1));
-    bench.touch("a", 1);
-    bench.with(|worker, moment| {
-        let (ticket, _) = worker.plan_next(moment).unwrap();
-        worker.finish(ticket, Performance { rests_until, ..Performance::default() }, moment);
+fn changes_during_the_debounce_get_one_plan_at_its_end() {
+    let (mut fixture, debounced_until) = (Fixture::new(), Duration::from_secs(1));
+    fixture.touch("a", 1);
+    fixture.with(|worker, inputs| {
+        let (id, _) = worker.plan_next(inputs).unwrap();
+        worker.finish(id, PlanResult { debounced_until, ..PlanResult::default() }, inputs);
     });
-    (2..10).for_each(|revision| bench.touch("a", revision));
-    assert_eq!((bench.run(0, None), bench.worker.next_due()), (None, Some(rests_until)));
-    bench.uptime = rests_until;
-    assert!(bench.run(0, None).is_some() && bench.run(0, None).is_none());
+    (2..10).for_each(|revision| fixture.touch("a", revision));
+    assert_eq!((fixture.run(0, None), fixture.worker.next_due()), (None, Some(debounced_until)));
+    fixture.uptime = debounced_until;
+    assert!(fixture.run(0, None).is_some() && fixture.run(0, None).is_none());
 }
 
 #[test]
 fn failures_back_off_and_a_refusal_is_remembered_until_a_plan_succeeds() {
-    let mut bench = Bench::new();
-    bench.touch("a", 1);
+    let mut fixture = Fixture::new();
+    fixture.touch("a", 1);
     let mut seen = Vec::new();
     for failure in
         [Some(ErrorReason::Conflict), Some(ErrorReason::Forbidden), Some(ErrorReason::Conflict), None]
     {
-        seen.push(format!("{}ms {}", bench.uptime.as_millis(), bench.run(0, failure).unwrap()));
-        bench.uptime = bench.worker.next_due().unwrap_or_default();
+        seen.push(format!("{}ms {}", fixture.uptime.as_millis(), fixture.run(0, failure).unwrap()));
+        fixture.uptime = fixture.worker.next_due().unwrap_or_default();
     }
     assert_eq!(seen, ["0ms idle", "10ms idle", "30ms wait: Refused", "70ms wait: Refused"]);
-    assert!(bench.worker.failing.is_empty() && bench.worker.next_due().is_none());
+    assert!(fixture.worker.failing.is_empty() && fixture.worker.next_due().is_none());
 }
 
 #[test]
 fn a_panic_stops_no_other_key_and_is_retried() {
-    let mut bench = Bench::new();
-    bench.touch("poison", 1);
-    bench.touch("sound", 2);
-    assert!(bench.run(0, None).is_some() && bench.run(0, None).is_some());
-    assert_eq!(bench.worker.next_due(), Some(RETRY.first));
+    let mut fixture = Fixture::new();
+    fixture.touch("poison", 1);
+    fixture.touch("sound", 2);
+    assert!(fixture.run(0, None).is_some() && fixture.run(0, None).is_some());
+    assert_eq!(fixture.worker.next_due(), Some(RETRY.first));
 }

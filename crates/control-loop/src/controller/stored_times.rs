@@ -1,20 +1,18 @@
-//! Times in objects, which a clock that was wrong may have written or be reading.
-
-use std::time::Duration;
+//! Handles timestamps in objects when a clock is wrong: the one that wrote them, or the one that reads them.
 
 use flyball_api::time::MAX_OVERDUE;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::{Context, after_seconds};
 
-/// Stored times are whole seconds, so this is over four hours of a wrong clock's work.
+/// Stored times are whole seconds, so this covers over four hours of writes under a wrong clock.
 const MAX_FUTURE_TIMES: usize = 16_384;
 /// How long a deadline that is past [`MAX_OVERDUE`] waits for a wrong clock to be corrected.
 const MAX_DELAY_SECONDS: i64 = 3600;
 
-/// The times in the future that one controller has met, each with when it first did.
+/// The future timestamps that one controller has read, each with when it first read it.
 pub(crate) struct FutureTimes(Mutex<LruCache<Timestamp, Timestamp>>);
 
 impl Default for FutureTimes {
@@ -44,7 +42,8 @@ impl Context<'_> {
     /// over a day before this term waits until the term has lasted for `seconds`, or an hour if that is less.
     pub fn deadline(&self, start: Timestamp, seconds: impl Into<i64>) -> Timestamp {
         let (seconds, term_start) = (seconds.into(), self.now - self.uptime);
-        // Once it has come, the same second may also be the true start of something else.
+        // Once that second has passed, it may also be the real start of another object, so the remembered time
+        // is not used.
         let start = if start > self.now { self.happened_at(start) } else { start };
         let deadline = after_seconds(start, seconds);
         if deadline < term_start - MAX_OVERDUE {
@@ -55,37 +54,47 @@ impl Context<'_> {
     }
 }
 
-/// Notices when the time of day is set, or the machine has slept.
-pub(crate) struct JumpDetector {
-    term_start: Timestamp,
-}
-
-impl JumpDetector {
-    /// Timers and backoffs can stand being out by this much.
-    const TOLERANCE: Duration = Duration::from_secs(30);
-
-    pub fn new(term_start: Timestamp) -> Self {
-        Self { term_start }
-    }
-
-    /// How far the time of day has jumped since the last call. Gradual corrections do not add up.
-    pub fn jump(&mut self, now: Timestamp, uptime: Duration) -> Option<SignedDuration> {
-        let earlier = std::mem::replace(&mut self.term_start, now - uptime);
-        Some(self.term_start.duration_since(earlier)).filter(|jump| jump.unsigned_abs() > Self::TOLERANCE)
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::Snapshot;
+
+    const DAY: i64 = 86_400;
+
+    /// The deadline as a plan sees it at second `now`, `uptime` seconds into its term.
+    fn deadline(times: &FutureTimes, (now, uptime): (i64, u64), start: i64, seconds: i64) -> i64 {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let cx = Context {
+            cluster: &Snapshot::default(),
+            now: at(now),
+            uptime: Duration::from_secs(uptime),
+            refusal: None,
+            answers: &[],
+            future_times: times,
+        };
+        cx.deadline(at(start), seconds).as_second()
+    }
 
     #[test]
-    fn a_jump_either_way_is_noticed_and_a_drift_is_not() {
-        let mut detector = JumpDetector::new(Timestamp::UNIX_EPOCH);
-        let jumps = [(120, 100), (240, 200), (9040, 300), (340, 400), (350, 410)].map(|(now, uptime)| {
-            let jump = detector.jump(Timestamp::from_second(now).unwrap(), Duration::from_secs(uptime));
-            jump.map(|jump| jump.as_secs())
-        });
-        assert_eq!(jumps, [None, None, Some(8700), Some(-8800), None]);
+    fn a_deadline_that_passed_over_a_day_before_the_term_counts_from_its_start() {
+        let times = FutureTimes::default();
+        for (clock, seconds, expected) in [
+            ((10, 5), 60, 60),
+            ((DAY + 65, 5), 60, 60),
+            ((DAY + 66, 5), 60, DAY + 61 + 60),
+            ((9 * DAY, 5), 7200, 9 * DAY - 5 + 3600),
+            ((9 * DAY, 9 * DAY as u64), 60, 60),
+        ] {
+            assert_eq!(deadline(&times, clock, 0, seconds), expected, "at {clock:?}");
+        }
+    }
+
+    #[test]
+    fn a_start_in_the_future_counts_from_when_it_was_first_seen_until_that_time_has_come() {
+        let times = FutureTimes::default();
+        let deadlines = [(100, 0), (130, 30), (1000, 900)].map(|clock| deadline(&times, clock, 1000, 60));
+        assert_eq!(deadlines, [160, 160, 1060]);
     }
 }
