@@ -1,5 +1,5 @@
-//! The scheduler as a controller: it keeps the books, asks for a decision on each pending pod, and
-//! counts on that decision until the snapshot shows what came of it.
+//! The scheduler as a controller. It maintains the cache, makes a decision for each pending pod, and assumes
+//! that decision until the snapshot shows its result.
 
 #[cfg(test)]
 mod random_tests;
@@ -23,33 +23,34 @@ use jiff::Timestamp;
 use smol_str::format_smolstr;
 
 use crate::{
-    decision::{self, Decision, World},
+    cache::{self, CacheEvent, NodeCache, Placement, Until},
+    decision::{self, Decision},
     diagnosis::Diagnosis,
-    ledger::{self, Ledger, News, Seat, Until},
     needs::{Needs, Nomination},
     plans::{self, Why},
-    preemption::{Budgets, Spending},
-    resident::Resident,
-    storage::{Pledge, Pledges, Supply},
-    waiting::{Report, WaitingRoom},
+    pod_info::PodInfo,
+    preemption::{Budgets, PendingDisruptions},
+    state::{AssumedClaim, AssumedClaims, State},
+    storage::ClaimBinding,
+    unschedulable::{Report, UnschedulablePods},
 };
 
 /// The `schedulerName` of a pod that gives none.
 pub const DEFAULT_NAME: &str = "default-scheduler";
-/// A condition whose reasons still hold gets fresh numbers no more often than this.
+/// A pod's condition is rewritten at most this often if only the numbers in its message have changed.
 const SECONDS_BETWEEN_REPORTS: i64 = 30;
 
 static PENDING_BY_CLAIM: Index<PodView> = Index(|pod| {
-    pod.claims().filter(|_| ledger::is_pending(pod)).map(|claim| format_smolstr!("{claim}")).collect()
+    pod.claims().filter(|_| cache::is_pending(pod)).map(|claim| format_smolstr!("{claim}")).collect()
 });
 
 #[derive(Clone)]
 pub struct Scheduler {
     name: SmolStr,
-    ledger: Ledger,
-    pledges: Pledges,
-    spending: Spending,
-    waiting: WaitingRoom,
+    cache: NodeCache,
+    assumed_claims: AssumedClaims,
+    pending_disruptions: PendingDisruptions,
+    unschedulable: UnschedulablePods,
 }
 
 impl Default for Scheduler {
@@ -66,22 +67,24 @@ impl Controller for Scheduler {
     fn watches(watches: &mut Watches<Self>) {
         watches.on(Self::on_pod);
         watches.on(Self::on_volume);
-        watches.on::<Node>(|this, change, _| this.ledger.track_node(&change));
+        watches.on::<Node>(|this, change, _| this.cache.track_node(&change));
         watches.on_metadata::<Namespace>(|this, change, _| {
-            this.ledger.track_namespace(&change.latest().name, change.new.map(|meta| &meta.labels));
+            this.cache.track_namespace(&change.latest().name, change.new.map(|meta| &meta.labels));
         });
         watches.on::<PersistentVolumeClaim>(|_, change, trigger| {
             trigger.queue_all(users(&change.latest().metadata.key(), trigger.cluster));
         });
-        watches.on::<StorageClass>(|this, _, _| this.waiting.stir(|needs| !needs.claims.is_empty()));
-        watches.on::<CsiNode>(|this, _, _| this.waiting.stir(|needs| !needs.claims.is_empty()));
+        watches.on::<StorageClass>(|this, _, _| {
+            this.unschedulable.retry_where(|needs| !needs.claims.is_empty())
+        });
+        watches.on::<CsiNode>(|this, _, _| this.unschedulable.retry_where(|needs| !needs.claims.is_empty()));
         watches.on::<PodDisruptionBudget>(|this, change, _| {
-            this.spending.remove(&change.latest().metadata.key());
+            this.pending_disruptions.remove(&change.latest().metadata.key());
         });
     }
 
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
-        let kept = self.ledger.release(key, Until::PlannedAgain);
+        let kept = self.cache.release(key, Until::PlannedAgain);
         let mut plan = Plan::idle();
         match cx.cluster.get(key).filter(|pod| self.is_responsible_for(pod)) {
             Some(pod) if pod.spec.scheduling_gates.is_empty() => {
@@ -98,37 +101,41 @@ impl Controller for Scheduler {
     }
 
     fn settled(&mut self, key: &ObjectKey, trigger: &mut Trigger<ObjectKey>) {
-        self.ledger.release(key, Until::Settled);
-        if let Some(pod) = trigger.cluster.get(key).filter(|pod| ledger::is_pending(pod)) {
-            if self.ledger.nominated_node(key) != pod.status.nominated_node_name.as_ref() {
-                // The write failed, and its retry must not be hurried by the room that this frees.
-                self.waiting.leave(key);
+        self.cache.release(key, Until::Settled);
+        if let Some(pod) = trigger.cluster.get(key).filter(|pod| cache::is_pending(pod)) {
+            if self.cache.nominated_node(key) != pod.status.nominated_node_name.as_ref() {
+                // The nomination was not written. Forget the pod, so that the room this frees does not retry it
+                // before its backoff ends.
+                self.unschedulable.leave(key);
             }
-            self.ledger.confirm_nomination(pod);
+            self.cache.confirm_nomination(pod);
         }
-        for (claim, pledge) in self.pledges.extract_if(.., |_, pledge| pledge.pod == *key) {
+        for (claim, assumed_claim) in
+            self.assumed_claims.extract_if(.., |_, assumed_claim| assumed_claim.pod == *key)
+        {
             trigger.queue_all(users(&claim, trigger.cluster).filter(|user| user != key));
-            if let Some(volume) = pledge.volume.and_then(|volume| trigger.cluster.get(&volume)) {
-                offer(volume, &mut self.waiting, trigger.cluster);
+            if let Some(volume) = assumed_claim.volume.and_then(|volume| trigger.cluster.get(&volume)) {
+                retry_for_volume(volume, &mut self.unschedulable, trigger.cluster);
             }
         }
     }
 
     fn between_plans(&mut self, trigger: &mut Trigger<ObjectKey>) {
-        for news in self.ledger.take_news() {
-            self.waiting.hear(&news, &self.ledger);
-            self.queue_concerned(&news, trigger);
+        for event in self.cache.take_events() {
+            self.unschedulable.on_event(&event, &self.cache);
+            self.queue_affected(&event, trigger);
         }
-        let world = World { cluster: trigger.cluster, ledger: &self.ledger, pledges: &self.pledges };
-        trigger.queue_all(self.waiting.due(world));
+        let state =
+            State { cluster: trigger.cluster, cache: &self.cache, assumed_claims: &self.assumed_claims };
+        trigger.queue_all(self.unschedulable.due(state));
     }
 }
 
 impl Scheduler {
     /// Places the pods that have this `schedulerName`.
     pub fn named(name: &str) -> Self {
-        let (ledger, pledges, spending, waiting) = Default::default();
-        Self { name: name.into(), ledger, pledges, spending, waiting }
+        let (cache, assumed_claims, pending_disruptions, unschedulable) = Default::default();
+        Self { name: name.into(), cache, assumed_claims, pending_disruptions, unschedulable }
     }
 
     /// The Lease in `kube-system` for which the replicas of this scheduler compete.
@@ -137,98 +144,102 @@ impl Scheduler {
     }
 
     fn is_responsible_for(&self, pod: &PodView) -> bool {
-        ledger::is_pending(pod) && pod.spec.scheduler_name == self.name
+        cache::is_pending(pod) && pod.spec.scheduler_name == self.name
     }
 
     fn schedule(&mut self, pod: &PodView, kept: Option<&str>, cluster: &Snapshot, now: Timestamp) -> Plan {
-        let resident = Arc::new(Resident::of(pod));
-        let needs = Needs::of(pod, &resident, &self.ledger);
-        if let Some(diagnosis) = self.waiting.precedent(&needs, self.ledger.edition()) {
-            return self.postpone(pod, &resident, needs, diagnosis, None, now);
+        let pod_info = Arc::new(PodInfo::of(pod));
+        let needs = Needs::of(pod, &pod_info, &self.cache);
+        if let Some(diagnosis) = self.unschedulable.cached_diagnosis(&needs, self.cache.generation()) {
+            return self.mark_unschedulable(pod, &pod_info, needs, diagnosis, None, now);
         }
-        let world = World { cluster, ledger: &self.ledger, pledges: &self.pledges };
-        let budgets = Budgets { cluster, spending: &self.spending };
-        match decision::decide(pod, &resident, &needs, kept, world, budgets) {
-            Decision::Bind(host) => {
-                let plan = plans::bind(pod, host.name());
-                self.seat(Seat { node: host.name().clone(), pod: resident }, Until::Settled);
+        let state = State { cluster, cache: &self.cache, assumed_claims: &self.assumed_claims };
+        let budgets = Budgets { cluster, pending_disruptions: &self.pending_disruptions };
+        match decision::decide(pod, &pod_info, &needs, kept, state, budgets) {
+            Decision::Bind(info) => {
+                let plan = plans::bind(pod, info.name());
+                self.assume(Placement { node: info.name().clone(), pod: pod_info }, Until::Settled);
                 plan
             }
-            Decision::AwaitVolumes(host, supplies) => {
-                let node = host.name().clone();
-                let plan = plans::await_volumes(pod, &node, &supplies, now);
-                let pledge = |Supply { claim, volume }: Supply| {
+            Decision::AwaitVolumes(info, bindings) => {
+                let node = info.name().clone();
+                let plan = plans::await_volumes(pod, &node, &bindings, now);
+                let assumed_claim = |ClaimBinding { claim, volume }: ClaimBinding| {
                     let volume = volume.map(|volume| volume.metadata.key());
-                    (claim.metadata.key(), Pledge { pod: resident.key.clone(), node: node.clone(), volume })
+                    (
+                        claim.metadata.key(),
+                        AssumedClaim { pod: pod_info.key.clone(), node: node.clone(), volume },
+                    )
                 };
-                let pledges: Vec<_> = supplies.into_iter().map(pledge).collect();
-                self.pledges.extend(pledges);
-                self.seat(Seat { node, pod: resident }, Until::PlannedAgain);
+                let assumed_claims: Vec<_> = bindings.into_iter().map(assumed_claim).collect();
+                self.assumed_claims.extend(assumed_claims);
+                self.assume(Placement { node, pod: pod_info }, Until::PlannedAgain);
                 plan
             }
-            Decision::Preempt(clearance, diagnosis) => {
-                let charges = clearance.victims.iter().flat_map(|victim| {
+            Decision::Preempt(candidate, diagnosis) => {
+                let disruptions = candidate.victims.iter().flat_map(|victim| {
                     budgets
                         .covering(victim)
                         .into_iter()
                         .map(|budget| (budget.metadata.key(), victim.uid.clone()))
                 });
                 let victims: Vec<_> =
-                    clearance.victims.iter().filter_map(|it| cluster.get(&it.key)).collect();
-                let node = clearance.host.name().clone();
-                for (budget, victim) in charges.collect::<Vec<_>>() {
-                    self.spending.entry(budget).or_default().insert(victim);
+                    candidate.victims.iter().filter_map(|it| cluster.get(&it.key)).collect();
+                let node = candidate.info.name().clone();
+                for (budget, victim) in disruptions.collect::<Vec<_>>() {
+                    self.pending_disruptions.entry(budget).or_default().insert(victim);
                 }
-                let mut plan = self.postpone(pod, &resident, needs, diagnosis.into(), Some(&node), now);
+                let mut plan =
+                    self.mark_unschedulable(pod, &pod_info, needs, diagnosis.into(), Some(&node), now);
                 plans::evict(&mut plan, pod, &node, &victims, now);
                 plan
             }
             Decision::Unschedulable(diagnosis) => {
-                self.postpone(pod, &resident, needs, diagnosis.into(), None, now)
+                self.mark_unschedulable(pod, &pod_info, needs, diagnosis.into(), None, now)
             }
         }
     }
 
-    fn seat(&mut self, seat: Seat, until: Until) {
-        self.waiting.leave(&seat.pod.key);
-        self.ledger.assume(seat, until);
+    fn assume(&mut self, placement: Placement, until: Until) {
+        self.unschedulable.leave(&placement.pod.key);
+        self.cache.assume(placement, until);
     }
 
-    /// Sends the pod to the waiting room, and says why unless that has been said.
-    fn postpone(
+    /// Records the pod as unschedulable, and writes the reasons to its condition unless they are already there.
+    fn mark_unschedulable(
         &mut self,
         pod: &PodView,
-        resident: &Arc<Resident>,
+        pod_info: &Arc<PodInfo>,
         mut needs: Needs,
         diagnosis: Arc<Diagnosis>,
         nominated: Option<&SmolStr>,
         now: Timestamp,
     ) -> Plan {
         let expiry = |report: &Report| after_seconds(report.time, SECONDS_BETWEEN_REPORTS);
-        let standing = self.waiting.report(&resident.key).filter(|report| {
+        let current = self.unschedulable.report(&pod_info.key).filter(|report| {
             now < expiry(report)
                 && report.diagnosis.has_obstacles_of(&diagnosis)
                 && plans::reported(pod) == Some(&report.diagnosis.to_string())
         });
-        let report = standing.cloned().unwrap_or_else(|| Report { diagnosis: diagnosis.clone(), time: now });
+        let report = current.cloned().unwrap_or_else(|| Report { diagnosis: diagnosis.clone(), time: now });
         let mut plan = plans::report(pod, &report.diagnosis, nominated, now);
         if report.diagnosis != diagnosis {
             plan.wake_at(expiry(&report), Why::RecentlyReported);
         }
-        needs.nomination = nominated.map(|node| Nomination { node: node.clone(), pod: resident.uid.clone() });
-        self.ledger.nominate(
-            &resident.key,
-            nominated.map(|node| Seat { node: node.clone(), pod: resident.clone() }),
+        needs.nomination = nominated.map(|node| Nomination { node: node.clone(), pod: pod_info.uid.clone() });
+        self.cache.nominate(
+            &pod_info.key,
+            nominated.map(|node| Placement { node: node.clone(), pod: pod_info.clone() }),
         );
-        self.waiting.enter(resident, needs, diagnosis, report, self.ledger.edition());
+        self.unschedulable.enter(pod_info, needs, diagnosis, report, self.cache.generation());
         plan
     }
 
     fn on_pod(&mut self, change: Change<PodView>, trigger: &mut Trigger<ObjectKey>) {
-        self.ledger.track_pod(&change);
+        self.cache.track_pod(&change);
         let key = change.latest().metadata.key();
         if !change.new.is_some_and(|pod| self.is_responsible_for(pod)) {
-            self.waiting.leave(&key);
+            self.unschedulable.leave(&key);
         } else if change.affects(|pod| (&pod.spec, &pod.metadata.labels)) {
             trigger.queue(key);
         }
@@ -239,34 +250,36 @@ impl Scheduler {
             trigger.queue_all(users(&claim, trigger.cluster));
         }
         if let Some(volume) = change.new {
-            offer(volume, &mut self.waiting, trigger.cluster);
+            retry_for_volume(volume, &mut self.unschedulable, trigger.cluster);
         }
     }
 
-    /// Queues the pods that count on one node, or on one claim, when that changes.
-    fn queue_concerned(&self, news: &News, trigger: &mut Trigger<ObjectKey>) {
-        let (node, cause) = match news {
-            News::Arrived(seat) | News::Left(seat) | News::Nominated(seat) | News::NominationEnded(seat) => {
-                (&seat.node, Some(&seat.pod.key))
-            }
-            News::NodeChanged(node) => (node, None),
-            News::NodeAdded(_) | News::NamespaceChanged => return,
+    /// Queues the pods that are nominated for a node, assumed on it or waiting for a claim, when that node or
+    /// claim changes.
+    fn queue_affected(&self, event: &CacheEvent, trigger: &mut Trigger<ObjectKey>) {
+        let (node, cause) = match event {
+            CacheEvent::PodAdded(placement)
+            | CacheEvent::PodRemoved(placement)
+            | CacheEvent::Nominated(placement)
+            | CacheEvent::NominationEnded(placement) => (&placement.node, Some(&placement.pod.key)),
+            CacheEvent::NodeChanged(node) => (node, None),
+            CacheEvent::NodeAdded(_) | CacheEvent::NamespaceChanged => return,
         };
-        let mut concerned: Vec<_> = self.ledger.nominees(node).map(|pod| pod.key.clone()).collect();
-        match news {
-            News::NodeChanged(_) => concerned.extend(self.ledger.lingering(node).cloned()),
-            News::Left(Seat { pod, .. }) => {
+        let mut affected: Vec<_> = self.cache.nominated_pods(node).map(|pod| pod.key.clone()).collect();
+        match event {
+            CacheEvent::NodeChanged(_) => affected.extend(self.cache.awaiting_volumes(node).cloned()),
+            CacheEvent::PodRemoved(Placement { pod, .. }) => {
                 let is_freed = |claim: &&ObjectKey| {
-                    self.ledger.users_of(claim) == 0
+                    self.cache.users_of(claim) == 0
                         && trigger.cluster.get(claim).is_some_and(PersistentVolumeClaim::is_for_one_pod)
                 };
-                concerned.extend(
+                affected.extend(
                     pod.claims.iter().filter(is_freed).flat_map(|claim| users(claim, trigger.cluster)),
                 );
             }
             _ => {}
         }
-        trigger.queue_all(concerned.into_iter().filter(|pod| Some(pod) != cause));
+        trigger.queue_all(affected.into_iter().filter(|pod| Some(pod) != cause));
     }
 }
 
@@ -275,11 +288,13 @@ fn users<'a>(claim: &ObjectKey, cluster: &'a Snapshot) -> impl Iterator<Item = O
     cluster.indexed(&PENDING_BY_CLAIM, &claim.to_string()).into_iter().map(|pod| pod.metadata.key())
 }
 
-/// Gives another try to the pods with a claim that could take this volume.
-fn offer(volume: &PersistentVolume, waiting: &mut WaitingRoom, cluster: &Snapshot) {
+/// Retries the pods with a claim that could bind to this volume.
+fn retry_for_volume(volume: &PersistentVolume, unschedulable: &mut UnschedulablePods, cluster: &Snapshot) {
     let could_take =
         |claim: &PersistentVolumeClaim| claim.volume().is_none() && volumes::is_candidate(volume, claim);
     if volumes::is_free(volume) {
-        waiting.stir(|needs| needs.claims.iter().any(|it| cluster.get(&it.claim).is_some_and(could_take)));
+        unschedulable.retry_where(|needs| {
+            needs.claims.iter().any(|it| cluster.get(&it.claim).is_some_and(could_take))
+        });
     }
 }

@@ -1,4 +1,4 @@
-//! The judgement on one pod, as a function of the books and the snapshot.
+//! The decision for one pod, as a pure function of the cache and the snapshot.
 
 use std::collections::BTreeMap;
 
@@ -7,76 +7,70 @@ use flyball_control_loop::{Change, Snapshot};
 use itertools::Either;
 
 use crate::{
+    cache::{NodeCache, NodeInfo},
     diagnosis::{Diagnosis, Misfit, Obstacle},
     filter::{self, Filters},
-    ledger::{Host, Ledger},
     needs::Needs,
-    preemption::{self, Budgets, Clearance},
-    resident::Resident,
-    score::{self, Contest},
-    storage::{Pledges, Supply},
+    pod_info::PodInfo,
+    preemption::{self, Budgets, PreemptionCandidate},
+    score::{self, Scoring},
+    state::{AssumedClaims, State},
+    storage::ClaimBinding,
 };
 
 /// The search for nodes that fit ends when it has this many.
-const SAMPLE: usize = 100;
-/// For a pod with preferences of its own, which a small sample is likelier to miss.
-const CHOOSY_SAMPLE: usize = 500;
-
-/// What a decision reads. The ledger has seen every change that the snapshot holds.
-#[derive(Clone, Copy)]
-pub struct World<'a> {
-    pub cluster: &'a Snapshot,
-    pub ledger: &'a Ledger,
-    pub pledges: &'a Pledges,
-}
+const MAX_FEASIBLE: usize = 100;
+/// The same for a pod with preferred terms, which a small sample is more likely to miss.
+const MAX_FEASIBLE_WITH_PREFERENCES: usize = 500;
 
 pub enum Decision<'a> {
-    Bind(&'a Host),
+    Bind(&'a NodeInfo),
     /// The pod goes here once its claims are bound.
-    AwaitVolumes(&'a Host, Vec<Supply<'a>>),
-    Preempt(Clearance<'a>, Diagnosis),
+    AwaitVolumes(&'a NodeInfo, Vec<ClaimBinding<'a>>),
+    Preempt(PreemptionCandidate<'a>, Diagnosis),
     Unschedulable(Diagnosis),
 }
 
 /// `kept` is the node that was chosen for the pod before its claims were bound.
 pub fn decide<'a>(
     pod: &PodView,
-    resident: &Resident,
+    pod_info: &PodInfo,
     needs: &'a Needs,
     kept: Option<&str>,
-    world: World<'a>,
+    state: State<'a>,
     budgets: Budgets,
 ) -> Decision<'a> {
-    let filters = Filters::new(needs, world);
-    let fits = |host: &&Host| filters.admit(host, &[]);
-    let nominated = needs.nomination.as_ref().and_then(|nomination| world.ledger.host(&nomination.node));
-    let kept = kept.and_then(|node| world.ledger.host(node));
+    let filters = Filters::new(needs, state);
+    let fits = |info: &&NodeInfo| filters.admit(info, &[]);
+    let nominated = needs.nomination.as_ref().and_then(|nomination| state.cache.node_info(&nomination.node));
+    let kept = kept.and_then(|node| state.cache.node_info(node));
     let best = kept.into_iter().chain(nominated).find(fits).or_else(|| {
-        let sample = if score::is_choosy(pod, resident) { CHOOSY_SAMPLE } else { SAMPLE };
-        let hosts: Vec<_> = candidates(needs, world.ledger).filter(fits).take(sample).collect();
-        hosts.get(Contest { pod, resident, hosts: &hosts, world }.winner()).copied()
+        let sample =
+            if score::has_preferences(pod, pod_info) { MAX_FEASIBLE_WITH_PREFERENCES } else { MAX_FEASIBLE };
+        let nodes: Vec<_> = candidates(needs, state.cache).filter(fits).take(sample).collect();
+        nodes.get(Scoring { pod, pod_info, nodes: &nodes, state }.best()).copied()
     });
     match best {
-        Some(host) if filters.storage.is_bound() => Decision::Bind(host),
-        Some(host) => {
-            Decision::AwaitVolumes(host, filters.storage.on(&host.node).flatten().flatten().collect())
+        Some(info) if filters.storage.is_bound() => Decision::Bind(info),
+        Some(info) => {
+            Decision::AwaitVolumes(info, filters.storage.on(&info.node).flatten().flatten().collect())
         }
         None => {
-            let hosts = nominated.into_iter().chain(candidates(needs, world.ledger));
-            match needs.may_preempt.then(|| preemption::cheapest(hosts, &filters, budgets)).flatten() {
-                Some(clearance) => Decision::Preempt(clearance, diagnose(&filters, world.ledger)),
-                None => Decision::Unschedulable(diagnose(&filters, world.ledger)),
+            let nodes = nominated.into_iter().chain(candidates(needs, state.cache));
+            match needs.may_preempt.then(|| preemption::cheapest(nodes, &filters, budgets)).flatten() {
+                Some(candidate) => Decision::Preempt(candidate, diagnose(&filters, state.cache)),
+                None => Decision::Unschedulable(diagnose(&filters, state.cache)),
             }
         }
     }
 }
 
-/// Whether a pod with these needs could go to this host, by preemption if need be.
-pub fn has_chance(needs: &Needs, host: &Host, world: World) -> bool {
-    let lesser: Vec<_> = host.residents_below(needs.priority).take_while(|_| needs.may_preempt).collect();
-    filter::admit_locally(needs, host, &lesser) && {
-        let filters = Filters::new(needs, world);
-        filters.admit(host, &[]) || (!lesser.is_empty() && filters.admit(host, &lesser))
+/// Whether a pod with these needs could run on this node, with preemption if necessary.
+pub fn could_fit(needs: &Needs, info: &NodeInfo, state: State) -> bool {
+    let lower_priority: Vec<_> = info.pods_below(needs.priority).take_while(|_| needs.may_preempt).collect();
+    filter::admit_locally(needs, info, &lower_priority) && {
+        let filters = Filters::new(needs, state);
+        filters.admit(info, &[]) || (!lower_priority.is_empty() && filters.admit(info, &lower_priority))
     }
 }
 
@@ -85,26 +79,26 @@ pub fn has_chance(needs: &Needs, host: &Host, world: World) -> bool {
 /// The snapshot must hold pods, nodes, namespaces, claims, volumes and storage classes. The time
 /// taken grows with the number of pods in it.
 pub fn explain(cluster: &Snapshot, pod: &PodView) -> BTreeMap<SmolStr, Vec<Misfit>> {
-    let mut ledger = Ledger::of(cluster);
-    // A pod that has a node is not in its own way.
-    ledger.track_pod(&Change { old: Some(pod), new: None });
-    let needs = Needs::of(pod, &Resident::of(pod), &ledger);
-    let pledges = Pledges::new();
-    let filters = Filters::new(&needs, World { cluster, ledger: &ledger, pledges: &pledges });
-    ledger.hosts().map(|host| (host.name().clone(), filters.misfits(host))).collect()
+    let mut cache = NodeCache::of(cluster);
+    // If the pod is already bound, it must not count against itself.
+    cache.track_pod(&Change { old: Some(pod), new: None });
+    let needs = Needs::of(pod, &PodInfo::of(pod), &cache);
+    let assumed_claims = AssumedClaims::new();
+    let filters = Filters::new(&needs, State { cluster, cache: &cache, assumed_claims: &assumed_claims });
+    cache.nodes().map(|info| (info.name().clone(), filters.misfits(info))).collect()
 }
 
 /// Every node, unless the pod names some, as those of a DaemonSet do.
-fn candidates<'a>(needs: &'a Needs, ledger: &'a Ledger) -> impl Iterator<Item = &'a Host> {
+fn candidates<'a>(needs: &'a Needs, cache: &'a NodeCache) -> impl Iterator<Item = &'a NodeInfo> {
     match needs.nodes.names() {
-        Some(names) => Either::Left(names.into_iter().filter_map(|name| ledger.host(name))),
-        None => Either::Right(ledger.hosts()),
+        Some(names) => Either::Left(names.into_iter().filter_map(|name| cache.node_info(name))),
+        None => Either::Right(cache.nodes()),
     }
 }
 
-fn diagnose(filters: &Filters, ledger: &Ledger) -> Diagnosis {
+fn diagnose(filters: &Filters, cache: &NodeCache) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
-    candidates(filters.needs, ledger).for_each(|host| diagnosis.add(1, filters.misfits(host)));
-    diagnosis.add(ledger.node_count() - diagnosis.node_count, [Obstacle::NotSelected.into()]);
+    candidates(filters.needs, cache).for_each(|info| diagnosis.add(1, filters.misfits(info)));
+    diagnosis.add(cache.node_count() - diagnosis.node_count, [Obstacle::NotSelected.into()]);
     diagnosis
 }

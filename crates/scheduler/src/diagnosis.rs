@@ -8,10 +8,11 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{peers::Term, resident::PODS};
+use crate::{amounts::PODS, pod_info::Term};
 
-/// Nodes can have a taint each, and the message is stored with every pod.
-const MOST_REASONS_SHOWN: usize = 24;
+/// Limits the message, which is stored with every pending pod. Each node can add a reason, such as a taint of
+/// its own.
+const MAX_REASONS_SHOWN: usize = 24;
 
 /// One reason why one node is unfit.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,7 +22,8 @@ pub struct Misfit {
     pub shortfall: Quantity,
 }
 
-/// Holds no number that changes as other pods come and go.
+/// The kind of reason. It holds no number that changes as other pods come and go, so equal obstacles mean an
+/// unchanged diagnosis.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     /// Holds for every node alike.
@@ -116,7 +118,7 @@ impl Misfit {
     }
 }
 
-/// Made to follow a count of nodes, in the phrases that tools for Kubernetes look for.
+/// Worded to follow a count of nodes, in the phrases that Kubernetes tools look for.
 impl fmt::Display for Misfit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.obstacle {
@@ -176,25 +178,25 @@ pub struct Diagnosis {
     /// How many nodes have it, and the least shortfall among them.
     obstacles: BTreeMap<Obstacle, (usize, Quantity)>,
     /// Whether a node has only transient obstacles.
-    has_prospect: bool,
+    has_transient_node: bool,
 }
 
 impl Diagnosis {
     /// Adds `count` nodes, each of which has these misfits.
     pub fn add(&mut self, count: usize, misfits: impl IntoIterator<Item = Misfit>) {
         self.node_count += count;
-        let mut is_prospect = count > 0;
+        let mut is_transient = count > 0;
         for Misfit { obstacle, shortfall } in misfits.into_iter().filter(|_| count > 0) {
-            is_prospect &= obstacle.is_transient();
+            is_transient &= obstacle.is_transient();
             let (nodes, least) = self.obstacles.entry(obstacle).or_insert((0, shortfall));
             (*nodes, *least) = (*nodes + count, shortfall.min(*least));
         }
-        self.has_prospect |= is_prospect;
+        self.has_transient_node |= is_transient;
     }
 
-    /// Whether the pod may well get a node soon, with no help from anybody.
+    /// Whether the pod is likely to get a node soon without anybody's help.
     pub fn is_transient(&self) -> bool {
-        self.has_prospect || self.node_count == 0
+        self.has_transient_node || self.node_count == 0
     }
 
     /// Whether the two differ at most in their numbers.
@@ -208,7 +210,7 @@ impl fmt::Display for Diagnosis {
         if self.node_count == 0 {
             return f.write_str("no nodes available to schedule pods");
         }
-        let shown = self.obstacles.iter().take(MOST_REASONS_SHOWN).map(|(obstacle, &(nodes, shortfall))| {
+        let shown = self.obstacles.iter().take(MAX_REASONS_SHOWN).map(|(obstacle, &(nodes, shortfall))| {
             let misfit = Misfit { obstacle: obstacle.clone(), shortfall };
             if let Obstacle::Claim { .. } = obstacle {
                 misfit.to_string()
@@ -216,7 +218,7 @@ impl fmt::Display for Diagnosis {
                 format!("{nodes} {misfit}")
             }
         });
-        let hidden = self.obstacles.len().saturating_sub(MOST_REASONS_SHOWN);
+        let hidden = self.obstacles.len().saturating_sub(MAX_REASONS_SHOWN);
         let reasons = shown.chain((hidden > 0).then(|| format!("and {hidden} more reasons")));
         write!(f, "0/{} nodes are available: {}.", self.node_count, reasons.format(", "))
     }

@@ -1,33 +1,34 @@
 //! Chooses a node for each pod.
 //!
 //! ```text
-//! changes ─ Ledger ─ decide (filter, score, preempt) ─ Plan
-//!             └─ news ─ WaitingRoom ─ the pods that are worth another try
+//! changes ─ NodeCache ─ decide (filter, score, preempt) ─ Plan
+//!             └─ events ─ UnschedulablePods ─ the pods that are worth another try
 //! ```
 //!
-//! The [`Scheduler`] is a controller whose keys are pods. Its handlers keep a ledger of what each
-//! node holds, in which its own bindings count from the moment they are planned. A new leader
-//! builds the ledger from a snapshot that shows every binding of earlier terms, so no node is ever
-//! given more than it has room for. [`explain`] says what keeps a pod off each node.
+//! The [`Scheduler`] is a controller whose keys are pods. Its handlers keep a cache of the pods on each node,
+//! in which its own bindings count from the moment they are planned. A new leader builds the cache from a
+//! snapshot that shows every binding of earlier terms, so no node is ever overcommitted. [`explain`] says what
+//! keeps a pod off each node.
 
 mod amounts;
+mod cache;
 mod controller;
 mod decision;
 mod diagnosis;
 mod filter;
-mod ledger;
 mod needs;
-mod peers;
 mod plans;
+mod pod_info;
 mod preemption;
-mod resident;
 mod score;
+mod spread;
+mod state;
 mod storage;
 #[cfg(test)]
 mod testing;
-mod waiting;
+mod unschedulable;
 
 pub use controller::{DEFAULT_NAME, Scheduler};
 pub use decision::explain;
 pub use diagnosis::{ClaimProblem, Misfit, Obstacle};
-pub use peers::Term;
+pub use pod_info::Term;

@@ -4,20 +4,16 @@ use std::sync::Arc;
 
 use flyball_api::{
     HostPort, ObjectKey, SmolStr, Uid,
-    kinds::{Node, PodView, PreemptionPolicy, TaintEffect, Toleration, VolumeView},
-    placement::{self, NodeRule},
+    kinds::{PodView, PreemptionPolicy, Toleration, VolumeView},
+    placement::NodeRule,
 };
-use k8s_openapi::api::core::v1::TopologySpreadConstraint;
 
 use crate::{
     amounts::Amounts,
-    ledger::Ledger,
-    peers::Term,
-    resident::{Resident, Stance},
+    cache::NodeCache,
+    pod_info::{AffinityKind, PodInfo, Term},
+    spread::Spread,
 };
-
-/// The taints that keep a new pod off a node.
-pub const REPELLENT: &[TaintEffect] = &[TaintEffect::NoSchedule, TaintEffect::NoExecute];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Needs {
@@ -28,10 +24,10 @@ pub struct Needs {
     pub ports: Vec<HostPort>,
     pub nodes: NodeRule,
     pub tolerations: Vec<Toleration>,
-    pub attractions: Vec<Attraction>,
-    pub aversions: Vec<Arc<Term>>,
+    pub affinity: Vec<RequiredAffinity>,
+    pub anti_affinity: Vec<Arc<Term>>,
     /// The anti-affinity terms of other pods that include this one.
-    pub shunned_by: Vec<Arc<Term>>,
+    pub existing_anti_affinity: Vec<Arc<Term>>,
     pub spreads: Vec<Spread>,
     pub claims: Vec<ClaimUse>,
 }
@@ -44,27 +40,9 @@ pub struct Nomination {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Attraction {
+pub struct RequiredAffinity {
     pub term: Arc<Term>,
     pub includes_self: bool,
-}
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Spread {
-    pub term: Arc<Term>,
-    pub terrain: Arc<Terrain>,
-    pub includes_self: bool,
-    pub max_skew: i64,
-    pub min_domains: usize,
-}
-
-/// The nodes that take part in a spread. The default is all of them.
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Terrain {
-    nodes: NodeRule,
-    /// Unset where taints make no difference.
-    tolerations: Option<Vec<Toleration>>,
-    labels: Vec<SmolStr>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,13 +53,13 @@ pub struct ClaimUse {
 }
 
 impl Needs {
-    pub fn of(pod: &PodView, resident: &Resident, ledger: &Ledger) -> Self {
-        let attraction = |term: &Arc<Term>| Attraction {
+    pub fn of(pod: &PodView, pod_info: &PodInfo, cache: &NodeCache) -> Self {
+        let affinity_term = |term: &Arc<Term>| RequiredAffinity {
             term: term.clone(),
-            includes_self: term.includes(resident, ledger.namespaces()),
+            includes_self: term.includes(pod_info, cache.namespaces()),
         };
         let claim_use = |volume: &VolumeView| {
-            let owner = volume.ephemeral.is_some().then(|| resident.uid.clone());
+            let owner = volume.ephemeral.is_some().then(|| pod_info.uid.clone());
             Some(ClaimUse { claim: volume.claim(&pod.metadata)?, owner })
         };
         let mut claims: Vec<_> = pod.spec.volumes.iter().filter_map(claim_use).collect();
@@ -89,64 +67,29 @@ impl Needs {
         claims.dedup();
         let nominated = pod.status.nominated_node_name.clone();
         Self {
-            priority: resident.priority,
+            priority: pod_info.priority,
             may_preempt: pod.spec.preemption_policy != Some(PreemptionPolicy::Never),
-            nomination: nominated.map(|node| Nomination { node, pod: resident.uid.clone() }),
-            requests: resident.requests.clone(),
-            ports: resident.ports.clone(),
+            nomination: nominated.map(|node| Nomination { node, pod: pod_info.uid.clone() }),
+            requests: pod_info.requests.clone(),
+            ports: pod_info.ports.clone(),
             nodes: NodeRule::of(&pod.spec),
             tolerations: pod.spec.tolerations.to_vec(),
-            attractions: resident.terms(Stance::Requires).map(attraction).collect(),
-            aversions: resident.terms(Stance::Forbids).cloned().collect(),
-            shunned_by: ledger.terms_against(resident),
-            spreads: Spread::all("DoNotSchedule", pod, resident, ledger),
+            affinity: pod_info.terms(AffinityKind::Required).map(affinity_term).collect(),
+            anti_affinity: pod_info.terms(AffinityKind::RequiredAnti).cloned().collect(),
+            existing_anti_affinity: cache.terms_against(pod_info),
+            spreads: Spread::all("DoNotSchedule", pod, pod_info, cache.namespaces()),
             claims,
         }
     }
 
     /// The terms whose pods decide where this one can go.
     pub fn terms(&self) -> impl Iterator<Item = &Arc<Term>> {
-        let attractions = self.attractions.iter().map(|attraction| &attraction.term);
-        attractions.chain(&self.aversions).chain(self.spreads.iter().map(|spread| &spread.term))
+        let affinity = self.affinity.iter().map(|affinity_term| &affinity_term.term);
+        affinity.chain(&self.anti_affinity).chain(self.spreads.iter().map(|spread| &spread.term))
     }
 
     /// Whether one node's fitness depends on the other nodes.
     pub fn is_topological(&self) -> bool {
-        self.terms().chain(&self.shunned_by).next().is_some()
-    }
-}
-
-impl Spread {
-    /// The pod's constraints with this `whenUnsatisfiable`.
-    pub fn all(when_unsatisfiable: &str, pod: &PodView, resident: &Resident, ledger: &Ledger) -> Vec<Self> {
-        let specs = pod.spec.topology_spread_constraints.iter();
-        let specs = specs.filter(|spec| spec.when_unsatisfiable == when_unsatisfiable);
-        let spread = |spec: &TopologySpreadConstraint| {
-            let ignores_affinity = spec.node_affinity_policy.as_deref() == Some("Ignore");
-            let honors_taints = spec.node_taints_policy.as_deref() == Some("Honor");
-            let terrain = Terrain {
-                nodes: if ignores_affinity { NodeRule::default() } else { NodeRule::of(&pod.spec) },
-                tolerations: honors_taints.then(|| pod.spec.tolerations.to_vec()),
-                labels: specs.clone().map(|spec| spec.topology_key.as_str().into()).collect(),
-            };
-            let term = Term::of_spread(spec, &pod.metadata);
-            Self {
-                includes_self: term.includes(resident, ledger.namespaces()),
-                term,
-                terrain: terrain.into(),
-                max_skew: spec.max_skew.into(),
-                min_domains: spec.min_domains.and_then(|count| count.try_into().ok()).unwrap_or(1),
-            }
-        };
-        specs.clone().map(spread).collect()
-    }
-}
-
-impl Terrain {
-    pub fn includes(&self, node: &Node) -> bool {
-        let tolerates = |all: &Vec<_>| placement::untolerated(all, node, REPELLENT).next().is_none();
-        self.labels.iter().all(|label| node.metadata.labels.contains_key(label))
-            && self.nodes.admits(node)
-            && self.tolerations.as_ref().is_none_or(tolerates)
+        self.terms().chain(&self.existing_anti_affinity).next().is_some()
     }
 }

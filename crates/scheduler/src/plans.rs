@@ -7,7 +7,7 @@ use flyball_control_loop::{Note, Outcome, Plan, Reason, Subject, Write, after_se
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{diagnosis::Diagnosis, storage::Supply};
+use crate::{diagnosis::Diagnosis, storage::ClaimBinding};
 
 const SCHEDULED: &str = "PodScheduled";
 /// How long a node may take to start, or a claim to be bound, before a pod's wait for it is a warning.
@@ -70,7 +70,7 @@ impl Reason for Why {
     }
 }
 
-/// The revision keeps a pod from being bound on the strength of requests that have since changed.
+/// The binding names the pod's revision, so it fails if the pod's requests have changed since the decision.
 pub fn bind(pod: &PodView, node: &SmolStr) -> Plan {
     let meta = &pod.metadata;
     let binding = json!({
@@ -83,9 +83,9 @@ pub fn bind(pod: &PodView, node: &SmolStr) -> Plan {
     Plan::about(pod).with(Write::post(pod, "binding", binding), why)
 }
 
-pub fn await_volumes(pod: &PodView, node: &SmolStr, supplies: &[Supply], now: Timestamp) -> Plan {
+pub fn await_volumes(pod: &PodView, node: &SmolStr, bindings: &[ClaimBinding], now: Timestamp) -> Plan {
     let mut plan = Plan::about(pod);
-    for &Supply { claim, volume } in supplies {
+    for &ClaimBinding { claim, volume } in bindings {
         let write = match volume {
             Some(volume) => Write::update(volume, |volume| volumes::reserve(volume, claim)),
             None => Write::update(claim, |claim| {
@@ -117,7 +117,7 @@ pub fn report(
         pod.status.nominated_node_name = nominated.cloned();
     });
     let since = pod.status.conditions.get(SCHEDULED).and_then(|it| it.last_transition_time).unwrap_or(now);
-    // A clock that was ahead gives no grace.
+    // A transition time in the future, from a clock that was ahead, gives no grace period.
     let grace_end = Some(after_seconds(since, GRACE_SECONDS)).filter(|end| (since..*end).contains(&now));
     let (mut plan, diagnosis) = (Plan::about(pod), diagnosis.clone());
     match (diagnosis.is_transient(), grace_end) {
@@ -131,7 +131,7 @@ pub fn report(
     plan
 }
 
-/// Follows the nomination, so that no victim dies for room that is not kept.
+/// Evicts in stages after the nomination, so that no victim is deleted for room that is not reserved.
 pub fn evict(plan: &mut Plan, pod: &PodView, node: &SmolStr, victims: &[&PodView], now: Timestamp) {
     let message = format!("{} needs the room for a pod of higher priority", pod.spec.scheduler_name);
     plan.then();

@@ -13,10 +13,10 @@ use flyball_control_loop::{Index, Snapshot};
 use itertools::Itertools;
 use smol_str::format_smolstr;
 
-use crate::{filter::Filters, ledger::Host, resident::Resident};
+use crate::{cache::NodeInfo, filter::Filters, pod_info::PodInfo};
 
 /// The search ends once it has this many nodes to choose from.
-const MOST_OPTIONS: usize = 100;
+const MAX_CANDIDATES: usize = 100;
 
 /// By namespace and, where they require one, a label.
 static BUDGETS: Index<PodDisruptionBudget> = Index(|budget| {
@@ -29,50 +29,55 @@ static BUDGETS: Index<PodDisruptionBudget> = Index(|budget| {
 });
 
 /// For each budget, the victims that have been chosen since it last changed.
-pub type Spending = BTreeMap<ObjectKey, BTreeSet<Uid>>;
+pub type PendingDisruptions = BTreeMap<ObjectKey, BTreeSet<Uid>>;
 
-pub struct Clearance<'a> {
-    pub host: &'a Host,
+pub struct PreemptionCandidate<'a> {
+    pub info: &'a NodeInfo,
     /// Without the pods that are leaving anyway, so there may be none.
-    pub victims: Vec<&'a Resident>,
+    pub victims: Vec<&'a PodInfo>,
 }
 
 /// The cheapest way to fit the pod on one of these hosts; of equals, the first.
 pub fn cheapest<'a>(
-    hosts: impl Iterator<Item = &'a Host>,
+    nodes: impl Iterator<Item = &'a NodeInfo>,
     filters: &Filters,
     budgets: Budgets,
-) -> Option<Clearance<'a>> {
-    let options = hosts.filter_map(|host| clear(host, filters, budgets)).take(MOST_OPTIONS);
-    // Nothing is cheaper than room that is coming anyway.
+) -> Option<PreemptionCandidate<'a>> {
+    let options = nodes.filter_map(|info| victims_on(info, filters, budgets)).take(MAX_CANDIDATES);
+    // A node that needs no victim, because its pods are already terminating, cannot be beaten.
     options.take_while_inclusive(|option| !option.victims.is_empty()).min_by_key(
-        |Clearance { victims, .. }| {
+        |PreemptionCandidate { victims, .. }| {
             let priorities = || victims.iter().map(|pod| i64::from(pod.priority));
-            let breaches = budgets.breaches(victims).len();
-            (breaches, priorities().max(), victims.len(), priorities().sum::<i64>())
+            let violations = budgets.violations(victims).len();
+            (violations, priorities().max(), victims.len(), priorities().sum::<i64>())
         },
     )
 }
 
-fn clear<'a>(host: &'a Host, filters: &Filters, budgets: Budgets) -> Option<Clearance<'a>> {
-    let mut candidates: Vec<_> = host.residents_below(filters.needs.priority).collect();
-    if candidates.is_empty() || !filters.admit(host, &candidates) {
+fn victims_on<'a>(
+    info: &'a NodeInfo,
+    filters: &Filters,
+    budgets: Budgets,
+) -> Option<PreemptionCandidate<'a>> {
+    let mut candidates: Vec<_> = info.pods_below(filters.needs.priority).collect();
+    if candidates.is_empty() || !filters.admit(info, &candidates) {
         return None;
     }
-    candidates.sort_by_key(|pod| (!pod.is_leaving, pod.priority, Reverse(pod.created)));
-    let protected = budgets.breaches(&candidates);
+    candidates.sort_by_key(|pod| (!pod.is_terminating, pod.priority, Reverse(pod.created)));
+    let protected = budgets.violations(&candidates);
     candidates.sort_by_key(|pod| protected.contains(&pod.uid));
-    let mut victims = fewest(candidates, |going| filters.admit(host, going));
-    victims.retain(|pod| !pod.is_leaving);
-    Some(Clearance { host, victims })
+    let mut victims = fewest(candidates, |removed| filters.admit(info, removed));
+    victims.retain(|pod| !pod.is_terminating);
+    Some(PreemptionCandidate { info, victims })
 }
 
-/// Spares every candidate that can be spared, beginning with the last. Together they must suffice.
+/// Drops every candidate that is not needed, starting from the last. All candidates together must suffice.
 fn fewest<T>(mut candidates: Vec<T>, suffice: impl Fn(&[T]) -> bool) -> Vec<T> {
     let lengths: Vec<_> = (0..candidates.len()).collect();
     let mut needed = 0;
     loop {
-        // The shortest run that suffices ends in a candidate that is needed, which joins those in front.
+        // The shortest prefix that suffices ends in a candidate that is needed. Move it to the needed ones in
+        // front.
         let too_short = lengths[needed..candidates.len()].partition_point(|&it| !suffice(&candidates[..it]));
         candidates.truncate(needed + too_short);
         if too_short == 0 {
@@ -86,11 +91,11 @@ fn fewest<T>(mut candidates: Vec<T>, suffice: impl Fn(&[T]) -> bool) -> Vec<T> {
 #[derive(Clone, Copy)]
 pub struct Budgets<'a> {
     pub cluster: &'a Snapshot,
-    pub spending: &'a Spending,
+    pub pending_disruptions: &'a PendingDisruptions,
 }
 
 impl<'a> Budgets<'a> {
-    pub fn covering(self, pod: &Resident) -> Vec<&'a PodDisruptionBudget> {
+    pub fn covering(self, pod: &PodInfo) -> Vec<&'a PodDisruptionBudget> {
         if self.cluster.in_namespace::<PodDisruptionBudget>(&pod.key.namespace).next().is_none() {
             return Vec::new();
         }
@@ -101,11 +106,11 @@ impl<'a> Budgets<'a> {
     }
 
     /// Those of the pods that a budget would not allow, were they evicted in this order.
-    fn breaches<'p>(self, pods: &[&'p Resident]) -> BTreeSet<&'p Uid> {
-        let (mut allowances, mut breaches) = (BTreeMap::new(), BTreeSet::new());
-        for pod in pods.iter().filter(|pod| !pod.is_leaving) {
+    fn violations<'p>(self, pods: &[&'p PodInfo]) -> BTreeSet<&'p Uid> {
+        let (mut allowances, mut violations) = (BTreeMap::new(), BTreeSet::new());
+        for pod in pods.iter().filter(|pod| !pod.is_terminating) {
             for PodDisruptionBudget { metadata, status, .. } in self.covering(pod) {
-                let spent = self.spending.get(&metadata.key());
+                let spent = self.pending_disruptions.get(&metadata.key());
                 if status.disrupted_pods.contains_key(&pod.key.name)
                     || spent.is_some_and(|it| it.contains(&pod.uid))
                 {
@@ -115,10 +120,10 @@ impl<'a> Budgets<'a> {
                 let allowance = allowances.entry(&metadata.uid).or_insert(unspent);
                 *allowance -= 1;
                 if *allowance < 0 {
-                    breaches.insert(&pod.uid);
+                    violations.insert(&pod.uid);
                 }
             }
         }
-        breaches
+        violations
     }
 }

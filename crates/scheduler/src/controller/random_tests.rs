@@ -1,4 +1,4 @@
-//! Random histories, in which the scheduler's running books must agree with books made afresh.
+//! Random histories, in which the scheduler's cache must agree with one that is built from scratch.
 
 use fastrand::Rng;
 use flyball_api::Kind;
@@ -50,13 +50,13 @@ fn disturb(sandbox: &mut Sandbox, rng: &mut Rng) {
 
 fn random_pod(rng: &mut Rng) -> Value {
     let terms = json!([term(pick(rng, ["web", "db"]), pick(rng, [HOST, ZONE]))]);
-    let company = match rng.u8(..5) {
+    let affinity = match rng.u8(..5) {
         0 => json!({}).affinity("podAffinity", REQUIRED, terms),
         1 => json!({}).affinity("podAntiAffinity", REQUIRED, terms),
         2 => spreading(json!({})),
         _ => json!({}),
     };
-    company.with(pod(pick(rng, ["1", "2"]))).label("app", pick(rng, ["web", "db"])).priority(rng.i32(0..3))
+    affinity.with(pod(pick(rng, ["1", "2"]))).label("app", pick(rng, ["web", "db"])).priority(rng.i32(0..3))
 }
 
 fn pick<const N: usize>(rng: &mut Rng, options: [&'static str; N]) -> &'static str {
@@ -64,7 +64,7 @@ fn pick<const N: usize>(rng: &mut Rng, options: [&'static str; N]) -> &'static s
 }
 
 fn pending(cluster: &Snapshot) -> impl Iterator<Item = &PodView> {
-    cluster.all().filter(|pod| ledger::is_pending(pod))
+    cluster.all().filter(|pod| cache::is_pending(pod))
 }
 
 fn snapshot(sandbox: &Sandbox) -> Snapshot {

@@ -81,7 +81,7 @@ fn unconfirmed_decisions_count() {
         (0..5).for_each(|it| {
             cluster.insert(object::<PersistentVolumeClaim>(&format!("c{it}"), claim("static", "1Gi")))
         });
-        let mut scheduler = Scheduler { ledger: Ledger::of(&cluster), ..Scheduler::default() };
+        let mut scheduler = Scheduler { cache: NodeCache::of(&cluster), ..Scheduler::default() };
         let plans = cluster
             .all::<PodView>()
             .map(|pod| scheduler.schedule(pod, None, &cluster, Timestamp::UNIX_EPOCH).to_string());
@@ -171,7 +171,7 @@ fn a_budget_is_not_spent_twice_before_its_status_catches_up() {
 }
 
 #[test]
-fn the_first_consumer_chooses_the_node_and_keeps_its_seat() {
+fn the_first_consumer_chooses_the_node_and_keeps_its_room() {
     let mut sandbox = sandbox(&["1"]);
     sandbox.put::<StorageClass>("dynamic", class("example.com/disks"));
     sandbox.put::<PersistentVolumeClaim>("data", claim("dynamic", "1Gi"));
@@ -197,8 +197,8 @@ fn the_smallest_volume_in_reach_is_reserved_when_one_appears() {
     let uid = sandbox.put::<PersistentVolumeClaim>("data", claim("static", "1Gi"));
     sandbox.put::<PodView>("a", pod("1").claiming(&["data"]));
     sandbox.settle();
-    for (name, size, host) in [("far", "1Gi", "n9"), ("huge", "9Gi", "n0"), ("snug", "2Gi", "n0")] {
-        sandbox.put::<PersistentVolume>(name, volume(size, HOST, host));
+    for (name, size, info) in [("far", "1Gi", "n9"), ("huge", "9Gi", "n0"), ("snug", "2Gi", "n0")] {
+        sandbox.put::<PersistentVolume>(name, volume(size, HOST, info));
     }
     sandbox.converge();
     let holders =

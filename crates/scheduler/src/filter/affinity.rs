@@ -2,44 +2,44 @@
 
 use std::sync::Arc;
 
-use super::{Filter, Site};
+use super::{Filter, NodeView};
 use crate::{
-    decision::World,
+    cache::DomainCounts,
     diagnosis::{Misfit, Obstacle},
-    ledger::Tally,
-    needs::Attraction,
-    peers::{Namespaces, Term},
-    resident::Stance,
+    needs::RequiredAffinity,
+    pod_info::{AffinityKind, Namespaces, Term},
+    state::State,
 };
 
 /// The node's domain must have one of the term's pods.
-pub struct Near<'a> {
-    attraction: &'a Attraction,
-    peers: Arc<Tally>,
+pub struct PodAffinity<'a> {
+    affinity_term: &'a RequiredAffinity,
+    peers: Arc<DomainCounts>,
     namespaces: &'a Namespaces,
 }
 
-impl<'a> Near<'a> {
-    pub fn new(attraction: &'a Attraction, World { ledger, cluster, .. }: World<'a>) -> Self {
+impl<'a> PodAffinity<'a> {
+    pub fn new(affinity_term: &'a RequiredAffinity, State { cache, cluster, .. }: State<'a>) -> Self {
         Self {
-            attraction,
-            peers: ledger.tally(&attraction.term, None, cluster),
-            namespaces: ledger.namespaces(),
+            affinity_term,
+            peers: cache.counts(&affinity_term.term, None, cluster),
+            namespaces: cache.namespaces(),
         }
     }
 }
 
-impl Filter for Near<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        let Attraction { term, includes_self } = self.attraction;
-        let is_met = term.domain(site.node).is_some_and(|domain| {
-            // A nominated pod may never come, so it is no company.
-            let going: i64 =
-                site.going.iter().map(|pod| i64::from(term.includes(pod, self.namespaces))).sum();
+impl Filter for PodAffinity<'_> {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        let RequiredAffinity { term, includes_self } = self.affinity_term;
+        let is_met = term.domain(view.node).is_some_and(|domain| {
+            // A nominated pod may never be bound, so it does not satisfy an affinity.
+            let removed: i64 =
+                view.removed.iter().map(|pod| i64::from(term.includes(pod, self.namespaces))).sum();
             let here = self.peers.of(domain);
             let are_elsewhere = self.peers.numbers().len() > usize::from(here > 0);
-            // Of pods that want to be with their own kind, one has to go first.
-            here > going || (*includes_self && !are_elsewhere)
+            // A pod that matches its own term may go first. Otherwise no pod of such a group could ever be
+            // placed.
+            here > removed || (*includes_self && !are_elsewhere)
         });
         if !is_met {
             misfits.push(Obstacle::NoPeerNearby(term.clone()).into());
@@ -48,22 +48,22 @@ impl Filter for Near<'_> {
 }
 
 /// The node's domain must have none of the term's pods.
-pub struct Apart<'a> {
+pub struct PodAntiAffinity<'a> {
     term: &'a Arc<Term>,
-    peers: Arc<Tally>,
+    peers: Arc<DomainCounts>,
     namespaces: &'a Namespaces,
 }
 
-impl<'a> Apart<'a> {
-    pub fn new(term: &'a Arc<Term>, World { ledger, cluster, .. }: World<'a>) -> Self {
-        Self { term, peers: ledger.tally(term, None, cluster), namespaces: ledger.namespaces() }
+impl<'a> PodAntiAffinity<'a> {
+    pub fn new(term: &'a Arc<Term>, State { cache, cluster, .. }: State<'a>) -> Self {
+        Self { term, peers: cache.counts(term, None, cluster), namespaces: cache.namespaces() }
     }
 }
 
-impl Filter for Apart<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        if let Some(domain) = self.term.domain(site.node)
-            && self.peers.of(domain) + site.shift(|pod| i64::from(self.term.includes(pod, self.namespaces)))
+impl Filter for PodAntiAffinity<'_> {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        if let Some(domain) = self.term.domain(view.node)
+            && self.peers.of(domain) + view.delta(|pod| i64::from(self.term.includes(pod, self.namespaces)))
                 > 0
         {
             misfits.push(Obstacle::UnwantedPeerNearby(self.term.clone()).into());
@@ -71,24 +71,24 @@ impl Filter for Apart<'_> {
     }
 }
 
-/// The node's domain must have no pod that forbids this one's company.
-pub struct Shunned<'a> {
+/// The node's domain must have no pod whose own anti-affinity matches this one.
+pub struct ExistingAntiAffinity<'a> {
     term: &'a Arc<Term>,
-    objections: &'a Tally,
+    anti_affinity: &'a DomainCounts,
 }
 
-impl<'a> Shunned<'a> {
+impl<'a> ExistingAntiAffinity<'a> {
     /// `None` once no pod holds the term.
-    pub fn new(term: &'a Arc<Term>, world: World<'a>) -> Option<Self> {
-        Some(Self { term, objections: &world.ledger.stakes(term)?.objections })
+    pub fn new(term: &'a Arc<Term>, state: State<'a>) -> Option<Self> {
+        Some(Self { term, anti_affinity: &state.cache.effects(term)?.anti_affinity })
     }
 }
 
-impl Filter for Shunned<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        let shift: i64 =
-            site.shift(|pod| pod.terms(Stance::Forbids).map(|it| i64::from(it == self.term)).sum());
-        if self.term.domain(site.node).is_some_and(|domain| self.objections.of(domain) + shift > 0) {
+impl Filter for ExistingAntiAffinity<'_> {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        let delta: i64 = view
+            .delta(|pod| pod.terms(AffinityKind::RequiredAnti).map(|it| i64::from(it == self.term)).sum());
+        if self.term.domain(view.node).is_some_and(|domain| self.anti_affinity.of(domain) + delta > 0) {
             misfits.push(Obstacle::ShunnedByPeer(self.term.clone()).into());
         }
     }

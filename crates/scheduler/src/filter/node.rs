@@ -1,31 +1,33 @@
-//! The node must be one that the pod selects, and have no taint that the pod minds.
+//! The node must match the pod's selector and node affinity, and the pod must tolerate its taints.
 
 use flyball_api::{
     kinds::{Taint, Toleration},
     placement::{self, NodeRule},
 };
 
-use super::{Filter, Site};
+use super::{Filter, NodeView};
 use crate::{
     diagnosis::{Misfit, Obstacle},
-    needs::REPELLENT,
+    spread::BLOCKING_EFFECTS,
 };
 
 impl Filter for NodeRule {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        if !self.admits(site.node) {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        if !self.admits(view.node) {
             misfits.push(Obstacle::NotSelected.into());
         }
     }
 }
 
 impl Filter for Vec<Toleration> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
         let obstacle = |Taint { key, value, effect, .. }: &Taint| match key.as_str() {
             Taint::UNSCHEDULABLE => Obstacle::Cordoned,
             Taint::NOT_READY | Taint::UNREACHABLE => Obstacle::NotReady,
             _ => Obstacle::Taint { key: key.clone(), value: value.clone(), effect: *effect },
         };
-        misfits.extend(placement::untolerated(self, site.node, REPELLENT).map(obstacle).map(Misfit::from));
+        misfits.extend(
+            placement::untolerated(self, view.node, BLOCKING_EFFECTS).map(obstacle).map(Misfit::from),
+        );
     }
 }

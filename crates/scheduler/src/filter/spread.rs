@@ -4,40 +4,40 @@ use std::sync::Arc;
 
 use flyball_api::Quantity;
 
-use super::{Filter, Site};
+use super::{Filter, NodeView};
 use crate::{
-    decision::World,
+    cache::DomainCounts,
     diagnosis::{Misfit, Obstacle},
-    ledger::Tally,
-    needs::Spread,
-    peers::Namespaces,
+    pod_info::Namespaces,
+    spread::Spread,
+    state::State,
 };
 
-pub struct Even<'a> {
+pub struct TopologySpread<'a> {
     spread: &'a Spread,
-    peers: Arc<Tally>,
+    peers: Arc<DomainCounts>,
     fewest: i64,
     namespaces: &'a Namespaces,
 }
 
-impl<'a> Even<'a> {
-    pub fn new(spread: &'a Spread, World { ledger, cluster, .. }: World<'a>) -> Self {
-        let peers = ledger.tally(&spread.term, Some(&spread.terrain), cluster);
+impl<'a> TopologySpread<'a> {
+    pub fn new(spread: &'a Spread, State { cache, cluster, .. }: State<'a>) -> Self {
+        let peers = cache.counts(&spread.term, Some(&spread.eligible), cluster);
         // Domains that `minDomains` asks for and that do not exist count as empty.
-        let has_empty_domain = peers.numbers().len() < ledger.domain_count(spread).max(spread.min_domains);
+        let has_empty_domain = peers.numbers().len() < cache.domain_count(spread).max(spread.min_domains);
         let fewest = if has_empty_domain { 0 } else { peers.numbers().min().unwrap_or_default() };
-        Self { spread, peers, fewest, namespaces: ledger.namespaces() }
+        Self { spread, peers, fewest, namespaces: cache.namespaces() }
     }
 }
 
-impl Filter for Even<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
+impl Filter for TopologySpread<'_> {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
         let Spread { term, includes_self, max_skew, .. } = self.spread;
-        let Some(domain) = term.domain(site.node) else {
+        let Some(domain) = term.domain(view.node) else {
             return misfits.push(Obstacle::MissingTopology(term.topology.clone()).into());
         };
-        let shift = site.shift(|pod| i64::from(!pod.is_leaving && term.includes(pod, self.namespaces)));
-        let here = self.peers.of(domain) + shift;
+        let delta = view.delta(|pod| i64::from(!pod.is_terminating && term.includes(pod, self.namespaces)));
+        let here = self.peers.of(domain) + delta;
         let excess = here + i64::from(*includes_self) - self.fewest.min(here) - max_skew;
         if excess > 0 {
             let obstacle = Obstacle::Skew { term: term.clone(), max_skew: *max_skew };

@@ -17,8 +17,8 @@ fn reasons(cluster: &Snapshot, pod: Value, node: &str) -> String {
 
 #[track_caller]
 fn check<const N: usize>(cases: [(Vec<Value>, Value, &str); N]) {
-    for (number, (residents, pod, expected)) in cases.into_iter().enumerate() {
-        assert_eq!(fitting(&zoned(residents), pod), expected, "case {number}");
+    for (number, (pods, pod, expected)) in cases.into_iter().enumerate() {
+        assert_eq!(fitting(&zoned(pods), pod), expected, "case {number}");
     }
 }
 

@@ -8,41 +8,41 @@ use flyball_api::{
 };
 use flyball_control_loop::Snapshot;
 
-use super::{Filter, Site};
+use super::{Filter, NodeView};
 use crate::{
-    decision::World,
     diagnosis::{ClaimProblem, Misfit, Obstacle},
     needs::ClaimUse,
-    resident::Resident,
+    pod_info::PodInfo,
+    state::State,
     storage::Storage,
 };
 
 impl Filter for Storage<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        misfits.extend(self.on(site.node).filter_map(Result::err).map(Misfit::from));
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        misfits.extend(self.on(view.node).filter_map(Result::err).map(Misfit::from));
     }
 }
 
 /// No other pod may use a `ReadWriteOncePod` claim.
-pub struct SoleUser<'a> {
+pub struct ReadWriteOncePod<'a> {
     claim: &'a ObjectKey,
     users: usize,
 }
 
-impl<'a> SoleUser<'a> {
+impl<'a> ReadWriteOncePod<'a> {
     /// `None` for a claim that pods may share.
-    pub fn new(claim: &'a ObjectKey, World { ledger, cluster, .. }: World) -> Option<Self> {
+    pub fn new(claim: &'a ObjectKey, State { cache, cluster, .. }: State) -> Option<Self> {
         let is_for_one_pod = cluster.get(claim).is_some_and(PersistentVolumeClaim::is_for_one_pod);
-        is_for_one_pod.then(|| Self { claim, users: ledger.users_of(claim) })
+        is_for_one_pod.then(|| Self { claim, users: cache.users_of(claim) })
     }
 }
 
-impl Filter for SoleUser<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        let uses = |pods: &[&Resident]| {
+impl Filter for ReadWriteOncePod<'_> {
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        let uses = |pods: &[&PodInfo]| {
             pods.iter().flat_map(|pod| &pod.claims).filter(|it| *it == self.claim).count()
         };
-        if self.users + uses(&site.coming) > uses(site.going) {
+        if self.users + uses(&view.nominated) > uses(view.removed) {
             misfits.push(
                 Obstacle::Claim { claim: self.claim.name.clone(), problem: ClaimProblem::InUse }.into(),
             );
@@ -57,7 +57,7 @@ pub struct AttachLimits<'a> {
 }
 
 impl<'a> AttachLimits<'a> {
-    pub fn new(claims: &'a [ClaimUse], World { cluster, .. }: World<'a>) -> Option<Self> {
+    pub fn new(claims: &'a [ClaimUse], State { cluster, .. }: State<'a>) -> Option<Self> {
         (!claims.is_empty()).then_some(Self { claims, cluster })
     }
 
@@ -72,16 +72,15 @@ impl<'a> AttachLimits<'a> {
 }
 
 impl Filter for AttachLimits<'_> {
-    fn check(&self, site: &Site, misfits: &mut Vec<Misfit>) {
-        let Some(node) = self.cluster.get::<CsiNode>(&site.node.metadata.key()) else { return };
+    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+        let Some(node) = self.cluster.get::<CsiNode>(&view.node.metadata.key()) else { return };
         for driver in &node.spec.drivers {
             let limit = driver.allocatable.as_ref().and_then(|it| usize::try_from(it.count?).ok());
             let is_served = |claim: &&ObjectKey| self.driver(claim) == Some(&driver.name);
             let own: Vec<_> = self.claims.iter().map(|it| &it.claim).filter(is_served).collect();
             let Some(limit) = limit.filter(|_| !own.is_empty()) else { continue };
-            let staying =
-                site.host.residents().filter(|pod| site.going.iter().all(|gone| gone.uid != pod.uid));
-            let pods = staying.chain(site.coming.iter().copied());
+            let staying = view.info.pods().filter(|pod| view.removed.iter().all(|gone| gone.uid != pod.uid));
+            let pods = staying.chain(view.nominated.iter().copied());
             let mut claims: BTreeSet<_> = pods.flat_map(|pod| &pod.claims).filter(is_served).collect();
             let held = claims.len();
             claims.extend(own);

@@ -3,22 +3,27 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{decision::World, ledger::Ledger, needs::Needs, storage::Pledges, testing::*};
+use crate::{cache::NodeCache, needs::Needs, state::State, storage::AssumedClaims, testing::*};
 
 /// Looks at a1 and a2. One pod of `db` may be disrupted.
-fn clearance(residents: Vec<Value>, pod: Value) -> String {
-    let mut cluster = zoned(residents);
+fn candidate(pods: Vec<Value>, pod: Value) -> String {
+    let mut cluster = zoned(pods);
     let budget =
         json!({"spec": {"selector": {"matchLabels": {"app": "db"}}}, "status": {"disruptionsAllowed": 1}});
     cluster.insert(object::<PodDisruptionBudget>("db", budget));
-    let (ledger, pledges, spending) = (Ledger::of(&cluster), Pledges::new(), Spending::new());
+    let (cache, assumed_claims, pending_disruptions) =
+        (NodeCache::of(&cluster), AssumedClaims::new(), PendingDisruptions::new());
     let pod: PodView = object("new", pod.priority(100));
-    let needs = Needs::of(&pod, &Resident::of(&pod), &ledger);
-    let filters = Filters::new(&needs, World { cluster: &cluster, ledger: &ledger, pledges: &pledges });
-    let found =
-        cheapest(ledger.hosts().take(2), &filters, Budgets { cluster: &cluster, spending: &spending });
-    found.map_or("none".into(), |Clearance { host, victims }| {
-        [host.name()].into_iter().chain(victims.iter().map(|pod| &pod.key.name).sorted()).join(" ")
+    let needs = Needs::of(&pod, &PodInfo::of(&pod), &cache);
+    let filters =
+        Filters::new(&needs, State { cluster: &cluster, cache: &cache, assumed_claims: &assumed_claims });
+    let found = cheapest(
+        cache.nodes().take(2),
+        &filters,
+        Budgets { cluster: &cluster, pending_disruptions: &pending_disruptions },
+    );
+    found.map_or("none".into(), |PreemptionCandidate { info, victims }| {
+        [info.name()].into_iter().chain(victims.iter().map(|pod| &pod.key.name).sorted()).join(" ")
     })
 }
 
@@ -30,7 +35,7 @@ fn at(node: &str, cpu: &str, priority: i32) -> Value {
 fn victims_are_the_lowest_and_fewest_that_budgets_allow() {
     let full = || at("a2", "4", 100);
     let db = |node, cpu, priority| at(node, cpu, priority).label("app", "db");
-    for (residents, cpu, expected) in [
+    for (pods, cpu, expected) in [
         (
             vec![at("a1", "1", 30), at("a1", "1", 10), at("a1", "1", 40), at("a1", "1", 20), full()],
             "2",
@@ -49,16 +54,16 @@ fn victims_are_the_lowest_and_fewest_that_budgets_allow() {
         ),
         (vec![db("a1", "2", 1), db("a1", "2", 1), full()], "4", "a1 p0 p1"),
     ] {
-        assert_eq!(clearance(residents, pod(cpu)), expected);
+        assert_eq!(candidate(pods, pod(cpu)), expected);
     }
 }
 
 #[test]
-fn company_is_cleared_only_on_the_node_itself() {
+fn anti_affinity_is_resolved_only_by_victims_on_the_node_itself() {
     let apart = || pod("0").affinity("podAntiAffinity", REQUIRED, json!([term("db", ZONE)]));
     let near = pod("4").affinity("podAffinity", REQUIRED, json!([term("db", HOST)]));
-    assert_eq!(clearance(vec![app("web").on("a2"), app("db").on("a2")], apart()), "a2 p1");
-    assert_eq!(clearance(vec![app("db").on("a1"), app("db").on("a2")], apart()), "none");
-    assert_eq!(clearance(vec![apart().on("a2")], app("db")), "a2 p0");
-    assert_eq!(clearance(vec![at("a1", "4", 0).label("app", "db")], near), "none");
+    assert_eq!(candidate(vec![app("web").on("a2"), app("db").on("a2")], apart()), "a2 p1");
+    assert_eq!(candidate(vec![app("db").on("a1"), app("db").on("a2")], apart()), "none");
+    assert_eq!(candidate(vec![apart().on("a2")], app("db")), "a2 p0");
+    assert_eq!(candidate(vec![at("a1", "4", 0).label("app", "db")], near), "none");
 }

@@ -1,22 +1,26 @@
 //! Preferred affinity and anti-affinity between pods, from both sides.
 
-use super::{Contest, stretched};
-use crate::{decision::World, ledger::Tally, peers::Term, resident::Stance};
+use super::{Scoring, normalized};
+use crate::{
+    cache::DomainCounts,
+    pod_info::{AffinityKind, Term},
+    state::State,
+};
 
-/// By what the pod thinks of each pod in the node's domains, and what each of those thinks of it.
-pub fn best_company(contest: &Contest) -> Vec<f64> {
-    let World { ledger, cluster, .. } = contest.world;
-    let mut appeal = vec![0; contest.hosts.len()];
-    let mut weigh = |term: &Term, tally: &Tally, weight: i64| {
-        for (appeal, host) in appeal.iter_mut().zip(contest.hosts) {
-            *appeal += term.domain(&host.node).map_or(0, |domain| weight * tally.of(domain));
+/// By the pod's preferred terms, and by the terms of existing pods that match it.
+pub fn pod_affinity(scoring: &Scoring) -> Vec<f64> {
+    let State { cache, cluster, .. } = scoring.state;
+    let mut totals = vec![0; scoring.nodes.len()];
+    let mut weigh = |term: &Term, counts: &DomainCounts, weight: i64| {
+        for (totals, info) in totals.iter_mut().zip(scoring.nodes) {
+            *totals += term.domain(&info.node).map_or(0, |domain| weight * counts.of(domain));
         }
     };
-    for (stance, term) in &contest.resident.stances {
-        if let Stance::Prefers(weight) = stance {
-            weigh(term, &ledger.tally(term, None, cluster), *weight);
+    for (kind, term) in &scoring.pod_info.affinity_terms {
+        if let AffinityKind::Preferred(weight) = kind {
+            weigh(term, &cache.counts(term, None, cluster), *weight);
         }
     }
-    ledger.stakes_in(contest.resident).for_each(|(term, stakes)| weigh(term, &stakes.pull, 1));
-    stretched(appeal)
+    cache.effects_on(scoring.pod_info).for_each(|(term, effects)| weigh(term, &effects.weights, 1));
+    normalized(totals)
 }

@@ -8,24 +8,24 @@ use flyball_api::{
 };
 use k8s_openapi::api::core::v1::PreferredSchedulingTerm;
 
-use super::{Contest, stretched};
-use crate::ledger::Load;
+use super::{Scoring, normalized};
+use crate::cache::Load;
 
 /// By the `PreferNoSchedule` taints that the pod does not tolerate.
-pub fn fewest_taints(contest: &Contest) -> Vec<f64> {
-    let (tolerations, effects) = (&contest.pod.spec.tolerations, [TaintEffect::PreferNoSchedule]);
-    stretched(
-        contest.each(|host| placement::untolerated(tolerations, &host.node, &effects).map(|_| -1).sum()),
+pub fn fewest_taints(scoring: &Scoring) -> Vec<f64> {
+    let (tolerations, effects) = (&scoring.pod.spec.tolerations, [TaintEffect::PreferNoSchedule]);
+    normalized(
+        scoring.each(|info| placement::untolerated(tolerations, &info.node, &effects).map(|_| -1).sum()),
     )
 }
 
 /// By the weights of the preferred node affinity terms that the node meets.
-pub fn most_preferred(contest: &Contest) -> Vec<f64> {
-    let terms = preferences(contest.pod);
+pub fn most_preferred(scoring: &Scoring) -> Vec<f64> {
+    let terms = preferences(scoring.pod);
     let rules: Vec<_> =
         terms.iter().map(|it| (NodeRule::any_of([&it.preference]), i64::from(it.weight))).collect();
-    stretched(
-        contest.each(|host| rules.iter().filter(|(rule, _)| rule.admits(&host.node)).map(|it| it.1).sum()),
+    normalized(
+        scoring.each(|info| rules.iter().filter(|(rule, _)| rule.admits(&info.node)).map(|it| it.1).sum()),
     )
 }
 
@@ -38,10 +38,10 @@ pub fn preferences(pod: &PodView) -> &[PreferredSchedulingTerm] {
 
 /// By the share of CPU or of memory, whichever is greater, that would be taken: 1 for none, and a
 /// half for all. Going by the greater also keeps the two in balance.
-pub fn least_loaded(contest: &Contest) -> Vec<f64> {
-    let added = Load::of_pod(contest.resident);
-    contest.each(|host| {
-        let offered = iter::zip(host.load.plus(added, 1.0).0, host.capacity.0).filter(|&(_, all)| all > 0.0);
+pub fn least_loaded(scoring: &Scoring) -> Vec<f64> {
+    let added = Load::of_pod(scoring.pod_info);
+    scoring.each(|info| {
+        let offered = iter::zip(info.load.plus(added, 1.0).0, info.capacity.0).filter(|&(_, all)| all > 0.0);
         1.0 / (1.0 + offered.map(|(taken, all)| taken / all).reduce(f64::max).unwrap_or(1.0))
     })
 }

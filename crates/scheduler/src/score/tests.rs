@@ -4,15 +4,15 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{ledger::Ledger, storage::Pledges, testing::*};
+use crate::{cache::NodeCache, storage::AssumedClaims, testing::*};
 
 /// For a1, a2, b1 and x.
-fn marks(scorer: Scorer, cluster: &Snapshot, pod: Value) -> String {
-    let (ledger, pod, pledges) = (Ledger::of(cluster), object("new", pod), Pledges::new());
-    let (hosts, world) =
-        (ledger.hosts().collect_vec(), World { cluster, ledger: &ledger, pledges: &pledges });
-    let marks = scorer(&Contest { pod: &pod, resident: &Resident::of(&pod), hosts: &hosts, world });
-    marks.iter().map(|mark| format!("{mark:.2}")).join(" ")
+fn scores(scorer: Scorer, cluster: &Snapshot, pod: Value) -> String {
+    let (cache, pod, assumed_claims) = (NodeCache::of(cluster), object("new", pod), AssumedClaims::new());
+    let (nodes, state) =
+        (cache.nodes().collect_vec(), State { cluster, cache: &cache, assumed_claims: &assumed_claims });
+    let scores = scorer(&Scoring { pod: &pod, pod_info: &PodInfo::of(&pod), nodes: &nodes, state });
+    scores.iter().map(|score| format!("{score:.2}")).join(" ")
 }
 
 #[test]
@@ -27,7 +27,7 @@ fn each_untolerated_soft_taint_counts_against_a_node() {
         (json!([{"operator": "Exists"}]), ""),
     ] {
         let pod = pod("0").spec(json!({"tolerations": tolerations}));
-        assert_eq!(marks(node::fewest_taints, &cluster, pod), expected);
+        assert_eq!(scores(node::fewest_taints, &cluster, pod), expected);
     }
 }
 
@@ -42,7 +42,7 @@ fn node_preferences_add_up() {
         (json!([prefer(30, ZONE, "z")]), ""),
     ] {
         let pod = pod("0").affinity("nodeAffinity", PREFERRED, terms);
-        assert_eq!(marks(node::most_preferred, &zoned(vec![]), pod), expected);
+        assert_eq!(scores(node::most_preferred, &zoned(vec![]), pod), expected);
     }
 }
 
@@ -50,29 +50,29 @@ fn node_preferences_add_up() {
 fn load_is_that_of_the_scarcer_resource() {
     let hungry = pod("0").spec(json!({"containers": [{"resources": {"requests": {"memory": "48Gi"}}}]}));
     let cluster = zoned(vec![pod("3").on("a1"), hungry.on("a2"), pod("0").on("b1")]);
-    assert_eq!(marks(node::least_loaded, &cluster, pod("1")), "0.50 0.57 0.78 0.80");
+    assert_eq!(scores(node::least_loaded, &cluster, pod("1")), "0.50 0.57 0.78 0.80");
 }
 
 #[test]
-fn company_is_weighed_from_both_sides() {
+fn pod_affinity_is_weighed_from_both_sides() {
     let wish = |kind, topology| {
         app("web").affinity(kind, PREFERRED, json!([{"weight": 10, "podAffinityTerm": term("db", topology)}]))
     };
     let dbs = || vec![app("db").on("a1"), app("db").on("a1"), app("db").on("b1")];
     let insists = app("web").affinity("podAffinity", REQUIRED, json!([term("db", ZONE)]));
-    for (residents, pod, expected) in [
+    for (pods, pod, expected) in [
         (dbs(), wish("podAffinity", ZONE), "1.00 1.00 0.50 0.00"),
         (dbs(), wish("podAntiAffinity", HOST), "0.00 1.00 0.50 1.00"),
         (dbs(), app("web"), ""),
         (vec![wish("podAntiAffinity", ZONE).on("a1")], app("db"), "0.00 0.00 1.00 1.00"),
         (vec![insists.on("b1")], app("db"), "0.00 0.00 1.00 0.00"),
     ] {
-        assert_eq!(marks(affinity::best_company, &zoned(residents), pod), expected);
+        assert_eq!(scores(affinity::pod_affinity, &zoned(pods), pod), expected);
     }
 }
 
 #[test]
-fn peers_crowd_their_host_and_their_zone() {
+fn matching_pods_count_against_their_host_and_their_zone() {
     let of = |owner| {
         app("web").with(json!({"metadata": {"ownerReferences": [{"uid": owner, "controller": true}]}}))
     };
@@ -82,6 +82,6 @@ fn peers_crowd_their_host_and_their_zone() {
         (app("web"), ""),
         (spreading(json!({"whenUnsatisfiable": "ScheduleAnyway"})), "0.00 0.00 1.00 0.00"),
     ] {
-        assert_eq!(marks(spread::fewest_peers, &cluster, pod), expected);
+        assert_eq!(scores(spread::fewest_peers, &cluster, pod), expected);
     }
 }

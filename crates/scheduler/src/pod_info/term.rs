@@ -1,4 +1,4 @@
-//! The sets of pods that affinity and spreading speak of, and a way to find the sets that hold a pod.
+//! A term of pod affinity, anti-affinity or topology spread: a set of pods, and a topology key.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +16,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 
-use crate::resident::Resident;
+use super::PodInfo;
 
 /// The labels of each namespace.
 pub type Namespaces = BTreeMap<SmolStr, Labels>;
@@ -24,14 +24,14 @@ pub type Namespaces = BTreeMap<SmolStr, Labels>;
 /// Some pods, and the node label whose values are the domains in which they are counted.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Term {
-    peers: Peers,
-    namespaces: BTreeSet<SmolStr>,
+    pub(super) peers: Peers,
+    pub(super) namespaces: BTreeSet<SmolStr>,
     more_namespaces: Option<Selector>,
     pub topology: SmolStr,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Peers {
+pub(super) enum Peers {
     Labelled(Selector),
     ControlledBy(Uid),
     Nobody,
@@ -66,7 +66,7 @@ impl Term {
     }
 
     /// The pods that have the same controller as this one.
-    pub(crate) fn of_siblings(pod: &Resident, topology: &str) -> Option<Arc<Self>> {
+    pub(crate) fn of_siblings(pod: &PodInfo, topology: &str) -> Option<Arc<Self>> {
         Some(Self::within(&pod.key.namespace, Peers::ControlledBy(pod.owner.clone()?), topology))
     }
 
@@ -75,7 +75,7 @@ impl Term {
         Arc::new(Self { peers, namespaces, more_namespaces: None, topology: topology.into() })
     }
 
-    /// A scan beats a search here, since most keys differ in their length.
+    /// A linear scan is faster than a binary search here, since most keys differ in length.
     pub(crate) fn domain<'a>(&self, node: &'a Node) -> Option<&'a SmolStr> {
         node.metadata
             .labels
@@ -84,7 +84,7 @@ impl Term {
             .map(|(_, value)| value)
     }
 
-    pub(crate) fn includes(&self, pod: &Resident, namespaces: &Namespaces) -> bool {
+    pub(crate) fn includes(&self, pod: &PodInfo, namespaces: &Namespaces) -> bool {
         let is_peer = match &self.peers {
             Peers::Labelled(selector) => selector.matches(&pod.labels),
             Peers::ControlledBy(owner) => pod.owner.as_ref() == Some(owner),
@@ -118,21 +118,6 @@ impl Term {
         let selects = |selector: &Selector| namespaces.get(namespace).is_some_and(|it| selector.matches(it));
         self.namespaces.contains(namespace) || self.more_namespaces.as_ref().is_some_and(selects)
     }
-
-    /// Each of these is among the shelves of every pod that the term includes.
-    fn shelves(&self) -> Vec<Shelf> {
-        let is_local = self.namespaces.len() == 1 && !self.selects_namespaces();
-        let namespace = self.namespaces.first().filter(|_| is_local).cloned();
-        let mut marks = match &self.peers {
-            Peers::Labelled(selector) => selector.required_labels().map(Mark::label).collect(),
-            Peers::ControlledBy(owner) => vec![Mark::Owner(owner.clone())],
-            Peers::Nobody => Vec::new(),
-        };
-        if marks.is_empty() {
-            marks.push(Mark::Any);
-        }
-        marks.into_iter().map(|mark| (namespace.clone(), mark)).collect()
-    }
 }
 
 fn parse(selector: &Option<LabelSelector>) -> Option<Selector> {
@@ -149,82 +134,5 @@ impl fmt::Display for Term {
             Peers::Nobody => write!(f, "no pod"),
         }?;
         write!(f, " by {}", self.topology)
-    }
-}
-
-/// A namespace, or any, and something that a pod bears.
-type Shelf = (Option<SmolStr>, Mark);
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Mark {
-    Any,
-    Label(SmolStr, SmolStr),
-    Owner(Uid),
-}
-
-impl Mark {
-    fn label((key, value): (&SmolStr, &SmolStr)) -> Self {
-        Self::Label(key.clone(), value.clone())
-    }
-}
-
-/// A map from terms, which finds those that include a pod without trying them all.
-#[derive(Clone, Default)]
-pub struct Directory<V> {
-    shelves: BTreeMap<Shelf, BTreeMap<Arc<Term>, V>>,
-}
-
-impl<V: Default> Directory<V> {
-    pub fn get(&self, term: &Term) -> Option<&V> {
-        term.shelves().iter().find_map(|shelf| self.shelves.get(shelf)?.get(term))
-    }
-
-    /// Lets `edit` change the term's value, and forgets the term if that is left at its default.
-    pub fn update(&mut self, term: &Arc<Term>, edit: impl FnOnce(&mut V))
-    where
-        V: PartialEq,
-    {
-        let its_own_or_emptiest = |shelf: &Shelf| {
-            self.shelves.get(shelf).map_or((true, 0), |terms| (!terms.contains_key(term), terms.len()))
-        };
-        let shelf = term.shelves().into_iter().min_by_key(its_own_or_emptiest).expect("a term has a shelf");
-        let terms = self.shelves.entry(shelf.clone()).or_default();
-        let value = terms.entry(term.clone()).or_default();
-        edit(value);
-        if *value == V::default() && terms.remove(term).is_some() && terms.is_empty() {
-            self.shelves.remove(&shelf);
-        }
-    }
-
-    pub fn including<'a>(
-        &'a self,
-        pod: &'a Resident,
-        namespaces: &'a Namespaces,
-    ) -> impl Iterator<Item = (&'a Arc<Term>, &'a V)> {
-        let terms = self.shelves_of(pod).into_iter().filter_map(|shelf| self.shelves.get(&shelf)).flatten();
-        terms.filter(|(term, _)| term.includes(pod, namespaces))
-    }
-
-    pub fn for_each_including(
-        &mut self,
-        pod: &Resident,
-        namespaces: &Namespaces,
-        mut visit: impl FnMut(&Arc<Term>, &mut V),
-    ) {
-        for shelf in self.shelves_of(pod) {
-            let terms = self.shelves.get_mut(&shelf).into_iter().flatten();
-            terms
-                .filter(|(term, _)| term.includes(pod, namespaces))
-                .for_each(|(term, value)| visit(term, value));
-        }
-    }
-
-    fn shelves_of(&self, pod: &Resident) -> Vec<Shelf> {
-        if self.shelves.is_empty() {
-            return Vec::new();
-        }
-        let marks =
-            pod.labels.iter().map(Mark::label).chain(pod.owner.clone().map(Mark::Owner)).chain([Mark::Any]);
-        marks.flat_map(|mark| [(Some(pod.key.namespace.clone()), mark.clone()), (None, mark)]).collect()
     }
 }

@@ -8,14 +8,14 @@ use flyball_api::{
 };
 
 use crate::{
-    amounts::{Amounts, Ware},
-    resident::Resident,
+    amounts::{Amounts, ResourceName},
+    pod_info::PodInfo,
 };
 
 #[derive(Clone, Default)]
-pub struct Host {
+pub struct NodeInfo {
     pub exists: bool,
-    /// Only the [`essentials`]. Blank for a node that does not exist.
+    /// Only the [`scheduling_fields`]. Blank for a node that does not exist.
     pub node: Node,
     /// Negative where the node holds more than it offers.
     pub free: Amounts,
@@ -23,33 +23,33 @@ pub struct Host {
     pub capacity: Load,
     pub load: Load,
     /// By priority.
-    residents: BTreeMap<(i32, Uid), Arc<Resident>>,
-    nominees: BTreeMap<Uid, Arc<Resident>>,
+    pods: BTreeMap<(i32, Uid), Arc<PodInfo>>,
+    nominated_pods: BTreeMap<Uid, Arc<PodInfo>>,
 }
 
-impl Host {
+impl NodeInfo {
     pub fn name(&self) -> &SmolStr {
         &self.node.metadata.name
     }
 
-    pub fn residents(&self) -> impl Iterator<Item = &Resident> {
-        self.residents.values().map(Arc::as_ref)
+    pub fn pods(&self) -> impl Iterator<Item = &PodInfo> {
+        self.pods.values().map(Arc::as_ref)
     }
 
-    pub fn residents_below(&self, priority: i32) -> impl Iterator<Item = &Resident> {
-        self.residents().take_while(move |pod| pod.priority < priority)
+    pub fn pods_below(&self, priority: i32) -> impl Iterator<Item = &PodInfo> {
+        self.pods().take_while(move |pod| pod.priority < priority)
     }
 
-    pub fn nominees(&self) -> impl Iterator<Item = &Resident> {
-        self.nominees.values().map(Arc::as_ref)
+    pub fn nominated_pods(&self) -> impl Iterator<Item = &PodInfo> {
+        self.nominated_pods.values().map(Arc::as_ref)
     }
 
-    pub(super) fn resident(&self, pod: &PodView) -> Option<&Arc<Resident>> {
-        self.residents.get(&(pod.spec.priority, pod.metadata.uid.clone()))
+    pub(super) fn pod_info(&self, pod: &PodView) -> Option<&Arc<PodInfo>> {
+        self.pods.get(&(pod.spec.priority, pod.metadata.uid.clone()))
     }
 
     pub(super) fn is_vacant(&self) -> bool {
-        !self.exists && self.residents.is_empty() && self.nominees.is_empty()
+        !self.exists && self.pods.is_empty() && self.nominated_pods.is_empty()
     }
 
     pub(super) fn set_node(&mut self, node: Option<Node>) {
@@ -60,14 +60,14 @@ impl Host {
         self.capacity = Load::of(&allocatable, [0.0; 2]);
     }
 
-    pub(super) fn add(&mut self, pod: Arc<Resident>) {
+    pub(super) fn add(&mut self, pod: Arc<PodInfo>) {
         self.free.subtract(&pod.requests);
         self.load = self.load.plus(Load::of_pod(&pod), 1.0);
         self.ports.extend_from_slice(&pod.ports);
-        self.residents.insert((pod.priority, pod.uid.clone()), pod);
+        self.pods.insert((pod.priority, pod.uid.clone()), pod);
     }
 
-    pub(super) fn remove(&mut self, pod: &Resident) {
+    pub(super) fn remove(&mut self, pod: &PodInfo) {
         self.free.add(&pod.requests);
         self.load = self.load.plus(Load::of_pod(pod), -1.0);
         for port in &pod.ports {
@@ -75,23 +75,23 @@ impl Host {
                 self.ports.swap_remove(position);
             }
         }
-        self.residents.remove(&(pod.priority, pod.uid.clone()));
+        self.pods.remove(&(pod.priority, pod.uid.clone()));
     }
 
-    pub(super) fn add_nominee(&mut self, pod: Arc<Resident>) {
-        self.nominees.insert(pod.uid.clone(), pod);
+    pub(super) fn add_nominated(&mut self, pod: Arc<PodInfo>) {
+        self.nominated_pods.insert(pod.uid.clone(), pod);
     }
 
-    pub(super) fn remove_nominee(&mut self, pod: &Resident) {
-        self.nominees.remove(&pod.uid);
+    pub(super) fn remove_nominated(&mut self, pod: &PodInfo) {
+        self.nominated_pods.remove(&pod.uid);
     }
 }
 
-/// What scheduling reads of a node, which a heartbeat leaves equal.
+/// The fields of a node that scheduling reads. A heartbeat changes none of them.
 ///
 /// A cordon and a failed `Ready` condition appear as their taints at once, without waiting for the
 /// controller that writes those.
-pub(super) fn essentials(node: &Node) -> Node {
+pub(super) fn scheduling_fields(node: &Node) -> Node {
     let unready = node.status.conditions.get("Ready").and_then(|ready| match ready.status {
         ConditionStatus::True => None,
         ConditionStatus::False => Some(Taint::NOT_READY),
@@ -116,16 +116,16 @@ pub(super) fn essentials(node: &Node) -> Node {
 pub struct Load(pub [f64; 2]);
 
 impl Load {
-    /// A pod that asks for nothing still weighs something, or all such pods would pile up on one node.
-    pub fn of_pod(pod: &Resident) -> Self {
+    /// A pod without requests counts as 100m and 200Mi, or all such pods would be placed on one node.
+    pub fn of_pod(pod: &PodInfo) -> Self {
         Self::of(&pod.requests, [100.0, 200.0 * 1024.0 * 1024.0])
     }
 
     fn of(amounts: &Amounts, [no_cpu, no_memory]: [f64; 2]) -> Self {
-        let given = |ware| Some(amounts.get(ware)).filter(|amount| !amount.is_zero());
+        let given = |resource| Some(amounts.get(resource)).filter(|amount| !amount.is_zero());
         Self([
-            given(Ware::CPU).map_or(no_cpu, |cpu| cpu.millis() as f64),
-            given(Ware::MEMORY).map_or(no_memory, |memory| memory.units() as f64),
+            given(ResourceName::CPU).map_or(no_cpu, |cpu| cpu.millis() as f64),
+            given(ResourceName::MEMORY).map_or(no_memory, |memory| memory.units() as f64),
         ])
     }
 

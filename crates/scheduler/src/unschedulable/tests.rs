@@ -9,11 +9,11 @@ fn plans(sandbox: &mut Sandbox) -> Vec<String> {
     std::iter::from_fn(|| sandbox.step()).take(1000).collect()
 }
 
-fn waiting(residents: Vec<Value>, pods: impl IntoIterator<Item = Value>) -> Sandbox {
+fn waiting(pods: Vec<Value>, pods: impl IntoIterator<Item = Value>) -> Sandbox {
     let mut sandbox = Sandbox::new(Scheduler::default());
     sandbox.put::<Namespace>("default", json!({}));
     sandbox.put::<Node>("n", node("n", "4").label(ZONE, "a"));
-    for (prefix, pods) in [("r", residents), ("w", pods.into_iter().collect())] {
+    for (prefix, pods) in [("r", pods), ("w", pods.into_iter().collect())] {
         for (number, pod) in pods.into_iter().enumerate() {
             sandbox.put::<PodView>(&format!("{prefix}{number}"), pod);
         }
@@ -68,8 +68,8 @@ fn each_kind_of_wait_ends_with_its_cause() {
             _ = it.put::<Namespace>("default", json!({}).label("team", "red"))
         }),
     ];
-    for (number, (residents, pod, relieve)) in cases.into_iter().enumerate() {
-        let mut sandbox = waiting(residents, [pod]);
+    for (number, (pods, pod, relieve)) in cases.into_iter().enumerate() {
+        let mut sandbox = waiting(pods, [pod]);
         relieve(&mut sandbox);
         sandbox.converge();
         assert!(sandbox.get::<PodView>("w0").node().is_some(), "case {number}");
@@ -105,7 +105,7 @@ fn a_new_reason_is_reported_at_once_and_a_new_number_later() {
 }
 
 #[test]
-fn a_newcomer_takes_over_a_recent_diagnosis_but_never_misses_room() {
+fn a_new_pod_reuses_a_recent_diagnosis_but_never_misses_room() {
     let mut sandbox = Sandbox::new(Scheduler::default());
     for name in (0..30).map(|number| format!("n{number}")) {
         sandbox.put::<Node>(&name, node(&name, "4"));
@@ -128,7 +128,7 @@ fn a_newcomer_takes_over_a_recent_diagnosis_but_never_misses_room() {
 }
 
 #[test]
-fn a_diagnosis_that_is_handed_on_still_grows_old() {
+fn a_reused_diagnosis_still_expires() {
     let mut sandbox = Sandbox::new(Scheduler::default());
     let names = Vec::from_iter((0..30).map(|number| format!("n{number}")));
     for name in &names {
