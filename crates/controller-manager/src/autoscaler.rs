@@ -1,7 +1,7 @@
 //! Sizes anything that has a `scale` subresource to the CPU and memory that its pods use.
 //!
-//! Metrics cannot be watched, so this controller looks again every period. What it remembers of
-//! earlier looks starts, in a new term, with the present size: a failover never scales anything down.
+//! Metrics cannot be watched, so each autoscaler is evaluated once every period. In a new term its history
+//! starts with the current size, so a failover never scales anything down.
 
 mod behavior;
 mod metrics;
@@ -20,7 +20,7 @@ use flyball_control_loop::{
 };
 use serde_json::json;
 
-use self::{behavior::History, metrics::Fleet};
+use self::{behavior::History, metrics::PodUsage};
 
 const ABLE_TO_SCALE: &str = "AbleToScale";
 const SCALING_ACTIVE: &str = "ScalingActive";
@@ -29,7 +29,7 @@ const SCALING_ACTIVE: &str = "ScalingActive";
 pub struct Autoscalers {
     period_seconds: u32,
     histories: BTreeMap<ObjectKey, History>,
-    /// The selector of each autoscaler's target, as of its last look.
+    /// The selector of each autoscaler's target, as of its last evaluation.
     selectors: BTreeMap<ObjectKey, Selector>,
 }
 
@@ -68,19 +68,19 @@ impl Reason for Why {
     }
 }
 
-/// Why a look ends before it has a size.
-enum Halt {
+/// Why an evaluation ends before it has a size.
+enum EarlyExit {
     Asking(Box<Plan>),
     Stuck(Obstacle),
 }
 
-impl From<Box<Plan>> for Halt {
+impl From<Box<Plan>> for EarlyExit {
     fn from(asking: Box<Plan>) -> Self {
         Self::Asking(asking)
     }
 }
 
-impl From<Obstacle> for Halt {
+impl From<Obstacle> for EarlyExit {
     fn from(obstacle: Obstacle) -> Self {
         Self::Stuck(obstacle)
     }
@@ -99,7 +99,7 @@ impl Controller for Autoscalers {
     fn watches(watches: &mut Watches<Self>) {
         watches.reads::<PodView>();
         watches.reads_any();
-        // Its own status writes must not set off another look.
+        // The controller's own status writes must not trigger another evaluation.
         watches.on::<Autoscaler>(|this, change, trigger| {
             let key = change.latest().metadata.key();
             if change.affects(|autoscaler| &autoscaler.spec.scale_target_ref) {
@@ -118,7 +118,7 @@ impl Controller for Autoscalers {
             observed_generation: autoscaler.metadata.generation,
             ..autoscaler.status.clone()
         };
-        let mut look = Look {
+        let mut evaluation = Evaluation {
             autoscaler,
             cx,
             selectors: &mut self.selectors,
@@ -126,22 +126,22 @@ impl Controller for Autoscalers {
             reported: autoscaler.clone(),
             plan: Plan::about(autoscaler),
         };
-        match look.decide(self.histories.entry(key.clone()).or_default()) {
+        match evaluation.decide(self.histories.entry(key.clone()).or_default()) {
             Ok(()) => {}
-            Err(Halt::Asking(plan)) => return *plan,
-            Err(Halt::Stuck(obstacle)) => {
-                look.set(obstacle.condition, false, obstacle.reason, &obstacle.message);
-                look.plan.wait(Why::Stuck(obstacle));
+            Err(EarlyExit::Asking(plan)) => return *plan,
+            Err(EarlyExit::Stuck(obstacle)) => {
+                evaluation.set(obstacle.condition, false, obstacle.reason, &obstacle.message);
+                evaluation.plan.wait(Why::Stuck(obstacle));
             }
         }
-        look.report();
-        look.plan.wake_at(after_seconds(cx.now, self.period_seconds), Why::NextLook);
-        look.plan
+        evaluation.report();
+        evaluation.plan.wake_at(after_seconds(cx.now, self.period_seconds), Why::NextLook);
+        evaluation.plan
     }
 }
 
-/// One look at one autoscaler, which fills in a status and a plan.
-struct Look<'a> {
+/// One evaluation of one autoscaler, which fills in a status and a plan.
+struct Evaluation<'a> {
     autoscaler: &'a Autoscaler,
     cx: &'a Context<'a>,
     selectors: &'a mut BTreeMap<ObjectKey, Selector>,
@@ -151,8 +151,8 @@ struct Look<'a> {
     plan: Plan,
 }
 
-impl<'a> Look<'a> {
-    fn decide(&mut self, history: &mut History) -> Result<(), Halt> {
+impl<'a> Evaluation<'a> {
+    fn decide(&mut self, history: &mut History) -> Result<(), EarlyExit> {
         let (resource, scale) = self.target()?;
         let (spec, current) = (&self.autoscaler.spec, scale.spec.replicas);
         let bounds = spec.min_replicas.unwrap_or(1)..=spec.max_replicas;
@@ -175,7 +175,8 @@ impl<'a> Look<'a> {
             (*bounds.start(), "below minReplicas".into())
         } else {
             let (wanted, because) = self.recommend(&scale)?;
-            let verdict = history.temper(wanted, current, bounds, spec.behavior.as_ref(), self.cx.now);
+            let verdict =
+                history.apply_behavior(wanted, current, bounds, spec.behavior.as_ref(), self.cx.now);
             verdict
                 .conditions
                 .into_iter()
@@ -210,7 +211,7 @@ impl<'a> Look<'a> {
         self.reported.status = self.status.clone();
     }
 
-    fn target(&self) -> Result<(&'a Resource, Scale), Halt> {
+    fn target(&self) -> Result<(&'a Resource, Scale), EarlyExit> {
         let reference = &self.autoscaler.spec.scale_target_ref;
         let unreadable = |why: &str| Obstacle {
             condition: ABLE_TO_SCALE,
@@ -235,14 +236,14 @@ impl<'a> Look<'a> {
     }
 
     /// The size that the metrics ask for, and which of them does.
-    fn recommend(&mut self, scale: &Scale) -> Result<(i32, String), Halt> {
+    fn recommend(&mut self, scale: &Scale) -> Result<(i32, String), EarlyExit> {
         let (cluster, namespace) = (self.cx.cluster, &self.autoscaler.metadata.namespace);
         let selector = scale.status.selector.parse().ok().filter(|selector: &Selector| !selector.is_empty());
         let selector = selector.ok_or_else(|| {
             Obstacle::inactive("InvalidSelector", "The target's scale has no usable selector.")
         })?;
         let pods = cluster.matching(namespace, &selector);
-        self.require_sole_say(&selector, &pods)?;
+        self.require_unique_selector(&selector, &pods)?;
 
         let answer = self.cx.ask(Query::List(
             Selection::all(PodMetrics::resource()).namespace(namespace).labels(&selector),
@@ -250,9 +251,9 @@ impl<'a> Look<'a> {
         let measured = answer.as_ref().map_err(ApiError::to_string);
         let measured =
             measured.map(|list| list.iter().filter_map(|json| PodMetrics::decode(json).ok()).collect());
-        let fleet = Fleet::new(pods, measured, scale.spec.replicas, self.cx);
+        let usage = PodUsage::new(pods, measured, scale.spec.replicas, self.cx);
 
-        let recommendation = fleet.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default());
+        let recommendation = usage.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default());
         self.status.current_metrics = recommendation.statuses;
         let (replicas, metric) = recommendation.verdict?;
         self.set(SCALING_ACTIVE, true, "ValidMetricFound", &format!("The size follows {metric}."));
@@ -261,17 +262,17 @@ impl<'a> Look<'a> {
     }
 
     /// Two autoscalers that measure the same pods would undo each other's work.
-    fn require_sole_say(&mut self, selector: &Selector, pods: &[&PodView]) -> Result<(), Obstacle> {
+    fn require_unique_selector(&mut self, selector: &Selector, pods: &[&PodView]) -> Result<(), Obstacle> {
         let key = self.autoscaler.metadata.key();
         self.selectors.insert(key.clone(), selector.clone());
-        let rival = self
+        let other_autoscaler = self
             .selectors
             .range(key.sibling("")..)
             .take_while(|(other, _)| other.namespace == key.namespace)
             .find(|(other, theirs)| {
                 **other != key && pods.iter().any(|pod| theirs.matches(&pod.metadata.labels))
             });
-        rival.map_or(Ok(()), |(other, _)| {
+        other_autoscaler.map_or(Ok(()), |(other, _)| {
             Err(Obstacle::inactive(
                 "AmbiguousSelector",
                 format_args!("The autoscaler {} measures the same pods.", other.name),

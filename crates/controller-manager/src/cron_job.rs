@@ -19,7 +19,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use self::timetable::{MANY_MISSED, Timetable};
-use crate::workload::{MOST_PODS_AT_ONCE, template};
+use crate::workload::{MAX_PODS_PER_PLAN, template};
 
 const SCHEDULED_FOR: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
 /// A stored time that is further ahead than this comes from a clock that was wrong.
@@ -107,7 +107,8 @@ impl Controller for CronJobs {
         let jobs = cx.cluster.controlled::<Job>(&cron.metadata);
         let mut plan = Plan::about(cron);
 
-        // The status comes first and alone, so that no Job is deleted before it is on record there.
+        // The status is written first, in a plan of its own, so that no Job is deleted before the status
+        // records it.
         let update = |cron: &mut CronJob| {
             if is_future(cron.scheduled_until(), cx.now) {
                 cron.metadata.annotations.insert(CronJob::SCHEDULE_SET.into(), format!("{:.0}", cx.now));
@@ -249,7 +250,7 @@ fn trim_history(cron: &CronJob, jobs: &[&Job], now: Timestamp, plan: &mut Plan) 
             (is_future(created, now), Reverse((status.start_time, created)))
         });
         let limit = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
-        for job in ended.into_iter().skip(limit).take(MOST_PODS_AT_ONCE) {
+        for job in ended.into_iter().skip(limit).take(MAX_PODS_PER_PLAN) {
             plan.write(Write::delete(job), Why::BeyondHistoryLimit);
         }
     }

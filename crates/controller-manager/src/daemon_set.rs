@@ -4,8 +4,8 @@
 //! labels and taints that leave its eligibility as it was.
 
 mod eligibility;
+mod node_pods;
 mod rollout;
-mod site;
 #[cfg(test)]
 mod tests;
 
@@ -19,17 +19,17 @@ use flyball_control_loop::{
 
 pub use self::eligibility::node_of;
 use self::{
-    eligibility::{Eligibility, Rules},
+    eligibility::{Eligibility, NodeRequirements},
+    node_pods::NodePods,
     rollout::Step,
-    site::Site,
 };
 use crate::workload::{
-    self, MOST_PODS_AT_ONCE,
+    self, MAX_PODS_PER_PLAN,
     availability::Availability,
     claim::{self, claim},
     count,
-    history::{History, REVISION_LABEL, Versioned, mark_of},
-    places::PlaceFailures,
+    history::{History, HistoryOwner, REVISION_LABEL, revision_label_of},
+    slot_backoff::SlotBackoff,
     template,
 };
 
@@ -39,7 +39,7 @@ const GENERATION_LABEL: &str = "pod-template-generation";
 
 #[derive(Clone, Default)]
 pub struct DaemonSets {
-    failures: PlaceFailures,
+    failures: SlotBackoff,
 }
 
 #[derive(Debug)]
@@ -84,10 +84,10 @@ impl Controller for DaemonSets {
         claim::watch::<_, DaemonSet, PodView>(watches);
         claim::watch::<_, DaemonSet, ControllerRevision>(watches);
         workload::retry_refused_pods(watches);
-        watches.on::<Node>(|_, change, trigger| notice_node(&change, trigger));
-        watches.on::<DaemonSet>(|this, change, _| this.failures.notice_owner(&change));
+        watches.on::<Node>(|_, change, trigger| on_node(&change, trigger));
+        watches.on::<DaemonSet>(|this, change, _| this.failures.on_owner(&change));
         watches.on::<PodView>(|this, change, trigger| {
-            this.failures.notice_pod::<DaemonSet>(&change, node_of(change.latest()), trigger);
+            this.failures.on_pod::<DaemonSet>(&change, node_of(change.latest()), trigger);
         });
     }
 
@@ -97,24 +97,26 @@ impl Controller for DaemonSets {
     }
 }
 
-fn notice_node(change: &Change<Node>, trigger: &mut Trigger<ObjectKey>) {
+fn on_node(change: &Change<Node>, trigger: &mut Trigger<ObjectKey>) {
     if !change.affects(|node| (&node.metadata.labels, &node.spec.taints)) {
         return;
     }
     let (Some(old), Some(new)) = (change.old, change.new) else {
         return trigger.queue_all(trigger.cluster.all::<DaemonSet>().map(|set| set.metadata.key()));
     };
-    let minds = |set: &&DaemonSet| Rules::of(set).is_some_and(|rules| rules.judge(old) != rules.judge(new));
-    trigger.queue_all(trigger.cluster.all::<DaemonSet>().filter(minds).map(|set| set.metadata.key()));
+    let is_affected = |set: &&DaemonSet| {
+        NodeRequirements::of(set).is_some_and(|rules| rules.eligibility(old) != rules.eligibility(new))
+    };
+    trigger.queue_all(trigger.cluster.all::<DaemonSet>().filter(is_affected).map(|set| set.metadata.key()));
 }
 
 impl DaemonSets {
     fn plan_set(&self, set: &DaemonSet, cx: &Context) -> Result<Plan, Box<Plan>> {
         let pods = claim::<PodView>(set, cx.cluster)?;
-        let rules = Rules::of(set).ok_or_else(Box::default)?;
+        let rules = NodeRequirements::of(set).ok_or_else(Box::default)?;
         let availability = Availability::new(set.spec.min_ready_seconds, cx);
-        let report = |sites: &[Site], mark: &str| {
-            let status = status(set, sites, mark, availability);
+        let report = |nodes: &[NodePods], revision_label: &str| {
+            let status = status(set, nodes, revision_label, availability);
             let write = Write::update_status(set, |set| set.status = status);
             let mut plan = Plan::about(set).with(write.map(Write::deferrable), Why::Status);
             availability.wake_for(pods.iter().copied(), &mut plan);
@@ -126,16 +128,20 @@ impl DaemonSets {
             // In a foreground deletion, the revisions go before the pods do.
             going => {
                 let hash = template::hash(&set.spec.template, set.status.collision_count);
-                let mark = going.map_or(hash.as_str(), |history| DaemonSet::mark(history.latest));
-                return Ok(report(&site::survey(&rules, &pods, mark, cx.cluster).0, mark));
+                let revision_label =
+                    going.map_or(hash.as_str(), |history| DaemonSet::pod_label(history.latest));
+                return Ok(report(
+                    &node_pods::by_node(&rules, &pods, revision_label, cx.cluster).0,
+                    revision_label,
+                ));
             }
         };
-        let mark = DaemonSet::mark(history.latest);
-        let (sites, homeless) = site::survey(&rules, &pods, mark, cx.cluster);
-        let mut plan = report(&sites, mark);
+        let revision_label = DaemonSet::pod_label(history.latest);
+        let (nodes, for_missing_nodes) = node_pods::by_node(&rules, &pods, revision_label, cx.cluster);
+        let mut plan = report(&nodes, revision_label);
 
-        let mut steps = rollout::steps(set, &sites, availability);
-        steps.extend(homeless.into_iter().map(|pod| Step::Delete(pod, Why::Ineligible)));
+        let mut steps = rollout::steps(set, &nodes, availability);
+        steps.extend(for_missing_nodes.into_iter().map(|pod| Step::Delete(pod, Why::Ineligible)));
         let paused_until = |step: &Step| match step {
             Step::Clear { node, .. } => self.failures.paused_until(&set.metadata.key(), node, cx.now),
             Step::Create { .. } | Step::Delete(..) => None,
@@ -143,9 +149,9 @@ impl DaemonSets {
         if let Some(time) = steps.iter().filter_map(paused_until).min() {
             plan.wake_at(time, Why::PodKeepsFailing);
         }
-        for step in steps.into_iter().filter(|step| paused_until(step).is_none()).take(MOST_PODS_AT_ONCE) {
+        for step in steps.into_iter().filter(|step| paused_until(step).is_none()).take(MAX_PODS_PER_PLAN) {
             match step {
-                Step::Create { node } => plan.write(create(set, node, mark), Why::Missing),
+                Step::Create { node } => plan.write(create(set, node, revision_label), Why::Missing),
                 Step::Clear { pod, .. } => {
                     let why = if pod.status.phase == Phase::Failed { Why::Failed } else { Why::Succeeded };
                     plan.write(Write::delete(pod), why);
@@ -153,14 +159,14 @@ impl DaemonSets {
                 Step::Delete(pod, why) => plan.write(Write::delete(pod), why),
             }
         }
-        history.trim(set, pods.iter().map(|pod| mark_of(pod)), &mut plan);
+        history.trim(set, pods.iter().map(|pod| revision_label_of(pod)), &mut plan);
         Ok(plan)
     }
 }
 
-fn create(set: &DaemonSet, node: &str, mark: &str) -> Write {
+fn create(set: &DaemonSet, node: &str, revision_label: &str) -> Write {
     let mut pod = template::pod(&set.spec.template, &set.metadata);
-    pod.metadata.labels.insert(REVISION_LABEL, mark);
+    pod.metadata.labels.insert(REVISION_LABEL, revision_label);
     if let Some(generation) = set.metadata.annotation(TEMPLATE_GENERATION) {
         pod.metadata.labels.insert(GENERATION_LABEL, generation);
     }
@@ -169,9 +175,14 @@ fn create(set: &DaemonSet, node: &str, mark: &str) -> Write {
     Write::create_for(set, pod)
 }
 
-fn status(set: &DaemonSet, sites: &[Site], mark: &str, availability: Availability) -> DaemonSetStatus {
-    let desired = || sites.iter().filter(|site| site.eligibility == Eligibility::Wanted);
-    let scheduled = || desired().filter_map(Site::representative);
+fn status(
+    set: &DaemonSet,
+    nodes: &[NodePods],
+    revision_label: &str,
+    availability: Availability,
+) -> DaemonSetStatus {
+    let desired = || nodes.iter().filter(|node_pods| node_pods.eligibility == Eligibility::Wanted);
+    let scheduled = || desired().filter_map(NodePods::representative);
     // A pod that is on its way out completes no rollout.
     let staying = || scheduled().filter(|pod| pod.is_active());
     let number_available = count(staying().filter(|pod| availability.holds_for(pod)));
@@ -179,8 +190,8 @@ fn status(set: &DaemonSet, sites: &[Site], mark: &str, availability: Availabilit
         observed_generation: set.metadata.generation,
         desired_number_scheduled: count(desired()),
         current_number_scheduled: count(scheduled()),
-        updated_number_scheduled: count(staying().filter(|pod| mark_of(pod) == mark)),
-        number_misscheduled: count(sites) - count(desired()),
+        updated_number_scheduled: count(staying().filter(|pod| revision_label_of(pod) == revision_label)),
+        number_misscheduled: count(nodes) - count(desired()),
         number_ready: count(scheduled().filter(|pod| pod.is_ready())),
         number_available,
         number_unavailable: count(desired()) - number_available,

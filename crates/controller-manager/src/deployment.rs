@@ -1,11 +1,12 @@
 //! Keeps one ReplicaSet for each of a Deployment's templates, and moves the pods to the current one.
 //!
-//! Sizes change only while every ReplicaSet's status answers its latest spec, so the bounds of a
-//! rolling update hold for the pods themselves and not merely for the sums of the specs.
+//! Sizes change only while every ReplicaSet's status reflects its latest spec, so the bounds of a rolling
+//! update hold for the actual pods and not only for the sums of the specs.
 
 mod revisions;
 mod sizes;
 mod status;
+mod strategy;
 #[cfg(test)]
 mod tests;
 
@@ -15,14 +16,11 @@ use flyball_api::{
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
 
-use self::{revisions::Revisions, sizes::Strategy};
-pub use self::{
-    revisions::{HASH_LABEL, number_of},
-    status::has_timed_out,
-};
+use self::{revisions::Revisions, strategy::Strategy};
+pub use self::{revisions::number_of, status::has_timed_out};
 use crate::{
     replica_set::Replicated,
-    workload::claim::{self, Claimant, claim},
+    workload::claim::{self, Adopter, claim},
 };
 
 #[derive(Clone)]
@@ -61,7 +59,7 @@ impl Reason for Why {
     }
 }
 
-impl Claimant for Deployment {
+impl Adopter for Deployment {
     fn selector(&self) -> Option<Selector> {
         Selector::try_from(&self.spec.selector).ok()
     }
@@ -118,7 +116,7 @@ fn plan(revisions: &Revisions, cx: &Context) -> Plan {
             }
             (_, None) => {}
         }
-        // The new set may yet be refused, and then no pod is given up for it.
+        // The new ReplicaSet may be refused, so the old ones are not scaled down in the same plan.
         if created.is_none() {
             for (old, size) in revisions.old.iter().zip(sizes.old) {
                 resize(revisions, old, size, &mut plan);
@@ -130,7 +128,7 @@ fn plan(revisions: &Revisions, cx: &Context) -> Plan {
     if let Some(deadline) = report.deadline {
         plan.wake_at(deadline, Why::ProgressDeadline);
     }
-    if report.is_at_rest && !plan.has_writes() {
+    if report.is_idle && !plan.has_writes() {
         for set in revisions.beyond_history_limit() {
             plan.write(Write::delete_if_unchanged(set), Why::BeyondHistoryLimit);
         }

@@ -1,5 +1,5 @@
-//! Works out how many of its pods each PodDisruptionBudget can spare. The API server spends that
-//! allowance in the commit of each eviction, so the snapshot never shows one without the other.
+//! Computes how many disruptions each PodDisruptionBudget allows. The API server reduces that number in the
+//! commit of each eviction, so the snapshot never shows one without the other.
 
 #[cfg(test)]
 mod tests;

@@ -29,7 +29,7 @@ static BY_SELECTOR: Index<Service> =
 #[derive(Clone, Default)]
 pub struct ServiceEndpoints {
     /// Endpoints whose Service was seen to go. Any others that lack one may be waiting for it.
-    outlived: BTreeSet<ObjectKey>,
+    orphaned: BTreeSet<ObjectKey>,
 }
 
 #[derive(Debug)]
@@ -53,16 +53,16 @@ impl Controller for ServiceEndpoints {
         watches.on::<Service>(|this, change, trigger| {
             let key = change.latest().metadata.key();
             if change.new.is_some() {
-                this.outlived.remove(&key);
+                this.orphaned.remove(&key);
             } else if trigger.cluster.get::<Endpoints>(&key).is_some() {
-                this.outlived.insert(key.clone());
+                this.orphaned.insert(key.clone());
             }
             trigger.queue(key);
         });
         watches.on::<Endpoints>(|this, change, trigger| {
             let key = change.latest().metadata.key();
             if change.old.is_none() || change.new.is_none() {
-                this.outlived.remove(&key);
+                this.orphaned.remove(&key);
             }
             trigger.queue(key);
         });
@@ -84,7 +84,7 @@ impl Controller for ServiceEndpoints {
             // Slices have the Service as their owner, and go with it.
             None => {
                 let unneeded =
-                    listing.filter(|listing| subsets::is_ours(listing) || self.outlived.contains(key));
+                    listing.filter(|listing| subsets::is_ours(listing) || self.orphaned.contains(key));
                 Plan::idle().with(unneeded.map(Write::delete_if_unchanged), Why::Unneeded)
             }
             Some(service) => plan(service, listing, cluster),
@@ -130,8 +130,8 @@ pub fn selector(service: &Service) -> Option<Selector> {
     service.spec.selector.as_ref().filter(|labels| !labels.is_empty()).map(Selector::exactly)
 }
 
-/// A Service that a finalizer holds still gets traffic, so its listings are kept true. It gets no
-/// new ones, which would hold up its deletion.
+/// A Service that a finalizer holds still gets traffic, so its slices and Endpoints are kept current. It gets
+/// no new ones, which would delay its deletion.
 fn may_create_for(service: &Service) -> bool {
     !service.metadata.is_deleting()
 }

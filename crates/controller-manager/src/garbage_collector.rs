@@ -19,15 +19,17 @@ use flyball_control_loop::{
 use serde_json::json;
 
 pub use self::owners::FOREGROUND;
-use self::owners::{DEFINITIONS, ORPHAN, Standing, is_finalizing};
+use self::owners::{DEFINITIONS, ORPHAN, OwnerState, is_finalizing};
+use crate::owner_references::set_owners;
 
 #[derive(Clone, Default)]
 pub struct GarbageCollector {
-    /// Objects with an owner whose kind is not served. A new definition may settle their fate.
+    /// Objects with an owner whose kind is not served. They are planned again when a CustomResourceDefinition
+    /// changes.
     unresolved: BTreeSet<Item>,
-    /// The resources of owners that were seen to go, for as long as dependents name them. Without
-    /// this, an owner that went together with its definition could not be told from an unknown one.
-    departed: BTreeMap<Uid, ResourceId>,
+    /// The resource of each owner that was seen to be deleted, for as long as dependents name it. Without this,
+    /// an owner that was deleted together with its definition would look like one of an unknown kind.
+    deleted_owners: BTreeMap<Uid, ResourceId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +74,7 @@ impl Controller for GarbageCollector {
     type Key = Item;
 
     fn watches(watches: &mut Watches<Self>) {
-        watches.on_any(Self::notice);
+        watches.on_any(Self::on_change);
     }
 
     fn plan(&mut self, item: &Item, Context { cluster, .. }: &Context) -> Plan {
@@ -85,18 +87,18 @@ impl Controller for GarbageCollector {
         if object.is_deleting() {
             return finalize(resource, object, cluster);
         }
-        let standings: Vec<_> =
-            object.owner_references.iter().map(|owner| self.standing(owner, object, cluster)).collect();
-        if standings.contains(&Standing::UnknownKind) {
+        let states: Vec<_> =
+            object.owner_references.iter().map(|owner| self.owner_state(owner, object, cluster)).collect();
+        if states.contains(&OwnerState::UnknownKind) {
             self.unresolved.insert(item.clone());
         }
-        collect(resource, object, &standings, cluster)
+        collect(resource, object, &states, cluster)
     }
 }
 
 impl GarbageCollector {
     /// Most changes concern no collection, and queue nothing.
-    fn notice(&mut self, any: &AnyChange, trigger: &mut Trigger<Item>) {
+    fn on_change(&mut self, any: &AnyChange, trigger: &mut Trigger<Item>) {
         let (cluster, change) = (trigger.cluster, any.metadata());
         let object = change.latest();
         let has_new_owners = change.affects(|meta| &meta.owner_references);
@@ -106,7 +108,7 @@ impl GarbageCollector {
             object
                 .owner_references
                 .iter()
-                .any(|owner| self.standing(owner, object, cluster) != Standing::Alive)
+                .any(|owner| self.owner_state(owner, object, cluster) != OwnerState::Alive)
         };
         let is_unresolved = || self.unresolved.contains(&Item::new((&any.resource, object)));
         if is_finalizing(object)
@@ -117,7 +119,7 @@ impl GarbageCollector {
         if is_going {
             let dependents: Vec<_> = cluster.dependents(&object.uid).map(Item::new).collect();
             if change.new.is_none() && !dependents.is_empty() {
-                self.departed.insert(object.uid.clone(), any.resource.clone());
+                self.deleted_owners.insert(object.uid.clone(), any.resource.clone());
             }
             trigger.queue_all(dependents);
         }
@@ -130,8 +132,8 @@ impl GarbageCollector {
                 trigger.queue_all(owners.filter(|(_, owner)| is_finalizing(owner)).map(Item::new));
             }
             for former in change.old.iter().flat_map(|old| &old.owner_references) {
-                if self.departed.contains_key(&former.uid) && !cluster.has_dependents(&former.uid) {
-                    self.departed.remove(&former.uid);
+                if self.deleted_owners.contains_key(&former.uid) && !cluster.has_dependents(&former.uid) {
+                    self.deleted_owners.remove(&former.uid);
                 }
             }
         }
@@ -140,27 +142,27 @@ impl GarbageCollector {
         }
     }
 
-    fn standing(&self, owner: &OwnerReference, dependent: &Meta, cluster: &Snapshot) -> Standing {
-        owners::standing(owner, dependent, self.departed.get(&owner.uid), cluster)
+    fn owner_state(&self, owner: &OwnerReference, dependent: &Meta, cluster: &Snapshot) -> OwnerState {
+        owners::owner_state(owner, dependent, self.deleted_owners.get(&owner.uid), cluster)
     }
 }
 
-/// `standings` are those of the object's owners, in order.
-fn collect(resource: &Resource, object: &Meta, standings: &[Standing], cluster: &Snapshot) -> Plan {
-    let owners = object.owner_references.iter().zip(standings);
+/// `states` are those of the object's owners, in order.
+fn collect(resource: &Resource, object: &Meta, states: &[OwnerState], cluster: &Snapshot) -> Plan {
+    let owners = object.owner_references.iter().zip(states);
     let kept: Vec<_> =
-        owners.filter(|(_, standing)| standing.keeps_dependents()).map(|(owner, _)| owner).collect();
+        owners.filter(|(_, owner_state)| owner_state.keeps_dependents()).map(|(owner, _)| owner).collect();
     let mut plan = Plan::idle();
-    if standings.contains(&Standing::OutOfReach) {
+    if states.contains(&OwnerState::OutOfReach) {
         plan.wait(Why::OwnerOutOfReach(Subject::new(resource, object).into()));
     }
-    if kept.len() == standings.len() {
+    if kept.len() == states.len() {
         return plan;
     }
     if !kept.is_empty() {
         return plan.with(set_owners(resource, object, &kept), Why::SomeOwnersGone);
     }
-    let is_awaited = standings.contains(&Standing::AwaitingDependents) && cluster.has_dependents(&object.uid);
+    let is_awaited = states.contains(&OwnerState::AwaitingDependents) && cluster.has_dependents(&object.uid);
     let propagation = if object.has_finalizer(ORPHAN) {
         Propagation::Orphan
     } else if object.has_finalizer(FOREGROUND) || is_awaited {
@@ -197,8 +199,4 @@ fn finalize(resource: &Resource, owner: &Meta, cluster: &Snapshot) -> Plan {
         }
     }
     plan
-}
-
-fn set_owners(resource: &Resource, object: &Meta, owners: &[&OwnerReference]) -> Write {
-    Write::patch(resource, object, json!({"metadata": {"ownerReferences": owners}}))
 }

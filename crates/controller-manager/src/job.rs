@@ -3,17 +3,18 @@
 //! Each plan writes the status before it touches a pod, and the status and the pods hold all that is
 //! needed to count. So a crash between any two writes loses no result and counts none twice.
 
+mod accounting;
+mod evaluation;
 mod expiry;
 mod failure_policy;
-mod ledger;
+mod job_pod;
 mod retries;
-mod staffing;
+mod scaling;
 mod status;
 #[cfg(test)]
 mod tests;
 mod tracking;
 mod verdict;
-mod worker;
 
 use std::collections::BTreeMap;
 
@@ -23,11 +24,11 @@ use flyball_api::{
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
 
-pub use self::{expiry::JobExpiry, tracking::Untracker};
-use self::{ledger::Ledger, retries::Streak, staffing::Staffing, verdict::Verdict};
+use self::{accounting::Accounting, retries::RecentFailures, scaling::Scaling, verdict::Verdict};
+pub use self::{expiry::JobExpiry, tracking::FinalizerRemover};
 use crate::workload::{
-    self, MOST_PODS_AT_ONCE,
-    claim::{self, Claimant, claim},
+    self, MAX_PODS_PER_PLAN,
+    claim::{self, Adopter, claim},
 };
 
 /// The value of `spec.managedBy` that means this controller, as does none.
@@ -35,14 +36,14 @@ const BUILT_IN_MANAGER: &str = "kubernetes.io/job-controller";
 
 #[derive(Clone, Default)]
 pub struct Jobs {
-    streaks: BTreeMap<ObjectKey, Streak>,
+    recent_failures: BTreeMap<ObjectKey, RecentFailures>,
 }
 
 #[derive(Debug)]
 enum Why {
     TooFew,
     Unwanted,
-    OnRecord,
+    Recorded,
     Untracked,
     RetryDelay,
     ActiveDeadline,
@@ -53,7 +54,7 @@ impl Reason for Why {
         match self {
             Self::TooFew => workload::pod_creation_note(outcome),
             Self::Unwanted => workload::pod_deletion_note(outcome),
-            Self::OnRecord | Self::Untracked | Self::RetryDelay | Self::ActiveDeadline => None,
+            Self::Recorded | Self::Untracked | Self::RetryDelay | Self::ActiveDeadline => None,
         }
     }
 }
@@ -63,7 +64,7 @@ struct NotToBeCounted;
 
 impl Reason for NotToBeCounted {}
 
-impl Claimant for Job {
+impl Adopter for Job {
     fn selector(&self) -> Option<Selector> {
         Selector::try_from(self.spec.selector.as_ref()?).ok()
     }
@@ -83,7 +84,7 @@ impl Controller for Jobs {
         workload::retry_refused_pods(watches);
         watches.on::<Job>(|this, change, _| {
             if change.affects(|job| (&job.metadata.uid, is_over(job))) {
-                this.streaks.remove(&change.latest().metadata.key());
+                this.recent_failures.remove(&change.latest().metadata.key());
             }
         });
     }
@@ -94,50 +95,51 @@ impl Controller for Jobs {
         match claim(job, cx.cluster) {
             Ok(pods) if job.metadata.is_deleting() => {
                 let recount = Write::update_status(job, |job| status::count_pods(&mut job.status, &pods));
-                Plan::about(job).with(recount, status::Milestone::Status)
+                Plan::about(job).with(recount, status::StatusChange::Status)
             }
-            Ok(pods) => plan(job, &pods, self.streaks.entry(key.clone()).or_default(), cx),
+            Ok(pods) => plan(job, &pods, self.recent_failures.entry(key.clone()).or_default(), cx),
             Err(claiming) => *claiming,
         }
     }
 }
 
-fn plan(job: &Job, pods: &[&PodView], streak: &mut Streak, cx: &Context) -> Plan {
-    let ledger = Ledger::new(job, pods);
-    let verdict = verdict::reach(job, pods, &ledger, cx);
-    let staffing = match verdict {
-        Some(_) => Staffing::nobody(pods),
-        None => staffing::decide(job, pods, &ledger, streak.pause(job, pods, cx), cx),
+fn plan(job: &Job, pods: &[&PodView], failures: &mut RecentFailures, cx: &Context) -> Plan {
+    let accounting = Accounting::new(job, pods);
+    let verdict = evaluation::verdict(job, pods, &accounting, cx);
+    let scaling = match verdict {
+        Some(_) => Scaling::delete_all(pods),
+        None => scaling::decide(job, pods, &accounting, failures.pause(job, pods, cx), cx),
     };
-    let (mut status, on_record) = ledger.close(verdict.as_ref());
-    let milestone = status::complete(&mut status, job, pods, verdict.as_ref(), cx.now);
+    let (mut status, recorded) = accounting.record(verdict.as_ref());
+    let change = status::complete(&mut status, job, pods, verdict.as_ref(), cx.now);
 
     let mut plan = Plan::about(job);
-    if let Some(deadline) = verdict::deadline(job, cx).filter(|_| verdict.is_none()) {
+    if let Some(deadline) = evaluation::deadline(job, cx).filter(|_| verdict.is_none()) {
         plan.wake_at(deadline, Why::ActiveDeadline);
     }
-    if let Some(time) = staffing.retry_at {
+    if let Some(time) = scaling.retry_at {
         plan.wake_at(time, Why::RetryDelay);
     }
-    plan.write(Write::update_status(job, |job| job.status = status), milestone);
+    plan.write(Write::update_status(job, |job| job.status = status), change);
     plan.then();
 
-    for pod in on_record {
-        plan.write(tracking::release(pod), Why::OnRecord);
+    for pod in recorded {
+        plan.write(tracking::release(pod), Why::Recorded);
     }
-    for pod in staffing.kept.iter().filter(|pod| !tracking::is_tracked(pod)).take(MOST_PODS_AT_ONCE) {
+    for pod in scaling.kept.iter().filter(|pod| !tracking::is_tracked(pod)).take(MAX_PODS_PER_PLAN) {
         plan.write(tracking::track(pod), Why::Untracked);
     }
-    // The pods that a failing Job stops count as failed. Any others are let go of first, and count as nothing.
-    let dismissed = &staffing.dismissed[..staffing.dismissed.len().min(MOST_PODS_AT_ONCE)];
+    // The pods that a failing Job stops count as failed. Any other pod loses its finalizer before it is
+    // deleted, so that it is not counted.
+    let to_delete = &scaling.to_delete[..scaling.to_delete.len().min(MAX_PODS_PER_PLAN)];
     if !verdict.as_ref().is_some_and(Verdict::is_failure) {
-        dismissed.iter().for_each(|pod| plan.write(tracking::release(pod), NotToBeCounted));
+        to_delete.iter().for_each(|pod| plan.write(tracking::release(pod), NotToBeCounted));
     }
-    if !dismissed.is_empty() {
+    if !to_delete.is_empty() {
         plan.then();
     }
-    dismissed.iter().for_each(|pod| plan.write(Write::delete(*pod), Why::Unwanted));
-    staffing.hired.into_iter().for_each(|pod| plan.write(Write::create_for(job, pod), Why::TooFew));
+    to_delete.iter().for_each(|pod| plan.write(Write::delete(*pod), Why::Unwanted));
+    scaling.to_create.into_iter().for_each(|pod| plan.write(Write::create_for(job, pod), Why::TooFew));
     plan
 }
 

@@ -1,14 +1,14 @@
 //! Finds the objects whose selectors may match a pod, without trying every one in its namespace.
 //!
-//! A selector is filed under the path that its required labels spell in the order of their keys, and
-//! under each beginning of that path. A search follows only the paths that the pod's labels spell, so
-//! a label that many selectors have in common costs nothing.
+//! A selector is indexed under the path of its required labels in the order of their keys, and under each
+//! prefix of that path. A search follows only the paths that the pod's labels form, so a label that many
+//! selectors share costs nothing.
 
 use flyball_api::{Kind, Meta, Selector, SmolStr};
 use flyball_control_loop::{Index, Snapshot};
 use smol_str::format_smolstr;
 
-const LONGEST_PATH: usize = 8;
+const MAX_PATH_LABELS: usize = 8;
 
 /// The terms for an index of selecting objects.
 pub fn terms(selecting: &Meta, selector: Option<Selector>) -> Vec<SmolStr> {
@@ -17,7 +17,7 @@ pub fn terms(selecting: &Meta, selector: Option<Selector>) -> Vec<SmolStr> {
     labels.sort();
     labels.dedup();
     let (mut terms, mut path) = (Vec::new(), selecting.namespace.clone());
-    for label in labels.into_iter().take(LONGEST_PATH) {
+    for label in labels.into_iter().take(MAX_PATH_LABELS) {
         path = extended(&path, label);
         terms.push(path.clone());
     }

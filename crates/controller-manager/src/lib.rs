@@ -13,6 +13,7 @@ mod label_index;
 mod load_balancer;
 mod namespace;
 mod node_lifecycle;
+mod owner_references;
 mod pod_collector;
 mod replica_set;
 mod resource_quota;
@@ -86,7 +87,7 @@ pub fn add_controllers(
         ("auto-rollback", &rollouts::add_rollbacks),
         ("job", &|manager| {
             manager.add(job::Jobs::default());
-            manager.add(job::Untracker);
+            manager.add(job::FinalizerRemover);
         }),
         ("ttl-after-finished", &|manager| manager.add(job::JobExpiry)),
         ("cronjob", &|manager| manager.add(cron_job::CronJobs)),

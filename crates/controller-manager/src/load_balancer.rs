@@ -26,8 +26,8 @@ use self::conflicts::{Conflict, host_ports};
 use crate::address_pool::AddressPool;
 
 /// Every node serves the port, so a few addresses are as good as thousands.
-const MOST_NODE_ADDRESSES: usize = 16;
-/// The nodes of a cluster that is starting have this long to become ready, before their lack is a warning.
+const MAX_NODE_ADDRESSES: usize = 16;
+/// In a cluster that is starting, nodes have this long to become ready before their absence is a warning.
 const STARTUP_GRACE: Duration = Duration::from_secs(30);
 /// Events expire after an hour, so a reason that still holds is given again before then.
 const REMINDER_PERIOD: Duration = Duration::from_secs(1800);
@@ -55,9 +55,9 @@ pub struct LoadBalancers {
     has_range: bool,
     /// Services that may get a virtual address when another gives one up.
     waiting: BTreeSet<ObjectKey>,
-    /// Ports of the nodes that were given in plans whose outcome the snapshot does not show yet.
-    promised_ports: BTreeMap<(Protocol, u16), ObjectKey>,
-    /// Services that wait for such an outcome.
+    /// Ports on the nodes' addresses that plans have assigned, and that the snapshot does not show yet.
+    reserved_ports: BTreeMap<(Protocol, u16), ObjectKey>,
+    /// Services that wait for one of those plans to settle.
     deferred: BTreeSet<ObjectKey>,
 }
 
@@ -67,12 +67,12 @@ enum Why {
     Released,
     PortPromised,
     NodesMayBeStarting,
-    Unavailable(Shortage),
+    Unavailable(AllocationError),
     ExternalIpTaken(Conflict),
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Shortage {
+enum AllocationError {
     #[error("Every address of {0} is in use")]
     Exhausted(Ipv4Net),
     #[error("The requested address {0} is in use")]
@@ -93,8 +93,8 @@ impl Reason for Why {
             (Self::Assigned(addresses), Outcome::Done(_)) => {
                 Some(Note::normal("EnsuredLoadBalancer", format_args!("Assigned {}", addresses.join(", "))))
             }
-            (Self::Unavailable(shortage), _) => Some(Note::warning("AllocationFailed", shortage)),
-            (Self::NodesMayBeStarting, _) => Some(Note::normal("AllocationFailed", Shortage::NoNodes)),
+            (Self::Unavailable(error), _) => Some(Note::warning("AllocationFailed", error)),
+            (Self::NodesMayBeStarting, _) => Some(Note::normal("AllocationFailed", AllocationError::NoNodes)),
             (Self::ExternalIpTaken(conflict), _) => Some(Note::warning("ExternalIPConflict", conflict)),
             _ => None,
         }
@@ -107,15 +107,15 @@ impl LoadBalancers {
             pool: AddressPool::new(range.unwrap_or_default(), 32),
             has_range: range.is_some(),
             waiting: BTreeSet::new(),
-            promised_ports: BTreeMap::new(),
+            reserved_ports: BTreeMap::new(),
             deferred: BTreeSet::new(),
         }
     }
 
-    fn choose(&mut self, service: &Service, cluster: &Snapshot) -> Result<Vec<String>, Shortage> {
+    fn choose(&mut self, service: &Service, cluster: &Snapshot) -> Result<Vec<String>, AllocationError> {
         let (key, range) = (service.metadata.key(), self.pool.range());
         let in_range = |text: &str| text.parse().ok().filter(|address: &Ipv4Addr| range.contains(address));
-        // Of two holders, which only a restore or a hand can make, the first keeps the address.
+        // If two Services hold the address, as after a restore or a manual edit, the first keeps it.
         let may_hold = |address: Ipv4Addr| {
             cluster
                 .indexed(&HOLDERS, &address.to_string())
@@ -124,15 +124,18 @@ impl LoadBalancers {
         };
 
         let address = if let Some(text) = requested(service) {
-            let address = in_range(text).ok_or_else(|| Shortage::OutOfRange(text.into(), range))?;
+            let address = in_range(text).ok_or_else(|| AllocationError::OutOfRange(text.into(), range))?;
             if !may_hold(address) {
-                return Err(Shortage::Taken(address));
+                return Err(AllocationError::Taken(address));
             }
             let node = conflicts::node_at(address.into(), cluster);
             if let Some(conflict) = conflicts::of_balancer(service, address.into(), node, cluster) {
-                return Err(Shortage::Conflict(conflict));
+                return Err(AllocationError::Conflict(conflict));
             }
-            self.pool.promise(&key, address.into()).then_some(address).ok_or(Shortage::Taken(address))?
+            self.pool
+                .reserve(&key, address.into())
+                .then_some(address)
+                .ok_or(AllocationError::Taken(address))?
         } else if !self.has_range {
             return node_addresses(service, cluster);
         } else if let Some(held) = addresses(service).filter_map(in_range).find(|held| may_hold(*held)) {
@@ -145,7 +148,7 @@ impl LoadBalancers {
                 let is_a_nodes = conflicts::node_at(block.addr().into(), cluster).is_some();
                 !is_edge(block.addr()) && !is_wanted && !is_a_nodes && may_hold(block.addr())
             };
-            self.pool.promise_any(&key, is_free).ok_or(Shortage::Exhausted(range))?.addr()
+            self.pool.reserve_any(&key, is_free).ok_or(AllocationError::Exhausted(range))?.addr()
         };
         Ok(vec![address.to_string()])
     }
@@ -153,39 +156,39 @@ impl LoadBalancers {
     fn balance(&mut self, service: &Service, cx: &Context, plan: &mut Plan) {
         let key = service.metadata.key();
         let has_virtual_address = self.has_range || requested(service).is_some();
-        let shortage = match self.choose(service, cx.cluster) {
+        let error = match self.choose(service, cx.cluster) {
             Ok(addresses) => {
                 let Some(write) = publish(service, &addresses) else { return };
-                if has_virtual_address || self.promise_ports(service) {
+                if has_virtual_address || self.reserve_ports(service) {
                     return plan.write(write, Why::Assigned(addresses));
                 }
                 self.deferred.insert(key);
                 return plan.wait(Why::PortPromised);
             }
-            Err(shortage) => shortage,
+            Err(error) => error,
         };
         self.waiting.extend(has_virtual_address.then_some(key));
         plan.write(publish(service, &[]), Why::Released);
         let since = cx.happened_at(service.metadata.creation_timestamp).max(cx.now - cx.uptime);
-        match shortage {
-            Shortage::NoNodes if cx.now < since + STARTUP_GRACE => {
+        match error {
+            AllocationError::NoNodes if cx.now < since + STARTUP_GRACE => {
                 plan.wake_at(since + STARTUP_GRACE, Why::NodesMayBeStarting)
             }
-            _ => plan.wake_at(cx.now + REMINDER_PERIOD, Why::Unavailable(shortage)),
+            _ => plan.wake_at(cx.now + REMINDER_PERIOD, Why::Unavailable(error)),
         }
     }
 
-    /// False if one of the Service's ports is promised to another.
-    fn promise_ports(&mut self, service: &Service) -> bool {
+    /// False if one of the Service's ports is reserved for another.
+    fn reserve_ports(&mut self, service: &Service) -> bool {
         let ports = || services::ports(service).map(|port| (port.protocol, port.number));
-        let are_free = ports().all(|port| !self.promised_ports.contains_key(&port));
+        let are_free = ports().all(|port| !self.reserved_ports.contains_key(&port));
         if are_free {
-            self.promised_ports.extend(ports().map(|port| (port, service.metadata.key())));
+            self.reserved_ports.extend(ports().map(|port| (port, service.metadata.key())));
         }
         are_free
     }
 
-    fn notice_service(&mut self, change: Change<Service>, trigger: &mut Trigger<ObjectKey>) {
+    fn on_service(&mut self, change: Change<Service>, trigger: &mut Trigger<ObjectKey>) {
         let cluster = trigger.cluster;
         trigger.queue(change.latest().metadata.key());
         let mut concerned = Vec::new();
@@ -211,7 +214,7 @@ impl Controller for LoadBalancers {
     type Key = ObjectKey;
 
     fn watches(watches: &mut Watches<Self>) {
-        watches.on(Self::notice_service);
+        watches.on(Self::on_service);
         watches.on::<Node>(|this, change, trigger| {
             if !this.has_range && change.affects(node_address) {
                 queue_oldest_first(trigger.cluster.indexed(&BALANCED, ""), trigger);
@@ -258,10 +261,10 @@ impl Controller for LoadBalancers {
     fn settled(&mut self, key: &ObjectKey, trigger: &mut Trigger<ObjectKey>) {
         let cluster = trigger.cluster;
         let is_unkept = || cluster.get(key).is_none_or(|service| addresses(service).next().is_none());
-        if self.pool.settle(key) && is_unkept() {
+        if self.pool.release(key) && is_unkept() {
             trigger.queue_all(self.waiting.iter().cloned());
         }
-        if self.promised_ports.extract_if(.., |_, holder| holder == key).count() > 0 {
+        if self.reserved_ports.extract_if(.., |_, holder| holder == key).count() > 0 {
             let deferred = std::mem::take(&mut self.deferred);
             queue_oldest_first(deferred.iter().filter_map(|key| cluster.get(key)).collect(), trigger);
         }
@@ -272,7 +275,7 @@ fn on_port(protocol: Protocol, port: u16, cluster: &Snapshot) -> Vec<&Service> {
     cluster.indexed(&BY_PORT, &services::index_key(protocol, None, port))
 }
 
-/// What has become free goes to the first that is planned.
+/// A freed address or port goes to the Service that is planned first.
 fn queue_oldest_first(mut services: Vec<&Service>, trigger: &mut Trigger<ObjectKey>) {
     services.sort_by_key(|service| service.metadata.creation_timestamp);
     trigger.queue_all(services.into_iter().map(|service| service.metadata.key()));
@@ -316,23 +319,23 @@ fn publish(service: &Service, wanted: &[String]) -> Option<Write> {
 }
 
 /// Those of the nodes at which every port of the Service is served.
-fn node_addresses(service: &Service, cluster: &Snapshot) -> Result<Vec<String>, Shortage> {
+fn node_addresses(service: &Service, cluster: &Snapshot) -> Result<Vec<String>, AllocationError> {
     let local = services::local_nodes(service, &conflicts::slices(&service.metadata.key(), cluster));
-    let mut shortage = if local.is_some() { Shortage::NoLocalNodes } else { Shortage::NoNodes };
+    let mut error = if local.is_some() { AllocationError::NoLocalNodes } else { AllocationError::NoNodes };
     let mut served = BTreeSet::new();
     for node in cluster.all::<Node>() {
         let has_endpoints = local.as_ref().is_none_or(|local| local.contains(&node.metadata.name));
         let Some(address) = node_address(node).filter(|_| has_endpoints) else { continue };
         match conflicts::of_balancer(service, address, Some(node), cluster) {
-            Some(_) if matches!(shortage, Shortage::Conflict(_)) => {}
-            Some(conflict) => shortage = Shortage::Conflict(conflict),
+            Some(_) if matches!(error, AllocationError::Conflict(_)) => {}
+            Some(conflict) => error = AllocationError::Conflict(conflict),
             None => _ = served.insert(address.to_string()),
         }
-        if served.len() == MOST_NODE_ADDRESSES {
+        if served.len() == MAX_NODE_ADDRESSES {
             break;
         }
     }
-    if served.is_empty() { Err(shortage) } else { Ok(served.into_iter().collect()) }
+    if served.is_empty() { Err(error) } else { Ok(served.into_iter().collect()) }
 }
 
 /// `None` for a node that serves no load balancer.

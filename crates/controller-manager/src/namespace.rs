@@ -18,7 +18,7 @@ use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 const FINALIZER: &str = "kubernetes";
 const CONTENT_REMAINING: &str = "NamespaceContentRemaining";
 /// A condition names this many objects, and counts the rest.
-const MOST_NAMED: usize = 10;
+const MAX_NAMED: usize = 10;
 /// Pods, and what would keep trying to replace them.
 const FIRST_TO_GO: [&str; 8] = [
     "pods",
@@ -75,7 +75,8 @@ impl Controller for Namespaces {
             })
         };
         if contents.is_empty() {
-            // Another finalizer may keep the namespace, which must not go on blaming what is gone.
+            // Another finalizer may keep the namespace, so its conditions must stop naming objects that are
+            // gone.
             if namespace.status.conditions.is_true(CONTENT_REMAINING) {
                 return plan.with(report(), Why::Status);
             }
@@ -90,7 +91,8 @@ impl Controller for Namespaces {
         for resource in untouched.iter().filter_map(|id| cx.cluster.resource(id)) {
             plan.write(Write::delete_collection(resource, &key.name), Why::NamespaceDeleted);
         }
-        // What is deleted without fuss is gone before anybody could read of it.
+        // Conditions are written only when the deletion is stuck. Otherwise they would be out of date before
+        // anybody read them.
         if untouched.is_empty() || cx.refusal.is_some() {
             plan.write(report(), Why::Status);
         }
@@ -136,7 +138,7 @@ fn conditions(contents: &[(&ResourceId, &Meta)], cx: &Context) -> [Condition; 3]
 }
 
 fn listed(heading: &str, mut items: impl Iterator<Item = String>) -> Option<String> {
-    let mut named: Vec<_> = items.by_ref().take(MOST_NAMED).collect();
+    let mut named: Vec<_> = items.by_ref().take(MAX_NAMED).collect();
     named.extend(Some(items.count()).filter(|more| *more > 0).map(|more| format!("and {more} more")));
     (!named.is_empty()).then(|| format!("{heading}: {}", named.join(", ")))
 }

@@ -1,4 +1,4 @@
-//! Looks after nodes: notices those that fall silent, moves pods off them, and gives each an address range.
+//! Notices nodes that stop sending heartbeats, evicts their pods, and gives each node a pod address range.
 //!
 //! Every wait here is measured on the leader's own monotonic clock, from the start of its term at
 //! the earliest. So a node's clock has no effect, and after an outage of the control plane each

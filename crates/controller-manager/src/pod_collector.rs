@@ -17,16 +17,16 @@ use flyball_api::{
 use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 use jiff::Timestamp;
 
-use crate::workload::MOST_PODS_AT_ONCE;
+use crate::workload::MAX_PODS_PER_PLAN;
 
 /// A node may be about to register, or to register again, with its pods still running.
 const QUARANTINE: Duration = Duration::from_secs(40);
-/// By this taint an administrator vouches that a lost node is switched off.
+/// With this taint, an administrator confirms that a lost node is switched off.
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 #[derive(Clone)]
 pub struct PodCollector {
-    most_finished: usize,
+    max_finished: usize,
     /// Oldest first.
     finished: BTreeSet<(Timestamp, ObjectKey)>,
     /// The uptime at which each node that has pods was first found missing.
@@ -34,13 +34,13 @@ pub struct PodCollector {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Chore {
+pub enum Task {
     PodsOn(SmolStr),
     NeverPlaced(ObjectKey),
     Finished,
 }
 
-impl fmt::Display for Chore {
+impl fmt::Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
     }
@@ -57,8 +57,8 @@ enum Why {
 impl Reason for Why {}
 
 impl PodCollector {
-    pub fn keeping(most_finished: usize) -> Self {
-        Self { most_finished, finished: BTreeSet::new(), missing_since: BTreeMap::new() }
+    pub fn keeping(max_finished: usize) -> Self {
+        Self { max_finished, finished: BTreeSet::new(), missing_since: BTreeMap::new() }
     }
 
     fn clear_node(&mut self, name: &SmolStr, cx: &Context) -> Plan {
@@ -67,19 +67,19 @@ impl PodCollector {
         if node.is_some() || pods.is_empty() {
             self.missing_since.remove(name);
             pods.retain(|pod| node.is_some_and(is_out_of_service) && pod.metadata.is_deleting());
-            return put_down(pods, Why::NodeOutOfService, cx.now);
+            return force_delete(pods, Why::NodeOutOfService, cx.now);
         }
         let missing_for = cx.uptime - *self.missing_since.entry(name.clone()).or_insert(cx.uptime);
         let mut plan = Plan::idle();
         match QUARANTINE.saturating_sub(missing_for) {
-            Duration::ZERO => plan = put_down(pods, Why::NodeMissing, cx.now),
+            Duration::ZERO => plan = force_delete(pods, Why::NodeMissing, cx.now),
             left => plan.wake_at(cx.now + left, Why::NodeMissing),
         }
         plan
     }
 
     fn trim_finished(&self, cx: &Context) -> Plan {
-        let excess = self.finished.len().saturating_sub(self.most_finished).min(MOST_PODS_AT_ONCE);
+        let excess = self.finished.len().saturating_sub(self.max_finished).min(MAX_PODS_PER_PLAN);
         let oldest = self.finished.iter().take(excess).filter_map(|(_, key)| cx.cluster.get::<PodView>(key));
         oldest.fold(Plan::idle(), |plan, pod| plan.with(Write::delete(pod), Why::TooManyFinished))
     }
@@ -87,12 +87,12 @@ impl PodCollector {
 
 impl Controller for PodCollector {
     const NAME: &'static str = "pod-garbage-collector";
-    type Key = Chore;
+    type Key = Task;
 
     fn watches(watches: &mut Watches<Self>) {
         watches.on::<Node>(|_, change, trigger| {
             if change.affects(is_out_of_service) {
-                trigger.queue(Chore::PodsOn(change.latest().metadata.name.clone()));
+                trigger.queue(Task::PodsOn(change.latest().metadata.name.clone()));
             }
         });
         watches.on::<PodView>(|this, change, trigger| {
@@ -101,34 +101,34 @@ impl Controller for PodCollector {
                 trigger.cluster.get(&ObjectKey::cluster_wide(name.clone())).is_none_or(is_out_of_service)
             };
             match pod.node() {
-                Some(name) if is_abandoned(name) => trigger.queue(Chore::PodsOn(name.clone())),
-                None if pod.metadata.is_deleting() => trigger.queue(Chore::NeverPlaced(pod.metadata.key())),
+                Some(name) if is_abandoned(name) => trigger.queue(Task::PodsOn(name.clone())),
+                None if pod.metadata.is_deleting() => trigger.queue(Task::NeverPlaced(pod.metadata.key())),
                 _ => {}
             }
 
-            let lingers = |pod: &&PodView| pod.is_finished() && !pod.metadata.is_deleting();
+            let is_kept = |pod: &&PodView| pod.is_finished() && !pod.metadata.is_deleting();
             let entry = || (pod.metadata.creation_timestamp, pod.metadata.key());
-            if change.new.filter(lingers).is_some() {
+            if change.new.filter(is_kept).is_some() {
                 this.finished.insert(entry());
-            } else if change.old.filter(lingers).is_some() {
+            } else if change.old.filter(is_kept).is_some() {
                 this.finished.remove(&entry());
             }
-            if this.finished.len() > this.most_finished {
-                trigger.queue(Chore::Finished);
+            if this.finished.len() > this.max_finished {
+                trigger.queue(Task::Finished);
             }
         });
     }
 
-    fn plan(&mut self, chore: &Chore, cx: &Context) -> Plan {
-        match chore {
-            Chore::PodsOn(node) => self.clear_node(node, cx),
-            Chore::Finished => self.trim_finished(cx),
-            Chore::NeverPlaced(key) => {
+    fn plan(&mut self, task: &Task, cx: &Context) -> Plan {
+        match task {
+            Task::PodsOn(node) => self.clear_node(node, cx),
+            Task::Finished => self.trim_finished(cx),
+            Task::NeverPlaced(key) => {
                 let pod = cx
                     .cluster
                     .get::<PodView>(key)
                     .filter(|pod| pod.node().is_none() && pod.metadata.is_deleting());
-                put_down(Vec::from_iter(pod), Why::DeletedBeforePlacement, cx.now)
+                force_delete(Vec::from_iter(pod), Why::DeletedBeforePlacement, cx.now)
             }
         }
     }
@@ -139,7 +139,7 @@ fn is_out_of_service(node: &Node) -> bool {
 }
 
 /// Marks pods as failed, so that a Job counts them, and then deletes them without waiting for a node.
-fn put_down(pods: Vec<&PodView>, why: Why, now: Timestamp) -> Plan {
+fn force_delete(pods: Vec<&PodView>, why: Why, now: Timestamp) -> Plan {
     let mut plan = Plan::idle();
     for pod in pods.iter().copied().filter(|pod| !pod.is_finished()) {
         let fail = |pod: &mut PodView| {

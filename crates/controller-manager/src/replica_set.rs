@@ -18,12 +18,11 @@ use jiff::Timestamp;
 
 pub use self::replicated::Replicated;
 use crate::workload::{
-    self, MOST_PODS_AT_ONCE,
+    self, MAX_PODS_PER_PLAN,
     availability::Availability,
+    backoff::{self, PodBackoff},
     claim::{self, claim},
-    count,
-    failures::{self, Failures},
-    surplus, template,
+    count, surplus, template,
 };
 
 pub const REPLICA_FAILURE: &str = "ReplicaFailure";
@@ -32,7 +31,7 @@ const FINISHED_PODS_KEPT: usize = 5;
 
 #[derive(Clone, Default)]
 pub struct Replicator<Set> {
-    failures: Failures<ObjectKey>,
+    failures: PodBackoff<ObjectKey>,
     kind: PhantomData<Set>,
 }
 
@@ -67,20 +66,22 @@ impl<Set: Replicated> Controller for Replicator<Set> {
         claim::watch_orphans::<_, Set, PodView>(watches);
         workload::retry_refused_pods(watches);
         watches.on::<PodView>(|this, change, trigger| {
-            if change.affects(standing) {
+            if change.affects(counted_fields) {
                 let cluster = trigger.cluster;
                 let sets = change.states().filter_map(|pod| cluster.controller_of::<Set>(&pod.metadata));
                 trigger.queue_all(sets.map(|set| set.meta().key()));
             }
-            if failures::is_failure(&change)
+            if backoff::is_failure(&change)
                 && let Some(set) = trigger.cluster.controller_of::<Set>(&change.latest().metadata)
             {
                 this.failures.record(set.meta().key(), trigger.now);
             }
         });
         watches.on::<Set>(|this, change, _| {
-            let is_whole = |set: &Set| set.status().ready_replicas >= set.replicas();
-            if change.affects(Set::template) || (change.affects(is_whole) && is_whole(change.latest())) {
+            let is_fully_ready = |set: &Set| set.status().ready_replicas >= set.replicas();
+            if change.affects(Set::template)
+                || (change.affects(is_fully_ready) && is_fully_ready(change.latest()))
+            {
                 this.failures.forget(&change.latest().meta().key());
             }
         });
@@ -95,8 +96,8 @@ impl<Set: Replicated> Controller for Replicator<Set> {
     }
 }
 
-/// All that decides whether a pod counts, and as what. A binding or a restart leaves it as it was.
-fn standing(pod: &PodView) -> impl PartialEq {
+/// The fields that decide whether and how a pod is counted. A binding or a restart changes none of them.
+fn counted_fields(pod: &PodView) -> impl PartialEq {
     let meta = &pod.metadata;
     (meta.controller(), &meta.labels, meta.is_deleting(), pod.is_finished(), pod.ready_since())
 }
@@ -120,20 +121,20 @@ fn plan<Set: Replicated>(
 
     let wanted = usize::try_from(set.replicas()).unwrap_or_default();
     if active.len() > wanted {
-        for pod in surplus::choose(&active, (active.len() - wanted).min(MOST_PODS_AT_ONCE), availability) {
+        for pod in surplus::choose(&active, (active.len() - wanted).min(MAX_PODS_PER_PLAN), availability) {
             plan.write(Write::delete(pod), Why::TooMany);
         }
     } else if active.len() < wanted {
         match paused_until {
             Some(time) => plan.wake_at(time, Why::PodsKeepFailing),
-            None => create_pods(set, (wanted - active.len()).min(MOST_PODS_AT_ONCE), &mut plan),
+            None => create_pods(set, (wanted - active.len()).min(MAX_PODS_PER_PLAN), &mut plan),
         }
     }
 
     let mut finished: Vec<_> =
         pods.iter().filter(|pod| pod.is_finished() && !pod.metadata.is_deleting()).collect();
     finished.sort_by_key(|pod| Reverse(pod.metadata.revision));
-    for pod in finished.into_iter().skip(FINISHED_PODS_KEPT).take(MOST_PODS_AT_ONCE) {
+    for pod in finished.into_iter().skip(FINISHED_PODS_KEPT).take(MAX_PODS_PER_PLAN) {
         plan.write(Write::delete(*pod), Why::OldFinishedPod);
     }
     plan
@@ -159,7 +160,7 @@ fn status(
 
     let mut conditions = set.status().conditions.clone();
     match failure(cx).filter(|_| count(active) != set.replicas()) {
-        // The first refusal stands for them all: each names another pod, and rewriting it would never end.
+        // Keep the first refusal's message. Each names another pod, so updating it would never end.
         Some(failure)
             if conditions.get(REPLICA_FAILURE).is_some_and(|known| known.reason == failure.reason) => {}
         Some(failure) => conditions.set(failure, cx.now),

@@ -74,7 +74,7 @@ fn count(namespace: &str, cluster: &Snapshot) -> Usage {
     usage
 }
 
-/// What the bearer of this object's name is charged now, if there is one.
+/// What the object of this name is charged now, if it exists.
 fn charge(resource: &ResourceId, object: &Meta, cluster: &Snapshot) -> Option<Charge> {
     fn typed<K: Kind>(
         resource: &ResourceId,

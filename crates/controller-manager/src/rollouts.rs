@@ -1,10 +1,10 @@
-//! Rollouts that look after themselves, for the workloads that ask for it with an annotation.
+//! Automatic restarts and rollbacks, for the workloads that ask for them with an annotation.
 //!
 //! Both controllers change only the template, and leave the rollout to the workload's own controller.
 //! What they need to remember is on the workload, where the API server keeps it safe from manifests.
 
+mod kinds;
 mod restart;
-mod revised;
 mod rollback;
 #[cfg(test)]
 mod tests;
@@ -12,7 +12,6 @@ mod tests;
 use flyball_api::kinds::{DaemonSet, Deployment, StatefulSet};
 use flyball_control_loop::Manager;
 
-pub use self::revised::{Revised, is_last_available};
 use self::{restart::Restarts, rollback::Rollbacks};
 
 pub fn add_restarts(manager: &mut Manager) {

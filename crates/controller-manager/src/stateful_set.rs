@@ -3,7 +3,8 @@
 //! There are never two pods of one ordinal, because the ordinal is in the name: a pod has no
 //! successor until it is gone.
 
-mod member;
+mod identity;
+mod ordinals;
 mod steps;
 mod storage;
 #[cfg(test)]
@@ -23,13 +24,13 @@ use crate::workload::{
     availability::Availability,
     claim::{self, claim_if},
     count,
-    history::{History, Versioned, mark_of},
-    places::PlaceFailures,
+    history::{History, HistoryOwner, revision_label_of},
+    slot_backoff::SlotBackoff,
 };
 
 #[derive(Clone, Default)]
 pub struct StatefulSets {
-    failures: PlaceFailures,
+    failures: SlotBackoff,
 }
 
 /// A set with its pods and revisions.
@@ -95,12 +96,12 @@ impl Controller for StatefulSets {
         claim::watch::<_, StatefulSet, PodView>(watches);
         claim::watch::<_, StatefulSet, ControllerRevision>(watches);
         workload::retry_refused_pods(watches);
-        watches.on::<StatefulSet>(|this, change, _| this.failures.notice_owner(&change));
+        watches.on::<StatefulSet>(|this, change, _| this.failures.on_owner(&change));
         watches.on::<PodView>(|this, change, trigger| {
             let pod = &change.latest().metadata;
-            this.failures.notice_pod::<StatefulSet>(&change, Some(&pod.name), trigger);
-            // A stranger's pod may have stood in the way.
-            if let (None, Some((set, _))) = (change.new, member::split_name(&pod.name)) {
+            this.failures.on_pod::<StatefulSet>(&change, Some(&pod.name), trigger);
+            // A pod that the set does not own may have had a name that the set needs.
+            if let (None, Some((set, _))) = (change.new, ordinals::split_name(&pod.name)) {
                 let set = trigger.cluster.get::<StatefulSet>(&pod.key().sibling(set));
                 trigger.queue_all(set.map(|set| set.metadata.key()));
             }
@@ -120,7 +121,7 @@ impl Controller for StatefulSets {
 
 impl StatefulSets {
     fn plan_set(&self, set: &StatefulSet, cx: &Context) -> Result<Plan, Box<Plan>> {
-        let ordinal = |pod: &Meta| member::ordinal(set, pod);
+        let ordinal = |pod: &Meta| ordinals::of(set, pod);
         let pods = claim_if::<PodView>(set, cx.cluster, |pod| ordinal(pod).is_some())?;
         let availability = Availability::new(set.spec.min_ready_seconds, cx);
         let report = |current: &SmolStr, update: &SmolStr| {
@@ -145,7 +146,8 @@ impl StatefulSets {
         };
         let mut plan = report(&observed.current.metadata.name, &observed.update.metadata.name);
         self.act(&observed, cx, &mut plan);
-        let in_use = pods.iter().map(|pod| mark_of(pod)).chain([StatefulSet::mark(observed.current)]);
+        let in_use =
+            pods.iter().map(|pod| revision_label_of(pod)).chain([StatefulSet::pod_label(observed.current)]);
         history.trim(set, in_use, &mut plan);
         Ok(plan)
     }
@@ -161,24 +163,24 @@ impl StatefulSets {
         for step in steps::next(observed) {
             match step {
                 Step::Create(ordinal) => {
-                    let key = member::key(set, ordinal);
+                    let key = ordinals::pod_key(set, ordinal);
                     if cx.cluster.get::<PodView>(&key).is_some() {
                         plan.wait(Why::NameTaken(key.name));
-                    } else if let Some(claim) = storage::departing(set, &key, cx.cluster) {
+                    } else if let Some(claim) = storage::deleting_claim(set, &key, cx.cluster) {
                         plan.wait(Why::ClaimIsGoing(claim.name));
                     } else {
                         let missing = storage::missing(set, &key, cx.cluster);
                         if missing.is_empty() {
-                            plan.write(member::create(observed, ordinal), Why::Missing);
+                            plan.write(identity::create(observed, ordinal), Why::Missing);
                         } else {
                             claims.extend(missing);
-                            lacking_claims.extend(member::create(observed, ordinal));
+                            lacking_claims.extend(identity::create(observed, ordinal));
                         }
                     }
                 }
-                Step::Mend(ordinal, pod) => {
+                Step::Repair(ordinal, pod) => {
                     claims.extend(storage::missing(set, &pod.metadata.key(), cx.cluster));
-                    plan.write(member::restore_identity(pod, ordinal), Why::Identity);
+                    plan.write(identity::restore_identity(pod, ordinal), Why::Identity);
                 }
                 Step::Clear(pod) => {
                     match self.failures.paused_until(&set.metadata.key(), &pod.metadata.name, cx.now) {
@@ -206,7 +208,7 @@ fn status(
     availability: Availability,
 ) -> StatefulSetStatus {
     let staying_at = |revision: &str| {
-        count(pods.iter().filter(|pod| !pod.metadata.is_deleting() && mark_of(pod) == revision))
+        count(pods.iter().filter(|pod| !pod.metadata.is_deleting() && revision_label_of(pod) == revision))
     };
     let (replicas, updated_replicas) = (count(pods), staying_at(update));
     let available_replicas = count(pods.iter().filter(|pod| pod.is_active() && availability.holds_for(pod)));
@@ -227,5 +229,5 @@ fn status(
 }
 
 fn is_at(pod: &PodView, revision: &ControllerRevision) -> bool {
-    mark_of(pod) == StatefulSet::mark(revision)
+    revision_label_of(pod) == StatefulSet::pod_label(revision)
 }

@@ -17,6 +17,6 @@ use flyball_control_loop::Write;
 
 pub use self::{attachments::Attachments, claims::Claims, ephemeral::EphemeralClaims, volumes::Volumes};
 
-fn lift<K: Kind + PartialEq>(object: &K, finalizer: &str) -> Option<Write> {
+fn remove_finalizer<K: Kind + PartialEq>(object: &K, finalizer: &str) -> Option<Write> {
     Write::update(object, |object| object.meta_mut().finalizers.retain(|held| held != finalizer))
 }

@@ -1,10 +1,11 @@
 //! What the controllers that run pods have in common.
 
 pub mod availability;
+pub mod backoff;
 pub mod claim;
-pub mod failures;
 pub mod history;
-pub mod places;
+pub mod revisioned;
+pub mod slot_backoff;
 pub mod surplus;
 pub mod template;
 
@@ -15,14 +16,14 @@ use flyball_api::{
 use flyball_control_loop::{Controller, Note, Outcome, Watches};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-/// The most pods that one plan creates or deletes, so that a change of mind is soon noticed.
-pub const MOST_PODS_AT_ONCE: usize = 500;
+/// The most pods that one plan creates or deletes, so that a new spec is soon acted on.
+pub const MAX_PODS_PER_PLAN: usize = 500;
 
 kind! {
     RuntimeClass("node.k8s.io/v1", "RuntimeClass", "runtimeclasses.node.k8s.io", Cluster) {}
 }
 
-/// Has a refused pod tried again as soon as something changes that admission depends on.
+/// Retries a refused pod as soon as something that admission depends on changes.
 pub fn retry_refused_pods<C: Controller<Key = ObjectKey>>(watches: &mut Watches<C>) {
     watches.retries_on::<ResourceQuota>();
     watches.retries_on::<LimitRange>();

@@ -1,4 +1,5 @@
-//! Tempers what the metrics ask for: stabilization windows, then the policies' rates, then the bounds.
+//! Applies `spec.behavior` to the size that the metrics ask for: stabilization windows, then the policies'
+//! rates, then the bounds.
 
 use std::ops::RangeInclusive;
 
@@ -13,7 +14,7 @@ use super::ABLE_TO_SCALE;
 
 const DEFAULT_DOWN_WINDOW_SECONDS: i32 = 300;
 /// No window or period is longer.
-const REMEMBERED_SECONDS: i32 = 3600;
+const MAX_WINDOW_SECONDS: i32 = 3600;
 
 /// What one autoscaler has seen and done lately.
 #[derive(Clone, Default)]
@@ -21,12 +22,12 @@ pub struct History {
     recommendations: Vec<(Timestamp, i32)>,
     /// Each change of size, negative for a shrinking.
     changes: Vec<(Timestamp, i32)>,
-    /// The size before the last change, until a look shows whether that change was made.
+    /// The size before the last change, until the next evaluation shows whether that change was made.
     unconfirmed_from: Option<i32>,
     has_begun: bool,
 }
 
-pub struct Verdict {
+pub struct LimitedSize {
     pub replicas: i32,
     pub conditions: [Condition; 2],
 }
@@ -46,7 +47,7 @@ impl History {
             self.changes.pop();
         }
         for entries in [&mut self.recommendations, &mut self.changes] {
-            entries.retain(|(time, _)| now < after_seconds(*time, REMEMBERED_SECONDS));
+            entries.retain(|(time, _)| now < after_seconds(*time, MAX_WINDOW_SECONDS));
         }
     }
 
@@ -56,14 +57,14 @@ impl History {
     }
 
     /// `current` is within the bounds.
-    pub fn temper(
+    pub fn apply_behavior(
         &mut self,
         wanted: i32,
         current: i32,
         bounds: RangeInclusive<i32>,
         behavior: Option<&Behavior>,
         now: Timestamp,
-    ) -> Verdict {
+    ) -> LimitedSize {
         let up = behavior.and_then(|behavior| behavior.scale_up.as_ref());
         let down = behavior.and_then(|behavior| behavior.scale_down.as_ref());
         let recent = |rules: Option<&HPAScalingRules>, default| {
@@ -106,7 +107,7 @@ impl History {
             }
             std::cmp::Ordering::Equal => ("ReadyForNewScale", "Nothing holds a change of size back."),
         };
-        Verdict {
+        LimitedSize {
             replicas,
             conditions: [Condition::new(ABLE_TO_SCALE, true).because(reason, message), limited],
         }

@@ -25,7 +25,7 @@ const WARM_UP_SECONDS: i32 = 300;
 const NEVER_READY_SECONDS: i32 = 30;
 
 /// The target's pods, and what they use.
-pub struct Fleet<'a> {
+pub struct PodUsage<'a> {
     pods: Vec<&'a PodView>,
     measured: Result<BTreeMap<SmolStr, PodMetrics>, String>,
     replicas: i32,
@@ -40,7 +40,7 @@ pub struct Recommendation {
 }
 
 /// A metric of type Resource or ContainerResource.
-struct Gauge<'a> {
+struct ResourceMetric<'a> {
     resource: &'a str,
     container: Option<&'a str>,
     target: &'a MetricTarget,
@@ -55,7 +55,7 @@ struct Load {
     target: f64,
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> PodUsage<'a> {
     pub fn new(
         mut pods: Vec<&'a PodView>,
         measured: Result<Vec<PodMetrics>, String>,
@@ -73,13 +73,22 @@ impl<'a> Fleet<'a> {
     pub fn recommend(&self, metrics: &[MetricSpec]) -> Recommendation {
         let (mut statuses, mut largest, mut obstacle) = (Vec::new(), None, None);
         for metric in metrics {
-            let reading = Gauge::of(metric)
-                .and_then(|gauge| Ok((self.read(&gauge).map_err(|why| gauge.failure(&why))?, gauge)));
+            let reading = ResourceMetric::of(metric).and_then(|resource_metric| {
+                Ok((
+                    self.read(&resource_metric).map_err(|why| resource_metric.failure(&why))?,
+                    resource_metric,
+                ))
+            });
             statuses.push(
-                reading.as_ref().map(|((_, value), gauge)| gauge.status(metric, value)).unwrap_or_default(),
+                reading
+                    .as_ref()
+                    .map(|((_, value), resource_metric)| resource_metric.status(metric, value))
+                    .unwrap_or_default(),
             );
             match reading {
-                Ok(((replicas, _), gauge)) => largest = largest.max(Some((replicas, gauge.name()))),
+                Ok(((replicas, _), resource_metric)) => {
+                    largest = largest.max(Some((replicas, resource_metric.name())))
+                }
                 Err(failure) => obstacle = obstacle.or(Some(failure)),
             }
         }
@@ -91,22 +100,24 @@ impl<'a> Fleet<'a> {
         Recommendation { statuses, verdict }
     }
 
-    fn read(&self, gauge: &Gauge) -> Result<(i32, MetricValueStatus), String> {
+    fn read(&self, resource_metric: &ResourceMetric) -> Result<(i32, MetricValueStatus), String> {
         let measured = self.measured.as_ref()?;
         let [mut known, mut unmeasured, mut warming] = [Load::default(); 3];
         for pod in &self.pods {
             let sample = measured.get(&pod.metadata.name);
-            let usage = sample.and_then(|sample| gauge.usage(sample));
+            let usage = sample.and_then(|sample| resource_metric.usage(sample));
             let load = match sample.filter(|_| usage.is_some()) {
                 _ if pod.status.phase == Phase::Pending => &mut warming,
                 None => &mut unmeasured,
-                Some(sample) if gauge.resource == "cpu" && self.is_warming(pod, sample) => &mut warming,
+                Some(sample) if resource_metric.resource == "cpu" && self.is_warming(pod, sample) => {
+                    &mut warming
+                }
                 Some(_) => &mut known,
             };
             *load = load.plus(Load {
                 pods: 1.0,
                 usage: usage.unwrap_or_default(),
-                target: gauge.target_for(pod)?,
+                target: resource_metric.target_for(pod)?,
             });
         }
         if known.pods == 0.0 {
@@ -115,7 +126,7 @@ impl<'a> Fleet<'a> {
         if known.target <= 0.0 {
             return Err("the pods request none of it".into());
         }
-        let percent = gauge.target.average_utilization.map(f64::from);
+        let percent = resource_metric.target.average_utilization.map(f64::from);
         let value = MetricValueStatus {
             average_utilization: percent.map(|percent| (known.usage * percent / known.target) as i32),
             average_value: Some(resource::Quantity(
@@ -128,8 +139,8 @@ impl<'a> Fleet<'a> {
         Ok((self.size(known, Load { usage: busy, ..unmeasured }, warming), value))
     }
 
-    /// Pods that tell us nothing are counted against the change: as idle when the others are above
-    /// the target, and as busy when they are below.
+    /// Pods without usable metrics count against the change: as idle when the others are above the target, and
+    /// as busy when they are below.
     fn size(&self, known: Load, unmeasured_as_busy: Load, warming: Load) -> i32 {
         let is_above = known.ratio() > 1.0;
         let cautious = if is_above {
@@ -140,7 +151,7 @@ impl<'a> Fleet<'a> {
         let size = (cautious.ratio() * cautious.pods - 1e-9).ceil() as i32;
         match cautious.ratio() - 1.0 {
             excess if is_above && excess > TOLERANCE + 1e-9 => size.max(self.replicas),
-            // Surge pods make the fleet larger than its size, which must not read as a call for more.
+            // During a surge there are more pods than replicas, which must not cause a scale-up.
             excess if !is_above && -excess > TOLERANCE + 1e-9 => size.min(self.replicas),
             _ => self.replicas,
         }
@@ -178,7 +189,7 @@ impl Load {
     }
 }
 
-impl<'a> Gauge<'a> {
+impl<'a> ResourceMetric<'a> {
     fn of(metric: &'a MetricSpec) -> Result<Self, Obstacle> {
         let unsupported = |reason| {
             let message = format!(

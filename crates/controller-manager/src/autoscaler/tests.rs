@@ -58,7 +58,7 @@ fn condition(sandbox: &Sandbox, type_: &str) -> Condition {
 }
 
 #[test]
-fn a_look_asks_then_scales_then_reports() {
+fn an_evaluation_queries_then_scales_then_reports() {
     let mut sandbox = autoscaled(2, json!({}));
     set_pods(&mut sandbox, "100m 50m");
     expect![[r#"

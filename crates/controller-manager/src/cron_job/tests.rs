@@ -154,7 +154,7 @@ fn a_slot_runs_once_though_a_crash_kept_it_out_of_the_status() {
 }
 
 #[test]
-fn a_strangers_job_of_the_same_name_is_left_alone() {
+fn an_unowned_job_of_the_same_name_is_left_alone() {
     let mut sandbox = sandbox(json!({"concurrencyPolicy": "Replace"}));
     sandbox.put::<Job>("cron-2", json!({}));
     after(&mut sandbox, 60);

@@ -9,7 +9,8 @@ use k8s_openapi::api::core::v1::{
 };
 use serde_json::json;
 
-/// A daemon is part of its node, so it runs there through the node's troubles.
+/// A DaemonSet's pod serves its node, so it keeps running while the node is unready, cordoned or under
+/// pressure.
 const ALWAYS_TOLERATED: [(&str, &str); 6] = [
     (Taint::NOT_READY, "NoExecute"),
     (Taint::UNREACHABLE, "NoExecute"),
@@ -25,17 +26,17 @@ pub enum Eligibility {
     Wanted,
     /// The node gets no pod, but one that is there may stay.
     Tolerated,
-    Barred,
+    Ineligible,
 }
 
 /// What a set's template asks of a node.
-pub struct Rules {
+pub struct NodeRequirements {
     name: Option<String>,
     selection: NodeRule,
     tolerations: Vec<kinds::Toleration>,
 }
 
-impl Rules {
+impl NodeRequirements {
     /// `None` for a template that validation would have refused.
     pub fn of(set: &DaemonSet) -> Option<Self> {
         let spec = set.spec.template.spec.as_ref()?;
@@ -48,12 +49,12 @@ impl Rules {
         Some(Self { name: spec.node_name.clone(), selection, tolerations })
     }
 
-    pub fn judge(&self, node: &Node) -> Eligibility {
-        let repels = |effect| placement::untolerated(&self.tolerations, node, &[effect]).count() > 0;
+    pub fn eligibility(&self, node: &Node) -> Eligibility {
+        let has_untolerated = |effect| placement::untolerated(&self.tolerations, node, &[effect]).count() > 0;
         let is_named = self.name.as_ref().is_none_or(|name| *name == node.metadata.name);
-        if !is_named || !self.selection.admits(node) || repels(TaintEffect::NoExecute) {
-            Eligibility::Barred
-        } else if repels(TaintEffect::NoSchedule) {
+        if !is_named || !self.selection.admits(node) || has_untolerated(TaintEffect::NoExecute) {
+            Eligibility::Ineligible
+        } else if has_untolerated(TaintEffect::NoSchedule) {
             Eligibility::Tolerated
         } else {
             Eligibility::Wanted
@@ -77,7 +78,7 @@ pub fn tolerations(spec: &PodSpec) -> Vec<Toleration> {
     all
 }
 
-/// Leaves the scheduler no choice but `node`, which is known to meet the required affinity that this replaces.
+/// Replaces the pod's required node affinity with one for `node` alone, which is known to satisfy the original.
 pub fn pin(spec: &mut PodSpec, node: &str) {
     let name = NodeSelectorRequirement {
         key: NAME_FIELD.into(),

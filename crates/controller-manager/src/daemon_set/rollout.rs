@@ -1,14 +1,14 @@
 //! What each node needs, and how far a rolling update may go.
 //!
-//! An old pod that is unavailable is replaced at once, since nothing is lost with it. It uses up the
-//! budget all the same, so no run of bad templates reaches the pods that still serve.
+//! An old pod that is unavailable is replaced at once, since nothing is lost with it. It still uses up the
+//! budget, so a series of bad templates never reaches the pods that still serve.
 
 use flyball_api::kinds::{DaemonSet, PodView};
 
 use super::{
     Why,
     eligibility::Eligibility,
-    site::{self, Site},
+    node_pods::{self, NodePods},
 };
 use crate::workload::{Rounding, availability::Availability, count, share};
 
@@ -16,7 +16,7 @@ pub(super) enum Step<'a> {
     Create {
         node: &'a str,
     },
-    /// The pod has ended, and makes way for its successor.
+    /// The pod has finished, and is deleted so that it can be replaced.
     Clear {
         node: &'a str,
         pod: &'a PodView,
@@ -24,7 +24,7 @@ pub(super) enum Step<'a> {
     Delete(&'a PodView, Why),
 }
 
-/// The numbers are of nodes that may be in the midst of an update.
+/// Each number is how many nodes may be updating at once.
 #[derive(Clone, Copy)]
 enum Strategy {
     OnDelete,
@@ -42,19 +42,25 @@ enum Progress<'a> {
     Waiting(Step<'a>),
 }
 
-pub(super) fn steps<'a>(set: &DaemonSet, sites: &[Site<'a>], availability: Availability) -> Vec<Step<'a>> {
-    let strategy =
-        Strategy::of(set, count(sites.iter().filter(|site| site.eligibility == Eligibility::Wanted)));
+pub(super) fn steps<'a>(
+    set: &DaemonSet,
+    nodes: &[NodePods<'a>],
+    availability: Availability,
+) -> Vec<Step<'a>> {
+    let strategy = Strategy::of(
+        set,
+        count(nodes.iter().filter(|node_pods| node_pods.eligibility == Eligibility::Wanted)),
+    );
     let (mut steps, mut waiting, mut underway) = (Vec::new(), Vec::new(), 0);
-    for site in sites {
+    for node_pods in nodes {
         let before = steps.len();
-        tidy(site, strategy, &mut steps);
+        clean_up(node_pods, strategy, &mut steps);
         let progress = match strategy {
-            _ if site.eligibility == Eligibility::Barred => Progress::Settled,
+            _ if node_pods.eligibility == Eligibility::Ineligible => Progress::Settled,
             Strategy::OnDelete => Progress::Settled,
             Strategy::StopFirst(_) if steps.len() > before => Progress::Underway,
-            Strategy::StopFirst(_) => stop_first(site, availability),
-            Strategy::StartFirst(_) => start_first(site, availability),
+            Strategy::StopFirst(_) => stop_first(node_pods, availability),
+            Strategy::StartFirst(_) => start_first(node_pods, availability),
         };
         underway += usize::from(matches!(progress, Progress::Underway | Progress::Urgent(_)));
         match progress {
@@ -70,32 +76,33 @@ pub(super) fn steps<'a>(set: &DaemonSet, sites: &[Site<'a>], availability: Avail
 }
 
 /// Leaves a node with the one pod that it should have, or during a surge with one old and one new.
-fn tidy<'a>(site: &Site<'a>, strategy: Strategy, steps: &mut Vec<Step<'a>>) {
-    let node = site.node;
-    if site.eligibility == Eligibility::Barred {
-        let pods = site.active().chain(site.ended.iter().copied());
+fn clean_up<'a>(node_pods: &NodePods<'a>, strategy: Strategy, steps: &mut Vec<Step<'a>>) {
+    let node = node_pods.node;
+    if node_pods.eligibility == Eligibility::Ineligible {
+        let pods = node_pods.active().chain(node_pods.ended.iter().copied());
         return steps.extend(pods.map(|pod| Step::Delete(pod, Why::Ineligible)));
     }
-    steps.extend(site.ended.iter().map(|pod| Step::Clear { node, pod }));
+    steps.extend(node_pods.ended.iter().map(|pod| Step::Clear { node, pod }));
 
     let may_overlap = matches!(strategy, Strategy::StartFirst(_));
     let duplicates: Vec<_> = if may_overlap {
-        site.old.iter().skip(1).chain(site.new.iter().skip(1)).copied().collect()
+        node_pods.old.iter().skip(1).chain(node_pods.new.iter().skip(1)).copied().collect()
     } else {
-        let best = site.active().min_by_key(|pod| site::rank(pod)).map(|pod| &pod.metadata.uid);
-        site.active().filter(|pod| Some(&pod.metadata.uid) != best).collect()
+        let best = node_pods.active().min_by_key(|pod| node_pods::rank(pod)).map(|pod| &pod.metadata.uid);
+        node_pods.active().filter(|pod| Some(&pod.metadata.uid) != best).collect()
     };
     steps.extend(duplicates.into_iter().map(|pod| Step::Delete(pod, Why::Duplicate)));
 
-    let is_vacant =
-        site.active().next().is_none() && site.ended.is_empty() && (may_overlap || site.stopping.is_empty());
-    if is_vacant && site.eligibility == Eligibility::Wanted {
+    let is_vacant = node_pods.active().next().is_none()
+        && node_pods.ended.is_empty()
+        && (may_overlap || node_pods.stopping.is_empty());
+    if is_vacant && node_pods.eligibility == Eligibility::Wanted {
         steps.push(Step::Create { node });
     }
 }
 
-fn stop_first<'a>(site: &Site<'a>, availability: Availability) -> Progress<'a> {
-    match (site.old.first(), site.new.first()) {
+fn stop_first<'a>(node_pods: &NodePods<'a>, availability: Availability) -> Progress<'a> {
+    match (node_pods.old.first(), node_pods.new.first()) {
         (Some(old), _) if availability.holds_for(old) => Progress::Waiting(Step::Delete(old, Why::Outdated)),
         (Some(old), _) => Progress::Urgent(Step::Delete(old, Why::Outdated)),
         (None, Some(new)) if availability.holds_for(new) => Progress::Settled,
@@ -103,17 +110,17 @@ fn stop_first<'a>(site: &Site<'a>, availability: Availability) -> Progress<'a> {
     }
 }
 
-fn start_first<'a>(site: &Site<'a>, availability: Availability) -> Progress<'a> {
-    let create = Step::Create { node: site.node };
-    match (site.old.first(), site.new.first()) {
+fn start_first<'a>(node_pods: &NodePods<'a>, availability: Availability) -> Progress<'a> {
+    let create = Step::Create { node: node_pods.node };
+    match (node_pods.old.first(), node_pods.new.first()) {
         (None, _) => Progress::Settled,
         (Some(old), Some(new)) if availability.holds_for(new) || !old.is_ready() => {
             Progress::Urgent(Step::Delete(old, Why::Outdated))
         }
         (Some(_), Some(_)) => Progress::Underway,
-        (Some(_), None) if site.eligibility != Eligibility::Wanted => Progress::Settled,
+        (Some(_), None) if node_pods.eligibility != Eligibility::Wanted => Progress::Settled,
         // What is left of an earlier attempt goes first.
-        (Some(_), None) if site.old.len() > 1 || !site.ended.is_empty() => Progress::Underway,
+        (Some(_), None) if node_pods.old.len() > 1 || !node_pods.ended.is_empty() => Progress::Underway,
         (Some(old), None) if availability.holds_for(old) => Progress::Waiting(create),
         (Some(_), None) => Progress::Urgent(create),
     }

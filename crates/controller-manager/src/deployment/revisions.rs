@@ -10,11 +10,13 @@ use flyball_api::{
 use flyball_control_loop::Write;
 use k8s_openapi::api::{apps::v1::ReplicaSetSpec, core::v1::PodTemplateSpec};
 
-use super::{desired, sizes::Strategy};
+use super::{desired, strategy::Strategy};
 use crate::{
     replica_set::Replicated,
-    rollouts::is_last_available,
-    workload::template::{self, HASH_LENGTH},
+    workload::{
+        revisioned::Revisioned,
+        template::{self, HASH_LENGTH},
+    },
 };
 
 pub const REVISION: &str = "deployment.kubernetes.io/revision";
@@ -34,7 +36,7 @@ const NOT_INHERITED: [&str; 8] = [
     MAX_REPLICAS,
     "kubectl.kubernetes.io/last-applied-configuration",
 ];
-pub const HASH_LABEL: &str = "pod-template-hash";
+const HASH_LABEL: &str = "pod-template-hash";
 const EARLIER_REVISIONS_KEPT: usize = 100;
 
 pub struct Revisions<'a> {
@@ -123,7 +125,7 @@ impl<'a> Revisions<'a> {
         let is_empty =
             |set: &&ReplicaSet| set.replicas() == 0 && set.status.replicas == 0 && is_observed(set);
         let beyond = kept_or_not.skip(limit.unwrap_or(usize::MAX));
-        beyond.filter(is_empty).filter(|set| !is_last_available(self.deployment, set))
+        beyond.filter(is_empty).filter(|set| !self.deployment.is_last_available(set))
     }
 
     fn mark_current(&self, set: &mut ReplicaSet) {
@@ -151,14 +153,30 @@ impl<'a> Revisions<'a> {
         let desired = desired(self.deployment);
         set.spec.replicas = Some(replicas);
         for (key, size) in
-            [(DESIRED_REPLICAS, desired), (MAX_REPLICAS, Strategy::of(self.deployment).most_pods(desired))]
+            [(DESIRED_REPLICAS, desired), (MAX_REPLICAS, Strategy::of(self.deployment).max_pods(desired))]
         {
             set.metadata.annotations.insert(key.into(), size.to_string());
         }
     }
 }
 
-/// Whether the set's status answers its latest spec.
+impl Revisioned for Deployment {
+    const HASH_LABEL: &'static str = HASH_LABEL;
+
+    type Revision = ReplicaSet;
+
+    fn number(set: &ReplicaSet) -> u64 {
+        number_of(&set.metadata)
+    }
+
+    fn template_of(set: &ReplicaSet) -> Option<PodTemplateSpec> {
+        let mut template = set.spec.template.clone()?;
+        template.metadata.as_mut()?.labels.as_mut()?.remove(HASH_LABEL);
+        Some(template)
+    }
+}
+
+/// Whether the set's status reflects its latest spec.
 pub fn is_observed(set: &ReplicaSet) -> bool {
     set.status.observed_generation >= set.metadata.generation
 }

@@ -2,51 +2,14 @@
 
 use std::cmp::Reverse;
 
-use flyball_api::kinds::{Deployment, ReplicaSet};
+use flyball_api::kinds::ReplicaSet;
 
 use super::{
     desired, is_paused,
     revisions::{Revisions, is_observed},
+    strategy::Strategy,
 };
-use crate::{
-    replica_set::Replicated,
-    workload::{Rounding, share},
-};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Strategy {
-    Recreate,
-    Rolling { surge: i32, unavailable: i32 },
-}
-
-impl Strategy {
-    pub fn of(deployment: &Deployment) -> Self {
-        let strategy = deployment.spec.strategy.as_ref();
-        let Some(bounds) = strategy.and_then(|strategy| strategy.rolling_update.as_ref()) else {
-            return Self::Recreate;
-        };
-        let desired = desired(deployment);
-        let surge = share(bounds.max_surge.as_ref(), desired, Rounding::Up);
-        let unavailable = share(bounds.max_unavailable.as_ref(), desired, Rounding::Down);
-        // Percentages can round both down to zero, which would allow no move at all.
-        let least = if surge == 0 { 1 } else { 0 };
-        Self::Rolling { surge, unavailable: unavailable.max(least).min(desired) }
-    }
-
-    pub fn most_pods(self, desired: i32) -> i32 {
-        match self {
-            Self::Rolling { surge, .. } if desired > 0 => desired.saturating_add(surge),
-            _ => desired,
-        }
-    }
-
-    pub fn fewest_available(self, desired: i32) -> i32 {
-        match self {
-            Self::Rolling { unavailable, .. } => desired - unavailable,
-            Self::Recreate => desired,
-        }
-    }
-}
+use crate::replica_set::Replicated;
 
 pub struct Sizes {
     /// `None` leaves the current ReplicaSet as it is, or not yet created.
@@ -79,14 +42,14 @@ fn recreated(revisions: &Revisions, desired: i32, has_running_pods: impl Fn(&Rep
 /// old ones give up what availability can spare, their unavailable pods first.
 fn rolled(revisions: &Revisions, desired: i32, strategy: Strategy) -> Sizes {
     let footprint = sum(revisions.all().map(|set| set.replicas().max(set.status.replicas)));
-    let room = (strategy.most_pods(desired) - footprint).max(0);
+    let room = (strategy.max_pods(desired) - footprint).max(0);
     let current = revisions.current.map_or(0, Replicated::replicas).saturating_add(room).min(desired);
 
     // A set that is shrinking still counts the pods that it is about to lose.
     let available = |set: &ReplicaSet| set.status.available_replicas.min(set.replicas());
     let mut old: Vec<_> = revisions.old.iter().map(|set| set.replicas()).collect();
     let serving_or_old = sum(old.iter().copied().chain(revisions.current.map(available)));
-    let mut spare = serving_or_old - strategy.fewest_available(desired);
+    let mut spare = serving_or_old - strategy.min_available(desired);
     for floor in [available, |_: &ReplicaSet| 0] {
         for (size, set) in old.iter_mut().zip(&revisions.old) {
             let taken = (*size - floor(set)).min(spare).max(0);
@@ -111,7 +74,7 @@ fn rescaled(revisions: &Revisions, desired: i32, strategy: Strategy) -> Sizes {
         sizes.fill(0);
         sizes[sole] = desired;
     } else if revisions.is_rescaled() {
-        sizes = in_proportion(&sizes, strategy.most_pods(desired));
+        sizes = in_proportion(&sizes, strategy.max_pods(desired));
     }
     Sizes { current: revisions.current.and_then(|_| sizes.pop()), old: sizes }
 }

@@ -10,7 +10,8 @@ use jiff::Timestamp;
 use super::{
     Why, desired, is_paused,
     revisions::{REVISION, Revisions, is_observed, number_of},
-    sizes::{Strategy, sum},
+    sizes::sum,
+    strategy::Strategy,
 };
 use crate::replica_set::{REPLICA_FAILURE, Replicated};
 
@@ -25,7 +26,7 @@ pub struct Report {
     /// When the rollout will have stalled, unless it moves before then.
     pub deadline: Option<Timestamp>,
     /// Complete or paused.
-    pub is_at_rest: bool,
+    pub is_idle: bool,
 }
 
 /// `created` names the current ReplicaSet if the same plan creates it.
@@ -56,9 +57,9 @@ pub fn report(revisions: &Revisions, created: Option<SmolStr>, cx: &Context) -> 
         },
         are_old_sets_done: revisions.old.iter().all(|set| set.replicas() == 0 && is_observed(set)),
     };
-    let is_at_rest = is_paused(deployment) || rollout.is_complete();
+    let is_idle = is_paused(deployment) || rollout.is_complete();
     match rollout.progress(cx) {
-        _ if allowance(deployment).is_none() => status.conditions.remove(PROGRESSING),
+        _ if deadline_seconds(deployment).is_none() => status.conditions.remove(PROGRESSING),
         Progress::Unchanged => {}
         Progress::Is(condition) => update(&mut status.conditions, condition, cx.now),
         Progress::Moved(condition) => stamp(&mut status.conditions, condition, cx.now),
@@ -69,7 +70,7 @@ pub fn report(revisions: &Revisions, created: Option<SmolStr>, cx: &Context) -> 
         deployment.status = status;
         deployment.metadata.annotations.extend(number.map(|number| (REVISION.into(), number.to_string())));
     });
-    Report { write, deadline, is_at_rest }
+    Report { write, deadline, is_idle }
 }
 
 pub fn has_timed_out(deployment: &Deployment) -> bool {
@@ -91,7 +92,7 @@ fn counts(revisions: &Revisions) -> DeploymentStatus {
 }
 
 fn availability(deployment: &Deployment, available: i32) -> Condition {
-    if available >= Strategy::of(deployment).fewest_available(desired(deployment)) {
+    if available >= Strategy::of(deployment).min_available(desired(deployment)) {
         Condition::new("Available", true).because("MinimumReplicasAvailable", "Enough pods are available.")
     } else {
         Condition::new("Available", false)
@@ -189,7 +190,7 @@ impl Rollout<'_> {
 }
 
 /// The largest number stands for no deadline.
-fn allowance(deployment: &Deployment) -> Option<i32> {
+fn deadline_seconds(deployment: &Deployment) -> Option<i32> {
     deployment.spec.progress_deadline_seconds.filter(|seconds| *seconds != i32::MAX)
 }
 
@@ -199,7 +200,7 @@ fn deadline(deployment: &Deployment, conditions: &Conditions, cx: &Context) -> O
     };
     let last_moved = conditions.get(PROGRESSING).filter(is_running)?.last_update_time?;
     // The stored time has lost its fraction of a second, hence one more.
-    Some(cx.deadline(last_moved, i64::from(allowance(deployment)?) + 1))
+    Some(cx.deadline(last_moved, i64::from(deadline_seconds(deployment)?) + 1))
 }
 
 fn update(conditions: &mut Conditions, condition: Condition, now: Timestamp) {

@@ -55,7 +55,7 @@ fn unready_and_terminating_pods_are_not_healthy() {
 }
 
 #[test]
-fn a_deployment_speaks_for_its_replica_sets() {
+fn a_deployments_size_counts_in_place_of_its_replica_sets() {
     let mut sandbox = protected::<ReplicaSet>(json!({"maxUnavailable": 1}));
     sandbox.put::<Deployment>("web", json!({"spec": {"replicas": 3}}));
     sandbox.put::<ReplicaSet>(

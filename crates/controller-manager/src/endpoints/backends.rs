@@ -1,4 +1,4 @@
-//! What stands behind a Service, grouped as both kinds of listing need it: by family and ports.
+//! A Service's backends, grouped by address family and ports, as both EndpointSlices and Endpoints need them.
 
 use std::{collections::BTreeMap, net::IpAddr};
 

@@ -90,12 +90,12 @@ fn distribute<'a>(
     let identity = |endpoint: &Endpoint| -> (Option<SmolStr>, _) {
         (endpoint.addresses.first().cloned(), endpoint.target_ref.as_ref().map(|target| target.uid.clone()))
     };
-    let mut homeless: BTreeMap<_, _> =
+    let mut unassigned: BTreeMap<_, _> =
         endpoints.into_iter().map(|endpoint| (identity(&endpoint), endpoint)).collect();
     let (mut drafts, mut emptied) = (Vec::new(), Vec::new());
     for slice in slices {
         let endpoints: Vec<_> =
-            slice.endpoints.iter().filter_map(|endpoint| homeless.remove(&identity(endpoint))).collect();
+            slice.endpoints.iter().filter_map(|endpoint| unassigned.remove(&identity(endpoint))).collect();
         if endpoints.is_empty() {
             emptied.push(slice);
         } else {
@@ -103,17 +103,17 @@ fn distribute<'a>(
         }
     }
 
-    // Newcomers go first to the slices that are being rewritten anyway.
+    // New endpoints go first into the slices that are being rewritten anyway.
     drafts.sort_by_key(|draft| draft.existing.is_some_and(|slice| slice.endpoints == draft.endpoints));
-    let mut homeless = homeless.into_values();
+    let mut unassigned = unassigned.into_values();
     for draft in &mut drafts {
-        draft.endpoints.extend(homeless.by_ref().take(CAPACITY.saturating_sub(draft.endpoints.len())));
+        draft.endpoints.extend(unassigned.by_ref().take(CAPACITY.saturating_sub(draft.endpoints.len())));
     }
-    while homeless.len() > 0 || drafts.is_empty() {
+    while unassigned.len() > 0 || drafts.is_empty() {
         drafts.push(Draft {
             existing: emptied.pop(),
             shape: shape.clone(),
-            endpoints: homeless.by_ref().take(CAPACITY).collect(),
+            endpoints: unassigned.by_ref().take(CAPACITY).collect(),
         });
     }
     (drafts, emptied)

@@ -1,5 +1,5 @@
-//! A Service's Endpoints object: the older listing, which has no room for terminating pods or for
-//! more than a thousand addresses.
+//! A Service's Endpoints object: the older API, which lists no terminating pods and at most a thousand
+//! addresses.
 
 use flyball_api::{
     Meta,

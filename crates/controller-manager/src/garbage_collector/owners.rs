@@ -1,4 +1,4 @@
-//! What an owner reference amounts to, in one snapshot.
+//! Resolves owner references in one snapshot.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ pub const FOREGROUND: &str = "foregroundDeletion";
 pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum OwnerState {
     Alive,
     /// Being deleted in the foreground.
     AwaitingDependents,
@@ -22,38 +22,40 @@ pub enum Standing {
     OutOfReach,
 }
 
-impl Standing {
+impl OwnerState {
     /// What cannot be looked up is taken to be alive.
     pub fn keeps_dependents(self) -> bool {
         !matches!(self, Self::Gone | Self::AwaitingDependents)
     }
 }
 
-/// `departed_from` is the owner's resource, if the owner was seen to leave the snapshot.
-pub fn standing(
+/// `deleted_from` is the owner's resource, if the owner was seen to leave the snapshot.
+pub fn owner_state(
     owner: &OwnerReference,
     dependent: &Meta,
-    departed_from: Option<&ResourceId>,
+    deleted_from: Option<&ResourceId>,
     cluster: &Snapshot,
-) -> Standing {
+) -> OwnerState {
     // Objects also leave the snapshot, and live on, when their definition stops serving them.
     let is_undefined =
         |id: &ResourceId| cluster.meta(&DEFINITIONS, &ObjectKey::cluster_wide(id.as_str())).is_none();
     match cluster.resource_of(owner) {
-        None if departed_from.is_some_and(is_undefined) => Standing::Gone,
-        None => Standing::UnknownKind,
+        None if deleted_from.is_some_and(is_undefined) => OwnerState::Gone,
+        None => OwnerState::UnknownKind,
         // Events are not watched.
         Some(resource)
             if resource.kind == Event::resource().kind
                 && ["", "events.k8s.io"].contains(&resource.group()) =>
         {
-            Standing::Alive
+            OwnerState::Alive
         }
-        Some(resource) if resource.is_namespaced() && dependent.namespace.is_empty() => Standing::OutOfReach,
+        Some(resource) if resource.is_namespaced() && dependent.namespace.is_empty() => {
+            OwnerState::OutOfReach
+        }
         Some(_) => match find(owner, dependent, cluster) {
-            None => Standing::Gone,
-            Some((_, owner)) if is_awaiting_dependents(owner) => Standing::AwaitingDependents,
-            Some(_) => Standing::Alive,
+            None => OwnerState::Gone,
+            Some((_, owner)) if is_awaiting_dependents(owner) => OwnerState::AwaitingDependents,
+            Some(_) => OwnerState::Alive,
         },
     }
 }
@@ -68,7 +70,7 @@ pub fn find<'a>(
     (found.uid == owner.uid).then_some((&resource.id, found))
 }
 
-/// Those that are within the owner's reach.
+/// The dependents that `owner` can own: those in its namespace, or all if it is cluster-wide.
 pub fn dependents<'a>(
     owner: &'a Meta,
     cluster: &'a Snapshot,

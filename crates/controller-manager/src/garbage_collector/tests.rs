@@ -68,7 +68,7 @@ fn a_dependent_lives_until_its_last_owner_goes() {
 }
 
 #[test]
-fn a_namesake_is_no_owner_and_a_new_leader_notices() {
+fn a_new_object_of_the_same_name_is_no_owner_and_a_new_leader_notices() {
     let mut sandbox = family(&[("owner", &[]), ("child", &["owner"])]);
     delete(&mut sandbox, "owner", &[]);
     sandbox.put::<ConfigMap>("owner", json!({}));

@@ -7,21 +7,21 @@ use flyball_api::{
 use flyball_control_loop::{Note, Outcome, Reason};
 use jiff::Timestamp;
 
-use super::{is_suspended, tracking::is_tracked, verdict::Verdict, worker};
+use super::{is_suspended, job_pod, tracking::is_tracked, verdict::Verdict};
 use crate::workload::count;
 
 pub const SUSPENDED: &str = "Suspended";
 
 /// What a new status has to announce.
 #[derive(Debug)]
-pub enum Milestone {
+pub enum StatusChange {
     Status,
     Suspended,
     Resumed,
     Finished(Verdict),
 }
 
-impl Reason for Milestone {
+impl Reason for StatusChange {
     fn note(&self, outcome: Outcome) -> Option<Note> {
         let Outcome::Done(_) = outcome else { return None };
         match self {
@@ -29,7 +29,7 @@ impl Reason for Milestone {
             Self::Suspended => Some(Note::normal("Suspended", "Job suspended")),
             Self::Resumed => Some(Note::normal("Resumed", "Job resumed")),
             Self::Finished(verdict) if verdict.is_failure() => {
-                Some(Note::warning(verdict.ground.reason(), &verdict.message))
+                Some(Note::warning(verdict.reason.reason(), &verdict.message))
             }
             Self::Finished(_) => Some(Note::normal("Completed", "Job completed")),
         }
@@ -43,7 +43,7 @@ pub fn complete(
     pods: &[&PodView],
     verdict: Option<&Verdict>,
     now: Timestamp,
-) -> Milestone {
+) -> StatusChange {
     count_pods(status, pods);
     if !is_suspended(job) || verdict.is_some() {
         status.start_time.get_or_insert(now);
@@ -58,39 +58,39 @@ pub fn count_pods(status: &mut JobStatus, pods: &[&PodView]) {
     let active = || pods.iter().filter(|pod| pod.is_active());
     status.active = count(active());
     status.ready = Some(count(active().filter(|pod| pod.is_ready())));
-    status.terminating = Some(count(pods.iter().filter(|pod| worker::is_terminating(pod))));
+    status.terminating = Some(count(pods.iter().filter(|pod| job_pod::is_terminating(pod))));
 }
 
-fn conclude(status: &mut JobStatus, pods: &[&PodView], verdict: &Verdict, now: Timestamp) -> Milestone {
+fn conclude(status: &mut JobStatus, pods: &[&PodView], verdict: &Verdict, now: Timestamp) -> StatusChange {
     let [interim, terminal] = verdict
         .conditions()
-        .map(|type_| Condition::new(type_, true).because(verdict.ground.reason(), &verdict.message));
+        .map(|type_| Condition::new(type_, true).because(verdict.reason.reason(), &verdict.message));
     set(status, interim, now);
     let is_all_counted = status.uncounted_terminated_pods.as_ref().is_none_or(is_default);
     if !is_all_counted || pods.iter().any(|pod| !pod.is_finished() || is_tracked(pod)) {
-        return Milestone::Status;
+        return StatusChange::Status;
     }
     set(status, terminal, now);
     if !verdict.is_failure() {
         // The clock of an earlier leader may have been ahead.
         status.completion_time = status.start_time.max(Some(now));
     }
-    Milestone::Finished(verdict.clone())
+    StatusChange::Finished(verdict.clone())
 }
 
-fn follow_suspension(status: &mut JobStatus, is_suspended: bool, now: Timestamp) -> Milestone {
+fn follow_suspension(status: &mut JobStatus, is_suspended: bool, now: Timestamp) -> StatusChange {
     let condition = Condition::new(SUSPENDED, is_suspended);
     match (status.conditions.is_true(SUSPENDED), is_suspended) {
         (false, true) => {
             set(status, condition.because("JobSuspended", "Job suspended"), now);
-            Milestone::Suspended
+            StatusChange::Suspended
         }
         (true, false) => {
             set(status, condition.because("JobResumed", "Job resumed"), now);
             status.start_time = Some(now);
-            Milestone::Resumed
+            StatusChange::Resumed
         }
-        _ => Milestone::Status,
+        _ => StatusChange::Status,
     }
 }
 

@@ -11,7 +11,7 @@ use super::*;
 use crate::testing::{merged, owned_by, pod_names, report, template, workload};
 
 fn unplanned(spec: Value) -> Sandbox {
-    let mut sandbox = Sandbox::new(Jobs::default()).and(Untracker).and(JobExpiry);
+    let mut sandbox = Sandbox::new(Jobs::default()).and(FinalizerRemover).and(JobExpiry);
     sandbox.put::<Job>("work", workload("v1", spec));
     sandbox
 }
@@ -53,7 +53,7 @@ fn exit_first(sandbox: &mut Sandbox, code: i32) -> Vec<String> {
 }
 
 fn stop_terminating(sandbox: &mut Sandbox) {
-    for pod in pod_names(sandbox, worker::is_terminating) {
+    for pod in pod_names(sandbox, job_pod::is_terminating) {
         exit(sandbox, &pod, 143);
     }
 }

@@ -1,4 +1,4 @@
-//! The finalizer that holds a Job's pod until its result is on record.
+//! The finalizer that keeps a Job's pod until its result is recorded.
 
 use flyball_api::{
     Kind, ObjectKey, SmolStr,
@@ -13,14 +13,14 @@ pub const FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 
 /// Takes the finalizer off the pods that no Job will count: theirs is gone, going or finished.
 #[derive(Clone)]
-pub struct Untracker;
+pub struct FinalizerRemover;
 
 #[derive(Debug)]
 struct NoJobCountsIt;
 
 impl Reason for NoJobCountsIt {}
 
-impl Controller for Untracker {
+impl Controller for FinalizerRemover {
     const NAME: &'static str = "job-tracking-controller";
     type Key = ObjectKey;
 
@@ -57,7 +57,7 @@ pub fn is_tracked(pod: &PodView) -> bool {
     pod.metadata.has_finalizer(FINALIZER)
 }
 
-/// For a pod that was about to be dismissed and is wanted after all.
+/// For a pod that lost the finalizer ahead of a deletion, and is needed after all.
 pub fn track(pod: &PodView) -> Write {
     set_finalizers(pod, Some(FINALIZER))
 }

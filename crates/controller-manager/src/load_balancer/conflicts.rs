@@ -55,7 +55,7 @@ pub fn of_balancer(
 ) -> Option<Conflict> {
     services::ports(service).find_map(|port| {
         let on_node = || on_node(service, port, address, node?, cluster);
-        let cause = rival(service, port, address, node.is_some(), cluster).or_else(on_node)?;
+        let cause = conflicting_service(service, port, address, node.is_some(), cluster).or_else(on_node)?;
         Some(Conflict { address, port: port.number, protocol: port.protocol, cause })
     })
 }
@@ -65,7 +65,7 @@ pub fn of_external_ips(service: &Service, cluster: &Snapshot) -> Option<Conflict
     services::external_ips(service).find_map(|address| {
         let is_node_address = node_at(address, cluster).is_some();
         services::ports(service).find_map(|port| {
-            let cause = rival(service, port, address, is_node_address, cluster)?;
+            let cause = conflicting_service(service, port, address, is_node_address, cluster)?;
             Some(Conflict { address, port: port.number, protocol: port.protocol, cause })
         })
     })
@@ -86,9 +86,9 @@ pub fn slices<'a>(service: &ObjectKey, cluster: &'a Snapshot) -> Vec<&'a Endpoin
     cluster.matching(&service.namespace, &services::slice_selector(service))
 }
 
-/// A load balancer contends only once it has the address. So it takes none at which another Service is served,
-/// and keeps one for as long as the agents let it win.
-fn rival(
+/// The agents consider a load balancer only once its status has the address. So it gets no address at which
+/// another Service is served, and keeps one for as long as the agents' rule prefers it.
+fn conflicting_service(
     service: &Service,
     port: Port,
     address: IpAddr,

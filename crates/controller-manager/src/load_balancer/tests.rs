@@ -53,7 +53,7 @@ fn a_change_of_type_frees_the_address_even_if_no_leader_saw_it() {
 }
 
 #[test]
-fn without_a_range_the_ready_nodes_lend_their_addresses() {
+fn without_a_range_the_addresses_of_ready_nodes_are_used() {
     let mut sandbox = Sandbox::new(LoadBalancers::new(None));
     expose(&mut sandbox, "ours", json!({}));
     expose(&mut sandbox, "theirs", json!({"loadBalancerClass": "example.com/other"}));
@@ -143,14 +143,14 @@ fn of_two_that_advertise_one_port_the_one_that_the_agents_serve_keeps_it() {
 }
 
 #[test]
-fn a_port_that_is_promised_but_not_yet_visible_is_not_given_again() {
+fn a_port_that_is_reserved_but_not_yet_visible_is_not_given_again() {
     let service = |name, number| {
         let json = json!({"metadata": {"name": name}, "spec": port(number)});
         serde_json::from_value::<Service>(json).unwrap()
     };
     let mut balancers = LoadBalancers::new(None);
     let given =
-        [("a", 80), ("b", 80), ("c", 81)].map(|(name, port)| balancers.promise_ports(&service(name, port)));
+        [("a", 80), ("b", 80), ("c", 81)].map(|(name, port)| balancers.reserve_ports(&service(name, port)));
     assert_eq!(given, [true, false, true]);
 }
 
@@ -237,11 +237,11 @@ fn a_virtual_address_is_neither_a_nodes_nor_an_external_ip() {
 }
 
 #[test]
-fn an_address_that_is_promised_but_not_yet_visible_is_not_given_again() {
+fn an_address_that_is_reserved_but_not_yet_visible_is_not_given_again() {
     let mut pool = AddressPool::new("192.0.2.0/31".parse().unwrap(), 32);
     let [a, b, c] = ["a", "b", "c"].map(ObjectKey::cluster_wide);
-    let given = [&a, &b, &c].map(|key| pool.promise_any(key, |_| true));
+    let given = [&a, &b, &c].map(|key| pool.reserve_any(key, |_| true));
     assert!(given[0] != given[1] && given[2].is_none());
     pool.settle(&a);
-    assert_eq!(pool.promise_any(&c, |_| true), given[0]);
+    assert_eq!(pool.reserve_any(&c, |_| true), given[0]);
 }

@@ -22,7 +22,7 @@ pub struct Evictor {
 #[derive(Debug)]
 enum Why {
     NodeDown,
-    Doomed,
+    AboutToBeDeleted,
     TolerationOver,
     Tolerating,
 }
@@ -46,7 +46,7 @@ impl Controller for Evictor {
     fn watches(watches: &mut Watches<Self>) {
         watches.on::<Node>(|_, change, trigger| {
             if change.affects(|node| (readiness(node), Vec::from_iter(evicting_taints(node))))
-                && change.states().any(is_troubled)
+                && change.states().any(is_down_or_tainted)
             {
                 trigger.queue_all(
                     trigger
@@ -60,7 +60,9 @@ impl Controller for Evictor {
         watches.on::<PodView>(|this, change, trigger| match change.new {
             None => drop(this.tolerating_since.remove(&change.latest().metadata.key())),
             Some(pod) => trigger.queue_all(
-                node_of(pod, trigger.cluster).filter(|node| is_troubled(node)).map(|_| pod.metadata.key()),
+                node_of(pod, trigger.cluster)
+                    .filter(|node| is_down_or_tainted(node))
+                    .map(|_| pod.metadata.key()),
             ),
         });
     }
@@ -73,14 +75,16 @@ impl Controller for Evictor {
             return Plan::idle();
         };
         let mut plan = Plan::about(pod);
-        if let Some(patience) = patience(pod, node).filter(|_| !pod.metadata.is_deleting()) {
+        if let Some(toleration_seconds) =
+            toleration_seconds(pod, node).filter(|_| !pod.metadata.is_deleting())
+        {
             self.tolerating_since.insert(key.clone(), since);
-            let end = after_seconds(cx.now - (cx.uptime - since), patience);
+            let end = after_seconds(cx.now - (cx.uptime - since), toleration_seconds);
             if end <= cx.now {
-                let doom = |pod: &mut PodView| {
+                let mark = |pod: &mut PodView| {
                     pod.mark_disrupted("DeletionByTaintManager", "Its node has a NoExecute taint.", cx.now)
                 };
-                plan.write(Write::update_status(pod, doom), Why::Doomed);
+                plan.write(Write::update_status(pod, mark), Why::AboutToBeDeleted);
                 plan.then();
                 return plan.with(Write::delete(pod), Why::TolerationOver);
             }
@@ -97,8 +101,8 @@ impl Controller for Evictor {
     }
 }
 
-/// The seconds for which the pod puts up with its node's taints, or `None` for ever.
-fn patience(pod: &PodView, node: &Node) -> Option<i64> {
+/// For how many seconds the pod tolerates its node's taints, or `None` for ever.
+fn toleration_seconds(pod: &PodView, node: &Node) -> Option<i64> {
     let for_taint = |taint| match pod.spec.tolerations.iter().find(|toleration| toleration.tolerates(taint)) {
         Some(toleration) => toleration.toleration_seconds.map(|seconds| seconds.max(0)),
         None => Some(0),
@@ -106,7 +110,8 @@ fn patience(pod: &PodView, node: &Node) -> Option<i64> {
     evicting_taints(node).filter_map(for_taint).min()
 }
 
-/// An agent that says that its node is unready is alive, so its later word on a pod stands.
+/// An agent that reports its node as unready is alive, so a pod that it has reported as ready since then stays
+/// ready.
 fn is_wrongly_ready(pod: &PodView, node: &Node) -> bool {
     let (Some(ready_since), Some(node_ready)) = (pod.ready_since(), node.status.conditions.get("Ready"))
     else {
@@ -129,6 +134,6 @@ fn evicting_taints(node: &Node) -> impl Iterator<Item = &Taint> {
     node.spec.taints.iter().filter(|taint| taint.effect == TaintEffect::NoExecute)
 }
 
-fn is_troubled(node: &Node) -> bool {
+fn is_down_or_tainted(node: &Node) -> bool {
     is_down(node) || evicting_taints(node).next().is_some()
 }

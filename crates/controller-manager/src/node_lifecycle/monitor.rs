@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use super::{
     readiness,
-    zones::{Turn, Zones},
+    zones::{EvictionPermit, Zones},
 };
 
 const LEASES: &str = "kube-node-lease";
@@ -28,8 +28,8 @@ const CONDITION_TAINTS: [(&str, ConditionStatus, &str); 6] = [
 #[derive(Clone)]
 pub struct Monitor {
     grace: Duration,
-    /// The uptime at which each node last gave a sign of life.
-    heard: BTreeMap<ObjectKey, Duration>,
+    /// The uptime at which each node last renewed its Lease or updated its status.
+    last_heartbeat: BTreeMap<ObjectKey, Duration>,
     zones: Zones,
 }
 
@@ -64,13 +64,13 @@ impl Controller for Monitor {
 
     fn watches(watches: &mut Watches<Self>) {
         watches.reads::<PodView>();
-        // A heartbeat queues nothing: the node's timer finds it when it rings.
+        // A heartbeat queues nothing. It is read when the node's timer fires.
         watches.on_metadata::<Lease>(|this, change, trigger| {
             let lease = change.new.filter(|lease| lease.namespace == LEASES);
-            if let Some(heard) =
-                lease.and_then(|lease| this.heard.get_mut(&ObjectKey::cluster_wide(lease.name.clone())))
+            if let Some(last_heartbeat) = lease
+                .and_then(|lease| this.last_heartbeat.get_mut(&ObjectKey::cluster_wide(lease.name.clone())))
             {
-                *heard = trigger.uptime;
+                *last_heartbeat = trigger.uptime;
             }
         });
         watches.on::<Node>(|this, change, trigger| {
@@ -79,9 +79,9 @@ impl Controller for Monitor {
                 node.status.conditions.get("Ready").map(|ready| (ready.last_heartbeat_time, ready.status))
             };
             if change.new.is_none() {
-                this.heard.remove(&key);
+                this.last_heartbeat.remove(&key);
             } else if change.affects(report) {
-                this.heard.insert(key.clone(), trigger.uptime);
+                this.last_heartbeat.insert(key.clone(), trigger.uptime);
             }
             trigger.queue_all(this.zones.follow(&change));
             trigger.queue(key);
@@ -92,14 +92,17 @@ impl Controller for Monitor {
         let Some(node) = cx.cluster.get::<Node>(key) else { return Plan::idle() };
         let mut plan = Plan::about(node);
         if readiness(node) != Some(ConditionStatus::Unknown) {
-            let silent_for = self.heard.get(key).map_or(Duration::ZERO, |heard| cx.uptime - *heard);
+            let silent_for = self
+                .last_heartbeat
+                .get(key)
+                .map_or(Duration::ZERO, |last_heartbeat| cx.uptime - *last_heartbeat);
             if silent_for >= self.grace {
                 return plan
                     .with(Write::update_status(node, |node| mark_unknown(node, cx.now)), Why::FellSilent);
             }
             plan.wake_at(cx.now + (self.grace - silent_for), Why::HeartbeatDue);
         }
-        let mut wanted = barring_taints(node);
+        let mut wanted = no_schedule_taints(node);
         wanted.extend(self.evicting_taint(node, cx, &mut plan));
         plan.with(Write::update(node, |node| set_taints(node, wanted)), Why::Taints)
     }
@@ -107,7 +110,7 @@ impl Controller for Monitor {
 
 impl Monitor {
     pub fn new(grace: Duration) -> Self {
-        Self { grace, heard: BTreeMap::new(), zones: Zones::default() }
+        Self { grace, last_heartbeat: BTreeMap::new(), zones: Zones::default() }
     }
 
     fn evicting_taint(&mut self, node: &Node, cx: &Context, plan: &mut Plan) -> Option<Taint> {
@@ -118,17 +121,18 @@ impl Monitor {
         };
         let is_evicting =
             node.spec.taints.iter().any(|taint| is_ours(taint) && taint.effect == TaintEffect::NoExecute);
-        match self.zones.turn(node, is_evicting, cx.uptime) {
-            Turn::Now => {
+        match self.zones.permit(node, is_evicting, cx.uptime) {
+            EvictionPermit::Now => {
                 return Some(Taint { time_added: Some(cx.now), ..Taint::new(key, TaintEffect::NoExecute) });
             }
-            Turn::After(pause) => plan.wake_at(cx.now + pause, Why::EvictionsPaced),
-            Turn::Halted => self.report_halt(node, cx, plan),
+            EvictionPermit::After(pause) => plan.wake_at(cx.now + pause, Why::EvictionsPaced),
+            EvictionPermit::Halted => self.report_halt(node, cx, plan),
         }
         None
     }
 
-    /// A node is unready for a moment whenever it starts, and one without pods has none to be spared.
+    /// There is no warning for a node that has only just become unready, as each does when it starts, nor for
+    /// one without pods.
     fn report_halt(&self, node: &Node, cx: &Context, plan: &mut Plan) {
         let unready =
             node.status.conditions.get("Ready").filter(|ready| ready.status == ConditionStatus::False);
@@ -162,7 +166,7 @@ fn mark_unknown(node: &mut Node, now: Timestamp) {
     }
 }
 
-fn barring_taints(node: &Node) -> Vec<Taint> {
+fn no_schedule_taints(node: &Node) -> Vec<Taint> {
     let is_in =
         |type_, state| node.status.conditions.get(type_).is_some_and(|condition| condition.status == state);
     let keys =

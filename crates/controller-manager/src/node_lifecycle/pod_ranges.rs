@@ -12,7 +12,7 @@ use crate::address_pool::AddressPool;
 
 const BLOCK_PREFIX: u8 = 24;
 
-/// A range that is smaller than a block is filed under the block that holds it.
+/// A range that is smaller than a block is indexed under the block that contains it.
 static BY_RANGE: Index<Node> = Index(|node| {
     let ranges = node.spec.pod_cidrs.iter().filter_map(|range| range.parse::<Ipv4Net>().ok());
     ranges.filter_map(|range| enclosing(range).next()).collect()
@@ -63,7 +63,7 @@ impl Controller for PodRanges {
         };
         let mut plan = Plan::about(node);
         let is_free = |block| enclosing(block).all(|range| cluster.indexed(&BY_RANGE, &range).is_empty());
-        match self.pool.promise_any(key, is_free) {
+        match self.pool.reserve_any(key, is_free) {
             Some(block) => {
                 let assign = |node: &mut Node| {
                     (node.spec.pod_cidr, node.spec.pod_cidrs) = (block.to_string(), vec![block.to_string()])
@@ -80,7 +80,7 @@ impl Controller for PodRanges {
     }
 
     fn settled(&mut self, key: &ObjectKey, _: &mut Trigger<ObjectKey>) {
-        self.pool.settle(key);
+        self.pool.release(key);
     }
 }
 

@@ -108,7 +108,7 @@ fn pods_become_unready_when_an_unready_node_falls_silent() {
 }
 
 #[test]
-fn lost_nodes_are_given_up_one_at_a_time() {
+fn lost_nodes_are_evicted_one_at_a_time() {
     let mut sandbox = cluster(10);
     pass(&mut sandbox, 40, 3..10);
     for expected in [1, 2, 3, 3] {
@@ -149,7 +149,7 @@ fn after_an_outage_of_the_control_plane_nodes_have_their_whole_grace() {
 }
 
 #[test]
-fn each_pod_puts_up_with_a_taint_for_as_long_as_it_says() {
+fn each_pod_tolerates_a_taint_for_as_long_as_it_says() {
     let mut sandbox = cluster(1);
     for (name, seconds) in [("brief", json!(20)), ("forever", Value::Null), ("huge", json!(i64::MAX))] {
         add_pod(&mut sandbox, name, "n0", json!([{"operator": "Exists", "tolerationSeconds": seconds}]));

@@ -1,4 +1,4 @@
-//! One face for ReplicaSet and ReplicationController, which differ only in their selectors.
+//! One trait for ReplicaSet and ReplicationController, which differ only in their selectors.
 
 use flyball_api::{
     Selector,
@@ -6,9 +6,9 @@ use flyball_api::{
 };
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 
-use crate::workload::claim::Claimant;
+use crate::workload::claim::Adopter;
 
-pub trait Replicated: Claimant + PartialEq {
+pub trait Replicated: Adopter + PartialEq {
     const CONTROLLER: &'static str;
 
     fn replicas(&self) -> i32;
@@ -49,13 +49,13 @@ macro_rules! replicated {
 replicated!(ReplicaSet, "replicaset-controller");
 replicated!(ReplicationController, "replication-controller");
 
-impl Claimant for ReplicaSet {
+impl Adopter for ReplicaSet {
     fn selector(&self) -> Option<Selector> {
         Selector::try_from(&self.spec.selector).ok()
     }
 }
 
-impl Claimant for ReplicationController {
+impl Adopter for ReplicationController {
     fn selector(&self) -> Option<Selector> {
         self.spec.selector.as_ref().map(Selector::exactly)
     }

@@ -163,9 +163,9 @@ fn replacements_for_pods_that_keep_failing_back_off_and_do_not_pile_up() {
     let mut rounds = Vec::new();
     for second in 0..100 {
         sandbox.settle();
-        let doomed = active(&sandbox);
-        doomed.iter().for_each(|pod| report(&mut sandbox, pod, Phase::Failed, false));
-        rounds.extend(doomed.first().map(|_| second));
+        let failing = active(&sandbox);
+        failing.iter().for_each(|pod| report(&mut sandbox, pod, Phase::Failed, false));
+        rounds.extend(failing.first().map(|_| second));
         sandbox.advance(1);
     }
     assert_eq!(rounds, [0, 1, 3, 7, 15, 31, 63]);

@@ -1,9 +1,9 @@
 //! `flyball/restart-on-config-change`: has the API server look at a workload whenever a ConfigMap or
 //! Secret of its pods may have changed.
 //!
-//! This controller sees only metadata. It sends an empty patch, and the server, which compares the data on
-//! every write to such a workload, makes of it a restart or nothing. So asking too often does no harm, and
-//! a new leader asks once for each workload.
+//! This controller sees only metadata. It sends an empty patch. The server compares the data on every write to
+//! such a workload, and turns the patch into a restart or into nothing. So an extra patch does no harm, and a
+//! new leader sends one for each workload.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,18 +22,18 @@ use flyball_control_loop::{
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::revised::Revised;
+use super::kinds::RolloutKind;
 
 /// Long enough for the objects of one `kubectl apply` to share a rollout.
-const GATHERING_SECONDS: i64 = 1;
+const DEBOUNCE_SECONDS: i64 = 1;
 
 #[derive(Clone, Default)]
 pub struct Restarts<K> {
     /// Each source with the workloads that restart for it.
     users: BTreeMap<(SourceKind, ObjectKey), BTreeSet<ObjectKey>>,
-    gathering_until: BTreeMap<ObjectKey, Timestamp>,
+    debounced_until: BTreeMap<ObjectKey, Timestamp>,
     /// The causes of the restarts that have had no event yet.
-    untold: BTreeMap<ObjectKey, String>,
+    unreported: BTreeMap<ObjectKey, String>,
     kind: PhantomData<K>,
 }
 
@@ -59,31 +59,31 @@ impl Reason for Why {
     }
 }
 
-impl<K: Revised> Controller for Restarts<K> {
+impl<K: RolloutKind> Controller for Restarts<K> {
     const NAME: &'static str = K::RESTART_CONTROLLER;
     type Key = ObjectKey;
 
     fn watches(watches: &mut Watches<Self>) {
-        watches.on::<K>(|this, change, trigger| this.notice_workload(&change, trigger));
+        watches.on::<K>(|this, change, trigger| this.on_workload(&change, trigger));
         watches.on_metadata::<ConfigMap>(|this, change, trigger| {
-            this.notice_source(SourceKind::ConfigMap, change.new, trigger)
+            this.on_source(SourceKind::ConfigMap, change.new, trigger)
         });
         watches.on_metadata::<Secret>(|this, change, trigger| {
-            this.notice_source(SourceKind::Secret, change.new, trigger)
+            this.on_source(SourceKind::Secret, change.new, trigger)
         });
     }
 
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
-        let (until, untold) = (self.gathering_until.remove(key), self.untold.remove(key));
+        let (until, unreported) = (self.debounced_until.remove(key), self.unreported.remove(key));
         let Some(workload) = cx.cluster.get::<K>(key).filter(|workload| restarts(*workload)) else {
             return Plan::idle();
         };
         let mut plan = Plan::about(workload);
-        if let Some(cause) = untold {
+        if let Some(cause) = unreported {
             plan.wait(Why::Restarted(cause));
         }
         if let Some(until) = until.filter(|until| cx.now < *until) {
-            self.gathering_until.insert(key.clone(), until);
+            self.debounced_until.insert(key.clone(), until);
             plan.wake_at(until, Why::MoreMayChange);
             return plan;
         }
@@ -92,10 +92,10 @@ impl<K: Revised> Controller for Restarts<K> {
     }
 }
 
-impl<K: Revised> Restarts<K> {
-    /// The digests name the sources. New ones are checked again, since a source may have changed between
-    /// the server's look at it and this controller's hearing that it is used.
-    fn notice_workload(&mut self, change: &Change<K>, trigger: &mut Trigger<ObjectKey>) {
+impl<K: RolloutKind> Restarts<K> {
+    /// The digests name the sources. When they change the workload is checked again, since a source may have
+    /// changed after the server read it and before this controller learned that it is used.
+    fn on_workload(&mut self, change: &Change<K>, trigger: &mut Trigger<ObjectKey>) {
         let [old, new] = [change.old, change.new].map(|state| state.filter(|workload| restarts(*workload)));
         let followed = Change { old, new };
         if !followed.affects(|workload| workload.meta().annotation(CONFIG_DIGESTS)) {
@@ -115,24 +115,24 @@ impl<K: Revised> Restarts<K> {
             && restart.generation > old.meta().generation
             && Restart::of(old.pod_template()) != Some(restart)
         {
-            self.untold.insert(key.clone(), restart.cause.into());
+            self.unreported.insert(key.clone(), restart.cause.into());
         }
         trigger.queue(key);
     }
 
-    fn notice_source(&mut self, kind: SourceKind, source: Option<&Meta>, trigger: &mut Trigger<ObjectKey>) {
+    fn on_source(&mut self, kind: SourceKind, source: Option<&Meta>, trigger: &mut Trigger<ObjectKey>) {
         for user in source.and_then(|source| self.users.get(&(kind, source.key()))).into_iter().flatten() {
-            self.gathering_until.entry(user.clone()).or_insert(after_seconds(trigger.now, GATHERING_SECONDS));
+            self.debounced_until.entry(user.clone()).or_insert(after_seconds(trigger.now, DEBOUNCE_SECONDS));
             trigger.queue(user.clone());
         }
     }
 }
 
-fn restarts(workload: &impl Revised) -> bool {
+fn restarts(workload: &impl RolloutKind) -> bool {
     workload.asks_for(RESTART_ON_CONFIG_CHANGE) && !workload.meta().is_deleting()
 }
 
-fn source_keys<K: Revised>(workload: &K) -> Vec<(SourceKind, ObjectKey)> {
+fn source_keys<K: RolloutKind>(workload: &K) -> Vec<(SourceKind, ObjectKey)> {
     let key = workload.meta().key();
     sources(workload.pod_template())
         .into_keys()

@@ -1,8 +1,8 @@
-//! `flyball/auto-rollback`: puts each new template on trial, and takes back one that fails.
+//! `flyball/auto-rollback`: observes each new template, and rolls back one that fails.
 //!
-//! A template that stays fully available for a while is recorded as the one to go back to. The recorded
-//! template is never on trial, so a rollback is never rolled back, whatever becomes of its pods. Both
-//! writes name the revision of the workload that was judged, and so never overwrite a later edit.
+//! A template that stays fully available for a while is recorded as the one to roll back to. The recorded
+//! template is never on trial, so a rollback is never rolled back, whatever happens to its pods. Both writes
+//! name the revision of the workload that was evaluated, so they never overwrite a later edit.
 
 use std::{collections::BTreeMap, fmt, marker::PhantomData, mem, time::Duration};
 
@@ -13,14 +13,14 @@ use flyball_api::{
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write, after_seconds};
 
-use super::revised::{Pace, Revised};
+use super::kinds::{Deadline, RolloutKind};
 use crate::workload::count;
 
 /// For the kinds that have no `progressDeadlineSeconds`.
 const PROGRESS_DEADLINE: &str = "flyball/progress-deadline-seconds";
-const USUAL_DEADLINE_SECONDS: u32 = 600;
+const DEFAULT_DEADLINE_SECONDS: u32 = 600;
 /// A container with no readiness probe is ready until it crashes, so a moment of availability proves nothing.
-const PROOF_SECONDS: i64 = 10;
+const STABLE_SECONDS: i64 = 10;
 /// A container that is down after this many restarts has failed three times.
 const CRASH_LOOP_RESTARTS: i32 = 2;
 
@@ -38,7 +38,7 @@ struct Trial {
     steady: Option<Since<i64>>,
     /// The most pods that there have been and the most that were ready, for as long as some are missing.
     progress: Option<Since<(i32, i32)>>,
-    has_complained: bool,
+    has_warned: bool,
 }
 
 /// A measure, and the uptime at which it last moved.
@@ -109,7 +109,7 @@ impl fmt::Display for Failure {
     }
 }
 
-impl<K: Revised> Controller for Rollbacks<K> {
+impl<K: RolloutKind> Controller for Rollbacks<K> {
     const NAME: &'static str = K::ROLLBACK_CONTROLLER;
     type Key = ObjectKey;
 
@@ -141,18 +141,18 @@ impl<K: Revised> Controller for Rollbacks<K> {
         }
         let spec = (meta.uid.clone(), meta.generation);
         let trial = earlier.filter(|trial| trial.spec == spec).unwrap_or(Trial { spec, ..Trial::default() });
-        self.trials.entry(key.clone()).or_insert(trial).judge(workload, id, cx)
+        self.trials.entry(key.clone()).or_insert(trial).evaluate(workload, id, cx)
     }
 }
 
 impl Trial {
-    fn judge<K: Revised>(&mut self, workload: &K, id: String, cx: &Context) -> Plan {
+    fn evaluate<K: RolloutKind>(&mut self, workload: &K, id: String, cx: &Context) -> Plan {
         let mut plan = Plan::about(workload);
         let Some(current) = workload.revision(&id, cx.cluster) else { return plan };
         let mut pods = workload.pods_of(current, cx.cluster);
         pods.retain(|pod| pod.is_active());
 
-        match self.seconds_to_proof(workload, &pods, cx) {
+        match self.seconds_until_stable(workload, &pods, cx) {
             Some(..=0) => {
                 // Through the status, which makes no new generation.
                 let record = |it: &mut K| drop(it.meta_mut().annotations.insert(LAST_AVAILABLE.into(), id));
@@ -161,7 +161,7 @@ impl Trial {
             Some(seconds) => plan.wake_at(after_seconds(cx.now, seconds), Why::MustStayAvailable),
             None => {
                 if let Some(failure) = self.failure(workload, current, &pods, cx, &mut plan) {
-                    self.go_back(workload, current, failure, cx, &mut plan);
+                    self.roll_back(workload, current, failure, cx, &mut plan);
                 }
             }
         }
@@ -169,7 +169,12 @@ impl Trial {
     }
 
     /// `None` unless the workload is fully available.
-    fn seconds_to_proof(&mut self, workload: &impl Revised, pods: &[&PodView], cx: &Context) -> Option<i64> {
+    fn seconds_until_stable(
+        &mut self,
+        workload: &impl RolloutKind,
+        pods: &[&PodView],
+        cx: &Context,
+    ) -> Option<i64> {
         let before = self.steady.take();
         if !workload.is_fully_available() || pods.is_empty() || !pods.iter().all(|pod| pod.is_ready()) {
             return None;
@@ -177,10 +182,10 @@ impl Trial {
         self.progress = None;
         let restarts =
             pods.iter().flat_map(|pod| pod.container_statuses()).map(|it| i64::from(it.restart_count)).sum();
-        Some(self.steady.insert(Since::of(restarts, before, cx)).seconds_until(PROOF_SECONDS, cx))
+        Some(self.steady.insert(Since::of(restarts, before, cx)).seconds_until(STABLE_SECONDS, cx))
     }
 
-    fn failure<K: Revised>(
+    fn failure<K: RolloutKind>(
         &mut self,
         workload: &K,
         current: &K::Revision,
@@ -188,13 +193,13 @@ impl Trial {
         cx: &Context,
         plan: &mut Plan,
     ) -> Option<Failure> {
-        let is_overdue = match workload.pace(current) {
-            Pace::Paused => return None,
-            Pace::InTime => false,
-            Pace::Overdue => true,
-            Pace::Untimed { pods: awaited, min_ready_seconds } => {
+        let is_overdue = match workload.deadline(current) {
+            Deadline::Paused => return None,
+            Deadline::NotExceeded => false,
+            Deadline::Exceeded => true,
+            Deadline::Untracked { pods: awaited, min_ready_seconds } => {
                 let allowed =
-                    i64::from(deadline(workload)) + i64::from(min_ready_seconds.unwrap_or_default());
+                    i64::from(deadline_seconds(workload)) + i64::from(min_ready_seconds.unwrap_or_default());
                 let left = self.progress(pods, awaited, cx).map(|since| since.seconds_until(allowed, cx));
                 if let Some(seconds @ 1..) = left {
                     plan.wake_at(after_seconds(cx.now, seconds), Why::ProgressDeadline);
@@ -214,7 +219,7 @@ impl Trial {
         self.progress
     }
 
-    fn go_back<K: Revised>(
+    fn roll_back<K: RolloutKind>(
         &mut self,
         workload: &K,
         current: &K::Revision,
@@ -237,7 +242,7 @@ impl Trial {
                     Why::Failed { from, to: K::number(good), failure, restart },
                 );
             }
-            None if mem::replace(&mut self.has_complained, true) => {}
+            None if mem::replace(&mut self.has_warned, true) => {}
             None => plan.wait(Why::NoGoodRevision { from, failure }),
         }
     }
@@ -254,9 +259,9 @@ impl<T: PartialEq> Since<T> {
     }
 }
 
-fn deadline(workload: &impl Revised) -> u32 {
+fn deadline_seconds(workload: &impl RolloutKind) -> u32 {
     let stated = workload.meta().annotation(PROGRESS_DEADLINE).and_then(|seconds| seconds.parse().ok());
-    stated.filter(|seconds| *seconds > 0).unwrap_or(USUAL_DEADLINE_SECONDS)
+    stated.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_DEADLINE_SECONDS)
 }
 
 fn crash_loop(pod: &PodView) -> Option<Failure> {

@@ -9,7 +9,7 @@ use flyball_api::{
 use flyball_control_loop::{Sandbox, Verb};
 use serde_json::{Value, json};
 
-use super::*;
+use super::{kinds::RolloutKind, *};
 use crate::{
     daemon_set::DaemonSets,
     deployment::Deployments,
@@ -79,7 +79,7 @@ fn a_restart_has_one_event_and_a_new_leader_checks_again() {
 }
 
 /// Two pods of `image`, in a workload that keeps no history.
-fn started<K: Revised>(image: &str, spec: Value) -> Sandbox {
+fn started<K: RolloutKind>(image: &str, spec: Value) -> Sandbox {
     let mut sandbox = Sandbox::new(Rollbacks::<K>::default())
         .and(Deployments)
         .and(Replicator::<ReplicaSet>::default())
@@ -100,7 +100,7 @@ fn started<K: Revised>(image: &str, spec: Value) -> Sandbox {
     sandbox
 }
 
-fn proven<K: Revised>(spec: Value) -> Sandbox {
+fn proven<K: RolloutKind>(spec: Value) -> Sandbox {
     let mut sandbox = started::<K>("v1", spec);
     pass(&mut sandbox, 10);
     sandbox
@@ -111,7 +111,7 @@ fn pass(sandbox: &mut Sandbox, seconds: u64) {
     sandbox.settle();
 }
 
-fn roll<K: Revised>(sandbox: &mut Sandbox, image: &str) {
+fn roll<K: RolloutKind>(sandbox: &mut Sandbox, image: &str) {
     sandbox.put::<K>("web", json!({"spec": {"template": template(image)}}));
     run_nodes(sandbox);
 }
@@ -126,7 +126,7 @@ fn crash(sandbox: &mut Sandbox, image: &str, restarts: i32) {
     sandbox.put::<PodView>(&name, json!({"status": {"containerStatuses": [container]}}));
 }
 
-fn image<K: Revised>(sandbox: &Sandbox) -> String {
+fn image<K: RolloutKind>(sandbox: &Sandbox) -> String {
     json!(sandbox.get::<K>("web").pod_template())["spec"]["containers"][0]["image"].as_str().unwrap().into()
 }
 
@@ -173,7 +173,7 @@ fn a_template_is_recorded_after_ten_steady_seconds_and_gone_back_to() {
 
 #[test]
 fn a_crash_loop_goes_back_to_the_last_available_revision_once_for_each_attempt() {
-    fn test<K: Revised>() {
+    fn test<K: RolloutKind>() {
         let mut sandbox = proven::<K>(json!({}));
         roll::<K>(&mut sandbox, "bad-but-quiet");
         for _ in 0..2 {
@@ -194,7 +194,7 @@ fn a_crash_loop_goes_back_to_the_last_available_revision_once_for_each_attempt()
 
 #[test]
 fn a_moment_of_availability_proves_nothing_and_prunes_nothing() {
-    fn test<K: Revised>() {
+    fn test<K: RolloutKind>() {
         let mut sandbox = proven::<K>(json!({}));
         roll::<K>(&mut sandbox, "v2");
         pass(&mut sandbox, 9);
@@ -215,7 +215,7 @@ fn a_moment_of_availability_proves_nothing_and_prunes_nothing() {
 
 #[test]
 fn old_pods_do_not_count_and_the_deadline_does() {
-    fn test<K: Revised>() {
+    fn test<K: RolloutKind>() {
         let mut sandbox = proven::<K>(json!({}));
         roll::<K>(&mut sandbox, "bad");
         sandbox.forbid(|write| matches!(write.verb, Verb::Delete(_)));
@@ -231,7 +231,7 @@ fn old_pods_do_not_count_and_the_deadline_does() {
 
 #[test]
 fn with_no_good_revision_it_says_so_once() {
-    fn test<K: Revised>() {
+    fn test<K: RolloutKind>() {
         let mut sandbox = started::<K>("bad", json!({}));
         for restarts in 2..5 {
             crash(&mut sandbox, "bad", restarts);

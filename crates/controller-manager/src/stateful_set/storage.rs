@@ -11,10 +11,12 @@ use flyball_api::{
 };
 use flyball_control_loop::{Plan, Snapshot, Write};
 use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaimVolumeSource, Volume};
-use serde_json::json;
 
-use super::{Observed, Why, member};
-use crate::workload::{MOST_PODS_AT_ONCE, template};
+use super::{Observed, Why, ordinals};
+use crate::{
+    owner_references::set_owners,
+    workload::{MAX_PODS_PER_PLAN, template},
+};
 
 /// A pod's claims, and then those volumes of its template that have another name.
 pub fn volumes(set: &StatefulSet, pod: &ObjectKey, mut own: Vec<Volume>) -> Vec<Volume> {
@@ -50,10 +52,10 @@ pub fn missing(set: &StatefulSet, pod: &ObjectKey, cluster: &Snapshot) -> Vec<Wr
 }
 
 /// A claim that a new pod must not be given, because it is being deleted or was to go with the last one.
-pub fn departing(set: &StatefulSet, pod: &ObjectKey, cluster: &Snapshot) -> Option<ObjectKey> {
-    let is_departing =
+pub fn deleting_claim(set: &StatefulSet, pod: &ObjectKey, cluster: &Snapshot) -> Option<ObjectKey> {
+    let is_deleting =
         |claim: &&Meta| claim.is_deleting() || claim.controller().is_some_and(|owner| is_pod(owner, pod));
-    claims(set, pod, cluster).find(is_departing).map(Meta::key)
+    claims(set, pod, cluster).find(is_deleting).map(Meta::key)
 }
 
 /// Gives each claim the owner that the policy asks for, and says whether any had another.
@@ -67,7 +69,7 @@ pub(super) fn apply_retention(observed: &Observed, cluster: &Snapshot, plan: &mu
     }
     for (ordinal, pod) in &observed.pods {
         let key = pod.metadata.key();
-        let owner = retention.owner(set, Some(*pod).filter(|_| !member::ordinals(set).contains(ordinal)));
+        let owner = retention.owner(set, Some(*pod).filter(|_| !ordinals::wanted(set).contains(ordinal)));
         let is_ours = |owner: &OwnerReference| owner.uid == set.metadata.uid || is_pod(owner, &key);
         for claim in claims(set, &key, cluster) {
             if claim.controller().is_none_or(is_ours) && claim.controller() != owner.as_ref() {
@@ -79,12 +81,12 @@ pub(super) fn apply_retention(observed: &Observed, cluster: &Snapshot, plan: &mu
     let (urgent, others): (Vec<_>, Vec<_>) = changes
         .values()
         .partition(|(_, owner)| owner.as_ref().is_some_and(|owner| owner.uid != set.metadata.uid));
-    for (claim, owner) in urgent.into_iter().chain(others.into_iter().take(MOST_PODS_AT_ONCE)) {
-        let bystanders =
+    for (claim, owner) in urgent.into_iter().chain(others.into_iter().take(MAX_PODS_PER_PLAN)) {
+        let others_kept =
             claim.owner_references.iter().filter(|other| !other.controller && other.uid != set.metadata.uid);
-        let patch = json!({"metadata": {"ownerReferences": bystanders.chain(owner).collect::<Vec<_>>()}});
+        let owners = Vec::from_iter(others_kept.chain(owner));
         plan.write(
-            Write::patch(PersistentVolumeClaim::resource(), claim, patch).while_alive(set),
+            set_owners(PersistentVolumeClaim::resource(), claim, &owners).while_alive(set),
             Why::Retention,
         );
     }
@@ -93,7 +95,7 @@ pub(super) fn apply_retention(observed: &Observed, cluster: &Snapshot, plan: &mu
 
 /// The sets that may have a claim of this name: what follows one of its dashes names one of their pods.
 pub fn users(claim: &Meta, cluster: &Snapshot) -> Vec<ObjectKey> {
-    let stem = member::split_name(&claim.name).map_or("", |(stem, _)| stem);
+    let stem = ordinals::split_name(&claim.name).map_or("", |(stem, _)| stem);
     let keys = stem.match_indices('-').map(|(dash, _)| claim.key().sibling(&stem[dash + 1..]));
     keys.filter(|key| cluster.get::<StatefulSet>(key).is_some()).collect()
 }

@@ -123,7 +123,7 @@ fn a_huge_parallel_set_is_started_in_batches() {
     while sandbox.find::<PodView>("db-2147483647").is_none() {
         sandbox.step().unwrap();
     }
-    assert_eq!(sandbox.list::<PodView>().len(), workload::MOST_PODS_AT_ONCE);
+    assert_eq!(sandbox.list::<PodView>().len(), workload::MAX_PODS_PER_PLAN);
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn an_ordinal_has_no_second_pod_while_the_first_is_there() {
 }
 
 #[test]
-fn adopts_only_pods_with_a_members_name() {
+fn adopts_only_pods_whose_name_has_an_ordinal() {
     let mut sandbox = sandbox("v1", json!({"replicas": 1, "updateStrategy": {"type": "OnDelete"}}));
     for name in ["db-0", "db-00", "db-x", "other-0"] {
         sandbox.put::<PodView>(name, template("v1"));

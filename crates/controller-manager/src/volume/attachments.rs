@@ -2,8 +2,8 @@
 //! the rest.
 //!
 //! A node mounts a volume only while its status lists it both as in use, which its agent writes, and as
-//! attached, which is written here. A volume is struck from the attached ones at a revision at which it is
-//! not in use, and only then detached. So it is never detached under a mount, however late a cache is.
+//! attached, which is written here. A volume is removed from the attached list at a revision at which it is not
+//! in use, and only then detached. So it is never detached while it is mounted, however stale a cache is.
 
 #[cfg(test)]
 mod tests;
@@ -27,7 +27,7 @@ use super::claims::USERS;
 
 /// On the attachments that are made here: the volume's unique name, which outlasts its PersistentVolume.
 const VOLUME: &str = "flyball/volume";
-/// With this taint an administrator vouches that a node is switched off.
+/// With this taint, an administrator confirms that a node is switched off.
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 static VOLUMES: Index<Volume> = Index(|volume| Vec::from_iter(name_of(volume)));

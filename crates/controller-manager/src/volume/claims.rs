@@ -1,4 +1,6 @@
-//! Finds or orders a volume for each claim, and holds a deleted claim for as long as a pod uses it.
+//! Finds or provisions a volume for each claim, and keeps a deleted claim for as long as a pod uses it.
+
+mod provision;
 
 use std::collections::BTreeMap;
 
@@ -14,7 +16,8 @@ use flyball_control_loop::{
     Context, Controller, Index, Note, Outcome, Plan, Reason, Snapshot, Trigger, Watches, Write,
 };
 
-use super::{lift, local};
+use self::provision::provision;
+use super::remove_finalizer;
 use crate::garbage_collector::FOREGROUND;
 
 const PROTECTION: &str = "kubernetes.io/pvc-protection";
@@ -36,12 +39,12 @@ pub(super) static USERS: Index<PodView> =
 
 #[derive(Clone, Default)]
 pub struct Claims {
-    /// Free volumes that a plan under way is binding, each with its claim.
-    promised: BTreeMap<SmolStr, ObjectKey>,
+    /// Free volumes that a plan in flight is binding, each with its claim.
+    reserved: BTreeMap<SmolStr, ObjectKey>,
 }
 
 #[derive(Debug)]
-pub(super) enum Why {
+enum Why {
     Bind,
     Status,
     Lost(&'static str),
@@ -105,17 +108,17 @@ impl Controller for Claims {
         let mut plan = Plan::about(claim);
         match claim.volume() {
             _ if claim.metadata.is_deleting() && cluster.indexed(&USERS, &key.to_string()).is_empty() => {
-                plan.write(lift(claim, PROTECTION), Why::NoLongerUsed);
+                plan.write(remove_finalizer(claim, PROTECTION), Why::NoLongerUsed);
             }
             _ if claim.metadata.is_deleting() => plan.wait(Why::InUse),
             Some(volume) => follow(claim, cluster.get(&volume), &mut plan),
-            None => self.seek(claim, cluster, &mut plan),
+            None => self.find_volume(claim, cluster, &mut plan),
         }
         plan
     }
 
     fn settled(&mut self, key: &ObjectKey, trigger: &mut Trigger<ObjectKey>) {
-        for (name, _) in self.promised.extract_if(.., |_, claim| claim == key) {
+        for (name, _) in self.reserved.extract_if(.., |_, claim| claim == key) {
             let volume = trigger.cluster.get::<Volume>(&ObjectKey::cluster_wide(name));
             if let Some(still_free) = volume.filter(|volume| volumes::is_free(volume)) {
                 let others = trigger.cluster.indexed(&UNBOUND_BY_CLASS, still_free.class()).into_iter();
@@ -127,7 +130,7 @@ impl Controller for Claims {
 
 impl Claims {
     /// For a claim that names no volume.
-    fn seek(&mut self, claim: &Claim, cluster: &Snapshot, plan: &mut Plan) {
+    fn find_volume(&mut self, claim: &Claim, cluster: &Snapshot, plan: &mut Plan) {
         let mut reserved = cluster.indexed(&BY_CLAIM, &claim.metadata.key().to_string()).into_iter();
         if let Some(volume) = reserved.find(|volume| volumes::is_prebound_to(volume, claim)) {
             return bind(claim, volume, plan);
@@ -141,15 +144,15 @@ impl Claims {
 
         let free = cluster.indexed(&FREE_BY_CLASS, claim.class()).into_iter().filter(|_| !awaits_consumer);
         let candidates = free.filter(|volume| {
-            volumes::is_candidate(volume, claim) && !self.promised.contains_key(&volume.metadata.name)
+            volumes::is_candidate(volume, claim) && !self.reserved.contains_key(&volume.metadata.name)
         });
         match (candidates.min_by_key(|volume| volumes::best_fit_key(volume)), class) {
             (Some(volume), _) => {
-                self.promised.insert(volume.metadata.name.clone(), claim.metadata.key());
+                self.reserved.insert(volume.metadata.name.clone(), claim.metadata.key());
                 bind(claim, volume, plan);
             }
             (None, Some(class)) if class.provisioner == LOCAL_PROVISIONER => {
-                local::provision(claim, class, cluster, plan)
+                provision(claim, class, cluster, plan)
             }
             (None, Some(class)) if class.provisions() => {
                 let order = PROVISIONER.map(|key| (key.into(), class.provisioner.to_string()));
@@ -180,9 +183,10 @@ impl Claims {
     }
 }
 
-/// A pod that is on no node yet cannot get to use a deleted claim. One that its node has let go frees the
-/// claims that it may itself be waiting for: its ephemeral ones, and in a foreground deletion all of them,
-/// since a StatefulSet's surplus pod can own its claims.
+/// The claims that a pod keeps from being deleted. An unscheduled pod keeps none, since it cannot start with a
+/// deleted claim. A pod that its node has stopped does not keep the claims that it may itself be waiting for:
+/// its ephemeral ones, and in a foreground deletion all of them, since a StatefulSet's surplus pod can own its
+/// claims.
 fn in_use_by(pod: &PodView) -> impl Iterator<Item = ObjectKey> {
     let is_let_go = pod.metadata.deletion_grace_period_seconds == Some(0);
     let awaits_dependents = pod.metadata.has_finalizer(FOREGROUND);

@@ -94,7 +94,7 @@ fn a_new_leader_finishes_a_binding_that_was_cut_short() {
 }
 
 #[test]
-fn a_released_volume_keeps_its_data_and_is_not_given_to_a_namesake() {
+fn a_released_volume_keeps_its_data_and_is_not_given_to_a_new_claim_of_the_same_name() {
     for (policy, phase) in [("Retain", VolumePhase::Released), ("Delete", VolumePhase::Failed)] {
         let mut sandbox = storage();
         offer(&mut sandbox, "disk", "2Gi", json!({"persistentVolumeReclaimPolicy": policy}));
@@ -230,7 +230,7 @@ fn an_ephemeral_volume_gets_a_claim_that_its_pod_owns() {
 }
 
 #[test]
-fn a_volume_that_was_set_aside_wins_over_the_claims_class() {
+fn a_prebound_volume_wins_over_the_claims_class() {
     for (size, expected) in [("2Gi", "data=restored"), ("1Gi", "")] {
         let mut sandbox = storage();
         offer(&mut sandbox, "restored", size, json!({"claimRef": {"namespace": "default", "name": "data"}}));

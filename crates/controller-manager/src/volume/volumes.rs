@@ -10,11 +10,11 @@ use flyball_api::{
 };
 use flyball_control_loop::{Context, Controller, Index, Note, Outcome, Plan, Reason, Watches, Write};
 
-use super::{claims::BY_CLAIM, lift, local};
+use super::{claims::BY_CLAIM, local, remove_finalizer};
 
 const NOTHING_RECLAIMS_IT: &str = "Nothing can carry out its reclaim policy, so its data is kept";
 
-static BY_HOME: Index<Volume> =
+static BY_NODE: Index<Volume> =
     Index(|volume| Vec::from_iter(volume.metadata.label(LOCAL_NODE).map(Into::into)));
 
 #[derive(Clone)]
@@ -48,7 +48,7 @@ impl Controller for Volumes {
         });
         watches.on::<Node>(|_, change, trigger| {
             if change.affects(|node| node.metadata.annotation(LOCAL_ROOT)) {
-                let volumes = trigger.cluster.indexed(&BY_HOME, &change.latest().metadata.name);
+                let volumes = trigger.cluster.indexed(&BY_NODE, &change.latest().metadata.name);
                 trigger.queue_all(volumes.into_iter().map(|volume| volume.metadata.key()));
             }
         });
@@ -89,7 +89,7 @@ impl Controller for Volumes {
                 Why::Phase(phase),
             )
         } else if volume.metadata.is_deleting() && phase != VolumePhase::Bound {
-            plan.with(lift(volume, finalizers::PV_PROTECTION), Why::NotBound)
+            plan.with(remove_finalizer(volume, finalizers::PV_PROTECTION), Why::NotBound)
         } else if phase == VolumePhase::Released
             && policy == "Delete"
             && provisioner == Some(LOCAL_PROVISIONER)
@@ -101,7 +101,7 @@ impl Controller for Volumes {
     }
 }
 
-/// A reservation that a user made outlasts the claim that passed it by.
+/// A `claimRef` that a user set stays, without the uid of the claim that was bound elsewhere.
 fn unbind(volume: &mut Volume) {
     if volume.metadata.annotations.remove(BOUND_BY_CONTROLLER).is_some() {
         volume.spec.claim_ref = None;

@@ -2,7 +2,7 @@
 //!
 //! Each template is recorded once. Going back to an earlier one gives its revision the next number.
 
-mod versioned;
+mod owner;
 
 use std::collections::BTreeSet;
 
@@ -15,14 +15,13 @@ use flyball_control_loop::{Note, Outcome, Plan, Reason, Snapshot, Write};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::{Value, json};
 
-pub use self::versioned::Versioned;
+pub use self::owner::HistoryOwner;
 use super::{
     claim::claim,
     template::{self, HASH_LENGTH},
 };
-use crate::rollouts::{Revised, is_last_available};
 
-/// On a pod: the [`mark`](Versioned::mark) of the revision that it was made from.
+/// On a pod: the [`pod_label`](HistoryOwner::pod_label) of the revision that it was made from.
 pub const REVISION_LABEL: &str = "controller-revision-hash";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -50,11 +49,11 @@ impl Reason for Why {
 
 impl<'a> History<'a> {
     /// The history of `owner`, or else the plan that must come first to put its template at the end of it.
-    pub fn of<Owner: Versioned>(owner: &Owner, cluster: &'a Snapshot) -> Result<Self, Box<Plan>> {
+    pub fn of<Owner: HistoryOwner>(owner: &Owner, cluster: &'a Snapshot) -> Result<Self, Box<Plan>> {
         let mut earlier = claim::<ControllerRevision>(owner, cluster)?;
         earlier.sort_by_key(|revision| (revision.revision, revision.metadata.creation_timestamp));
-        let data = restoring_patch(owner.template());
-        let hash = || template::hash(owner.template(), owner.collisions());
+        let data = restoring_patch(owner.pod_template());
+        let hash = || template::hash(owner.pod_template(), owner.collisions());
         // Admission may have altered the data of the revision that was made for the template, but not its hash.
         let position = earlier.iter().rposition(|revision| revision.data == data).or_else(|| {
             let hash = hash();
@@ -90,8 +89,9 @@ impl<'a> History<'a> {
         self.earlier.iter().copied().chain([self.latest]).find(|revision| revision.metadata.name == name)
     }
 
-    /// Deletes the oldest revisions beyond the owner's limit. Those with a mark `in_use` stay, and do not count.
-    pub fn trim<'m, Owner: Versioned + Revised<Revision = ControllerRevision>>(
+    /// Deletes the oldest revisions beyond the owner's limit. Those whose pod label is `in_use` stay, and do
+    /// not count.
+    pub fn trim<'m, Owner: HistoryOwner>(
         &self,
         owner: &Owner,
         in_use: impl Iterator<Item = &'m str>,
@@ -103,16 +103,16 @@ impl<'a> History<'a> {
         }
         let in_use: BTreeSet<_> = in_use.collect();
         let is_idle = |revision: &&ControllerRevision| {
-            !in_use.contains(Owner::mark(revision)) && !revision.metadata.is_deleting()
+            !in_use.contains(Owner::pod_label(revision)) && !revision.metadata.is_deleting()
         };
         let beyond = self.earlier.iter().copied().rev().filter(is_idle).skip(limit);
-        for revision in beyond.filter(|revision| !is_last_available(owner, revision)) {
+        for revision in beyond.filter(|revision| !owner.is_last_available(revision)) {
             plan.write(Write::delete_if_unchanged(revision), Why::BeyondHistoryLimit);
         }
     }
 }
 
-pub fn mark_of(pod: &PodView) -> &str {
+pub fn revision_label_of(pod: &PodView) -> &str {
     pod.metadata.label(REVISION_LABEL).unwrap_or_default()
 }
 
@@ -129,11 +129,11 @@ fn restoring_patch(template: &PodTemplateSpec) -> Value {
 }
 
 /// The name is short enough for a label to hold. The annotations carry the cause of the change.
-fn metadata<Owner: Versioned>(owner: &Owner, hash: &str) -> Meta {
+fn metadata<Owner: HistoryOwner>(owner: &Owner, hash: &str) -> Meta {
     let Meta { name, namespace, annotations, .. } = owner.meta();
     let prefix = name[..name.floor_char_boundary(LABEL_MAX - HASH_LENGTH - 1)].trim_end_matches('.');
     let mut metadata = Meta {
-        labels: template::metadata(owner.template().metadata.as_ref()).labels,
+        labels: template::metadata(owner.pod_template().metadata.as_ref()).labels,
         annotations: annotations.clone(),
         ..Meta::named(&ObjectKey::new(namespace.clone(), format!("{prefix}-{hash}")))
     };

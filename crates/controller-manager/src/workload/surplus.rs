@@ -1,4 +1,4 @@
-//! Which pods to give up when there are too many: those whose loss hurts least.
+//! Which pods to delete when there are too many: those whose loss hurts least.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -13,13 +13,13 @@ pub fn choose<'a>(pods: &[&'a PodView], count: usize, availability: Availability
     let mut pods = pods.to_vec();
     pods.sort_by_cached_key(|pod| Reverse((usefulness(pod, availability), seniority(pod))));
 
-    // The best pod on a node crowds nobody, the second best crowds one, and so on.
+    // The best pod on a node has no pod ahead of it, the second best has one, and so on.
     let mut on_node = BTreeMap::new();
-    let mut crowding =
+    let mut pods_ahead_on_node =
         |pod: &'a PodView| *on_node.entry(pod.node()).and_modify(|seen| *seen += 1).or_insert(0);
     let mut ranked: Vec<(_, &PodView)> = pods
         .into_iter()
-        .map(|pod| ((usefulness(pod, availability), Reverse(crowding(pod)), seniority(pod)), pod))
+        .map(|pod| ((usefulness(pod, availability), Reverse(pods_ahead_on_node(pod)), seniority(pod)), pod))
         .collect();
     ranked.sort_by_key(|(rank, _)| *rank);
     ranked.into_iter().take(count).map(|(_, pod)| pod).collect()

@@ -73,7 +73,7 @@ fn each_pod_is_counted_once_and_no_extra_pod_runs() {
 }
 
 #[test]
-fn a_pod_whose_dismissal_was_cut_short_is_counted_after_all() {
+fn a_pod_whose_deletion_was_interrupted_is_counted_after_all() {
     let mut sandbox = sandbox(json!({"completions": 1}));
     sandbox.forbid(|write| matches!(write.verb, flyball_control_loop::Verb::Delete(_)));
     sandbox.put::<Job>("work", json!({"spec": {"suspend": true}}));
@@ -86,12 +86,12 @@ fn a_pod_whose_dismissal_was_cut_short_is_counted_after_all() {
 }
 
 #[test]
-fn a_crowd_of_results_is_entered_in_batches() {
+fn many_results_are_recorded_in_batches() {
     let mut sandbox = unplanned(json!({"completions": 600, "parallelism": 600}));
     sandbox.settle();
     active(&sandbox).iter().for_each(|pod| report(&mut sandbox, pod, Phase::Succeeded, false));
     sandbox.step();
-    assert_eq!(status(&sandbox).uncounted_terminated_pods.unwrap().succeeded.len(), MOST_PODS_AT_ONCE);
+    assert_eq!(status(&sandbox).uncounted_terminated_pods.unwrap().succeeded.len(), MAX_PODS_PER_PLAN);
     assert!(summary(&mut sandbox).starts_with("600 succeeded, SuccessCriteriaMet"));
     assert_eq!(sandbox.list::<PodView>().len(), 600);
 }

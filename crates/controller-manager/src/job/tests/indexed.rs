@@ -49,7 +49,7 @@ fn the_lowest_open_indexes_run_first() {
 }
 
 #[test]
-fn a_second_pod_of_an_index_is_dismissed() {
+fn a_second_pod_of_an_index_is_deleted() {
     let mut sandbox = indexed(2, json!({}));
     let before = active(&sandbox);
     sandbox

@@ -25,12 +25,12 @@ const NAME_PREFIX_MAX: usize = LABEL_MAX - 5;
 
 /// How often an index has failed. With `backoffLimitPerIndex`, each pod carries the numbers so far.
 #[derive(Clone, Copy, Default)]
-pub struct Setbacks {
+pub struct IndexFailures {
     pub counted: u32,
     ignored: u32,
 }
 
-impl Setbacks {
+impl IndexFailures {
     pub fn before(pod: &PodView) -> Self {
         let read =
             |key| pod.metadata.annotation(key).and_then(|number| number.parse().ok()).unwrap_or_default();
@@ -58,7 +58,7 @@ pub fn plain(job: &Job) -> Pod {
     pod
 }
 
-pub fn indexed(job: &Job, index: u32, setbacks: Setbacks) -> Pod {
+pub fn indexed(job: &Job, index: u32, index_failures: IndexFailures) -> Pod {
     let (mut pod, name, suffix) = (plain(job), &job.metadata.name, format!("-{index}-"));
     let stem = name[..name.floor_char_boundary(NAME_PREFIX_MAX - suffix.len())].trim_end_matches('.');
     pod.metadata.generate_name = format!("{stem}{suffix}").into();
@@ -67,10 +67,10 @@ pub fn indexed(job: &Job, index: u32, setbacks: Setbacks) -> Pod {
         |key: &str, number: u32| pod.metadata.annotations.insert(key.into(), number.to_string());
     annotate(INDEX, index);
     if job.spec.backoff_limit_per_index.is_some() {
-        annotate(COUNTED_FAILURES, setbacks.counted);
+        annotate(COUNTED_FAILURES, index_failures.counted);
     }
-    if setbacks.ignored > 0 {
-        annotate(IGNORED_FAILURES, setbacks.ignored);
+    if index_failures.ignored > 0 {
+        annotate(IGNORED_FAILURES, index_failures.ignored);
     }
 
     pod.spec.hostname = Some(format!("{name}-{index}"));
@@ -107,8 +107,8 @@ pub fn is_terminating(pod: &PodView) -> bool {
     pod.metadata.is_deleting() && !pod.is_finished()
 }
 
-/// Whether the pod's end says something about the work. That of one which the Job itself dismissed does not.
-pub fn is_evidence(pod: &PodView) -> bool {
+/// Whether the pod's end counts towards the backoff. It does not if the Job itself deleted the pod.
+pub fn counts_for_backoff(pod: &PodView) -> bool {
     tracking::is_tracked(pod) || !pod.metadata.is_deleting()
 }
 

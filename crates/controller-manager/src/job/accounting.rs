@@ -1,8 +1,8 @@
 //! Counts each of a Job's pods exactly once.
 //!
-//! A result goes through three writes: the pod's uid is listed in the status, the pod loses its
-//! finalizer, and the uid gives way to a count. The success of an index needs no uid, because listing
-//! an index twice changes nothing.
+//! A result takes three writes: the pod's uid is listed in the status, the pod loses its finalizer, and the uid
+//! is replaced by a count. The success of an index needs no uid, because listing an index twice changes
+//! nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,14 +15,14 @@ use flyball_api::{
 use super::{
     failure_policy::{self, Action},
     index_count,
+    job_pod::{self, IndexFailures},
     tracking::is_tracked,
     verdict::Verdict,
-    worker::{self, Setbacks},
 };
-use crate::workload::{MOST_PODS_AT_ONCE, count};
+use crate::workload::{MAX_PODS_PER_PLAN, count};
 
 /// All that is known of a Job's results, whether or not the status shows it yet.
-pub struct Ledger<'a> {
+pub struct Accounting<'a> {
     job: &'a Job,
     pub succeeded: i32,
     pub failed: i32,
@@ -39,11 +39,11 @@ pub struct Ledger<'a> {
 enum Entry {
     Success,
     Failure,
-    /// The pod is done with, and adds to neither count.
-    Blank,
+    /// The pod loses its finalizer, and adds to neither count.
+    Uncounted,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Accounting<'a> {
     pub fn new(job: &'a Job, pods: &[&'a PodView]) -> Self {
         let status = &job.status;
         let uncounted = status.uncounted_terminated_pods.clone().unwrap_or_default();
@@ -54,7 +54,7 @@ impl<'a> Ledger<'a> {
             let fresh = unlisted.iter().filter(|pod| entry(job, pod, false).as_ref() == Some(&kind));
             counted.saturating_add(count(uids)).saturating_add(count(fresh))
         };
-        let mut ledger = Self {
+        let mut accounting = Self {
             job,
             succeeded: total(status.succeeded, &uncounted.succeeded, Entry::Success),
             failed: total(status.failed, &uncounted.failed, Entry::Failure),
@@ -65,9 +65,9 @@ impl<'a> Ledger<'a> {
             unlisted,
         };
         if let Some(count) = index_count(job) {
-            ledger.settle_indexes(count, pods);
+            accounting.settle_indexes(count, pods);
         }
-        ledger
+        accounting
     }
 
     /// The first result of an index stands.
@@ -75,10 +75,10 @@ impl<'a> Ledger<'a> {
         let job = self.job;
         let read = |text: &str| text.parse::<Indexes>().unwrap_or_default().below(count);
         let indexes_where = |holds: &dyn Fn(&PodView) -> bool| -> Vec<u32> {
-            self.unlisted.iter().filter(|pod| holds(pod)).filter_map(|pod| worker::index(job, pod)).collect()
+            self.unlisted.iter().filter(|pod| holds(pod)).filter_map(|pod| job_pod::index(job, pod)).collect()
         };
         let (successes, failures) =
-            (indexes_where(&worker::has_succeeded), indexes_where(&|pod| ends_index(job, pod)));
+            (indexes_where(&job_pod::has_succeeded), indexes_where(&|pod| ends_index(job, pod)));
         let failed = read(job.status.failed_indexes.as_deref().unwrap_or_default());
         let completed = read(&job.status.completed_indexes)
             .union(&successes.into_iter().filter(|&index| !failed.contains(index)).collect());
@@ -88,11 +88,14 @@ impl<'a> Ledger<'a> {
         self.completed_indexes = completed;
 
         if job.spec.backoff_limit_per_index.is_some() {
-            let mut tries: Vec<_> = pods.iter().copied().filter(|pod| worker::is_evidence(pod)).collect();
-            tries.sort_by_cached_key(|pod| (Setbacks::before(pod).total(), !worker::has_failed(job, pod)));
+            let mut tries: Vec<_> =
+                pods.iter().copied().filter(|pod| job_pod::counts_for_backoff(pod)).collect();
+            tries.sort_by_cached_key(|pod| {
+                (IndexFailures::before(pod).total(), !job_pod::has_failed(job, pod))
+            });
             let mut latest: BTreeMap<_, _> =
-                tries.into_iter().filter_map(|pod| Some((worker::index(job, pod)?, pod))).collect();
-            latest.retain(|&index, pod| worker::has_failed(job, pod) && self.is_open(index));
+                tries.into_iter().filter_map(|pod| Some((job_pod::index(job, pod)?, pod))).collect();
+            latest.retain(|&index, pod| job_pod::has_failed(job, pod) && self.is_open(index));
             self.to_retry = latest;
         }
     }
@@ -102,12 +105,12 @@ impl<'a> Ledger<'a> {
     }
 
     /// The pods that have failed since the status was last written.
-    pub fn fresh_failures(&self) -> impl Iterator<Item = &'a PodView> {
-        self.unlisted.iter().copied().filter(|pod| worker::has_failed(self.job, pod))
+    pub fn new_failures(&self) -> impl Iterator<Item = &'a PodView> {
+        self.unlisted.iter().copied().filter(|pod| job_pod::has_failed(self.job, pod))
     }
 
-    /// The status with the results entered, and the pods that may lose the finalizer once it is written.
-    pub fn close(&self, verdict: Option<&Verdict>) -> (JobStatus, Vec<&'a PodView>) {
+    /// The status with the results recorded, and the pods that may lose the finalizer once it is written.
+    pub fn record(&self, verdict: Option<&Verdict>) -> (JobStatus, Vec<&'a PodView>) {
         let mut status = self.job.status.clone();
         let uncounted = status.uncounted_terminated_pods.get_or_insert_default();
         let still_tracked: BTreeSet<_> = self.listed.iter().map(|pod| &pod.metadata.uid).collect();
@@ -121,14 +124,14 @@ impl<'a> Ledger<'a> {
         let due =
             self.unlisted.iter().copied().filter(|pod| verdict.is_some() || !self.awaits_successor(pod));
         let entries = due.filter_map(|pod| Some((pod, entry(self.job, pod, is_failing)?)));
-        let mut on_record = self.listed.clone();
-        for (pod, entry) in entries.take(MOST_PODS_AT_ONCE.saturating_sub(self.listed.len())) {
+        let mut recorded = self.listed.clone();
+        for (pod, entry) in entries.take(MAX_PODS_PER_PLAN.saturating_sub(self.listed.len())) {
             match entry {
                 Entry::Success => uncounted.succeeded.push(pod.metadata.uid.clone()),
                 Entry::Failure => uncounted.failed.push(pod.metadata.uid.clone()),
-                Entry::Blank => {}
+                Entry::Uncounted => {}
             }
-            on_record.push(pod);
+            recorded.push(pod);
         }
 
         if index_count(self.job).is_some() {
@@ -137,12 +140,13 @@ impl<'a> Ledger<'a> {
             status.failed_indexes =
                 self.job.spec.backoff_limit_per_index.map(|_| self.failed_indexes.to_string());
         }
-        (status, on_record)
+        (status, recorded)
     }
 
-    /// Such a pod is held, since it alone knows how often its index has failed.
+    /// Such a pod keeps its finalizer until it is replaced, since only its annotations record how often its
+    /// index has failed.
     fn awaits_successor(&self, pod: &PodView) -> bool {
-        let last_try = worker::index(self.job, pod).and_then(|index| self.to_retry.get(&index));
+        let last_try = job_pod::index(self.job, pod).and_then(|index| self.to_retry.get(&index));
         last_try.is_some_and(|last| last.metadata.uid == pod.metadata.uid)
     }
 }
@@ -150,13 +154,13 @@ impl<'a> Ledger<'a> {
 /// `None` while the pod may yet go either way.
 fn entry(job: &Job, pod: &PodView, is_job_failing: bool) -> Option<Entry> {
     let is_indexed = index_count(job).is_some();
-    if worker::has_succeeded(pod) {
-        return Some(if is_indexed { Entry::Blank } else { Entry::Success });
+    if job_pod::has_succeeded(pod) {
+        return Some(if is_indexed { Entry::Uncounted } else { Entry::Success });
     }
-    (is_job_failing || worker::has_failed(job, pod)).then(|| {
-        let is_stray = is_indexed && worker::index(job, pod).is_none();
+    (is_job_failing || job_pod::has_failed(job, pod)).then(|| {
+        let is_stray = is_indexed && job_pod::index(job, pod).is_none();
         if is_stray || failure_policy::action(job, pod) == Action::Ignore {
-            Entry::Blank
+            Entry::Uncounted
         } else {
             Entry::Failure
         }
@@ -165,12 +169,12 @@ fn entry(job: &Job, pod: &PodView, is_job_failing: bool) -> Option<Entry> {
 
 /// Whether the pod's failure is the last that its index is allowed.
 fn ends_index(job: &Job, pod: &PodView) -> bool {
-    let Some(limit) = job.spec.backoff_limit_per_index.filter(|_| worker::has_failed(job, pod)) else {
+    let Some(limit) = job.spec.backoff_limit_per_index.filter(|_| job_pod::has_failed(job, pod)) else {
         return false;
     };
     match failure_policy::action(job, pod) {
         Action::Ignore => false,
         Action::FailIndex => true,
-        Action::Count | Action::FailJob(_) => i64::from(Setbacks::before(pod).counted) >= limit.into(),
+        Action::Count | Action::FailJob(_) => i64::from(IndexFailures::before(pod).counted) >= limit.into(),
     }
 }

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use flyball_api::kinds::{Node, PodView};
 use flyball_control_loop::Snapshot;
 
-use super::eligibility::{self, Eligibility, Rules};
-use crate::workload::history::mark_of;
+use super::eligibility::{self, Eligibility, NodeRequirements};
+use crate::workload::history::revision_label_of;
 
 /// A node that should have a pod, or has one.
-pub struct Site<'a> {
+pub struct NodePods<'a> {
     pub node: &'a str,
     pub eligibility: Eligibility,
     /// The active pods of the present template, and those of others. The most worth keeping comes first.
@@ -21,34 +21,35 @@ pub struct Site<'a> {
     pub stopping: Vec<&'a PodView>,
 }
 
-/// The sites in the order of their names, and the pods that are waiting for a node that does not exist.
+/// The pods of each node, in the order of the nodes' names, and the unbound pods that are pinned to a node that
+/// does not exist.
 ///
-/// A pod that is bound to such a node is left to the collector of pods, which gives the node time to return.
-pub fn survey<'a>(
-    rules: &Rules,
+/// A pod that is bound to such a node is left to the pod collector, which gives the node time to return.
+pub fn by_node<'a>(
+    rules: &NodeRequirements,
     pods: &[&'a PodView],
-    mark: &str,
+    revision_label: &str,
     cluster: &'a Snapshot,
-) -> (Vec<Site<'a>>, Vec<&'a PodView>) {
+) -> (Vec<NodePods<'a>>, Vec<&'a PodView>) {
     let mut by_node: HashMap<_, Vec<_>> = HashMap::with_capacity(pods.len());
     for pod in pods.iter().filter(|pod| !(pod.is_finished() && pod.metadata.is_deleting())) {
         by_node.entry(eligibility::node_of(pod)).or_default().push(*pod);
     }
-    let sites = cluster.all::<Node>().filter_map(|node| {
-        let (name, eligibility) = (node.metadata.name.as_str(), rules.judge(node));
+    let nodes = cluster.all::<Node>().filter_map(|node| {
+        let (name, eligibility) = (node.metadata.name.as_str(), rules.eligibility(node));
         let pods = by_node.remove(&Some(name)).unwrap_or_default();
         (eligibility == Eligibility::Wanted || !pods.is_empty())
-            .then(|| Site::new(name, eligibility, pods, mark))
+            .then(|| NodePods::new(name, eligibility, pods, revision_label))
     });
-    let sites = sites.collect();
-    let is_homeless = |pod: &&PodView| {
+    let nodes = nodes.collect();
+    let is_for_missing_node = |pod: &&PodView| {
         let target = eligibility::node_of(pod);
         pod.node().is_none()
             && !pod.metadata.is_deleting()
             && target.is_some()
             && by_node.contains_key(&target)
     };
-    (sites, pods.iter().copied().filter(is_homeless).collect())
+    (nodes, pods.iter().copied().filter(is_for_missing_node).collect())
 }
 
 /// Lower is better: ready, then scheduled, then created earlier.
@@ -56,23 +57,29 @@ pub fn rank(pod: &PodView) -> impl Ord + use<> {
     (!pod.is_ready(), pod.node().is_none(), pod.metadata.creation_timestamp)
 }
 
-impl<'a> Site<'a> {
-    fn new(node: &'a str, eligibility: Eligibility, mut pods: Vec<&'a PodView>, mark: &str) -> Self {
-        let mut site = Self { node, eligibility, new: vec![], old: vec![], ended: vec![], stopping: vec![] };
+impl<'a> NodePods<'a> {
+    fn new(
+        node: &'a str,
+        eligibility: Eligibility,
+        mut pods: Vec<&'a PodView>,
+        revision_label: &str,
+    ) -> Self {
+        let mut node_pods =
+            Self { node, eligibility, new: vec![], old: vec![], ended: vec![], stopping: vec![] };
         pods.sort_by_key(|pod| rank(pod));
         for pod in pods {
             let group = if pod.metadata.is_deleting() {
-                &mut site.stopping
+                &mut node_pods.stopping
             } else if pod.is_finished() {
-                &mut site.ended
-            } else if mark_of(pod) == mark {
-                &mut site.new
+                &mut node_pods.ended
+            } else if revision_label_of(pod) == revision_label {
+                &mut node_pods.new
             } else {
-                &mut site.old
+                &mut node_pods.old
             };
             group.push(pod);
         }
-        site
+        node_pods
     }
 
     pub fn active(&self) -> impl Iterator<Item = &'a PodView> {

@@ -9,16 +9,16 @@ use flyball_client::Backoff;
 use flyball_control_loop::Change;
 use jiff::Timestamp;
 
-const PAUSE: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(300) };
-/// A streak is over when nothing has failed for this long after its pause.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+const BACKOFF: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(300) };
+/// The backoff starts again once nothing has failed for this long after a pause.
+const RESET_AFTER: Duration = Duration::from_secs(600);
 
 /// `Key` names whatever replaces the pods.
 #[derive(Clone)]
-pub struct Failures<Key>(BTreeMap<Key, Streak>);
+pub struct PodBackoff<Key>(BTreeMap<Key, State>);
 
 #[derive(Clone, Copy)]
-struct Streak {
+struct State {
     rounds: u32,
     paused_until: Timestamp,
 }
@@ -29,18 +29,18 @@ pub fn is_failure(change: &Change<PodView>) -> bool {
         && change.new.is_some_and(|pod| pod.is_finished() && !pod.metadata.is_deleting())
 }
 
-impl<Key: Ord> Failures<Key> {
+impl<Key: Ord> PodBackoff<Key> {
     pub fn record(&mut self, key: Key, now: Timestamp) {
         let rounds = match self.0.get(&key) {
-            Some(streak) if now < streak.paused_until => return,
-            Some(streak) if now < streak.paused_until + FORGOTTEN_AFTER => streak.rounds.saturating_add(1),
+            Some(state) if now < state.paused_until => return,
+            Some(state) if now < state.paused_until + RESET_AFTER => state.rounds.saturating_add(1),
             _ => 0,
         };
-        self.0.insert(key, Streak { rounds, paused_until: now + PAUSE.after(rounds) });
+        self.0.insert(key, State { rounds, paused_until: now + BACKOFF.after(rounds) });
     }
 
     pub fn paused_until(&self, key: &Key, now: Timestamp) -> Option<Timestamp> {
-        self.0.get(key).map(|streak| streak.paused_until).filter(|until| now < *until)
+        self.0.get(key).map(|state| state.paused_until).filter(|until| now < *until)
     }
 
     pub fn forget(&mut self, key: &Key) {
@@ -48,7 +48,7 @@ impl<Key: Ord> Failures<Key> {
     }
 }
 
-impl<Key> Default for Failures<Key> {
+impl<Key> Default for PodBackoff<Key> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
