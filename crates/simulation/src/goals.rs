@@ -66,14 +66,14 @@ fn is_mounted(claim: &Object, state: &State) -> bool {
 
 fn pods(state: &State) -> Verdict {
     for pod in state.all(PODS).filter(|pod| pod.is_active()) {
-        let is_choosy =
+        let has_constraints =
             ["affinity", "nodeSelector", "schedulingGates"].iter().any(|it| !pod["spec"][it].is_null());
         let claim = |name| state.get(CLAIMS, &pod.meta.namespace, name).filter(|it| !it.meta.is_deleting());
-        let is_choosy = is_choosy || claims_of(pod).into_iter().any(|name| claim(name).is_none());
+        let has_constraints = has_constraints || claims_of(pod).into_iter().any(|name| claim(name).is_none());
         if let Some(node) = pod.node() {
-            let condition = if is_left_at_a_gate(pod, state) { "ContainersReady" } else { "Ready" };
+            let condition = if has_unmet_readiness_gate(pod, state) { "ContainersReady" } else { "Ready" };
             require!(pod.is(condition), "{pod} is not ready on {node}");
-        } else if let Some(node) = state.all(NODES).find(|node| !is_choosy && fits(pod, node, state)) {
+        } else if let Some(node) = state.all(NODES).find(|node| !has_constraints && fits(pod, node, state)) {
             return Err(format!("{pod} waits, and fits {node}"));
         }
     }
@@ -81,13 +81,13 @@ fn pods(state: &State) -> Verdict {
 }
 
 /// Nothing here opens a readiness gate, and no rollback replaces a pod whose workload has orphaned it.
-fn is_left_at_a_gate(pod: &Object, state: &State) -> bool {
+fn has_unmet_readiness_gate(pod: &Object, state: &State) -> bool {
     let is_its_workload = |app: &Object| pod.matches(&app["spec"]["selector"]["matchLabels"]);
     !pod["spec"]["readinessGates"].is_null() && !state.asking_for(AUTO_ROLLBACK).any(is_its_workload)
 }
 
 fn fits(pod: &Object, node: &Object, state: &State) -> bool {
-    let together = || state.residents(node).chain([pod]);
+    let together = || state.pods_on(node).chain([pod]);
     let has_room = |resource: &&str| {
         together().map(|pod| pod.request(resource)).sum::<i64>()
             <= millis(&node["status"]["allocatable"][resource])

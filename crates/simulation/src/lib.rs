@@ -32,15 +32,15 @@
 //!     }
 //!
 //!     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
-//!         let lonely = cx.cluster.get::<Service>(key).filter(|_| cx.cluster.get::<ConfigMap>(key).is_none());
+//!         let lacking = cx.cluster.get::<Service>(key).filter(|_| cx.cluster.get::<ConfigMap>(key).is_none());
 //!         let companion = ConfigMap { metadata: Meta::named(key), ..ConfigMap::default() };
-//!         Plan::idle().with(lonely.map(|service| Write::create_for(service, companion)), Missing)
+//!         Plan::idle().with(lacking.map(|service| Write::create_for(service, companion)), Missing)
 //!     }
 //! }
 //!
-//! struct Vandal;
+//! struct DeletesConfigMaps;
 //!
-//! impl Workload for Vandal {
+//! impl Workload for DeletesConfigMaps {
 //!     fn begin(&self, _: &mut Rng) -> Vec<Edit> {
 //!         let spec = json!({"ports": [{"port": 80}]});
 //!         vec![Edit::create(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec}))]
@@ -54,7 +54,7 @@
 //!
 //! let simulation = Simulation::new()
 //!     .controller("companions", |manager| manager.add(Companions))
-//!     .workload(Vandal)
+//!     .workload(DeletesConfigMaps)
 //!     .goal("the Service has its companion", |state| {
 //!         state.get("configmaps", "default", "web").map(drop).ok_or("it is missing".into())
 //!     });
@@ -72,10 +72,29 @@ macro_rules! require {
     };
 }
 
+/// Declares an enum of the things that are tallied, each with its name in a report.
+macro_rules! tallied {
+    ($(#[$doc:meta])* $type:ident { $($variant:ident: $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum $type { $($variant,)* }
+
+        impl $type {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
 mod checks;
 mod faults;
 mod goals;
+mod journal;
 mod observer;
+mod presets;
 mod report;
 mod run;
 mod simulation;
@@ -84,16 +103,17 @@ mod state;
 mod trace;
 mod user;
 mod workloads;
+mod world;
 
 pub use fastrand::Rng;
 pub use flyball_api::proto::deletion::Propagation;
 pub use flyball_memory_cluster as cluster;
 
 pub use self::{
-    faults::Safeguard,
     report::{Failure, Report, Tally},
     simulation::{Simulation, Verdict, Workload},
     state::{Author, Change, Commit, Object, State},
     trace::Trace,
     user::Edit,
+    world::Safeguard,
 };

@@ -1,4 +1,4 @@
-//! Follows the store, and puts every commit to the checks before virtual time moves on.
+//! Follows the store, and runs the checks on every commit before virtual time moves on.
 
 use std::{
     cell::Cell,
@@ -16,27 +16,27 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Commit, Object, Simulation, State,
-    faults::{World, author_of},
     simulation::Check,
     situations::Situation,
     state::PODS,
+    world::{World, author_of},
 };
 
 /// A few hundred are usual.
-const MOST_COMMITS: u32 = 20_000;
+const MAX_COMMITS: u32 = 20_000;
 
 /// The name of what was broken, and how.
-pub type Breach = (&'static str, String);
+pub type Violation = (&'static str, String);
 
 pub struct Observer {
     pub state: State,
     /// When the last commit was made that was no heartbeat.
     pub last_write: Instant,
-    pub demands_silence: bool,
+    pub forbids_writes: bool,
     /// The first debt that the last commit left open.
-    pub owed: Result<(), Breach>,
+    pub owed: Result<(), Violation>,
     debts: Vec<(&'static str, Check)>,
-    is_doomed: fn(&Object, &State) -> bool,
+    always_crashes: fn(&Object, &State) -> bool,
     world: Arc<World>,
     feed: Feed,
     checks: Vec<(&'static str, Check)>,
@@ -48,7 +48,7 @@ pub struct Observer {
 pub struct Checkpoint {
     store: Snapshot,
     state: State,
-    owed: Result<(), Breach>,
+    owed: Result<(), Violation>,
     debts: Vec<(&'static str, Check)>,
     checks: Vec<(&'static str, Check)>,
 }
@@ -60,10 +60,10 @@ impl Observer {
         Self {
             state,
             last_write: Instant::now(),
-            demands_silence: false,
+            forbids_writes: false,
             owed: Ok(()),
             debts: simulation.debts.clone(),
-            is_doomed: simulation.is_doomed,
+            always_crashes: simulation.always_crashes,
             world,
             feed,
             checks: simulation.checks.clone(),
@@ -72,11 +72,11 @@ impl Observer {
         }
     }
 
-    pub async fn pass(&mut self, time: Duration) -> Result<(), Breach> {
+    pub async fn pass(&mut self, time: Duration) -> Result<(), Violation> {
         self.during(sleep(time)).await
     }
 
-    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Breach> {
+    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Violation> {
         let mut work = pin!(work);
         loop {
             if let Some(panic) = PANIC.take() {
@@ -84,13 +84,13 @@ impl Observer {
             }
             tokio::select! {
                 biased;
-                Some(Ok(commit)) = self.feed.next() => self.judge(&commit)?,
+                Some(Ok(commit)) = self.feed.next() => self.check_commit(&commit)?,
                 outcome = &mut work => return Ok(outcome),
             }
         }
     }
 
-    pub async fn copy_store(&mut self) -> Result<Checkpoint, Breach> {
+    pub async fn copy_store(&mut self) -> Result<Checkpoint, Violation> {
         self.during(self.world.clone().server_up()).await?;
         Ok(Checkpoint {
             store: self.world.copy_store(),
@@ -102,7 +102,7 @@ impl Observer {
     }
 
     /// The checks go on as if nothing had been committed since the copy.
-    pub async fn put_back(&mut self, checkpoint: Checkpoint) -> Result<(), Breach> {
+    pub async fn put_back(&mut self, checkpoint: Checkpoint) -> Result<(), Violation> {
         self.during(self.world.clone().server_up()).await?;
         let Checkpoint { store, state, owed, debts, checks } = checkpoint;
         (self.state, self.owed, self.debts, self.checks) = (state, owed, debts, checks);
@@ -111,7 +111,7 @@ impl Observer {
         Ok(())
     }
 
-    fn judge(&mut self, stored: &flyball_store::Commit) -> Result<(), Breach> {
+    fn check_commit(&mut self, stored: &flyball_store::Commit) -> Result<(), Violation> {
         self.state.has_clock_jumped = self.world.has_clock_jumped();
         let (revision, writes) = (stored.revision, stored.writes.iter());
         let changes =
@@ -123,7 +123,7 @@ impl Observer {
         verdict
     }
 
-    fn verdict(&mut self, commit: &Commit) -> Result<(), Breach> {
+    fn verdict(&mut self, commit: &Commit) -> Result<(), Violation> {
         for (name, check) in &mut self.checks {
             check(commit, &self.state).map_err(|why| (*name, why))?;
         }
@@ -135,14 +135,14 @@ impl Observer {
             let verdict = debt(commit, &self.state).map_err(|why| (*name, why));
             self.owed = self.owed.clone().and(verdict);
         }
-        let doomed = self.state.all(PODS).filter(|pod| (self.is_doomed)(pod, &self.state));
-        self.world.doom(doomed.map(|pod| pod.meta.name.clone()).collect());
+        let crashing_pods = self.state.all(PODS).filter(|pod| (self.always_crashes)(pod, &self.state));
+        self.world.set_crashing_pods(crashing_pods.map(|pod| pod.meta.name.clone()).collect());
         (self.last_write, self.commits) = (Instant::now(), self.commits + 1);
-        if self.demands_silence {
+        if self.forbids_writes {
             return Err(("a settled cluster is silent", format!("#{} is no heartbeat", commit.revision)));
         }
-        if self.commits > MOST_COMMITS {
-            return Err(("the cluster settles", format!("it has made {MOST_COMMITS} commits")));
+        if self.commits > MAX_COMMITS {
+            return Err(("the cluster settles", format!("it has made {MAX_COMMITS} commits")));
         }
         Ok(())
     }
@@ -152,7 +152,7 @@ thread_local! {
     static PANIC: Cell<Option<String>> = const { Cell::new(None) };
 }
 
-/// The daemons outlive a panic in a task or a plan, so only the hook is sure to hear of it.
+/// The daemons catch panics in tasks and plans, so only a panic hook sees them all.
 fn listen_for_panics() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {

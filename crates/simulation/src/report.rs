@@ -1,4 +1,4 @@
-//! What a run leaves behind.
+//! The result of a run.
 
 use std::{collections::BTreeMap, error::Error, fmt, ops::AddAssign};
 
@@ -76,21 +76,3 @@ impl fmt::Display for Tally {
         self.rows().try_for_each(|(name, times)| writeln!(f, "{times:>10}  {name}"))
     }
 }
-
-/// Declares an enum of the things that are tallied, each with its name in a report.
-macro_rules! tallied {
-    ($(#[$doc:meta])* $type:ident { $($variant:ident: $name:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum $type { $($variant,)* }
-
-        impl $type {
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
-            }
-        }
-    };
-}
-pub(crate) use tallied;

@@ -1,4 +1,4 @@
-//! One run: start a cluster, edit it under faults, let it settle, and listen for silence.
+//! One run: start a cluster, edit it under faults, let it settle, and check that it then writes nothing.
 
 use std::{
     sync::{Arc, LazyLock},
@@ -17,12 +17,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::{
     Edit, Failure, Report, Simulation, State, Workload,
     cluster::{Cluster, Daemon, controller_options, in_virtual_time},
-    faults::World,
-    observer::{Breach, Observer},
+    journal::Journal,
+    observer::{Observer, Violation},
     situations::Situation,
     state::{NODES, PODS},
-    trace::Journal,
     user::User,
+    world::World,
 };
 
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
@@ -33,11 +33,11 @@ const QUIET_WHILE_PODS_WAIT: Duration = Duration::from_secs(31);
 const TIME_TO_SETTLE: Duration = Duration::from_secs(900);
 /// Longer than a Lease, a node's grace and the autoscaler's period.
 const SILENCE: Duration = Duration::from_secs(55);
-/// Longer than any backoff, but too dear for every run.
+/// Longer than any backoff, but too slow for every run.
 const LONG_SILENCE: Duration = Duration::from_secs(400);
 
 /// What a new cluster holds once its controllers have run. Every run starts from a copy.
-static FIRST_DAY: LazyLock<(Snapshot, State)> = LazyLock::new(|| {
+static INITIAL_STATE: LazyLock<(Snapshot, State)> = LazyLock::new(|| {
     const IN_MEMORY: &str = "nothing can fail in memory";
     let found = async {
         let (store, clock) = (Arc::new(MemoryStore::new()), Clock::starting_at(START));
@@ -49,7 +49,7 @@ static FIRST_DAY: LazyLock<(Snapshot, State)> = LazyLock::new(|| {
         sleep(QUIET).await;
         store.subscribe().await.expect(IN_MEMORY).0
     };
-    // Not on the thread of whichever run comes first, where it could leave traces.
+    // On a thread of its own, so that it cannot change the thread-local state of whichever run comes first.
     let snapshot = thread::spawn(|| in_virtual_time(found)).join().expect(IN_MEMORY);
     let mut state = State::default();
     for entry in &snapshot.entries {
@@ -58,13 +58,27 @@ static FIRST_DAY: LazyLock<(Snapshot, State)> = LazyLock::new(|| {
     (snapshot, state)
 });
 
-pub fn run(simulation: &Simulation, seed: u64) -> Result<Report, Box<Failure>> {
-    let (snapshot, state) = FIRST_DAY.clone();
+impl Simulation {
+    /// Blocks this thread for the length of the run, so call it outside any async runtime.
+    pub fn run(&self, seed: u64) -> Result<Report, Box<Failure>> {
+        run(self, seed)
+    }
+}
+
+fn run(simulation: &Simulation, seed: u64) -> Result<Report, Box<Failure>> {
+    let (snapshot, state) = INITIAL_STATE.clone();
     in_virtual_time(async {
         let (store, mut random) = (Arc::new(MemoryStore::from(snapshot)), Rng::with_seed(seed));
         let (clock, journal) = (Clock::starting_at(START), Journal::new());
         let (_, feed) = store.subscribe().await.expect("a store in memory stays open");
-        let world = World::start(simulation, store, clock, random.fork(), journal.clone());
+        let world = World::start(
+            &simulation.daemons,
+            simulation.removed,
+            store,
+            clock,
+            random.fork(),
+            journal.clone(),
+        );
         let observer = Observer::new(simulation, state, feed, clock, world.clone());
         let user = User::new(world.clone());
         let outcome = Run { simulation, world, user, observer, random }.play().await;
@@ -85,15 +99,15 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn play(mut self) -> Result<(), Breach> {
+    async fn play(mut self) -> Result<(), Violation> {
         let workloads = self.choose_workloads();
-        self.insist(self.simulation.objects.iter().cloned().map(Edit::create).collect()).await?;
+        self.make_required_edits(self.simulation.objects.iter().cloned().map(Edit::create).collect()).await?;
         self.observer.pass(Duration::from_millis(self.random.u64(..100))).await?;
 
         self.world.begin_faults();
         for workload in &workloads {
             let edits = workload.begin(&mut self.random);
-            self.insist(edits).await?;
+            self.make_required_edits(edits).await?;
         }
         let steps = self.random.usize(6..=16);
         let (copy_at, put_back_at) = self.choose_put_back(steps).unzip();
@@ -110,8 +124,8 @@ impl Run<'_> {
             let edits = workload.edit(&mut self.random, &self.observer.state);
             edits.iter().for_each(|_| self.world.journal.count(Situation::Edit));
             self.observer.during(join_all(edits.iter().map(|edit| self.user.make(edit)))).await?;
-            let lull = workload.lull(&mut self.random);
-            self.observer.pass(lull).await?;
+            let extra_pause = workload.extra_pause(&mut self.random);
+            self.observer.pass(extra_pause).await?;
         }
         self.observer.pass(Duration::from_millis(100)).await?;
         self.observer.during(sleep_until(self.world.end_faults())).await?;
@@ -119,11 +133,11 @@ impl Run<'_> {
         self.world.restart_agents(|node| self.observer.state.get(NODES, "", node).is_none());
 
         for workload in &workloads {
-            self.insist(workload.finish(&self.observer.state)).await?;
+            self.make_required_edits(workload.finish(&self.observer.state)).await?;
         }
         self.settle().await?;
         self.world.keep_events();
-        self.observer.demands_silence = true;
+        self.observer.forbids_writes = true;
         self.observer.pass(if self.random.u8(..32) == 0 { LONG_SILENCE } else { SILENCE }).await
     }
 
@@ -146,17 +160,18 @@ impl Run<'_> {
         (self.world.has_private_store() && self.random.u8(..4) == 0).then_some((copy_at, put_back_at))
     }
 
-    /// Most edits land amid the reaction to the last one, and some amid the timeouts that a fault starts.
+    /// Most edits come while the cluster reacts to the last one, and some during the timeouts that a fault
+    /// starts.
     fn pause(&mut self) -> Duration {
         let longest = self.random.choice([10, 10, 10, 40, 40, 200, 200, 2_000, 5_000, 30_000]);
         Duration::from_millis(self.random.u64(..=longest.unwrap_or_default()))
     }
 
     /// Makes edits on which the rest of the run depends.
-    async fn insist(&mut self, edits: Vec<Edit>) -> Result<(), Breach> {
+    async fn make_required_edits(&mut self, edits: Vec<Edit>) -> Result<(), Violation> {
         for edit in edits {
             if let Err(error) = self.observer.during(self.user.make(&edit)).await?
-                && edit.is_faulted_by(&error)
+                && edit.is_at_fault(&error)
             {
                 return Err(("the workload's objects are accepted", error.message));
             }
@@ -164,7 +179,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn settle(&mut self) -> Result<(), Breach> {
+    async fn settle(&mut self) -> Result<(), Violation> {
         let deadline = Instant::now() + TIME_TO_SETTLE;
         loop {
             self.observer.pass(QUIET).await?;

@@ -6,22 +6,20 @@ use fastrand::Rng;
 use flyball_control_loop::Manager;
 use serde_json::Value;
 
-use crate::{
-    Commit, Edit, Failure, Object, Report, Safeguard, State, checks, cluster::Daemon, goals, run, workloads,
-};
+use crate::{Commit, Edit, Object, Safeguard, State, cluster::Daemon};
 
 /// Nothing, or what is wrong.
 pub type Verdict = Result<(), String>;
 
-pub(crate) type Check = Box<dyn Judge>;
+pub(crate) type Check = Box<dyn CloneableCheck>;
 pub(crate) type Goal = Box<dyn Fn(&State) -> Verdict + Send + Sync>;
 
-/// A check with what it remembers. Each run has its own, and so does each copy of the store.
-pub(crate) trait Judge: FnMut(&Commit, &State) -> Verdict + Send + Sync {
+/// A check with its state. Each run has its own clone, and so does each copy of the store.
+pub(crate) trait CloneableCheck: FnMut(&Commit, &State) -> Verdict + Send + Sync {
     fn fork(&self) -> Check;
 }
 
-impl<F: FnMut(&Commit, &State) -> Verdict + Clone + Send + Sync + 'static> Judge for F {
+impl<F: FnMut(&Commit, &State) -> Verdict + Clone + Send + Sync + 'static> CloneableCheck for F {
     fn fork(&self) -> Check {
         Box::new(self.clone())
     }
@@ -42,7 +40,7 @@ pub trait Workload: Send + Sync + 'static {
     fn edit(&self, random: &mut Rng, state: &State) -> Vec<Edit>;
 
     /// How much longer than usual the user waits after each of these edits.
-    fn lull(&self, _random: &mut Rng) -> Duration {
+    fn extra_pause(&self, _random: &mut Rng) -> Duration {
         Duration::ZERO
     }
 
@@ -62,37 +60,11 @@ pub struct Simulation {
     pub(crate) goals: Vec<(&'static str, Goal)>,
     pub(crate) debts: Vec<(&'static str, Check)>,
     /// Whether a pod's containers fail whenever they start.
-    pub(crate) is_doomed: fn(&Object, &State) -> bool,
+    pub(crate) always_crashes: fn(&Object, &State) -> bool,
     pub(crate) removed: Option<Safeguard>,
 }
 
 impl Simulation {
-    /// The built-in daemons with their checks and goals, and no workload.
-    pub fn new() -> Self {
-        let (daemons, objects, workloads, checks, goals, debts) = Default::default();
-        let empty = Self {
-            daemons,
-            objects,
-            workloads,
-            checks,
-            goals,
-            debts,
-            is_doomed: |_, _| false,
-            removed: None,
-        };
-        goals::add(checks::add(empty))
-    }
-
-    /// The test of Flyball itself: each seed picks a few workloads of the built-in kinds.
-    pub fn builtin() -> Self {
-        workloads::add(Self::new())
-    }
-
-    /// Like [`builtin`](Self::builtin), with only the workloads that restart and roll back by themselves.
-    pub fn of_rollouts() -> Self {
-        workloads::add_rollouts(Self::new())
-    }
-
     /// Runs two replicas of a daemon that competes for `lease`, with the controllers that `add` gives it.
     #[must_use]
     pub fn controller(mut self, lease: &str, add: impl Fn(&mut Manager) + Send + Sync + 'static) -> Self {
@@ -156,16 +128,5 @@ impl Simulation {
     #[must_use]
     pub fn without(self, safeguard: Safeguard) -> Self {
         Self { removed: Some(safeguard), ..self }
-    }
-
-    /// Takes this thread for the length of the run, so call it outside any async runtime.
-    pub fn run(&self, seed: u64) -> Result<Report, Box<Failure>> {
-        run::run(self, seed)
-    }
-}
-
-impl Default for Simulation {
-    fn default() -> Self {
-        Self::new()
     }
 }

@@ -1,4 +1,5 @@
-//! The situations that give the checks something to judge. A check that never meets its own proves nothing.
+//! The situations that exercise the checks. They are counted, because a check that is never exercised proves
+//! nothing.
 
 use flyball_api::{
     ApiError, ErrorReason,
@@ -7,7 +8,6 @@ use flyball_api::{
 
 use crate::{
     Change, Commit, State,
-    report::tallied,
     state::{
         CLAIMS, JOBS, LEASES, NAMESPACES, NODES, PODS, REPLICA_SETS, ROLLING, SERVICES, STATEFUL_SETS, items,
         text,

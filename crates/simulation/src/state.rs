@@ -1,4 +1,4 @@
-//! The truth: every object as the store holds it, and each commit as a change to that.
+//! Every object as the store holds it, and each commit as a change to that.
 //!
 //! It is read from the store's own feed, so it relies on no cache or watch of the code under test.
 
@@ -90,7 +90,7 @@ impl State {
     }
 
     /// The pods that take up room on a node.
-    pub(crate) fn residents<'a>(&'a self, node: &'a Object) -> impl Iterator<Item = &'a Object> {
+    pub(crate) fn pods_on<'a>(&'a self, node: &'a Object) -> impl Iterator<Item = &'a Object> {
         self.all(PODS).filter(|pod| pod.node() == Some(&node.meta.name) && !pod.has_ended())
     }
 

@@ -1,22 +1,15 @@
-//! The story of a run. Commits are put into words only when somebody reads it.
+//! The trace of a run. Commits are formatted only when it is printed.
 
 use std::{
     fmt::{self, Display},
-    hash::{DefaultHasher, Hash, Hasher},
-    mem,
-    sync::Arc,
     time::Duration,
 };
 
 use itertools::Itertools;
-use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::Instant;
 
 use crate::{
-    Change, Commit, Report, Tally,
-    faults::Fault,
-    situations::Situation,
+    Change, Commit,
     state::{items, text},
 };
 
@@ -26,12 +19,16 @@ const LINE_BYTES: usize = 400;
 #[derive(Default)]
 pub struct Trace(Vec<(Duration, Step)>);
 
-enum Step {
+pub(crate) enum Step {
     Note(String),
     Commit(Commit),
 }
 
 impl Trace {
+    pub(crate) fn push(&mut self, time: Duration, step: Step) {
+        self.0.push((time, step));
+    }
+
     pub fn last(&self, steps: usize) -> impl Display {
         let shown = self.0[self.0.len().saturating_sub(steps)..].iter();
         shown.map(|(time, step)| format!("{:9.3}  {step}\n", time.as_secs_f64())).join("")
@@ -96,53 +93,5 @@ fn differences(field: &str, old: &Value, new: &Value, found: &mut Vec<String>) {
             }
         }
         _ => found.push(format!("{field}={}", new.to_string().replace('"', ""))),
-    }
-}
-
-/// Where all parts of a run write down what happens. Clones share the record.
-#[derive(Clone)]
-pub(crate) struct Journal(Arc<Mutex<Record>>);
-
-struct Record {
-    start: Instant,
-    trace: Trace,
-    tally: Tally,
-    digest: DefaultHasher,
-}
-
-impl Journal {
-    pub fn new() -> Self {
-        let (trace, tally, digest) = Default::default();
-        Self(Arc::new(Mutex::new(Record { start: Instant::now(), trace, tally, digest })))
-    }
-
-    pub fn note(&self, note: impl Display) {
-        let (mut record, note) = (self.0.lock(), note.to_string());
-        let time = record.start.elapsed();
-        (time, &note).hash(&mut record.digest);
-        record.trace.0.push((time, Step::Note(note)));
-    }
-
-    pub fn fault(&self, fault: Fault, details: impl Display) {
-        *self.0.lock().tally.faults.entry(fault).or_default() += 1;
-        self.note(format_args!("!! {}: {details}", fault.name()));
-    }
-
-    pub fn count(&self, situation: Situation) {
-        *self.0.lock().tally.situations.entry(situation).or_default() += 1;
-    }
-
-    pub fn commit(&self, stored: &flyball_store::Commit, commit: Commit) {
-        let mut record = self.0.lock();
-        let time = record.start.elapsed();
-        stored.writes.iter().for_each(|write| (time, write.key(), write.value()).hash(&mut record.digest));
-        if !commit.is_heartbeat() && !commit.changes.is_empty() {
-            record.trace.0.push((time, Step::Commit(commit)));
-        }
-    }
-
-    pub fn close(&self) -> Report {
-        let Record { trace, tally, digest, .. } = &mut *self.0.lock();
-        Report { tally: mem::take(tally), digest: digest.finish(), trace: mem::take(trace) }
     }
 }

@@ -7,7 +7,7 @@ use flyball_client::{Backoff, Client};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::{Object, Propagation, faults::World, state::text};
+use crate::{Object, Propagation, state::text, world::World};
 
 /// Together these outlast many restarts of the API server in a row.
 const ATTEMPTS: u32 = 300;
@@ -51,8 +51,8 @@ impl Edit {
         Self(Request::Evict(target_of(pod).subresource("eviction")))
     }
 
-    /// Whether a refusal blames the edit itself, and not the state in which it found the cluster.
-    pub(crate) fn is_faulted_by(&self, error: &ApiError) -> bool {
+    /// Whether `error` says that the edit itself is wrong, and not that the cluster's state has changed.
+    pub(crate) fn is_at_fault(&self, error: &ApiError) -> bool {
         matches!(error.reason, ErrorReason::BadRequest | ErrorReason::Invalid)
             || (error.reason == ErrorReason::NotFound && matches!(self.0, Request::Create(_)))
     }

@@ -13,7 +13,7 @@ use self::{
     administration::{NamespaceDeletions, NodeRepairs, Quota},
     apps::{App, Pods},
     objects::{Owners, Services, Volumes},
-    rollouts::Tended,
+    rollouts::AutoRollout,
 };
 use crate::{Edit, Object, Propagation, Simulation, State};
 
@@ -24,17 +24,16 @@ pub fn add(simulation: Simulation) -> Simulation {
     let priority = json!({
         "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": URGENT}, "value": 100,
     });
-    Simulation { is_doomed: rollouts::is_doomed, ..simulation }
-        .object(namespace())
+    prepare(simulation)
         .object(priority)
         .sometimes(0.25, App::Deployment)
         .sometimes(0.2, App::ReplicaSet)
         .sometimes(0.2, App::StatefulSet)
         .sometimes(0.1, App::DaemonSet)
         .sometimes(0.25, App::Job)
-        .sometimes(0.1, Tended::Deployment)
-        .sometimes(0.1, Tended::StatefulSet)
-        .sometimes(0.05, Tended::DaemonSet)
+        .sometimes(0.1, AutoRollout::Deployment)
+        .sometimes(0.1, AutoRollout::StatefulSet)
+        .sometimes(0.05, AutoRollout::DaemonSet)
         .sometimes(0.2, Pods)
         .sometimes(0.15, Services)
         .sometimes(0.15, Volumes)
@@ -45,11 +44,15 @@ pub fn add(simulation: Simulation) -> Simulation {
 }
 
 pub fn add_rollouts(simulation: Simulation) -> Simulation {
-    Simulation { is_doomed: rollouts::is_doomed, ..simulation }
-        .object(namespace())
-        .sometimes(0.3, Tended::Deployment)
-        .sometimes(0.3, Tended::StatefulSet)
-        .sometimes(0.3, Tended::DaemonSet)
+    prepare(simulation)
+        .sometimes(0.3, AutoRollout::Deployment)
+        .sometimes(0.3, AutoRollout::StatefulSet)
+        .sometimes(0.3, AutoRollout::DaemonSet)
+}
+
+/// What every set of workloads needs: the namespace, and the rule for which containers crash.
+fn prepare(simulation: Simulation) -> Simulation {
+    Simulation { always_crashes: rollouts::always_crashes, ..simulation }.object(namespace())
 }
 
 fn namespace() -> Value {

@@ -9,13 +9,13 @@ use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write, af
 use flyball_simulation::{Safeguard, Simulation, Tally};
 
 /// Any change to the daemons changes what a seed does, so a test that needs something rare looks this far.
-const MOST_SEEDS: u64 = 500;
+const MAX_SEEDS: u64 = 500;
 const QUICK_SEEDS: u64 = 40;
 
 #[test]
 fn the_quick_seeds_pass_and_meet_every_fault_and_situation() {
     let (simulation, mut tally) = (Simulation::builtin(), Tally::default());
-    for seed in 0..MOST_SEEDS {
+    for seed in 0..MAX_SEEDS {
         if seed >= QUICK_SEEDS && tally.rows().all(|(_, times)| times > 0) {
             return;
         }
@@ -46,7 +46,7 @@ fn the_quick_seeds_of_rollouts_pass() {
 
 fn is_caught(simulation: fn() -> Simulation, safeguard: Safeguard, check: &str) {
     let sabotaged = simulation().without(safeguard);
-    let mut failures = (0..MOST_SEEDS).filter_map(|seed| sabotaged.run(seed).err());
+    let mut failures = (0..MAX_SEEDS).filter_map(|seed| sabotaged.run(seed).err());
     let failure = failures.find(|failure| failure.broken == check).expect("no seed breaks that check");
     println!("{failure}");
     assert_eq!(format!("{:?}", sabotaged.run(failure.seed).unwrap_err()), format!("{failure:?}"));
@@ -84,14 +84,14 @@ fn a_rollout_that_is_never_taken_back_is_caught() {
 
 /// Stamps the time on each Service this often, and panics if that is never.
 #[derive(Clone)]
-struct Restless(Option<i64>);
+struct Periodic(Option<i64>);
 
 #[derive(Debug)]
-struct Habit;
+struct Tick;
 
-impl Reason for Habit {}
+impl Reason for Tick {}
 
-impl Controller for Restless {
+impl Controller for Periodic {
     const NAME: &'static str = "restless";
     type Key = ObjectKey;
 
@@ -103,17 +103,17 @@ impl Controller for Restless {
         let (period, service) = (self.0.unwrap(), cx.cluster.get::<Service>(key).unwrap());
         let stamp = (cx.now.as_second() / period).to_string();
         let mut plan = Plan::idle();
-        plan.write(Write::update(service, |it| it.metadata.labels.insert("stamp", stamp)), Habit);
-        plan.wake_at(after_seconds(cx.now, period), Habit);
+        plan.write(Write::update(service, |it| it.metadata.labels.insert("stamp", stamp)), Tick);
+        plan.wake_at(after_seconds(cx.now, period), Tick);
         plan
     }
 }
 
 #[test]
-fn a_controller_that_never_rests_or_that_panics_is_caught() {
+fn a_controller_that_never_stops_writing_or_that_panics_is_caught() {
     for (period, broken) in [(Some(30), "a settled cluster is silent"), (None, "nothing panics")] {
         let simulation =
-            Simulation::new().controller("restless", move |manager| manager.add(Restless(period)));
+            Simulation::new().controller("restless", move |manager| manager.add(Periodic(period)));
         assert_eq!(simulation.run(1).unwrap_err().broken, broken);
     }
 }

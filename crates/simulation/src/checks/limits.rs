@@ -1,4 +1,4 @@
-//! Nodes, quotas and disruption budgets: each is judged when more is asked of it.
+//! Nodes, quotas and disruption budgets. Each is checked in the commits that use more of it.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,11 @@ pub fn nodes(commit: &Commit, state: &State) -> Verdict {
     let placed = commit.changes_to(PODS).filter(|change| change.new.is_some() && change.alters(Object::node));
     for node in placed.filter_map(|change| state.get(NODES, "", change.latest().node()?)) {
         for resource in ["cpu", "memory", "pods"] {
-            let asked: i64 = state.residents(node).map(|pod| pod.request(resource)).sum();
+            let asked: i64 = state.pods_on(node).map(|pod| pod.request(resource)).sum();
             let room = millis(&node["status"]["allocatable"][resource]);
             require!(asked <= room, "{node} has {room}m of {resource}, and its pods ask for {asked}m");
         }
-        if let Some((port, _)) = state.residents(node).flat_map(Object::host_ports).duplicates().next() {
+        if let Some((port, _)) = state.pods_on(node).flat_map(Object::host_ports).duplicates().next() {
             return Err(format!("two pods on {node} have host port {port}"));
         }
     }
@@ -54,13 +54,13 @@ fn charge(object: &Object, limited: &str) -> i64 {
     }
 }
 
-/// Pods also fail unasked, and the controller learns of that late. So the promise is that evictions
-/// never spend more than a budget with a fixed minimum had to spare when it was last counted.
+/// Pods also fail by themselves, and the controller learns of that late. So the invariant is that evictions
+/// never exceed what a budget with a fixed minimum allowed when its status was last written.
 #[derive(Clone, Default)]
-pub struct Budgets(BTreeMap<Uid, Account>);
+pub struct Budgets(BTreeMap<Uid, Allowance>);
 
 #[derive(Clone, Default)]
-struct Account {
+struct Allowance {
     /// Unset until the first count.
     evictions_left: Option<i64>,
     /// Since the budget was last written, which is as far back as the next count can look.
@@ -76,20 +76,20 @@ impl Budgets {
                     && pod.meta.namespace == budget.meta.namespace
                     && pod.matches(&budget["spec"]["selector"]["matchLabels"])
             };
-            let (account, healthy) = (
+            let (allowance, healthy) = (
                 self.0.entry(budget.meta.uid.clone()).or_default(),
                 count(state.all(PODS).filter(is_healthy)),
             );
             let evicted = commit.changes_to(PODS).filter_map(Change::evicted).find(is_healthy);
-            if let (Some(pod), Some(left)) = (evicted, &mut account.evictions_left) {
+            if let (Some(pod), Some(left)) = (evicted, &mut allowance.evictions_left) {
                 require!(*left > 0, "{pod} was evicted, and {budget} needs {minimum} pods and has {healthy}");
                 *left -= 1;
             }
             let is_written = budget.meta.revision.0 == commit.revision;
             if is_written && commit.lease().is_some() {
-                account.evictions_left = Some(account.most_healthy - minimum);
+                allowance.evictions_left = Some(allowance.most_healthy - minimum);
             }
-            account.most_healthy = if is_written { healthy } else { account.most_healthy.max(healthy) };
+            allowance.most_healthy = if is_written { healthy } else { allowance.most_healthy.max(healthy) };
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Owners keep their dependents alive, and take on none once they are going.
+//! An object with a living owner is not collected, and an owner that is being deleted gains no dependents.
 
 use flyball_api::OwnerReference;
 use flyball_controller_manager::LEASE;

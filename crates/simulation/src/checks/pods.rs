@@ -33,7 +33,7 @@ impl Ordinals {
             if let Some(ordinal) = ordinals.duplicates().next() {
                 return Err(format!("{set} has two pods of ordinal {ordinal}"));
             }
-            // Deleting a node is how a user says that its pods are gone.
+            // By deleting a node, a user confirms that its pods are gone.
             let was_let_go = pod.has_ended() || pod.meta.deletion_grace_period_seconds == Some(0);
             let node = pod.node().filter(|node| !was_let_go && !self.deleted_nodes.contains(*node));
             if let (None, Some(node), Some(lease)) = (&change.new, node, commit.lease()) {
@@ -73,10 +73,10 @@ impl Sizes {
 }
 
 #[derive(Clone, Default)]
-pub struct JobCounts(BTreeMap<Uid, Books>);
+pub struct JobCounts(BTreeMap<Uid, JobHistory>);
 
 #[derive(Clone, Default)]
-struct Books {
+struct JobHistory {
     pods: BTreeSet<Uid>,
     /// The indexes or, where there are none, the uids of the pods that have succeeded.
     successes: BTreeSet<String>,
@@ -88,10 +88,10 @@ impl JobCounts {
     pub fn check(&mut self, commit: &Commit, _: &State) -> Verdict {
         for pod in commit.changes_to(PODS).map(Change::latest) {
             let Some(job) = pod.meta.controller().filter(|owner| owner.kind == "Job") else { continue };
-            let books = self.0.entry(job.uid.clone()).or_default();
-            books.pods.insert(pod.meta.uid.clone());
+            let history = self.0.entry(job.uid.clone()).or_default();
+            history.pods.insert(pod.meta.uid.clone());
             if pod["status"]["phase"] == "Succeeded" {
-                books.successes.insert(pod.meta.label(INDEX).unwrap_or(pod.meta.uid.as_str()).into());
+                history.successes.insert(pod.meta.label(INDEX).unwrap_or(pod.meta.uid.as_str()).into());
             }
         }
         for change in commit.changes_to(JOBS) {
@@ -103,7 +103,7 @@ impl JobCounts {
     }
 }
 
-impl Books {
+impl JobHistory {
     fn audit(&mut self, old: &Object, job: &Object) -> Verdict {
         let listed = |job: &Object, result: &str| -> Vec<String> {
             items(&job["status"]["uncountedTerminatedPods"][result])

@@ -1,5 +1,5 @@
-//! Rollouts that look after themselves: a restart for each change of configuration and for nothing else,
-//! and a rollback only from a template that has failed to one that was available.
+//! Automatic restarts and rollbacks: a restart for each change of configuration and for nothing else, and a
+//! rollback only from a template that has failed to one that was available.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -85,10 +85,10 @@ fn sources_of<'a>(app: &'a Object, state: &'a State) -> impl Iterator<Item = &'a
 }
 
 #[derive(Clone, Default)]
-pub struct Rollbacks(BTreeMap<Uid, Course>);
+pub struct Rollbacks(BTreeMap<Uid, TemplateHistory>);
 
 #[derive(Clone, Default)]
-struct Course {
+struct TemplateHistory {
     /// The template that was last recorded as available.
     good: Value,
     /// Of the present template.
@@ -101,13 +101,13 @@ impl Rollbacks {
     pub fn check(&mut self, commit: &Commit, state: &State) -> Verdict {
         for change in &commit.changes {
             let Some(app) = change.new.as_deref().filter(|it| it.asks_for(AUTO_ROLLBACK)) else { continue };
-            let course = self.0.entry(app.meta.uid.clone()).or_default();
-            let is_restart = course.restarts.insert(restart_of(app).into());
+            let history = self.0.entry(app.meta.uid.clone()).or_default();
+            let is_restart = history.restarts.insert(restart_of(app).into());
             if let Some(old) = change.old.as_deref() {
-                course.judge(old, app, is_restart, commit)?;
+                history.check_commit(old, app, is_restart, commit)?;
             }
             if change.alters(template) {
-                (course.since, course.has_failed) = (commit.time, false);
+                (history.since, history.has_failed) = (commit.time, false);
             }
         }
         for app in state.asking_for(AUTO_ROLLBACK) {
@@ -118,13 +118,13 @@ impl Rollbacks {
     }
 }
 
-impl Course {
-    fn judge(&mut self, old: &Object, app: &Object, is_restart: bool, commit: &Commit) -> Verdict {
+impl TemplateHistory {
+    fn check_commit(&mut self, old: &Object, app: &Object, is_restart: bool, commit: &Commit) -> Verdict {
         if old.meta.annotation(LAST_AVAILABLE) != app.meta.annotation(LAST_AVAILABLE) {
             require!(is_fully_available(old), "{app} has recorded a template that is not fully available");
             self.good = template(old).clone();
         }
-        // A restart may ride on any write.
+        // The server may add a restart to any write.
         let is_same = |other: &Value| {
             if is_restart { template(app)["spec"] == other["spec"] } else { template(app) == other }
         };

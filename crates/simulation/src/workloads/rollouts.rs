@@ -20,13 +20,13 @@ const NEVER_READY: &str = "never-ready";
 
 /// One workload, with a ConfigMap and a Secret of the same name.
 #[derive(Clone, Copy)]
-pub enum Tended {
+pub enum AutoRollout {
     Deployment,
     StatefulSet,
     DaemonSet,
 }
 
-impl Workload for Tended {
+impl Workload for AutoRollout {
     fn begin(&self, random: &mut Rng) -> Vec<Edit> {
         vec![Edit::create(self.source("ConfigMap", data(random, false))), Edit::create(self.manifest(random))]
     }
@@ -46,21 +46,21 @@ impl Workload for Tended {
         }
     }
 
-    /// It takes a while for a rollout to prove itself or to fail, and the faults should meet what follows.
-    fn lull(&self, random: &mut Rng) -> Duration {
+    /// A rollout takes a while to succeed or fail, and faults should also hit what happens then.
+    fn extra_pause(&self, random: &mut Rng) -> Duration {
         Duration::from_millis(if random.u8(..3) == 0 { random.u64(..25_000) } else { 0 })
     }
 
     /// A bad template stays if there is one to go back to: the goals then call for the rollback.
     fn finish(&self, state: &State) -> Vec<Edit> {
         let poisoned = self.find(CONFIG_MAPS, state).filter(|config| is_poisoned(config));
-        let cure =
+        let fix_config =
             poisoned.map(|config| Edit::patch(config, json!({"data": {"poison": null, "value": "last"}})));
         let app = self.find(self.resource(), state);
-        let helpless = app.filter(|app| app.meta.annotation(LAST_AVAILABLE).is_none());
-        let mend =
-            helpless.map(|app| Edit::patch(app, json!({"spec": {"template": self.template(WORKS, 0)}})));
-        cure.into_iter().chain(mend).collect()
+        let without_good_template = app.filter(|app| app.meta.annotation(LAST_AVAILABLE).is_none());
+        let fix_template = without_good_template
+            .map(|app| Edit::patch(app, json!({"spec": {"template": self.template(WORKS, 0)}})));
+        fix_config.into_iter().chain(fix_template).collect()
     }
 }
 
@@ -68,7 +68,7 @@ impl Workload for Tended {
 ///
 /// Faults can keep such a pod looking ready for any length of time. If its template is recorded as
 /// available for that, it is taken to work after all, or the cluster could never settle.
-pub fn is_doomed(pod: &Object, state: &State) -> bool {
+pub fn always_crashes(pod: &Object, state: &State) -> bool {
     let Some(name) = pod.meta.label("tended") else { return false };
     let image = &pod["spec"]["containers"][0]["image"];
     let is_recorded = |app: &Object| {
@@ -80,7 +80,7 @@ pub fn is_doomed(pod: &Object, state: &State) -> bool {
         || state.get(CONFIG_MAPS, NAMESPACE, name).is_some_and(is_poisoned)
 }
 
-impl Tended {
+impl AutoRollout {
     fn kind(self) -> &'static str {
         ["Deployment", "StatefulSet", "DaemonSet"][self as usize]
     }

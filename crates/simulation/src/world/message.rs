@@ -89,7 +89,7 @@ impl Call {
         single.into_iter().chain(batch.iter().flatten())
     }
 
-    /// That of the writes which matter. Events can be left over from an earlier term.
+    /// The term of the writes that are not events. Events can be left over from an earlier term.
     pub fn term(&self) -> Option<u64> {
         self.writes().min_by_key(|write| write.is_event())?.term()
     }

@@ -27,14 +27,14 @@ impl World {
         let (snapshot, _) = subscribe(&**self.store.lock());
         self.journal.note(format_args!("the store is copied at #{}", snapshot.revision));
         if self.draw(Rng::bool) {
-            self.servers[0].crash(self.lasting(10..1_000));
+            self.servers[0].crash(self.fault_duration(10..1_000));
         }
         snapshot
     }
 
     /// Returns the feed of the commits that follow `copy` from now on.
     pub fn put_back(&self, copy: Snapshot) -> Feed {
-        let (server, downtime) = (&self.servers[0], self.lasting(10..3_000));
+        let (server, downtime) = (&self.servers[0], self.fault_duration(10..3_000));
         self.journal.fault(Fault::StorePutBack, format_args!("to #{}, after {downtime:?}", copy.revision));
         server.crash(downtime);
         // The machine may have been put back whole, its high-water mark too, and may boot with a wrong clock.

@@ -30,14 +30,14 @@ pub struct Replica {
     restart_at: Mutex<Instant>,
     /// By how much its clock is wrong, and until when.
     clock_error: Arc<Mutex<(SignedDuration, Instant)>>,
-    /// What its machine remembers, apart from the store, of the revisions that it has served.
+    /// The highest revision that its machine has served, which is kept apart from the store.
     mark: Mutex<Revision>,
 }
 
 #[derive(Clone)]
 pub struct Running {
     pub cluster: Arc<Cluster>,
-    pub life: CancellationToken,
+    pub incarnation: CancellationToken,
 }
 
 impl Replica {
@@ -53,14 +53,15 @@ impl Replica {
 
     pub async fn supervise(self: Arc<Self>, world: Arc<World>) {
         loop {
-            let life = CancellationToken::new();
+            let incarnation = CancellationToken::new();
             let (seed, is_shared) = (world.draw(|random| random.u64(..)), world.servers.len() > 1);
-            let disk = Disk { store: world.store.lock().clone(), life: life.clone(), seed, is_shared };
+            let disk =
+                Disk { store: world.store.lock().clone(), incarnation: incarnation.clone(), seed, is_shared };
             let config = self.config(world.clock, world.draw(Rng::fork));
             let cluster = Cluster::start_with_own_clock(Arc::new(disk), world.clock, config).await;
             let cluster = Arc::new(cluster.expect("an API server starts on what another has left"));
-            *self.running.lock() = Some(Running { cluster, life: life.clone() });
-            life.cancelled().await;
+            *self.running.lock() = Some(Running { cluster, incarnation: incarnation.clone() });
+            incarnation.cancelled().await;
             let restart_at = *self.restart_at.lock();
             sleep_until(restart_at).await;
             world.journal.note(format_args!("{} starts again", self.name));
@@ -104,15 +105,15 @@ impl Replica {
     pub fn crash(&self, downtime: Duration) {
         if let Some(running) = self.running.lock().take() {
             *self.restart_at.lock() = Instant::now() + downtime;
-            running.life.cancel();
+            running.incarnation.cancel();
         }
     }
 }
 
-/// The store, as one life of one server has it. A commit takes a moment to show, so that writes overlap.
+/// The store as one incarnation of one server sees it. A commit takes a moment to show, so that writes overlap.
 struct Disk {
     store: Arc<dyn Store>,
-    life: CancellationToken,
+    incarnation: CancellationToken,
     seed: u64,
     is_shared: bool,
 }
@@ -127,14 +128,14 @@ impl Store for Disk {
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'static, Result<Revision, CommitError>> {
-        if self.life.is_cancelled() {
+        if self.incarnation.is_cancelled() {
             return future::err(CommitError::Closed).boxed();
         }
         self.store.commit(transaction)
     }
 
     fn subscribe(&self) -> BoxFuture<'static, Result<(Snapshot, Feed), StoreError>> {
-        let (mut random, death) = (Rng::with_seed(self.seed), self.life.clone().cancelled_owned());
+        let (mut random, death) = (Rng::with_seed(self.seed), self.incarnation.clone().cancelled_owned());
         let flush =
             move |commits| sleep(Duration::from_millis(random.u64(1..4))).map(|()| stream::iter(commits));
         let slow =
