@@ -8,6 +8,7 @@ use flyball_api::{
     Kind, ObjectKey,
     kinds::{Lease, Node},
     proto::Selection,
+    well_known::{leases, namespaces},
 };
 use flyball_client::{Client, Kubeconfig};
 
@@ -17,7 +18,7 @@ use crate::{
     terminal,
 };
 
-const LEASES: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
+const LEASES: [&str; 2] = [leases::CONTROLLER_MANAGER, leases::SCHEDULER];
 const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
@@ -64,7 +65,7 @@ async fn show_daemons(folder: &Folder) -> Result<Vec<String>> {
 async fn describe_cluster(client: &Client) -> Result<String> {
     let mut leaders = vec![row(["LEASE", "LEADER"])];
     for name in LEASES {
-        let lease = client.find::<Lease>(&ObjectKey::new("kube-system", name)).await?;
+        let lease = client.find::<Lease>(&ObjectKey::new(namespaces::SYSTEM, name)).await?;
         let holder = lease.and_then(|lease| lease.spec.holder_identity).filter(|holder| !holder.is_empty());
         leaders.push(row([name, holder.as_deref().unwrap_or("<none>")]));
     }

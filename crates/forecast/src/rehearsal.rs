@@ -12,6 +12,7 @@ use flyball_api::{
     ApiError, ErrorReason, FieldSelector, Kind, Meta, ObjectKey, Revision, Uid,
     kinds::{DaemonSet, Lease, PodView},
     proto::{self, Candidacy},
+    well_known::namespaces,
 };
 use flyball_apiserver::{
     Cache, Config, Detail, HistoryLimits, Object, PatchType, Selection, Target, User, WriteOptions,
@@ -108,7 +109,7 @@ impl Rehearsal {
     fn manager(&self, clock: Clock, captured: Revision) -> Result<Manager> {
         let coverage = &self.supplies.coverage;
         let candidacy = Candidacy {
-            namespace: "kube-system".into(),
+            namespace: namespaces::SYSTEM.into(),
             lease: NAME.into(),
             identity: NAME.into(),
             duration_seconds: LEASE_SECONDS,

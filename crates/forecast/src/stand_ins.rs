@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use flyball_api::{
     Condition, Meta, ObjectKey, Resources, Revision, Uid,
     kinds::{Node, PersistentVolume, PersistentVolumeClaim, Phase, PodView, RestartPolicy},
-    volumes::{self, LOCAL_PROVISIONER},
+    volumes::{self, LOCAL_PROVISIONER, STORAGE_PROVISIONER},
 };
 use flyball_control_loop::{Context, Controller, Plan, Watches, Write};
 use flyball_node::admission::Allocations;
@@ -20,7 +20,6 @@ use super::{
 
 /// The condition by which a pod in the copy says that its node refuses it.
 pub const ADMITTED: &str = "Admitted";
-const ORDERED_FROM: &str = "volume.kubernetes.io/storage-provisioner";
 
 /// The agents of all nodes. It does nothing for a running pod until that is deleted.
 #[derive(Clone)]
@@ -167,7 +166,7 @@ impl Controller for Provisioners {
 }
 
 fn ordered_by(claim: &PersistentVolumeClaim) -> Option<PersistentVolume> {
-    claim.metadata.annotation(ORDERED_FROM).filter(|provisioner| *provisioner != LOCAL_PROVISIONER)?;
+    claim.metadata.annotation(STORAGE_PROVISIONER).filter(|provisioner| *provisioner != LOCAL_PROVISIONER)?;
     let name = format!("pvc-{}", claim.metadata.uid);
     let source = CSIPersistentVolumeSource {
         driver: "stand-in".into(),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use flyball_api::kinds::Job;
 use flyball_apiserver::{Detail, Object};
 use serde::Serialize;
 use serde_json::Value;
@@ -102,7 +103,7 @@ impl Standing {
                 ..Self::default()
             };
         }
-        let is_ours = spec["managedBy"].as_str().is_none_or(|by| by == "kubernetes.io/job-controller");
+        let is_ours = spec["managedBy"].as_str().is_none_or(|by| by == Job::BUILT_IN_MANAGER);
         let lacks_pods = active == 0 && is_ours && spec["suspend"] != true && spec["parallelism"] != 0;
         Self {
             count: Count { wanted: active.max(lacks_pods.into()), ready },

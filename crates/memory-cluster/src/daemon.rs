@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use clap::{Args, Command, FromArgMatches};
-use flyball_api::proto::Candidacy;
+use flyball_api::{
+    proto::Candidacy,
+    well_known::{groups, namespaces, users},
+};
 use flyball_client::Client;
 use flyball_control_loop::{Clock, Manager};
 use flyball_controller_manager::{Options, add_controllers};
@@ -39,20 +42,20 @@ impl Daemon {
         let daemon = Self::elected(flyball_controller_manager::LEASE, move |manager| {
             add_controllers(manager, &options, "authority").expect("the options name known controllers");
         });
-        let identity = Identity::new("system:kube-controller-manager", &[]);
+        let identity = Identity::new(users::CONTROLLER_MANAGER, &[]);
         Self { name: "controller-manager".into(), identity, ..daemon }
     }
 
     pub fn scheduler() -> Self {
         let scheduler = || Scheduler::named(DEFAULT_NAME);
         let daemon = Self::elected(scheduler().lease(), move |manager| manager.add(scheduler()));
-        Self { name: "scheduler".into(), identity: Identity::new("system:kube-scheduler", &[]), ..daemon }
+        Self { name: "scheduler".into(), identity: Identity::new(users::SCHEDULER, &[]), ..daemon }
     }
 
     /// An administrator that competes for `lease`, and runs the controllers that `add` gives it.
     pub fn elected(lease: &str, add: impl Fn(&mut Manager) + Send + Sync + 'static) -> Self {
         let candidacy = Candidacy {
-            namespace: "kube-system".into(),
+            namespace: namespaces::SYSTEM.into(),
             lease: lease.into(),
             duration_seconds: LEASE_SECONDS,
             identity: String::new(),
@@ -84,7 +87,7 @@ impl Daemon {
             };
             agent.run(|| ()).map(|ended| ended.expect("a simulated node has nothing that can fail")).boxed()
         };
-        let identity = Identity::new(format!("system:node:{name}"), &["system:nodes"]);
+        let identity = Identity::new(format!("system:node:{name}"), &[groups::NODES]);
         Self { name: name.into(), identity, lease: None, main: Arc::new(main) }
     }
 

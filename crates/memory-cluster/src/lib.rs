@@ -8,7 +8,7 @@ mod daemon;
 use std::sync::Arc;
 
 use axum::Router;
-use flyball_api::ApiError;
+use flyball_api::{ApiError, well_known::groups};
 use flyball_apiserver::{Api, ClientCertificate, Config, Server, ServerConfig};
 use flyball_client::{Client, Transport};
 use flyball_control_loop::Clock;
@@ -41,7 +41,7 @@ impl Identity {
 
     /// A user who may do anything.
     pub fn administrator(user: &str) -> Self {
-        Self::new(user, &["system:masters"])
+        Self::new(user, &[groups::MASTERS])
     }
 }
 

@@ -10,8 +10,10 @@ use std::{env::consts, sync::Arc, time::Duration};
 use flyball_api::{
     ApiError, Condition, ErrorReason, Kind, Meta, ObjectKey, OwnerReference, Revision, SmolStr,
     kinds::{Lease, Node, NodeStatus},
+    placement::{ARCH_LABEL, HOSTNAME_LABEL, OS_LABEL},
     proto::{CreateRequest, PatchRequest, Target, WriteOptions},
     volumes::{LOCAL_ROOT, SIMULATED_ROOT},
+    well_known::namespaces,
 };
 use flyball_client::Client;
 use flyball_node::client::{WRITE_RETRY, write_options};
@@ -29,7 +31,6 @@ use tracing::{debug, warn};
 use crate::{context::Context, plan::whole_second};
 
 pub const RUNTIME_LABEL: &str = Node::RUNTIME_LABEL;
-const LEASE_NAMESPACE: &str = "kube-node-lease";
 const HEARTBEATS_PER_LEASE: u64 = 4;
 const HEALTHY_CHECK_PERIOD: Duration = Duration::from_secs(5);
 const UNHEALTHY_CHECK_PERIOD: Duration = Duration::from_millis(200);
@@ -160,7 +161,7 @@ impl NodeReporter {
     }
 
     async fn renew(&self, client: &Client, node: &Node, period: Duration) -> Result<(), ApiError> {
-        let key = ObjectKey::new(LEASE_NAMESPACE, self.name.clone());
+        let key = ObjectKey::new(namespaces::NODE_LEASE, self.name.clone());
         let owner = OwnerReference {
             controller: false,
             block_owner_deletion: false,
@@ -226,9 +227,9 @@ pub fn healthy_conditions() -> Vec<Condition> {
 fn with_own_fields(mut node: Node, machine: &Machine, reported: &[Condition], now: Timestamp) -> Node {
     let meta = &mut node.metadata;
     for (key, value) in [
-        ("kubernetes.io/hostname", meta.name.as_str()),
-        ("kubernetes.io/os", consts::OS),
-        ("kubernetes.io/arch", architecture()),
+        (HOSTNAME_LABEL, meta.name.as_str()),
+        (OS_LABEL, consts::OS),
+        (ARCH_LABEL, architecture()),
         (RUNTIME_LABEL, machine.runtime),
     ] {
         meta.labels.insert(key, value);

@@ -9,13 +9,11 @@ use flyball_api::{
     ObjectKey,
     kinds::{EndpointConditions, EndpointSlice, Service},
     services::slice_selector,
+    well_known::annotations,
 };
 use flyball_control_loop::{AnyChange, Snapshot};
 use ipnet::Ipv4Net;
 use itertools::Itertools;
-
-/// What `spec.loadBalancerSourceRanges` has replaced.
-const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 pub fn is_sticky(service: &Service) -> bool {
     service.spec.session_affinity.as_deref() == Some("ClientIP")
@@ -26,7 +24,10 @@ pub fn source_ranges(service: &Service) -> Option<Arc<[Ipv4Net]>> {
     let mut listed: Vec<_> =
         service.spec.load_balancer_source_ranges.iter().flatten().map(String::as_str).collect();
     if listed.is_empty() {
-        let annotation = service.metadata.annotation(SOURCE_RANGES).filter(|text| !text.trim().is_empty());
+        let annotation = service
+            .metadata
+            .annotation(annotations::LOAD_BALANCER_SOURCE_RANGES)
+            .filter(|text| !text.trim().is_empty());
         listed = annotation?.split(',').collect();
     }
     let ranges = listed.iter().filter_map(|range| range.trim().parse().ok()).collect();

@@ -12,7 +12,7 @@ use std::{
 pub use flyball_api::services::Exposure;
 use flyball_api::{
     kinds::{EndpointSlice, Protocol, Service},
-    services::{Listener, listeners_of},
+    services::{DEFAULT_AFFINITY_SECONDS, Listener, listeners_of},
 };
 use ipnet::Ipv4Net;
 
@@ -21,8 +21,6 @@ use crate::{
     DNS_PORT, RELAY_PORT,
     service::{self, Port},
 };
-
-const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 60 * 60;
 
 /// An address, port and protocol that clients send to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use flyball_api::{
-    Meta, Quantity, Resources, Uid,
-    kinds::{Node, PodSpecView, PodView, PortView},
+    HostPort, Meta, Quantity, Resources, Uid,
+    kinds::{Node, PodSpecView, PodView},
     placement::NodeRule,
 };
 use flyball_runtime::Failure;
@@ -36,7 +36,7 @@ struct Allocation {
     /// The pod's generation at the time. A resize changes it.
     generation: i64,
     requests: Resources,
-    host_ports: Vec<PortView>,
+    host_ports: Vec<HostPort>,
 }
 
 impl Allocations {
@@ -61,10 +61,10 @@ impl Allocations {
         if node.is_some_and(|node| !NodeRule::of(pod).admits(node)) {
             return reject("NodeAffinity", "the node does not match the pod's node selector or affinity");
         }
-        let is_taken = |port| {
-            self.by_pod.values().flat_map(|it| &it.host_ports).any(|subscriptions| clash(port, subscriptions))
+        let is_taken = |port: &HostPort| {
+            self.by_pod.values().flat_map(|it| &it.host_ports).any(|held| port.clashes_with(held))
         };
-        match allocation.host_ports.iter().find(|port| is_taken(port)).and_then(|port| port.host_port) {
+        match allocation.host_ports.iter().find(|port| is_taken(port)).map(|port| port.number) {
             Some(taken) => reject("NodePorts", &format!("another pod has the host port {taken}")),
             None => Ok(()),
         }
@@ -113,16 +113,8 @@ impl Allocation {
     fn new(generation: i64, view: &PodSpecView) -> Self {
         let mut requests = view.requests();
         requests.insert("pods", Quantity::from_units(1));
-        let ports = view.lasting_containers().flat_map(|container| &container.ports);
-        let host_ports = ports.filter(|port| port.host_port.is_some_and(|number| number != 0));
-        Self { generation, requests, host_ports: host_ports.cloned().collect() }
+        Self { generation, requests, host_ports: view.host_ports().collect() }
     }
-}
-
-fn clash(one: &PortView, other: &PortView) -> bool {
-    let is_everywhere = |port: &PortView| matches!(port.host_ip.as_str(), "" | "0.0.0.0");
-    (one.host_port, one.protocol) == (other.host_port, other.protocol)
-        && (one.host_ip == other.host_ip || is_everywhere(one) || is_everywhere(other))
 }
 
 #[cfg(test)]

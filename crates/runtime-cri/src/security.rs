@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use flyball_api::well_known::SAFE_SYSCTLS;
 use flyball_files as files;
 use flyball_runtime::{
     ContainerSecurity, ContainerSpec, Failure, Namespaces, Profile, SandboxSecurity, SandboxSpec,
@@ -16,21 +17,6 @@ use crate::{
     features::Features,
 };
 
-/// Each holds for one pod alone, and cannot harm the others.
-const SAFE_SYSCTLS: [&str; 12] = [
-    "kernel.shm_rmid_forced",
-    "net.ipv4.ip_local_port_range",
-    "net.ipv4.ip_local_reserved_ports",
-    "net.ipv4.ip_unprivileged_port_start",
-    "net.ipv4.ping_group_range",
-    "net.ipv4.tcp_fin_timeout",
-    "net.ipv4.tcp_keepalive_intvl",
-    "net.ipv4.tcp_keepalive_probes",
-    "net.ipv4.tcp_keepalive_time",
-    "net.ipv4.tcp_rmem",
-    "net.ipv4.tcp_syncookies",
-    "net.ipv4.tcp_wmem",
-];
 const MASKED_PATHS: [&str; 12] = [
     "/proc/acpi",
     "/proc/asound",
@@ -71,7 +57,7 @@ pub fn admit(pod: &SandboxSpec, containers: &[ContainerSpec], features: &Feature
 fn is_allowed(sysctl: &str, allowed: &[String]) -> bool {
     let covers =
         |pattern: &String| pattern.strip_suffix('*').map_or(sysctl == pattern, |it| sysctl.starts_with(it));
-    SAFE_SYSCTLS.contains(&sysctl) || allowed.iter().any(covers)
+    SAFE_SYSCTLS.iter().any(|(safe, _)| *safe == sysctl) || allowed.iter().any(covers)
 }
 
 pub fn of_sandbox(pod: &SandboxSpec) -> api::LinuxSandboxSecurityContext {

@@ -2,12 +2,12 @@
 
 use flyball_api::{
     Condition, ConditionStatus, Resource,
-    kinds::{HorizontalPodAutoscaler as Autoscaler, Scale},
+    kinds::{HorizontalPodAutoscaler as Autoscaler, PodView, Scale},
     proto::Target,
 };
 use itertools::Itertools;
 
-use crate::{Evidence, Finding, Gap, daemons, finding::or_gap, pod::PodState, references, words};
+use crate::{Evidence, Finding, Gap, daemons, finding::or_gap, references, words};
 
 pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
     let (spec, status) = (&autoscaler.spec, &autoscaler.status);
@@ -87,7 +87,7 @@ fn obstacles(evidence: &Evidence, autoscaler: &Autoscaler, stuck: &Condition) ->
     let Some(scale) = evidence.get_at::<Scale>(Target::new(resource, &key).subresource("scale"))? else {
         return Ok(Vec::new());
     };
-    let mut pods = evidence.list::<PodState>(&key.namespace, |all| all.labels(&scale.status.selector))?;
+    let mut pods = evidence.list::<PodView>(&key.namespace, |all| all.labels(&scale.status.selector))?;
     pods.retain(|pod| pod.is_active());
     let mut findings = unrequested(autoscaler, &resource.kubectl_name(&key.name), &pods);
     if !pods.iter().any(|pod| pod.is_ready()) {
@@ -97,7 +97,7 @@ fn obstacles(evidence: &Evidence, autoscaler: &Autoscaler, stuck: &Condition) ->
 }
 
 /// Utilization is a share of a request, so each container that it covers must have one.
-fn unrequested(autoscaler: &Autoscaler, target: &str, pods: &[&PodState]) -> Vec<Finding> {
+fn unrequested(autoscaler: &Autoscaler, target: &str, pods: &[&PodView]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for metric in autoscaler.spec.metrics.iter().flatten() {
         let (resource, only, goal) = match (&metric.resource, &metric.container_resource) {

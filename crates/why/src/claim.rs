@@ -2,18 +2,16 @@
 
 use flyball_api::{
     Kind, ObjectKey,
-    kinds::{BindingMode, ClaimPhase, PersistentVolume, PersistentVolumeClaim as Claim, Phase, StorageClass},
+    kinds::{
+        BindingMode, ClaimPhase, PersistentVolume, PersistentVolumeClaim as Claim, Phase, PodView,
+        StorageClass,
+    },
     references::volumes_that_need_their_claims,
     volumes::{self, LOCAL_PROVISIONER, SELECTED_NODE},
 };
 use k8s_openapi::api::core::v1::PodSpec;
 
-use crate::{
-    Evidence, Finding, Gap, daemons, deletion,
-    finding::or_gap,
-    pod::{self, PodState},
-    references, volume, words,
-};
+use crate::{Evidence, Finding, Gap, daemons, deletion, finding::or_gap, pod, references, volume, words};
 
 pub fn judge(evidence: &Evidence, claim: &Claim) -> Finding {
     match standing(evidence, claim) {
@@ -28,7 +26,7 @@ pub fn judge(evidence: &Evidence, claim: &Claim) -> Finding {
         Standing::Faulty(finding) => finding,
         Standing::AwaitsPod => {
             let key = claim.metadata.key();
-            let pods = evidence.list::<PodState>(&key.namespace, |all| all);
+            let pods = evidence.list::<PodView>(&key.namespace, |all| all);
             let users =
                 pods.map(|pods| pod::faults(evidence, pods.into_iter().filter(|pod| waits_with(pod, &key))));
             Finding::state(true, "it gets its volume once a pod that uses it has a node")
@@ -59,21 +57,21 @@ fn resize(claim: &Claim) -> Option<Finding> {
 
 /// What the nodes of the waiting pods say of this claim's volume.
 pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Finding>, Gap> {
-    let is_held_up = |pod: &&PodState| {
+    let is_held_up = |pod: &&PodView| {
         let mut own = pod.spec.volumes.iter().filter(|it| it.claim(&pod.metadata).as_ref() == Some(claim));
         own.any(|volume| {
             let failure = format!("cannot mount volume {:?}", volume.name);
-            pod.containers()
+            pod.container_statuses()
                 .filter_map(|it| it.state.waiting.as_ref())
                 .any(|wait| wait.message.contains(&failure))
         })
     };
-    let pods = evidence.list::<PodState>(&claim.namespace, |all| all)?;
+    let pods = evidence.list::<PodView>(&claim.namespace, |all| all)?;
     Ok(pod::faults(evidence, pods.into_iter().filter(|pod| pod.is_active()).filter(is_held_up)))
 }
 
 /// The faults of the claims that a pod waits for. One that only waits for the pod to get a node has none.
-pub fn of_pod(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
     let needed = volumes_that_need_their_claims(spec);
     let mut findings = Vec::new();
     for volume in pod.spec.volumes.iter().filter(|volume| needed.iter().any(|it| it.name == volume.name)) {
@@ -117,11 +115,11 @@ fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Option<Fi
     })
 }
 
-pub fn uses(pod: &PodState, claim: &ObjectKey) -> bool {
+pub fn uses(pod: &PodView, claim: &ObjectKey) -> bool {
     pod.spec.volumes.iter().any(|volume| volume.claim(&pod.metadata).as_ref() == Some(claim))
 }
 
-fn waits_with(pod: &PodState, claim: &ObjectKey) -> bool {
+fn waits_with(pod: &PodView, claim: &ObjectKey) -> bool {
     pod.status.phase == Phase::Pending && uses(pod, claim)
 }
 

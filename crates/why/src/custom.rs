@@ -5,17 +5,13 @@ mod vocabulary;
 
 use flyball_api::{
     Kind, Meta, Resource,
-    kinds::{CronJob, DaemonSet, Deployment, Job, PersistentVolumeClaim, ReplicaSet, Service, StatefulSet},
+    kinds::{
+        CronJob, DaemonSet, Deployment, Job, PersistentVolumeClaim, PodView, ReplicaSet, Service, StatefulSet,
+    },
 };
 
 use self::status::Signs;
-use crate::{
-    Anything, Evidence, Finding, Gap,
-    finding::or_gap,
-    namespace,
-    pod::{self, PodState},
-    words,
-};
+use crate::{Anything, Evidence, Finding, Gap, finding::or_gap, namespace, pod, words};
 
 pub fn judge(evidence: &Evidence, object: &Anything) -> Finding {
     let own = by_status(object);
@@ -62,13 +58,13 @@ fn dependents(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Vec<Finding
 fn owned_pods(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Result<Vec<Finding>, Gap> {
     // Most own none, and whole pods are large.
     if !evidence
-        .list_metadata(PodState::resource(), &owner.namespace)?
+        .list_metadata(PodView::resource(), &owner.namespace)?
         .iter()
         .any(|it| it.is_controlled_by(owner))
     {
         return Ok(Vec::new());
     }
-    let mut pods = evidence.list::<PodState>(&owner.namespace, |all| all)?;
+    let mut pods = evidence.list::<PodView>(&owner.namespace, |all| all)?;
     pods.retain(|pod| pod.metadata.is_controlled_by(owner) && (is_ailing || pod.is_active()));
     Ok(pod::faults(evidence, pods))
 }

@@ -1,10 +1,12 @@
 //! When nothing happens and nothing says why, the daemon that should act may not be running.
 
-use flyball_api::{ObjectKey, kinds::Lease};
+use flyball_api::{
+    ObjectKey,
+    kinds::Lease,
+    well_known::{leases, namespaces},
+};
 
 use crate::{Evidence, Finding, Health, words};
-
-const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 
 /// For an object whose status is older than its spec.
 pub fn unobserved(evidence: &Evidence) -> Finding {
@@ -17,7 +19,7 @@ pub fn unseen_change() -> Finding {
 }
 
 pub fn no_controller_manager(evidence: &Evidence) -> Option<Finding> {
-    leaderless(evidence, CONTROLLER_MANAGER, "controller manager")
+    leaderless(evidence, leases::CONTROLLER_MANAGER, "controller manager")
 }
 
 /// For an object that is healthy by a status which only the controller manager keeps true.
@@ -28,7 +30,7 @@ pub fn stale_status(evidence: &Evidence) -> Option<Finding> {
 }
 
 pub fn no_scheduler(evidence: &Evidence) -> Option<Finding> {
-    leaderless(evidence, "kube-scheduler", "scheduler")
+    leaderless(evidence, leases::SCHEDULER, "scheduler")
 }
 
 pub fn lease(evidence: &Evidence, lease: &Lease) -> Finding {
@@ -53,7 +55,8 @@ pub fn lapse(evidence: &Evidence, lease: &Lease) -> Option<String> {
     if evidence.now.as_second() <= expiry {
         return None;
     }
-    let leader = evidence.get::<Lease>(&ObjectKey::new("kube-system", CONTROLLER_MANAGER)).ok().flatten();
+    let leader =
+        evidence.get::<Lease>(&ObjectKey::new(namespaces::SYSTEM, leases::CONTROLLER_MANAGER)).ok().flatten();
     let leader =
         leader.filter(|it| it.spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
     let now = leader.and_then(|it| it.spec.renew_time.as_ref()).map_or(evidence.now, |time| time.0);
@@ -62,7 +65,7 @@ pub fn lapse(evidence: &Evidence, lease: &Lease) -> Option<String> {
 
 /// Few users may read the Lease, and it is seldom the cause, so a gap here goes unmentioned.
 fn leaderless(evidence: &Evidence, lease: &str, daemon: &str) -> Option<Finding> {
-    let held = evidence.get::<Lease>(&ObjectKey::new("kube-system", lease)).ok()?;
+    let held = evidence.get::<Lease>(&ObjectKey::new(namespaces::SYSTEM, lease)).ok()?;
     let holder = held.and_then(|held| held.spec.holder_identity.as_deref()).unwrap_or_default();
     holder.is_empty().then(|| {
         Finding::fault("NoLeader", format!("no {daemon} is running: nobody holds the Lease {lease}"))

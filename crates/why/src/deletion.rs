@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use flyball_api::{
     Kind, Meta, Resource, SmolStr, Uid,
-    kinds::{Namespace, PersistentVolume, PersistentVolumeClaim, Pod},
+    kinds::{Namespace, PersistentVolume, PersistentVolumeClaim, Pod, PodView},
     volumes::{LOCAL_FOLDER, LOCAL_NODE},
     well_known::finalizers,
 };
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{Evidence, Finding, Gap, claim, daemons, finding::or_gap, node, pod::PodState, words};
+use crate::{Evidence, Finding, Gap, claim, daemons, finding::or_gap, node, words};
 
 /// Bounds both the depth and the breadth of a walk through dependents.
 const MOST_EXAMINED: usize = 64;
@@ -69,9 +69,9 @@ impl<'a> Walk<'a> {
             if causes.is_empty() { finding.fix("wait") } else { finding.because(causes) }
         };
         let finding = match name {
-            "foregroundDeletion" => waits("the dependents to go", self.dependents(object)),
-            "orphan" => waits("the dependents to be released", Vec::new()),
-            "kubernetes.io/pvc-protection" => {
+            finalizers::FOREGROUND => waits("the dependents to go", self.dependents(object)),
+            finalizers::ORPHAN => waits("the dependents to be released", Vec::new()),
+            finalizers::PVC_PROTECTION => {
                 waits("the pods that use the claim to go", or_gap(self.users(object)))
             }
             finalizers::PV_PROTECTION => waits("the volume's claim to go", or_gap(self.claimant(object))),
@@ -87,7 +87,7 @@ impl<'a> Walk<'a> {
                 )
             }
             // The Job's controller lifts it as soon as the pod has stopped.
-            "batch.kubernetes.io/job-tracking" => return None,
+            finalizers::JOB_TRACKING => return None,
             _ => {
                 let others: Vec<&SmolStr> =
                     object.finalizers.iter().filter(|it| it.as_str() != name).collect();
@@ -101,7 +101,7 @@ impl<'a> Walk<'a> {
     }
 
     fn stopping(&self, pod: &Meta, deadline: Timestamp) -> Result<Option<Finding>, Gap> {
-        let state = self.evidence.get::<PodState>(&pod.key())?;
+        let state = self.evidence.get::<PodView>(&pod.key())?;
         let Some(node) = state.and_then(|state| state.spec.node_name.as_deref()) else { return Ok(None) };
         let force = words::kubectl("delete", Pod::resource(), pod, &["--force"]);
         let lost = or_gap(node::lost(self.evidence, node));
@@ -153,9 +153,9 @@ impl<'a> Walk<'a> {
 
     fn users(&mut self, claim: &Meta) -> Result<Vec<Finding>, Gap> {
         let (evidence, key) = (self.evidence, claim.key());
-        let mut pods = evidence.list::<PodState>(&claim.namespace, |all| all)?;
+        let mut pods = evidence.list::<PodView>(&claim.namespace, |all| all)?;
         pods.retain(|pod| pod.spec.node_name.is_some() && claim::uses(pod, &key));
-        let (leaving, staying): (Vec<&PodState>, Vec<&PodState>) =
+        let (leaving, staying): (Vec<&PodView>, Vec<&PodView>) =
             pods.into_iter().partition(|it| it.metadata.is_deleting());
         let mut findings =
             self.each_held(leaving.into_iter().map(|pod| (Pod::resource(), &pod.metadata)).collect());

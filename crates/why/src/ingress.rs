@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use flyball_api::{Kind, ObjectKey, kind, kinds::Secret};
+use flyball_api::{Kind, ObjectKey, kind, kinds::Secret, well_known::annotations};
 use itertools::Itertools;
 use k8s_openapi::api::networking::v1::{IngressBackend, IngressSpec, IngressStatus};
 
@@ -13,9 +13,6 @@ use crate::{
     service::{self, Port},
     words,
 };
-
-const LEGACY_CLASS: &str = "kubernetes.io/ingress.class";
-const DEFAULT_CLASS: &str = "ingressclass.kubernetes.io/is-default-class";
 
 kind! {
     Ingress("networking.k8s.io/v1", "Ingress", "ingresses.networking.k8s.io", Namespaced) {
@@ -94,11 +91,14 @@ fn class(evidence: &Evidence, ingress: &Ingress, has_address: bool) -> Result<Op
         let key = ObjectKey::cluster_wide(name.as_str());
         return references::absence(evidence, IngressClass::resource(), &key, "ingressClassName");
     }
-    if has_address || ingress.metadata.annotation(LEGACY_CLASS).is_some() {
+    if has_address || ingress.metadata.annotation(annotations::INGRESS_CLASS).is_some() {
         return Ok(None);
     }
     let classes = evidence.list_metadata(IngressClass::resource(), "")?;
-    let fix = match classes.iter().find(|class| class.annotation(DEFAULT_CLASS) == Some("true")) {
+    let fix = match classes
+        .iter()
+        .find(|class| class.annotation(annotations::DEFAULT_INGRESS_CLASS) == Some("true"))
+    {
         Some(default) => format!("set ingressClassName to {}", default.name),
         None if classes.is_empty() => "install an ingress controller, and set ingressClassName".into(),
         None => {

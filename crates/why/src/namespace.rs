@@ -2,17 +2,13 @@
 
 use flyball_api::{
     Kind, Meta, Resource,
-    kinds::{CronJob, DaemonSet, Deployment, Job, Pod, ReplicaSet, ReplicationController, StatefulSet},
+    kinds::{
+        CronJob, DaemonSet, Deployment, Job, Pod, PodView, ReplicaSet, ReplicationController, StatefulSet,
+    },
 };
 use itertools::Itertools;
 
-use crate::{
-    Anything, Evidence, Finding, Gap, Health, custom,
-    finding::or_gap,
-    passive,
-    pod::{self, PodState},
-    rbac, words,
-};
+use crate::{Anything, Evidence, Finding, Gap, Health, custom, finding::or_gap, passive, pod, rbac, words};
 
 /// Each fault may cost reads of its own, such as logs and events.
 const MAX_FAULTS: usize = 20;
@@ -112,7 +108,7 @@ fn of_resource<'a>(
 
 /// Those of no built-in workload. An operator answers for the ones that have ended.
 fn bare_pods(evidence: &Evidence, namespace: &str) -> Result<Vec<Finding>, Gap> {
-    let mut pods = evidence.list::<PodState>(namespace, |all| all)?;
+    let mut pods = evidence.list::<PodView>(namespace, |all| all)?;
     pods.retain(|pod| match pod.metadata.controller() {
         _ if is_overdue(evidence, &pod.metadata) => true,
         Some(_) => !has_workload(&pod.metadata) && pod.is_active(),

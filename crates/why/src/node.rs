@@ -3,6 +3,7 @@
 use flyball_api::{
     Condition, ConditionStatus, Kind, ObjectKey,
     kinds::{Lease, Node},
+    well_known::namespaces,
 };
 
 use crate::{Evidence, Finding, Gap, daemons, words};
@@ -45,7 +46,8 @@ pub fn unready(evidence: &Evidence, node: &Node) -> Option<Finding> {
     let span = words::span(since, evidence.now);
     let (summary, fix) = match ready.status {
         ConditionStatus::True => {
-            let lease = evidence.get::<Lease>(&ObjectKey::new("kube-node-lease", node.metadata.name.clone()));
+            let lease =
+                evidence.get::<Lease>(&ObjectKey::new(namespaces::NODE_LEASE, node.metadata.name.clone()));
             let silence = daemons::lapse(evidence, lease.ok()??)?;
             let finding = Finding::fault("NodeNotReady", format!("its agent has been silent for {silence}"));
             return Some(finding.fix(START_AGENT).because(daemons::no_controller_manager(evidence)));

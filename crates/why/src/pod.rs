@@ -2,22 +2,22 @@
 
 mod container;
 mod group;
+mod health;
 mod pull;
-mod state;
 
 use flyball_api::{
     Kind, Meta,
-    kinds::{Phase, Pod, RestartPolicy},
+    kinds::{Phase, Pod, PodView, RestartPolicy},
 };
 use k8s_openapi::api::core::v1::PodSpec;
 
 pub use self::{
     group::faults,
-    state::{ContainerStatus, PodState},
+    health::{is_healthy, last_crash},
 };
 use crate::{Evidence, Finding, Gap, claim, deletion, finding::or_gap, node, placement, references, words};
 
-pub fn judge(evidence: &Evidence, pod: &PodState) -> Finding {
+pub fn judge(evidence: &Evidence, pod: &PodView) -> Finding {
     if pod.metadata.is_deleting() {
         return deletion::judge(evidence, Pod::resource(), &pod.metadata);
     }
@@ -34,7 +34,7 @@ pub fn judge(evidence: &Evidence, pod: &PodState) -> Finding {
             };
             placement::judge(evidence, &pod.metadata).because(with_spec(evidence, &pod.metadata, rest))
         }
-        (_, Some(node)) if pod.is_well(evidence.now) => match lost_node(evidence, pod) {
+        (_, Some(node)) if is_healthy(pod, evidence.now) => match lost_node(evidence, pod) {
             Some(lost) => Finding::state(false, "it was running when its node last reported").because([lost]),
             None => Finding::state(true, format!("it is running on {node}"))
                 .because(container::recoveries(pod, evidence.now)),
@@ -49,7 +49,7 @@ pub fn judge(evidence: &Evidence, pod: &PodState) -> Finding {
 
 /// For a pod whose status looks well. Few users may read nodes, and the node controller marks the pods of a lost one
 /// within a minute, so a gap here goes unmentioned.
-fn lost_node(evidence: &Evidence, pod: &PodState) -> Option<Finding> {
+fn lost_node(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
     node::lost(evidence, pod.spec.node_name.as_deref().filter(|_| !pod.is_finished())?).ok()?
 }
 
@@ -58,7 +58,7 @@ fn with_spec(evidence: &Evidence, pod: &Meta, judge: impl FnOnce(&PodSpec) -> Ve
     or_gap(evidence.get::<Pod>(&pod.key()).map(|whole| whole.map(|it| judge(&it.spec)).unwrap_or_default()))
 }
 
-fn ended_by_node(pod: &PodState) -> Finding {
+fn ended_by_node(pod: &PodView) -> Finding {
     let reason = &pod.status.reason;
     let fix = match reason.as_str() {
         "Evicted" => "request what the pod really uses, or relieve its node",
@@ -70,7 +70,7 @@ fn ended_by_node(pod: &PodState) -> Finding {
         .fix(fix)
 }
 
-fn on_node(evidence: &Evidence, pod: &PodState, node: &str) -> Vec<Finding> {
+fn on_node(evidence: &Evidence, pod: &PodView, node: &str) -> Vec<Finding> {
     // What a lost node last said of its containers no longer counts.
     let node_gap = match node::lost(evidence, node) {
         Ok(Some(lost)) => return vec![lost],
@@ -101,7 +101,7 @@ fn on_node(evidence: &Evidence, pod: &PodState, node: &str) -> Vec<Finding> {
     causes
 }
 
-fn closed_gates(pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+fn closed_gates(pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
     let gates = spec.readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
     let closed =
         gates.filter(|gate| pod.status.phase == Phase::Running && !pod.status.conditions.is_true(gate));
@@ -113,7 +113,7 @@ fn closed_gates(pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
 }
 
 /// For a pod whose status shows no fault.
-fn starting(evidence: &Evidence, pod: &PodState, node: &str) -> Result<Option<Finding>, Gap> {
+fn starting(evidence: &Evidence, pod: &PodView, node: &str) -> Result<Option<Finding>, Gap> {
     if pod.status.container_statuses.is_empty() {
         let age = words::span(pod.metadata.creation_timestamp, evidence.now);
         let summary = format!("{node} has yet to report on it, {age} after it was made");
@@ -128,6 +128,6 @@ fn starting(evidence: &Evidence, pod: &PodState, node: &str) -> Result<Option<Fi
 }
 
 /// Whether a container that succeeds is done, and is not started again.
-fn runs_to_completion(pod: &PodState) -> bool {
+fn runs_to_completion(pod: &PodView) -> bool {
     pod.spec.restart_policy != RestartPolicy::Always
 }

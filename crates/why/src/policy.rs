@@ -2,16 +2,11 @@
 
 use flyball_api::{
     FieldSelector, Kind, ObjectKey,
-    kinds::{Event, PodDisruptionBudget, ResourceQuota},
+    kinds::{Event, PodDisruptionBudget, PodView, ResourceQuota},
 };
 use itertools::Itertools;
 
-use crate::{
-    Evidence, Finding, daemons,
-    finding::or_gap,
-    pod::{self, PodState},
-    words,
-};
+use crate::{Evidence, Finding, daemons, finding::or_gap, pod, words};
 
 /// Of the workloads that a quota has refused a pod.
 const MAX_EXAMINED: usize = 5;
@@ -27,7 +22,7 @@ pub fn disruption_budget(evidence: &Evidence, budget: &PodDisruptionBudget) -> F
             .fix("give its pods a controller that has a scale, or state minAvailable as a number");
     }
     let pods = match budget.selector() {
-        Some(labels) => evidence.list::<PodState>(&meta.namespace, |all| all.labels(labels)),
+        Some(labels) => evidence.list::<PodView>(&meta.namespace, |all| all.labels(labels)),
         None => Ok(Vec::new()),
     };
     if pods.as_ref().is_ok_and(Vec::is_empty) {

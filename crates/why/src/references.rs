@@ -4,27 +4,27 @@ use std::collections::BTreeMap;
 
 use flyball_api::{
     Meta, ObjectKey, Resource,
-    kinds::Phase,
+    kinds::{Phase, PodView},
     references::{self, Keys, Reference, Source},
 };
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::de::IgnoredAny;
 
-use crate::{Evidence, Finding, Gap, finding::or_gap, pod::PodState, words};
+use crate::{Evidence, Finding, Gap, finding::or_gap, words};
 
 /// What names an object, and the keys that it takes from it.
 type Use<'a> = (String, Vec<&'a str>);
 
 /// What holds up the containers that have yet to start. One that runs has had all that it needs.
-pub fn of_pod(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
     let is_held_up = |container: &str| {
-        pod.container(container).is_none_or(|status| {
+        pod.container_status(container).is_none_or(|status| {
             status.state.waiting.as_ref().is_some_and(|it| it.reason != "CrashLoopBackOff")
         })
     };
-    let lacks_volumes =
-        pod.status.phase == Phase::Pending && pod.containers().all(|status| status.state.waiting.is_some());
+    let lacks_volumes = pod.status.phase == Phase::Pending
+        && pod.container_statuses().all(|status| status.state.waiting.is_some());
     let mut awaited = references::required(spec);
     awaited.retain(|reference| reference.site.container().map_or(lacks_volumes, is_held_up));
     unmet(evidence, &pod.metadata, awaited)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     Kind, ObjectKey, Selector,
-    kinds::{DaemonSet, Deployment, Endpoint, EndpointSlice, PortView, Service, StatefulSet},
+    kinds::{DaemonSet, Deployment, Endpoint, EndpointSlice, PodView, PortView, Service, StatefulSet},
 };
 use itertools::Itertools;
 use k8s_openapi::{
@@ -12,12 +12,7 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 
-use crate::{
-    Evidence, Finding, Gap, Health, daemons,
-    finding::or_gap,
-    pod::{self, PodState},
-    references, words, workload,
-};
+use crate::{Evidence, Finding, Gap, Health, daemons, finding::or_gap, pod, references, words, workload};
 
 /// How a client names a port of a Service.
 #[derive(Clone, Copy)]
@@ -160,7 +155,7 @@ fn backends(evidence: &Evidence, service: &Service, unserved: &[&ServicePort]) -
     if labels.is_empty() {
         return Ok(Vec::new());
     }
-    let mut pods = evidence.list::<PodState>(&service.metadata.namespace, |all| all.labels(&labels))?;
+    let mut pods = evidence.list::<PodView>(&service.metadata.namespace, |all| all.labels(&labels))?;
     pods.retain(|pod| !pod.is_finished());
     if pods.is_empty() {
         return Ok(vec![selects_nothing(evidence, service, &labels)]);
@@ -195,7 +190,7 @@ fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) ->
     }
     let mut nearby = BTreeSet::new();
     for (key, _) in labels.required_labels() {
-        let relatives = evidence.list::<PodState>(namespace, |all| all.labels(key)).unwrap_or_default();
+        let relatives = evidence.list::<PodView>(namespace, |all| all.labels(key)).unwrap_or_default();
         for pod in relatives {
             let values = labels
                 .required_labels()
@@ -242,7 +237,7 @@ fn makers(evidence: &Evidence, namespace: &str, labels: &Selector) -> Vec<Findin
     .concat()
 }
 
-fn unknown_target(port: &ServicePort, pods: &[&PodState]) -> Finding {
+fn unknown_target(port: &ServicePort, pods: &[&PodView]) -> Finding {
     let names: BTreeSet<&str> =
         pods.iter().flat_map(|pod| declared(pod)).map(|it| it.name.as_str()).collect();
     let names = words::some_of(names.into_iter().filter(|name| !name.is_empty()));
@@ -261,7 +256,7 @@ fn unknown_target(port: &ServicePort, pods: &[&PodState]) -> Finding {
 fn undeclared(evidence: &Evidence, service: &Service, sample: &Endpoint) -> Vec<Finding> {
     let target = sample.target_ref.as_ref().filter(|target| target.kind == "Pod");
     let pod = target
-        .and_then(|it| evidence.get::<PodState>(&service.metadata.key().sibling(it.name.clone())).ok()?);
+        .and_then(|it| evidence.get::<PodView>(&service.metadata.key().sibling(it.name.clone())).ok()?);
     let numbers: Vec<i32> =
         pod.into_iter().flat_map(declared).map(|port| port.container_port.into()).collect();
     let note = |port: &ServicePort| match port.target_port {
@@ -318,7 +313,7 @@ fn is_ready(endpoint: &Endpoint) -> bool {
     endpoint.conditions.ready != Some(false)
 }
 
-fn declared(pod: &PodState) -> impl Iterator<Item = &PortView> {
+fn declared(pod: &PodView) -> impl Iterator<Item = &PortView> {
     pod.spec.lasting_containers().flat_map(|container| &container.ports)
 }
 
@@ -326,7 +321,7 @@ fn target_name(port: &ServicePort) -> Option<&str> {
     if let Some(IntOrString::String(name)) = &port.target_port { Some(name) } else { None }
 }
 
-fn offers(pod: &PodState, port: &ServicePort) -> bool {
+fn offers(pod: &PodView, port: &ServicePort) -> bool {
     let protocol = port.protocol.as_deref().unwrap_or("TCP");
     let has_protocol = |it: &PortView| format!("{:?}", it.protocol).eq_ignore_ascii_case(protocol);
     target_name(port).is_none_or(|name| declared(pod).any(|it| it.name == name && has_protocol(it)))

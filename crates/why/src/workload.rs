@@ -8,12 +8,11 @@ use std::cmp::Reverse;
 use flyball_api::{
     Kind, Meta, Selector,
     kinds::{DaemonSet, Deployment, ReplicaSet, ReplicaSetStatus, ReplicationController, StatefulSet},
+    well_known::annotations,
 };
 
 pub use self::crew::{Crew, pods, selector};
 use crate::{Evidence, Finding, Gap, admission, daemons, deletion, finding::or_gap, pod, words};
-
-const REVISION: &str = "deployment.kubernetes.io/revision";
 
 pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let (meta, spec, status) = (&deployment.metadata, &deployment.spec, &deployment.status);
@@ -23,7 +22,7 @@ pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let progress =
         Progress { wanted, available: status.available_replicas, ready: status.ready_replicas, outdated };
     let progressing = status.conditions.get("Progressing").filter(|_| !is_complete);
-    let has_never_rolled_out = meta.annotation(REVISION).is_none() && !is_complete;
+    let has_never_rolled_out = meta.annotation(annotations::DEPLOYMENT_REVISION).is_none() && !is_complete;
     let halt = match progressing.map(|condition| (condition.reason.as_str(), condition)) {
         _ if spec.paused == Some(true) && (outdated > 0 || has_never_rolled_out) => {
             Some(Finding::fault("Paused", "the rollout is paused").fix(words::kubectl(
@@ -61,7 +60,9 @@ fn revisions(evidence: &Evidence, deployment: &Deployment, is_complete: bool) ->
     let (meta, labels) = (&deployment.metadata, selector(&deployment.spec.selector));
     let mut sets = evidence.list::<ReplicaSet>(&meta.namespace, |all| all.labels(&labels))?;
     sets.retain(|set| set.metadata.is_controlled_by(meta));
-    let number = |set: &ReplicaSet| set.metadata.annotation(REVISION).and_then(|it| it.parse::<u64>().ok());
+    let number = |set: &ReplicaSet| {
+        set.metadata.annotation(annotations::DEPLOYMENT_REVISION).and_then(|it| it.parse::<u64>().ok())
+    };
     sets.sort_by_key(|set| Reverse(number(set)));
     let is_recreated =
         deployment.spec.strategy.as_ref().is_some_and(|it| it.type_.as_deref() == Some("Recreate"));

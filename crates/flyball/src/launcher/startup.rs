@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use flyball_api::well_known::groups;
 use flyball_client::{Client, Kubeconfig};
 use futures::future::{join_all, try_join, try_join_all};
 use itertools::Itertools;
@@ -243,7 +244,7 @@ impl<'a> Startup<'a> {
                     "--user",
                     format!("system:node:{}", nodes::name(daemon.index)),
                     "--group",
-                    "system:nodes"
+                    groups::NODES
                 ]
             }
             (Role::NodeAgent, Runtime::Simulated) => arguments!["--user", "flyball:simulated-nodes"],

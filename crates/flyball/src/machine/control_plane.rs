@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use flyball_api::well_known::groups;
 use flyball_credentials::files;
 
 use super::{CONTROL_PLANE, Environment, Machine, Plan, create_private};
@@ -105,7 +106,7 @@ impl Machine {
 
     pub(super) async fn issue_to_own_node(&self, server: &Environment, name: &str) -> Result<()> {
         create_private(&self.data(Role::NodeAgent))?;
-        self.issue(Role::NodeAgent, server, &format!("system:node:{name}"), Some("system:nodes")).await
+        self.issue(Role::NodeAgent, server, &format!("system:node:{name}"), Some(groups::NODES)).await
     }
 
     async fn issue(&self, role: Role, server: &Environment, user: &str, group: Option<&str>) -> Result<()> {

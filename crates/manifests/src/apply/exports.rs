@@ -7,7 +7,13 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use flyball_api::ObjectKey;
+use flyball_api::{
+    ObjectKey,
+    volumes::{
+        BETA_STORAGE_PROVISIONER, BIND_COMPLETED, BOUND_BY_CONTROLLER, SELECTED_NODE, STORAGE_PROVISIONER,
+    },
+    well_known::{annotations, labels, secret_types},
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use serde_json::Value;
@@ -26,14 +32,14 @@ const SERVER_METADATA: &[&str] = &[
 ];
 /// Controllers keep their records in these.
 const CONTROLLER_ANNOTATIONS: &[&str] = &[
-    "deployment.kubernetes.io/revision",
-    "deprecated.daemonset.template.generation",
-    "kubernetes.io/service-account.uid",
-    "pv.kubernetes.io/bind-completed",
-    "pv.kubernetes.io/bound-by-controller",
-    "volume.beta.kubernetes.io/storage-provisioner",
-    "volume.kubernetes.io/selected-node",
-    "volume.kubernetes.io/storage-provisioner",
+    annotations::DEPLOYMENT_REVISION,
+    annotations::DAEMON_SET_TEMPLATE_GENERATION,
+    annotations::SERVICE_ACCOUNT_UID,
+    BIND_COMPLETED,
+    BOUND_BY_CONTROLLER,
+    BETA_STORAGE_PROVISIONER,
+    SELECTED_NODE,
+    STORAGE_PROVISIONER,
 ];
 /// The kinds that hold nothing but what their controller gives them.
 const DERIVED_KINDS: &[&str] = &["ControllerRevision", "EndpointSlice", "Job", "Pod", "ReplicaSet"];
@@ -131,8 +137,8 @@ impl<'a> Import<'a> {
         let is_the_clusters = match (kind, manifest.name()) {
             ("Service" | "Endpoints" | "EndpointSlice", "kubernetes") => metadata["namespace"] == "default",
             ("ConfigMap", "kube-root-ca.crt") => true,
-            ("Endpoints", _) => metadata["labels"]["endpoints.kubernetes.io/managed-by"].is_string(),
-            ("Pod", _) => annotations["kubernetes.io/config.mirror"].is_string(),
+            ("Endpoints", _) => metadata["labels"][labels::ENDPOINTS_MANAGED_BY].is_string(),
+            ("Pod", _) => annotations[annotations::MIRROR_POD].is_string(),
             _ => false,
         };
         if is_the_clusters {
@@ -219,7 +225,7 @@ fn strip(manifest: &mut Manifest, has_volume: bool) -> Vec<String> {
             if object["spec"]["manualSelector"] != true {
                 remove(object, "/spec", "selector");
                 for labels in ["/metadata/labels", "/spec/template/metadata/labels"] {
-                    remove_all(object, labels, &["controller-uid", "batch.kubernetes.io/controller-uid"]);
+                    remove_all(object, labels, &["controller-uid", labels::JOB_CONTROLLER_UID]);
                 }
             }
             losses.extend(status.get("startTime").map(|_| "a new copy runs from the start".into()));
@@ -239,7 +245,7 @@ fn strip(manifest: &mut Manifest, has_volume: bool) -> Vec<String> {
         }
         // A volume whose claim has another uid counts as released, and may be wiped.
         "PersistentVolume" => remove_all(object, "/spec/claimRef", &["uid", "resourceVersion"]),
-        "Secret" if object["type"] == "kubernetes.io/service-account-token" => {
+        "Secret" if object["type"] == secret_types::SERVICE_ACCOUNT_TOKEN => {
             remove_all(object, "/data", &["token", "ca.crt", "namespace"]);
             losses.push("it gets a token of this cluster".into());
         }

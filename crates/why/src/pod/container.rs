@@ -2,7 +2,7 @@
 
 use flyball_api::{
     Kind,
-    kinds::{Event, Pod, Secret},
+    kinds::{ContainerStatusView, Event, Pod, PodView, Secret, Terminated, Waiting},
 };
 use flyball_client::LogTail;
 use jiff::Timestamp;
@@ -11,11 +11,7 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 
-use super::{
-    pull::Failure,
-    runs_to_completion,
-    state::{ContainerStatus, Exit, PodState, Wait},
-};
+use super::{last_crash, pull::Failure, runs_to_completion};
 use crate::{Evidence, Finding, Gap, finding::or_gap, references, words};
 
 /// The reason of a finding that repeats the node's word on a volume or a variable.
@@ -23,22 +19,22 @@ pub const UNSUPPLIED: &str = "Unsupplied";
 const MEND: &str = "mend what the node's message names";
 const LOG_LINES: usize = 5;
 
-pub fn faults(evidence: &Evidence, pod: &PodState, spec: &PodSpec) -> Vec<Finding> {
+pub fn faults(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
     let is_sidecar = |container: &Container| container.restart_policy.as_deref() == Some("Always");
     let inits = spec.init_containers.iter().flatten().map(|it| (it, !is_sidecar(it)));
     // When a pod ends, its sidecars are killed.
     let inits = inits.filter(|(_, is_init)| *is_init || !pod.is_finished());
     let all = inits.chain(spec.containers.iter().map(|it| (it, false)));
     let judged = all.filter_map(|(container, is_init)| {
-        let status = pod.container(&container.name)?;
+        let status = pod.container_status(&container.name)?;
         Case { evidence, pod, spec, container, status, is_init }.judge()
     });
     judged.collect()
 }
 
 /// The restarts of a pod that runs well now.
-pub fn recoveries(pod: &PodState, now: Timestamp) -> Vec<Finding> {
-    let note = |status: &ContainerStatus| {
+pub fn recoveries(pod: &PodView, now: Timestamp) -> Vec<Finding> {
+    let note = |status: &ContainerStatusView| {
         let exit = status.last_state.terminated.as_ref().filter(|_| status.state.running.is_some())?;
         let (restarts, ago) =
             (words::count(status.restart_count, "restart"), words::span(exit.finished_at?, now));
@@ -46,10 +42,10 @@ pub fn recoveries(pod: &PodState, now: Timestamp) -> Vec<Finding> {
         let summary = format!("{restarts}; it last exited {ago} ago, with code {}{cause}", exit.exit_code);
         Some(Finding::note("Restarted", summary).about(format!("container {}", status.name)))
     };
-    pod.containers().filter_map(note).collect()
+    pod.container_statuses().filter_map(note).collect()
 }
 
-pub fn lacks_image(wait: &Wait) -> bool {
+pub fn lacks_image(wait: &Waiting) -> bool {
     matches!(
         wait.reason.as_str(),
         "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName"
@@ -58,10 +54,10 @@ pub fn lacks_image(wait: &Wait) -> bool {
 
 struct Case<'a> {
     evidence: &'a Evidence,
-    pod: &'a PodState,
+    pod: &'a PodView,
     spec: &'a PodSpec,
     container: &'a Container,
-    status: &'a ContainerStatus,
+    status: &'a ContainerStatusView,
     /// It must finish before the others start.
     is_init: bool,
 }
@@ -69,7 +65,7 @@ struct Case<'a> {
 impl<'a> Case<'a> {
     fn judge(&self) -> Option<Finding> {
         let state = &self.status.state;
-        let finding = match (self.status.crash(self.evidence.now), &state.waiting, &state.running) {
+        let finding = match (last_crash(self.status, self.evidence.now), &state.waiting, &state.running) {
             (Some(exit), ..) => self.crash(exit),
             (_, Some(wait), _) if lacks_image(wait) => self.image(wait),
             // These are about the whole pod, and each of its containers says the same.
@@ -100,7 +96,7 @@ impl<'a> Case<'a> {
         Some(finding.about(format!("{role} {}", self.container.name)))
     }
 
-    fn crash(&self, exit: &Exit) -> Finding {
+    fn crash(&self, exit: &Terminated) -> Finding {
         let (code, restarts) = (exit.exit_code, self.status.restart_count);
         let (reason, summary) = match restarts {
             0 => ("Exited", format!("it exited with code {code}")),
@@ -155,7 +151,7 @@ impl<'a> Case<'a> {
     }
 
     /// The probe or the hook for which the node ended this run.
-    fn killer(&self, exit: &Exit) -> Result<Option<Finding>, Gap> {
+    fn killer(&self, exit: &Terminated) -> Result<Option<Finding>, Gap> {
         let since = exit.started_at.unwrap_or_default();
         for (name, probe) in
             [("liveness", &self.container.liveness_probe), ("startup", &self.container.startup_probe)]
@@ -208,7 +204,7 @@ impl<'a> Case<'a> {
         })
     }
 
-    fn image(&self, wait: &Wait) -> Finding {
+    fn image(&self, wait: &Waiting) -> Finding {
         let image = self.container.image.as_deref().unwrap_or_default();
         let message = wait.message.trim_start_matches("Back-off pulling image: ");
         let finding =

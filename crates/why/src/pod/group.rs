@@ -5,12 +5,13 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use flyball_api::{
     Meta, ObjectKey, SmolStr, Uid,
-    kinds::{Phase, Pod},
+    kinds::{ContainerStatusView, Phase, Pod, PodView},
     placement::NodeRule,
+    well_known::labels,
 };
 use jiff::Timestamp;
 
-use super::{PodState, judge, lost_node, pull::Failure};
+use super::{judge, lost_node, pull::Failure};
 use crate::{Evidence, Finding};
 
 const MOST_SYMPTOMS: usize = 10;
@@ -18,14 +19,16 @@ const MOST_SYMPTOMS: usize = 10;
 const MOST_SETTINGS: usize = 4;
 
 /// The findings on those of the pods that are not well, the most widespread first.
-pub fn faults<'a>(evidence: &Evidence, pods: impl IntoIterator<Item = &'a PodState>) -> Vec<Finding> {
-    let mut sorts: BTreeMap<Symptom, BTreeMap<Setting, Vec<&PodState>>> = BTreeMap::new();
-    for pod in pods.into_iter().filter(|pod| !pod.is_well(evidence.now) || lost_node(evidence, pod).is_some())
+pub fn faults<'a>(evidence: &Evidence, pods: impl IntoIterator<Item = &'a PodView>) -> Vec<Finding> {
+    let mut sorts: BTreeMap<Symptom, BTreeMap<Setting, Vec<&PodView>>> = BTreeMap::new();
+    for pod in pods
+        .into_iter()
+        .filter(|pod| !super::is_healthy(pod, evidence.now) || lost_node(evidence, pod).is_some())
     {
         let settings = sorts.entry(Symptom::of(pod, evidence.now)).or_default();
         settings.entry(Setting::of(pod, evidence.now)).or_default().push(pod);
     }
-    let mut sorts: Vec<Vec<Vec<&PodState>>> =
+    let mut sorts: Vec<Vec<Vec<&PodView>>> =
         sorts.into_values().map(|it| it.into_values().collect()).collect();
     sorts.sort_by_cached_key(|settings| Reverse(settings.iter().map(Vec::len).sum::<usize>()));
     let rest = sorts.split_off(sorts.len().min(MOST_SYMPTOMS)).concat().concat();
@@ -34,7 +37,7 @@ pub fn faults<'a>(evidence: &Evidence, pods: impl IntoIterator<Item = &'a PodSta
     findings
 }
 
-fn examine(evidence: &Evidence, mut settings: Vec<Vec<&PodState>>) -> Vec<Finding> {
+fn examine(evidence: &Evidence, mut settings: Vec<Vec<&PodView>>) -> Vec<Finding> {
     settings.sort_by_key(|pods| Reverse(pods.len()));
     let rest = settings.split_off(settings.len().min(MOST_SETTINGS)).concat();
     let mut findings: Vec<Finding> = Vec::new();
@@ -56,13 +59,13 @@ fn examine(evidence: &Evidence, mut settings: Vec<Vec<&PodState>>) -> Vec<Findin
     findings
 }
 
-fn unexamined(pods: &[&PodState]) -> Option<Finding> {
+fn unexamined(pods: &[&PodView]) -> Option<Finding> {
     let (first, others) = pods.split_first()?;
     let finding = Finding::state(false, "not healthy either; ask about one by its name");
     Some(finding.of::<Pod>(&first.metadata).and_alike(names(others)))
 }
 
-fn names(pods: &[&PodState]) -> Vec<String> {
+fn names(pods: &[&PodView]) -> Vec<String> {
     pods.iter().map(|pod| pod.metadata.name.to_string()).collect()
 }
 
@@ -98,41 +101,41 @@ struct Setting<'a> {
 }
 
 impl<'a> Symptom<'a> {
-    fn of(pod: &'a PodState, now: Timestamp) -> Self {
+    fn of(pod: &'a PodView, now: Timestamp) -> Self {
         let meta: &Meta = &pod.metadata;
-        let sign =
-            |container: &'a super::ContainerStatus| match (container.crash(now), &container.state.waiting) {
-                (Some(exit), _) => Sign::Crashed(exit.exit_code),
-                (None, Some(wait)) if super::container::lacks_image(wait) => {
-                    Sign::NoImage(Failure::of(&wait.message))
-                }
-                (None, Some(wait)) => Sign::Waiting(wait.reason.as_str()),
-                (None, None) => Sign::Ready(container.ready),
-            };
+        let sign = |container: &'a ContainerStatusView| match (
+            super::last_crash(container, now),
+            &container.state.waiting,
+        ) {
+            (Some(exit), _) => Sign::Crashed(exit.exit_code),
+            (None, Some(wait)) if super::container::lacks_image(wait) => {
+                Sign::NoImage(Failure::of(&wait.message))
+            }
+            (None, Some(wait)) => Sign::Waiting(wait.reason.as_str()),
+            (None, None) => Sign::Ready(container.ready),
+        };
         Self {
             owner: meta.controller().map(|owner| &owner.uid),
-            template: meta.label("controller-revision-hash"),
+            template: meta.label(labels::CONTROLLER_REVISION_HASH),
             has_node: pod.spec.node_name.is_some(),
             has_failed: pod.status.phase == Phase::Failed,
             is_lost: is_lost(pod),
             reason: pod.status.reason.as_str(),
             held_by: meta.is_deleting().then_some(meta.finalizers.as_slice()),
-            containers: pod.containers().map(sign).collect(),
+            containers: pod.container_statuses().map(sign).collect(),
         }
     }
 }
 
 impl<'a> Setting<'a> {
-    fn of(pod: &'a PodState, now: Timestamp) -> Self {
+    fn of(pod: &'a PodView, now: Timestamp) -> Self {
         let is_pending = pod.status.phase == Phase::Pending;
         let claims = pod.spec.volumes.iter().filter_map(|volume| volume.claim(&pod.metadata));
         Self {
             loner: pod.metadata.controller().is_none().then_some(pod.metadata.name.as_str()),
-            node: pod
-                .spec
-                .node_name
-                .as_deref()
-                .filter(|_| is_pending || is_lost(pod) || pod.is_well(now) || pod.metadata.is_deleting()),
+            node: pod.spec.node_name.as_deref().filter(|_| {
+                is_pending || is_lost(pod) || super::is_healthy(pod, now) || pod.metadata.is_deleting()
+            }),
             pinned_to: if pod.spec.node_name.is_none() {
                 NodeRule::of(&pod.spec)
             } else {
@@ -143,6 +146,6 @@ impl<'a> Setting<'a> {
     }
 }
 
-fn is_lost(pod: &PodState) -> bool {
+fn is_lost(pod: &PodView) -> bool {
     pod.status.conditions.get("Ready").is_some_and(|ready| ready.reason == "NodeNotReady")
 }

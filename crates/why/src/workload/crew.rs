@@ -1,16 +1,15 @@
 //! The pods of one owner: what ails those that exist, and what keeps the others from being made.
 
-use flyball_api::{Meta, Selector, kinds::Phase};
+use flyball_api::{
+    Meta, Selector,
+    kinds::{Phase, PodView},
+};
 use k8s_openapi::{
     api::core::v1::{PodSpec, PodTemplateSpec},
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 
-use crate::{
-    Evidence, Finding, Gap, admission, claim, daemons,
-    pod::{self, PodState},
-    references,
-};
+use crate::{Evidence, Finding, Gap, admission, claim, daemons, pod, references};
 
 pub struct Crew<'a> {
     pub owner: &'a Meta,
@@ -41,7 +40,7 @@ impl<'a> Crew<'a> {
                     .collect();
             }
         };
-        let active: Vec<&PodState> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
+        let active: Vec<&PodView> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
         let missing = wanted.saturating_sub(active.len().try_into().unwrap_or(i32::MAX));
         // A pod that has failed or is leaving matters only until it has been replaced, unless others wait to follow it.
         if missing <= 0 {
@@ -62,7 +61,7 @@ impl<'a> Crew<'a> {
         findings
     }
 
-    fn unmade(&self, evidence: &Evidence, spec: &PodSpec, pods: &[&PodState], missing: i32) -> Vec<Finding> {
+    fn unmade(&self, evidence: &Evidence, spec: &PodSpec, pods: &[&PodView], missing: i32) -> Vec<Finding> {
         let last_made = pods.iter().map(|pod| pod.metadata.creation_timestamp).max().unwrap_or_default();
         let event = evidence.latest_event(self.owner, last_made, |event| event.reason == "FailedCreate");
         let refusal =
@@ -80,8 +79,8 @@ impl<'a> Crew<'a> {
     }
 }
 
-pub fn pods<'a>(evidence: &'a Evidence, owner: &Meta, labels: &Selector) -> Result<Vec<&'a PodState>, Gap> {
-    let mut pods = evidence.list::<PodState>(&owner.namespace, |all| all.labels(labels))?;
+pub fn pods<'a>(evidence: &'a Evidence, owner: &Meta, labels: &Selector) -> Result<Vec<&'a PodView>, Gap> {
+    let mut pods = evidence.list::<PodView>(&owner.namespace, |all| all.labels(labels))?;
     pods.retain(|pod| pod.metadata.is_controlled_by(owner));
     Ok(pods)
 }

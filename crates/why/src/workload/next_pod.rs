@@ -2,16 +2,14 @@
 
 use flyball_api::{
     Meta, Selector,
+    kinds::PodView,
     references::Source,
-    rollouts::{self, FailedRestart, Workload},
+    rollouts::{self, FailedRestart, MIN_HEALTHY_SECONDS, Workload},
 };
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodSpec;
 
-use crate::{Evidence, Finding, Health, admission, claim, pod::PodState, references, words};
-
-/// A container with no readiness probe is ready until it crashes, so a new pod proves nothing any sooner.
-const PROOF_SECONDS: i64 = 10;
+use crate::{Evidence, Finding, Health, admission, claim, references, words};
 
 /// Adds what the template names and the cluster lacks, unless `finding` has it already.
 pub fn check(evidence: &Evidence, finding: Finding, owner: &Meta, spec: Option<&PodSpec>) -> Finding {
@@ -47,11 +45,11 @@ pub fn check(evidence: &Evidence, finding: Finding, owner: &Meta, spec: Option<&
 /// A rollback restores the template, and leaves the data that the restart failed on.
 pub fn failed_restart<K: Workload>(evidence: &Evidence, workload: &K, labels: &Selector) -> Option<Finding> {
     let (record, meta) = (FailedRestart::of(workload)?, workload.meta());
-    let has_proved_the_data = |pod: &&PodState| {
+    let has_proved_the_data = |pod: &&PodView| {
         let is_steady =
-            |since: jiff::Timestamp| evidence.now.as_second() - since.as_second() >= PROOF_SECONDS;
+            |since: jiff::Timestamp| evidence.now.as_second() - since.as_second() >= MIN_HEALTHY_SECONDS;
         pod.metadata.creation_timestamp.as_second() >= record.at.as_second()
-            && pod.is_well(evidence.now)
+            && crate::pod::is_healthy(pod, evidence.now)
             && pod
                 .status
                 .conditions
@@ -59,7 +57,7 @@ pub fn failed_restart<K: Workload>(evidence: &Evidence, workload: &K, labels: &S
                 .and_then(|ready| ready.last_transition_time)
                 .is_some_and(is_steady)
     };
-    let pods = evidence.list::<PodState>(&meta.namespace, |all| all.labels(labels)).unwrap_or_default();
+    let pods = evidence.list::<PodView>(&meta.namespace, |all| all.labels(labels)).unwrap_or_default();
     let sources = rollouts::sources(workload.pod_template()).into_keys();
     let changed = sources.filter(|source| record.sources.contains(&source.to_string())).collect_vec();
     let name = |source: &Source| source.kind.resource().kubectl_name(source.name);
