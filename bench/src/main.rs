@@ -2,6 +2,8 @@
 
 mod compare;
 mod failover;
+mod flood;
+mod incidents;
 mod node;
 mod objects;
 mod plan;
@@ -37,6 +39,8 @@ enum Benchmark {
     Chart(compare::ChartArgs),
     /// How soon a standby acts after its leader is killed or frozen, on sled and on etcd
     Failover(failover::Args),
+    /// Flood the API server as one user, and fail unless another's small calls stay quick
+    Flood(flood::Args),
     /// The node agent beside the kubelet and kube-proxy, on one containerd
     ///
     /// Needs root and the packages in .ci/install.
@@ -73,6 +77,7 @@ fn main() -> Result<()> {
         }
         Some(Benchmark::Chart(args)) => compare::chart(&args),
         Some(Benchmark::Failover(args)) => until_stopped(failover::run(&args, &programs()?)),
+        Some(Benchmark::Flood(args)) => until_stopped(flood::run(&args, &programs()?)),
         Some(Benchmark::Node(args)) => node::run(&args, &programs()?),
         Some(Benchmark::Plan(args)) => until_stopped(plan::run(&args, &programs()?)),
         Some(Benchmark::Scale(args)) => until_stopped(scale::run(&args, &programs()?)),

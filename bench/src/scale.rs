@@ -1,7 +1,6 @@
 //! Kubernetes' published limit on one machine: a cluster grows to it, idles, and is then checked.
 
 mod calls;
-mod incidents;
 
 use std::{
     io::{self, Write},
@@ -14,11 +13,9 @@ use clap::value_parser;
 use flyball_api::kinds::Deployment;
 use tabwriter::{Alignment, TabWriter};
 
-use self::{
-    calls::Latency,
-    incidents::{IncidentWatch, Incidents},
-};
+use self::calls::Latency;
 use crate::{
+    incidents::{IncidentWatch, Incidents},
     objects,
     simulated::{Simulated, all, ready_replicas, together},
     usage::{Cost, Process, Usage},

@@ -29,7 +29,7 @@ fn every_benchmark_has_its_run_here() {
     let help = Command::new(env!("CARGO_BIN_EXE_flyball-bench")).arg("-h").succeeds();
     let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let names: Vec<_> = commands.map_while(|line| line.split_whitespace().next()).collect();
-    assert_eq!(names, ["chart", "failover", "node", "plan", "scale", "shapes", "help"]);
+    assert_eq!(names, ["chart", "failover", "flood", "node", "plan", "scale", "shapes", "help"]);
 }
 
 /// One test, since whichever comes first makes Python's environment.
@@ -54,6 +54,13 @@ fn failover() {
     let mut failover = bench("failover --kills 1 --freezes 1");
     // Two stores, two leaders and two signals.
     assert_prints(failover.env("FLYBALL_LEASE_SECONDS", LEASE_SECONDS), " ms (", 8);
+}
+
+#[test]
+#[ignore = "slow: cargo xtask e2e benchmarks"]
+fn flood() {
+    // A row for each kind of flood.
+    assert_prints(&mut bench("flood --pods 10 --connections 2 --calls 5 --max-p99 3600000"), " ok", 16);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 pub mod namespaces;
+pub mod raw;
 pub mod rig;
 mod run;
 pub mod streams;

@@ -87,6 +87,8 @@ enum Group {
     Clients,
     /// Recorded clients through kills, power cuts, a full disk and partitions. Needs root and nft.
     Faults,
+    /// The API server under limits on memory and descriptors, against costly, slow and idle callers.
+    Guards,
     /// Other people's controllers and webhooks. Needs git and Python 3.
     Operators,
     /// A tiny run of every benchmark and of the soak. Needs root, Python 3 and the packages in .ci/install.
@@ -152,6 +154,7 @@ impl Group {
             Self::Containers => (&["kubectl"], &["--test containers -- --ignored"]),
             Self::Clients => (&["kubectl", "grpcurl", "etcd"], &["--test cluster -- --ignored"]),
             Self::Faults => (&["etcd"], &["--test faults -- --ignored"]),
+            Self::Guards => (&["etcd"], &["--test guards -- --ignored"]),
             Self::Operators => (&["kubectl"], &["--test operators -- --include-ignored"]),
             // Each benchmark installs what it needs.
             Self::Benchmarks => (&[], &["--test benchmarks -- --ignored"]),
