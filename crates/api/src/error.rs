@@ -4,14 +4,16 @@ use std::{error::Error, fmt, iter};
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use tonic::Code;
+use tonic::{Code, metadata::MetadataValue};
 
-use crate::{FieldErrors, Resource, ResourceId, Revision, kinds::is_default, proto};
+use crate::kinds::{Event, is_default};
+use crate::{FieldErrors, Resource, ResourceId, Revision, proto};
 
 const REASON_TRAILER: &str = "flyball-reason";
+const CAUSE_TRAILER: &str = "flyball-cause";
 const REVISION_TRAILER: &str = "flyball-revision";
 /// A gRPC message travels percent-encoded in a trailer, and peers cap those at 8 or 16 KiB.
-const GRPC_MESSAGE_BYTES: usize = 2400;
+const MAX_GRPC_MESSAGE_BYTES: usize = 2400;
 
 macro_rules! reasons {
     ($($(#[$doc:meta])* $name:ident = $http:literal $grpc:ident,)*) => {
@@ -50,7 +52,7 @@ reasons! {
     AlreadyExists = 409 AlreadyExists,
     /// The object is not as the caller saw it: look again.
     Conflict = 409 Aborted,
-    /// History no longer reaches back that far: list again.
+    /// The watch cache does not reach back that far: list again.
     Expired = 410 OutOfRange,
     RequestEntityTooLarge = 413 ResourceExhausted,
     UnsupportedMediaType = 415 InvalidArgument,
@@ -68,10 +70,65 @@ reasons! {
     Unreachable = 503 Unavailable,
 }
 
+macro_rules! causes {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// The rule that refused a request, where its [`ErrorReason`] does not tell.
+        ///
+        /// It travels in a gRPC trailer, among the `causes` of an HTTP `Status`, and as an annotation of the
+        /// event that a controller records about the refusal.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum ErrorCause { $($(#[$doc])* $name,)* }
+
+        impl ErrorCause {
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)* }
+            }
+
+            fn parse(name: &str) -> Option<Self> {
+                match name { $(stringify!($name) => Some(Self::$name),)* _ => None }
+            }
+        }
+    };
+}
+
+causes! {
+    /// The server does not serve the resource or subresource.
+    ResourceNotServed,
+    /// An apply would change fields that another manager owns.
+    FieldManagerConflict,
+    /// The owner that the write depends on is gone or being deleted.
+    OwnerGone,
+    NamespaceTerminating,
+    ServiceAccountNotFound,
+    PriorityClassNotFound,
+    RuntimeClassNotFound,
+    /// The object would take its namespace past a ResourceQuota.
+    QuotaExceeded,
+    /// A container leaves out a request or a limit that a ResourceQuota counts.
+    QuotaUnspecified,
+    /// A pod, a container or a claim is outside the bounds of a LimitRange.
+    LimitRange,
+    /// A pod does not meet the Pod Security level that its namespace enforces.
+    PodSecurity,
+    /// An eviction would violate a PodDisruptionBudget.
+    DisruptionBudget,
+}
+
+impl ErrorCause {
+    /// The key of the annotation that holds the cause in an event.
+    pub const ANNOTATION: &str = "flyball/cause";
+
+    /// The cause of the refusal that `event` reports, if it reports one.
+    pub fn of_event(event: &Event) -> Option<Self> {
+        Self::parse(event.metadata.annotation(Self::ANNOTATION)?)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     pub reason: ErrorReason,
+    pub cause: Option<ErrorCause>,
     pub message: String,
     /// Only HTTP clients receive these; the message stands without them.
     pub details: Option<Box<Details>>,
@@ -89,7 +146,7 @@ pub struct Details {
     #[serde(skip_serializing_if = "is_default")]
     pub kind: String,
     #[serde(skip_serializing_if = "is_default")]
-    pub causes: Vec<Cause>,
+    pub causes: Vec<StatusCause>,
     #[serde(skip_serializing_if = "is_default")]
     pub retry_after_seconds: u32,
     /// Replaces the reason's own HTTP code, for a refusal that a webhook has worded.
@@ -98,19 +155,17 @@ pub struct Details {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Cause {
+pub struct StatusCause {
     pub reason: &'static str,
+    #[serde(skip_serializing_if = "is_default")]
     pub message: String,
     #[serde(skip_serializing_if = "is_default")]
     pub field: String,
 }
 
 impl ApiError {
-    /// How the refusal of a create in a terminating namespace ends. Its cause does not cross gRPC.
-    pub const NAMESPACE_TERMINATING: &str = "because it is being terminated";
-
     pub fn new(reason: ErrorReason, message: impl fmt::Display) -> Self {
-        Self { reason, message: message.to_string(), details: None, revision: Revision::ZERO }
+        Self { reason, cause: None, message: message.to_string(), details: None, revision: Revision::ZERO }
     }
 
     pub fn bad_request(message: impl fmt::Display) -> Self {
@@ -148,7 +203,7 @@ impl ApiError {
         let mut invalid = Self::new(ErrorReason::Invalid, message).about(&resource.id, name);
         let details = invalid.details.get_or_insert_default();
         details.kind = kind.to_string();
-        details.causes.extend(errors.into_iter().map(|error| Cause {
+        details.causes.extend(errors.into_iter().map(|error| StatusCause {
             reason: error.problem.reason(),
             message: error.message(),
             field: error.field,
@@ -163,7 +218,11 @@ impl ApiError {
         self
     }
 
-    pub fn with_cause(mut self, cause: Cause) -> Self {
+    pub fn with_cause(self, cause: ErrorCause) -> Self {
+        Self { cause: Some(cause), ..self }
+    }
+
+    pub fn with_status_cause(mut self, cause: StatusCause) -> Self {
         self.details.get_or_insert_default().causes.push(cause);
         self
     }
@@ -192,7 +251,7 @@ impl ApiError {
     /// namespace that is being deleted.
     pub fn is_stale_view(&self) -> bool {
         matches!(self.reason, ErrorReason::Conflict | ErrorReason::AlreadyExists | ErrorReason::NotFound)
-            || (self.reason == ErrorReason::Forbidden && self.message.ends_with(Self::NAMESPACE_TERMINATING))
+            || self.cause == Some(ErrorCause::NamespaceTerminating)
     }
 
     /// Whether a write that failed like this may have committed all the same.
@@ -206,7 +265,14 @@ impl ApiError {
             "apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Failure",
             "reason": self.reason.as_str(), "code": self.http_code(), "message": self.message,
         });
-        if let Some(details) = &self.details {
+        let mut details = self.details.clone();
+        if let Some(reason) = self.cause.map(ErrorCause::as_str) {
+            let causes = &mut details.get_or_insert_default().causes;
+            if causes.iter().all(|listed| listed.reason != reason) {
+                causes.push(StatusCause { reason, ..StatusCause::default() });
+            }
+        }
+        if let Some(details) = details {
             status["details"] = json!(details);
         }
         status
@@ -215,9 +281,11 @@ impl ApiError {
 
 impl From<ApiError> for tonic::Status {
     fn from(error: ApiError) -> Self {
-        let mut status = Self::new(error.reason.grpc_code(), abridge(error.message, GRPC_MESSAGE_BYTES));
-        let reason = tonic::metadata::MetadataValue::from_static(error.reason.as_str());
-        status.metadata_mut().insert(REASON_TRAILER, reason);
+        let mut status = Self::new(error.reason.grpc_code(), abridge(error.message, MAX_GRPC_MESSAGE_BYTES));
+        status.metadata_mut().insert(REASON_TRAILER, MetadataValue::from_static(error.reason.as_str()));
+        if let Some(cause) = error.cause {
+            status.metadata_mut().insert(CAUSE_TRAILER, MetadataValue::from_static(cause.as_str()));
+        }
         if !error.revision.is_zero() {
             status.metadata_mut().insert(REVISION_TRAILER, error.revision.0.into());
         }
@@ -229,29 +297,37 @@ impl From<tonic::Status> for ApiError {
     fn from(status: tonic::Status) -> Self {
         let trailer = |name| status.metadata().get(name)?.to_str().ok();
         let revision = trailer(REVISION_TRAILER).and_then(|text| text.parse().ok()).unwrap_or_default();
+        let cause = trailer(CAUSE_TRAILER).and_then(ErrorCause::parse);
         match (trailer(REASON_TRAILER).and_then(ErrorReason::parse), status.code()) {
-            (Some(reason), _) => Self::new(reason, status.message()).at(revision),
+            (Some(reason), _) => Self { cause, revision, ..Self::new(reason, status.message()) },
             // tonic's own answer to a message over the size limit.
             (None, Code::OutOfRange) => Self::new(ErrorReason::RequestEntityTooLarge, status.message()),
             (None, _) => {
                 let root = iter::successors(status.source(), |&error| error.source()).last();
-                let cause = root.map_or_else(|| status.message().to_owned(), ToString::to_string);
-                Self::new(ErrorReason::Unreachable, format_args!("no answer from the API server: {cause}"))
+                let why = root.map_or_else(|| status.message().to_owned(), ToString::to_string);
+                Self::new(ErrorReason::Unreachable, format_args!("no answer from the API server: {why}"))
             }
         }
     }
 }
 
 impl From<ApiError> for proto::Refusal {
-    fn from(ApiError { reason, message, revision, .. }: ApiError) -> Self {
-        Self { reason: reason.as_str().into(), message, revision: revision.0 }
+    fn from(ApiError { reason, cause, message, revision, .. }: ApiError) -> Self {
+        let cause = cause.map_or("", ErrorCause::as_str).into();
+        Self { reason: reason.as_str().into(), cause, message, revision: revision.0 }
     }
 }
 
 impl From<proto::Refusal> for ApiError {
-    fn from(proto::Refusal { reason, message, revision }: proto::Refusal) -> Self {
-        Self::new(ErrorReason::parse(&reason).unwrap_or(ErrorReason::Unreachable), message)
-            .at(Revision(revision))
+    fn from(proto::Refusal { reason, cause, message, revision }: proto::Refusal) -> Self {
+        let reason = ErrorReason::parse(&reason).unwrap_or(ErrorReason::Unreachable);
+        Self {
+            reason,
+            cause: ErrorCause::parse(&cause),
+            message,
+            details: None,
+            revision: Revision(revision),
+        }
     }
 }
 
@@ -274,6 +350,18 @@ mod tests {
         let sent = ApiError::not_found(&Deployment::resource().id, "web").at(Revision(7));
         let received = ApiError::from(tonic::Status::from(sent.clone()));
         assert_eq!(received, ApiError { details: None, ..sent });
+    }
+
+    #[test]
+    fn the_cause_crosses_grpc_a_batch_and_http() {
+        let sent = ApiError::new(ErrorReason::Forbidden, "no room").with_cause(ErrorCause::QuotaExceeded);
+        assert_eq!(ApiError::from(tonic::Status::from(sent.clone())), sent);
+        assert_eq!(ApiError::from(proto::Refusal::from(sent.clone())), sent);
+        assert_eq!(sent.to_status()["details"]["causes"], json!([{"reason": "QuotaExceeded"}]));
+
+        let listed = StatusCause { reason: "QuotaExceeded", message: "cpu".into(), field: String::new() };
+        let causes = &sent.with_status_cause(listed).to_status()["details"]["causes"];
+        assert_eq!(*causes, json!([{"reason": "QuotaExceeded", "message": "cpu"}]));
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod host_port;
 mod identity;
 pub mod indexes;
 pub mod kinds;
+pub mod limit_range;
 mod meta;
 pub mod names;
 pub mod placement;
@@ -33,7 +34,7 @@ pub mod volumes;
 pub mod well_known;
 
 pub use condition::{Condition, ConditionStatus, Conditions};
-pub use error::{ApiError, Cause, Details, ErrorReason};
+pub use error::{ApiError, Details, ErrorCause, ErrorReason, StatusCause};
 pub use field_error::{FieldError, FieldErrors, Problem};
 pub use host_port::HostPort;
 pub use identity::{ObjectKey, Resource, ResourceId, Revision, Scope, Uid};

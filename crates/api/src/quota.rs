@@ -1,6 +1,7 @@
 //! Quota arithmetic, shared by the API server, which enforces quotas, and the controller that reports them.
 
 mod charge;
+mod check;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,7 @@ use jiff::Timestamp;
 use smol_str::SmolStr;
 
 pub use self::charge::Charge;
+pub use self::check::{Excess, Unspecified};
 use crate::{Labels, Requirement, ResourceId, Resources, Selector, kinds::ResourceQuota};
 
 /// Names an object within its namespace.

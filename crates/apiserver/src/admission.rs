@@ -12,7 +12,7 @@ mod limit_range;
 mod namespace;
 mod node;
 mod pod;
-pub(crate) mod pod_security;
+mod pod_security;
 mod quota;
 mod rollouts;
 pub(crate) mod service;
@@ -20,7 +20,7 @@ mod service_account;
 
 use std::{fmt::Display, sync::Arc};
 
-use flyball_api::{ApiError, FieldError, ObjectKey, Resource, ResourceId};
+use flyball_api::{ApiError, FieldError, Kind, ObjectKey, Resource, ResourceId};
 use flyball_store::Transaction;
 use futures::future::{self, BoxFuture};
 use serde_json::Value;
@@ -107,6 +107,14 @@ impl Review<'_> {
 
     fn lookup(&self, resource: &ResourceId, key: &ObjectKey) -> Option<Value> {
         Some(self.api.cache().get(resource, key)?.to_value(Detail::WithoutManagedFields))
+    }
+
+    /// The objects of a kind in the namespace of the write.
+    fn in_namespace<K: Kind>(&self) -> Result<Vec<K>, ApiError> {
+        let all = Selection::all(K::resource().id.clone());
+        let selected = self.api.cache().select(&Selection { namespace: self.key.namespace.clone(), ..all });
+        let decoded = selected.iter().map(|object| K::decode(&object.to_json(Detail::WithoutManagedFields)));
+        decoded.collect::<Result<_, _>>().map_err(ApiError::internal)
     }
 
     fn all(&self, selection: &Selection) -> Vec<Value> {

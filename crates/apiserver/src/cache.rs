@@ -24,7 +24,7 @@ mod watchers;
 
 use std::{sync::Arc, time::Duration};
 
-use flyball_api::{ApiError, Cause, ErrorReason, ObjectKey, ResourceId, Revision};
+use flyball_api::{ApiError, ErrorReason, ObjectKey, ResourceId, Revision, StatusCause};
 use flyball_store::{Key, StoreError};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, SetOnce};
@@ -164,11 +164,17 @@ impl Cache {
     pub(crate) async fn wait_for_requested(&self, revision: Revision) -> Result<(), ApiError> {
         timeout(REQUESTED_REVISION_TIMEOUT, self.wait_for(revision)).await.unwrap_or_else(|_| {
             let phrase = "Too large resource version";
-            let cause =
-                Cause { reason: "ResourceVersionTooLarge", message: phrase.into(), field: String::new() };
+            let cause = StatusCause {
+                reason: "ResourceVersionTooLarge",
+                message: phrase.into(),
+                field: String::new(),
+            };
             let current = self.revision();
             let message = format!("Timeout: {phrase}: {revision}, current: {current}");
-            Err(ApiError::new(ErrorReason::Timeout, message).with_cause(cause).retry_after(1).at(current))
+            Err(ApiError::new(ErrorReason::Timeout, message)
+                .with_status_cause(cause)
+                .retry_after(1)
+                .at(current))
         })
     }
 

@@ -1,21 +1,9 @@
 //! Reading and editing objects that conform to their schema, where whatever is absent counts as empty.
 
 use flyball_kinds::Edit;
+pub use flyball_kinds::json::{at, containers, items, text};
 use jiff::Timestamp;
 use serde_json::Value;
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// The value at a path such as `spec.replicas`.
-pub fn at<'a>(object: &'a Value, path: &str) -> &'a Value {
-    path.split('.').fold(object, |value, name| &value[name])
-}
 
 /// Whether the condition is there and true.
 pub fn has_condition(object: &Value, type_: &str) -> bool {

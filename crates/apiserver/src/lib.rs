@@ -44,7 +44,7 @@ mod webhook;
 mod write;
 
 pub use action::{Action, ActionRoute};
-pub use admission::{Admission, Operation, Review, pod_security::pod_security_refusal};
+pub use admission::{Admission, Operation, Review};
 pub use api::{Api, Config};
 pub use audit::AuditAnnotations;
 pub use authorization::{AllowAll, Attributes, Authorizer, User};

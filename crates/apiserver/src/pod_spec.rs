@@ -1,14 +1,9 @@
-//! Reading a pod's spec as JSON: its containers, and the other objects that it refers to.
+//! Reading a pod's spec as JSON: the other objects that it refers to.
 
 use flyball_api::well_known::annotations::MIRROR_POD;
 use serde_json::Value;
 
-use crate::json::{items, text};
-
-/// Init, regular and ephemeral containers.
-pub fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
-    ["initContainers", "containers", "ephemeralContainers"].into_iter().flat_map(|list| items(&spec[list]))
-}
+use crate::json::{containers, items, text};
 
 /// Whether the pod is a kubelet's copy of a static pod, which may refer to no other object.
 pub fn is_mirror(pod: &Value) -> bool {

@@ -7,7 +7,7 @@ mod served;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use flyball_api::{ApiError, ErrorReason, ResourceId};
+use flyball_api::{ApiError, ErrorCause, ErrorReason, ResourceId};
 use imbl::OrdMap;
 use serde_json::Value;
 
@@ -146,6 +146,7 @@ impl std::fmt::Debug for Registry {
 
 pub fn no_such_resource() -> ApiError {
     ApiError::new(ErrorReason::NotFound, "the server could not find the requested resource")
+        .with_cause(ErrorCause::ResourceNotServed)
 }
 
 pub fn is_established(definition: &Value) -> bool {

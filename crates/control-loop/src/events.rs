@@ -8,7 +8,7 @@ mod series;
 
 use std::{iter, time::Duration};
 
-use flyball_api::{ErrorReason, Kind, Meta, ObjectKey, Resource, Uid, kinds::Event, proto};
+use flyball_api::{ErrorCause, ErrorReason, Kind, Meta, ObjectKey, Resource, Uid, kinds::Event, proto};
 use flyball_client::Client;
 use futures::future::join_all;
 use serde_json::json;
@@ -44,12 +44,14 @@ pub struct Note {
     /// A sentence for the user.
     pub message: String,
     pub(crate) subject: Option<Subject>,
+    /// Of the refusal that it reports.
+    pub(crate) cause: Option<ErrorCause>,
 }
 
 impl Note {
     /// An event about something that went as it should.
     pub fn normal(reason: &'static str, message: impl ToString) -> Self {
-        Self { is_warning: false, reason, message: message.to_string(), subject: None }
+        Self { is_warning: false, reason, message: message.to_string(), subject: None, cause: None }
     }
 
     /// An event about something that needs attention.
@@ -154,9 +156,14 @@ async fn write(Entry { event, is_new }: &Entry, client: &Client, options: &proto
     let written = if *is_new {
         create().await
     } else {
-        let json = text(
-            &json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message}),
-        );
+        let mut patch =
+            json!({"count": event.count, "lastTimestamp": event.last_timestamp, "message": event.message});
+        // An event that combines several refusals has the cause of the latest, as it has its message.
+        if event.type_ == "Warning" {
+            let cause = event.metadata.annotation(ErrorCause::ANNOTATION);
+            patch["metadata"] = json!({"annotations": {ErrorCause::ANNOTATION: cause}});
+        }
+        let json = text(&patch);
         match client
             .patch(proto::PatchRequest {
                 target: target.clone(),

@@ -125,7 +125,8 @@ where
                 }
                 Err(error) => {
                     if !error.is_stale_view() && !ends_term(&error) {
-                        record_note(reason.note(Outcome::Refused(&error)));
+                        let note = reason.note(Outcome::Refused(&error));
+                        record_note(note.map(|note| Note { cause: error.cause, ..note }));
                     }
                     result.note_failure(Refusal { error, reason });
                 }

@@ -7,7 +7,8 @@ use flyball_api::{
     kinds::{PersistentVolumeClaim, Pod, PodView},
     references::{self, Keys, Reference, SourceKind},
 };
-use flyball_apiserver::{Cache, Detail, Object, pod_security_refusal};
+use flyball_apiserver::{Cache, Detail, Object};
+use flyball_kinds::pod_security::pod_security_refusal;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 

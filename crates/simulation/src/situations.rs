@@ -2,7 +2,7 @@
 //! nothing.
 
 use flyball_api::{
-    ApiError, ErrorReason,
+    ApiError, ErrorCause, ErrorReason,
     rollouts::{LAST_AVAILABLE, RESTARTED},
 };
 
@@ -48,11 +48,11 @@ tallied! {
 
 impl Situation {
     pub fn of_refusal(error: &ApiError) -> Option<Self> {
-        match error.reason {
-            ErrorReason::Deposed => Some(Self::Fenced),
-            ErrorReason::Conflict if error.message.contains("its owner") => Some(Self::OwnerGone),
-            ErrorReason::Forbidden if error.message.contains("exceeded quota") => Some(Self::QuotaSpent),
-            ErrorReason::TooManyRequests if error.message.contains("budget") => Some(Self::BudgetSpent),
+        match (error.reason, error.cause) {
+            (ErrorReason::Deposed, _) => Some(Self::Fenced),
+            (_, Some(ErrorCause::OwnerGone)) => Some(Self::OwnerGone),
+            (_, Some(ErrorCause::QuotaExceeded)) => Some(Self::QuotaSpent),
+            (_, Some(ErrorCause::DisruptionBudget)) => Some(Self::BudgetSpent),
             _ => None,
         }
     }

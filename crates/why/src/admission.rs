@@ -10,7 +10,7 @@ use flyball_api::{
     },
     quota::Charge,
 };
-use flyball_apiserver::pod_security_refusal;
+use flyball_kinds::pod_security::pod_security_refusal;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::{Deserialize, Serialize};

@@ -12,7 +12,7 @@ use k8s_openapi::{
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{Conditions, kind};
+use crate::{Conditions, kind, limit_range::LimitRangeSpec};
 
 kind! {
     Namespace("v1", "Namespace", "namespaces", Cluster) {
@@ -20,7 +20,9 @@ kind! {
         status: NamespaceStatus,
     }
     ServiceAccount("v1", "ServiceAccount", "serviceaccounts", Namespaced) {}
-    LimitRange("v1", "LimitRange", "limitranges", Namespaced) {}
+    LimitRange("v1", "LimitRange", "limitranges", Namespaced) {
+        spec: LimitRangeSpec,
+    }
     PriorityClass("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses.scheduling.k8s.io", Cluster) {}
     ConfigMap("v1", "ConfigMap", "configmaps", Namespaced) {
         data: BTreeMap<String, String>,

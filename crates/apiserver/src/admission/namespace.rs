@@ -1,6 +1,6 @@
 //! Nothing is created in a namespace that is missing or being deleted, and the system's namespaces stay.
 
-use flyball_api::{ApiError, Cause, ObjectKey};
+use flyball_api::{ApiError, ErrorCause, ObjectKey, StatusCause};
 use flyball_kinds::Edit;
 
 use super::{Operation, Review, Verdict};
@@ -22,10 +22,10 @@ fn require_open_namespace(review: &mut Review) -> Verdict {
     let namespace = cache.get(&NAMESPACES, &ObjectKey::cluster_wide(name.clone()));
     let namespace = namespace.ok_or_else(|| ApiError::not_found(&NAMESPACES, name))?;
     if namespace.is_deleting() {
-        let why =
-            format!("unable to create new content in namespace {name} {}", ApiError::NAMESPACE_TERMINATING);
-        return Err(review.forbid(why).with_cause(Cause {
-            reason: "NamespaceTerminating",
+        let why = format!("unable to create new content in namespace {name} because it is being terminated");
+        let cause = ErrorCause::NamespaceTerminating;
+        return Err(review.forbid(why).with_cause(cause).with_status_cause(StatusCause {
+            reason: cause.as_str(),
             message: format!("namespace {name} is being terminated"),
             field: "metadata.namespace".into(),
         }));

@@ -1,6 +1,6 @@
 //! What a pod takes from its PriorityClass and its RuntimeClass, and the tolerations that every pod has.
 
-use flyball_api::{ObjectKey, ResourceId};
+use flyball_api::{ErrorCause, ObjectKey, ResourceId};
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
@@ -26,9 +26,11 @@ pub fn resolve_priority(review: &mut Review) -> Verdict {
     }
     let class = match text(&review.object["spec"]["priorityClassName"]) {
         "" => default_priority_class(review).unwrap_or_default(),
-        name => review
-            .lookup(&PRIORITY_CLASSES, &ObjectKey::cluster_wide(name))
-            .ok_or_else(|| review.forbid(format_args!("no PriorityClass with name {name} was found")))?,
+        name => review.lookup(&PRIORITY_CLASSES, &ObjectKey::cluster_wide(name)).ok_or_else(|| {
+            review
+                .forbid(format_args!("no PriorityClass with name {name} was found"))
+                .with_cause(ErrorCause::PriorityClassNotFound)
+        })?,
     };
     let priority = json!(class["value"].as_i64().unwrap_or_default());
     let policy = json!(class["preemptionPolicy"].as_str().unwrap_or("PreemptLowerPriority"));
@@ -77,9 +79,11 @@ pub fn apply_runtime_class(review: &mut Review) -> Verdict {
     }
     let class = match text(&review.object["spec"]["runtimeClassName"]) {
         "" => Value::Null,
-        name => review
-            .lookup(&RUNTIME_CLASSES, &ObjectKey::cluster_wide(name))
-            .ok_or_else(|| review.forbid(format_args!("pod rejected: RuntimeClass {name:?} not found")))?,
+        name => review.lookup(&RUNTIME_CLASSES, &ObjectKey::cluster_wide(name)).ok_or_else(|| {
+            review
+                .forbid(format_args!("pod rejected: RuntimeClass {name:?} not found"))
+                .with_cause(ErrorCause::RuntimeClassNotFound)
+        })?,
     };
     merge_runtime_class(review.object.ensure("spec"), &class)
         .map_err(|why| review.forbid(format_args!("pod rejected: {why}")))

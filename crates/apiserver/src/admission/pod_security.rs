@@ -1,24 +1,20 @@
 //! Pod Security admission: a namespace's labels say which of the Pod Security Standards its pods must meet.
 //!
-//! It judges the object as it will be stored, so after every mutating webhook. The phrases of its refusals
-//! and warnings, and the names of the checks, are Kubernetes', since people and programs match on them.
+//! It judges the object as it will be stored, so after every mutating webhook. The standards themselves
+//! are in [`flyball_kinds::pod_security`].
 
-mod checks;
-mod policy;
 #[cfg(test)]
 mod tests;
-mod violations;
 
 use std::collections::BTreeMap;
 
-use flyball_api::{ApiError, FieldErrors, Labels, ObjectKey};
+use flyball_api::{ApiError, ErrorCause, FieldErrors, ObjectKey};
+use flyball_kinds::pod_security::{Level, Policy, Standard, check};
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use self::policy::{Level, Policy, Standard};
 use super::{Admission, Operation, Review, Verdict};
-use crate::json::at;
-use crate::pod_spec::containers;
+use crate::json::{at, containers};
 use crate::registry::{NAMESPACES, PODS};
 use crate::{Detail, Selection};
 
@@ -45,16 +41,6 @@ impl Admission for PodSecurity {
     }
 }
 
-/// Why a namespace with these labels would refuse a pod, or the pods of a template.
-pub fn pod_security_refusal(namespace: &Labels, pod: &Value) -> Option<String> {
-    let (policy, _) = Policy::parse(|key| namespace.get(key).map(|value| value.as_str()));
-    refusal(policy.enforce, pod)
-}
-
-fn refusal(standard: Standard, pod: &Value) -> Option<String> {
-    checks::run(standard, pod).map(|violations| format!("violates PodSecurity \"{standard}\": {violations}"))
-}
-
 fn validate_pod(review: &mut Review) -> Verdict {
     if !matches!(review.subresource, "" | "ephemeralcontainers") {
         return Ok(());
@@ -68,8 +54,8 @@ fn validate_pod(review: &mut Review) -> Verdict {
     if let Some(violation) = would_violate(policy.audit, pod) {
         review.audit.add(AUDIT_VIOLATIONS, violation);
     }
-    if let Some(refusal) = refusal(policy.enforce, pod) {
-        return Err(review.forbid(refusal));
+    if let Some(refusal) = policy.enforce.refusal(pod) {
+        return Err(review.forbid(refusal).with_cause(ErrorCause::PodSecurity));
     }
     review.warnings.extend(would_violate(policy.warn, pod));
     Ok(())
@@ -117,7 +103,7 @@ async fn warn_of_existing_pods(review: &mut Review<'_>, standard: Standard) {
     let mut by_checks = BTreeMap::<String, Vec<&str>>::new();
     for chunk in pods.chunks(PODS_PER_YIELD) {
         for pod in chunk {
-            if let Some(violations) = checks::run(standard, &pod.to_value(Detail::WithoutManagedFields)) {
+            if let Some(violations) = check(standard, &pod.to_value(Detail::WithoutManagedFields)) {
                 by_checks.entry(violations.checks()).or_default().push(&pod.key().name);
             }
         }
@@ -142,7 +128,7 @@ async fn warn_of_existing_pods(review: &mut Review<'_>, standard: Standard) {
 fn policy_of_namespace(review: &Review) -> Option<Policy> {
     let key = ObjectKey::cluster_wide(review.key.namespace.clone());
     let namespace = review.api.cache().get(&NAMESPACES, &key)?;
-    let (policy, _) = Policy::parse(|key| namespace.labels().get(key).map(|value| value.as_str()));
+    let policy = Policy::of_labels(namespace.labels());
     [policy.enforce, policy.audit, policy.warn]
         .iter()
         .any(|it| it.level > Level::Privileged)
@@ -154,6 +140,5 @@ fn images(pod: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn would_violate(standard: Standard, pod: &Value) -> Option<String> {
-    checks::run(standard, pod)
-        .map(|violations| format!("would violate PodSecurity \"{standard}\": {violations}"))
+    check(standard, pod).map(|violations| format!("would violate PodSecurity \"{standard}\": {violations}"))
 }

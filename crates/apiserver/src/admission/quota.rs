@@ -11,24 +11,19 @@ mod books;
 use std::{ops::Range, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use flyball_api::{
-    ApiError, ErrorReason, Kind, Quantity, ResourceId, Resources,
-    kinds::{PersistentVolumeClaim, PodView, ResourceQuota, Service},
-    quota::Charge,
+    ApiError, ErrorCause, ErrorReason, Kind, Quantity, ResourceId, Resources,
+    kinds::{PersistentVolumeClaim, PodSpecView, PodView, ResourceQuota, Service},
+    quota::{Charge, Excess},
 };
 use flyball_store::{Condition, Expected, Transaction, Write};
 use futures::future::BoxFuture;
 use itertools::Itertools;
-use serde_json::Value;
+use serde::Deserialize;
 
 use self::books::Books;
 use super::{Admission, Operation, Review, Verdict};
-use crate::json::{items, text};
+use crate::layout;
 use crate::registry::{NAMESPACES, PODS, SERVICES, VOLUME_CLAIMS};
-use crate::{Detail, Selection, layout};
-
-/// Where a quota limits one of these, every container must state its share.
-const MUST_BE_STATED: [&str; 6] =
-    ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"];
 
 /// Before a ledger is taken from another server, that one's writes get this many milliseconds to commit.
 /// Busy servers would otherwise keep taking it from each other, and none would write.
@@ -62,7 +57,7 @@ impl Quotas {
         let doubts = review.api.0.doubtful_commits.load(SeqCst);
         let signature = format!("{}/{doubts}", self.signature);
         let (ledger, quotas) = loop {
-            let (ledger, quotas) = (cache.hidden(&key), quotas_of(review));
+            let (ledger, quotas) = (cache.hidden(&key), review.in_namespace::<ResourceQuota>()?);
             if quotas.is_empty()
                 || review.dry_run
                 || ledger.as_ref().is_some_and(|ledger| ledger.value == signature)
@@ -93,18 +88,17 @@ impl Quotas {
         let old = review.old.map(|old| charge_of(resource, || old.to_string())).transpose()?;
         let quotas: Vec<_> = quotas.iter().filter(|quota| quota.covers(&new.scopes)).collect();
         if review.creates(&PODS) {
-            quotas.iter().try_for_each(|quota| require_stated_shares(review, quota))?;
+            let pod = PodSpecView::deserialize(&review.object["spec"]).map_err(ApiError::internal)?;
+            quotas.iter().try_for_each(|quota| require_specified(review, quota, &pod))?;
         }
         let reservation = self.books.reserve(review, new.clone(), |used_by_others| {
             quotas.iter().try_for_each(|quota| {
-                let before = old.as_ref().filter(|old| quota.covers(&old.scopes));
-                require_room(
-                    review,
-                    quota,
-                    &used_by_others(quota),
-                    before.map(|old| &old.amounts),
-                    &new.amounts,
-                )
+                let (mut used, mut requested) = (used_by_others(quota), new.amounts.clone());
+                if let Some(old) = old.as_ref().filter(|old| quota.covers(&old.scopes)) {
+                    used.add(&old.amounts);
+                    requested.subtract(&old.amounts);
+                }
+                require_room(review, quota, &used, &requested)
             })
         })?;
         if review.api.0.doubtful_commits.load(SeqCst) != doubts {
@@ -144,18 +138,6 @@ fn as_seen(revision: Option<u64>) -> Expected {
     revision.map_or(Expected::Absent, Expected::Revision)
 }
 
-fn quotas_of(review: &Review) -> Vec<ResourceQuota> {
-    let selection = Selection {
-        namespace: review.key.namespace.clone(),
-        ..Selection::all(ResourceQuota::resource().id.clone())
-    };
-    let stored = review.api.cache().select(&selection);
-    stored
-        .iter()
-        .filter_map(|quota| ResourceQuota::decode(&quota.to_json(Detail::WithoutManagedFields)).ok())
-        .collect()
-}
-
 fn charge_of(resource: &ResourceId, json: impl FnOnce() -> String) -> Result<Charge, ApiError> {
     let charge = match resource {
         _ if *resource == PODS => PodView::decode(&json()).map(|pod| Charge::of_pod(&pod)),
@@ -170,56 +152,31 @@ fn charge_of(resource: &ResourceId, json: impl FnOnce() -> String) -> Result<Cha
     })
 }
 
-fn require_stated_shares(review: &Review, quota: &ResourceQuota) -> Verdict {
-    let spec = &review.object["spec"];
-    let omissions =
-        MUST_BE_STATED.into_iter().filter(|name| quota.spec.hard.contains_key(name)).filter_map(|name| {
-            let (side, resource) = name.split_once('.').unwrap_or(("requests", name));
-            let omits = |holder: &&Value| holder["resources"][side][resource].is_null();
-            let containers = ["containers", "initContainers"].into_iter().flat_map(|list| items(&spec[list]));
-            let silent = containers.filter(omits).map(|container| text(&container["name"])).join(",");
-            (omits(&spec) && !silent.is_empty()).then(|| format!("{name} for: {silent}"))
-        });
-    match omissions.collect::<Vec<_>>().join("; ").as_str() {
-        "" => Ok(()),
-        omissions => {
-            Err(review
-                .forbid(format_args!("failed quota: {}: must specify {omissions}", quota.metadata.name)))
-        }
-    }
-}
-
-/// A namespace that is over its quota may still make changes that ask for no more.
-fn require_room(
-    review: &Review,
-    quota: &ResourceQuota,
-    others: &Resources,
-    old: Option<&Resources>,
-    new: &Resources,
-) -> Verdict {
-    let old = |name: &str| old.map(|old| old.amount(name)).unwrap_or_default();
-    let is_exceeded = |&(name, hard): &(_, &Quantity)| {
-        new.amount(name) > old(name) && others.amount(name) + new.amount(name) > *hard
-    };
-    let exceeded: Vec<&str> = quota
-        .spec
-        .hard
-        .iter()
-        .map(|(name, hard)| (name.as_str(), hard))
-        .filter(is_exceeded)
-        .map(|(name, _)| name)
-        .collect();
-    if exceeded.is_empty() {
+fn require_specified(review: &Review, quota: &ResourceQuota, pod: &PodSpecView) -> Verdict {
+    let unspecified = quota.unspecified(pod);
+    if unspecified.is_empty() {
         return Ok(());
     }
-    let list = |amount: &dyn Fn(&str) -> Quantity| {
-        exceeded.iter().map(|name| format!("{name}={}", amount(name))).join(",")
+    let list =
+        unspecified.iter().map(|it| format!("{} for: {}", it.name, it.containers.join(","))).join("; ");
+    let why = format_args!("failed quota: {}: must specify {list}", quota.metadata.name);
+    Err(review.forbid(why).with_cause(ErrorCause::QuotaUnspecified))
+}
+
+fn require_room(review: &Review, quota: &ResourceQuota, used: &Resources, requested: &Resources) -> Verdict {
+    let excesses = quota.excesses(used, requested);
+    if excesses.is_empty() {
+        return Ok(());
+    }
+    let list = |amount: fn(&Excess) -> Quantity| {
+        excesses.iter().map(|excess| format!("{}={}", excess.name, amount(excess))).join(",")
     };
-    Err(review.forbid(format_args!(
+    let why = format!(
         "exceeded quota: {}, requested: {}, used: {}, limited: {}",
         quota.metadata.name,
-        list(&|name| new.amount(name) - old(name)),
-        list(&|name| others.amount(name) + old(name)),
-        list(&|name| quota.spec.hard.amount(name)),
-    )))
+        list(|excess| excess.requested),
+        list(|excess| excess.used),
+        list(|excess| excess.hard),
+    );
+    Err(review.forbid(why).with_cause(ErrorCause::QuotaExceeded))
 }

@@ -3,13 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use flyball_api::{ApiError, ResourceId};
+use flyball_api::{ApiError, ErrorCause, ResourceId};
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
 use super::{Review, Verdict};
 use crate::access::AUTOMATIC_TOKEN_SECONDS;
-use crate::json::{items, list_mut, text};
+use crate::json::{containers, items, list_mut, text};
 use crate::pod_spec;
 use crate::registry::PODS;
 
@@ -50,7 +50,7 @@ pub fn limit_secrets(review: &mut Review) -> Verdict {
     }
     let spec = &review.object["spec"];
     let (mounted, pulled_with): (Vec<_>, Vec<_>) = if is_new {
-        let in_env = pod_spec::containers(spec).flat_map(pod_spec::env_secrets);
+        let in_env = containers(spec).flat_map(pod_spec::env_secrets);
         (pod_spec::volume_secrets(spec).chain(in_env).collect(), pod_spec::pull_secrets(spec).collect())
     } else {
         (items(&spec["ephemeralContainers"]).iter().flat_map(pod_spec::env_secrets).collect(), Vec::new())
@@ -82,8 +82,8 @@ fn account_of_pod(review: &Review) -> Result<Value, ApiError> {
     // A controller makes `default` in every namespace, and a pod need not wait for it.
     let account = review.lookup(&SERVICE_ACCOUNTS, &key).or((name == DEFAULT).then_some(Value::Null));
     account.ok_or_else(|| {
-        review
-            .forbid(format_args!("error looking up service account {key}: serviceaccount {name:?} not found"))
+        let why = format_args!("error looking up service account {key}: serviceaccount {name:?} not found");
+        review.forbid(why).with_cause(ErrorCause::ServiceAccountNotFound)
     })
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, atomic::Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use flyball_api::{ApiError, ErrorReason, Revision};
+use flyball_api::{ApiError, ErrorCause, ErrorReason, Revision};
 use flyball_store::{CommitError, Condition, Expected, Transaction};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -152,10 +152,8 @@ impl Write {
         let found =
             self.api.cache().get(&owner.resource, &owner.key).filter(|found| *found.uid() == owner.uid);
         let Some(found) = found.filter(|found| !found.is_deleting()) else {
-            return Err(self.conflict(format_args!(
-                "its owner, {} {}, is gone or being deleted",
-                owner.resource, owner.key
-            )));
+            let why = format_args!("its owner, {} {}, is gone or being deleted", owner.resource, owner.key);
+            return Err(self.conflict(why).with_cause(ErrorCause::OwnerGone));
         };
         require_live(self.api.cache(), &found, transaction);
         Ok(())

@@ -4,7 +4,7 @@
 //! revision that it saw, so it can never give back a disruption that it has not seen.
 
 use flyball_api::{
-    ApiError, Cause, ErrorReason, Kind,
+    ApiError, ErrorCause, ErrorReason, Kind, StatusCause,
     kinds::{BudgetStatus, PodDisruptionBudget, PodView},
 };
 use flyball_kinds::Edit;
@@ -136,5 +136,10 @@ fn require_room(PodDisruptionBudget { metadata, status, .. }: &PodDisruptionBudg
         ErrorReason::TooManyRequests,
         "Cannot evict pod as it would violate the pod's disruption budget.",
     );
-    Err(refusal.with_cause(Cause { reason: "DisruptionBudget", message: why, field: String::new() }))
+    let cause = ErrorCause::DisruptionBudget;
+    Err(refusal.with_cause(cause).with_status_cause(StatusCause {
+        reason: cause.as_str(),
+        message: why,
+        field: String::new(),
+    }))
 }

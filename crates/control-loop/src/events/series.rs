@@ -8,7 +8,7 @@ use std::{
     num::NonZeroUsize,
 };
 
-use flyball_api::{Meta, ObjectKey, kinds::Event};
+use flyball_api::{ErrorCause, Meta, ObjectKey, kinds::Event};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{EventSource, ObjectReference};
 use lru::LruCache;
@@ -150,8 +150,12 @@ fn event(Occurrence { source, subject, mut note, time }: Occurrence, series: &Se
     let prefix = name[..name.floor_char_boundary(MAX_NAME_PREFIX_BYTES)].trim_end_matches(['.', '-']);
     let event_namespace = if namespace.is_empty() { "default" } else { namespace };
     note.message.truncate(note.message.floor_char_boundary(MAX_MESSAGE_BYTES));
+    let mut metadata = Meta::named(&ObjectKey::new(event_namespace, format!("{prefix}.{:x}", series.id)));
+    metadata
+        .annotations
+        .extend(note.cause.map(|cause| (ErrorCause::ANNOTATION.into(), cause.as_str().into())));
     Event {
-        metadata: Meta::named(&ObjectKey::new(event_namespace, format!("{prefix}.{:x}", series.id))),
+        metadata,
         involved_object: ObjectReference {
             api_version: Some(subject.resource.api_version.into()),
             kind: Some(subject.resource.kind.into()),
@@ -194,6 +198,15 @@ mod tests {
             (&repeat.event.metadata, repeat.event.count, repeat.is_new),
             (&first[0].event.metadata, 3, false)
         );
+    }
+
+    #[test]
+    fn an_event_carries_the_cause_of_its_refusal() {
+        let mut refused = occurrence(1, "no room");
+        refused.note.cause = Some(ErrorCause::QuotaExceeded);
+        let entries = Correlator::new().count([refused, occurrence(1, "done")].into_iter());
+        let causes = Vec::from_iter(entries.iter().map(|entry| ErrorCause::of_event(&entry.event)));
+        assert_eq!(causes, [Some(ErrorCause::QuotaExceeded), None]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Server-side apply.
 
-use flyball_api::{ApiError, Cause, ErrorReason};
+use flyball_api::{ApiError, ErrorCause, ErrorReason, StatusCause};
 use serde_json::Value;
 
 use super::field_set::FieldSet;
@@ -41,12 +41,13 @@ pub struct Conflict {
 impl From<ApplyError> for ApiError {
     fn from(error: ApplyError) -> Self {
         let ApplyError::Conflicts(conflicts) = &error else { return Self::bad_request(error) };
-        let causes = conflicts.iter().map(|Conflict { manager, path }| Cause {
-            reason: "FieldManagerConflict",
+        let causes = conflicts.iter().map(|Conflict { manager, path }| StatusCause {
+            reason: ErrorCause::FieldManagerConflict.as_str(),
             message: format!("conflict with {manager}"),
             field: path.clone(),
         });
-        causes.fold(Self::new(ErrorReason::Conflict, &error), Self::with_cause)
+        let refusal = Self::new(ErrorReason::Conflict, &error).with_cause(ErrorCause::FieldManagerConflict);
+        causes.fold(refusal, Self::with_status_cause)
     }
 }
 

@@ -1,11 +1,10 @@
 mod comparison;
 
 use flyball_api::document::read_yaml;
+use flyball_kinds::pod_security::{Standard, check};
 use flyball_schema::{Patch, Schema};
 use serde_json::{Value, json};
 
-use super::checks;
-use super::policy::Standard;
 use crate::edge::tests::{Cluster, PODS, Reply};
 use crate::json::text;
 
@@ -55,7 +54,7 @@ fn warnings(reply: &Reply) -> Vec<String> {
 fn failed_checks(standard: &str, pod: &Value) -> String {
     let (level, version) = standard.split_once(':').unwrap_or((standard, "latest"));
     let standard = Standard { level: level.parse().unwrap(), version: version.parse().unwrap() };
-    checks::run(standard, pod).map(|violations| violations.checks()).unwrap_or_default()
+    check(standard, pod).map(|violations| violations.checks()).unwrap_or_default()
 }
 
 fn in_container(fields: &str) -> String {

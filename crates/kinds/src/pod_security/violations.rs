@@ -9,7 +9,7 @@ const MAX_LISTED: usize = 4;
 const MAX_PROBLEM_CHARACTERS: usize = 200;
 
 /// The checks that a pod fails, each with its name.
-pub struct Violations<'a>(pub Vec<(&'static str, Findings<'a>)>);
+pub struct Violations<'a>(pub(super) Vec<(&'static str, Findings<'a>)>);
 
 /// What one check has found: each problem, and the parts of the pod that have it.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use flyball_api::{FieldError, Problem};
+use flyball_api::{FieldError, Labels, Problem};
 
 const ENFORCE: [&str; 2] =
     ["pod-security.kubernetes.io/enforce", "pod-security.kubernetes.io/enforce-version"];
@@ -41,6 +41,10 @@ pub enum Version {
 }
 
 impl Policy {
+    pub fn of_labels(labels: &Labels) -> Self {
+        Self::parse(|key| labels.get(key).map(|value| value.as_str())).0
+    }
+
     /// Also returns what is wrong with the labels. A bad `enforce` counts as `restricted`, so that a
     /// misspelling lets nothing in; any other bad label counts as `privileged` or `latest`.
     pub fn parse<'a>(label: impl Fn(&str) -> Option<&'a str>) -> (Self, Vec<FieldError>) {

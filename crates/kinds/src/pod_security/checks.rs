@@ -4,16 +4,15 @@
 
 use std::iter::once;
 
-use flyball_kinds::pod_annotations::{APPARMOR_PREFIX, SECCOMP_POD, SECCOMP_PREFIX};
 use serde_json::Value;
 
 use super::policy::{Level, Standard, Version};
 use super::violations::{Findings, Subject, Violations};
-use crate::json::{at, items, text};
-use crate::pod_spec;
+use crate::json::{self, at, items, text};
+use crate::pod_spec::{APPARMOR_PREFIX, SECCOMP_POD, SECCOMP_PREFIX};
 
 /// `None` if the pod, or pod template, meets the standard.
-pub fn run(Standard { level, version }: Standard, pod: &Value) -> Option<Violations<'_>> {
+pub fn check(Standard { level, version }: Standard, pod: &Value) -> Option<Violations<'_>> {
     let pod = Pod { annotations: &pod["metadata"]["annotations"], spec: &pod["spec"], version };
     let failed = CHECKS.iter().filter(|check| check.applies(level, &pod)).filter_map(|check| {
         let mut found = Findings::default();
@@ -163,7 +162,7 @@ impl<'a> Pod<'a> {
     }
 
     fn containers(&self) -> impl Iterator<Item = (Subject<'a>, &'a Value)> + use<'a> {
-        pod_spec::containers(self.spec).map(|it| (Subject::Container(text(&it["name"])), it))
+        json::containers(self.spec).map(|it| (Subject::Container(text(&it["name"])), it))
     }
 
     fn volumes(&self) -> impl Iterator<Item = (Subject<'a>, &'a Value)> + use<'a> {
