@@ -18,25 +18,21 @@ mod tests;
 mod token_secrets;
 mod tokens;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use flyball_api::{ApiError, ErrorReason, ResourceId, proto::EVERY_OTHER_RESOURCE};
+use flyball_api::{ApiError, ErrorReason, proto::EVERY_OTHER_RESOURCE};
 use futures::future::{BoxFuture, join, ready};
 use rcgen::KeyPair;
-use tracing::warn;
 
-pub use self::builtin::bootstrap;
 pub use self::policy::is_bound;
-pub use self::tokens::{AUTOMATIC_TOKEN_SECONDS, account_of, is_bearer_gone};
+pub use self::tokens::is_bearer_gone;
 use self::{node::Node, policy::Policy, rules::Act, tokens::Tokens};
-use crate::registry::SECRETS;
-use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User};
+use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User, retry};
 
-pub const MASTERS: &str = "system:masters";
-pub const AUTHENTICATED: &str = "system:authenticated";
-
-const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
-const NODES: ResourceId = ResourceId::from_static("nodes");
+/// Creates the built-in roles and bindings, or gives them back what they lack.
+pub async fn bootstrap(api: &Api) -> Result<(), ApiError> {
+    builtin::ensure_all(api.writer()).await
+}
 
 pub struct Access {
     policy: Policy,
@@ -56,15 +52,16 @@ impl Access {
 
     /// Keeps aggregated roles and token Secrets filled in.
     pub async fn keep_up(self: Arc<Self>, api: Api, root_pem: String) {
-        let roles = persevere("aggregate roles", || aggregation::keep_up(&api));
-        let secrets =
-            persevere("fill in token Secrets", || token_secrets::keep_up(&api, &self.tokens, &root_pem));
+        let roles = retry::until_ok("aggregate roles", || aggregation::run(api.writer()));
+        let secrets = retry::until_ok("fill in token Secrets", || {
+            token_secrets::run(api.writer(), &self.tokens, &root_pem)
+        });
         join(roles, secrets).await;
     }
 
     /// The bearer of a ServiceAccount token that is meant for this server.
     pub fn authenticate(&self, api: &Api, token: &str) -> Option<User> {
-        Some(self.tokens.verify(api, token, &[]).ok()?.user)
+        Some(self.tokens.verify(api.cache(), api.now(), token, &[]).ok()?.user)
     }
 
     /// For a path that names no resource.
@@ -107,7 +104,7 @@ impl Authorizer for Access {
 }
 
 impl Admission for Access {
-    fn screen(&self, review: &Review<'_>) -> Result<(), ApiError> {
+    fn check_proposal(&self, review: &Review<'_>) -> Result<(), ApiError> {
         node::restriction::check_write(review)
     }
 
@@ -127,21 +124,4 @@ fn refusal(user: &User, attributes: &Attributes) -> ApiError {
     let why =
         format_args!("User {:?} cannot {verb} resource {path:?} in API group {group:?} {scope}", user.name);
     ApiError::forbidden(resource, name, why)
-}
-
-/// Starts `work` over whenever it fails.
-async fn persevere<F: Future<Output = Result<(), ApiError>>>(job: &str, work: impl Fn() -> F) {
-    while let Err(error) = work().await {
-        warn!(%error, "cannot {job}");
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
-}
-
-/// A write that lost a race needs no repeat if the change that won is about to be handled.
-fn unless_overtaken<T>(outcome: Result<T, ApiError>) -> Result<(), ApiError> {
-    outcome.map(drop).or_else(|error| if error.is_stale_view() { Ok(()) } else { Err(error) })
-}
-
-fn own_write() -> crate::WriteOptions {
-    crate::WriteOptions { field_manager: "flyball-apiserver".into(), ..Default::default() }
 }

@@ -6,7 +6,7 @@ use flyball_api::{ApiError, ResourceId};
 use jiff::Timestamp;
 use smol_str::SmolStr;
 
-use crate::{Cache, Lineage, Selection, Target};
+use crate::{Cache, Lineage, Selection, Target, users};
 
 /// An authenticated caller.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,21 +24,9 @@ pub struct User {
 }
 
 impl User {
-    pub(crate) const SYSTEM: &str = "system:apiserver";
-    /// The holder of the kubeconfig that the API server writes.
-    pub(crate) const ADMINISTRATOR: &str = "flyball-admin";
-    pub(crate) const NODE_PREFIX: &str = "system:node:";
-    /// The other daemons, node agents aside.
-    pub(crate) const DAEMONS: [&str; 3] =
-        ["system:kube-controller-manager", "system:kube-scheduler", "flyball:simulated-nodes"];
-
     /// The API server itself.
     pub fn system() -> Self {
-        Self { name: Self::SYSTEM.into(), groups: vec!["system:masters".into()], ..Self::default() }
-    }
-
-    pub(crate) fn is_daemon_name(name: &str) -> bool {
-        Self::DAEMONS.contains(&name) || name.starts_with(Self::NODE_PREFIX)
+        Self { name: users::API_SERVER.into(), groups: vec![users::MASTERS.into()], ..Self::default() }
     }
 
     pub fn is_in(&self, group: &str) -> bool {

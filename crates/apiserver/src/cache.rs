@@ -38,7 +38,7 @@ pub use self::usage::SizeLimit;
 pub(crate) use self::usage::{Usage, memory_of};
 pub use self::watch::{Change, ChangeKind, Part, Watch, WatchBatch};
 pub use self::watch_cache::Retention;
-use crate::{Object, Registry, Selection, Served, Stored};
+use crate::{ChangeId, Object, Registry, Selection, Served, Stored};
 
 /// How long a read waits for a revision that another API server may have handed out.
 const REQUESTED_REVISION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -110,7 +110,7 @@ impl Cache {
     }
 
     /// The highest id of any record of the history.
-    pub(crate) fn last_record(&self) -> Revision {
+    pub(crate) fn last_record(&self) -> ChangeId {
         self.0.state.read().last_record
     }
 

@@ -13,19 +13,19 @@ use flyball_api::{ApiError, ErrorReason, proto};
 use flyball_credentials::join_token::Role;
 use flyball_store::Store;
 use futures::{Stream, TryFutureExt, stream};
+use ipnet::IpNet;
 use rcgen::SubjectPublicKeyInfo;
 use tracing::info;
 
-use self::issued::{Issued, Terms};
+use self::issued::{Credential, Issued};
 pub use self::join::Replication;
 use crate::{
     Api, Lineage, User,
     backup::Backup,
-    pki::{self, Holder, Keys, OwnCertificates, Pki},
+    own_certificates::OwnCertificates,
+    pki::{self, Holder, Keys, Pki},
     revocation::{Revocations, Subject},
 };
-
-const NODES_GROUP: &str = "system:nodes";
 
 pub struct ClusterService {
     pub api: Api,
@@ -35,6 +35,7 @@ pub struct ClusterService {
     pub certificates: Arc<OwnCertificates>,
     /// As they were at start-up, whatever has become of their files.
     pub keys: Keys,
+    pub service_range: IpNet,
     /// Nothing, for a store that only one server can use.
     pub replication: Option<Replication>,
 }
@@ -59,9 +60,9 @@ impl ClusterService {
         request: proto::BackupRequest,
     ) -> impl Stream<Item = Result<proto::BackupPiece, ApiError>> + use<> {
         let by = user.name.clone();
-        let (mut keys, service_range) = (self.keys.clone(), self.api.0.config.service_range);
+        let (mut keys, service_range) = (self.keys.clone(), self.service_range);
         keys.encryption.take_if(|_| request.without_encryption_keys);
-        // The answer begins at once, since reading a large store may outlast a client's patience for that.
+        // The answer begins at once, since reading a large store may outlast a client's timeout for that.
         let snapshot = self.store.subscribe();
         let pieces = snapshot.map_ok(move |(snapshot, _)| {
             info!(?by, revision = snapshot.revision, "taking a backup");
@@ -86,9 +87,9 @@ impl ClusterService {
         let lineage = Revocations::stored(self.api.cache())?.lineage_for(subject.clone(), &by.lineage);
         let certificate = self.certify(user, groups, public_key, lifetime, &lineage)?;
         let expiry = lifetime.map_or_else(|| self.pki.next_expiry(), |lifetime| self.api.now() + lifetime);
-        let terms = Terms::Certificate { groups: groups.clone(), expiry };
-        Issued { subject, issuer: Some(Subject::User(by.name.clone())), lineage, terms }
-            .save(&self.api)
+        let credential = Credential::Certificate { groups: groups.clone(), expiry };
+        Issued { subject, issuer: Some(Subject::User(by.name.clone())), lineage, credential }
+            .save(self.api.committer(), self.api.now())
             .await?;
         info!(by = ?by.name, ?user, ?groups, "certificate issued");
         Ok(proto::IssueResponse { certificate })
@@ -105,7 +106,9 @@ impl ClusterService {
             self.pki.invite(role, seconds, &Revocations::stored(self.api.cache())?, &by.lineage).reveal();
         let verified =
             self.pki.verify_token(&token).ok_or_else(|| ApiError::internal("the token is unusable"))?;
-        Issued::token(&verified, Some(Subject::User(by.name.clone()))).save(&self.api).await?;
+        Issued::token(&verified, Some(Subject::User(by.name.clone())))
+            .save(self.api.committer(), self.api.now())
+            .await?;
         info!(by = ?by.name, ?role, seconds, subject = %verified.subject, "join token made");
         Ok(proto::InviteResponse { token })
     }

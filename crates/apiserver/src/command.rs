@@ -27,11 +27,13 @@ use crate::{
     AuditLog, Config, EdgeConfig, HistoryLimits, Limits, Server, ServerConfig, SizeLimit,
     cluster::ClusterService,
     encryption::Encrypted,
-    listener::{self, Tls},
-    pki::{ENCRYPTION_KEYS, Keys, OwnCertificates, Pki, PkiOptions},
+    listener,
+    own_certificates::OwnCertificates,
+    pki::{ENCRYPTION_KEYS, Keys, Pki, PkiOptions},
     revisions::{self, HighWaterMark},
     size_limit::default_size_limit,
     storage::StoreOptions,
+    tls::Tls,
 };
 
 /// By which pods reach the `kubernetes` Service, and programs on this machine the port.
@@ -146,7 +148,7 @@ impl Serve {
                     own.find_map(|host| crate::housekeeping::advertisable(&host).ok())
                 }),
                 event_ttl: Duration::from_secs(self.event_seconds.into()),
-                record: HistoryLimits {
+                history: HistoryLimits {
                     age: Duration::from_secs(u64::from(self.history_hours) * 3600),
                     ..self.history_mib.map(|mib| HistoryLimits::of(usize::from(mib) << 20)).unwrap_or_else(
                         || HistoryLimits { bytes: size_limit.history_bytes(), ..HistoryLimits::default() },
@@ -164,7 +166,10 @@ impl Serve {
         let encrypted = Encrypted::open(store.clone(), &pki.folder().join(ENCRYPTION_KEYS)).await?;
         let server = Server::start(Arc::new(encrypted), config).await.context("cannot start the API")?;
         let (api, keys) = (server.api().clone(), Keys::read(pki.folder())?);
-        pki.revocations()?.reinstate(&api).await.context("cannot put the revocations back in the store")?;
+        pki.revocations()?
+            .reinstate(api.committer())
+            .await
+            .context("cannot put the revocations back in the store")?;
         api.cache().set_size_limit(size_limit);
         certificates.write_files(api.cache())?;
         let replication = self.store.replication();
@@ -174,6 +179,7 @@ impl Serve {
             pki,
             certificates: certificates.clone(),
             keys,
+            service_range: self.service_range,
             replication,
         });
 

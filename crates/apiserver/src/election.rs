@@ -19,61 +19,52 @@ use futures::stream::{BoxStream, ReadyChunks};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-pub use self::lease::release_own_terms;
+pub use self::lease::Leases;
 use crate::registry::LEASES;
-use crate::{Api, Attributes, Candidacy, Progress, Selection, Target, Term, User, Watch, WatchStart};
+use crate::{Candidacy, Progress, Selection, Term, Watch, WatchStart};
 
 const MAX_DURATION_SECONDS: u32 = 86_400;
 const MAX_IDENTITY_BYTES: usize = 512;
 
-impl Api {
-    /// Enters an election. Each of `heartbeats` shows that the candidate is alive, and renews the Lease once
-    /// it leads.
-    ///
-    /// The result yields one term, on winning. It ends when the term does, or when the candidate has been
-    /// silent for the lease's duration. Dropping it, or ending `heartbeats`, releases the term.
-    pub async fn campaign(
-        &self,
-        user: &User,
-        candidacy: Candidacy,
-        heartbeats: BoxStream<'static, ()>,
-    ) -> Result<BoxStream<'static, Term>, ApiError> {
-        let Candidacy { lease, identity, duration_seconds } = &candidacy;
-        let target = Target::new(LEASES, lease.clone());
-        self.authorize(user, &Attributes::of("update", &target))?;
-        if !(1..=MAX_DURATION_SECONDS).contains(duration_seconds) {
-            return Err(ApiError::bad_request(format_args!(
-                "a lease lasts 1 to {MAX_DURATION_SECONDS} seconds"
-            )));
-        }
-        if !(1..=MAX_IDENTITY_BYTES).contains(&identity.len()) {
-            return Err(ApiError::bad_request(format_args!(
-                "an identity takes 1 to {MAX_IDENTITY_BYTES} bytes"
-            )));
-        }
-        lease::check_creatable(self, &candidacy).await?;
-
-        let fields = FieldSelector::equal("metadata.name", &lease.name);
-        let selection = Selection { namespace: lease.namespace.clone(), fields, ..Selection::all(LEASES) };
-        let (winner, terms) = mpsc::channel(1);
-        let campaign = Campaign {
-            api: self.clone(),
-            lease_changes: self.cache().watch(vec![selection], WatchStart::Now, Progress::Never).await?,
-            duration: Duration::from_secs((*duration_seconds).into()),
-            heartbeats: heartbeats.ready_chunks(64),
-            last_heard: Instant::now(),
-            candidacy,
-            winner,
-        };
-        tokio::spawn(campaign.run());
-        Ok(ReceiverStream::new(terms).boxed())
+/// See [`Api::campaign`](crate::Api::campaign). The candidate must be authorized already.
+pub async fn campaign(
+    leases: Leases,
+    candidacy: Candidacy,
+    heartbeats: BoxStream<'static, ()>,
+    shutdown: CancellationToken,
+) -> Result<BoxStream<'static, Term>, ApiError> {
+    let Candidacy { lease, identity, duration_seconds } = &candidacy;
+    if !(1..=MAX_DURATION_SECONDS).contains(duration_seconds) {
+        return Err(ApiError::bad_request(format_args!("a lease lasts 1 to {MAX_DURATION_SECONDS} seconds")));
     }
+    if !(1..=MAX_IDENTITY_BYTES).contains(&identity.len()) {
+        return Err(ApiError::bad_request(format_args!("an identity takes 1 to {MAX_IDENTITY_BYTES} bytes")));
+    }
+    leases.check_creatable(&candidacy).await?;
+
+    let fields = FieldSelector::equal("metadata.name", &lease.name);
+    let selection = Selection { namespace: lease.namespace.clone(), fields, ..Selection::all(LEASES) };
+    let (winner, terms) = mpsc::channel(1);
+    let campaign = Campaign {
+        lease_changes: leases.cache().watch(vec![selection], WatchStart::Now, Progress::Never).await?,
+        duration: Duration::from_secs((*duration_seconds).into()),
+        heartbeats: heartbeats.ready_chunks(64),
+        last_heard: Instant::now(),
+        leases,
+        candidacy,
+        shutdown,
+        winner,
+    };
+    tokio::spawn(campaign.run());
+    Ok(ReceiverStream::new(terms).boxed())
 }
 
 struct Campaign {
-    api: Api,
+    leases: Leases,
+    shutdown: CancellationToken,
     candidacy: Candidacy,
     duration: Duration,
     heartbeats: ReadyChunks<BoxStream<'static, ()>>,
@@ -83,7 +74,7 @@ struct Campaign {
 }
 
 #[derive(PartialEq, Eq)]
-enum News {
+enum Wakeup {
     Heartbeat,
     /// The Lease has changed, or may have expired.
     Lease,
@@ -97,7 +88,7 @@ impl Campaign {
         if self.winner.send(term.clone()).await.is_ok() {
             self.lead(&term).await;
         }
-        match lease::release(&self.api, &term, &holder).await {
+        match self.leases.release(&term, &holder).await {
             Ok(()) => info!(%lease, ?holder, term = %term.revision, "term over"),
             Err(error) => warn!(%lease, ?holder, %error, "cannot release the term, which is left to expire"),
         }
@@ -105,11 +96,12 @@ impl Campaign {
 
     async fn stand_by(&mut self) -> Option<Term> {
         let (mut seen, mut since) = (Revision::ZERO, Instant::now());
-        // A term that was never renewed may have just been won by a namesake, and the two must not take turns.
-        let found = lease::State::read(&self.api, &self.candidacy.lease);
+        // A term that was never renewed may have just been won by another candidate with the same identity, and the
+        // two must not keep taking it from each other.
+        let found = self.leases.read(&self.candidacy.lease);
         let mut may_reclaim = found.holder() == self.candidacy.identity && found.was_renewed();
         loop {
-            let state = lease::State::read(&self.api, &self.candidacy.lease);
+            let state = self.leases.read(&self.candidacy.lease);
             if state.revision != seen {
                 (seen, since) = (state.revision, Instant::now());
             }
@@ -117,7 +109,7 @@ impl Campaign {
             let expiry = Some(since + state.held_for()).filter(|&expiry| !is_own && Instant::now() < expiry);
             // A candidate that may be frozen would only keep the Lease from one that is not.
             if expiry.is_none() && self.last_heard.elapsed() < self.duration / 2 {
-                match lease::acquire(&self.api, &self.candidacy, state).await {
+                match self.leases.acquire(&self.candidacy, state).await {
                     Ok(term) => return Some(term),
                     // The change that won the race is about to wake this campaign.
                     Err(error) if error.is_stale_view() => {}
@@ -132,12 +124,12 @@ impl Campaign {
     }
 
     async fn lead(&mut self, term: &Term) {
-        while let Some(news) = self.wait(None).await
-            && lease::is_held(&self.api, term, &self.candidacy.identity)
+        while let Some(wakeup) = self.wait(None).await
+            && self.leases.is_held(term, &self.candidacy.identity)
         {
             // Leading goes on without the renewal: the term is safe until somebody else takes the Lease.
-            if news == News::Heartbeat
-                && let Err(error) = lease::renew(&self.api, term).await
+            if wakeup == Wakeup::Heartbeat
+                && let Err(error) = self.leases.renew(term).await
             {
                 warn!(lease = %term.lease, %error, "cannot renew the lease");
             }
@@ -145,19 +137,19 @@ impl Campaign {
     }
 
     /// Returns nothing when the campaign is over.
-    async fn wait(&mut self, expiry: Option<Instant>) -> Option<News> {
+    async fn wait(&mut self, expiry: Option<Instant>) -> Option<Wakeup> {
         let silence = self.last_heard + self.duration;
         tokio::select! {
             biased;
             () = self.winner.closed() => None,
-            () = self.api.0.closing.cancelled() => None,
+            () = self.shutdown.cancelled() => None,
             heard = self.heartbeats.next() => {
                 self.last_heard = Instant::now();
-                heard.map(|_| News::Heartbeat)
+                heard.map(|_| Wakeup::Heartbeat)
             }
             () = sleep_until(silence) => None,
-            change = self.lease_changes.next() => change?.ok().map(|_| News::Lease),
-            () = sleep_until(expiry.unwrap_or(silence)), if expiry.is_some() => Some(News::Lease),
+            change = self.lease_changes.next() => change?.ok().map(|_| Wakeup::Lease),
+            () = sleep_until(expiry.unwrap_or(silence)), if expiry.is_some() => Some(Wakeup::Lease),
         }
     }
 }

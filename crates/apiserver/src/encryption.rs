@@ -23,7 +23,7 @@ use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
 use tracing::{info, warn};
 
 pub use self::keyring::Keyring;
-use crate::layout::{ENCRYPTION_PROOF, SECRET_HISTORY, SECRETS};
+use crate::layout::{ENCRYPTION_CHECK, SECRET_HISTORY, SECRETS};
 
 const REWRITES_AT_ONCE: usize = 64;
 
@@ -36,7 +36,7 @@ pub struct Encrypted {
 impl Encrypted {
     /// Generates `key_file` only if nothing in the store has ever been encrypted.
     pub async fn open(store: Arc<dyn Store>, key_file: &Path) -> anyhow::Result<Self> {
-        let is_unproven = || Transaction::new().require(ENCRYPTION_PROOF, Expected::Absent);
+        let is_unproven = || Transaction::new().require(ENCRYPTION_CHECK, Expected::Absent);
         let is_new = holds(store.commit(is_unproven()).await).context("cannot read the store")?;
         let text = if is_new {
             files::read_or_create(key_file, Keyring::generate)?
@@ -51,7 +51,7 @@ impl Encrypted {
         let encrypted = Self { store, keyring: Arc::new(Keyring::parse(&text, key_file)?) };
         if is_new {
             // If another server gets there first, loading the store shows whether its key is ours.
-            let proven = encrypted.commit(is_unproven().put(ENCRYPTION_PROOF, Bytes::new())).await;
+            let proven = encrypted.commit(is_unproven().put(ENCRYPTION_CHECK, Bytes::new())).await;
             holds(proven).context("cannot write to the store")?;
         }
         Ok(encrypted)
@@ -121,7 +121,7 @@ impl Store for Encrypted {
 
 /// Whether the value under this key is stored encrypted.
 pub fn is_secret(key: &str) -> bool {
-    key.starts_with(SECRETS) || key.starts_with(SECRET_HISTORY) || key == ENCRYPTION_PROOF
+    key.starts_with(SECRETS) || key.starts_with(SECRET_HISTORY) || key == ENCRYPTION_CHECK
 }
 
 fn decrypt(keyring: &Keyring, key: &str, value: &mut Bytes) -> Result<(), StoreError> {

@@ -3,34 +3,39 @@
 //! A record is one more key in the commit of its change, so it is as durable as the change, and servers that
 //! share a store never contend for it. Writing one only copies bytes: objects are parsed and compared when
 //! somebody asks. A record never stands in its change's way, not even when the store lacks room for it.
-//!
-//! `write::recording` decides which writes are recorded.
 
 mod age;
 mod backlog;
-mod census;
+mod contents;
 mod delta;
-mod reading;
+mod reader;
 mod record;
+mod recorder;
 mod redaction;
-mod restore;
-mod revert;
 #[cfg(test)]
 mod tests;
 mod trimming;
 mod undo;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use flyball_api::Revision;
-use flyball_store::{CommitError, Transaction, Write};
+use flyball_store::Key;
+use tokio::sync::Notify;
 
-pub use self::census::{Census, Loss, owners_of};
-pub use self::record::{Action, Header, encode};
-pub use self::trimming::{Growth, keep_trimmed};
-use crate::{Api, layout};
+use self::backlog::Backlog;
+pub use self::reader::HistoryReader;
+use self::record::Entry;
+pub use self::recorder::HistoryRecorder;
+pub use self::trimming::keep_trimmed;
+pub use self::undo::undo;
+use crate::{Cache, ChangeId, clock::Clock, commit::Committer};
 
-/// How much of the record is kept. With either at zero, nothing is.
+/// A trim leaves one part in this many of a limit free, and the next is due once that much has been written.
+const HEADROOM_DIVISOR: usize = 8;
+
+/// How much of the history is kept. With `age` or `bytes` at zero, nothing is.
 #[derive(Clone, Copy, Debug)]
 pub struct HistoryLimits {
     pub age: Duration,
@@ -55,49 +60,62 @@ impl HistoryLimits {
         self.routine_bytes.min(self.bytes)
     }
 
-    pub(crate) fn keep_nothing(self) -> bool {
+    fn keep_nothing(self) -> bool {
         self.age.is_zero() || self.bytes == 0
     }
 }
 
-/// Commits a transaction. If it ends with a record that is too large, that is cut down to its header. If the
-/// store is full, the record is written later.
-pub async fn commit(api: &Api, mut transaction: Transaction) -> Result<flyball_store::Revision, CommitError> {
-    let growth = &api.0.history_growth;
-    while let Some(Write::Put { key, value }) = transaction.writes.last().cloned()
-        && key.starts_with(layout::HISTORY)
-    {
-        let smaller = match api.0.store.commit(transaction.clone()).await {
-            Err(CommitError::TooLarge { .. } | CommitError::Refused(_)) => record::header_alone(&value),
-            Err(CommitError::DiskFull { .. } | CommitError::OverQuota(_)) => {
-                transaction.writes.pop();
-                let revision = api.0.store.commit(transaction).await?;
-                let is_first = growth.backlog.is_empty();
-                growth.backlog.push(key, value);
-                if is_first {
-                    growth.is_due.notify_one();
-                }
-                return Ok(revision);
-            }
-            outcome => {
-                growth.add(record::weight(&key, &value), api.0.config.record);
-                return outcome;
-            }
-        };
-        transaction.writes.pop();
-        transaction.writes.extend(smaller.map(|value| Write::Put { key, value }));
+/// The records in the store, and those that wait for room in it.
+pub struct History {
+    committer: Arc<Committer>,
+    clock: Clock,
+    limits: HistoryLimits,
+    backlog: Backlog,
+    /// What this server has recorded since it last trimmed.
+    untrimmed_bytes: AtomicUsize,
+    trim_due: Notify,
+}
+
+impl History {
+    pub fn new(committer: Arc<Committer>, clock: Clock, limits: HistoryLimits) -> Self {
+        let (backlog, untrimmed_bytes, trim_due) = Default::default();
+        Self { committer, clock, limits, backlog, untrimmed_bytes, trim_due }
     }
-    api.0.store.commit(transaction).await
-}
 
-/// Whether this user has made any recorded change.
-pub fn has_author(api: &Api, user: &str) -> bool {
-    let mut headers = record::Entry::all(api.cache()).into_iter().filter_map(|entry| entry.header());
-    headers.any(|header| header.impersonator.unwrap_or(header.user) == user)
-}
+    /// Whether this user has made any recorded change.
+    pub fn has_author(&self, user: &str) -> bool {
+        let mut headers = Entry::all(self.cache()).into_iter().filter_map(|entry| entry.header());
+        headers.any(|header| header.impersonator.unwrap_or(header.user) == user)
+    }
 
-/// The id for a change that is about to commit. The cache shows the object's previous change, so the ids of one
-/// object rise. People type them, so they count changes and do not skip as revisions do.
-pub fn next_id(api: &Api) -> Revision {
-    Revision(api.cache().last_record().max(api.0.history_growth.backlog.last_id()).0 + 1)
+    fn cache(&self) -> &Cache {
+        self.committer.cache()
+    }
+
+    /// The records that have not expired, the latest first.
+    fn entries(&self) -> Vec<Entry> {
+        age::unexpired(self.cache(), self.clock.now(), self.limits.age)
+    }
+
+    /// The id for a change that is about to commit. The cache shows the object's previous change, so the ids of
+    /// one object rise.
+    fn next_id(&self) -> ChangeId {
+        ChangeId(self.cache().last_record().max(self.backlog.last_id()).0 + 1)
+    }
+
+    fn count_written(&self, bytes: usize) {
+        if self.untrimmed_bytes.fetch_add(bytes, Relaxed) + bytes >= self.limits.routine() / HEADROOM_DIVISOR
+        {
+            self.trim_due.notify_one();
+        }
+    }
+
+    /// Keeps a record that a full store has refused. The trimming task writes it later.
+    fn postpone(&self, key: Key, value: bytes::Bytes) {
+        let is_first = self.backlog.is_empty();
+        self.backlog.push(key, value);
+        if is_first {
+            self.trim_due.notify_one();
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The API server's own chores. Each waits on a watch, or on a time that it has computed, and starts from
+//! The API server's background tasks. Each waits on a watch, or on a time that it has computed, and starts from
 //! what the store holds, so a crash loses none of its work.
 
 mod bootstrap;
@@ -6,50 +6,36 @@ mod definitions;
 mod endpoints;
 mod events;
 
-use std::time::Duration;
+use std::{net::SocketAddr, sync::Arc};
 
 use flyball_api::ApiError;
-use tracing::warn;
 
+use self::bootstrap::ApiService;
 pub use self::endpoints::advertisable;
-use crate::write::{Intent, Write};
-use crate::{Api, Deletion, Object, User, WriteOptions, Written};
+use crate::write::{Intent, Write, Writer};
+use crate::{Config, Deletion, Object, User, WriteOptions, retry};
 
-const RETRY_AFTER: Duration = Duration::from_secs(2);
-
-/// Returns once the system's own objects exist.
-pub async fn start(api: &Api) -> Result<(), ApiError> {
-    bootstrap::create_missing(api).await?;
-    api.spawn(persist(api.clone(), "restore the system's objects", bootstrap::keep));
-    api.spawn(persist(api.clone(), "tend the custom resource definitions", definitions::tend));
-    api.spawn(persist(api.clone(), "list the API servers as endpoints", endpoints::keep));
-    api.spawn(persist(api.clone(), "expire events", events::expire));
-    api.spawn(persist(api.clone(), "trim the history", crate::history::keep_trimmed));
-    Ok(())
-}
-
-/// Runs a chore, from its start each time, until it succeeds.
-async fn persist<F>(api: Api, purpose: &'static str, chore: impl Fn(Api) -> F)
-where
-    F: Future<Output = Result<(), ApiError>>,
-{
-    while let Err(error) = chore(api.clone()).await {
-        warn!(%error, "cannot {purpose} for now");
-        tokio::time::sleep(RETRY_AFTER).await;
-    }
+/// Creates the system's own objects, and then returns the tasks, which never end.
+pub async fn start(
+    writer: Arc<Writer>,
+    config: &Config,
+) -> Result<impl Future<Output = ()> + use<>, ApiError> {
+    let service = ApiService { range: config.service_range, port: config.secure_port };
+    let address = config.advertise_address.map(|address| SocketAddr::new(address, config.secure_port));
+    let event_ttl = config.event_ttl;
+    bootstrap::create_missing(&writer, service).await?;
+    Ok(async move {
+        futures::join!(
+            retry::until_ok("restore the system's objects", || bootstrap::run(&writer, service)),
+            retry::until_ok("reconcile the custom resource definitions", || definitions::run(&writer)),
+            retry::until_ok("list the API servers as endpoints", || endpoints::run(&writer, address)),
+            retry::until_ok("expire events", || events::run(&writer, event_ttl)),
+        );
+    })
 }
 
 /// Deletes an object, unless it has changed since it was read.
-async fn remove(api: &Api, object: &Object) -> Result<(), ApiError> {
-    let unchanged = Deletion { if_revision: Some(object.revision()), ..Deletion::default() };
-    unless_stale(
-        Write::of(api, &User::system(), object, Intent::Delete(unchanged), WriteOptions::own()).run().await,
-    )
-}
-
-fn unless_stale(outcome: Result<Written, ApiError>) -> Result<(), ApiError> {
-    match outcome {
-        Err(error) if !error.is_stale_view() => Err(error),
-        _ => Ok(()),
-    }
+async fn delete_if_unchanged(writer: &Arc<Writer>, object: &Object) -> Result<(), ApiError> {
+    let intent = Intent::Delete(Deletion { if_revision: Some(object.revision()), ..Deletion::default() });
+    retry::ignore_stale(Write::of(writer, &User::system(), object, intent, WriteOptions::own()).run().await)
 }

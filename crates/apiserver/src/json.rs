@@ -60,3 +60,10 @@ pub fn list_mut<'a>(object: &'a mut Value, name: &str) -> &'a mut Vec<Value> {
 pub fn time(time: Timestamp) -> Value {
     format!("{time:.0}").into()
 }
+
+/// Removes these entries of the map at `path`.
+pub fn remove_entries(object: &mut Value, path: &str, names: &[&str]) {
+    if let Some(Value::Object(entries)) = object.at_mut(path) {
+        entries.retain(|name, _| !names.contains(&name.as_str()));
+    }
+}

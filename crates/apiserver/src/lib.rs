@@ -1,8 +1,8 @@
 //! Flyball's API server.
 //!
 //! [`Api`] is the protocol-neutral core: one path for every verb and kind, over a [`Cache`] that follows
-//! the store. It opens no socket and reads no file, so a simulation can run it in memory.
-//! [`Server`] adds access control and both protocols, still without a socket, and [`command`] the rest.
+//! the store. It listens on no socket, and connects only to webhooks, so a simulation can run it in memory.
+//! [`Server`] adds access control and both protocols, still without a listener, and [`command`] the rest.
 
 mod access;
 mod action;
@@ -12,8 +12,11 @@ mod audit;
 mod authorization;
 mod backup;
 mod cache;
+mod clock;
 mod cluster;
 pub mod command;
+mod commit;
+mod config;
 mod cpu;
 mod edge;
 mod election;
@@ -25,11 +28,15 @@ mod layout;
 mod listener;
 mod object;
 mod options;
+mod own_certificates;
 mod pki;
 mod pod_spec;
+mod random;
 mod read_barrier;
 mod registry;
 mod request;
+mod resolve;
+mod retry;
 mod revisions;
 mod revocation;
 mod rope;
@@ -40,20 +47,24 @@ mod task;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod tls;
+mod users;
 mod webhook;
 mod write;
 
-pub use action::{Action, ActionRoute};
+pub use action::Action;
 pub use admission::{Admission, Operation, Review};
-pub use api::{Api, Config};
+pub use api::Api;
 pub use audit::AuditAnnotations;
 pub use authorization::{AllowAll, Attributes, Authorizer, User};
 pub use cache::{Cache, Change, ChangeKind, Part, Retention, SizeLimit, Watch, WatchBatch};
+pub use config::Config;
 pub use edge::{AuditLog, ClientCertificate, EdgeConfig, Limits};
 pub use history::HistoryLimits;
+pub use layout::ChangeId;
 pub use object::{Answer, DecodeError, Detail, Import, Object, Stored};
 pub use pki::new_key;
-pub use registry::{Registry, Served};
+pub use registry::{ActionRoute, Registry, Served};
 pub use request::*;
 pub use revocation::Lineage;
 pub use server::{Server, ServerConfig};

@@ -3,7 +3,6 @@
 
 #[cfg(test)]
 mod tests;
-mod tls;
 
 use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
@@ -23,12 +22,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
-pub use self::tls::{Tls, provider};
 use crate::{
     ClientCertificate, Limits,
     cpu::{CpuPool, CpuShare},
     edge::{Connections, Peer},
     task::RequestContext,
+    tls::Tls,
 };
 
 /// For the TLS handshake, and again for a stranger's first request.

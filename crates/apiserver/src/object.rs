@@ -100,7 +100,7 @@ impl Object {
     }
 
     pub fn write_json(&self, detail: Detail, out: &mut Vec<u8>) {
-        if self.served.shows_verbatim(&self.stored) {
+        if self.is_verbatim() {
             self.splice(detail, out);
         } else {
             serde_json::to_writer(out, &self.to_value(detail)).expect(IN_MEMORY);
@@ -109,7 +109,7 @@ impl Object {
 
     /// As `write_json`, but large pieces of the stored text are shared, not copied.
     pub(crate) fn share_json(&self, detail: Detail, out: &mut Rope) {
-        if self.size() < Rope::MIN_SHARED_BYTES || !self.served.shows_verbatim(&self.stored) {
+        if self.size() < Rope::MIN_SHARED_BYTES || !self.is_verbatim() {
             return self.write_json(detail, &mut out.copied);
         }
         for piece in self.pieces(detail, &mut itoa::Buffer::new()) {
@@ -125,7 +125,7 @@ impl Object {
     /// How much `write_json` writes, if that is known without converting the object.
     pub fn json_length(&self, detail: Detail) -> Option<usize> {
         let sum = || self.pieces(detail, &mut itoa::Buffer::new()).iter().map(|piece| piece.len()).sum();
-        self.served.shows_verbatim(&self.stored).then(sum)
+        self.is_verbatim().then(sum)
     }
 
     pub fn to_json(&self, detail: Detail) -> String {
@@ -136,11 +136,11 @@ impl Object {
 
     /// Null, if the store has returned damaged text.
     pub fn to_value(&self, detail: Detail) -> Value {
-        if self.served.shows_verbatim(&self.stored) {
+        if self.is_verbatim() {
             return self.parse(detail);
         }
         let mut object = self.parse(Detail::Full);
-        self.served.convert_from_storage(&mut object, &self.stored);
+        self.served.convert_from_storage(&mut object, &self.stored.api_version, self.stored.revision);
         detail.reduce(object)
     }
 
@@ -149,6 +149,10 @@ impl Object {
         let mut object = self.parse(Detail::Full);
         object["apiVersion"] = self.stored.api_version.as_str().into();
         object
+    }
+
+    fn is_verbatim(&self) -> bool {
+        self.served.shows_verbatim(&self.stored.api_version, self.stored.revision)
     }
 
     fn parse(&self, detail: Detail) -> Value {

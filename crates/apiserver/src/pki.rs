@@ -6,13 +6,13 @@
 mod certificate;
 mod join_token;
 mod keys;
-mod own;
 mod revocations;
 #[cfg(test)]
 mod tests;
 
 use std::{
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -21,19 +21,23 @@ use flyball_credentials::{files, kubeconfig};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rcgen::{Issuer, KeyPair, PublicKeyData};
-use rustls::pki_types::CertificateDer;
+use rustls::{crypto::CryptoProvider, pki_types::CertificateDer};
 
 pub use self::{
     certificate::{Credentials, Holder, new_key, to_pem},
     join_token::VerifiedToken,
     keys::{ENCRYPTION_KEYS, Keys},
-    own::OwnCertificates,
 };
 use crate::revocation::{Lineage, Subject};
 
 const AUTHORITY: &str = "ca.pem";
 const TOKEN_KEY: &str = "token.key";
 const YEAR: Duration = Duration::from_hours(365 * 24);
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is what all of Flyball links")]
+pub fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
 
 #[derive(Debug, clap::Args)]
 pub struct PkiOptions {
@@ -84,6 +88,11 @@ impl Pki {
         &self.folder
     }
 
+    /// How long the certificates that it issues last, unless their holder asks for less.
+    pub fn lifetime(&self) -> Duration {
+        self.lifetime
+    }
+
     /// The certificate that clients trust, and that their own must descend from.
     pub fn root(&self) -> &CertificateDer<'static> {
         &self.root
@@ -113,7 +122,7 @@ impl Pki {
         self.issue_client_of(user, groups, &lineage)
     }
 
-    fn issue_client_of(
+    pub fn issue_client_of(
         &self,
         user: &str,
         groups: &[String],
@@ -167,7 +176,7 @@ impl Pki {
     }
 
     /// Writes `ca.crt` and `admin.pem`, for the tools that cannot read a kubeconfig.
-    fn export(&self, administrator: &Credentials) -> anyhow::Result<()> {
+    pub fn export(&self, administrator: &Credentials) -> anyhow::Result<()> {
         files::refresh(&self.folder.join("ca.crt"), &self.root_pem())?;
         Ok(files::refresh(&self.folder.join("admin.pem"), &administrator.to_pem())?)
     }

@@ -1,21 +1,22 @@
 //! The resources that are served: the built-in ones, and those of the established
-//! CustomResourceDefinitions. A registry never changes; the cache makes the next one in the very commit that
+//! CustomResourceDefinitions. A registry never changes; the cache makes the next one in the commit that
 //! stores a definition.
 
 mod served;
+mod subresource;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use flyball_api::{ApiError, ErrorCause, ErrorReason, ResourceId};
+use flyball_api::{ApiError, ErrorCause, ErrorReason, Resource, ResourceId, Revision};
 use imbl::OrdMap;
 use serde_json::Value;
 
 pub use self::served::Served;
-use crate::object::Stored;
-use crate::{ActionRoute, Detail, Object};
+pub use self::subresource::Projection;
 
 pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
+pub const ENDPOINT_SLICES: ResourceId = ResourceId::from_static("endpointslices.discovery.k8s.io");
 pub const EVENTS: ResourceId = ResourceId::from_static("events");
 pub const LEASES: ResourceId = ResourceId::from_static("leases.coordination.k8s.io");
 pub const NAMESPACES: ResourceId = ResourceId::from_static("namespaces");
@@ -23,7 +24,9 @@ pub const NODES: ResourceId = ResourceId::from_static("nodes");
 pub const PODS: ResourceId = ResourceId::from_static("pods");
 pub const PRIORITY_CLASSES: ResourceId = ResourceId::from_static("priorityclasses.scheduling.k8s.io");
 pub const SECRETS: ResourceId = ResourceId::from_static("secrets");
+pub const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
 pub const SERVICES: ResourceId = ResourceId::from_static("services");
+pub const VOLUMES: ResourceId = ResourceId::from_static("persistentvolumes");
 pub const VOLUME_CLAIMS: ResourceId = ResourceId::from_static("persistentvolumeclaims");
 
 #[derive(Clone)]
@@ -32,6 +35,17 @@ pub struct Registry {
     /// In the order of discovery.
     builtin: Arc<[ResourceId]>,
     actions: Arc<[ActionRoute]>,
+}
+
+/// Where an [action](crate::Action) is served.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ActionRoute {
+    pub resource: Resource,
+    /// Empty for the resource itself.
+    pub subresource: &'static str,
+    /// Of the document that it takes.
+    pub api_version: &'static str,
+    pub kind: &'static str,
 }
 
 /// The versions of one resource.
@@ -43,8 +57,8 @@ struct Family {
 }
 
 struct Custom {
-    /// A hash of what the versions are compiled from. While it stays, so do they and their watches.
-    origin: u64,
+    /// While this stays the same, the versions are not compiled again, and their watches go on.
+    spec_hash: u64,
     /// Reaches the objects even if no version is served.
     stored_version: Arc<Served>,
 }
@@ -103,32 +117,28 @@ impl Registry {
         Some(&self.families.get(resource)?.custom.as_ref()?.stored_version)
     }
 
-    /// Takes in the new state of the definition called `name`. Returns whether that changed what is served.
-    pub(crate) fn redefine(&mut self, name: &str, definition: Option<&Arc<Stored>>) -> bool {
+    /// Takes in the new state and revision of the definition called `name`. Returns whether that changed what is served.
+    pub(crate) fn redefine(&mut self, name: &str, definition: Option<(Value, Revision)>) -> bool {
         let id = ResourceId::from(name);
         if self.builtin.contains(&id) {
             return false;
         }
-        let definition = definition.zip(self.find(&DEFINITIONS, "").ok());
-        let definition = definition.map(|(stored, served)| Object::new(served.clone(), stored.clone()));
-        let established = definition
-            .map(|object| (object.to_value(Detail::WithoutManagedFields), object.revision()))
-            .filter(|(definition, _)| is_established(definition));
+        let established = definition.filter(|(definition, _)| is_established(definition));
         let Some((mut definition, revision)) = established else {
             return self.families.remove(&id).is_some();
         };
 
         definition["spec"]["names"] = definition["status"]["acceptedNames"].clone();
-        let origin = BuildHasherDefault::<DefaultHasher>::new().hash_one(&definition["spec"]);
+        let spec_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&definition["spec"]);
         let known = self.families.get(&id).and_then(|family| family.custom.as_ref());
-        if known.is_some_and(|known| known.origin == origin) {
+        if known.is_some_and(|known| known.spec_hash == spec_hash) {
             return false;
         }
         let Some((versions, stored_version)) = Served::custom(definition, revision) else {
             return self.families.remove(&id).is_some();
         };
         self.families
-            .insert(id, Arc::new(Family { versions, custom: Some(Custom { origin, stored_version }) }));
+            .insert(id, Arc::new(Family { versions, custom: Some(Custom { spec_hash, stored_version }) }));
         true
     }
 

@@ -8,13 +8,14 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use flyball_api::{ApiError, ErrorReason};
-use flyball_store::{Expected, Transaction};
+use flyball_store::Transaction;
 use itertools::Itertools;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::{SmolStr, format_smolstr};
 
-use crate::{Api, Cache, User, cache::Hidden, layout};
+use crate::commit::{Committer, unchanged};
+use crate::{Cache, cache::Hidden, layout, users};
 
 /// Whose credentials a revocation ends.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -30,18 +31,18 @@ pub enum Subject {
 
 impl Subject {
     pub fn node(name: &str) -> Self {
-        Self::User(format_smolstr!("{}{name}", User::NODE_PREFIX))
+        Self::User(format_smolstr!("{}{name}", users::NODE_PREFIX))
     }
 
     pub fn administrator() -> Self {
-        Self::User(User::ADMINISTRATOR.into())
+        Self::User(users::ADMINISTRATOR.into())
     }
 
     /// As `flyball revoke` takes it.
     pub fn kind_and_name(&self) -> (&'static str, &str) {
         match self {
             Self::User(name) => {
-                name.strip_prefix(User::NODE_PREFIX).map_or(("user", name), |it| ("node", it))
+                name.strip_prefix(users::NODE_PREFIX).map_or(("user", name), |it| ("node", it))
             }
             Self::Token(id) => ("token", id),
             Self::Tokens => ("token", "--all"),
@@ -52,6 +53,10 @@ impl Subject {
     pub fn path(&self) -> String {
         let (kind, name) = self.kind_and_name();
         [kind, "/", name].concat()
+    }
+
+    pub fn revocation_key(&self) -> String {
+        layout::revocation(&self.path())
     }
 }
 
@@ -73,20 +78,40 @@ type Link = (Subject, Generation);
 pub struct Lineage {
     holder: Option<Link>,
     issuers: Arc<[Link]>,
+    /// For a ServiceAccount token: the user who asked for it, or for the first of the tokens that led to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    requester: Option<SmolStr>,
 }
 
 impl Lineage {
     /// For a credential that states none. It is from before any revocation, and unless it is a daemon's or a
     /// node's, it counts as issued by the administrator.
     pub(crate) fn assumed(holder: Subject) -> Self {
-        let is_daemon = matches!(&holder, Subject::User(name) if User::is_daemon_name(name));
+        let is_daemon = matches!(&holder, Subject::User(name) if users::is_daemon(name));
         let issuer = (!is_daemon).then(|| (Subject::administrator(), Generation::default()));
-        Self { holder: Some((holder, Generation::default())), issuers: issuer.into_iter().collect() }
+        Self {
+            holder: Some((holder, Generation::default())),
+            issuers: issuer.into_iter().collect(),
+            requester: None,
+        }
     }
 
     /// For a ServiceAccount token that the holder of this lineage asks for.
-    pub(crate) fn passed_on(&self) -> Self {
-        Self { holder: None, issuers: self.holder.iter().chain(&*self.issuers).unique().cloned().collect() }
+    pub(crate) fn for_token(&self, requester: Option<&SmolStr>) -> Self {
+        Self {
+            holder: None,
+            issuers: self.as_issuers(),
+            requester: self.requester.as_ref().or(requester).cloned(),
+        }
+    }
+
+    pub(crate) fn token_requester(&self) -> Option<&SmolStr> {
+        self.requester.as_ref()
+    }
+
+    /// The issuers of a credential that the holder of this lineage asks for.
+    fn as_issuers(&self) -> Arc<[Link]> {
+        self.holder.iter().chain(&*self.issuers).unique().cloned().collect()
     }
 
     pub(crate) fn check(&self, cache: &Cache) -> Result<(), ApiError> {
@@ -94,7 +119,7 @@ impl Lineage {
             return Ok(());
         }
         let mut subjects = self.holder.iter().chain(&*self.issuers).map(|(subject, _)| subject);
-        subjects.try_for_each(|subject| match cache.hidden(&layout::revocation(subject)) {
+        subjects.try_for_each(|subject| match cache.hidden(&subject.revocation_key()) {
             Some(stored) if Revocation::decode(&stored.value)?.ends(self) => {
                 let message =
                     format_args!("Unauthorized: the credentials were revoked, with those of {subject}");
@@ -135,8 +160,8 @@ impl Revocation {
 
     /// Its write, on the condition that it replaces `previous`.
     pub(crate) fn write(&self, previous: Option<&Hidden>) -> Transaction {
-        let key = layout::revocation(&self.subject);
-        let expected = previous.map_or(Expected::Absent, |previous| Expected::Revision(previous.revision.0));
+        let key = self.subject.revocation_key();
+        let expected = unchanged(previous.map(|previous| previous.revision));
         let value = serde_json::to_vec(self).expect("a revocation is plain data");
         Transaction::new().require(key.as_str(), expected).put(key, value)
     }
@@ -172,35 +197,36 @@ impl Revocations {
     /// For new credentials, which the holder of `issuer` has asked for.
     pub fn lineage_for(&self, holder: Subject, issuer: &Lineage) -> Lineage {
         let generation = self.generation(&holder);
-        Lineage { holder: Some((holder, generation)), ..issuer.passed_on() }
+        Lineage { holder: Some((holder, generation)), issuers: issuer.as_issuers(), requester: None }
     }
 
     /// A revocation that ends the credentials that `subject` has now.
-    pub fn next(&self, api: &Api, subject: Subject, by: &User, keeps_issued: bool) -> Revocation {
+    pub fn next(&self, subject: Subject, by: &str, now: Timestamp, keeps_issued: bool) -> Revocation {
         let previous = self.get(&subject);
         let spared =
             previous.iter().flat_map(|previous| previous.spared.clone()).chain([self.generation(&subject)]);
         Revocation {
-            generation: Generation(api.0.random.lock().u64(1..)),
+            // The second half of a random UUID is never zero.
+            generation: Generation(uuid::Uuid::new_v4().as_u64_pair().1),
             spared: if keeps_issued { spared.collect() } else { Vec::new() },
             sequence: self.last_sequence() + 1,
             keys: previous.map(|previous| previous.keys.clone()).unwrap_or_default(),
-            time: api.now(),
-            by: by.name.clone(),
+            time: now,
+            by: by.into(),
             subject,
         }
     }
 
     /// Commits those that are later than what the store holds, as after a restore.
-    pub async fn reinstate(&self, api: &Api) -> Result<(), ApiError> {
+    pub async fn reinstate(&self, committer: &Committer) -> Result<(), ApiError> {
         for revocation in self.iter() {
             loop {
-                let stored = api.cache().hidden(&layout::revocation(&revocation.subject));
+                let stored = committer.cache().hidden(&revocation.subject.revocation_key());
                 let known = stored.as_ref().map(|stored| Revocation::decode(&stored.value)).transpose()?;
                 if known.is_some_and(|known| known.sequence >= revocation.sequence) {
                     break;
                 }
-                api.commit(revocation.write(stored.as_ref())).await?;
+                committer.commit(revocation.write(stored.as_ref())).await?;
             }
         }
         Ok(())

@@ -328,7 +328,7 @@ fn config(capture: &Capture) -> Config {
             Ipv4Net::default().into()
         },
         node_ports: 1..=u16::MAX,
-        record: HistoryLimits::of(0),
+        history: HistoryLimits::of(0),
         random: Rng::with_seed(capture.snapshot.revision),
         ..Config::default()
     }

@@ -75,6 +75,10 @@ impl Event {
 }
 
 impl Rules for Event {
+    fn is_garbage_collected(&self) -> bool {
+        false
+    }
+
     fn name_format(&self) -> Format {
         if *self == Self::Core { names::path_segment } else { names::dns_subdomain }
     }

@@ -94,6 +94,16 @@ pub trait Rules: Send + Sync {
         None
     }
 
+    /// Whether a deleted object stays in the store although its `metadata.finalizers` are gone.
+    fn holds_back_removal(&self, _object: &Value) -> bool {
+        false
+    }
+
+    /// Whether the garbage collector watches the kind. If not, a delete adds no finalizer for it to remove.
+    fn is_garbage_collected(&self) -> bool {
+        true
+    }
+
     /// Whether a delete that names no propagation policy orphans the dependents.
     fn orphans_by_default(&self) -> bool {
         false

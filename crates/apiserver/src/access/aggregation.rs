@@ -3,7 +3,7 @@
 //! Decisions use [`resolve`] directly, so they never wait for the stored rules to catch up. Those are
 //! for people to read.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use flyball_api::{ApiError, Revision, Selector, SmolStr};
 use itertools::Itertools;
@@ -11,12 +11,11 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    own_write,
     policy::{CLUSTER_ROLES, Rules},
     rules::Rule,
-    unless_overtaken,
 };
-use crate::{Api, Detail, Object, PatchType, Progress, Selection, Target, User, WatchStart, json::items};
+use crate::write::{Intent, Writer};
+use crate::{Detail, Object, Progress, Selection, Target, WatchStart, json::items, retry};
 
 /// The rules of each of the cluster's `roles`, by name.
 pub fn resolve(roles: &[Object]) -> HashMap<SmolStr, Rules> {
@@ -25,21 +24,19 @@ pub fn resolve(roles: &[Object]) -> HashMap<SmolStr, Rules> {
 }
 
 /// Writes the gathered rules into the roles, until the server stops.
-pub async fn keep_up(api: &Api) -> Result<(), ApiError> {
-    let (user, all) = (User::system(), Selection::all(CLUSTER_ROLES));
+pub async fn run(writer: &Arc<Writer>) -> Result<(), ApiError> {
+    let all = Selection::all(CLUSTER_ROLES);
     let start = WatchStart::Snapshot { not_older_than: Revision::ZERO };
-    let mut changes = api.watch(&user, vec![all.clone()], start, Progress::Never).await?;
+    let mut changes = writer.cache().watch(vec![all.clone()], start, Progress::Never).await?;
     while changes.next().await.transpose()?.is_some() {
-        let objects = api.cache().select(&all);
+        let objects = writer.cache().select(&all);
         let roles = parse(&objects);
         for role in roles.iter().filter(|role| role.selectors.is_some()) {
             let rules = role.effective_rules(&roles);
             if rules != role.rules {
                 let patch = json!({"metadata": {"resourceVersion": role.object.revision()}, "rules": rules});
                 let target = Target::new(CLUSTER_ROLES, role.object.key().clone());
-                unless_overtaken(
-                    api.patch(&user, target, PatchType::Merge, patch.into(), own_write()).await,
-                )?;
+                retry::ignore_stale(writer.write_as_server(target, Intent::merge(patch)).await)?;
             }
         }
     }

@@ -3,11 +3,10 @@
 use serde_json::Value;
 
 use super::{
-    MASTERS,
     policy::{BINDINGS, CLUSTER_BINDINGS, CLUSTER_ROLES, Policy, ROLES},
     rules::{ANY, Act, Rule},
 };
-use crate::{Operation, Review, json::text};
+use crate::{Operation, Review, json::text, users::MASTERS};
 
 /// A rule grants the product of its lists, so a small role can ask a vast number of questions.
 const MAX_COMPARISONS: usize = 20_000_000;
@@ -22,7 +21,7 @@ pub fn check(policy: &Policy, review: &Review) -> Result<(), String> {
     if review.old.is_some_and(|old| grants_the_same(old, review.object)) {
         return Ok(());
     }
-    let (cache, namespace, object) = (review.api.cache(), &review.key.namespace, &*review.object);
+    let (cache, namespace, object) = (review.cache, &review.key.namespace, &*review.object);
     let may = |verb, resource, name| {
         let act = Act::Resource { verb, group: id.group(), resource, subresource: "", name };
         policy.allows(cache, review.user, namespace, &act)
@@ -57,11 +56,11 @@ fn grants_the_same(old: &Value, new: &Value) -> bool {
 }
 
 fn require<'a>(policy: &Policy, review: &Review, acts: impl Iterator<Item = Act<'a>>) -> Result<(), String> {
-    let roles = policy.rules_of(review.api.cache(), review.user, &review.key.namespace);
+    let roles = policy.rules_of(review.cache, review.user, &review.key.namespace);
     let held: Vec<&Rule> = roles.iter().flat_map(|rules| rules.iter()).collect();
-    let most_acts = MAX_COMPARISONS / held.iter().map(|rule| rule.size()).sum::<usize>().max(1);
+    let max_acts = MAX_COMPARISONS / held.iter().map(|rule| rule.size()).sum::<usize>().max(1);
     for (count, act) in acts.enumerate() {
-        if count > most_acts {
+        if count > max_acts {
             return Err("the role grants too many things to compare with what its writer holds".into());
         }
         if !held.iter().any(|rule| rule.allows(&act)) {

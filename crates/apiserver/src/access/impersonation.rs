@@ -2,24 +2,28 @@
 
 use flyball_api::{ApiError, ObjectKey};
 
-use super::{AUTHENTICATED, Access, tokens};
+use super::Access;
+use crate::registry::SERVICE_ACCOUNTS;
+use crate::users::{self, AUTHENTICATED};
 use crate::{Attributes, Authorizer, Cache, Target, User};
 
 const ANONYMOUS: &str = "system:anonymous";
 const UNAUTHENTICATED: &str = "system:unauthenticated";
 
 impl Access {
-    /// Returns `disguise` with the groups that its name implies.
-    pub fn impersonate(&self, cache: &Cache, user: &User, mut disguise: User) -> Result<User, ApiError> {
+    /// Returns `impersonated` with the groups that its name implies.
+    pub fn impersonate(&self, cache: &Cache, user: &User, mut impersonated: User) -> Result<User, ApiError> {
         let named = |resource: &str, name: &str| Target::new(resource, ObjectKey::cluster_wide(name));
-        let account = tokens::account_of(&disguise.name);
+        let account = users::service_account(&impersonated.name);
         let mut parts = vec![match &account {
-            Some(account) => Target::new(super::SERVICE_ACCOUNTS, account.clone()),
-            None => named("users", &disguise.name),
+            Some(account) => Target::new(SERVICE_ACCOUNTS, account.clone()),
+            None => named("users", &impersonated.name),
         }];
-        parts.extend(disguise.groups.iter().map(|group| named("groups", group)));
-        parts.extend((!disguise.uid.is_empty()).then(|| named("uids.authentication.k8s.io", &disguise.uid)));
-        for (key, values) in &disguise.extra {
+        parts.extend(impersonated.groups.iter().map(|group| named("groups", group)));
+        parts.extend(
+            (!impersonated.uid.is_empty()).then(|| named("uids.authentication.k8s.io", &impersonated.uid)),
+        );
+        for (key, values) in &impersonated.extra {
             parts.extend(
                 values.iter().map(|value| named("userextras.authentication.k8s.io", value).subresource(key)),
             );
@@ -28,15 +32,15 @@ impl Access {
             .iter()
             .try_for_each(|part| self.authorize(cache, user, &Attributes::of("impersonate", part)))?;
 
-        if let (Some(account), true) = (account, disguise.groups.is_empty()) {
-            disguise.groups.extend(tokens::groups(&account.namespace));
+        if let (Some(account), true) = (account, impersonated.groups.is_empty()) {
+            impersonated.groups.extend(users::service_account_groups(&account.namespace));
         }
-        if !disguise.is_in(AUTHENTICATED) && !disguise.is_in(UNAUTHENTICATED) {
-            disguise
+        if !impersonated.is_in(AUTHENTICATED) && !impersonated.is_in(UNAUTHENTICATED) {
+            impersonated
                 .groups
-                .push(if disguise.name == ANONYMOUS { UNAUTHENTICATED } else { AUTHENTICATED }.into());
+                .push(if impersonated.name == ANONYMOUS { UNAUTHENTICATED } else { AUTHENTICATED }.into());
         }
         let (lineage, expiry) = (user.lineage.clone(), user.expiry);
-        Ok(User { impersonator: Some(user.name.clone()), lineage, expiry, ..disguise })
+        Ok(User { impersonator: Some(user.name.clone()), lineage, expiry, ..impersonated })
     }
 }

@@ -1,11 +1,11 @@
 //! What a node's agent may do beyond its role: all of it concerns its own node.
 //!
-//! [`Node::may`] is Kubernetes' node authorizer, which judges a request by its address. [`restriction`] then
+//! [`Node::may`] is Kubernetes' node authorizer, which judges a request by its attributes. [`restriction`] then
 //! judges what is written.
 
 pub mod restriction;
 
-use flyball_api::{ApiError, FieldSelector, ObjectKey, volumes::LOCAL_NODE};
+use flyball_api::{ApiError, FieldSelector, ObjectKey, volumes::LOCAL_NODE, well_known::namespaces};
 use serde_json::Value;
 
 use crate::{
@@ -13,18 +13,18 @@ use crate::{
     json::{at, text},
     pod_spec,
     registry::PODS,
+    users::{NODE_PREFIX, NODES_GROUP},
 };
-
-const USER_PREFIX: &str = "system:node:";
-const GROUP: &str = "system:nodes";
-const LEASE_NAMESPACE: &str = "kube-node-lease";
 
 #[derive(Clone, Copy)]
 pub struct Node<'a>(&'a str);
 
 impl<'a> Node<'a> {
     pub fn of(user: &'a User) -> Option<Self> {
-        user.name.strip_prefix(USER_PREFIX).filter(|name| !name.is_empty() && user.is_in(GROUP)).map(Self)
+        user.name
+            .strip_prefix(NODE_PREFIX)
+            .filter(|name| !name.is_empty() && user.is_in(NODES_GROUP))
+            .map(Self)
     }
 
     /// An agent cleans up after a pod or volume that is gone, so for those it is told NotFound.
@@ -43,9 +43,9 @@ impl<'a> Node<'a> {
             }
             ("nodes", "", "get" | "list" | "watch" | "attend")
             | ("nodes", "" | "status", "update" | "patch") => name == self.0,
-            ("leases.coordination.k8s.io", "", "create") => namespace == LEASE_NAMESPACE,
+            ("leases.coordination.k8s.io", "", "create") => namespace == namespaces::NODE_LEASE,
             ("leases.coordination.k8s.io", "", "get" | "update" | "patch" | "delete") => {
-                namespace == LEASE_NAMESPACE && name == self.0
+                namespace == namespaces::NODE_LEASE && name == self.0
             }
             ("pods", "", "list" | "watch") => selection
                 .and_then(|it| it.fields.required("spec.nodeName"))
@@ -60,11 +60,11 @@ impl<'a> Node<'a> {
             | ("serviceaccounts", "", "get")
             | ("serviceaccounts", "token", "create") => self.uses(cache, resource.as_str(), namespace, name),
             ("persistentvolumes", "", "get") => {
-                existing()?.labels().get(LOCAL_NODE).is_some_and(|home| home == self.0)
+                existing()?.labels().get(LOCAL_NODE).is_some_and(|node| node == self.0)
                     || self.mounts(cache, name)
             }
             ("persistentvolumes", "", "patch") => {
-                existing()?.labels().get(LOCAL_NODE).is_some_and(|home| home == self.0)
+                existing()?.labels().get(LOCAL_NODE).is_some_and(|node| node == self.0)
             }
             ("persistentvolumes", "", "list" | "watch") => {
                 let mut labels = selection.iter().flat_map(|selection| selection.labels.required_labels());

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{
-    MASTERS, aggregation,
+    aggregation,
     rules::{Act, Rule},
-    tokens,
 };
 use crate::{
     Cache, Detail, Selection, User,
     json::{items, text},
+    users::{self, MASTERS},
 };
 
 pub const ROLES: ResourceId = ResourceId::from_static("roles.rbac.authorization.k8s.io");
@@ -114,14 +114,14 @@ struct Grants {
 impl Grants {
     fn add(&mut self, subject: &Value, binding_namespace: &str, rules: Rules) {
         let name = text(&subject["name"]);
-        let holder = match (text(&subject["kind"]), text(&subject["namespace"])) {
+        let entry = match (text(&subject["kind"]), text(&subject["namespace"])) {
             ("User", _) => self.by_user.entry(name.into()),
             ("Group", _) => self.by_group.entry(name.into()),
-            ("ServiceAccount", "") => self.by_user.entry(tokens::user_name(binding_namespace, name)),
-            ("ServiceAccount", namespace) => self.by_user.entry(tokens::user_name(namespace, name)),
+            ("ServiceAccount", "") => self.by_user.entry(users::of_service_account(binding_namespace, name)),
+            ("ServiceAccount", namespace) => self.by_user.entry(users::of_service_account(namespace, name)),
             _ => return,
         };
-        holder.or_default().push(rules);
+        entry.or_default().push(rules);
     }
 
     fn of<'a>(&'a self, user: &'a User) -> impl Iterator<Item = &'a Rules> {

@@ -7,21 +7,22 @@ mod authorization;
 use std::sync::Arc;
 
 use flyball_api::{ApiError, FieldError, Problem, Resource, Scope};
-use futures::future::{BoxFuture, ready};
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::Access;
-use crate::{Action, ActionRoute, Api, Target, User, WriteOptions, registry::no_such_resource};
+use crate::action::{Call, Decision};
+use crate::{Action, ActionRoute, Cache, Target, User, registry::no_such_resource};
 
 const AUTHENTICATION: &str = "authentication.k8s.io/v1";
 const AUTHORIZATION: &str = "authorization.k8s.io/v1";
 
 /// Returns the `status`, and may complete the `spec`.
-type Answerer = fn(&Question, &mut Value) -> Result<Value, ApiError>;
+type Handler = fn(&ReviewCall, &mut Value) -> Result<Value, ApiError>;
 
 pub fn actions(access: &Arc<Access>) -> Vec<Arc<dyn Action>> {
     use Scope::{Cluster, Namespaced};
-    let whole = |api_version: &'static str, kind: &'static str, scope, answer: Answerer| {
+    let whole = |api_version: &'static str, kind: &'static str, scope, answer: Handler| {
         let group = api_version.trim_end_matches("/v1");
         let id = format!("{}s.{group}", kind.to_lowercase()).as_str().into();
         let resource = Resource { id, api_version: api_version.into(), kind: kind.into(), scope };
@@ -34,67 +35,59 @@ pub fn actions(access: &Arc<Access>) -> Vec<Arc<dyn Action>> {
         kind: "TokenRequest",
     };
     let reviews = [
-        (token, authentication::request_token as Answerer),
-        whole(AUTHENTICATION, "SelfSubjectReview", Cluster, authentication::who_am_i),
-        whole(AUTHENTICATION, "TokenReview", Cluster, authentication::review_token),
-        whole(AUTHORIZATION, "LocalSubjectAccessReview", Namespaced, authorization::can_they_here),
-        whole(AUTHORIZATION, "SelfSubjectAccessReview", Cluster, authorization::can_i),
-        whole(AUTHORIZATION, "SelfSubjectRulesReview", Cluster, authorization::what_can_i),
-        whole(AUTHORIZATION, "SubjectAccessReview", Cluster, authorization::can_they),
+        (token, authentication::token_request as Handler),
+        whole(AUTHENTICATION, "SelfSubjectReview", Cluster, authentication::self_subject_review),
+        whole(AUTHENTICATION, "TokenReview", Cluster, authentication::token_review),
+        whole(
+            AUTHORIZATION,
+            "LocalSubjectAccessReview",
+            Namespaced,
+            authorization::local_subject_access_review,
+        ),
+        whole(AUTHORIZATION, "SelfSubjectAccessReview", Cluster, authorization::self_subject_access_review),
+        whole(AUTHORIZATION, "SelfSubjectRulesReview", Cluster, authorization::self_subject_rules_review),
+        whole(AUTHORIZATION, "SubjectAccessReview", Cluster, authorization::subject_access_review),
     ];
-    reviews.map(|(route, answer)| Arc::new(Review { access: access.clone(), route, answer }) as _).into()
+    reviews
+        .map(|(route, answer)| Arc::new(ReviewAction { access: access.clone(), route, answer }) as _)
+        .into()
 }
 
-struct Review {
+struct ReviewAction {
     access: Arc<Access>,
     route: ActionRoute,
-    answer: Answerer,
+    answer: Handler,
 }
 
-struct Question<'a> {
+/// One request for a review or a token.
+struct ReviewCall<'a> {
     access: &'a Access,
     route: &'a ActionRoute,
-    api: &'a Api,
+    cache: &'a Cache,
+    now: Timestamp,
     user: &'a User,
     target: &'a Target,
     dry_run: bool,
 }
 
-impl Action for Review {
+impl Action for ReviewAction {
     fn route(&self) -> ActionRoute {
         self.route.clone()
     }
 
-    fn perform<'a>(
-        &'a self,
-        api: &'a Api,
-        user: &'a User,
-        target: &'a Target,
-        body: Value,
-        options: &'a WriteOptions,
-    ) -> BoxFuture<'a, Result<Value, ApiError>> {
-        let question = Question {
-            access: &self.access,
-            route: &self.route,
-            api,
-            user,
-            target,
-            dry_run: options.dry_run,
-        };
-        Box::pin(ready(question.answer(self.answer, body)))
+    fn decide(&self, call: &Call, mut document: Value) -> Result<Decision, ApiError> {
+        let (Self { access, route, answer }, &Call { user, target, dry_run, cache, now }) = (self, call);
+        // Otherwise a right in one namespace would do for a question about the whole cluster.
+        if route.resource.is_namespaced() == target.key.namespace.is_empty() {
+            return Err(no_such_resource());
+        }
+        document["status"] =
+            answer(&ReviewCall { access, route, cache, now, user, target, dry_run }, &mut document)?;
+        Ok(Decision::Answer(document))
     }
 }
 
-impl Question<'_> {
-    fn answer(&self, answer: Answerer, mut body: Value) -> Result<Value, ApiError> {
-        // Or a right in one namespace would do for a question about the whole cluster.
-        if self.route.resource.is_namespaced() == self.target.key.namespace.is_empty() {
-            return Err(no_such_resource());
-        }
-        body["status"] = answer(self, &mut body)?;
-        Ok(body)
-    }
-
+impl ReviewCall<'_> {
     fn invalid(&self, field: &str, why: &str) -> ApiError {
         let ActionRoute { api_version, kind, .. } = *self.route;
         let id =

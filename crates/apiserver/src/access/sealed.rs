@@ -3,19 +3,16 @@
 //! The controller manager has to patch and delete Secrets as it does every kind, to collect garbage.
 //! Its role gives it no way to read one, and these checks close the ways that a write would open.
 
-use flyball_api::{ApiError, ResourceId};
+use flyball_api::{ApiError, ResourceId, well_known::annotations::LAST_APPLIED};
 use flyball_kinds::Edit;
 use serde_json::Value;
 
-use super::SECRETS;
 use crate::{
     Detail, Object, Target, User,
     json::{items, text},
+    registry::SECRETS,
+    users::CONTROLLER_MANAGER,
 };
-
-pub const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
-/// Where `kubectl apply` leaves a copy of the whole object.
-pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Whether the answers to this user's writes must hold metadata only.
 pub fn applies(user: &User, resource: &ResourceId) -> bool {

@@ -5,26 +5,25 @@
 
 use std::collections::BTreeMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use flyball_api::{ObjectKey, ResourceId, SmolStr, Uid};
 use jiff::{SignedDuration, Timestamp};
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
-use smol_str::format_smolstr;
 
-use super::{AUTHENTICATED, NODES, SECRETS, SERVICE_ACCOUNTS, token_secrets};
-use crate::{Api, Cache, Detail, Lineage, Object, User, json::text, registry::PODS, revocation::Subject};
+use crate::admission::service_account::AUTOMATIC_TOKEN_SECONDS;
+use crate::registry::{NODES, PODS, SECRETS, SERVICE_ACCOUNTS};
+use crate::users::{self, AUTHENTICATED};
+use crate::{Cache, Detail, Lineage, Object, User, json::text, revocation::Subject};
 
 /// Also the audience that means this server.
 pub const ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
-const USER_PREFIX: &str = "system:serviceaccount:";
 /// How long a token outlives the moment at which its object should have gone.
 const DELETION_LEEWAY: SignedDuration = SignedDuration::from_secs(60);
 /// How far apart the clocks of two API servers may be.
 const CLOCK_LEEWAY_SECONDS: i64 = 60;
-/// The lifetime that a pod's automatic token asks for, by which it is told from others.
-pub const AUTOMATIC_TOKEN_SECONDS: i64 = 3607;
-/// What it gets, for the sake of programs that read their token only once.
+/// What a pod's automatic token gets, for the sake of programs that read their token only once.
 const EXTENDED_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 pub struct Tokens {
@@ -111,7 +110,7 @@ impl Tokens {
         }
         let claims = Claims {
             iss: ISSUER.into(),
-            sub: user_name(&binding.namespace, &binding.serviceaccount.name),
+            sub: users::of_service_account(&binding.namespace, &binding.serviceaccount.name),
             aud: audiences,
             iat: now.as_second(),
             nbf: now.as_second(),
@@ -124,16 +123,22 @@ impl Tokens {
     }
 
     /// No `audiences` means this server.
-    pub fn verify(&self, api: &Api, token: &str, audiences: &[&str]) -> Result<Bearer, &'static str> {
+    pub fn verify(
+        &self,
+        cache: &Cache,
+        now: Timestamp,
+        token: &str,
+        audiences: &[&str],
+    ) -> Result<Bearer, &'static str> {
         let decoded = jsonwebtoken::decode::<Claims>(token, &self.verifying, &self.validation);
         let Claims { sub, mut aud, nbf, exp, jti, binding, .. } =
             decoded.map_err(|_| "invalid bearer token")?.claims;
-        if exp.is_some_and(|expiry| expiry <= api.now().as_second()) {
+        if exp.is_some_and(|expiry| expiry <= now.as_second()) {
             return Err("the token has expired");
         }
-        // One that was issued by a clock far ahead would outlast its term. A pod's token, or a Secret's, has
+        // One that was issued by a clock far ahead would last too long. A pod's token, or a Secret's, has
         // another end, and refusing it would cut off programs that cannot ask for a new one.
-        if exp.is_some() && binding.pod.is_none() && nbf > api.now().as_second() + CLOCK_LEEWAY_SECONDS {
+        if exp.is_some() && binding.pod.is_none() && nbf > now.as_second() + CLOCK_LEEWAY_SECONDS {
             return Err("the token is not valid yet");
         }
         let audiences = if audiences.is_empty() { &[ISSUER] } else { audiences };
@@ -141,13 +146,16 @@ impl Tokens {
         if aud.is_empty() {
             return Err("the token is meant for another audience");
         }
-        let secret = binding.check(api)?;
-        if exp.is_none() && !secret.is_some_and(|secret| token_secrets::holds(&secret, token)) {
+        let secret = binding.check(cache, now)?;
+        if exp.is_none() && !secret.is_some_and(|secret| holds_token(&secret, token)) {
             return Err("the token's Secret no longer holds it");
         }
         let lineage = binding.lineage();
-        lineage.check(api.cache()).map_err(|_| "the token has been revoked")?;
-        let groups = groups(&binding.namespace).into_iter().chain([AUTHENTICATED.into()]).collect();
+        lineage.check(cache).map_err(|_| "the token has been revoked")?;
+        let groups = users::service_account_groups(&binding.namespace)
+            .into_iter()
+            .chain([AUTHENTICATED.into()])
+            .collect();
         let user = User {
             name: sub,
             uid: binding.serviceaccount.uid.as_str().into(),
@@ -177,14 +185,14 @@ impl Binding {
     /// A pod's token that states none counts as fetched by the pod's node.
     fn lineage(&self) -> Lineage {
         let node = self.pod.as_ref().and(self.node.as_ref());
-        let assumed = || node.map(|node| Lineage::assumed(Subject::node(&node.name)).passed_on());
+        let assumed = || node.map(|node| Lineage::assumed(Subject::node(&node.name)).for_token(None));
         self.lineage.clone().or_else(assumed).unwrap_or_default()
     }
 
     /// Checks that all is still there, and returns the Secret if there is one.
-    fn check(&self, api: &Api) -> Result<Option<Object>, &'static str> {
+    fn check(&self, cache: &Cache, now: Timestamp) -> Result<Option<Object>, &'static str> {
         let find = |resource, namespace: &str, reference: &Reference| {
-            reference.find(api, &resource, namespace).ok_or("the token's account or object is gone")
+            reference.find(cache, now, &resource, namespace).ok_or("the token's account or object is gone")
         };
         find(SERVICE_ACCOUNTS, &self.namespace, &self.serviceaccount)?;
         match (&self.pod, &self.secret, &self.node) {
@@ -196,16 +204,16 @@ impl Binding {
     }
 
     fn extra(&self, id: &str) -> BTreeMap<String, Vec<String>> {
-        let mut facts = vec![("credential-id".to_owned(), format!("JTI={id}"))];
+        let mut extra = vec![("credential-id".to_owned(), format!("JTI={id}"))];
         for (kind, reference) in [("pod", &self.pod), ("node", &self.node)] {
             if let Some(Reference { name, uid }) = reference {
-                facts.push((format!("{kind}-name"), name.to_string()));
-                facts.extend((!uid.is_empty()).then(|| (format!("{kind}-uid"), uid.to_string())));
+                extra.push((format!("{kind}-name"), name.to_string()));
+                extra.extend((!uid.is_empty()).then(|| (format!("{kind}-uid"), uid.to_string())));
             }
         }
-        facts
+        extra
             .into_iter()
-            .map(|(key, fact)| (format!("authentication.kubernetes.io/{key}"), vec![fact]))
+            .map(|(key, value)| (format!("authentication.kubernetes.io/{key}"), vec![value]))
             .collect()
     }
 }
@@ -215,12 +223,12 @@ impl Reference {
         Self { name: name.into(), uid: Uid::default() }
     }
 
-    fn find(&self, api: &Api, resource: &ResourceId, namespace: &str) -> Option<Object> {
-        let object = api.cache().get(resource, &ObjectKey::new(namespace, self.name.clone()))?;
+    fn find(&self, cache: &Cache, now: Timestamp, resource: &ResourceId, namespace: &str) -> Option<Object> {
+        let object = cache.get(resource, &ObjectKey::new(namespace, self.name.clone()))?;
         let is_overdue = || {
             let metadata = object.to_value(Detail::MetadataWithoutManagedFields);
             let due = text(&metadata["metadata"]["deletionTimestamp"]).parse::<Timestamp>();
-            due.is_ok_and(|due| api.now().duration_since(due) > DELETION_LEEWAY)
+            due.is_ok_and(|due| now.duration_since(due) > DELETION_LEEWAY)
         };
         (*object.uid() == self.uid && !(object.is_deleting() && is_overdue())).then_some(object)
     }
@@ -232,30 +240,19 @@ impl From<&Object> for Reference {
     }
 }
 
+fn holds_token(secret: &Object, token: &str) -> bool {
+    secret.to_value(Detail::WithoutManagedFields)["data"]["token"] == BASE64_STANDARD.encode(token)
+}
+
 /// Whether `user` showed a token whose account or pod has been deleted since.
 pub fn is_bearer_gone(cache: &Cache, user: &User) -> bool {
     let is_bearer = user.impersonator.is_none() && !user.uid.is_empty();
-    let Some(account) = account_of(&user.name).filter(|_| is_bearer) else { return false };
+    let Some(account) = users::service_account(&user.name).filter(|_| is_bearer) else { return false };
     let is_gone = |resource, key: &ObjectKey, uid: &str| {
         cache.get(&resource, key).is_none_or(|object| object.uid().as_str() != uid)
     };
-    let fact = |name: &str| user.extra.get(&format!("authentication.kubernetes.io/{name}"))?.first();
-    let pod = fact("pod-name").zip(fact("pod-uid"));
+    let extra = |name: &str| user.extra.get(&format!("authentication.kubernetes.io/{name}"))?.first();
+    let pod = extra("pod-name").zip(extra("pod-uid"));
     is_gone(SERVICE_ACCOUNTS, &account, &user.uid)
         || pod.is_some_and(|(name, uid)| is_gone(PODS, &account.sibling(name.as_str()), uid))
-}
-
-pub fn user_name(namespace: &str, account: &str) -> SmolStr {
-    format_smolstr!("{USER_PREFIX}{namespace}:{account}")
-}
-
-pub fn account_of(user_name: &str) -> Option<ObjectKey> {
-    let (namespace, name) = user_name.strip_prefix(USER_PREFIX)?.split_once(':')?;
-    (!namespace.is_empty() && !name.is_empty() && !name.contains(':'))
-        .then(|| ObjectKey::new(namespace, name))
-}
-
-/// Of every account in `namespace`.
-pub fn groups(namespace: &str) -> [SmolStr; 2] {
-    ["system:serviceaccounts".into(), format_smolstr!("system:serviceaccounts:{namespace}")]
 }

@@ -1,56 +1,53 @@
-//! Default classes for claims and Ingresses, and what else guards storage and priorities.
+//! Default classes for claims and Ingresses, and the other rules for storage and priorities.
 
+use flyball_api::well_known::{annotations, finalizers};
 use flyball_api::{ObjectKey, Quantity, ResourceId};
 use flyball_kinds::Edit;
 use serde_json::Value;
 
-use super::{Review, Verdict, pod};
+use super::{AdmissionResult, Review, pod};
 use crate::Selection;
 use crate::json::{add_finalizer, text, time};
-use crate::registry::{PRIORITY_CLASSES, VOLUME_CLAIMS};
+use crate::registry::{PRIORITY_CLASSES, VOLUME_CLAIMS, VOLUMES};
 
-const VOLUMES: ResourceId = ResourceId::from_static("persistentvolumes");
 const STORAGE_CLASSES: ResourceId = ResourceId::from_static("storageclasses.storage.k8s.io");
 
 /// A kind whose objects get the default class if they name none.
-struct Classified {
+struct ClassField {
     resource: ResourceId,
     field: &'static str,
     /// The older way to name a class.
     annotation: &'static str,
     classes: ResourceId,
-    default_marks: &'static [&'static str],
+    default_annotations: &'static [&'static str],
 }
 
-static CLASSIFIED: [Classified; 2] = [
-    Classified {
+static CLASS_FIELDS: [ClassField; 2] = [
+    ClassField {
         resource: VOLUME_CLAIMS,
         field: "storageClassName",
-        annotation: "volume.beta.kubernetes.io/storage-class",
+        annotation: annotations::STORAGE_CLASS,
         classes: STORAGE_CLASSES,
-        default_marks: &[
-            "storageclass.kubernetes.io/is-default-class",
-            "storageclass.beta.kubernetes.io/is-default-class",
-        ],
+        default_annotations: &[annotations::DEFAULT_STORAGE_CLASS, annotations::BETA_DEFAULT_STORAGE_CLASS],
     },
-    Classified {
+    ClassField {
         resource: ResourceId::from_static("ingresses.networking.k8s.io"),
         field: "ingressClassName",
-        annotation: "kubernetes.io/ingress.class",
+        annotation: annotations::INGRESS_CLASS,
         classes: ResourceId::from_static("ingressclasses.networking.k8s.io"),
-        default_marks: &["ingressclass.kubernetes.io/is-default-class"],
+        default_annotations: &[annotations::DEFAULT_INGRESS_CLASS],
     },
 ];
 
 /// Of several defaults, the newest wins, and then the first by name.
-pub fn choose_default(review: &mut Review) -> Verdict {
-    let Some(kind) = CLASSIFIED.iter().find(|kind| review.creates(&kind.resource)) else { return Ok(()) };
+pub fn choose_default(review: &mut Review) -> AdmissionResult {
+    let Some(kind) = CLASS_FIELDS.iter().find(|kind| review.creates(&kind.resource)) else { return Ok(()) };
     if !review.object["metadata"]["annotations"][kind.annotation].is_null() {
         return Ok(());
     }
     let classes = review.all(&Selection::all(kind.classes.clone()));
     let is_default =
-        |meta: &&Value| kind.default_marks.iter().any(|mark| meta["annotations"][mark] == "true");
+        |meta: &&Value| kind.default_annotations.iter().any(|key| meta["annotations"][key] == "true");
     let defaults = classes.iter().rev().map(|class| &class["metadata"]).filter(is_default);
     if let Some(newest) = defaults.max_by_key(|meta| text(&meta["creationTimestamp"])) {
         review.object.ensure("spec").or_insert(kind.field, newest["name"].clone());
@@ -58,30 +55,30 @@ pub fn choose_default(review: &mut Review) -> Verdict {
     Ok(())
 }
 
-/// A controller lifts these finalizers once nothing uses the storage.
-pub fn protect_storage(review: &mut Review) -> Verdict {
+/// A controller removes these finalizers once nothing uses the storage.
+pub fn protect_storage(review: &mut Review) -> AdmissionResult {
     if review.creates(&VOLUME_CLAIMS) {
-        add_finalizer(review.object, "kubernetes.io/pvc-protection");
+        add_finalizer(review.object, finalizers::PVC_PROTECTION);
     } else if review.creates(&VOLUMES) {
-        add_finalizer(review.object, "kubernetes.io/pv-protection");
+        add_finalizer(review.object, finalizers::PV_PROTECTION);
     }
     Ok(())
 }
 
 /// A volume's new phase begins now, unless its writer says when.
-pub fn date_volume_phase(review: &mut Review) -> Verdict {
+pub fn set_phase_transition_time(review: &mut Review) -> AdmissionResult {
     const SINCE: &str = "lastPhaseTransitionTime";
     let Some(old) = review.old.filter(|_| review.is(&VOLUMES) && review.subresource == "status") else {
         return Ok(());
     };
     let (status, old) = (review.object.ensure("status"), &old["status"]);
     if status["phase"] != old["phase"] && (status[SINCE].is_null() || status[SINCE] == old[SINCE]) {
-        status.set(SINCE, time(review.api.now()));
+        status.set(SINCE, time(review.clock.now()));
     }
     Ok(())
 }
 
-pub fn check_expansion(review: &mut Review) -> Verdict {
+pub fn check_expansion(review: &mut Review) -> AdmissionResult {
     let Some(old) = review.old.filter(|_| review.writes(&VOLUME_CLAIMS)) else { return Ok(()) };
     let size =
         |claim: &Value| text(&claim["spec"]["resources"]["requests"]["storage"]).parse::<Quantity>().ok();
@@ -96,7 +93,7 @@ pub fn check_expansion(review: &mut Review) -> Verdict {
     Err(review.forbid("a claim can grow only if its StorageClass allows volume expansion"))
 }
 
-pub fn keep_one_default_priority(review: &mut Review) -> Verdict {
+pub fn keep_one_default_priority(review: &mut Review) -> AdmissionResult {
     if !review.writes(&PRIORITY_CLASSES) || review.object["globalDefault"] != true {
         return Ok(());
     }

@@ -5,14 +5,14 @@ use flyball_api::{ApiError, ErrorCause, Resources, limit_range::Limits};
 use flyball_kinds::Edit;
 use serde::Deserialize;
 
-use super::{Review, Verdict};
+use super::{AdmissionResult, Review};
 use crate::json::text;
 use crate::registry::{PODS, VOLUME_CLAIMS};
 
 /// Tells the pod's readers which amounts were filled in.
 const ANNOTATION: &str = "kubernetes.io/limit-ranger";
 
-pub fn fill_defaults(review: &mut Review) -> Verdict {
+pub fn fill_defaults(review: &mut Review) -> AdmissionResult {
     if !review.creates(&PODS) {
         return Ok(());
     }
@@ -44,7 +44,7 @@ pub fn fill_defaults(review: &mut Review) -> Verdict {
     Ok(())
 }
 
-pub fn enforce(review: &mut Review) -> Verdict {
+pub fn enforce(review: &mut Review) -> AdmissionResult {
     let is_pod = review.creates(&PODS) || (review.is(&PODS) && review.subresource == "resize");
     // A claim that a newer LimitRange rules out must still be able to bind and to shed its finalizers.
     let is_claim = review.writes(&VOLUME_CLAIMS)

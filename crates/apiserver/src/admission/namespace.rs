@@ -1,24 +1,24 @@
 //! Nothing is created in a namespace that is missing or being deleted, and the system's namespaces stay.
 
-use flyball_api::{ApiError, ErrorCause, ObjectKey, StatusCause};
+use flyball_api::{ApiError, ErrorCause, ObjectKey, StatusCause, well_known::namespaces};
 use flyball_kinds::Edit;
 
-use super::{Operation, Review, Verdict};
+use super::{AdmissionResult, Operation, Review};
+use crate::commit::require_live;
 use crate::registry::NAMESPACES;
-use crate::write::require_live;
 
-const IMMORTAL: [&str; 3] = ["default", "kube-public", "kube-system"];
+const UNDELETABLE: [&str; 3] = [namespaces::DEFAULT, namespaces::PUBLIC, namespaces::SYSTEM];
 
-pub fn follow_lifecycle(review: &mut Review) -> Verdict {
+pub fn check_lifecycle(review: &mut Review) -> AdmissionResult {
     match review.operation {
-        Operation::Create if review.resource.is_namespaced() => require_open_namespace(review),
+        Operation::Create if review.resource.is_namespaced() => require_active_namespace(review),
         Operation::Delete if review.is(&NAMESPACES) => terminate(review),
         _ => Ok(()),
     }
 }
 
-fn require_open_namespace(review: &mut Review) -> Verdict {
-    let (cache, name) = (review.api.cache(), &review.key.namespace);
+fn require_active_namespace(review: &mut Review) -> AdmissionResult {
+    let (cache, name) = (review.cache, &review.key.namespace);
     let namespace = cache.get(&NAMESPACES, &ObjectKey::cluster_wide(name.clone()));
     let namespace = namespace.ok_or_else(|| ApiError::not_found(&NAMESPACES, name))?;
     if namespace.is_deleting() {
@@ -34,8 +34,8 @@ fn require_open_namespace(review: &mut Review) -> Verdict {
     Ok(())
 }
 
-fn terminate(review: &mut Review) -> Verdict {
-    if IMMORTAL.contains(&review.key.name.as_str()) {
+fn terminate(review: &mut Review) -> AdmissionResult {
+    if UNDELETABLE.contains(&review.key.name.as_str()) {
         return Err(review.forbid("this namespace may not be deleted"));
     }
     review.object.ensure("metadata").unset("deletionGracePeriodSeconds");

@@ -3,14 +3,14 @@
 use flyball_kinds::Edit;
 use serde_json::json;
 
-use super::{Review, Verdict};
+use super::{AdmissionResult, Review};
 use crate::json::{has_condition, list_mut};
 use crate::registry::NODES;
 
 pub const NOT_READY: &str = "node.kubernetes.io/not-ready";
 
 /// A node that registers as ready needs no controller to lift a taint before its first pod.
-pub fn taint_until_ready(review: &mut Review) -> Verdict {
+pub fn taint_until_ready(review: &mut Review) -> AdmissionResult {
     if review.creates(&NODES) && !has_condition(review.object, "Ready") {
         let taints = list_mut(review.object.ensure("spec"), "taints");
         if !taints.iter().any(|taint| taint["key"] == NOT_READY && taint["effect"] == "NoSchedule") {

@@ -5,7 +5,7 @@ use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
 use super::node::NOT_READY;
-use super::{Review, Verdict};
+use super::{AdmissionResult, Review};
 use crate::json::{items, list_mut, text};
 use crate::registry::{PODS, PRIORITY_CLASSES};
 use crate::{Detail, Selection};
@@ -14,7 +14,7 @@ const RUNTIME_CLASSES: ResourceId = ResourceId::from_static("runtimeclasses.node
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 const TOLERATION_SECONDS: u32 = 300;
 
-pub fn resolve_priority(review: &mut Review) -> Verdict {
+pub fn resolve_priority(review: &mut Review) -> AdmissionResult {
     if !review.writes(&PODS) {
         return Ok(());
     }
@@ -45,17 +45,17 @@ pub fn resolve_priority(review: &mut Review) -> Verdict {
     Ok(())
 }
 
-/// Of several, which a race can leave, the lowest.
+/// A race can leave several defaults, and then the lowest counts.
 pub fn default_priority_class(review: &Review) -> Option<Value> {
-    let classes = review.api.cache().select(&Selection::all(PRIORITY_CLASSES)).into_iter();
+    let classes = review.cache.select(&Selection::all(PRIORITY_CLASSES)).into_iter();
     let defaults = classes.filter(|class| class.stored().field("globalDefault") == Some(true.into()));
     defaults
         .map(|class| class.to_value(Detail::WithoutManagedFields))
         .min_by_key(|class| class["value"].as_i64())
 }
 
-/// Keeps a pod in place through five minutes of trouble with its node, unless it says otherwise.
-pub fn tolerate_node_trouble(review: &mut Review) -> Verdict {
+/// Lets a pod stay for five minutes on a node that is not ready or unreachable, unless it has its own tolerations.
+pub fn add_default_tolerations(review: &mut Review) -> AdmissionResult {
     if !review.writes(&PODS) {
         return Ok(());
     }
@@ -73,7 +73,7 @@ pub fn tolerate_node_trouble(review: &mut Review) -> Verdict {
     Ok(())
 }
 
-pub fn apply_runtime_class(review: &mut Review) -> Verdict {
+pub fn apply_runtime_class(review: &mut Review) -> AdmissionResult {
     if !review.creates(&PODS) {
         return Ok(());
     }

@@ -13,7 +13,7 @@ use flyball_kinds::pod_security::{Level, Policy, Standard, check};
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use super::{Admission, Operation, Review, Verdict};
+use super::{Admission, AdmissionResult, Operation, Review};
 use crate::json::{at, containers};
 use crate::registry::{NAMESPACES, PODS};
 use crate::{Detail, Selection};
@@ -25,7 +25,7 @@ const PODS_PER_YIELD: usize = 100;
 pub struct PodSecurity;
 
 impl Admission for PodSecurity {
-    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, AdmissionResult> {
         Box::pin(async {
             if review.operation == Operation::Delete {
                 Ok(())
@@ -41,7 +41,7 @@ impl Admission for PodSecurity {
     }
 }
 
-fn validate_pod(review: &mut Review) -> Verdict {
+fn validate_pod(review: &mut Review) -> AdmissionResult {
     if !matches!(review.subresource, "" | "ephemeralcontainers") {
         return Ok(());
     }
@@ -78,7 +78,7 @@ fn validate_workload(review: &mut Review) {
     review.warnings.extend(would_violate(policy.warn, template));
 }
 
-async fn validate_namespace(review: &mut Review<'_>) -> Verdict {
+async fn validate_namespace(review: &mut Review<'_>) -> AdmissionResult {
     let read = |namespace: &Value| Policy::parse(|key| namespace["metadata"]["labels"][key].as_str());
     let (old, old_errors) = read(review.old.unwrap_or(&Value::Null));
     let (new, new_errors) = read(review.object);
@@ -99,7 +99,7 @@ async fn validate_namespace(review: &mut Review<'_>) -> Verdict {
 /// Pods that fail the same checks share a warning.
 async fn warn_of_existing_pods(review: &mut Review<'_>, standard: Standard) {
     let namespace = &review.key.name;
-    let pods = review.api.cache().select(&Selection { namespace: namespace.clone(), ..Selection::all(PODS) });
+    let pods = review.cache.select(&Selection { namespace: namespace.clone(), ..Selection::all(PODS) });
     let mut by_checks = BTreeMap::<String, Vec<&str>>::new();
     for chunk in pods.chunks(PODS_PER_YIELD) {
         for pod in chunk {
@@ -127,7 +127,7 @@ async fn warn_of_existing_pods(review: &mut Review<'_>, standard: Standard) {
 /// `None` if it allows everything in every mode.
 fn policy_of_namespace(review: &Review) -> Option<Policy> {
     let key = ObjectKey::cluster_wide(review.key.namespace.clone());
-    let namespace = review.api.cache().get(&NAMESPACES, &key)?;
+    let namespace = review.cache.get(&NAMESPACES, &key)?;
     let policy = Policy::of_labels(namespace.labels());
     [policy.enforce, policy.audit, policy.warn]
         .iter()

@@ -1,85 +1,93 @@
 //! A write that would take a namespace past a ResourceQuota is refused.
 //!
-//! Use is counted from the cache, plus what this server's writes in flight have reserved, so those
-//! writes can share a flush. That count is whole while no other server charges the namespace and no
-//! quota has changed, which is what each write's condition on the namespace's ledger key says. A
-//! write that fails leaves nothing behind: its reservation ends with it. One whose outcome is unknown
-//! could still commit without a reservation, so the server then signs its ledgers anew, which fences it.
+//! Usage is counted from the cache, plus what this server's writes in flight have reserved, so that those writes
+//! can share a flush. That count is complete only while no other server charges the namespace and no quota has
+//! changed. So each namespace has a quota lock: a hidden key that names the server which counts, that a change to
+//! a quota empties, and that every charged write has as a condition.
+//!
+//! A write that fails leaves nothing behind, since its reservation ends with it. One whose outcome is unknown could
+//! still commit without a reservation, so the server then takes its locks anew, which fences that write.
 
-mod books;
+mod usage;
 
-use std::{ops::Range, sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use flyball_api::{
-    ApiError, ErrorCause, ErrorReason, Kind, Quantity, ResourceId, Resources,
+    ApiError, ErrorCause, ErrorReason, Kind, Quantity, ResourceId, Resources, Revision,
     kinds::{PersistentVolumeClaim, PodSpecView, PodView, ResourceQuota, Service},
     quota::{Charge, Excess},
 };
-use flyball_store::{Condition, Expected, Transaction, Write};
+use flyball_store::{Condition, Transaction, Write};
 use futures::future::BoxFuture;
 use itertools::Itertools;
 use serde::Deserialize;
 
-use self::books::Books;
-use super::{Admission, Operation, Review, Verdict};
+use self::usage::UsageTracker;
+use super::{Admission, AdmissionResult, Operation, Review};
+use crate::commit::{Committer, unchanged};
 use crate::layout;
 use crate::registry::{NAMESPACES, PODS, SERVICES, VOLUME_CLAIMS};
 
-/// Before a ledger is taken from another server, that one's writes get this many milliseconds to commit.
+/// Before a lock is taken from another server, that one's writes get this many milliseconds to commit.
 /// Busy servers would otherwise keep taking it from each other, and none would write.
-const COURTESY: Range<u64> = 5..30;
+const TAKEOVER_DELAY: Range<u32> = 5..30;
 
 pub struct Quotas {
-    /// In a ledger key, says that this run of this server keeps the namespace's books.
-    signature: String,
-    books: Books,
+    /// Tells this run of this server from all others.
+    instance: String,
+    /// Taking a quota lock is the only commit that admission makes by itself.
+    committer: Arc<Committer>,
+    usage: UsageTracker,
 }
 
 impl Admission for Quotas {
-    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Verdict> {
+    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, AdmissionResult> {
         Box::pin(async {
             if may_cost_more(review) {
                 self.charge(review).await?;
             }
-            void_stale_ledger(review);
+            reset_lock(review);
             Ok(())
         })
     }
 }
 
 impl Quotas {
-    pub fn new(signature: String) -> Self {
-        Self { signature, books: Books::default() }
+    pub fn new(instance: String, committer: Arc<Committer>) -> Self {
+        Self { instance, committer, usage: UsageTracker::default() }
     }
 
-    async fn charge(&self, review: &mut Review<'_>) -> Verdict {
-        let (cache, key) = (review.api.cache(), layout::ledger(&review.key.namespace));
-        let doubts = review.api.0.doubtful_commits.load(SeqCst);
-        let signature = format!("{}/{doubts}", self.signature);
-        let (ledger, quotas) = loop {
-            let (ledger, quotas) = (cache.hidden(&key), review.in_namespace::<ResourceQuota>()?);
-            if quotas.is_empty()
-                || review.dry_run
-                || ledger.as_ref().is_some_and(|ledger| ledger.value == signature)
-            {
-                break (ledger, quotas);
+    /// Returns the namespace's quotas, and the revision of its lock as they were read. Unless there are none or this
+    /// is a dry run, the lock then names `holder`.
+    async fn lock(
+        &self,
+        review: &Review<'_>,
+        holder: &str,
+    ) -> Result<(Vec<ResourceQuota>, Option<Revision>), ApiError> {
+        let key = layout::quota_lock(&review.key.namespace);
+        loop {
+            let (lock, quotas) = (review.cache.hidden(&key), review.in_namespace::<ResourceQuota>()?);
+            let (revision, value) = lock.map(|lock| (lock.revision, lock.value)).unzip();
+            let value = value.unwrap_or_default();
+            if quotas.is_empty() || review.dry_run || value == holder {
+                return Ok((quotas, revision));
             }
-            let is_foreign = |by: &[u8]| !by.is_empty() && !by.starts_with(self.signature.as_bytes());
-            if ledger.as_ref().is_some_and(|ledger| is_foreign(&ledger.value)) {
-                let pause = review.api.0.random.lock().u64(COURTESY);
-                tokio::time::sleep(Duration::from_millis(pause)).await;
+            if !value.is_empty() && !value.starts_with(self.instance.as_bytes()) {
+                tokio::time::sleep(Duration::from_millis(review.random.number(TAKEOVER_DELAY).into())).await;
             }
-            // Once the cache shows this, it also shows every charge that the last keeper could make.
-            let takeover =
-                Transaction::new().require(key.clone(), as_seen(ledger.map(|ledger| ledger.revision.0)));
-            review.api.commit(takeover.put(key.clone(), signature.clone())).await?;
-        };
-        review
-            .transaction
-            .conditions
-            .push(Condition { key, expected: as_seen(ledger.map(|ledger| ledger.revision.0)) });
+            // Once the cache shows this, it also shows every charge that the previous holder could make.
+            let takeover = Transaction::new().require(key.clone(), unchanged(revision));
+            self.committer.commit(takeover.put(key.clone(), holder.to_owned())).await?;
+        }
+    }
+
+    async fn charge(&self, review: &mut Review<'_>) -> AdmissionResult {
+        let unknown_outcomes = self.committer.unknown_outcomes();
+        let (quotas, lock) = self.lock(review, &format!("{}/{unknown_outcomes}", self.instance)).await?;
+        let key = layout::quota_lock(&review.key.namespace);
+        review.transaction.conditions.push(Condition { key, expected: unchanged(lock) });
         if quotas.is_empty() {
-            self.books.close(&review.key.namespace);
+            self.usage.forget(&review.key.namespace);
             return Ok(());
         }
 
@@ -91,7 +99,7 @@ impl Quotas {
             let pod = PodSpecView::deserialize(&review.object["spec"]).map_err(ApiError::internal)?;
             quotas.iter().try_for_each(|quota| require_specified(review, quota, &pod))?;
         }
-        let reservation = self.books.reserve(review, new.clone(), |used_by_others| {
+        let reservation = self.usage.reserve(review, new.clone(), |used_by_others| {
             quotas.iter().try_for_each(|quota| {
                 let (mut used, mut requested) = (used_by_others(quota), new.amounts.clone());
                 if let Some(old) = old.as_ref().filter(|old| quota.covers(&old.scopes)) {
@@ -101,12 +109,12 @@ impl Quotas {
                 require_room(review, quota, &used, &requested)
             })
         })?;
-        if review.api.0.doubtful_commits.load(SeqCst) != doubts {
+        if self.committer.unknown_outcomes() != unknown_outcomes {
             let why = "the namespace's use is uncertain, since the store has left a write unanswered";
             return Err(ApiError::new(ErrorReason::ServiceUnavailable, why).retry_after(1));
         }
         if !review.dry_run {
-            review.holds.push(Box::new(reservation));
+            review.reservations.push(Box::new(reservation));
         }
         Ok(())
     }
@@ -120,22 +128,18 @@ fn may_cost_more(review: &Review) -> bool {
     review.resource.is_namespaced() && (is_new || is_resize)
 }
 
-/// A write that was judged by the old quotas must be judged again. The key goes with its namespace.
-fn void_stale_ledger(review: &mut Review) {
+/// A write that was checked against the old quotas must be checked again. The lock is deleted with its namespace.
+fn reset_lock(review: &mut Review) {
     let changes_quota = review.writes(&ResourceQuota::resource().id)
         && review.old.is_none_or(|old| old["spec"] != review.object["spec"]);
     if changes_quota {
         review
             .transaction
             .writes
-            .push(Write::Put { key: layout::ledger(&review.key.namespace), value: Default::default() });
+            .push(Write::Put { key: layout::quota_lock(&review.key.namespace), value: Default::default() });
     } else if review.removes && review.is(&NAMESPACES) {
-        review.transaction.writes.push(Write::Delete { key: layout::ledger(&review.key.name) });
+        review.transaction.writes.push(Write::Delete { key: layout::quota_lock(&review.key.name) });
     }
-}
-
-fn as_seen(revision: Option<u64>) -> Expected {
-    revision.map_or(Expected::Absent, Expected::Revision)
 }
 
 fn charge_of(resource: &ResourceId, json: impl FnOnce() -> String) -> Result<Charge, ApiError> {
@@ -152,7 +156,7 @@ fn charge_of(resource: &ResourceId, json: impl FnOnce() -> String) -> Result<Cha
     })
 }
 
-fn require_specified(review: &Review, quota: &ResourceQuota, pod: &PodSpecView) -> Verdict {
+fn require_specified(review: &Review, quota: &ResourceQuota, pod: &PodSpecView) -> AdmissionResult {
     let unspecified = quota.unspecified(pod);
     if unspecified.is_empty() {
         return Ok(());
@@ -163,7 +167,12 @@ fn require_specified(review: &Review, quota: &ResourceQuota, pod: &PodSpecView) 
     Err(review.forbid(why).with_cause(ErrorCause::QuotaUnspecified))
 }
 
-fn require_room(review: &Review, quota: &ResourceQuota, used: &Resources, requested: &Resources) -> Verdict {
+fn require_room(
+    review: &Review,
+    quota: &ResourceQuota,
+    used: &Resources,
+    requested: &Resources,
+) -> AdmissionResult {
     let excesses = quota.excesses(used, requested);
     if excesses.is_empty() {
         return Ok(());

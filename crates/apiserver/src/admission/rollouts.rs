@@ -2,12 +2,12 @@
 //! write to the workload.
 //!
 //! A restart and the record of what it was for are one write, so none is lost or made twice, and no
-//! controller needs to read a Secret. The records belong to the server: no manifest drops or forges them.
+//! controller needs to read a Secret. The records belong to the server: a manifest can neither remove nor set them.
 
 mod digests;
-mod mistakes;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use flyball_api::{
     kinds::{DaemonSet, Deployment, StatefulSet},
@@ -17,32 +17,44 @@ use flyball_api::{
         RESTART_ON_CONFIG_CHANGE, RESTARTED, Restart, Workload, sources,
     },
 };
-use flyball_kinds::Edit;
+use flyball_kinds::{Edit, Part};
 use flyball_schema::Patch;
+use futures::future::{self, BoxFuture};
+use ring::hmac;
 use serde_json::{Value, json};
 
 use self::digests::Digests;
-use super::{Review, Verdict};
-use crate::{
-    access::sealed::CONTROLLER_MANAGER,
-    json::{annotate, at},
-};
+use super::{Admission, AdmissionResult, Review};
+use crate::json::{annotate, at};
+use crate::users::CONTROLLER_MANAGER;
 
 const OWN: &str = "metadata.annotations";
 const TEMPLATE: &str = "spec.template.metadata.annotations";
 
-pub fn look_after(review: &mut Review) -> Verdict {
-    look_after_a::<Deployment>(review);
-    look_after_a::<StatefulSet>(review);
-    look_after_a::<DaemonSet>(review);
-    Ok(())
+pub struct Rollouts {
+    digest_key: hmac::Key,
 }
 
-fn look_after_a<K: Workload>(review: &mut Review) {
+impl Rollouts {
+    pub fn new(digest_key: &[u8]) -> Self {
+        Self { digest_key: hmac::Key::new(hmac::HMAC_SHA256, digest_key) }
+    }
+}
+
+impl Admission for Rollouts {
+    fn mutate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, AdmissionResult> {
+        update_annotations::<Deployment>(review, &self.digest_key);
+        update_annotations::<StatefulSet>(review, &self.digest_key);
+        update_annotations::<DaemonSet>(review, &self.digest_key);
+        Box::pin(future::ok(()))
+    }
+}
+
+fn update_annotations<K: Workload>(review: &mut Review, digest_key: &hmac::Key) {
     if !review.writes(&K::resource().id) {
         return;
     }
-    mistakes::warn_of_new(review);
+    warnings::add_new(review);
     keep_last_restart(review);
     let restarts = keep_record(review, RESTART_ON_CONFIG_CHANGE, CONFIG_DIGESTS);
     keep_record(review, RESTART_ON_CONFIG_CHANGE, FAILED_RESTART);
@@ -55,7 +67,7 @@ fn look_after_a<K: Workload>(review: &mut Review) {
     let Some(new) = decode(review.object) else { return };
     let old = review.old.and_then(decode);
     if restarts {
-        restart_if_changed(review, &new, old.as_ref().map_or(0, |old| old.meta().generation));
+        restart_if_changed(review, digest_key, &new, old.as_ref().map_or(0, |old| old.meta().generation));
     }
     let Some(old) = &old else { return };
     if restarts && old.pod_template() != new.pod_template() {
@@ -68,7 +80,7 @@ fn look_after_a<K: Workload>(review: &mut Review) {
 }
 
 /// A manifest knows nothing of restarts, and to drop the last one from the template would start a rollout.
-/// A patch that means every word may do so: that is how a rollout is undone.
+/// A patch that replaces the template literally may remove it, since that is how a rollout is undone.
 fn keep_last_restart(review: &mut Review) {
     let is_literal = match review.patch {
         Some(Patch::Json(_) | Patch::Merge(_)) => true,
@@ -81,20 +93,19 @@ fn keep_last_restart(review: &mut Review) {
     }
 }
 
-/// Leaves `record` as it was if the workload has `wish`, and drops it otherwise. Returns whether it has.
-fn keep_record(review: &mut Review, wish: &str, record: &str) -> bool {
-    let is_wished = at(review.object, OWN)[wish] == "true";
-    let kept = review.old.filter(|_| is_wished).map(|old| at(old, OWN)[record].clone());
+/// Leaves the annotation `record` as it was if `feature` is on, and removes it otherwise. Returns whether it is on.
+fn keep_record(review: &mut Review, feature: &str, record: &str) -> bool {
+    let is_on = at(review.object, OWN)[feature] == "true";
+    let kept = review.old.filter(|_| is_on).map(|old| at(old, OWN)[record].clone());
     annotate(review.object, OWN, record, kept.unwrap_or_default());
-    is_wished
+    is_on
 }
 
 /// The controller records a template once it has stayed available for a while. This covers the user who
-/// moves on sooner, or who asks for rollbacks in the very edit that fails. A write that changes nothing stays so.
+/// moves on sooner, or who turns rollbacks on in the edit that fails.
 fn record_availability<K: Workload>(review: &mut Review, old: &K, new: &K) {
-    let changes = |path| review.old.is_some_and(|old| at(old, path) != at(review.object, path));
     let is_due = || match new.meta().annotation(LAST_AVAILABLE) {
-        None => changes("spec") || changes(OWN),
+        None => changes_spec_or_annotations(review),
         Some(last) => old.pod_template() != new.pod_template() && new.template_id() != last,
     };
     if old.is_fully_available() && is_due() {
@@ -102,19 +113,29 @@ fn record_availability<K: Workload>(review: &mut Review, old: &K, new: &K) {
     }
 }
 
+/// Whether the write would still do so once the server has put back the fields that it keeps. If not, it must stay
+/// a write that changes nothing.
+fn changes_spec_or_annotations(review: &Review) -> bool {
+    review.old.is_some_and(|old| {
+        let mut stored = review.object.clone();
+        review.served.definition.prepare_update(&mut stored, old, Part::Object);
+        ["spec", OWN].into_iter().any(|path| at(old, path) != at(&stored, path))
+    })
+}
+
 /// For a write that changes the template. The record outlasts other templates that fail, since the workload then
 /// comes back to the one that it is about, and goes once another has become available.
 fn record_failed_restart<K: Workload>(review: &mut Review, old: &K, new: &K) {
     let (before, after) = (old.pod_template(), new.pod_template());
     let has_failed = review.user.name == CONTROLLER_MANAGER || !old.is_fully_available();
-    let is_taken_back =
+    let is_reverted =
         |restart: &Restart| Restart::of(after).is_none_or(|kept| kept.generation < restart.generation);
-    if let Some(restart) = Restart::of(before).filter(|restart| has_failed && is_taken_back(restart)) {
+    if let Some(restart) = Restart::of(before).filter(|restart| has_failed && is_reverted(restart)) {
         let mut record =
             FailedRestart { template: new.template_id(), ..FailedRestart::of(new).unwrap_or_default() };
         let changed = sources(after).into_keys().filter(|source| restart.names(*source));
         record.sources.extend(changed.map(|source| source.to_string()));
-        (record.at, record.same_spec) = (review.api.now(), before.spec == after.spec);
+        (record.at, record.same_spec) = (review.clock.now(), before.spec == after.spec);
         if !record.sources.is_empty() {
             annotate(review.object, OWN, FAILED_RESTART, json!(record).to_string().into());
         }
@@ -130,8 +151,13 @@ fn leave_fields_to_their_managers(review: &mut Review) {
     }
 }
 
-fn restart_if_changed<K: Workload>(review: &mut Review, workload: &K, generation: i64) {
-    let (digests, changed) = Digests::renew(review.api, workload, &review.key.namespace);
+fn restart_if_changed<K: Workload>(
+    review: &mut Review,
+    digest_key: &hmac::Key,
+    workload: &K,
+    generation: i64,
+) {
+    let (digests, changed) = Digests::compute(review.cache, digest_key, workload, &review.key.namespace);
     annotate(review.object, OWN, CONFIG_DIGESTS, json!(digests).to_string().into());
     if let Some(cause) = cause(&changed) {
         // A copy of a workload starts at generation 1 with its original's last restart, which must not recur.

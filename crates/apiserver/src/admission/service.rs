@@ -1,58 +1,105 @@
 //! A Service's cluster address and node ports: kept across updates that leave them out, allocated where
-//! missing, and claimed and freed in the commit that changes the Service. None is ever given twice or leaked.
+//! missing, and reserved and released in the commit that changes the Service. None is ever given twice or leaked.
 
 pub mod pool;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::RangeInclusive};
 
 use flyball_api::{ApiError, FieldError, Problem};
 use flyball_kinds::Edit;
 use flyball_store::Key;
+use futures::future::{BoxFuture, ready};
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::{Review, Verdict, claims};
+use super::{Admission, AdmissionResult, Review, allocations};
 use crate::json::{items, text};
 use crate::registry::SERVICES;
 
 const HEADLESS: &str = "None";
 const HEALTH_PORT: &str = "healthCheckNodePort";
 
-pub fn allocate(review: &mut Review) -> Verdict {
-    if !review.writes(&SERVICES) {
-        return Ok(());
-    }
-    let old = review.old.map_or(&Value::Null, |old| &old["spec"]);
-    let mut spec = review.object.ensure("spec").take();
-    align_addresses(&mut spec, old);
-    if has_address(&spec) {
-        choose_families(review, &mut spec, old)?;
-        allocate_address(review, &mut spec, old)?;
-    }
-    if has_node_ports(&spec) {
-        keep_node_ports(&mut spec, old);
-        allocate_node_ports(review, &mut spec)?;
-    }
-    review.object.set("spec", spec);
-    Ok(())
+pub struct ServiceAllocator {
+    pub service_range: IpNet,
+    pub node_ports: RangeInclusive<u16>,
 }
 
-/// Claims what the Service asked for by number, and frees what it no longer has.
-pub fn claim(review: &mut Review) -> Verdict {
-    if !review.is(&SERVICES) {
-        return Ok(());
+impl Admission for ServiceAllocator {
+    fn mutate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, AdmissionResult> {
+        Box::pin(ready(self.allocate(review)))
     }
-    let held: BTreeSet<_> = review.old.map(holdings).unwrap_or_default().into_keys().collect();
-    let wanted = if review.removes { BTreeMap::new() } else { holdings(review.object) };
-    let taken = claims::taken(review);
-    for (claim, (field, holding)) in &wanted {
-        if !held.contains(claim) && !taken.contains(claim) {
-            check_available(review, claim, field, holding)?;
-            claims::take(review, claim.clone());
+
+    fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, AdmissionResult> {
+        Box::pin(ready(self.reserve_and_release(review)))
+    }
+}
+
+impl ServiceAllocator {
+    fn allocate(&self, review: &mut Review) -> AdmissionResult {
+        if !review.writes(&SERVICES) {
+            return Ok(());
         }
+        let old = review.old.map_or(&Value::Null, |old| &old["spec"]);
+        let mut spec = review.object.ensure("spec").take();
+        align_addresses(&mut spec, old);
+        if has_address(&spec) {
+            choose_families(review, self.service_range, &mut spec, old)?;
+            allocate_address(review, self.service_range, &mut spec, old)?;
+        }
+        if has_node_ports(&spec) {
+            keep_node_ports(&mut spec, old);
+            allocate_node_ports(review, &self.node_ports, &mut spec)?;
+        }
+        review.object.set("spec", spec);
+        Ok(())
     }
-    claims::keep_only(review, held, &wanted.into_keys().collect());
-    Ok(())
+
+    /// Reserves what the Service asked for by number, and releases what it has given up.
+    fn reserve_and_release(&self, review: &mut Review) -> AdmissionResult {
+        if !review.is(&SERVICES) {
+            return Ok(());
+        }
+        let held: BTreeSet<_> = review.old.map(allocations_of).unwrap_or_default().into_keys().collect();
+        let wanted = if review.removes { BTreeMap::new() } else { allocations_of(review.object) };
+        let taken = allocations::taken(review);
+        for (key, (field, allocation)) in &wanted {
+            if !held.contains(key) && !taken.contains(key) {
+                self.check_available(review, key, field, allocation)?;
+                allocations::take(review, key.clone());
+            }
+        }
+        allocations::keep_only(review, held, &wanted.into_keys().collect());
+        Ok(())
+    }
+
+    fn check_available(
+        &self,
+        review: &Review,
+        key: &Key,
+        field: &str,
+        allocation: &Allocation,
+    ) -> AdmissionResult {
+        let (noun, shown, is_in_range, range) = match *allocation {
+            Allocation::Address(address) => {
+                let range = self.service_range;
+                ("IP", json!([address.to_string()]), pool::is_host_of(range, address), range.to_string())
+            }
+            Allocation::Port(port) => {
+                let range = &self.node_ports;
+                let is_in_range = u16::try_from(port).is_ok_and(|port| range.contains(&port));
+                ("port", json!(port), is_in_range, format!("{}-{}", range.start(), range.end()))
+            }
+        };
+        let why = if !is_in_range {
+            format!("provided {noun} is not in the valid range, which is {range}")
+        } else if !allocations::is_free(review, key) {
+            format!("provided {noun} is already allocated")
+        } else {
+            return Ok(());
+        };
+        Err(review.invalid(FieldError::new(field, Problem::Invalid, why).showing(&shown)))
+    }
 }
 
 fn has_address(spec: &Value) -> bool {
@@ -82,9 +129,8 @@ fn align_addresses(spec: &mut Value, old: &Value) {
 }
 
 /// The cluster has one range of Service addresses, and so one family.
-fn choose_families(review: &Review, spec: &mut Value, old: &Value) -> Verdict {
-    let (family, other) =
-        if review.api.0.config.service_range.addr().is_ipv4() { ("IPv4", "IPv6") } else { ("IPv6", "IPv4") };
+fn choose_families(review: &Review, range: IpNet, spec: &mut Value, old: &Value) -> AdmissionResult {
+    let (family, other) = if range.addr().is_ipv4() { ("IPv4", "IPv6") } else { ("IPv6", "IPv4") };
     // Nothing is allocated or selected for such a Service, so it may have endpoints of any family.
     let was_manual = old["clusterIP"] == HEADLESS && old["selector"].is_null();
     let address = if spec["clusterIP"].is_null() { &old["clusterIP"] } else { &spec["clusterIP"] };
@@ -124,7 +170,7 @@ fn choose_families(review: &Review, spec: &mut Value, old: &Value) -> Verdict {
     Ok(())
 }
 
-fn allocate_address(review: &mut Review, spec: &mut Value, old: &Value) -> Verdict {
+fn allocate_address(review: &mut Review, range: IpNet, spec: &mut Value, old: &Value) -> AdmissionResult {
     if !text(&spec["clusterIP"]).is_empty() || !items(&spec["clusterIPs"]).is_empty() {
         return Ok(());
     }
@@ -132,7 +178,6 @@ fn allocate_address(review: &mut Review, spec: &mut Value, old: &Value) -> Verdi
         spec.copy_from(old, "clusterIP").copy_from(old, "clusterIPs");
         return Ok(());
     }
-    let range = review.api.0.config.service_range;
     let full =
         || ApiError::internal(format_args!("failed to allocate a serviceIP: the range {range} is full"));
     let address = pool::take_address(review, range).ok_or_else(full)?.to_string();
@@ -155,8 +200,11 @@ fn keep_node_ports(spec: &mut Value, old: &Value) {
     }
 }
 
-fn allocate_node_ports(review: &mut Review, spec: &mut Value) -> Verdict {
-    let range = review.api.0.config.node_ports.clone();
+fn allocate_node_ports(
+    review: &mut Review,
+    range: &RangeInclusive<u16>,
+    spec: &mut Value,
+) -> AdmissionResult {
     let mut used = node_ports(spec);
     if spec[HEALTH_PORT].as_i64().is_some_and(|port| !used.insert(port)) {
         let error = FieldError::new(
@@ -169,7 +217,7 @@ fn allocate_node_ports(review: &mut Review, spec: &mut Value) -> Verdict {
     let mut take = || {
         let full =
             || ApiError::internal(format_args!("failed to allocate a nodePort: the range {range:?} is full"));
-        let port = pool::take_port(review, &range, |port| used.contains(&port)).ok_or_else(full)?;
+        let port = pool::take_port(review, range, |port| used.contains(&port)).ok_or_else(full)?;
         used.insert(port);
         Ok::<_, ApiError>(port)
     };
@@ -194,44 +242,21 @@ fn node_ports(spec: &Value) -> BTreeSet<i64> {
     items(&spec["ports"]).iter().filter_map(|port| port["nodePort"].as_i64()).collect()
 }
 
-enum Holding {
+enum Allocation {
     Address(IpAddr),
     Port(i64),
 }
 
-/// What a Service holds, each with the first field that names it.
-fn holdings(service: &Value) -> BTreeMap<Key, (String, Holding)> {
+/// The addresses and ports of a Service, each with the first field that names it.
+fn allocations_of(service: &Value) -> BTreeMap<Key, (String, Allocation)> {
     let spec = &service["spec"];
     let ports = items(&spec["ports"]).iter().enumerate();
     let ports = ports.map(|(index, port)| (format!("spec.ports[{index}].nodePort"), &port["nodePort"]));
     let ports = ports.chain([(format!("spec.{HEALTH_PORT}"), &spec[HEALTH_PORT])]).rev().filter_map(
-        |(field, port)| port.as_i64().map(|port| (pool::port_claim(port), (field, Holding::Port(port)))),
+        |(field, port)| port.as_i64().map(|port| (pool::port_key(port), (field, Allocation::Port(port)))),
     );
     let addresses = items(&spec["clusterIPs"]).iter().filter_map(|address| text(address).parse().ok());
     let addresses =
-        addresses.map(|it| (pool::address_claim(it), ("spec.clusterIPs".into(), Holding::Address(it))));
+        addresses.map(|it| (pool::address_key(it), ("spec.clusterIPs".into(), Allocation::Address(it))));
     ports.chain(addresses).collect()
-}
-
-fn check_available(review: &Review, claim: &Key, field: &str, holding: &Holding) -> Verdict {
-    let config = &review.api.0.config;
-    let (noun, shown, is_in_range, range) = match *holding {
-        Holding::Address(address) => {
-            let range = config.service_range;
-            ("IP", json!([address.to_string()]), pool::is_host_of(range, address), range.to_string())
-        }
-        Holding::Port(port) => {
-            let range = &config.node_ports;
-            let is_in_range = u16::try_from(port).is_ok_and(|port| range.contains(&port));
-            ("port", json!(port), is_in_range, format!("{}-{}", range.start(), range.end()))
-        }
-    };
-    let why = if !is_in_range {
-        format!("provided {noun} is not in the valid range, which is {range}")
-    } else if !claims::is_free(review, claim) {
-        format!("provided {noun} is already allocated")
-    } else {
-        return Ok(());
-    };
-    Err(review.invalid(FieldError::new(field, Problem::Invalid, why).showing(&shown)))
 }

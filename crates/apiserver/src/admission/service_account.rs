@@ -3,23 +3,22 @@
 
 use std::collections::BTreeSet;
 
-use flyball_api::{ApiError, ErrorCause, ResourceId};
+use flyball_api::well_known::annotations::ENFORCE_MOUNTABLE_SECRETS;
+use flyball_api::{ApiError, ErrorCause, references::API_ACCESS_PREFIX};
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
-use super::{Review, Verdict};
-use crate::access::AUTOMATIC_TOKEN_SECONDS;
+use super::{AdmissionResult, Review};
 use crate::json::{containers, items, list_mut, text};
 use crate::pod_spec;
-use crate::registry::PODS;
+use crate::registry::{PODS, SERVICE_ACCOUNTS};
 
-const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
+/// The lifetime that a pod's automatic token asks for, by which it is told from other tokens.
+pub const AUTOMATIC_TOKEN_SECONDS: i64 = 3607;
 const DEFAULT: &str = "default";
-const ENFORCE_MOUNTABLE_SECRETS: &str = "kubernetes.io/enforce-mountable-secrets";
-const VOLUME_PREFIX: &str = "kube-api-access-";
 const MOUNT_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-pub fn attach(review: &mut Review) -> Verdict {
+pub fn attach(review: &mut Review) -> AdmissionResult {
     if !review.creates(&PODS) {
         return Ok(());
     }
@@ -34,18 +33,18 @@ pub fn attach(review: &mut Review) -> Verdict {
     if items(&spec["imagePullSecrets"]).is_empty() {
         spec.copy_from(&account, "imagePullSecrets");
     }
-    let wishes = [&*spec, &account].map(|holder| holder["automountServiceAccountToken"].as_bool());
-    if wishes.into_iter().flatten().next().unwrap_or(true) {
-        mount_token(spec, &review.api.random_suffix());
+    let settings = [&*spec, &account].map(|holder| holder["automountServiceAccountToken"].as_bool());
+    if settings.into_iter().flatten().next().unwrap_or(true) {
+        mount_token(spec, &review.random.suffix());
     }
     Ok(())
 }
 
 /// An account that enforces mountable Secrets lists all that its pods may use.
-pub fn limit_secrets(review: &mut Review) -> Verdict {
+pub fn limit_secrets(review: &mut Review) -> AdmissionResult {
     let is_new = review.creates(&PODS);
-    let is_debugged = review.is(&PODS) && review.subresource == "ephemeralcontainers";
-    if !(is_new || is_debugged) {
+    let adds_ephemeral = review.is(&PODS) && review.subresource == "ephemeralcontainers";
+    if !(is_new || adds_ephemeral) {
         return Ok(());
     }
     let spec = &review.object["spec"];
@@ -88,7 +87,7 @@ fn account_of_pod(review: &Review) -> Result<Value, ApiError> {
 }
 
 /// A node may write a mirror pod, which must therefore not get it any credentials.
-fn check_mirror_pod(review: &Review) -> Verdict {
+fn check_mirror_pod(review: &Review) -> AdmissionResult {
     let spec = &review.object["spec"];
     let has_account = !text(&spec["serviceAccountName"]).is_empty();
     if has_account || pod_spec::secrets(spec).chain(pod_spec::token_audiences(spec)).next().is_some() {
@@ -99,8 +98,8 @@ fn check_mirror_pod(review: &Review) -> Verdict {
 
 fn mount_token(spec: &mut Value, suffix: &str) {
     let mut names = items(&spec["volumes"]).iter().map(|volume| text(&volume["name"]));
-    let existing = names.find(|name| name.starts_with(VOLUME_PREFIX)).map(str::to_owned);
-    let name = existing.clone().unwrap_or_else(|| format!("{VOLUME_PREFIX}{suffix}"));
+    let existing = names.find(|name| name.starts_with(API_ACCESS_PREFIX)).map(str::to_owned);
+    let name = existing.clone().unwrap_or_else(|| format!("{API_ACCESS_PREFIX}{suffix}"));
     let mut is_used = false;
     for list in ["initContainers", "containers"] {
         for container in spec.each_mut(list).filter(|container| container.is_object()) {

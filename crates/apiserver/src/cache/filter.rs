@@ -128,7 +128,7 @@ impl Filter {
 
     fn selectable_values(&self, stored: &Arc<Stored>) -> Vec<SmolStr> {
         let definition = &self.served.definition;
-        if !self.served.shows_verbatim(stored) {
+        if !self.served.shows_verbatim(&stored.api_version, stored.revision) {
             return definition.selectable_values(&self.object(stored).to_value(Detail::WithoutManagedFields));
         }
         let mut reader = stored.field_reader();

@@ -15,7 +15,7 @@ use super::usage::Usage;
 use super::watch_cache::{Retention, Transition, WatchCache};
 use super::watchers::Watchers;
 use crate::registry::DEFINITIONS;
-use crate::{Registry, Stored, layout};
+use crate::{ChangeId, Registry, Stored, layout};
 
 /// The value of a key that is not an object, and that clients therefore do not see.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ pub struct State {
     /// The first commit after `loaded_at` has at least this revision.
     pub skipped_to: Revision,
     /// The highest id of any record of the history.
-    pub last_record: Revision,
+    pub last_record: ChangeId,
     pub collections: BTreeMap<ResourceId, Collection>,
     pub hidden: OrdMap<Key, Hidden>,
     pub usage: Usage,
@@ -63,7 +63,7 @@ impl State {
             revision,
             loaded_at: revision,
             skipped_to: revision,
-            last_record: Revision::ZERO,
+            last_record: ChangeId::default(),
             collections: BTreeMap::new(),
             hidden: OrdMap::new(),
             usage: Usage::default(),
@@ -84,7 +84,7 @@ impl State {
         }
         let mut registry = Registry::clone(state.registry());
         for definition in state.contents(&DEFINITIONS).scan(&Topic::All, &ObjectKey::default()) {
-            registry.redefine(&definition.key.name, Some(definition));
+            registry.redefine(&definition.key.name, Some((definition.to_value(), definition.revision)));
         }
         state.registries = [(Revision::ZERO, Arc::new(registry))].into();
         Ok(state)

@@ -45,7 +45,9 @@ impl Update {
             };
             if write.resource == DEFINITIONS {
                 let mut next = Registry::clone(registry);
-                if next.redefine(&write.key.name, write.object.as_ref()) {
+                if next
+                    .redefine(&write.key.name, write.object.as_ref().map(|it| (it.to_value(), it.revision)))
+                {
                     *registry = Arc::new(next);
                     update.registry = Some(registry.clone());
                 }

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Api, layout,
+    Cache,
+    commit::Committer,
+    layout,
     pki::VerifiedToken,
     revocation::{Lineage, Revocations, Subject},
 };
@@ -22,12 +24,13 @@ pub struct Issued {
     pub subject: Subject,
     pub issuer: Option<Subject>,
     pub lineage: Lineage,
-    pub terms: Terms,
+    #[serde(rename = "terms")]
+    pub credential: Credential,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Terms {
+pub enum Credential {
     Certificate {
         groups: Vec<String>,
         expiry: Timestamp,
@@ -36,7 +39,7 @@ pub enum Terms {
         control_plane: bool,
         expiry: Timestamp,
     },
-    /// A certificate that renews itself, with its key's fingerprint and the lineage of the token that bought it.
+    /// A certificate that renews itself, with its key's fingerprint and the lineage of the token that it joined with.
     Node {
         key: String,
         token: Lineage,
@@ -46,56 +49,60 @@ pub enum Terms {
 impl Issued {
     pub fn token(token: &VerifiedToken, issuer: Option<Subject>) -> Self {
         let control_plane = token.role == flyball_credentials::join_token::Role::ControlPlane;
-        let terms = Terms::Token { control_plane, expiry: token.expiry };
-        Self { subject: token.subject.clone(), issuer, lineage: token.lineage.clone(), terms }
+        let credential = Credential::Token { control_plane, expiry: token.expiry };
+        Self { subject: token.subject.clone(), issuer, lineage: token.lineage.clone(), credential }
     }
 
-    pub fn all(api: &Api) -> Vec<Self> {
-        Self::under(api, layout::ISSUED)
+    pub fn all(cache: &Cache) -> Vec<Self> {
+        Self::under(cache, layout::ISSUED)
     }
 
-    pub fn to(api: &Api, subject: &Subject) -> Vec<Self> {
-        let mut found = Self::under(api, &layout::issued(subject, ""));
+    pub fn to(cache: &Cache, subject: &Subject) -> Vec<Self> {
+        let mut found = Self::under(cache, &layout::issued(&subject.path(), ""));
         found.retain(|issued| issued.subject == *subject);
         found
     }
 
-    fn under(api: &Api, prefix: &str) -> Vec<Self> {
-        let stored = api.cache().hidden_under(prefix);
+    fn under(cache: &Cache, prefix: &str) -> Vec<Self> {
+        let stored = cache.hidden_under(prefix);
         stored.iter().filter_map(|(_, stored)| serde_json::from_slice(&stored.value).ok()).collect()
     }
 
     /// One entry stands for all the certificates that one issuer has given to one user. Tokens have new
     /// ids each time, so those that have expired make room.
-    pub async fn save(mut self, api: &Api) -> Result<(), ApiError> {
-        let mut transaction = Transaction::new();
-        let earlier = Self::to(api, &self.subject).into_iter().find(|earlier| earlier.key() == self.key());
-        match (&mut self.terms, earlier) {
-            (Terms::Certificate { groups, expiry }, Some(earlier)) if earlier.lineage == self.lineage => {
-                if let Terms::Certificate { groups: others, expiry: other } = earlier.terms {
+    pub async fn save(mut self, committer: &Committer, now: Timestamp) -> Result<(), ApiError> {
+        let (cache, mut transaction) = (committer.cache(), Transaction::new());
+        let earlier = Self::to(cache, &self.subject).into_iter().find(|earlier| earlier.key() == self.key());
+        match (&mut self.credential, earlier) {
+            (Credential::Certificate { groups, expiry }, Some(earlier))
+                if earlier.lineage == self.lineage =>
+            {
+                if let Credential::Certificate { groups: others, expiry: other } = earlier.credential {
                     *expiry = other.max(*expiry);
                     groups.extend(others);
                     groups.sort();
                     groups.dedup();
                 }
             }
-            (Terms::Token { .. }, Some(_)) => return Ok(()),
-            (Terms::Token { .. }, None) => {
-                let tokens = Self::all(api).into_iter().filter(|it| matches!(it.terms, Terms::Token { .. }));
-                for expired in tokens.filter(|token| token.has_expired(api)).take(MAX_DELETIONS) {
+            (Credential::Token { .. }, Some(_)) => return Ok(()),
+            (Credential::Token { .. }, None) => {
+                let tokens = Self::all(cache)
+                    .into_iter()
+                    .filter(|it| matches!(it.credential, Credential::Token { .. }));
+                for expired in tokens.filter(|token| token.has_expired(now)).take(MAX_DELETIONS) {
                     transaction = transaction.delete(expired.key());
                 }
             }
             _ => {}
         }
         let value = serde_json::to_vec(&self).map_err(ApiError::internal)?;
-        api.commit(transaction.put(self.key(), value)).await.map(drop)
+        committer.commit(transaction.put(self.key(), value)).await.map(drop)
     }
 
-    pub fn is_valid(&self, api: &Api, revocations: &Revocations) -> bool {
+    pub fn is_valid(&self, now: Timestamp, revocations: &Revocations) -> bool {
         let is_revoked_token =
             matches!(self.subject, Subject::Token(_)) && revocations.get(&self.subject).is_some();
-        !(self.has_expired(api) || is_revoked_token || revocations.ends(&self.lineage))
+        !(self.has_expired(now) || is_revoked_token || revocations.ends(&self.lineage))
     }
 
     pub fn to_message(&self) -> proto::Credential {
@@ -103,32 +110,34 @@ impl Issued {
         proto::Credential {
             kind: kind.into(),
             name: name.into(),
-            groups: match &self.terms {
-                Terms::Certificate { groups, .. } => groups.clone(),
+            groups: match &self.credential {
+                Credential::Certificate { groups, .. } => groups.clone(),
                 _ => Vec::new(),
             },
-            control_plane: matches!(self.terms, Terms::Token { control_plane: true, .. }),
+            control_plane: matches!(self.credential, Credential::Token { control_plane: true, .. }),
             issuer: self.issuer.as_ref().map(Subject::to_string).unwrap_or_default(),
             expiry_unix_seconds: self.expiry().map(Timestamp::as_second).unwrap_or_default(),
         }
     }
 
-    fn has_expired(&self, api: &Api) -> bool {
-        self.expiry().is_some_and(|expiry| expiry <= api.now())
+    fn has_expired(&self, now: Timestamp) -> bool {
+        self.expiry().is_some_and(|expiry| expiry <= now)
     }
 
     fn expiry(&self) -> Option<Timestamp> {
-        match self.terms {
-            Terms::Certificate { expiry, .. } | Terms::Token { expiry, .. } => Some(expiry),
-            Terms::Node { .. } => None,
+        match self.credential {
+            Credential::Certificate { expiry, .. } | Credential::Token { expiry, .. } => Some(expiry),
+            Credential::Node { .. } => None,
         }
     }
 
     fn key(&self) -> Key {
-        match (&self.terms, &self.issuer) {
-            (Terms::Node { key, .. }, _) => layout::issued(&self.subject, key),
-            (Terms::Certificate { .. }, Some(issuer)) => layout::issued(&self.subject, &issuer.path()),
-            _ => layout::issued(&self.subject, ""),
+        match (&self.credential, &self.issuer) {
+            (Credential::Node { key, .. }, _) => layout::issued(&self.subject.path(), key),
+            (Credential::Certificate { .. }, Some(issuer)) => {
+                layout::issued(&self.subject.path(), &issuer.path())
+            }
+            _ => layout::issued(&self.subject.path(), ""),
         }
         .into()
     }

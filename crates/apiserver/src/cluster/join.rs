@@ -18,15 +18,17 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::{
-    ClusterService, NODES_GROUP, forbidden,
-    issued::{Issued, Terms},
+    ClusterService, forbidden,
+    issued::{Credential, Issued},
 };
 use crate::{
-    Deletion, Detail, Lineage, ListOptions, Object, PatchType, Selection, Target, User, WriteOptions,
+    Deletion, Detail, Lineage, Object, PatchType, Selection, Target,
     json::{items, text},
     pki::VerifiedToken,
     registry::NODES,
     revocation::{Revocation, Revocations, Subject},
+    users::{NODE_PREFIX, NODES_GROUP},
+    write::Intent,
 };
 
 const KEY_ANNOTATION: &str = "flyball/node-key";
@@ -55,7 +57,7 @@ impl ClusterService {
         }
         let control_plane = request.control_plane.then(|| self.control_plane(&revocations)).transpose()?;
         // One that `init` printed is not on the list yet.
-        Issued::token(&token, None).save(&self.api).await?;
+        Issued::token(&token, None).save(self.api.committer(), self.api.now()).await?;
         let node_certificate = if request.node_name.is_empty() {
             String::new()
         } else {
@@ -84,22 +86,24 @@ impl ClusterService {
         names::dns_subdomain(name)
             .and(names::label_value(name))
             .map_err(|why| ApiError::bad_request(format_args!("{name:?} cannot be a node's name: {why}")))?;
-        let (subject, print) = (Subject::node(name), fingerprint(key));
+        let (subject, key_id) = (Subject::node(name), fingerprint(key));
         let revocation = revocations.get(&subject);
         if revocation.is_some_and(|revocation| token.sequence < revocation.sequence) {
             return Err(refuse_token(&format!("was made before the node {name:?} was revoked")));
         }
-        if revocations.iter().any(|revocation| revocation.keys.contains(&print)) {
+        if revocations.iter().any(|revocation| revocation.keys.contains(&key_id)) {
             return Err(ApiError::new(ErrorReason::Expired, "this machine's key has been revoked"));
         }
         // A node outlives its token, and the credentials of whoever made that.
         let lineage = revocations.lineage_for(subject.clone(), &Lineage::default());
         // First, so that an unusable key takes no name.
-        let user = format!("{}{name}", User::NODE_PREFIX);
+        let user = format!("{}{name}", NODE_PREFIX);
         let certificate = self.certify(&user, &[NODES_GROUP.into()], key, None, &lineage)?;
-        self.take_name(name, &print, pod_range(range)?, revocation).await?;
-        let terms = Terms::Node { key: print, token: token.lineage };
-        Issued { subject, issuer: Some(token.subject), lineage, terms }.save(&self.api).await?;
+        self.take_name(name, &key_id, pod_range(range)?, revocation).await?;
+        let credential = Credential::Node { key: key_id, token: token.lineage };
+        Issued { subject, issuer: Some(token.subject), lineage, credential }
+            .save(self.api.committer(), self.api.now())
+            .await?;
         Ok(certificate)
     }
 
@@ -111,22 +115,22 @@ impl ClusterService {
         range: Option<IpNet>,
         revocation: Option<&Revocation>,
     ) -> Result<(), ApiError> {
-        self.check_pod_range(name, range).await?;
+        self.check_pod_range(name, range)?;
         let mut node = json!({"metadata": {"name": name, "annotations": {KEY_ANNOTATION: key}}});
         if let Some(range) = range {
             node["spec"] = json!({"podCIDR": range, "podCIDRs": [range]});
         }
-        let (server, target) = (User::system(), Target::new(NODES, ObjectKey::cluster_wide(name)));
-        match self.api.create(&server, target.clone(), node.into(), WriteOptions::own()).await {
+        let (writer, target) = (self.api.writer(), Target::new(NODES, ObjectKey::cluster_wide(name)));
+        match writer.write_as_server(target.clone(), Intent::Create(node.into())).await {
             Err(error) if error.reason == ErrorReason::AlreadyExists => {}
             Err(error) => return Err(error),
             Ok(_) => {
                 // Of two machines that join at once, both may have passed the first check, but not this one.
-                let verdict = self.check_pod_range(name, range).await;
-                if verdict.is_err() {
-                    self.api.delete(&server, target, Deletion::default(), WriteOptions::own()).await?;
+                let checked = self.check_pod_range(name, range);
+                if checked.is_err() {
+                    writer.write_as_server(target, Intent::Delete(Deletion::default())).await?;
                 }
-                return verdict;
+                return checked;
             }
         }
         let existing =
@@ -141,14 +145,14 @@ impl ClusterService {
                 {"op": "test", "path": path, "value": held},
                 {"op": "replace", "path": path, "value": key},
             ]);
-            self.api.patch(&server, target, PatchType::Json, swap.into(), WriteOptions::own()).await?;
+            writer.write_as_server(target, Intent::patch(PatchType::Json, swap.into())).await?;
         }
         Ok(())
     }
 
-    async fn check_pod_range(&self, name: &str, range: Option<IpNet>) -> Result<(), ApiError> {
+    fn check_pod_range(&self, name: &str, range: Option<IpNet>) -> Result<(), ApiError> {
         let Some(range) = range else { return Ok(()) };
-        let keep_clear = |other: IpNet, owner: &str| {
+        let check_disjoint = |other: IpNet, owner: &str| {
             if other.contains(&range) || range.contains(&other) {
                 return Err(ApiError::bad_request(format_args!(
                     "the pod range {range} overlaps {other}, which belongs to {owner}; choose another --pod-range"
@@ -156,12 +160,12 @@ impl ClusterService {
             }
             Ok(())
         };
-        keep_clear(self.api.0.config.service_range, "the Services")?;
-        let nodes = self.api.list(&User::system(), &Selection::all(NODES), &ListOptions::default()).await?;
-        for node in nodes.objects.iter().filter(|node| node.key().name != name) {
+        check_disjoint(self.service_range, "the Services")?;
+        let nodes = self.api.cache().select(&Selection::all(NODES));
+        for node in nodes.iter().filter(|node| node.key().name != name) {
             let owner = format!("the node {:?}", node.key().name);
             for other in pod_ranges(&node.to_value(Detail::WithoutManagedFields)) {
-                keep_clear(other, &owner)?;
+                check_disjoint(other, &owner)?;
             }
         }
         Ok(())
@@ -169,7 +173,7 @@ impl ClusterService {
 
     fn control_plane(&self, revocations: &Revocations) -> Result<proto::ControlPlane, ApiError> {
         let Replication { settings, files } = self.replication()?;
-        let range = ("FLYBALL_SERVICE_RANGE", self.api.0.config.service_range.to_string());
+        let range = ("FLYBALL_SERVICE_RANGE", self.service_range.to_string());
         let contents =
             files.iter().map(|(name, file)| files::read(file).map(|text| (name.to_string(), text)));
         Ok(proto::ControlPlane {

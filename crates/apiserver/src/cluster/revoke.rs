@@ -10,15 +10,14 @@ use tracing::info;
 
 use super::{
     ClusterService,
-    issued::{Issued, Terms},
+    issued::{Credential, Issued},
     join::key_of,
 };
 use crate::{
-    User,
-    access::{self, MASTERS},
-    history, layout,
+    User, access,
     registry::NODES,
     revocation::{Revocation, Revocations, Subject},
+    users::{self, ADMINISTRATOR, MASTERS},
 };
 
 const NEW_DAEMON_CREDENTIALS: &str =
@@ -34,22 +33,22 @@ impl ClusterService {
     ) -> Result<proto::RevokeResponse, ApiError> {
         let subject = self.subject_of(request)?;
         let (before, revocation) = loop {
-            let previous = self.api.cache().hidden(&layout::revocation(&subject));
+            let previous = self.api.cache().hidden(&subject.revocation_key());
             let before = Revocations::stored(self.api.cache())?;
             if !(request.force || before.get(&subject).is_some()) {
                 self.require_known(&subject, request)?;
             }
-            let mut revocation = before.next(&self.api, subject.clone(), by, request.keep_issued);
+            let mut revocation = before.next(subject.clone(), &by.name, self.api.now(), request.keep_issued);
             revocation.keys = revocation.keys.into_iter().chain(self.keys_of(&subject)).unique().collect();
-            let (_, failed) = self.api.commit(revocation.write(previous.as_ref())).await?;
-            if failed.is_none() {
+            let outcome = self.api.committer().commit(revocation.write(previous.as_ref())).await?;
+            if outcome.failed_condition.is_none() {
                 break (before, revocation);
             }
         };
         info!(by = ?by.name, subject = ?subject.to_string(), "credentials revoked");
 
-        let mut valid = Issued::all(&self.api);
-        valid.retain(|issued| issued.is_valid(&self.api, &before));
+        let mut valid = Issued::all(self.api.cache());
+        valid.retain(|issued| issued.is_valid(self.api.now(), &before));
         let mut notes = self.notes(request, &revocation, &valid);
         if let Err(error) = self.certificates.write_files(self.api.cache()) {
             notes.push(format!("the API server will try again to update its own files: {error:#}"));
@@ -61,8 +60,8 @@ impl ClusterService {
     }
 
     pub fn credentials(&self) -> Result<proto::ListCredentialsResponse, ApiError> {
-        let (revocations, issued) = (Revocations::stored(self.api.cache())?, Issued::all(&self.api));
-        let valid = issued.iter().filter(|issued| issued.is_valid(&self.api, &revocations));
+        let (revocations, issued) = (Revocations::stored(self.api.cache())?, Issued::all(self.api.cache()));
+        let valid = issued.iter().filter(|issued| issued.is_valid(self.api.now(), &revocations));
         Ok(proto::ListCredentialsResponse {
             valid: valid.map(Issued::to_message).collect(),
             revocations: revocations.iter().sorted_by_key(|it| it.sequence).map(to_message).collect(),
@@ -103,16 +102,16 @@ impl ClusterService {
                 cache.get(&NODES, &ObjectKey::cluster_wide(name)).is_some(),
                 "--force revokes the name anyway",
             ),
-            (Subject::User(name), _) if access::account_of(name).is_some() => (false, END_TOKENS),
+            (Subject::User(name), _) if users::service_account(name).is_some() => (false, END_TOKENS),
             (Subject::User(name), _) => (
-                name == User::ADMINISTRATOR
-                    || User::is_daemon_name(name)
+                name == ADMINISTRATOR
+                    || users::is_daemon(name)
                     || access::is_bound(cache, name)
-                    || history::has_author(&self.api, name),
+                    || self.api.has_changes_by(name),
                 "--force revokes the name anyway",
             ),
         };
-        if is_known || !Issued::to(&self.api, subject).is_empty() {
+        if is_known || !Issued::to(self.api.cache(), subject).is_empty() {
             return Ok(());
         }
         let message = format_args!(
@@ -130,10 +129,11 @@ impl ClusterService {
     fn keys_of(&self, subject: &Subject) -> Vec<String> {
         let ("node", name) = subject.kind_and_name() else { return Vec::new() };
         let node = self.api.cache().get(&NODES, &ObjectKey::cluster_wide(name));
-        let joined = Issued::to(&self.api, subject).into_iter().filter_map(|issued| match issued.terms {
-            Terms::Node { key, .. } => Some(key),
-            _ => None,
-        });
+        let joined =
+            Issued::to(self.api.cache(), subject).into_iter().filter_map(|issued| match issued.credential {
+                Credential::Node { key, .. } => Some(key),
+                _ => None,
+            });
         joined.chain(node.as_ref().and_then(key_of)).collect()
     }
 
@@ -158,16 +158,16 @@ impl ClusterService {
                     open.map(|token| format!("`flyball revoke {token}` ends the token that it joined with")),
                 );
             }
-            ("user", User::ADMINISTRATOR) => notes.push(match &self.certificates.kubeconfig {
+            ("user", ADMINISTRATOR) => notes.push(match &self.certificates.kubeconfig {
                 Some(file) => format!("the API server has written new credentials to {}", file.display()),
                 None => "each API server writes new credentials where it keeps the administrator's".into(),
             }),
-            ("user", name) if User::is_daemon_name(name) => {
+            ("user", name) if users::is_daemon(name) => {
                 notes.push(format!(
                     "that daemon does nothing until it has credentials; {NEW_DAEMON_CREDENTIALS}"
                 ));
             }
-            ("user", name) if access::account_of(name).is_some() => {
+            ("user", name) if users::service_account(name).is_some() => {
                 notes.push(format!("only certificates of that name have ended; {END_TOKENS}"));
             }
             _ => {}
@@ -179,20 +179,24 @@ impl ClusterService {
             );
         }
 
-        let is_administrator = |issued: &Issued| matches!(&issued.terms, Terms::Certificate { groups, .. } if groups.iter().any(|it| it == MASTERS));
+        let is_administrator = |issued: &Issued| matches!(&issued.credential, Credential::Certificate { groups, .. } if groups.iter().any(|it| it == MASTERS));
         if *subject == Subject::administrator() || own().any(is_administrator) {
             notes
                 .push(format!("a backup taken with them holds {KEYS_STAY}; the API servers log each backup"));
         }
         let ended =
             valid.iter().filter(|issued| issued.subject == *subject || revocation.ends(&issued.lineage));
-        if ended.clone().any(|issued| matches!(issued.terms, Terms::Token { control_plane: true, .. }))
+        if ended
+            .clone()
+            .any(|issued| matches!(issued.credential, Credential::Token { control_plane: true, .. }))
             || self.role_of_token(request) == Some(Role::ControlPlane)
         {
             notes.push(format!("whoever has used a token for the control plane holds {KEYS_STAY}"));
         }
-        let joined = valid.iter().filter(|issued| match &issued.terms {
-            Terms::Node { token, .. } => issued.issuer.as_ref() == Some(subject) || revocation.ends(token),
+        let joined = valid.iter().filter(|issued| match &issued.credential {
+            Credential::Node { token, .. } => {
+                issued.issuer.as_ref() == Some(subject) || revocation.ends(token)
+            }
             _ => false,
         });
         let joined = joined.map(|node| node.subject.kind_and_name().1).unique().join(", ");

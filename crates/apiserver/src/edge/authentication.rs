@@ -10,9 +10,10 @@ use percent_encoding::percent_decode_str;
 use super::{ClusterSlot, routes::Credentials};
 use crate::{
     Api, Lineage, User,
-    access::{AUTHENTICATED, Access},
+    access::Access,
     pki::Holder,
     revocation::Subject,
+    users::{self, AUTHENTICATED},
 };
 
 /// Whom a connection's client certificate names.
@@ -41,7 +42,7 @@ impl ClientCertificate {
     ) -> Self {
         let groups = groups.into_iter().chain([AUTHENTICATED]).map(Into::into).collect();
         // A daemon's streams outlast the certificate that it has renewed meanwhile.
-        let expiry = Some(validity.end).filter(|&end| end < Timestamp::MAX && !User::is_daemon_name(name));
+        let expiry = Some(validity.end).filter(|&end| end < Timestamp::MAX && !users::is_daemon(name));
         Self {
             user: Arc::new(User { name: name.into(), groups, lineage, expiry, ..User::default() }),
             validity,

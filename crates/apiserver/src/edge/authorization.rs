@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{
     Api, Attributes, Selection, Target, User,
-    access::{Access, MASTERS},
+    access::Access,
+    users::{self, MASTERS},
 };
 
 #[derive(Clone)]
@@ -70,6 +71,6 @@ impl Authorization {
 }
 
 fn is_daemon(user: &User) -> bool {
-    User::DAEMONS.contains(&user.name.as_str())
-        || (user.name.starts_with(User::NODE_PREFIX) && user.is_in("system:nodes"))
+    users::DAEMONS.contains(&user.name.as_str())
+        || (user.name.starts_with(users::NODE_PREFIX) && user.is_in(users::NODES_GROUP))
 }

@@ -36,10 +36,11 @@ use super::{
 };
 use crate::{
     Api, User,
-    access::{Access, MASTERS},
+    access::Access,
     registry::{LEASES, no_such_resource},
     task::RequestContext,
     telemetry::RequestTimer,
+    users::MASTERS,
 };
 
 /// Decoding a larger body is known to be long work.

@@ -8,8 +8,8 @@ use futures::stream::BoxStream;
 
 use super::{head::Head, limits::BodyReader, reply::Style};
 use crate::{
-    Candidacy, Deletion, ListOptions, PatchType, Progress, Selection, Target, User, WatchStart, WriteOptions,
-    pki::Holder,
+    Candidacy, ChangeId, Deletion, ListOptions, PatchType, Progress, Selection, Target, User, WatchStart,
+    WriteOptions, pki::Holder,
 };
 
 /// Enough to authorize it, audit it and find its route. The costly part of decoding waits until it has its turn.
@@ -115,7 +115,7 @@ pub enum Operation {
     History(proto::HistoryRequest),
     Undo {
         target: Target,
-        id: Option<Revision>,
+        id: Option<ChangeId>,
         dry_run: bool,
     },
     /// With the candidate's heartbeats.

@@ -93,7 +93,7 @@ async fn an_old_key_can_go_once_a_server_has_started_with_a_new_one_first() {
 async fn a_secrets_history_is_encrypted_and_follows_a_new_key() {
     let site = Site::new();
     let name = flyball_api::ObjectKey::new("default", "a");
-    let record = crate::layout::record(&crate::registry::SECRETS, &name, flyball_api::Revision(7));
+    let record = crate::layout::record(&crate::registry::SECRETS, &name, crate::ChangeId(7));
     site.open().await.unwrap().commit(Transaction::new().put(record.clone(), PLAIN)).await.unwrap();
     let (old, new) = (fs::read_to_string(&site.key_file).unwrap(), Keyring::generate().unwrap());
     for text in [old.clone(), format!("{new}{old}"), new] {

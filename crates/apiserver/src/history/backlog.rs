@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use flyball_api::Revision;
-use flyball_store::{CommitError, Expected, Key, Transaction};
+use flyball_api::ErrorReason;
+use flyball_store::{Expected, Key, Transaction};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::record::{header_alone, weight};
-use crate::{Api, layout};
+use super::record::{header_alone, size};
+use crate::{ChangeId, commit::Committer, layout};
 
 /// Within what etcd takes by default.
 const MAX_RECORD_BYTES: usize = 1 << 20;
@@ -23,7 +23,7 @@ pub struct Backlog(Mutex<Waiting>);
 struct Waiting {
     records: BTreeMap<Key, Bytes>,
     bytes: usize,
-    last_id: Revision,
+    last_id: ChangeId,
 }
 
 impl Backlog {
@@ -32,7 +32,7 @@ impl Backlog {
     }
 
     /// The highest of any record that has been here.
-    pub fn last_id(&self) -> Revision {
+    pub fn last_id(&self) -> ChangeId {
         self.0.lock().last_id
     }
 
@@ -45,25 +45,20 @@ impl Backlog {
             value = header_alone(&value).unwrap_or(value);
         }
         waiting.last_id = waiting.last_id.max(layout::parse_record_id(&key).unwrap_or_default());
-        waiting.bytes += weight(&key, &value);
+        waiting.bytes += size(&key, &value);
         waiting.records.insert(key, value);
     }
 
-    /// Writes as many as the store takes, and returns whether there were any.
-    pub async fn flush(&self, api: &Api) -> bool {
-        let mut has_written = false;
+    /// Writes as many as the store takes, and returns once the cache shows them.
+    pub async fn flush(&self, committer: &Committer) {
         while let Some((key, value)) = self.first() {
             let transaction =
                 Transaction::new().require(key.clone(), Expected::Absent).put(key.clone(), value);
-            match api.0.store.commit(transaction).await {
-                Ok(_) | Err(CommitError::Conflict { .. } | CommitError::Refused(_)) => {
-                    self.0.lock().remove(&key)
-                }
-                Err(_) => break,
+            match committer.commit(transaction).await {
+                Err(error) if error.reason != ErrorReason::RequestEntityTooLarge => break,
+                _ => self.0.lock().remove(&key),
             }
-            has_written = true;
         }
-        has_written
     }
 
     fn first(&self) -> Option<(Key, Bytes)> {
@@ -73,6 +68,6 @@ impl Backlog {
 
 impl Waiting {
     fn remove(&mut self, key: &Key) {
-        self.bytes -= self.records.remove(key).map_or(0, |value| weight(key, &value));
+        self.bytes -= self.records.remove(key).map_or(0, |value| size(key, &value));
     }
 }

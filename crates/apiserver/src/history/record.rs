@@ -15,17 +15,17 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
-use super::census::{Census, owners_of};
+use super::contents::{ContentCounts, owners_of};
 use super::delta;
-use crate::{Cache, Stored, Target, cache::Hidden, layout};
+use crate::{Cache, ChangeId, Stored, Target, cache::Hidden, layout};
 
 /// JSON text never holds this byte.
 const DIVIDER: u8 = 0;
 /// About what the store and the cache spend on an entry, besides its key and its value.
-const ENTRY_BYTES: usize = 256;
+const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Action {
+pub enum ChangeType {
     Created,
     Updated,
     /// Removed, or marked for deletion.
@@ -38,10 +38,13 @@ pub enum Action {
 pub struct Header {
     /// Unix time.
     pub second: i64,
-    pub action: Action,
+    pub action: ChangeType,
     pub user: SmolStr,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub impersonator: Option<SmolStr>,
+    /// Who asked for the ServiceAccount token that the caller used, unless a node did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_requester: Option<SmolStr>,
     pub manager: SmolStr,
     #[serde(default, skip_serializing_if = "SmolStr::is_empty")]
     pub subresource: SmolStr,
@@ -49,7 +52,7 @@ pub struct Header {
     pub by_daemon: bool,
     /// The id of the change that this one reverted.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub undoes: Option<Revision>,
+    pub undoes: Option<ChangeId>,
     /// Tells the object's namespace from later ones of the same name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_uid: Option<Uid>,
@@ -60,14 +63,13 @@ pub struct Header {
     pub owners: Vec<Uid>,
     /// Of a deleted namespace or definition.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub contents: Option<Census>,
+    pub contents: Option<ContentCounts>,
 }
 
 /// A record whose value has yet to be read.
 #[derive(Clone)]
 pub struct Entry {
-    /// From [`next_id`](super::next_id), and so not comparable with the store's revisions.
-    pub id: Revision,
+    pub id: ChangeId,
     pub key: Key,
     pub value: Bytes,
     /// That of the commit that wrote it.
@@ -80,7 +82,7 @@ pub struct Entry {
 /// One change to one object.
 #[derive(Clone)]
 pub struct Record {
-    pub id: Revision,
+    pub id: ChangeId,
     pub target: Target,
     pub header: Header,
     states: Bytes,
@@ -105,8 +107,8 @@ pub fn header_alone(value: &[u8]) -> Option<Bytes> {
 }
 
 /// What a record counts towards the limit.
-pub fn weight(key: &str, value: &[u8]) -> usize {
-    ENTRY_BYTES + key.len() + value.len()
+pub fn size(key: &str, value: &[u8]) -> usize {
+    ENTRY_OVERHEAD_BYTES + key.len() + value.len()
 }
 
 fn header_line(value: &[u8]) -> &[u8] {
@@ -127,7 +129,7 @@ impl Entry {
     }
 
     /// Its place in the order of all records.
-    pub fn position(&self) -> (Revision, &str) {
+    pub fn position(&self) -> (ChangeId, &str) {
         (self.id, &*self.key)
     }
 
@@ -157,7 +159,7 @@ impl Entry {
 
 impl Record {
     pub fn is_deletion(&self) -> bool {
-        matches!(self.header.action, Action::Deleted | Action::Evicted)
+        matches!(self.header.action, ChangeType::Deleted | ChangeType::Evicted)
     }
 
     /// The uid of a deleted object, and those of its owners.
@@ -166,7 +168,7 @@ impl Record {
         stated.or_else(|| self.before().map(|deleted| (deleted.uid.clone(), owners_of(&deleted))))
     }
 
-    /// Whether it befell an object on its way out, as the lifting of a finalizer does.
+    /// Whether the object was already marked for deletion, as when a finalizer is removed.
     pub fn is_part_of_a_deletion(&self) -> bool {
         self.before().is_some_and(|before| before.is_deleting)
     }

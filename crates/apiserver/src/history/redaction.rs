@@ -34,7 +34,7 @@ pub fn without_secrets(resource: &ResourceId, [mut before, mut after]: [Value; 2
     [before, after]
 }
 
-/// For those who may only read it: the fields that differ, with stand-ins. Null stands for what is absent.
+/// For those who may only read it: the fields that differ, with placeholders. Null stands for what is absent.
 ///
 /// The name of a list's item is a value, so it is shown only if `live`, which the caller can read, has it.
 pub fn outline(states: [&Value; 2], live: &Value) -> [Value; 2] {
@@ -44,7 +44,7 @@ pub fn outline(states: [&Value; 2], live: &Value) -> [Value; 2] {
     }
     outline_fields(states, live).or_else(|| outline_items(states, live)).unwrap_or_else(|| {
         [(before, HIDDEN), (after, HIDDEN_AND_NEW)]
-            .map(|(state, stand_in)| json!((!state.is_null()).then_some(stand_in)))
+            .map(|(state, placeholder)| json!((!state.is_null()).then_some(placeholder)))
     })
 }
 

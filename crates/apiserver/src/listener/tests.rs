@@ -27,8 +27,9 @@ async fn listen(pki: &Pki) -> SocketAddr {
 async fn connect(pki: &Pki, credentials: Option<Credentials>) -> TlsStream<TcpStream> {
     let mut roots = RootCertStore::empty();
     roots.add(pki.root().clone()).unwrap();
-    let config =
-        ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().unwrap();
+    let config = ClientConfig::builder_with_provider(crate::pki::provider())
+        .with_safe_default_protocol_versions()
+        .unwrap();
     let config = config.with_root_certificates(roots);
     let config = match credentials {
         Some(Credentials { certificate, key }) => {

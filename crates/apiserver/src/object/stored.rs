@@ -14,6 +14,7 @@ use std::{io::Write, ptr};
 
 use bytes::Bytes;
 use flyball_api::{Labels, ObjectKey, ResourceId, Revision, SmallMap, Uid};
+use flyball_kinds::Edit;
 use jiff::Timestamp;
 use serde::{Deserialize, Serializer, de::IgnoredAny};
 use serde_json::{Value, value::RawValue};
@@ -70,6 +71,14 @@ impl Stored {
     /// Encodes the next state of this object with the `managedFields` that it has now.
     pub fn encode_successor(&self, object: &Value, api_version: &str, now: Timestamp) -> Bytes {
         Self::encode_around(object, api_version, now, |text| text.extend_from_slice(self.managed_fields()))
+    }
+
+    /// The object in the version in which it was stored, less its kind, revision and `managedFields`.
+    pub(crate) fn to_value(&self) -> Value {
+        let parse = |json: &[u8]| serde_json::from_slice::<Value>(json).unwrap_or_default();
+        let mut object = parse(self.body());
+        object.set("apiVersion", self.api_version.as_str()).set("metadata", parse(self.metadata()));
+        object
     }
 
     fn encode_around(

@@ -1,4 +1,4 @@
-use std::{fs, os::unix::fs::PermissionsExt, thread};
+use std::{fs, thread};
 
 use super::*;
 
@@ -8,26 +8,6 @@ fn processes_that_start_together_share_one_authority() {
     let open = || Pki::open(&folder.path().join("pki")).unwrap().root_pem();
     let roots = thread::scope(|scope| [(); 4].map(|()| scope.spawn(open)).map(|root| root.join().unwrap()));
     assert_eq!(roots, [(); 4].map(|()| open()));
-}
-
-#[test]
-fn every_file_is_private() {
-    let folder = tempfile::tempdir().unwrap();
-    let pki = Pki::open(folder.path()).unwrap();
-    pki.token_key().unwrap();
-    let kubeconfig = Some(folder.path().join("kubeconfig"));
-    let own = OwnCertificates {
-        pki: pki.into(),
-        names: Vec::new(),
-        kubeconfig,
-        servers: Vec::new(),
-        administrator: None.into(),
-    };
-    own.issue_administrator(&Default::default()).unwrap();
-    let files = fs::read_dir(folder.path()).unwrap();
-    let modes: Vec<_> =
-        files.map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777).collect();
-    assert_eq!(modes, [0o600; 5]);
 }
 
 #[test]

@@ -1,23 +1,23 @@
-//! One served version of a resource, and the way between it and the stored form.
+//! One served version of a resource, and how it differs from the stored form.
 
 use std::sync::Arc;
 
 use flyball_api::{ApiError, ErrorReason, Resource, ResourceId, Revision};
-use flyball_kinds::{Definition, Edit, Subresource};
+use flyball_kinds::{Definition, Edit};
 use flyball_schema::Schema;
 use serde_json::{Value, json};
 use smol_str::{SmolStr, format_smolstr};
 
+use super::subresource::{Projection, Subresource};
 use crate::json::{items, text};
-use crate::object::Stored;
-use crate::webhook::ConversionWebhook;
 
 pub struct Served {
     pub definition: Definition,
     pub schema: Schema,
     list_kind: SmolStr,
     custom_schema: Option<Value>,
-    conversion_webhook: Option<ConversionWebhook>,
+    subresources: Vec<Subresource>,
+    conversion_webhook: Option<Value>,
     storage: ResourceId,
     storage_version: SmolStr,
     /// Objects written before this revision may lack defaults that the schema has now.
@@ -42,13 +42,15 @@ impl Served {
         source.each_mut("spec.versions").filter(|version| version["storage"] == true).for_each(|version| {
             version.set("served", true);
         });
+        let conversion = &source["spec"]["conversion"];
         let (mut served, mut stored) = (Vec::new(), None);
         for definition in flyball_kinds::custom(&source) {
             let version = declared.iter().find(|version| version["name"] == definition.resource.version())?;
             let open_api = &version["schema"]["openAPIV3Schema"];
             let compiled = Arc::new(Self {
                 custom_schema: Some(open_api.clone()),
-                conversion_webhook: ConversionWebhook::of(&source),
+                conversion_webhook: (conversion["strategy"] == "Webhook")
+                    .then(|| conversion["webhook"].clone()),
                 storage_version: storage_version.clone(),
                 list_kind: text(&source["spec"]["names"]["listKind"]).into(),
                 defined_at,
@@ -74,6 +76,7 @@ impl Served {
             storage_version: stored.api_version.clone(),
             defined_at: Revision::ZERO,
             custom_schema: None,
+            subresources: Subresource::all_of(&definition),
             conversion_webhook: None,
             definition,
             schema,
@@ -97,7 +100,17 @@ impl Served {
         self.custom_schema.is_some()
     }
 
-    pub(crate) fn conversion_webhook(&self) -> Option<&ConversionWebhook> {
+    pub(crate) fn subresource(&self, name: &str) -> Option<&Subresource> {
+        self.subresources.iter().find(|subresource| subresource.name == name)
+    }
+
+    /// Present if this subresource is read and written as a document of another kind.
+    pub(crate) fn projection(&self, subresource: &str) -> Option<&dyn Projection> {
+        self.subresource(subresource)?.projection.as_deref()
+    }
+
+    /// The `spec.conversion.webhook` of a custom resource's definition.
+    pub(crate) fn conversion_webhook(&self) -> Option<&Value> {
         self.conversion_webhook.as_ref()
     }
 
@@ -120,19 +133,9 @@ impl Served {
     }
 
     pub(crate) fn check_verb(&self, verb: &str, subresource: &str) -> Result<(), ApiError> {
-        const READ_AND_UPDATE: &[&str] = &["get", "patch", "update"];
-        let Definition { verbs, has_status, scale, subresources, .. } = &self.definition;
         let verbs = match subresource {
-            "" => verbs,
-            "status" if *has_status => READ_AND_UPDATE,
-            "scale" if scale.is_some() => READ_AND_UPDATE,
-            name => {
-                // The others, such as `log`, are not views of the object: the right to one must not reveal it.
-                let is_view = |it: &&Subresource| it.body.is_none() && it.verbs.contains(&"update");
-                let found =
-                    subresources.iter().find(|it| it.name == name && (is_view(it) || name == "binding"));
-                found.ok_or_else(super::no_such_resource)?.verbs
-            }
+            "" => self.definition.verbs,
+            name => self.subresource(name).ok_or_else(super::no_such_resource)?.verbs,
         };
         if verbs.contains(&verb) {
             return Ok(());
@@ -149,26 +152,27 @@ impl Served {
         Err(ApiError::new(ErrorReason::NotFound, format_args!("{} are in no namespace", self.resource().id)))
     }
 
-    /// Whether the stored bytes are what this version shows, but for `apiVersion`.
-    pub(crate) fn shows_verbatim(&self, stored: &Stored) -> bool {
-        self.definition.conversion.is_none() && !self.may_reshape(stored)
+    /// Whether an object that was stored in `api_version` at `revision` is what this version shows, but for
+    /// its `apiVersion`.
+    pub(crate) fn shows_verbatim(&self, api_version: &str, revision: Revision) -> bool {
+        self.definition.conversion.is_none() && !self.may_differ_from_schema(api_version, revision)
     }
 
-    fn may_reshape(&self, stored: &Stored) -> bool {
-        self.is_custom()
-            && (stored.revision < self.defined_at || stored.api_version != self.resource().api_version)
+    fn may_differ_from_schema(&self, api_version: &str, revision: Revision) -> bool {
+        self.is_custom() && (revision < self.defined_at || api_version != self.resource().api_version)
     }
 
-    pub(crate) fn convert_from_storage(&self, object: &mut Value, stored: &Stored) {
+    /// For an object that was stored in `api_version` at `revision`.
+    pub(crate) fn convert_from_storage(&self, object: &mut Value, api_version: &str, revision: Revision) {
         if let Some(conversion) = &self.definition.conversion {
-            object.set("apiVersion", stored.api_version.as_str());
+            object.set("apiVersion", api_version);
             conversion.read(object);
         }
-        if self.may_reshape(stored) {
-            // An object that a changed schema no longer fits must stay readable, so that it can be mended.
-            let mut reshaped = object.clone();
-            if self.schema.conform(&mut reshaped).is_ok() {
-                *object = reshaped;
+        if self.may_differ_from_schema(api_version, revision) {
+            // An object that a changed schema no longer fits must stay readable, so that it can be corrected.
+            let mut conformed = object.clone();
+            if self.schema.conform(&mut conformed).is_ok() {
+                *object = conformed;
             }
         }
     }

@@ -131,8 +131,8 @@ async fn a_record_shows_its_own_change_whatever_the_daemons_do_next() {
 
 #[tokio::test(start_paused = true)]
 async fn records_expire_and_can_be_asked_for_by_age() {
-    let record = HistoryLimits { age: Duration::from_secs(100), ..HistoryLimits::default() };
-    let cluster = Cluster::with(Config { record, ..config() }).await;
+    let limits = HistoryLimits { age: Duration::from_secs(100), ..HistoryLimits::default() };
+    let cluster = Cluster::with(Config { history: limits, ..config() }).await;
     cluster.create("configmaps old", data(1)).await.unwrap();
     pass(60).await;
     cluster.create("configmaps new", data(1)).await.unwrap();
@@ -146,8 +146,8 @@ async fn records_expire_and_can_be_asked_for_by_age() {
 
 #[tokio::test(start_paused = true)]
 async fn a_noisy_user_or_object_pushes_out_only_its_own_records() {
-    let record = HistoryLimits { bytes: 64 << 10, ..HistoryLimits::default() };
-    let cluster = Cluster::with(Config { record, ..config() }).await;
+    let limits = HistoryLimits { bytes: 64 << 10, ..HistoryLimits::default() };
+    let cluster = Cluster::with(Config { history: limits, ..config() }).await;
     let names: Vec<_> = (0..20).map(|number| format!("configmaps c{number}")).collect();
     for name in &names {
         cluster.create(name, data(0)).await.unwrap();
@@ -161,13 +161,13 @@ async fn a_noisy_user_or_object_pushes_out_only_its_own_records() {
         cluster.patch_by("robot", name, data(format!("{round}{filler}"))).await;
     }
     pass(1).await;
-    assert!(cluster.history_bytes().await <= record.bytes);
+    assert!(cluster.history_bytes().await <= limits.bytes);
     let kept = cluster.records();
     assert!(quiet[1..].iter().all(|record| kept.contains(record)));
     assert!(kept.last().unwrap().after.contains("299x"));
 
-    let record = HistoryLimits { bytes: 0, ..record };
-    let silent = cluster.after_crash(Config { record, ..config() }).await;
+    let limits = HistoryLimits { bytes: 0, ..limits };
+    let silent = cluster.after_crash(Config { history: limits, ..config() }).await;
     silent.delete("configmaps c0").await.unwrap();
     pass(1).await;
     assert_eq!(silent.history_bytes().await, 0);

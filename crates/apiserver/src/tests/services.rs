@@ -19,7 +19,7 @@ async fn small_cluster() -> Cluster {
 
 /// Besides that of the `kubernetes` Service.
 fn claims(cluster: &Cluster) -> usize {
-    cluster.api.cache().hidden_under(layout::CLAIMS).len() - 1
+    cluster.api.cache().hidden_under(layout::ALLOCATIONS).len() - 1
 }
 
 #[tokio::test(start_paused = true)]

@@ -24,7 +24,7 @@ impl Hooks {
         let mut params = CertificateParams::new(["127.0.0.1".into(), "hooks.default.svc".into()]).unwrap();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let certificate = params.self_signed(&key).unwrap();
-        let tls = rustls::ServerConfig::builder_with_provider(crate::listener::provider())
+        let tls = rustls::ServerConfig::builder_with_provider(crate::pki::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()

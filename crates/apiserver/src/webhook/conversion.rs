@@ -3,32 +3,97 @@
 //! The cache holds objects as they are stored, so it never waits for a webhook. They are converted on their
 //! way out, and only if they are stored in another version than the one asked for.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use flyball_api::ApiError;
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
-use super::caller::Endpoint;
-use super::subject::Subject;
+use super::client::{Endpoint, WebhookClient};
+use crate::clock::Clock;
 use crate::json::text;
-use crate::object::Stored;
-use crate::{Api, Object, Served};
+use crate::{Cache, Object, Served, Stored};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A review is sent off once its objects take this much.
 const REVIEW_BYTES: usize = 512 << 10;
 
-pub struct ConversionWebhook(Endpoint);
+#[derive(Clone)]
+pub struct Converter {
+    cache: Cache,
+    client: Arc<WebhookClient>,
+    clock: Clock,
+}
 
-impl ConversionWebhook {
-    pub fn of(definition: &Value) -> Option<Self> {
-        let conversion = &definition["spec"]["conversion"];
-        let endpoint = || Endpoint::new(&conversion["webhook"], "conversionReviewVersions", TIMEOUT);
-        (conversion["strategy"] == "Webhook").then(endpoint).map(Self)
+impl Converter {
+    pub fn new(cache: Cache, client: Arc<WebhookClient>, clock: Clock) -> Self {
+        Self { cache, client, clock }
     }
 
-    async fn convert(&self, api: &Api, objects: Vec<Value>, to: &Served) -> Result<Vec<Value>, ApiError> {
+    /// From one version of a resource to another.
+    pub async fn convert(&self, mut object: Value, from: &Served, to: &Served) -> Result<Value, ApiError> {
+        if from.resource() == to.resource() {
+            return Ok(object);
+        }
+        if let Some(webhook) = to.conversion_webhook() {
+            return Ok(self.call(webhook, vec![object], to).await?.pop().unwrap_or_default());
+        }
+        from.definition.conversion.iter().for_each(|view| view.write(&mut object));
+        to.definition.conversion.iter().for_each(|view| view.read(&mut object));
+        if object.is_object() {
+            object.set("apiVersion", to.resource().api_version.as_str());
+        }
+        Ok(object)
+    }
+
+    /// The form in which an object of the version `from` is stored.
+    pub async fn to_storage(&self, mut object: Value, from: &Served) -> Result<Value, ApiError> {
+        if from.conversion_webhook().is_none() {
+            from.definition.conversion.iter().for_each(|view| view.write(&mut object));
+            return Ok(object);
+        }
+        // A write that began before the definition changed must not label one version as another.
+        let registry = self.cache.registry();
+        let stored =
+            registry.custom(from.storage()).filter(|it| it.resource().api_version == from.storage_version());
+        let changed = || {
+            ApiError::conflict(
+                from.storage(),
+                text(&object["metadata"]["name"]),
+                "its definition has changed",
+            )
+        };
+        let stored = stored.ok_or_else(changed)?;
+        self.convert(object, from, stored).await
+    }
+
+    /// Converts the objects that are stored in another version than they are served in, if that takes a webhook.
+    pub async fn to_served<'a>(
+        &self,
+        objects: impl IntoIterator<Item = &'a mut Object>,
+    ) -> Result<(), ApiError> {
+        let mut waiting: Vec<_> = objects.into_iter().filter(|object| needs_webhook(object)).collect();
+        while let Some(served) = waiting.last().map(|object| object.served().clone()) {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            while let Some(object) =
+                waiting.pop_if(|it| bytes < REVIEW_BYTES && Arc::ptr_eq(it.served(), &served))
+            {
+                bytes += object.size();
+                batch.push(object);
+            }
+            let webhook = served.conversion_webhook().expect("only such objects are waiting");
+            let converted =
+                self.call(webhook, batch.iter().map(|it| it.as_stored()).collect(), &served).await?;
+            for (object, converted) in batch.into_iter().zip(converted) {
+                let bytes = Stored::encode(&converted, &served.resource().api_version, self.clock.now());
+                let stored = Stored::decode(served.storage(), object.key().clone(), bytes, object.revision());
+                *object = Object::new(served.clone(), Arc::new(stored.map_err(ApiError::internal)?));
+            }
+        }
+        Ok(())
+    }
+
+    async fn call(&self, webhook: &Value, objects: Vec<Value>, to: &Served) -> Result<Vec<Value>, ApiError> {
         let resource = to.resource();
         let failed = |why: String| {
             let (version, kind) = (&resource.api_version, &resource.kind);
@@ -37,8 +102,12 @@ impl ConversionWebhook {
         let metadata: Vec<_> = objects.iter().map(|object| object["metadata"].clone()).collect();
         let mut request = json!({"desiredAPIVersion": resource.api_version});
         request["objects"] = objects.into();
-        let mut response =
-            self.0.call(api, "apiextensions.k8s.io", "ConversionReview", request).await.map_err(failed)?;
+        let endpoint = Endpoint::new(webhook, "conversionReviewVersions", TIMEOUT);
+        let mut response = self
+            .client
+            .call(&endpoint, "apiextensions.k8s.io", "ConversionReview", request)
+            .await
+            .map_err(failed)?;
         if response["result"]["status"] != "Success" {
             return Err(failed(format!("it refused: {}", text(&response["result"]["message"]))));
         }
@@ -66,92 +135,7 @@ fn accept(mut object: Value, mut metadata: Value, to: &Served) -> Result<Value, 
     Ok(object)
 }
 
-impl Api {
-    /// From one version of a resource to another.
-    pub(crate) async fn convert(
-        &self,
-        mut object: Value,
-        from: &Served,
-        to: &Served,
-    ) -> Result<Value, ApiError> {
-        if from.resource() == to.resource() {
-            return Ok(object);
-        }
-        if let Some(webhook) = to.conversion_webhook() {
-            return Ok(webhook.convert(self, vec![object], to).await?.pop().unwrap_or_default());
-        }
-        from.definition.conversion.iter().for_each(|view| view.write(&mut object));
-        to.definition.conversion.iter().for_each(|view| view.read(&mut object));
-        if object.is_object() {
-            object.set("apiVersion", to.resource().api_version.as_str());
-        }
-        Ok(object)
-    }
-
-    /// The form in which an object of the version `from` is stored.
-    pub(crate) async fn to_storage(&self, mut object: Value, from: &Served) -> Result<Value, ApiError> {
-        if from.conversion_webhook().is_none() {
-            from.definition.conversion.iter().for_each(|view| view.write(&mut object));
-            return Ok(object);
-        }
-        // A write that began before the definition changed must not label one version as another.
-        let registry = self.registry();
-        let stored =
-            registry.custom(from.storage()).filter(|it| it.resource().api_version == from.storage_version());
-        let changed = || {
-            ApiError::conflict(
-                from.storage(),
-                text(&object["metadata"]["name"]),
-                "its definition has changed",
-            )
-        };
-        let stored = stored.ok_or_else(changed)?;
-        self.convert(object, from, stored).await
-    }
-
-    /// Has the objects that need a webhook to be shown in their version converted. All others stay as they are.
-    pub(crate) async fn show<'a>(
-        &self,
-        objects: impl IntoIterator<Item = &'a mut Object>,
-    ) -> Result<(), ApiError> {
-        let mut waiting: Vec<_> = objects.into_iter().filter(|object| needs_webhook(object)).collect();
-        while let Some(served) = waiting.last().map(|object| object.served().clone()) {
-            let (mut batch, mut bytes) = (Vec::new(), 0);
-            while let Some(object) =
-                waiting.pop_if(|it| bytes < REVIEW_BYTES && Arc::ptr_eq(it.served(), &served))
-            {
-                bytes += object.size();
-                batch.push(object);
-            }
-            let webhook = served.conversion_webhook().expect("only such objects are waiting");
-            let converted =
-                webhook.convert(self, batch.iter().map(|it| it.as_stored()).collect(), &served).await?;
-            for (object, converted) in batch.into_iter().zip(converted) {
-                let bytes = Stored::encode(&converted, &served.resource().api_version, self.now());
-                let stored = Stored::decode(served.storage(), object.key().clone(), bytes, object.revision());
-                *object = Object::new(served.clone(), Arc::new(stored.map_err(ApiError::internal)?));
-            }
-        }
-        Ok(())
-    }
-}
-
 fn needs_webhook(object: &Object) -> bool {
     let served = object.served();
     served.conversion_webhook().is_some() && object.stored().api_version != served.resource().api_version
-}
-
-impl Subject<'_> {
-    /// A document of the request as a webhook that takes `version` sees it.
-    pub async fn convert<'d>(
-        &self,
-        document: &'d Value,
-        version: &Served,
-    ) -> Result<Cow<'d, Value>, ApiError> {
-        if version.resource() != self.served.resource() && self.is_own(document) {
-            self.api.convert(document.clone(), self.served, version).await.map(Cow::Owned)
-        } else {
-            Ok(Cow::Borrowed(document))
-        }
-    }
 }

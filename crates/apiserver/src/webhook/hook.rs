@@ -6,8 +6,8 @@ use flyball_api::{Labels, Resource, Selector};
 use flyball_kinds::{Document, Field, MatchCondition, match_condition};
 use serde_json::Value;
 
-use super::caller::Endpoint;
-use super::subject::Subject;
+use super::client::Endpoint;
+use super::request::{AdmissionRequest, labels_of};
 use crate::Served;
 
 pub struct Hook {
@@ -17,7 +17,7 @@ pub struct Hook {
     /// Whether it is asked once more if others change the object after it.
     pub is_reinvoked: bool,
     rules: Vec<Rule>,
-    takes_other_versions: bool,
+    matches_equivalent: bool,
     namespaces: Selector,
     objects: Selector,
     conditions: Vec<(String, Result<MatchCondition, String>)>,
@@ -47,33 +47,33 @@ impl Hook {
             fails_open: webhook.get("failurePolicy").str() == "Ignore",
             is_reinvoked: webhook.value()["reinvocationPolicy"] == "IfNeeded",
             rules: webhook.get("rules").items().map(Rule::new).collect(),
-            takes_other_versions: webhook.get("matchPolicy").str() == "Equivalent",
+            matches_equivalent: webhook.get("matchPolicy").str() == "Equivalent",
             namespaces: webhook.get("namespaceSelector").selector().unwrap_or_default(),
             objects: webhook.get("objectSelector").selector().unwrap_or_default(),
             conditions: webhook.get("matchConditions").items().map(condition).collect(),
         }
     }
 
-    /// The version in which its rules ask to see `subject`, if they cover it at all.
-    pub fn version_for(&self, subject: &Subject) -> Option<Arc<Served>> {
-        let covers = |served: &Arc<Served>| self.rules.iter().any(|it| it.covers(subject, served.resource()));
-        if covers(subject.served) {
-            return Some(subject.served.clone());
+    /// The version in which its rules ask to see `request`, if they cover it at all.
+    pub fn version_for(&self, request: &AdmissionRequest) -> Option<Arc<Served>> {
+        let covers = |served: &Arc<Served>| self.rules.iter().any(|it| it.covers(request, served.resource()));
+        if covers(request.served) {
+            return Some(request.served.clone());
         }
-        let others = self.takes_other_versions.then(|| subject.other_versions());
+        let others = self.matches_equivalent.then(|| request.other_versions());
         others?.iter().find(|served| covers(served)).cloned()
     }
 
     /// A change that takes an object out of the selection is still selected.
-    pub fn selects(&self, subject: &Subject, object: &Value) -> bool {
+    pub fn selects(&self, request: &AdmissionRequest, object: &Value) -> bool {
         let is_selected = |labels: Labels| self.objects.matches(&labels);
         (self.namespaces.is_empty()
-            || subject.namespace_labels(object).is_none_or(|it| self.namespaces.matches(&it)))
+            || request.namespace_labels(object).is_none_or(|it| self.namespaces.matches(&it)))
             && (self.objects.is_empty()
-                || [object, subject.old()].into_iter().filter_map(labels_of).any(is_selected))
+                || [object, request.old()].into_iter().filter_map(labels_of).any(is_selected))
     }
 
-    /// A condition that is false settles it, even beside one that cannot be evaluated.
+    /// A condition that is false decides, even beside one that cannot be evaluated.
     pub fn meets_conditions(&self, variables: [&Value; 3]) -> Result<bool, String> {
         let mut outcome = Ok(true);
         for (name, condition) in &self.conditions {
@@ -94,23 +94,17 @@ impl Rule {
         Self { operations, groups, versions, paths, scope: rule.get("scope").str().into() }
     }
 
-    fn covers(&self, subject: &Subject, resource: &Resource) -> bool {
-        let admits = |pattern: &str, value: &str| pattern == "*" || pattern == value;
-        let lists = |patterns: &[String], value| patterns.iter().any(|pattern| admits(pattern, value));
-        let leads_there = |path: &String| {
+    fn covers(&self, request: &AdmissionRequest, resource: &Resource) -> bool {
+        let matches = |pattern: &str, value: &str| pattern == "*" || pattern == value;
+        let lists = |patterns: &[String], value| patterns.iter().any(|pattern| matches(pattern, value));
+        let matches_path = |path: &String| {
             let (plural, subresource) = path.split_once('/').unwrap_or((path, ""));
-            admits(plural, resource.id.plural()) && admits(subresource, subject.subresource)
+            matches(plural, resource.id.plural()) && matches(subresource, request.subresource)
         };
-        lists(&self.operations, subject.verb.as_str())
+        lists(&self.operations, request.operation_name())
             && lists(&self.groups, resource.group())
             && lists(&self.versions, resource.version())
-            && admits(&self.scope, if resource.is_namespaced() { "Namespaced" } else { "Cluster" })
-            && self.paths.iter().any(leads_there)
+            && matches(&self.scope, if resource.is_namespaced() { "Namespaced" } else { "Cluster" })
+            && self.paths.iter().any(matches_path)
     }
-}
-
-/// Nothing for what cannot have labels: no object, or the options of a connection.
-pub fn labels_of(object: &Value) -> Option<Labels> {
-    let labels = object.get("metadata")?["labels"].as_object().into_iter().flatten();
-    Some(labels.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))).collect())
 }

@@ -1,4 +1,6 @@
-//! One exchange with an admission webhook: an AdmissionReview out, and its verdict back.
+//! One exchange with an admission webhook: an AdmissionReview out, and its response back.
+
+use std::{borrow::Cow, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flyball_api::{ApiError, ErrorReason, document};
@@ -7,14 +9,16 @@ use serde::Deserialize;
 use serde_json::Value;
 use tracing::warn;
 
+use super::client::WebhookClient;
+use super::conversion::Converter;
 use super::hook::Hook;
-use super::subject::Subject;
-use crate::Served;
+use super::request::AdmissionRequest;
+use crate::{Operation, Served};
 
 const MAX_WARNINGS: usize = 100;
 
 /// What a webhook that let the request pass had to say.
-pub struct Consent {
+pub struct Approval {
     pub warnings: Vec<String>,
     /// The object as its patch leaves it, in the version of the request.
     pub patched: Option<Value>,
@@ -44,106 +48,127 @@ struct Status {
     reason: Option<String>,
 }
 
-impl Hook {
-    /// Returns nothing if the request does not concern it, or if it failed and may be ignored.
+/// Sends AdmissionReviews.
+pub struct Reviewer {
+    pub client: Arc<WebhookClient>,
+    pub converter: Converter,
+}
+
+impl Reviewer {
+    /// Returns nothing if the request does not concern the webhook, or if that failed and may be ignored.
     pub async fn review(
         &self,
+        hook: &Hook,
         phase: Phase,
-        subject: &Subject<'_>,
+        request: &AdmissionRequest<'_>,
         object: &Value,
-    ) -> Result<Option<Consent>, ApiError> {
-        let version = self.version_for(subject).filter(|_| self.selects(subject, object));
+    ) -> Result<Option<Approval>, ApiError> {
+        let version = hook.version_for(request).filter(|_| hook.selects(request, object));
         let Some(version) = version else { return Ok(None) };
-        let shown = subject.convert(object, &version).await?;
-        let response = match self.ask(phase, subject, &version, &shown).await? {
+        let shown = self.in_version(request, object, &version).await?;
+        let old = self.in_version(request, request.old(), &version).await?;
+        let response = match self.send(hook, phase, request.to_json(&version, &shown), &shown, old).await {
             Ok(Some(response)) => response,
             Ok(None) => return Ok(None),
-            Err(why) if self.fails_open => {
-                warn!(webhook = self.name, why, "a webhook failed, and its failure policy ignores that");
+            Err(why) if hook.fails_open => {
+                warn!(webhook = hook.name, why, "a webhook failed, and its failure policy ignores that");
                 return Ok(None);
             }
-            Err(why) => return Err(self.fault("failed calling webhook", why)),
+            Err(why) => return Err(failure(hook, "failed calling webhook", why)),
         };
         if !response.allowed {
-            return Err(self.denial(response.status.unwrap_or_default()));
+            return Err(denial(hook, response.status.unwrap_or_default()));
         }
         let patched = match response.patch() {
-            Some(patch) => self.patch(subject, &version, shown.into_owned(), object, patch).await?,
+            Some(patch) => self.patch(hook, request, &version, shown.into_owned(), object, patch).await?,
             None => None,
         };
         let warnings = response.warnings.into_iter().flatten().take(MAX_WARNINGS).collect();
-        Ok(Some(Consent { warnings, patched }))
+        Ok(Some(Approval { warnings, patched }))
     }
 
-    /// The inner error is the webhook's own failure, which its policy may excuse.
-    async fn ask(
+    /// A document of the request as a webhook that takes `version` sees it.
+    async fn in_version<'d>(
         &self,
-        phase: Phase,
-        subject: &Subject<'_>,
+        request: &AdmissionRequest<'_>,
+        document: &'d Value,
         version: &Served,
-        shown: &Value,
-    ) -> Result<Result<Option<Response>, String>, ApiError> {
-        let old = subject.convert(subject.old(), version).await?;
-        let mut request = subject.describe(version, shown);
-        let exchange = async {
-            if !self.meets_conditions([shown, &*old, &request])? {
-                return Ok(None);
-            }
-            request["object"] = shown.clone();
-            request["oldObject"] = old.into_owned();
-            let response =
-                self.endpoint.call(subject.api, "admission.k8s.io", "AdmissionReview", request).await?;
-            Response::read(response, phase).map(Some)
-        };
-        Ok(exchange.await)
+    ) -> Result<Cow<'d, Value>, ApiError> {
+        if version.resource() != request.served.resource() && request.is_own(document) {
+            self.converter.convert(document.clone(), request.served, version).await.map(Cow::Owned)
+        } else {
+            Ok(Cow::Borrowed(document))
+        }
     }
 
+    /// Returns nothing if a match condition is false. An error is the webhook's own failure, which its failure
+    /// policy may ignore.
+    async fn send(
+        &self,
+        hook: &Hook,
+        phase: Phase,
+        mut request: Value,
+        object: &Value,
+        old: Cow<'_, Value>,
+    ) -> Result<Option<Response>, String> {
+        if !hook.meets_conditions([object, &*old, &request])? {
+            return Ok(None);
+        }
+        request["object"] = object.clone();
+        request["oldObject"] = old.into_owned();
+        let response =
+            self.client.call(&hook.endpoint, "admission.k8s.io", "AdmissionReview", request).await?;
+        Response::read(response, phase).map(Some)
+    }
+
+    /// `shown` is `object` as the webhook saw it. Returns nothing if the patch changes nothing.
     async fn patch(
         &self,
-        subject: &Subject<'_>,
+        hook: &Hook,
+        request: &AdmissionRequest<'_>,
         version: &Served,
         mut shown: Value,
         object: &Value,
         patch: &str,
     ) -> Result<Option<Value>, ApiError> {
-        let unusable = |why| self.fault("cannot apply the patch of webhook", why);
+        let unusable = |why| failure(hook, "cannot apply the patch of webhook", why);
         let operations = BASE64_STANDARD.decode(patch).map_err(|error| unusable(error.to_string()))?;
         let operations = document::read_json(&operations).map_err(|error| unusable(error.to_string()))?.value;
         if operations.is_null() || operations.as_array().is_some_and(Vec::is_empty) {
             return Ok(None);
         }
-        if !subject.verb.takes_patches() {
-            return Err(unusable(format!("a {} has nothing to change", subject.verb.as_str())));
+        if !matches!(request.operation, Operation::Create | Operation::Update) {
+            return Err(unusable(format!("a {} has nothing to change", request.operation_name())));
         }
         Patch::Json(operations)
             .apply(&version.schema, &mut shown)
             .map_err(|error| unusable(error.to_string()))?;
-        let mut patched = if subject.is_own(object) {
-            subject.api.convert(shown, version, subject.served).await?
+        let mut patched = if request.is_own(object) {
+            self.converter.convert(shown, version, request.served).await?
         } else {
             shown
         };
-        subject.settle(object, &mut patched).map_err(unusable)?;
+        request.conform_patched(object, &mut patched).map_err(unusable)?;
         Ok(Some(patched).filter(|patched| patched != object))
     }
+}
 
-    fn fault(&self, what: &str, why: String) -> ApiError {
-        ApiError::internal(format_args!("Internal error occurred: {what} {:?}: {why}", self.name))
-    }
+fn failure(hook: &Hook, what: &str, why: String) -> ApiError {
+    ApiError::internal(format_args!("Internal error occurred: {what} {:?}: {why}", hook.name))
+}
 
-    /// Daemons act on the reason, so a webhook cannot make one believe that a write may have committed, or
-    /// that an object is gone.
-    fn denial(&self, Status { code, message, reason }: Status) -> ApiError {
-        use ErrorReason::{BadRequest, Forbidden, InternalError, Invalid, TooManyRequests};
-        let code = code.and_then(|code| u16::try_from(code).ok()).filter(|code| (400..600).contains(code));
-        let code = code.unwrap_or(BadRequest.http_code());
-        let known = [BadRequest, Invalid, TooManyRequests, InternalError];
-        let why = [message, reason].into_iter().flatten().find(|text| !text.is_empty());
-        let why = why.map_or(" without explanation".into(), |why| format!(": {why}"));
-        let message = format_args!("admission webhook {:?} denied the request{why}", self.name);
-        let reason = known.into_iter().find(|it| it.http_code() == code).unwrap_or(Forbidden);
-        ApiError::new(reason, message).with_http_code(code)
-    }
+/// Daemons act on the reason, so a webhook cannot make one believe that a write may have committed, or
+/// that an object is gone.
+fn denial(hook: &Hook, Status { code, message, reason }: Status) -> ApiError {
+    use ErrorReason::{BadRequest, Forbidden, InternalError, Invalid, TooManyRequests};
+    let code = code.and_then(|code| u16::try_from(code).ok()).filter(|code| (400..600).contains(code));
+    let code = code.unwrap_or(BadRequest.http_code());
+    let known = [BadRequest, Invalid, TooManyRequests, InternalError];
+    let why = [message, reason].into_iter().flatten().find(|text| !text.is_empty());
+    let why = why.map_or(" without explanation".into(), |why| format!(": {why}"));
+    let message = format_args!("admission webhook {:?} denied the request{why}", hook.name);
+    let reason = known.into_iter().find(|it| it.http_code() == code).unwrap_or(Forbidden);
+    ApiError::new(reason, message).with_http_code(code)
 }
 
 impl Response {

@@ -16,7 +16,7 @@ use rustls::{
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::listener::provider;
+use crate::pki::provider;
 
 /// Trusts the certificates of `bundle`, which is PEM in base64, or the machine's if it is empty.
 pub fn config(bundle: &str) -> anyhow::Result<ClientConfig> {

@@ -1,17 +1,15 @@
-//! Checking what a caller sent: its options, its type, and its fields against the schema.
+//! Checking the document that a caller sent: its type, its identity, and its fields against the schema.
 
-use flyball_api::{ApiError, ErrorReason, ObjectKey, Problem};
+use flyball_api::{ApiError, ObjectKey};
 use flyball_kinds::Edit;
-use flyball_schema::{Patch, Schema};
+use flyball_schema::Schema;
 use serde_json::Value;
 
-use super::Intent;
 use crate::json::text;
-use crate::{Body, FieldValidation, Served, Target, WriteOptions, options};
+use crate::{Body, FieldValidation};
 
-const MAX_MANAGER_BYTES: usize = 128;
 /// The most unknown and repeated fields that an answer names.
-const MAX_COMPLAINTS: usize = 100;
+const MAX_REPORTED_FIELDS: usize = 100;
 
 /// The kind of document that a request carries.
 pub struct Input<'a> {
@@ -27,7 +25,7 @@ impl Input<'_> {
         let Body { mut value, duplicates } = body;
         self.check_type(&mut value)?;
         let unknown = self.schema.conform(&mut value).map_err(|error| self.refusal(error))?;
-        self.complain(&duplicates, unknown.iter().map(ToString::to_string), warnings)?;
+        self.report_fields(&duplicates, unknown.iter().map(ToString::to_string), warnings)?;
         Ok(value)
     }
 
@@ -35,10 +33,6 @@ impl Input<'_> {
     pub fn check_type(&self, document: &mut Value) -> Result<(), ApiError> {
         if !document.is_object() {
             return Err(self.refusal("expected an object"));
-        }
-        // It has the same fields, and Kubernetes takes it from older clients.
-        if self.kind == "Eviction" && document["apiVersion"] == "policy/v1beta1" {
-            document.unset("apiVersion");
         }
         for (field, expected) in [("apiVersion", self.api_version), ("kind", self.kind)] {
             if document.or_replace_zero(field, expected)[field] != expected {
@@ -48,19 +42,20 @@ impl Input<'_> {
         Ok(())
     }
 
-    pub fn complain(
+    /// Refuses, warns of or ignores repeated and unknown fields, as the request's `fieldValidation` asks.
+    pub fn report_fields(
         &self,
         duplicates: &[String],
         unknown: impl IntoIterator<Item = String>,
         warnings: &mut Vec<String>,
     ) -> Result<(), ApiError> {
         let repeated = duplicates.iter().map(|path| format!("duplicate field {path:?}"));
-        let complaints: Vec<_> = repeated.chain(unknown).take(MAX_COMPLAINTS).collect();
+        let problems: Vec<_> = repeated.chain(unknown).take(MAX_REPORTED_FIELDS).collect();
         match self.validation {
-            FieldValidation::Strict if !complaints.is_empty() => {
-                return Err(self.refusal(format_args!("strict decoding error: {}", complaints.join(", "))));
+            FieldValidation::Strict if !problems.is_empty() => {
+                return Err(self.refusal(format_args!("strict decoding error: {}", problems.join(", "))));
             }
-            FieldValidation::Warn => warnings.extend(complaints),
+            FieldValidation::Warn => warnings.extend(problems),
             FieldValidation::Strict | FieldValidation::Ignore => {}
         }
         Ok(())
@@ -92,43 +87,4 @@ pub fn check_identity(document: &mut Value, key: &ObjectKey) -> Result<(), ApiEr
         return Err(ApiError::bad_request(message));
     }
     Ok(())
-}
-
-/// Refuses what no state of the cluster could make right.
-pub fn check_request(
-    served: &Served,
-    target: &Target,
-    intent: &Intent,
-    options: &WriteOptions,
-) -> Result<(), ApiError> {
-    match intent {
-        // What can be created but not read is an action, and nobody has registered this one.
-        Intent::Create(_) if !served.allows("get") => Err(crate::registry::no_such_resource()),
-        Intent::Patch { patch: Patch::Strategic(_), .. }
-            if served.is_custom() && target.subresource != "scale" =>
-        {
-            let message =
-                "a custom resource takes JSON, merge and apply patches, but no strategic merge patch";
-            Err(ApiError::new(ErrorReason::UnsupportedMediaType, message))
-        }
-        _ => check_manager(intent, &options.field_manager),
-    }
-}
-
-fn check_manager(intent: &Intent, manager: &str) -> Result<(), ApiError> {
-    let (problem, why) = if manager.is_empty() && matches!(intent, Intent::Apply { .. }) {
-        (Problem::Required, "is required for apply patch")
-    } else if manager.len() > MAX_MANAGER_BYTES {
-        (Problem::TooLong, "may not be more than 128 bytes")
-    } else if manager.contains(char::is_control) {
-        (Problem::Invalid, "may hold only printable characters")
-    } else {
-        return Ok(());
-    };
-    let kind = match intent {
-        Intent::Patch { .. } | Intent::Apply { .. } => "PatchOptions",
-        Intent::Replace(_) => "UpdateOptions",
-        _ => "CreateOptions",
-    };
-    Err(options::invalid(kind, "fieldManager", problem, why))
 }

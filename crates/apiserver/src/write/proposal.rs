@@ -1,30 +1,35 @@
 //! The steps of an attempt that need no other object: from the request and the live object to a proposal
 //! and, after admission has had its say, to a valid object.
 
-use flyball_api::{ApiError, ErrorReason, FieldError, Problem, Revision, Uid, document};
+use flyball_api::{ApiError, ErrorReason, FieldError, Problem, document};
 use flyball_kinds::{Edit, Part};
-use flyball_schema::{Patch, Scope, Writer};
+use flyball_schema::{Patch, Schema, Scope};
 use flyball_store::Transaction;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::input::check_identity;
-use super::{Draft, Input, Intent, Write, deletion};
+use super::current::{Current, is_removable, stated_revision};
+use super::input::{Input, check_identity};
+use super::intent::Intent;
+use super::{Draft, Write};
 use crate::json::{self, text};
+use crate::registry::{Projection, no_such_resource};
 use crate::{Attributes, Body, Operation};
 
 impl Write {
     pub(super) fn propose(&self, old: Option<&Value>) -> Result<Draft, ApiError> {
         let (mut warnings, mut transaction) = (Vec::new(), Transaction::new());
-        let (operation, object) = match (&self.intent, old) {
+        let (served, key, cache, now) =
+            (&*self.served, &self.target.key, self.cache(), self.writer.clock.now());
+        let current = old.map(|object| Current { object, served, key, cache, now });
+        let (operation, object) = match (&self.intent, &current) {
             (_, None) => (Operation::Create, self.propose_new(&mut warnings)?),
-            (Intent::Delete(deletion), Some(old)) => (Operation::Delete, self.mark_deleted(old, deletion)?),
-            (Intent::Evict(deletion), Some(old)) => {
-                (Operation::Delete, self.evict(old, deletion, &mut transaction)?)
+            (Intent::Delete(deletion), Some(current)) => (Operation::Delete, current.mark_deleted(deletion)?),
+            (Intent::Action(action), Some(current)) => {
+                (action.operation(), action.propose(current, &mut transaction)?)
             }
-            (Intent::Bind(binding), Some(old)) => (Operation::Update, self.bind(old, binding)?),
-            (_, Some(old)) => (Operation::Update, self.propose_update(old, &mut warnings)?),
+            (_, Some(current)) => (Operation::Update, self.propose_update(current, &mut warnings)?),
         };
-        Ok(Draft { operation, object, removes: false, warnings, transaction, holds: Vec::new() })
+        Ok(Draft { operation, object, removes: false, warnings, transaction, reservations: Vec::new() })
     }
 
     fn propose_new(&self, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
@@ -38,13 +43,18 @@ impl Write {
             return Err(ApiError::not_found(&self.target.resource, &self.target.key.name));
         }
         if !is_create {
-            self.api.authorize(&self.user, &Attributes::of("create", &self.target))?;
+            self.writer.authorizer.authorize(
+                self.cache(),
+                &self.user,
+                &Attributes::of("create", &self.target),
+            )?;
         }
         let mut object = self.edit(&self.input(), None, warnings)?;
         let metadata = object.ensure("metadata");
         if is_create {
             metadata.set("name", self.target.key.name.as_str());
-            if self.stated_revision(metadata)?.is_some() && !self.options.dry_run {
+            let revision = stated_revision(self.served.resource(), &self.target.key, metadata)?;
+            if revision.is_some() && !self.options.dry_run {
                 return Err(ApiError::bad_request(
                     "resourceVersion should not be set on objects to be created",
                 ));
@@ -61,15 +71,15 @@ impl Write {
         Ok(object)
     }
 
-    fn propose_update(&self, old: &Value, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
-        let scale = self.served.definition.scale.as_ref().filter(|_| self.target.subresource == "scale");
-        let mut object = match scale {
-            Some(paths) => self.rescale(paths, old, warnings)?,
+    fn propose_update(&self, current: &Current, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
+        let old = current.object;
+        let mut object = match self.served.projection(&self.target.subresource) {
+            Some(projection) => self.edit_projection(projection, current, warnings)?,
             None => self.edit(&self.input(), Some(old), warnings)?,
         };
         check_identity(&mut object, &self.target.key)?;
         let (metadata, before) = (object.ensure("metadata"), &old["metadata"]);
-        self.check_meant_for(metadata, before)?;
+        current.check_meant_for(metadata)?;
         if text(&metadata["resourceVersion"]).is_empty()
             && !self.served.definition.rules.allows_unconditional_update()
         {
@@ -87,6 +97,39 @@ impl Write {
         Ok(object)
     }
 
+    /// What the request, whose body is a document of `projection`, makes of the object.
+    fn edit_projection(
+        &self,
+        projection: &dyn Projection,
+        current: &Current,
+        warnings: &mut Vec<String>,
+    ) -> Result<Value, ApiError> {
+        let (old, resource) = (current.object, projection.resource());
+        let (api_version, kind) = (resource.api_version.as_str(), resource.kind.as_str());
+        let schema = Schema::builtin(api_version, kind).ok_or_else(no_such_resource)?;
+        let input = Input { api_version, kind, schema: &schema, validation: self.options.field_validation };
+        let mut document = match &self.intent {
+            Intent::Apply { config, .. } => self.configuration(&input, config, warnings)?,
+            _ => self.edit(&input, Some(&projection.read(old)), warnings)?,
+        };
+        check_identity(&mut document, &self.target.key)?;
+        current.check_meant_for(&document["metadata"])?;
+        projection
+            .validate(&document)
+            .map_err(|error| ApiError::invalid(resource, &self.target.key.name, error))?;
+
+        if let Intent::Apply { force, .. } = self.intent {
+            schema.check_configuration(&document)?;
+            let mut config = json!({"apiVersion": old["apiVersion"], "kind": old["kind"]});
+            config.ensure("metadata").copy_from(&old["metadata"], "name");
+            projection.configure(&document, &mut config);
+            return Ok(self.served.schema.apply(Some(old), &config, &self.field_manager(), force)?);
+        }
+        let mut object = old.clone();
+        projection.write(&document, &mut object);
+        Ok(object)
+    }
+
     /// Defaults that nobody owns give way when the variant changes, as `rollingUpdate` does to `type: Recreate`.
     fn drop_stale_defaults(&self, old: &Value, object: &mut Value) {
         let schema = &self.served.schema;
@@ -98,14 +141,14 @@ impl Write {
                 // Any other write is about to own what it has changed.
                 _ => object.pointer(&pointer) == old.pointer(&pointer) && schema.is_unowned(old, &pointer),
             };
-            if is_unowned && let Some((holder, field)) = pointer.rsplit_once('/') {
-                object.pointer_mut(holder).and_then(|holder| holder.unset(field));
+            if is_unowned && let Some((parent, field)) = pointer.rsplit_once('/') {
+                object.pointer_mut(parent).and_then(|parent| parent.unset(field));
             }
         }
     }
 
     /// What the request makes of `old`, conformed to the schema of `input`.
-    pub(super) fn edit(
+    fn edit(
         &self,
         input: &Input,
         old: Option<&Value>,
@@ -116,9 +159,9 @@ impl Write {
             Intent::Patch { patch, duplicates } => self.patched(input, old, patch, duplicates, warnings),
             Intent::Apply { config, force } => {
                 let config = self.configuration(input, config, warnings)?;
-                Ok(input.schema.apply(old, &config, &self.writer(), *force)?)
+                Ok(input.schema.apply(old, &config, &self.field_manager(), *force)?)
             }
-            Intent::Bind(_) | Intent::Delete(_) | Intent::Evict(_) => Ok(old.cloned().unwrap_or_default()),
+            Intent::Delete(_) | Intent::Action(_) => Ok(old.cloned().unwrap_or_default()),
         }
     }
 
@@ -141,7 +184,7 @@ impl Write {
             }
             _ => patch.apply(input.schema, &mut value)?,
         }
-        // Ansible names the parent's kind in a patch of `scale`. Kubernetes takes any in a strategic patch.
+        // Ansible names the parent's kind in a patch of a subresource. Kubernetes takes any in a strategic patch.
         if matches!(patch, Patch::Strategic(_)) || !self.target.subresource.is_empty() {
             value.set("apiVersion", input.api_version).set("kind", input.kind);
         }
@@ -154,7 +197,7 @@ impl Write {
     }
 
     /// The body of an apply, checked but not conformed: the fields that it leaves out matter.
-    pub(super) fn configuration(
+    fn configuration(
         &self,
         input: &Input,
         body: &Body,
@@ -162,7 +205,7 @@ impl Write {
     ) -> Result<Value, ApiError> {
         let mut config = body.value.clone();
         input.check_type(&mut config)?;
-        input.complain(&body.duplicates, [], warnings)?;
+        input.report_fields(&body.duplicates, [], warnings)?;
         config.ensure("metadata").or_insert("name", self.target.key.name.as_str());
         check_identity(&mut config, &self.target.key)?;
         Ok(config)
@@ -170,9 +213,9 @@ impl Write {
 
     fn default_and_track(&self, old: Option<&Value>, object: &mut Value) {
         self.served.definition.rules.set_defaults(object);
-        // An apply has settled ownership already, and so has an undo.
-        if !matches!(self.intent, Intent::Apply { .. }) && self.undoes.is_none() {
-            self.served.schema.track(old, object, &self.writer());
+        // An apply has settled ownership already.
+        if self.tracks_fields && !matches!(self.intent, Intent::Apply { .. }) {
+            self.served.schema.track(old, object, &self.field_manager());
         }
     }
 
@@ -180,18 +223,18 @@ impl Write {
     pub(super) fn complete(&self, draft: &mut Draft, old: Option<&Value>) -> Result<(), ApiError> {
         let (definition, object) = (&self.served.definition, &mut draft.object);
         let invalid = |errors| ApiError::invalid(&definition.resource, &self.target.key.name, errors);
-        match (&self.intent, old) {
-            (Intent::Delete(_) | Intent::Evict(_) | Intent::Bind(_), _) => {}
-            (_, None) => {
+        match old {
+            _ if !self.intent.is_edit() => {}
+            None => {
                 let metadata = object.ensure("metadata");
                 metadata
-                    .set("uid", self.api.random_uid())
-                    .set("creationTimestamp", json::time(self.api.now()));
+                    .set("uid", self.writer.random.uid())
+                    .set("creationTimestamp", json::time(self.writer.clock.now()));
                 definition.prepare_create(object);
                 definition.validate_create(object).map_err(invalid)?;
                 draft.warnings.extend(definition.warnings(object, None));
             }
-            (_, Some(old)) => {
+            Some(old) => {
                 definition.prepare_update(object, old, self.part());
                 definition.validate_update(object, old, self.part()).map_err(invalid)?;
                 if self.target.subresource.is_empty() {
@@ -200,54 +243,12 @@ impl Write {
             }
         }
         document::check_keys(object).map_err(ApiError::bad_request)?;
-        draft.removes = deletion::is_due(&self.target.resource, object);
+        draft.removes = is_removable(&*definition.rules, object);
         Ok(())
     }
 
-    /// A uid or a resourceVersion in a request says which object it was meant for.
-    pub(super) fn check_meant_for(&self, stated: &Value, live: &Value) -> Result<(), ApiError> {
-        let uid = stated["uid"].as_str().filter(|uid| !uid.is_empty()).map(Uid::from);
-        self.check_preconditions(uid.as_ref(), self.stated_revision(stated)?, live)
-    }
-
-    /// Even an empty uid or a revision of zero must match, so a blank in a script deletes nothing.
-    pub(super) fn check_preconditions(
-        &self,
-        uid: Option<&Uid>,
-        revision: Option<Revision>,
-        live: &Value,
-    ) -> Result<(), ApiError> {
-        let live_uid = text(&live["uid"]);
-        if let Some(uid) = uid.filter(|&uid| *uid != Uid::from(live_uid)) {
-            let why = format_args!(
-                "Precondition failed: UID in precondition: {uid}, UID in object meta: {live_uid}"
-            );
-            return Err(self.conflict(why));
-        }
-        if revision.is_some_and(|stated| Ok(stated) != text(&live["resourceVersion"]).parse()) {
-            return Err(self.conflict(
-                "the object has been modified; please apply your changes to the latest version and try again",
-            ));
-        }
-        Ok(())
-    }
-
-    fn stated_revision(&self, metadata: &Value) -> Result<Option<Revision>, ApiError> {
-        match text(&metadata["resourceVersion"]) {
-            "" | "0" => Ok(None),
-            stated => stated
-                .parse()
-                .map(Some)
-                .map_err(|_| self.invalid("metadata.resourceVersion", "expected a number")),
-        }
-    }
-
-    fn part(&self) -> Part<'_> {
-        match self.target.subresource.as_str() {
-            "" | "scale" => Part::Object,
-            "status" => Part::Status,
-            other => Part::Other(other),
-        }
+    fn part(&self) -> Part<'static> {
+        self.served.subresource(&self.target.subresource).map_or(Part::Object, |subresource| subresource.part)
     }
 
     fn input(&self) -> Input<'_> {
@@ -260,9 +261,9 @@ impl Write {
         }
     }
 
-    pub(super) fn writer(&self) -> Writer<'_> {
+    pub(super) fn field_manager(&self) -> flyball_schema::Writer<'_> {
         let (manager, subresource) = (self.options.field_manager.as_str(), self.target.subresource.as_str());
-        Writer {
+        flyball_schema::Writer {
             manager: if manager.is_empty() { "unknown" } else { manager },
             api_version: &self.served.resource().api_version,
             subresource: Some(subresource).filter(|name| !name.is_empty()),
@@ -271,7 +272,7 @@ impl Write {
                 _ if self.served.definition.has_status => Scope::AllButStatus,
                 _ => Scope::Everything,
             },
-            now: self.api.now(),
+            now: self.writer.clock.now(),
         }
     }
 

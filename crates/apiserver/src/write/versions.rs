@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use flyball_api::ApiError;
 use serde_json::Value;
 
-use super::{Draft, Intent, Write};
+use super::{Draft, Write, intent::Intent};
 use crate::json::{items, text};
 
 impl Write {
@@ -24,7 +24,7 @@ impl Write {
         if versions.is_empty() || shares_paths || draft.object == *old {
             return Ok(());
         }
-        let registry = self.api.registry();
+        let registry = self.cache().registry();
         let others: Vec<_> = registry
             .iter()
             .filter(|it| {
@@ -33,13 +33,13 @@ impl Write {
             .collect();
         for other in others {
             let version = &other.resource().api_version;
-            let convert = |object: &Value| self.api.convert(object.clone(), own, other);
+            let convert = |object: &Value| self.writer.converter.convert(object.clone(), own, other);
             match futures::future::try_join(convert(old), convert(&draft.object)).await {
                 Ok((old, new)) => other.schema.apply_in_version(
                     version,
                     (&old, &new),
                     &mut draft.object,
-                    &self.writer(),
+                    &self.field_manager(),
                     *force,
                 )?,
                 // The stored version must stay writable while the webhook is down.

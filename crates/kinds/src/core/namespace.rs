@@ -8,6 +8,10 @@ use crate::{Column, Edit, Field, Format, Part, Rules, Selectable};
 pub struct Namespace;
 
 impl Rules for Namespace {
+    fn holds_back_removal(&self, namespace: &Value) -> bool {
+        !crate::json::items(&namespace["spec"]["finalizers"]).is_empty()
+    }
+
     fn set_defaults(&self, namespace: &mut Value) {
         if let Some(name) = namespace["metadata"].get("name").cloned() {
             namespace.ensure("metadata.labels").set("kubernetes.io/metadata.name", name);

@@ -7,18 +7,20 @@ use std::collections::BTreeSet;
 use flyball_api::{
     ApiError, ObjectKey,
     volumes::{FOLDER_MISSING, LOCAL_FOLDER, MAKE_FOLDER},
+    well_known::namespaces,
 };
 use flyball_kinds::Edit;
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::{GROUP, LEASE_NAMESPACE, Node, USER_PREFIX, claimed_volumes, read};
+use super::{Node, claimed_volumes, read};
 use crate::{
     Cache, Operation, Review, User,
-    access::{SERVICE_ACCOUNTS, policy::Policy, rules::Act},
+    access::{policy::Policy, rules::Act},
     json::{at, items, text},
     pod_spec,
-    registry::PODS,
+    registry::{PODS, SERVICE_ACCOUNTS},
+    users::{NODE_PREFIX, NODES_GROUP},
 };
 
 /// Labels in these domains say what a node is trusted with, so they are the administrators'.
@@ -40,17 +42,17 @@ const NODE_LABELS: [&str; 10] = [
 /// The verb that grants tokens for an audience, which takes the place of the resource.
 const REQUEST_AUDIENCE: &str = "request-serviceaccounts-token-audience";
 
-/// What the node is not allowed to do.
-type Verdict = Result<(), String>;
+/// The error completes "the node is not allowed to".
+type CheckResult = Result<(), String>;
 
 /// Passes every write whose user is no node.
 pub fn check_write(review: &Review) -> Result<(), ApiError> {
     let Some(node) = Node::of(review.user) else {
-        let is_nameless = review.user.name == USER_PREFIX && review.user.is_in(GROUP);
+        let is_nameless = review.user.name == NODE_PREFIX && review.user.is_in(NODES_GROUP);
         return if is_nameless { Err(review.forbid("the user is a node without a name")) } else { Ok(()) };
     };
     let write = Write { node, review, old: review.old.unwrap_or(&Value::Null), new: review.object };
-    let verdict = match review.resource.id.as_str() {
+    let result = match review.resource.id.as_str() {
         "nodes" => write.own_name().and_then(|()| write.node()),
         "csinodes.storage.k8s.io" => write.own_name(),
         "leases.coordination.k8s.io" => write.own_name().and_then(|()| write.lease()),
@@ -59,7 +61,7 @@ pub fn check_write(review: &Review) -> Result<(), ApiError> {
         "persistentvolumes" => write.volume(),
         _ => Ok(()),
     };
-    verdict.map_err(|act| review.forbid(node.refusal(&act)))
+    result.map_err(|act| review.forbid(node.refusal(&act)))
 }
 
 impl Node<'_> {
@@ -126,15 +128,15 @@ struct Write<'a> {
 }
 
 impl Write<'_> {
-    fn own_name(&self) -> Verdict {
+    fn own_name(&self) -> CheckResult {
         require(self.review.key.name == self.node.0, "write for another node")
     }
 
-    fn lease(&self) -> Verdict {
-        require(self.review.key.namespace == LEASE_NAMESPACE, "write a Lease outside kube-node-lease")
+    fn lease(&self) -> CheckResult {
+        require(self.review.key.namespace == namespaces::NODE_LEASE, "write a Lease outside kube-node-lease")
     }
 
-    fn node(&self) -> Verdict {
+    fn node(&self) -> CheckResult {
         let [old, new] = [self.old, self.new].map(|node| &node["metadata"]["labels"]);
         let keys = [old, new].into_iter().filter_map(Value::as_object).flat_map(|labels| labels.keys());
         let reserved: BTreeSet<_> = keys.filter(|key| old[key] != new[key] && is_reserved(key)).collect();
@@ -147,7 +149,7 @@ impl Write<'_> {
         self.keeps(&["spec.taints", "metadata.ownerReferences"])
     }
 
-    fn pod(&self) -> Verdict {
+    fn pod(&self) -> CheckResult {
         match (self.review.operation, self.review.subresource) {
             (Operation::Create, _) => self.mirror_pod(),
             _ if !self.node.runs(self.old) => Err("write a pod that is not bound to it".into()),
@@ -157,17 +159,17 @@ impl Write<'_> {
                 "status.resourceClaimStatuses",
                 "status.extendedResourceClaimStatus",
             ]),
-            (Operation::Update, _) => Err("change more of a pod than its status".into()),
+            _ => Err("change more of a pod than its status".into()),
         }
     }
 
-    fn mirror_pod(&self) -> Verdict {
+    fn mirror_pod(&self) -> CheckResult {
         let (pod, spec) = (self.new, &self.new["spec"]);
         require(
             pod_spec::is_mirror(pod) && self.node.runs(pod),
             "create a pod other than its own mirror pod",
         )?;
-        let node = read(self.review.api.cache(), "nodes", &ObjectKey::cluster_wide(self.node.0));
+        let node = read(self.review.cache, "nodes", &ObjectKey::cluster_wide(self.node.0));
         let is_own_node = |owner: &Value| {
             (text(&owner["apiVersion"]), text(&owner["kind"])) == ("v1", "Node")
                 && ["name", "uid"].iter().all(|field| owner[field] == node["metadata"][field])
@@ -189,7 +191,7 @@ impl Write<'_> {
         )
     }
 
-    fn claim(&self) -> Verdict {
+    fn claim(&self) -> CheckResult {
         let fixed_part = |claim: &Value| {
             let mut claim = claim.clone();
             claim.unset("metadata.managedFields");
@@ -204,7 +206,7 @@ impl Write<'_> {
         )
     }
 
-    fn volume(&self) -> Verdict {
+    fn volume(&self) -> CheckResult {
         const ACT: &str = "change a volume, beyond its own finalizer and annotations";
         self.keeps(&["spec", "metadata.labels", "metadata.ownerReferences"])?;
         let metadata = [self.old, self.new].map(|volume| &volume["metadata"]);
@@ -219,7 +221,7 @@ impl Write<'_> {
     }
 
     /// An update leaves these fields as they are.
-    fn keeps(&self, paths: &[&str]) -> Verdict {
+    fn keeps(&self, paths: &[&str]) -> CheckResult {
         match paths.iter().find(|path| at(self.old, path) != at(self.new, path)) {
             Some(path) if self.review.operation == Operation::Update => Err(format!("modify {path}")),
             _ => Ok(()),
@@ -227,7 +229,7 @@ impl Write<'_> {
     }
 }
 
-fn require(holds: bool, otherwise: &str) -> Verdict {
+fn require(holds: bool, otherwise: &str) -> CheckResult {
     if holds { Ok(()) } else { Err(otherwise.into()) }
 }
 

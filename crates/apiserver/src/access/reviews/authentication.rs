@@ -2,37 +2,37 @@
 
 use std::ops::RangeInclusive;
 
-use flyball_api::{ApiError, ObjectKey, ResourceId};
+use flyball_api::{ApiError, ObjectKey, ResourceId, SmolStr};
 use flyball_kinds::Edit;
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
-use super::Question;
+use super::ReviewCall;
 use crate::{
     Detail, User,
     access::{
-        NODES, SECRETS, SERVICE_ACCOUNTS,
         node::Node,
         tokens::{Bearer, Binding, ISSUER, Reference},
     },
     json::{items, text, time},
-    registry::PODS,
+    registry::{NODES, PODS, SECRETS, SERVICE_ACCOUNTS},
+    users,
 };
 
 const DEFAULT_SECONDS: i64 = 3600;
 const SECONDS: RangeInclusive<i64> = 600..=1 << 32;
 
-pub fn who_am_i(question: &Question, _: &mut Value) -> Result<Value, ApiError> {
-    Ok(json!({"userInfo": user_info(question.user)}))
+pub fn self_subject_review(call: &ReviewCall, _: &mut Value) -> Result<Value, ApiError> {
+    Ok(json!({"userInfo": user_info(call.user)}))
 }
 
-pub fn review_token(question: &Question, review: &mut Value) -> Result<Value, ApiError> {
+pub fn token_review(call: &ReviewCall, review: &mut Value) -> Result<Value, ApiError> {
     let token = text(&review["spec"]["token"]);
     if token.is_empty() {
         return Err(ApiError::bad_request("a TokenReview needs spec.token"));
     }
     let audiences: Vec<&str> = items(&review["spec"]["audiences"]).iter().map(text).collect();
-    Ok(match question.access.tokens.verify(question.api, token, &audiences) {
+    Ok(match call.access.tokens.verify(call.cache, call.now, token, &audiences) {
         Ok(Bearer { user, audiences }) => {
             json!({"authenticated": true, "user": user_info(&user), "audiences": audiences})
         }
@@ -40,31 +40,26 @@ pub fn review_token(question: &Question, review: &mut Value) -> Result<Value, Ap
     })
 }
 
-pub fn request_token(question: &Question, request: &mut Value) -> Result<Value, ApiError> {
-    let (key, now) = (&question.target.key, question.api.now());
-    if let Some(node) = Node::of(question.user) {
-        node.check_token_request(
-            &question.access.policy,
-            question.api.cache(),
-            question.user,
-            key,
-            &request["spec"],
-        )?;
+pub fn token_request(call: &ReviewCall, request: &mut Value) -> Result<Value, ApiError> {
+    let (key, now) = (&call.target.key, call.now);
+    if let Some(node) = Node::of(call.user) {
+        node.check_token_request(&call.access.policy, call.cache, call.user, key, &request["spec"])?;
     }
     for (field, own) in [("name", &key.name), ("namespace", &key.namespace)] {
         if !["", own.as_str()].contains(&text(&request["metadata"][field])) {
-            return Err(question.invalid(&format!("metadata.{field}"), "expected that of the ServiceAccount"));
+            return Err(call.invalid(&format!("metadata.{field}"), "expected that of the ServiceAccount"));
         }
     }
     let seconds = request["spec"]["expirationSeconds"].as_i64().unwrap_or(DEFAULT_SECONDS);
     if !SECONDS.contains(&seconds) {
-        return Err(question
-            .invalid("spec.expirationSeconds", "expected at least 10 minutes, and at most 2^32 seconds"));
+        return Err(
+            call.invalid("spec.expirationSeconds", "expected at least 10 minutes, and at most 2^32 seconds")
+        );
     }
     let mut audiences: Vec<String> =
         items(&request["spec"]["audiences"]).iter().map(|it| text(it).into()).collect();
     audiences.extend(audiences.is_empty().then(|| ISSUER.into()));
-    let binding = bind(question, &request["spec"]["boundObjectRef"])?;
+    let binding = bind(call, &request["spec"]["boundObjectRef"])?;
 
     request
         .ensure("metadata")
@@ -73,21 +68,21 @@ pub fn request_token(question: &Question, request: &mut Value) -> Result<Value, 
         .set("creationTimestamp", time(now));
     request.ensure("spec").set("expirationSeconds", seconds).set("audiences", audiences.clone());
     let expiry = now.checked_add(SignedDuration::from_secs(seconds)).map_err(ApiError::internal)?;
-    let token = match question.dry_run {
+    let token = match call.dry_run {
         true => String::new(),
-        false => question.access.tokens.issue(binding, audiences, now, Some(expiry))?,
+        false => call.access.tokens.issue(binding, audiences, now, Some(expiry))?,
     };
     Ok(json!({"token": token, "expirationTimestamp": time(expiry)}))
 }
 
 /// To the account, and to the object that `reference` names unless it is null.
-fn bind(question: &Question, reference: &Value) -> Result<Binding, ApiError> {
-    let (cache, account) = (question.api.cache(), &question.target.key);
+fn bind(call: &ReviewCall, reference: &Value) -> Result<Binding, ApiError> {
+    let (cache, account) = (call.cache, &call.target.key);
     let find = |resource: &ResourceId, key: &ObjectKey| {
         cache.get(resource, key).ok_or_else(|| ApiError::not_found(resource, &key.name))
     };
     let mut binding = Binding::to(&find(&SERVICE_ACCOUNTS, account)?);
-    binding.lineage = Some(question.user.lineage.passed_on());
+    binding.lineage = Some(call.user.lineage.for_token(requester(call.user)));
     let (kind, name) = (text(&reference["kind"]), text(&reference["name"]));
     let is_core = !text(&reference["apiVersion"]).contains('/');
     let (object, slot) = match kind {
@@ -120,6 +115,11 @@ fn bind(question: &Question, reference: &Value) -> Result<Binding, ApiError> {
         });
     }
     Ok(binding)
+}
+
+/// The caller behind any impersonation. A node asks for tokens on behalf of its pods, and so does not count.
+fn requester(user: &User) -> Option<&SmolStr> {
+    Some(user.impersonator.as_ref().unwrap_or(&user.name)).filter(|name| !users::is_daemon(name))
 }
 
 fn user_info(user: &User) -> Value {

@@ -3,50 +3,48 @@
 use flyball_api::{ApiError, FieldSelector, FieldTerm, ResourceId};
 use serde_json::{Value, json};
 
-use super::Question;
+use super::ReviewCall;
 use crate::{
-    Attributes, Selection, User,
+    Attributes, Authorizer, Selection, User,
     access::rules::Rule,
     json::{items, text},
 };
 
-pub fn can_i(question: &Question, review: &mut Value) -> Result<Value, ApiError> {
-    decide(question, question.user, &review["spec"])
+pub fn self_subject_access_review(call: &ReviewCall, review: &mut Value) -> Result<Value, ApiError> {
+    decide(call, call.user, &review["spec"])
 }
 
-pub fn can_they(question: &Question, review: &mut Value) -> Result<Value, ApiError> {
+pub fn subject_access_review(call: &ReviewCall, review: &mut Value) -> Result<Value, ApiError> {
     let spec = &review["spec"];
     let groups = items(&spec["groups"]).iter().map(|group| text(group).into()).collect();
     let user = User { name: text(&spec["user"]).into(), groups, ..User::default() };
     if user.name.is_empty() && user.groups.is_empty() {
-        return Err(question.invalid("spec.user", "expected a user or a group"));
+        return Err(call.invalid("spec.user", "expected a user or a group"));
     }
-    decide(question, &user, spec)
+    decide(call, &user, spec)
 }
 
-pub fn can_they_here(question: &Question, review: &mut Value) -> Result<Value, ApiError> {
-    if review["spec"]["resourceAttributes"]["namespace"] != question.target.key.namespace.as_str() {
-        return Err(
-            question.invalid("spec.resourceAttributes.namespace", "expected the review's own namespace")
-        );
+pub fn local_subject_access_review(call: &ReviewCall, review: &mut Value) -> Result<Value, ApiError> {
+    if review["spec"]["resourceAttributes"]["namespace"] != call.target.key.namespace.as_str() {
+        return Err(call.invalid("spec.resourceAttributes.namespace", "expected the review's own namespace"));
     }
-    can_they(question, review)
+    subject_access_review(call, review)
 }
 
-pub fn what_can_i(question: &Question, review: &mut Value) -> Result<Value, ApiError> {
+pub fn self_subject_rules_review(call: &ReviewCall, review: &mut Value) -> Result<Value, ApiError> {
     let namespace = text(&review["spec"]["namespace"]);
     if namespace.is_empty() {
         return Err(ApiError::bad_request("a SelfSubjectRulesReview needs spec.namespace"));
     }
-    let roles = question.access.policy.rules_of(question.api.cache(), question.user, namespace);
+    let roles = call.access.policy.rules_of(call.cache, call.user, namespace);
     let (on_paths, on_resources): (Vec<&Rule>, Vec<&Rule>) =
         roles.iter().flat_map(|rules| rules.iter()).partition(|rule| rule.is_about_paths());
-    let is_node = crate::access::node::Node::of(question.user).is_some();
+    let is_node = crate::access::node::Node::of(call.user).is_some();
     Ok(json!({"resourceRules": on_resources, "nonResourceRules": on_paths, "incomplete": is_node}))
 }
 
-fn decide(question: &Question, user: &User, spec: &Value) -> Result<Value, ApiError> {
-    let verdict = match (&spec["resourceAttributes"], &spec["nonResourceAttributes"]) {
+fn decide(call: &ReviewCall, user: &User, spec: &Value) -> Result<Value, ApiError> {
+    let decision = match (&spec["resourceAttributes"], &spec["nonResourceAttributes"]) {
         (asked @ Value::Object(_), Value::Null) => {
             let field = |name| text(&asked[name]);
             let (plural, part) =
@@ -62,21 +60,18 @@ fn decide(question: &Question, user: &User, spec: &Value) -> Result<Value, ApiEr
                 name: field("name"),
                 selection: selection.as_ref(),
             };
-            question.api.authorize(user, &attributes)
+            call.access.authorize(call.cache, user, &attributes)
         }
-        (Value::Null, asked @ Value::Object(_)) => question.access.authorize_path(
-            question.api.cache(),
-            user,
-            text(&asked["verb"]),
-            text(&asked["path"]),
-        ),
+        (Value::Null, asked @ Value::Object(_)) => {
+            call.access.authorize_path(call.cache, user, text(&asked["verb"]), text(&asked["path"]))
+        }
         _ => {
             return Err(
-                question.invalid("spec.resourceAttributes", "expected either this or nonResourceAttributes")
+                call.invalid("spec.resourceAttributes", "expected either this or nonResourceAttributes")
             );
         }
     };
-    Ok(json!({"allowed": verdict.is_ok()}))
+    Ok(json!({"allowed": decision.is_ok()}))
 }
 
 /// The terms that pin a field to one value, which are all that can widen what is allowed.

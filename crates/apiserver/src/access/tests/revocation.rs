@@ -6,10 +6,8 @@ use tonic::Code;
 
 use super::*;
 use crate::{
-    User,
     edge::tests::{CONFIGMAPS, PODS, named},
     json::text,
-    layout,
     revocation::{Revocations, Subject},
 };
 
@@ -18,9 +16,9 @@ const ACCOUNTS: &str = "/api/v1/namespaces/default/serviceaccounts";
 impl Cluster {
     async fn revoke(&self, subject: Subject) {
         let api = self.server.api();
-        let previous = api.cache().hidden(&layout::revocation(&subject));
-        let revocation = Revocations::stored(api.cache()).unwrap().next(api, subject, &User::system(), false);
-        api.commit(revocation.write(previous.as_ref())).await.unwrap();
+        let previous = api.cache().hidden(&subject.revocation_key());
+        let revocation = Revocations::stored(api.cache()).unwrap().next(subject, "test", api.now(), false);
+        api.committer().commit(revocation.write(previous.as_ref())).await.unwrap();
     }
 
     async fn token_for(&self, caller: &Caller, spec: Value) -> Caller {

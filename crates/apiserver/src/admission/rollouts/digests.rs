@@ -1,4 +1,4 @@
-//! What a workload's ConfigMaps and Secrets held when it last looked.
+//! What a workload's ConfigMaps and Secrets held at its last write.
 //!
 //! Anybody who reads the workload sees the digests, so they are keyed: without the server's key, no guess
 //! at a Secret's value can be tested against one, and equal data under two names looks different.
@@ -15,7 +15,7 @@ use ring::hmac;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Api, Detail};
+use crate::{Cache, Detail};
 
 const DIGEST_BYTES: usize = 12;
 
@@ -32,30 +32,34 @@ impl Digests {
     ///
     /// A source that is gone keeps its digest, since a restart would only take it from the pods that have it.
     /// Pods that wait for a required one start by themselves when it comes.
-    pub fn renew<'a>(api: &Api, workload: &'a impl Workload, namespace: &str) -> (Self, Vec<Source<'a>>) {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, &api.0.config.digest_key);
-        let mut renewed = Self { key: digest(&key, &json!(CONFIG_DIGESTS)), ..Self::default() };
+    pub fn compute<'a>(
+        cache: &Cache,
+        key: &hmac::Key,
+        workload: &'a impl Workload,
+        namespace: &str,
+    ) -> (Self, Vec<Source<'a>>) {
+        let mut computed = Self { key: digest(key, &json!(CONFIG_DIGESTS)), ..Self::default() };
         let recorded = workload.meta().annotation(CONFIG_DIGESTS);
         let recorded = recorded.and_then(|json| serde_json::from_str::<Self>(json).ok());
-        let mut recorded = recorded.filter(|recorded| recorded.key == renewed.key).unwrap_or_default();
+        let mut recorded = recorded.filter(|recorded| recorded.key == computed.key).unwrap_or_default();
         let mut changed = Vec::new();
         for (source, need) in sources(workload.pod_template()) {
             let name = source.to_string();
             let before = recorded.sources.remove(&name);
-            let now = contents(api, namespace, source).map(|contents| digest(&key, &contents));
+            let now = contents(cache, namespace, source).map(|contents| digest(key, &contents));
             match (&before, &now) {
                 (Some(Some(before)), Some(now)) if before != now => changed.push(source),
                 (Some(None), Some(_)) if need == Need::Optional => changed.push(source),
                 _ => {}
             }
-            renewed.sources.insert(name, now.or(before.flatten()));
+            computed.sources.insert(name, now.or(before.flatten()));
         }
-        (renewed, changed)
+        (computed, changed)
     }
 }
 
-fn contents(api: &Api, namespace: &str, source: Source) -> Option<Value> {
-    let object = api.cache().get(&source.kind.resource().id, &ObjectKey::new(namespace, source.name))?;
+fn contents(cache: &Cache, namespace: &str, source: Source) -> Option<Value> {
+    let object = cache.get(&source.kind.resource().id, &ObjectKey::new(namespace, source.name))?;
     let object = object.to_value(Detail::WithoutManagedFields);
     let [data, binary] =
         ["data", "binaryData"].map(|field| object[field].as_object().filter(|it| !it.is_empty()));

@@ -112,14 +112,14 @@ async fn each_change_of_data_restarts_once_and_nothing_else_does() {
 }
 
 #[tokio::test]
-async fn a_required_source_that_comes_late_and_a_new_wish_restart_nothing() {
+async fn a_required_source_that_comes_late_and_a_new_annotation_restart_nothing() {
     let app = App::start("Deployment").await;
-    let wish = |wish: &str| json!({"metadata": {"annotations": {RESTART_ON_CONFIG_CHANGE: wish}}});
-    let off = app.cluster.admin.merge(&app.url, wish("false")).await.json;
+    let setting = |value: &str| json!({"metadata": {"annotations": {RESTART_ON_CONFIG_CHANGE: value}}});
+    let off = app.cluster.admin.merge(&app.url, setting("false")).await.json;
     assert_eq!(at(&off, OWN)[CONFIG_DIGESTS], Value::Null);
     app.recreate(SECRETS, "AAAA").await;
     app.cluster.admin.delete(&format!("{CONFIGMAPS}/app")).await;
-    app.cluster.admin.merge(&app.url, wish("true")).await;
+    app.cluster.admin.merge(&app.url, setting("true")).await;
     app.recreate(CONFIGMAPS, "BBBB").await;
     assert_eq!(app.check().await, Value::Null);
 }
@@ -162,14 +162,15 @@ async fn digests_depend_on_the_key_and_another_key_restarts_nothing() {
     app.recreate(SECRETS, "AAAA").await;
     let web = Deployment::decode(&app.merge_as_manager(json!({})).await.to_string()).unwrap();
 
-    let config = Config { digest_key: b"another".to_vec(), ..Config::default() };
-    let other = Api::start(Arc::new(MemoryStore::new()), config).await.unwrap();
+    let other = Api::start(Arc::new(MemoryStore::new()), Config::default()).await.unwrap();
     let secret = json!({"metadata": {"name": "app"}, "data": {"k": "AAAA"}});
     let target = crate::Target::new("secrets", web.metadata.key());
     other.create(&crate::User::system(), target, secret.into(), crate::WriteOptions::own()).await.unwrap();
 
-    let (theirs, changed) = Digests::renew(&other, &web, "default");
-    let (ours, _) = Digests::renew(app.cluster.server.api(), &web, "default");
+    let (theirs, changed) =
+        Digests::compute(other.cache(), &Rollouts::new(b"another").digest_key, &web, "default");
+    let (ours, _) =
+        Digests::compute(app.cluster.server.api().cache(), &Rollouts::new(b"").digest_key, &web, "default");
     let [theirs, ours] = [theirs, ours].map(|digests| json!(digests)["sources"]["Secret app"].clone());
     assert!(changed.is_empty() && theirs.is_string() && ours.is_string() && theirs != ours);
 }
@@ -206,6 +207,20 @@ async fn an_unchanged_manifest_writes_nothing_while_the_first_template_is_on_tri
 
         app.recreate(CONFIGMAPS, "BBBB").await;
         assert_eq!(at(&app.merge_as_manager(json!({})).await, OWN)[LAST_AVAILABLE], first);
+    }
+}
+
+#[tokio::test]
+async fn replacing_a_workload_with_its_own_manifest_records_no_template() {
+    for kind in KINDS {
+        let app = App::start(kind).await;
+        app.become_available().await;
+        let before = app.cluster.admin.get(&app.url).await.json;
+        // A DaemonSet's manifest lacks an annotation that the server keeps.
+        let after = app.send(&app.cluster.admin, "PUT", "application/json", app.manifest("app:1")).await;
+        for path in [OWN, "metadata.generation"] {
+            assert_eq!(at(&after, path), at(&before, path), "{kind}");
+        }
     }
 }
 

@@ -6,18 +6,18 @@ use std::ops::{Range, RangeInclusive};
 use flyball_store::Key;
 use ipnet::IpNet;
 
-use crate::admission::{Review, claims};
+use crate::admission::{Review, allocations};
 use crate::layout;
 
 /// A vast range, such as an IPv6 one, is searched no further than this.
 const MAX_ADDRESSES: u32 = 1 << 20;
 
-pub fn address_claim(address: IpAddr) -> Key {
-    layout::claim("address", address)
+pub fn address_key(address: IpAddr) -> Key {
+    layout::allocation("address", address)
 }
 
-pub fn port_claim(port: i64) -> Key {
-    layout::claim("port", port)
+pub fn port_key(port: i64) -> Key {
+    layout::allocation("port", port)
 }
 
 pub fn is_host_of(range: IpNet, address: IpAddr) -> bool {
@@ -38,34 +38,34 @@ pub fn host(range: IpNet, offset: u32) -> IpAddr {
 pub fn take_address(review: &mut Review, range: IpNet) -> Option<IpAddr> {
     let host_bits = u32::from(range.max_prefix_len() - range.prefix_len());
     let size = 1_u32.checked_shl(host_bits).map_or(MAX_ADDRESSES, |size| size.min(MAX_ADDRESSES));
-    let offset = take(review, 2..size - 1, 16, |offset| Some(address_claim(host(range, offset))))?;
+    let offset = take(review, 2..size - 1, 16, |offset| Some(address_key(host(range, offset))))?;
     Some(host(range, offset))
 }
 
 pub fn take_port(
     review: &mut Review,
     range: &RangeInclusive<u16>,
-    is_spoken_for: impl Fn(i64) -> bool,
+    is_used: impl Fn(i64) -> bool,
 ) -> Option<i64> {
     let ports = u32::from(*range.start())..u32::from(*range.end()) + 1;
-    let claim = |port: u32| (!is_spoken_for(port.into())).then(|| port_claim(port.into()));
-    take(review, ports, 32, claim).map(i64::from)
+    let key_of = |port: u32| (!is_used(port.into())).then(|| port_key(port.into()));
+    take(review, ports, 32, key_of).map(i64::from)
 }
 
 /// Searches from a random point, so that concurrent writes rarely collide. The lowest part of the range,
-/// one in `reserve`, is where people pick by hand, and is used last.
+/// one in `static_divisor` and at most 256, is where people pick by hand, and is used last.
 fn take(
     review: &mut Review,
     range: Range<u32>,
-    reserve: u32,
-    claim: impl Fn(u32) -> Option<Key>,
+    static_divisor: u32,
+    key_of: impl Fn(u32) -> Option<Key>,
 ) -> Option<u32> {
     let size = range.end.checked_sub(range.start).filter(|&size| size > 0)?;
-    let upper = range.start + (size / reserve).min(256);
-    let start = review.api.0.random.lock().u32(upper..range.end);
+    let upper = range.start + (size / static_divisor).min(256);
+    let start = review.random.number(upper..range.end);
     let candidates = (start..range.end).chain(upper..start).chain(range.start..upper);
-    let mut claimable = candidates.filter_map(|item| Some((item, claim(item)?)));
-    let (item, claim) = claimable.find(|(_, claim)| claims::is_free(review, claim))?;
-    claims::take(review, claim);
+    let mut candidates = candidates.filter_map(|item| Some((item, key_of(item)?)));
+    let (item, key) = candidates.find(|(_, key)| allocations::is_free(review, key))?;
+    allocations::take(review, key);
     Some(item)
 }

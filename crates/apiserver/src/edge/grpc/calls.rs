@@ -14,7 +14,7 @@ use prost::Message;
 
 use super::{framing, messages};
 use crate::{
-    Candidacy, ListOptions, PatchType, Progress, Target, User, WatchStart, WriteOptions,
+    Candidacy, ChangeId, ListOptions, PatchType, Progress, Target, User, WatchStart, WriteOptions,
     edge::{
         limits::{BodyReader, Flow, MAX_BODY_BYTES, SMALL_BODY_BYTES},
         reply::{Style, View},
@@ -338,7 +338,7 @@ fn history(request: proto::HistoryRequest) -> Call {
 
 fn undo(request: proto::UndoRequest) -> Result<Call, ApiError> {
     let Target { resource, key, .. } = messages::target(request.target)?;
-    let (target, id) = (Target::new(resource, key), Some(Revision(request.id)).filter(|id| !id.is_zero()));
+    let (target, id) = (Target::new(resource, key), (request.id != 0).then_some(ChangeId(request.id)));
     let operation = Operation::Undo { target: target.clone(), id, dry_run: request.dry_run };
     Ok(Call::decoded(Verb::Undo, RequestTarget::Object(target), operation))
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{Flow, QUEUE_TIMEOUT, too_many};
-use crate::User;
+use crate::users;
 
 /// A fifth of the largest cluster's nodes can renew their Leases at the same moment.
 const LEASES_IN_FLIGHT: usize = 1000;
@@ -80,7 +80,7 @@ impl Level {
                     flows.remove(user);
                     return None;
                 }
-                turns[usize::from(!User::is_daemon_name(user))].push_back(user.clone());
+                turns[usize::from(!users::is_daemon(user))].push_back(user.clone());
             }
             while flow.waiting.pop_front_if(|first| first.is_closed()).is_some() {}
             if flow.waiting.len() >= self.capacity {

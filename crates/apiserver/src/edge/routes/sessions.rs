@@ -40,7 +40,6 @@ use crate::{
         request::{Operation, Verb, no_such_method},
         tunnel::{NodeCall, Tunnel},
     },
-    webhook,
 };
 
 const CHANNELS_V4: &str = "v4.channel.k8s.io";
@@ -136,7 +135,7 @@ impl Sessions {
         for flag in ["stdin", "stdout", "stderr", "tty"] {
             options.set(flag, query.flag(flag).then_some(true));
         }
-        self.api.admit_document(user, webhook::Verb::Connect, target, &mut options, false).await.map(drop)
+        self.api.admit_connect(user, target, &mut options).await
     }
 }
 

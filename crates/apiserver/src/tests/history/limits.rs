@@ -4,7 +4,7 @@ use super::*;
 
 impl Cluster {
     async fn limited_to(bytes: usize) -> Self {
-        Self::with(Config { record: HistoryLimits::of(bytes), ..config() }).await
+        Self::with(Config { history: HistoryLimits::of(bytes), ..config() }).await
     }
 
     /// Makes a namespace with Secrets of this size and ConfigMaps, and returns their paths.
@@ -49,8 +49,8 @@ async fn the_default_limits_hold_an_ordinary_namespace() {
 
 #[tokio::test(start_paused = true)]
 async fn routine_changes_leave_the_room_for_large_deletions_alone() {
-    let record = HistoryLimits { routine_bytes: 256 << 10, ..HistoryLimits::of(4 << 20) };
-    let cluster = Cluster::with(Config { record, ..config() }).await;
+    let limits = HistoryLimits { routine_bytes: 256 << 10, ..HistoryLimits::of(4 << 20) };
+    let cluster = Cluster::with(Config { history: limits, ..config() }).await;
     let contents = cluster.fill("shop", 4, 300_000, 2).await;
     cluster.delete_namespace("shop", &contents).await;
     let deletion = cluster.history_bytes().await;
@@ -59,7 +59,7 @@ async fn routine_changes_leave_the_room_for_large_deletions_alone() {
         cluster.patch("configmaps busy", data(format!("{round}{}", "x".repeat(20_000)))).await.unwrap();
     }
     pass(1).await;
-    assert!(cluster.history_bytes().await <= deletion + record.routine_bytes);
+    assert!(cluster.history_bytes().await <= deletion + limits.routine_bytes);
     assert_eq!(cluster.undo("namespaces shop").await.unwrap().restored.len(), 6);
 }
 

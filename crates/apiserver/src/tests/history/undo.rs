@@ -52,7 +52,7 @@ async fn an_earlier_change_is_reverted_by_its_id_and_only_once() {
     let cluster = Cluster::start().await;
     cluster.create("configmaps a", data(1)).await.unwrap();
     cluster.patch("configmaps a", data(2)).await.unwrap();
-    let id = Some(Revision(cluster.records().pop().unwrap().id));
+    let id = Some(ChangeId(cluster.records().pop().unwrap().id));
     cluster.patch("configmaps a", json!({"data": {"other": "kept"}})).await.unwrap();
     let user = user();
     let undo = || cluster.api.undo(&user, cluster.target("configmaps a"), id, false);
@@ -78,7 +78,7 @@ async fn an_update_is_reverted_in_a_restored_object_and_not_in_a_namesake() {
     for (path, is_restored) in [("configmaps restored", true), ("configmaps namesake", false)] {
         cluster.create(path, data(1)).await.unwrap();
         cluster.patch(path, data(2)).await.unwrap();
-        let id = Some(Revision(cluster.records().pop().unwrap().id));
+        let id = Some(ChangeId(cluster.records().pop().unwrap().id));
         cluster.delete(path).await.unwrap();
         if is_restored {
             cluster.undo(path).await.unwrap();

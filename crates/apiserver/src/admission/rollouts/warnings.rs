@@ -10,12 +10,12 @@ use crate::json::at;
 
 const PROGRESS_DEADLINE: &str = "flyball/progress-deadline-seconds";
 
-pub fn warn_of_new(review: &mut Review) {
-    let known = review.old.map(mistakes).unwrap_or_default();
-    review.warnings.extend(mistakes(review.object).into_iter().filter(|it| !known.contains(it)));
+pub fn add_new(review: &mut Review) {
+    let known = review.old.map(ignored_annotations).unwrap_or_default();
+    review.warnings.extend(ignored_annotations(review.object).into_iter().filter(|it| !known.contains(it)));
 }
 
-fn mistakes(workload: &Value) -> Vec<String> {
+fn ignored_annotations(workload: &Value) -> Vec<String> {
     let (own, template, mut found) = (at(workload, OWN), at(workload, TEMPLATE), Vec::new());
     for key in [RESTART_ON_CONFIG_CHANGE, AUTO_ROLLBACK] {
         if own[key].as_str().is_some_and(|value| !matches!(value, "true" | "false")) {
@@ -44,10 +44,10 @@ mod tests {
         let workload = |own: Value, template: Value| json!({"metadata": {"annotations": own}, "spec": {"template": {"metadata": {"annotations": template}}}});
         let right =
             json!({AUTO_ROLLBACK: "true", RESTART_ON_CONFIG_CHANGE: "false", PROGRESS_DEADLINE: "30"});
-        assert_eq!(mistakes(&workload(right.clone(), right)), [""; 0]);
+        assert_eq!(ignored_annotations(&workload(right.clone(), right)), [""; 0]);
         let wrong = json!({AUTO_ROLLBACK: "yes", PROGRESS_DEADLINE: "5m"});
         assert_eq!(
-            mistakes(&workload(wrong, json!({RESTART_ON_CONFIG_CHANGE: "true"}))),
+            ignored_annotations(&workload(wrong, json!({RESTART_ON_CONFIG_CHANGE: "true"}))),
             [
                 r#"metadata.annotations[flyball/auto-rollback]: ignored, because it is neither "true" nor "false""#,
                 "metadata.annotations[flyball/progress-deadline-seconds]: ignored, because it is not a positive whole number",

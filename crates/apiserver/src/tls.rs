@@ -9,7 +9,6 @@ use parking_lot::RwLock;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig, SignatureScheme,
     client::danger::HandshakeSignatureValid,
-    crypto::CryptoProvider,
     pki_types::{CertificateDer, UnixTime},
     server::{
         ClientHello, ResolvesServerCert, WebPkiClientVerifier,
@@ -20,7 +19,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use crate::pki::{Credentials, Holder};
+use crate::pki::{Credentials, Holder, provider};
 
 #[derive(Clone)]
 pub struct Tls {
@@ -96,11 +95,6 @@ fn chain(root: &CertificateDer<'static>, server: Credentials) -> anyhow::Result<
     let expiry = Holder::of(&server.certificate).context("cannot read the server's certificate")?.expiry;
     let key = CertifiedKey::from_der(vec![server.certificate, root.clone()], server.key.into(), &provider())?;
     Ok(Chain { key: Arc::new(key), expiry })
-}
-
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is what all of Flyball links")]
-pub fn provider() -> Arc<CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
 }
 
 /// Checks that a client holds the key of the certificate that it shows, and nothing about its issuer.

@@ -1,4 +1,4 @@
-//! A request as webhooks get to see it.
+//! A request as webhooks see it.
 
 use std::sync::{Arc, OnceLock};
 
@@ -7,10 +7,9 @@ use flyball_kinds::Edit;
 use flyball_schema::Schema;
 use serde_json::{Value, json};
 
-use super::hook::labels_of;
 use crate::json::text;
 use crate::registry::{NAMESPACES, no_such_resource};
-use crate::{Api, Deletion, Served, User};
+use crate::{Cache, Deletion, Operation, Served, User};
 
 /// The metadata that is the server's to set, whatever a webhook's patch says.
 const PROTECTED_METADATA: [&str; 7] = [
@@ -23,44 +22,11 @@ const PROTECTED_METADATA: [&str; 7] = [
     "managedFields",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verb {
-    Create,
-    Update,
-    Delete,
-    /// Opens a stream to a pod.
-    Connect,
-}
-
-impl Verb {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Create => "CREATE",
-            Self::Update => "UPDATE",
-            Self::Delete => "DELETE",
-            Self::Connect => "CONNECT",
-        }
-    }
-
-    pub fn takes_patches(self) -> bool {
-        matches!(self, Self::Create | Self::Update)
-    }
-
-    fn options_kind(self) -> Option<&'static str> {
-        match self {
-            Self::Create => Some("CreateOptions"),
-            Self::Update => Some("UpdateOptions"),
-            Self::Delete => Some("DeleteOptions"),
-            Self::Connect => None,
-        }
-    }
-}
-
 /// All of a request but its object, which webhooks may change.
-pub struct Subject<'a> {
-    pub api: &'a Api,
+pub struct AdmissionRequest<'a> {
+    pub cache: &'a Cache,
     pub user: &'a User,
-    pub verb: Verb,
+    pub operation: Operation,
     pub served: &'a Arc<Served>,
     pub key: &'a ObjectKey,
     pub subresource: &'a str,
@@ -71,18 +37,27 @@ pub struct Subject<'a> {
     pub other_versions: OnceLock<Vec<Arc<Served>>>,
 }
 
-impl Subject<'_> {
+impl AdmissionRequest<'_> {
     pub fn old(&self) -> &Value {
         self.old.unwrap_or(&Value::Null)
     }
 
-    /// The other ways to the same objects.
+    pub fn operation_name(&self) -> &'static str {
+        match self.operation {
+            Operation::Create => "CREATE",
+            Operation::Update => "UPDATE",
+            Operation::Delete => "DELETE",
+            Operation::Connect => "CONNECT",
+        }
+    }
+
+    /// The other versions and groups that serve the same objects.
     pub fn other_versions(&self) -> &[Arc<Served>] {
         self.other_versions.get_or_init(|| {
             let is_other = |it: &&Arc<Served>| {
                 it.storage() == self.served.storage() && it.resource() != self.served.resource()
             };
-            self.api.registry().iter().filter(is_other).cloned().collect()
+            self.cache.registry().iter().filter(is_other).cloned().collect()
         })
     }
 
@@ -96,7 +71,7 @@ impl Subject<'_> {
             .resource()
             .is_namespaced()
             .then(|| ObjectKey::cluster_wide(self.key.namespace.clone()))?;
-        Some(self.api.cache().get(&NAMESPACES, &key).map(|it| it.labels().clone()).unwrap_or_default())
+        Some(self.cache.get(&NAMESPACES, &key).map(|it| it.labels().clone()).unwrap_or_default())
     }
 
     /// Whether `document` is an object of the resource, and not a `Scale`, an `Eviction` or the like.
@@ -106,7 +81,7 @@ impl Subject<'_> {
     }
 
     /// The `request` of an AdmissionReview, less its uid and its objects, for a webhook that takes `version`.
-    pub fn describe(&self, version: &Served, object: &Value) -> Value {
+    pub fn to_json(&self, version: &Served, object: &Value) -> Value {
         let kind = |served: &Served| {
             let (api_version, kind) =
                 if object.is_null() || object["kind"] == version.resource().kind.as_str() {
@@ -125,7 +100,7 @@ impl Subject<'_> {
         let mut request = json!({
             "kind": kind(version), "resource": resource(version),
             "requestKind": kind(self.served), "requestResource": resource(self.served),
-            "name": self.key.name, "operation": self.verb.as_str(), "dryRun": self.dry_run,
+            "name": self.key.name, "operation": self.operation_name(), "dryRun": self.dry_run,
             "userInfo": {"username": name, "groups": groups}, "options": self.options(),
         });
         let given = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
@@ -139,7 +114,13 @@ impl Subject<'_> {
     }
 
     fn options(&self) -> Option<Value> {
-        let mut options = json!({"apiVersion": "meta.k8s.io/v1", "kind": self.verb.options_kind()?});
+        let kind = match self.operation {
+            Operation::Create => "CreateOptions",
+            Operation::Update => "UpdateOptions",
+            Operation::Delete => "DeleteOptions",
+            Operation::Connect => return None,
+        };
+        let mut options = json!({"apiVersion": "meta.k8s.io/v1", "kind": kind});
         options.set("dryRun", self.dry_run.then(|| json!(["All"])));
         let Some(Deletion { grace_period_seconds, propagation, if_uid, if_revision }) = self.deletion else {
             options.set("fieldManager", Some(self.field_manager).filter(|name| !name.is_empty()));
@@ -164,8 +145,8 @@ impl Subject<'_> {
         Schema::builtin(text(&document["apiVersion"]), text(&document["kind"])).ok_or_else(no_such_resource)
     }
 
-    /// Makes what a webhook has made of `before` fit to go on with, as if a client had sent it.
-    pub fn settle(&self, before: &Value, after: &mut Value) -> Result<(), String> {
+    /// Checks and defaults what a webhook's patch has made of `before`, as if a client had sent it.
+    pub fn conform_patched(&self, before: &Value, after: &mut Value) -> Result<(), String> {
         for path in ["/apiVersion", "/kind", "/metadata/name", "/metadata/namespace"] {
             if after.pointer(path) != before.pointer(path) {
                 return Err(format!("it may not change {path}"));
@@ -181,4 +162,10 @@ impl Subject<'_> {
         }
         Ok(())
     }
+}
+
+/// Nothing for what cannot have labels: no object, or the options of a connection.
+pub fn labels_of(object: &Value) -> Option<Labels> {
+    let labels = object.get("metadata")?["labels"].as_object().into_iter().flatten();
+    Some(labels.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))).collect())
 }

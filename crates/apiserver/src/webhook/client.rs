@@ -4,7 +4,7 @@ use std::{error::Error, io, iter, num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use flyball_api::{ObjectKey, ResourceId, Selector, document, kinds::EndpointSlice};
+use flyball_api::{ObjectKey, Selector, document, kinds::EndpointSlice};
 use http::{Request, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -21,18 +21,18 @@ use tower::{service_fn, util::BoxCloneSyncService};
 
 use super::trust;
 use crate::json::{items, text};
-use crate::registry::SERVICES;
-use crate::{Api, Cache, Detail, Selection};
+use crate::random::Random;
+use crate::registry::{ENDPOINT_SLICES, SERVICES};
+use crate::{Cache, Detail, Selection};
 
-const ENDPOINT_SLICES: ResourceId = ResourceId::from_static("endpointslices.discovery.k8s.io");
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
-const DESTINATIONS_KEPT: NonZeroUsize = NonZeroUsize::new(256).expect("it is not zero");
-/// After this long, the next address of a Service gets its chance.
-const CONNECT_TIME: Duration = Duration::from_secs(2);
-const IDLE_TIME: Duration = Duration::from_secs(30);
+const MAX_DESTINATIONS: NonZeroUsize = NonZeroUsize::new(256).expect("it is not zero");
+/// After this long, the next address of a Service is tried.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Dialer = BoxCloneSyncService<Uri, TokioIo<TcpStream>, io::Error>;
-type Client = legacy::Client<HttpsConnector<Dialer>, Full<Bytes>>;
+type Pool = legacy::Client<HttpsConnector<Dialer>, Full<Bytes>>;
 
 pub struct Endpoint {
     destination: Destination,
@@ -49,12 +49,12 @@ struct Destination {
     ca_bundle: String,
 }
 
-pub struct Caller(Mutex<LruCache<Destination, Client>>);
-
-impl Default for Caller {
-    fn default() -> Self {
-        Self(Mutex::new(LruCache::new(DESTINATIONS_KEPT)))
-    }
+/// Keeps a pool of connections for each destination.
+pub struct WebhookClient {
+    /// For the endpoints of Services.
+    cache: Cache,
+    random: Random,
+    pools: Mutex<LruCache<Destination, Pool>>,
 }
 
 impl Endpoint {
@@ -76,62 +76,67 @@ impl Endpoint {
             timeout,
         }
     }
+}
+
+impl WebhookClient {
+    pub fn new(cache: Cache, random: Random) -> Self {
+        Self { cache, random, pools: Mutex::new(LruCache::new(MAX_DESTINATIONS)) }
+    }
 
     /// Sends `request` in a review of this group and kind, and returns the review's `response`.
     pub async fn call(
         &self,
-        api: &Api,
+        endpoint: &Endpoint,
         group: &str,
         kind: &str,
         mut request: Value,
     ) -> Result<Value, String> {
-        let uid = api.random_uid();
+        let uid = self.random.uid();
         request["uid"] = uid.as_str().into();
-        let mut review = json!({"apiVersion": format!("{group}/{}", self.version), "kind": kind});
+        let mut review = json!({"apiVersion": format!("{group}/{}", endpoint.version), "kind": kind});
         review["request"] = request;
-        let exchange = timeout(self.timeout, self.post(api, review.to_string().into())).await;
-        let answer = exchange.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", self.timeout)));
+        let exchange = timeout(endpoint.timeout, self.post(endpoint, review.to_string().into())).await;
+        let answer = exchange.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", endpoint.timeout)));
         let response = answer
-            .map_err(|error| format!("{}: {error:#}", self.destination.url))?
+            .map_err(|error| format!("{}: {error:#}", endpoint.destination.url))?
             .get_mut("response")
             .map(Value::take);
         match response.filter(Value::is_object) {
             None => Err(format!("its answer is no {kind} with a response")),
-            Some(response) if self.version == "v1" && response["uid"] != uid => {
+            Some(response) if endpoint.version == "v1" && response["uid"] != uid => {
                 Err("its response does not carry the uid of the request".into())
             }
             Some(response) => Ok(response),
         }
     }
 
-    async fn post(&self, api: &Api, review: Bytes) -> anyhow::Result<Value> {
-        let client = api.0.webhooks.caller.client(api.cache(), &self.destination)?;
-        let request = Request::post(format!("{}?timeout={}s", self.destination.url, self.timeout.as_secs()))
-            .header(header::CONTENT_TYPE, "application/json")
-            .header(header::ACCEPT, "application/json")
-            .body(Full::new(review))?;
-        let response = client.request(request).await.map_err(|error| anyhow!(root_cause(&error)))?;
+    async fn post(&self, endpoint: &Endpoint, review: Bytes) -> anyhow::Result<Value> {
+        let pool = self.pool(&endpoint.destination)?;
+        let request =
+            Request::post(format!("{}?timeout={}s", endpoint.destination.url, endpoint.timeout.as_secs()))
+                .header(header::CONTENT_TYPE, "application/json")
+                .header(header::ACCEPT, "application/json")
+                .body(Full::new(review))?;
+        let response = pool.request(request).await.map_err(|error| anyhow!(root_cause(&error)))?;
         ensure!(response.status().is_success(), "it answered {}", response.status());
         let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
         let body = body.map_err(|error| anyhow!(error)).context("cannot read its answer")?.to_bytes();
         Ok(document::read_json(&body).context("its answer is not JSON")?.value)
     }
-}
 
-impl Caller {
-    fn client(&self, cache: &Cache, destination: &Destination) -> anyhow::Result<Client> {
-        if let Some(client) = self.0.lock().get(destination) {
-            return Ok(client.clone());
+    fn pool(&self, destination: &Destination) -> anyhow::Result<Pool> {
+        if let Some(pool) = self.pools.lock().get(destination) {
+            return Ok(pool.clone());
         }
-        let (cache, service) = (cache.clone(), destination.service.clone());
+        let (cache, service) = (self.cache.clone(), destination.service.clone());
         let dialer = Dialer::new(service_fn(move |url| dial(cache.clone(), service.clone(), url)));
         let tls = HttpsConnectorBuilder::new().with_tls_config(trust::config(&destination.ca_bundle)?);
-        let client = legacy::Client::builder(TokioExecutor::new())
+        let pool = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIME)
+            .pool_idle_timeout(IDLE_TIMEOUT)
             .build(tls.https_only().enable_http1().wrap_connector(dialer));
-        self.0.lock().put(destination.clone(), client.clone());
-        Ok(client)
+        self.pools.lock().put(destination.clone(), pool.clone());
+        Ok(pool)
     }
 }
 
@@ -148,7 +153,7 @@ async fn dial(cache: Cache, service: Option<ObjectKey>, url: Uri) -> io::Result<
         stream.set_nodelay(true).map(|()| TokioIo::new(stream))
     };
     for host in hosts {
-        if let Ok(Ok(stream)) = timeout(CONNECT_TIME, connect(host)).await {
+        if let Ok(Ok(stream)) = timeout(CONNECT_TIMEOUT, connect(host)).await {
             return Ok(stream);
         }
     }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use flyball_api::{ResourceId, Uid};
+use flyball_api::{ResourceId, Uid, well_known::labels::ENDPOINTS_MANAGED_BY};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -11,52 +11,52 @@ use crate::json::{items, text};
 use crate::registry::{DEFINITIONS, EVENTS, LEASES, NAMESPACES};
 use crate::{Cache, Object, Selection, Stored, Target};
 
-/// What marks the Endpoints that follow from a Service's selector.
-const MANAGED_BY: &str = "endpoints.kubernetes.io/managed-by";
 /// What the built-in controllers make from their owners' specs alone.
-const REMADE: [&str; 5] =
+const DERIVED: [&str; 5] =
     ["controllerrevisions.apps", "endpointslices.discovery.k8s.io", "jobs.batch", "pods", "replicasets.apps"];
 
-/// What becomes of an object that the daemons delete.
+/// How an object comes back after the daemons have deleted it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Loss {
-    /// It is made again, or is no longer needed.
-    None,
+pub enum Recovery {
+    /// It is created again, or is not needed.
+    Automatic,
     /// Its controller may make another.
-    Controlled,
+    ByController,
     /// Only its record brings it back.
-    Recorded,
+    FromRecord,
 }
 
-impl Loss {
+impl Recovery {
     pub fn of(resource: &ResourceId, object: &Stored) -> Self {
         let is_derived = match resource.as_str() {
-            "endpoints" => object.labels.get(MANAGED_BY).is_some() || object.key.name == "kubernetes",
+            "endpoints" => {
+                object.labels.get(ENDPOINTS_MANAGED_BY).is_some() || object.key.name == "kubernetes"
+            }
             "volumeattachments.storage.k8s.io" => true,
             _ => *resource == EVENTS || *resource == LEASES,
         };
         if object.is_deleting || is_derived {
-            return Self::None;
+            return Self::Automatic;
         }
         let owners = object.field("metadata.ownerReferences").unwrap_or_default();
         match items(&owners).iter().any(|owner| owner["controller"] == true) {
-            false => Self::Recorded,
-            true if REMADE.contains(&resource.as_str()) => Self::None,
-            true => Self::Controlled,
+            false => Self::FromRecord,
+            true if DERIVED.contains(&resource.as_str()) => Self::Automatic,
+            true => Self::ByController,
         }
     }
 }
 
 /// How many objects there were, by resource.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Census {
+pub struct ContentCounts {
     pub recorded: BTreeMap<SmolStr, usize>,
     pub controlled: BTreeMap<SmolStr, usize>,
 }
 
-impl Census {
+impl ContentCounts {
     /// Nothing, unless `deleted` is a namespace or a definition. Neither takes new objects once it is marked.
-    pub fn take(cache: &Cache, deleted: &Target) -> Option<Self> {
+    pub fn of(cache: &Cache, deleted: &Target) -> Option<Self> {
         let name = deleted.key.name.as_str();
         let contents = if deleted.resource == NAMESPACES {
             objects_in(cache, name)
@@ -65,17 +65,17 @@ impl Census {
         } else {
             return None;
         };
-        let mut census = Self::default();
+        let mut counts = Self::default();
         for object in contents {
             let resource = object.served().storage();
-            let counts = match Loss::of(resource, object.stored()) {
-                Loss::None => continue,
-                Loss::Controlled => &mut census.controlled,
-                Loss::Recorded => &mut census.recorded,
+            let by_resource = match Recovery::of(resource, object.stored()) {
+                Recovery::Automatic => continue,
+                Recovery::ByController => &mut counts.controlled,
+                Recovery::FromRecord => &mut counts.recorded,
             };
-            *counts.entry(resource.as_str().into()).or_default() += 1;
+            *by_resource.entry(resource.as_str().into()).or_default() += 1;
         }
-        Some(census)
+        Some(counts)
     }
 }
 
@@ -84,7 +84,7 @@ pub fn uncollected(cache: &Cache, namespace: &str, owner: &Uid) -> Vec<Object> {
     let mut objects = objects_in(cache, namespace);
     objects.retain(|object| {
         owners_of(object.stored()) == [owner.clone()]
-            && Loss::of(object.served().storage(), object.stored()) == Loss::Recorded
+            && Recovery::of(object.served().storage(), object.stored()) == Recovery::FromRecord
     });
     objects
 }
@@ -100,6 +100,6 @@ fn objects_in(cache: &Cache, namespace: &str) -> Vec<Object> {
     let kinds = registry.stored().filter(|served| namespace.is_empty() || served.resource().is_namespaced());
     let selection =
         |resource: &ResourceId| Selection { namespace: namespace.into(), ..Selection::all(resource.clone()) };
-    let lasting = kinds.map(|served| served.storage()).filter(|&resource| *resource != EVENTS);
-    lasting.flat_map(|resource| cache.select(&selection(resource))).collect()
+    let resources = kinds.map(|served| served.storage()).filter(|&resource| *resource != EVENTS);
+    resources.flat_map(|resource| cache.select(&selection(resource))).collect()
 }

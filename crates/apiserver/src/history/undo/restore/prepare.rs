@@ -1,22 +1,23 @@
 //! Turning a deleted object's last state into a request to create it, and saying what is lost on the way.
 
 use flyball_api::ObjectKey;
+use flyball_api::well_known::{annotations, finalizers, labels, secret_types};
 use flyball_kinds::Edit;
 use serde_json::Value;
 
-use crate::json::{items, remove_finalizer, text};
-use crate::{Api, Object, Target};
+use crate::json::{items, remove_entries, remove_finalizer, text};
+use crate::{Cache, Object, Target};
 
 /// Returns what will not be as it was, beyond the uid, the time of creation and the status.
-pub fn prepare(api: &Api, target: &Target, object: &mut Value) -> Vec<String> {
-    for finalizer in ["orphan", "foregroundDeletion"] {
+pub fn for_creation(cache: &Cache, target: &Target, object: &mut Value) -> Vec<String> {
+    for finalizer in [finalizers::ORPHAN, finalizers::FOREGROUND] {
         remove_finalizer(object, finalizer);
     }
-    let mut caveats = reattach(api, &target.key, object);
+    let mut caveats = update_owners(cache, &target.key, object);
     let lost = match target.resource.as_str() {
         "pods" => Some(pod(object)),
         "jobs.batch" => Some(job(object)),
-        "persistentvolumeclaims" => super::claim::prepare(api, &target.key, object),
+        "persistentvolumeclaims" => super::claim::prepare(cache, &target.key, object),
         "secrets" => token(object),
         "persistentvolumes" => Some("whatever its driver has deleted stays deleted".into()),
         "serviceaccounts" => Some("the tokens that were issued to it stay invalid".into()),
@@ -46,11 +47,11 @@ pub fn give_up_addresses(service: &mut Value) -> String {
 
 /// Points each owner reference at the object that has the name now, and drops it if there is none. Otherwise
 /// the garbage collector would delete the object again at once.
-fn reattach(api: &Api, key: &ObjectKey, object: &mut Value) -> Vec<String> {
+fn update_owners(cache: &Cache, key: &ObjectKey, object: &mut Value) -> Vec<String> {
     let (mut kept, mut caveats) = (Vec::new(), Vec::new());
     for reference in items(&object["metadata"]["ownerReferences"]) {
         let owner = format!("{} {}", text(&reference["kind"]), text(&reference["name"]));
-        let Some(live) = find_owner(api, key, reference) else {
+        let Some(live) = find_owner(cache, key, reference) else {
             caveats.push(format!("its owner, {owner}, is gone and no longer owns it"));
             continue;
         };
@@ -65,12 +66,12 @@ fn reattach(api: &Api, key: &ObjectKey, object: &mut Value) -> Vec<String> {
     caveats
 }
 
-fn find_owner(api: &Api, dependent: &ObjectKey, reference: &Value) -> Option<Object> {
+fn find_owner(cache: &Cache, dependent: &ObjectKey, reference: &Value) -> Option<Object> {
     let (api_version, kind) = (text(&reference["apiVersion"]), text(&reference["kind"]));
-    let registry = api.registry();
+    let registry = cache.registry();
     let served = registry.stored().find(|served| served.resource().is_named_by(api_version, kind))?;
     let namespace = if served.resource().is_namespaced() { dependent.namespace.as_str() } else { "" };
-    let owner = api.cache().get_as(served, &ObjectKey::new(namespace, text(&reference["name"])));
+    let owner = cache.get_as(served, &ObjectKey::new(namespace, text(&reference["name"])));
     owner.filter(|owner| !owner.is_deleting())
 }
 
@@ -89,7 +90,7 @@ fn job(job: &mut Value) -> String {
     if job["spec"]["manualSelector"] != true {
         job.unset("spec.selector");
         for path in ["metadata.labels", "spec.template.metadata.labels"] {
-            remove_entries(job, path, &["controller-uid", "batch.kubernetes.io/controller-uid"]);
+            remove_entries(job, path, &["controller-uid", labels::JOB_CONTROLLER_UID]);
         }
     }
     "it runs again from the start".into()
@@ -97,15 +98,9 @@ fn job(job: &mut Value) -> String {
 
 /// A ServiceAccount's token names the uid of its Secret.
 fn token(secret: &mut Value) -> Option<String> {
-    (secret["type"] == "kubernetes.io/service-account-token").then(|| {
+    (secret["type"] == secret_types::SERVICE_ACCOUNT_TOKEN).then(|| {
         secret.unset("data.token");
-        remove_entries(secret, "metadata.annotations", &["kubernetes.io/service-account.uid"]);
+        remove_entries(secret, "metadata.annotations", &[annotations::SERVICE_ACCOUNT_UID]);
         "it gets a new token, and the old one stays invalid".into()
     })
-}
-
-pub fn remove_entries(object: &mut Value, path: &str, names: &[&str]) {
-    if let Some(Value::Object(entries)) = object.at_mut(path) {
-        entries.retain(|name, _| !names.contains(&name.as_str()));
-    }
 }

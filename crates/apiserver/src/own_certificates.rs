@@ -1,4 +1,4 @@
-//! The certificates that an API server issues unasked: its own and the administrator's. It issues them
+//! The certificates that an API server issues by itself: its own and the administrator's. It issues them
 //! at each start and whenever they fall due, and the administrator's also when that is revoked.
 
 use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
@@ -8,17 +8,17 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Credentials, Pki};
 use crate::{
-    Cache, User,
-    access::MASTERS,
-    listener::Tls,
+    Cache,
+    pki::{Credentials, Pki},
     revocation::{Lineage, Revocations, Subject},
+    tls::Tls,
+    users::{ADMINISTRATOR, MASTERS},
 };
 
 /// No timer notices that the clock has been set, which may leave the certificates expired.
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
-const RETRY_AFTER: Duration = Duration::from_mins(1);
+const RETRY_INTERVAL: Duration = Duration::from_mins(1);
 
 pub struct OwnCertificates {
     pub pki: Arc<Pki>,
@@ -46,12 +46,12 @@ impl OwnCertificates {
         self.pki.remember(&revocations)
     }
 
-    pub(super) fn issue_administrator(&self, revocations: &Revocations) -> anyhow::Result<Lineage> {
+    fn issue_administrator(&self, revocations: &Revocations) -> anyhow::Result<Lineage> {
         let lineage = revocations.lineage_for(Subject::administrator(), &Lineage::default());
-        let credentials = self.pki.issue_client_of(User::ADMINISTRATOR, &[MASTERS.into()], &lineage)?;
+        let credentials = self.pki.issue_client_of(ADMINISTRATOR, &[MASTERS.into()], &lineage)?;
         self.pki.export(&credentials)?;
         if let Some(file) = &self.kubeconfig {
-            files::refresh(file, &self.pki.kubeconfig(&self.servers, User::ADMINISTRATOR, &credentials))?;
+            files::refresh(file, &self.pki.kubeconfig(&self.servers, ADMINISTRATOR, &credentials))?;
         }
         Ok(lineage)
     }
@@ -73,7 +73,7 @@ impl OwnCertificates {
                 }
                 Err(error) => {
                     warn!(error = format!("{error:#}"), "cannot renew the certificates for now");
-                    sleep(RETRY_AFTER.min(self.pki.lifetime / 10)).await;
+                    sleep(RETRY_INTERVAL.min(self.pki.lifetime() / 10)).await;
                 }
             }
         }
@@ -88,5 +88,32 @@ impl OwnCertificates {
             info!(expiry = %tls.expiry(), "renewing the server's and the administrator's certificates");
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::PermissionsExt};
+
+    use super::*;
+
+    #[test]
+    fn every_file_is_private() {
+        let folder = tempfile::tempdir().unwrap();
+        let pki = Pki::open(folder.path()).unwrap();
+        pki.token_key().unwrap();
+        let kubeconfig = Some(folder.path().join("kubeconfig"));
+        let own = OwnCertificates {
+            pki: pki.into(),
+            names: Vec::new(),
+            kubeconfig,
+            servers: Vec::new(),
+            administrator: None.into(),
+        };
+        own.issue_administrator(&Default::default()).unwrap();
+        let files = fs::read_dir(folder.path()).unwrap();
+        let modes: Vec<_> =
+            files.map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777).collect();
+        assert_eq!(modes, [0o600; 5]);
     }
 }

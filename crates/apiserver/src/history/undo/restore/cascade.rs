@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use flyball_api::Uid;
 
 use crate::history::{
-    census::Loss,
+    contents::Recovery,
     record::{Entry, Record},
 };
 use crate::registry::{DEFINITIONS, NAMESPACES, SERVICES};
 
 #[derive(Default)]
-pub struct Casualties {
+pub struct Cascade {
     /// In the order of their deletion.
     pub records: Vec<Record>,
     /// How many of the contents that the cause counted have no record, by resource.
     pub missing: BTreeMap<String, usize>,
 }
 
-impl Casualties {
+impl Cascade {
     /// `entries` come latest first.
     pub fn of(cause: &Record, entries: &[Entry]) -> Self {
         let Some((uid, _)) = cause.identity() else { return Self::default() };
@@ -29,17 +29,17 @@ impl Casualties {
 
         let counted = cause.header.contents.iter().flat_map(|contents| &contents.recorded);
         let missing = counted.map(|(resource, count)| (resource.to_string(), *count)).collect();
-        let mut casualties = Self { records: Vec::new(), missing };
+        let mut cascade = Self { records: Vec::new(), missing };
         let (mut gone, mut seen) = (HashSet::from([uid.clone()]), HashSet::new());
         for (object, record) in changes.into_iter().rev().filter(|(_, record)| record.is_deletion()) {
             let (own, owners) = record.identity().unzip();
             if is_among_contents(cause, &uid, &record) {
                 // Somebody may have been quicker than the daemons, also with what those would not record.
-                let loss = record.before().map(|deleted| Loss::of(&record.target.resource, &deleted));
-                if loss.is_some_and(|loss| loss != Loss::Recorded) || !seen.insert(object) {
+                let recovery = record.before().map(|deleted| Recovery::of(&record.target.resource, &deleted));
+                if recovery.is_some_and(|recovery| recovery != Recovery::FromRecord) || !seen.insert(object) {
                     continue;
                 }
-                let missing = casualties.missing.get_mut(record.target.resource.as_str());
+                let missing = cascade.missing.get_mut(record.target.resource.as_str());
                 missing.into_iter().for_each(|count| *count = count.saturating_sub(1));
             } else {
                 let is_dependent = owners.iter().flatten().any(|owner| gone.contains(owner))
@@ -49,10 +49,10 @@ impl Casualties {
                 }
             }
             gone.extend(own);
-            casualties.records.push(record);
+            cascade.records.push(record);
         }
-        casualties.missing.retain(|_, count| *count > 0);
-        casualties
+        cascade.missing.retain(|_, count| *count > 0);
+        cascade
     }
 }
 

@@ -1,29 +1,37 @@
 //! Showing records to those who may read their objects now. Earlier values take the right to change the
 //! object, and a Secret's are never shown.
 
-use flyball_api::{ApiError, ObjectKey, ResourceId, Revision, proto};
-use flyball_kinds::Edit;
-use serde_json::Value;
+use std::sync::Arc;
 
-use super::age::current_entries;
-use super::record::{Action, Entry, Record};
+use flyball_api::{ApiError, ObjectKey, ResourceId, proto};
+
+use super::History;
+use super::record::{ChangeType, Entry, Record};
 use super::redaction::{outline, without_secrets};
 use crate::registry::NAMESPACES;
-use crate::{Api, Attributes, Stored, Target, User, layout};
+use crate::{Attributes, Authorizer, Cache, ChangeId, Target, User, layout};
 
-const PAGE_RECORDS: usize = 1000;
+const MAX_PAGE_RECORDS: usize = 1000;
 /// With the record that crosses it, a page stays near the 4 MiB that gRPC clients take by default.
-const PAGE_BYTES: usize = 1 << 20;
+const MAX_PAGE_BYTES: usize = 1 << 20;
 
-impl Api {
-    /// One page of the record, the latest change first.
-    pub fn history(
-        &self,
-        user: &User,
-        request: &proto::HistoryRequest,
-    ) -> Result<proto::HistoryResponse, ApiError> {
-        let (scope, now) = (self.scope_of(user, request)?, self.now().as_second());
-        let mut entries = current_entries(self);
+/// The history, as one user may see it.
+#[derive(Clone)]
+pub struct HistoryReader {
+    pub(super) history: Arc<History>,
+    pub(super) user: User,
+    authorizer: Arc<dyn Authorizer>,
+}
+
+impl HistoryReader {
+    pub fn new(history: Arc<History>, authorizer: Arc<dyn Authorizer>, user: User) -> Self {
+        Self { history, user, authorizer }
+    }
+
+    /// The latest change comes first.
+    pub fn page(&self, request: &proto::HistoryRequest) -> Result<proto::HistoryResponse, ApiError> {
+        let (scope, now) = (self.scope_of(request)?, self.history.clock.now().as_second());
+        let mut entries = self.history.entries();
         entries.retain(|entry| entry.key.starts_with(&scope));
         let start = match request.continue_token.as_str() {
             "" => 0,
@@ -37,17 +45,18 @@ impl Api {
             (request.namespace.is_empty() || namespace.is_empty() || namespace == request.namespace)
                 && (request.since_seconds == 0
                     || record.header.second >= now.saturating_sub_unsigned(request.since_seconds))
-                && self.may_see(user, record)
+                && self.may_see(record)
         };
-        let limit = if request.limit == 0 { PAGE_RECORDS } else { PAGE_RECORDS.min(request.limit as usize) };
+        let limit =
+            if request.limit == 0 { MAX_PAGE_RECORDS } else { MAX_PAGE_RECORDS.min(request.limit as usize) };
         let (mut page, mut bytes, mut last) = (proto::HistoryResponse::default(), 0, None::<&Entry>);
         for entry in &entries[start..] {
             let Some(record) = entry.read().filter(is_wanted) else { continue };
-            if let Some(last) = last.filter(|_| page.records.len() == limit || bytes >= PAGE_BYTES) {
+            if let Some(last) = last.filter(|_| page.records.len() == limit || bytes >= MAX_PAGE_BYTES) {
                 page.continue_token = format!("{} {}", last.id, last.key);
                 break;
             }
-            let message = self.describe(user, &record);
+            let message = self.describe(&record);
             bytes += message.before.len() + message.after.len();
             page.records.push(message);
             last = Some(entry);
@@ -56,7 +65,7 @@ impl Api {
     }
 
     /// What the keys of the requested records start with. Asking about one object takes the right to read it.
-    fn scope_of(&self, user: &User, request: &proto::HistoryRequest) -> Result<String, ApiError> {
+    fn scope_of(&self, request: &proto::HistoryRequest) -> Result<String, ApiError> {
         let resource = ResourceId::from(request.resource.as_str());
         match (request.resource.as_str(), request.name.as_str()) {
             ("", "") => Ok(layout::HISTORY.into()),
@@ -64,22 +73,22 @@ impl Api {
             (_, "") => Ok(layout::records_of_resource(&resource)),
             (_, name) => {
                 let target = Target::new(resource, ObjectKey::new(request.namespace.as_str(), name));
-                self.authorize(user, &Attributes::of("get", &target))?;
+                self.authorize("get", &target)?;
                 Ok(layout::records_of(&target.resource, &target.key))
             }
         }
     }
 
-    pub(super) fn may_see(&self, user: &User, record: &Record) -> bool {
-        self.authorize_past(user, "get", record).is_ok()
+    pub(super) fn may_see(&self, record: &Record) -> bool {
+        self.authorize_past("get", record).is_ok()
     }
 
-    pub(super) fn may_change(&self, user: &User, record: &Record) -> Result<(), ApiError> {
-        self.authorize_past(user, "patch", record).or_else(|_| self.authorize_past(user, "update", record))
+    pub(super) fn may_change(&self, record: &Record) -> Result<(), ApiError> {
+        self.authorize_past("patch", record).or_else(|_| self.authorize_past("update", record))
     }
 
     /// A role in a namespace gives no right to the past of an earlier namespace of that name.
-    pub(super) fn authorize_past(&self, user: &User, verb: &str, record: &Record) -> Result<(), ApiError> {
+    pub(super) fn authorize_past(&self, verb: &str, record: &Record) -> Result<(), ApiError> {
         let mut attributes = Attributes::of(verb, &record.target);
         if let Some(uid) = &record.header.namespace_uid {
             let namespace = self.cache().get(&NAMESPACES, &ObjectKey::cluster_wide(attributes.namespace));
@@ -87,18 +96,31 @@ impl Api {
                 attributes.namespace = "";
             }
         }
-        self.authorize(user, &attributes)
+        self.check(&attributes)
+    }
+
+    pub(super) fn authorize(&self, verb: &str, target: &Target) -> Result<(), ApiError> {
+        self.check(&Attributes::of(verb, target))
+    }
+
+    pub(super) fn check(&self, attributes: &Attributes) -> Result<(), ApiError> {
+        self.authorizer.authorize(self.cache(), &self.user, attributes)
+    }
+
+    fn cache(&self) -> &Cache {
+        self.history.cache()
     }
 
     /// For a user who may see the record.
-    pub(super) fn describe(&self, user: &User, record: &Record) -> proto::Record {
+    pub(super) fn describe(&self, record: &Record) -> proto::Record {
         let Target { resource, key, .. } = &record.target;
-        let states = record.after().and_then(|after| Some([to_value(&record.before()?), to_value(&after)]));
+        // In the version in which they were stored, so that neither a definition nor a webhook is needed.
+        let states = record.after().and_then(|after| Some([record.before()?.to_value(), after.to_value()]));
         let Some(states) = states else { return record.to_message() };
         let mut states = without_secrets(resource, states);
-        let values_hidden = self.may_change(user, record).is_err();
+        let values_hidden = self.may_change(record).is_err();
         if values_hidden {
-            let live = self.cache().get(resource, key).map(|live| to_value(live.stored()));
+            let live = self.cache().get(resource, key).map(|live| live.stored().to_value());
             states = outline(states.each_ref(), &live.unwrap_or_default());
         }
         let [before, after] = states.map(|state| state.to_string());
@@ -106,7 +128,7 @@ impl Api {
     }
 }
 
-fn parse_token(token: &str) -> Result<(Revision, &str), ApiError> {
+fn parse_token(token: &str) -> Result<(ChangeId, &str), ApiError> {
     let position = token.split_once(' ').and_then(|(id, key)| Some((id.parse().ok()?, key)));
     position.ok_or_else(|| ApiError::bad_request("the continue token is not one of this call's"))
 }
@@ -120,10 +142,10 @@ impl Record {
             id: self.id.0,
             unix_seconds: header.second,
             action: match header.action {
-                Action::Created => Sent::Created,
-                Action::Updated => Sent::Updated,
-                Action::Deleted => Sent::Deleted,
-                Action::Evicted => Sent::Evicted,
+                ChangeType::Created => Sent::Created,
+                ChangeType::Updated => Sent::Updated,
+                ChangeType::Deleted => Sent::Deleted,
+                ChangeType::Evicted => Sent::Evicted,
             } as i32,
             target: Some(to_message(&self.target).subresource(&header.subresource)),
             user: header.user.to_string(),
@@ -142,12 +164,4 @@ pub fn to_message(target: &Target) -> proto::Target {
         name: target.key.name.to_string(),
         ..Default::default()
     }
-}
-
-/// In the version in which it was stored, so that neither its definition nor a webhook is needed.
-fn to_value(stored: &Stored) -> Value {
-    let parse = |json: &[u8]| serde_json::from_slice::<Value>(json).unwrap_or_default();
-    let mut object = parse(stored.body());
-    object.set("apiVersion", stored.api_version.as_str()).set("metadata", parse(stored.metadata()));
-    object
 }

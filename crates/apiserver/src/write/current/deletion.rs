@@ -1,54 +1,53 @@
 //! Deleting: a delete only marks the object. Whichever write then finds the grace period at zero and no
 //! finalizer left removes it, and most often that is the delete itself.
 
-use flyball_api::{ApiError, ResourceId, time::after_seconds};
-use flyball_kinds::Edit;
+use flyball_api::well_known::finalizers::{FOREGROUND, ORPHAN};
+use flyball_api::{ApiError, time::after_seconds};
+use flyball_kinds::{Edit, Rules};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::Write;
+use super::Current;
 use crate::json::{self, add_finalizer, items, remove_finalizer, text};
-use crate::registry::{EVENTS, NAMESPACES};
 use crate::{Deletion, Propagation};
 
-const ORPHAN: &str = "orphan";
-const FOREGROUND: &str = "foregroundDeletion";
 const GRACE: &str = "deletionGracePeriodSeconds";
 const DEADLINE: &str = "deletionTimestamp";
 
-/// Whether nothing holds a deleted object back any longer.
-pub fn is_due(resource: &ResourceId, object: &Value) -> bool {
+/// Whether the object is marked for deletion, and nothing holds it back.
+pub fn is_removable(rules: &dyn Rules, object: &Value) -> bool {
     let metadata = &object["metadata"];
     !metadata[DEADLINE].is_null()
         && metadata[GRACE].as_i64().unwrap_or_default() == 0
         && items(&metadata["finalizers"]).is_empty()
-        && (*resource != NAMESPACES || items(&object["spec"]["finalizers"]).is_empty())
+        && !rules.holds_back_removal(object)
 }
 
-impl Write {
-    pub(super) fn mark_deleted(&self, old: &Value, deletion: &Deletion) -> Result<Value, ApiError> {
-        self.check_preconditions(deletion.if_uid.as_ref(), deletion.if_revision, &old["metadata"])?;
+impl Current<'_> {
+    /// The object, marked for deletion.
+    pub fn mark_deleted(&self, deletion: &Deletion) -> Result<Value, ApiError> {
+        self.check_preconditions(deletion.if_uid.as_ref(), deletion.if_revision)?;
         let requested = deletion.grace_period_seconds.map(|seconds| if seconds < 0 { 1 } else { seconds });
-        let mut object = old.clone();
-        let (metadata, now) = (object.ensure("metadata"), self.api.now());
+        let mut object = self.object.clone();
+        let (metadata, now) = (object.ensure("metadata"), self.now);
         match text(&metadata[DEADLINE]).parse() {
             Ok(deadline) => shorten_grace(metadata, deadline, requested, now),
             Err(_) => {
-                let grace = self.served.definition.grace_period(old, requested).unwrap_or_default().max(0);
+                let grace =
+                    self.served.definition.grace_period(self.object, requested).unwrap_or_default().max(0);
                 metadata.set(DEADLINE, json::time(after_seconds(now, grace))).set(GRACE, grace);
                 let generation =
                     metadata["generation"].as_i64().map(|generation| generation.saturating_add(1));
                 metadata.set("generation", generation);
             }
         }
-        // The garbage collector does not watch Events, so it would never lift a finalizer from one.
-        if *self.served.storage() != EVENTS {
+        if self.served.definition.rules.is_garbage_collected() {
             self.set_propagation(&mut object, deletion.propagation);
         }
         Ok(object)
     }
 
-    /// Leaves the garbage collector its instruction, as a finalizer.
+    /// A finalizer tells the garbage collector what to do with the dependents.
     fn set_propagation(&self, object: &mut Value, requested: Option<Propagation>) {
         let has = |finalizer| items(&object["metadata"]["finalizers"]).iter().any(|held| held == finalizer);
         let orphans = has(ORPHAN) || self.served.definition.rules.orphans_by_default();
