@@ -9,6 +9,7 @@ mod guards;
 mod history;
 mod housekeeping;
 mod kinds;
+mod modules;
 mod pods;
 mod quotas;
 mod readable;

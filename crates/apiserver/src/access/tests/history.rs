@@ -165,3 +165,32 @@ async fn an_undo_counts_the_dependents_that_its_caller_may_not_read() {
         ["1 that you may not read"]
     );
 }
+
+#[tokio::test]
+async fn a_record_names_the_person_who_asked_for_the_token_and_no_node() {
+    const TOKEN: &str = "/api/v1/namespaces/default/serviceaccounts/robot/token";
+    let cluster = Cluster::start().await;
+    cluster.admin.create("/api/v1/namespaces/default/serviceaccounts", named("robot")).await;
+    let grant = binding("ClusterRole", "edit", "system:serviceaccount:default:robot");
+    cluster.admin.create(&in_default("rolebindings"), grant).await;
+    let pod = cluster.add_pod("web", "a", json!({"serviceAccountName": "robot"})).await;
+    let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": "web", "uid": pod["metadata"]["uid"]});
+    let token = async |caller: &Caller| {
+        let reply = caller.create(TOKEN, json!({"spec": {"boundObjectRef": bound}})).await;
+        cluster.bearer(reply["status"]["token"].as_str().unwrap())
+    };
+    let mallory = cluster.user("mallory", &["system:masters"]);
+    let disguised = mallory.with("impersonate-user", "bob").with("impersonate-group", "system:masters");
+    for (name, robot, requester) in [
+        ("direct", token(&mallory).await, json!("mallory")),
+        ("disguised", token(&disguised).await, json!("mallory")),
+        ("chained", token(&token(&mallory).await).await, json!("mallory")),
+        ("mounted", token(&cluster.node("a")).await, Value::Null),
+    ] {
+        robot.create(CONFIGMAPS, named(name)).await;
+        let records =
+            cluster.server.api().cache().hidden_under(&format!("history/configmaps/default/{name}/"));
+        let header: Value = serde_json::from_slice(&records[0].1.value).unwrap();
+        assert_eq!(header["tokenRequester"], requester, "{name}");
+    }
+}

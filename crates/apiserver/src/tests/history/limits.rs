@@ -150,7 +150,13 @@ async fn all_that_a_namespace_held_is_restored_or_mentioned() {
 #[tokio::test(start_paused = true)]
 async fn a_caller_pushes_out_only_its_own_records_whoever_it_poses_as() {
     let account = |number: usize| format!("system:serviceaccount:noisy:a{number}").into();
-    let poses: [(&dyn Fn(usize) -> User, usize); 3] = [
+    let with_token = |number: usize| User {
+        name: format!("system:serviceaccount:n{}:robot", number % 40).into(),
+        lineage: Lineage::default().for_token(Some(&"mallory".into())),
+        ..user()
+    };
+    let poses: [(&dyn Fn(usize) -> User, usize); 4] = [
+        (&with_token, 4000),
         (&|number| User { name: account(number), impersonator: Some("mallory".into()), ..user() }, 4000),
         (&|number| User { name: account(number), ..user() }, 4000),
         (&|number| User { name: account(number), ..user() }, 1),
