@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use flyball_api::{ResourceId, Revision};
-use flyball_store::{CommitError, Feed, Snapshot, Store, StoreError, Transaction, Write};
+use flyball_store::{CommitError, Feed, Priority, Snapshot, Store, StoreError, Transaction, Write};
 use futures::future::{self, BoxFuture, FutureExt};
 use parking_lot::Mutex;
 
@@ -111,7 +111,7 @@ impl SizeLimited {
                 usage.replace_hidden(key, self.cache.hidden(key).as_ref().map(|it| &it.value), write.value());
                 WhenFull::Refuse
             };
-            if usage.charged() > charged && !is_essential(write) {
+            if usage.charged() > charged && priority_of(write) == Priority::Normal {
                 strictest = strictest.min(when_full);
             }
         }
@@ -125,7 +125,7 @@ impl Store for SizeLimited {
             Ok(reservation) => reservation,
             Err(refusal) => return future::err(refusal).boxed(),
         };
-        transaction.is_essential = transaction.writes.iter().all(is_essential);
+        transaction.priority = transaction.writes.iter().map(priority_of).min().unwrap_or_default();
         self.store.commit(transaction).inspect(|_| drop(reservation)).boxed()
     }
 
@@ -148,18 +148,22 @@ impl Drop for Reservation {
     }
 }
 
-/// Whether the write may go on when memory or the disk is full, even if it adds a key. A hidden key is written
-/// either for an administrator or together with an object, which is judged for itself.
-fn is_essential(write: &Write) -> bool {
-    let Write::Put { key, value } = write else { return true };
-    match layout::parse_object(key) {
+/// A write above the normal priority goes on when memory or the disk is full, even if it adds a key.
+fn priority_of(write: &Write) -> Priority {
+    let key = write.key();
+    if key.starts_with(layout::REVOCATIONS) || key.starts_with(layout::ISSUED) {
+        return Priority::Critical;
+    }
+    let is_high = write.value().is_none_or(|value| match layout::parse_object(key) {
+        // These are small. Most are written together with an object, which is judged for itself.
         None => !key.starts_with(layout::HISTORY),
         Some((resource, name)) => {
             resource == LEASES
                 && value.len() <= MAX_LEASE_BYTES
                 && SYSTEM_LEASE_NAMESPACES.contains(&name.namespace.as_str())
         }
-    }
+    });
+    if is_high { Priority::High } else { Priority::Normal }
 }
 
 fn when_full(resource: &ResourceId, old: Option<&Stored>, new: &Stored) -> WhenFull {

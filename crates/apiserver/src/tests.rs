@@ -16,6 +16,8 @@ mod readable;
 mod replicas;
 mod revisions;
 mod services;
+mod size_limit;
+mod watch_cache;
 mod watches;
 mod webhooks;
 mod writes;

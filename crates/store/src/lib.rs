@@ -31,7 +31,7 @@ pub use memory::MemoryStore;
 pub use restore::{Existing, Image, Renumbering, RestoreError};
 pub use sled_store::SledStore;
 pub use transaction::{
-    Condition, Expected, MAX_KEY_BYTES, MAX_TRANSACTION_BYTES, MAX_VALUE_BYTES, Transaction, Write,
+    Condition, Expected, MAX_KEY_BYTES, MAX_TRANSACTION_BYTES, MAX_VALUE_BYTES, Priority, Transaction, Write,
 };
 
 /// A point in a store's history. A new store is at 1, since clients of the API read 0 as "any".

@@ -24,8 +24,18 @@ pub struct Transaction {
     pub conditions: Vec<Condition>,
     /// Of several writes to one key, the last counts.
     pub writes: Vec<Write>,
-    /// Lets it use the disk space that is held back for keeping a cluster safe and running.
-    pub is_essential: bool,
+    pub priority: Priority,
+}
+
+/// How much of the reserve of a nearly full disk a transaction may use.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    #[default]
+    Normal,
+    /// It may add keys for as long as others may delete them.
+    High,
+    /// It may use the last of the disk, so it must be small and rare.
+    Critical,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use flyball_store::{CommitError, SledStore, Store, Transaction};
+use flyball_store::{CommitError, Priority, SledStore, Store, Transaction};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use tempfile::{TempDir, tempdir};
 use workload::{Outcome, Progress, Writer, noise, write_if_asked};
@@ -64,11 +64,14 @@ async fn a_full_disk_refuses_additions_allows_deletions_and_recovers() -> Outcom
         }
     };
     assert!(keys > 0 && matches!(refusal, CommitError::DiskFull { .. }), "{refusal} after {keys} keys");
-    let essential = |key: u64| Transaction {
-        is_essential: true,
-        ..Transaction::new().put(key.to_string(), value.clone())
-    };
-    store.commit(essential(keys)).await?;
+    let add =
+        |key: u64, priority| Transaction { priority, ..Transaction::new().put(key.to_string(), "small") };
+    store.commit(add(keys, Priority::High)).await?;
+    let tight_filler = disk.fill_up_to(2 << 20)?;
+    keys += 1;
+    assert!(matches!(store.commit(add(keys, Priority::High)).await, Err(CommitError::DiskFull { .. })));
+    store.commit(add(keys, Priority::Critical)).await?;
+    drop(tight_filler);
     keys += 1;
     for key in 0..keys {
         store.commit(Transaction::new().delete(key.to_string())).await?;

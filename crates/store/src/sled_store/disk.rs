@@ -13,7 +13,7 @@ use super::folder::Folder;
 use super::journal::Journal;
 use super::space::{Demand, Space};
 use crate::table::Table;
-use crate::{Commit, CommitError, Key, Revision};
+use crate::{Commit, CommitError, Key, Priority, Revision};
 
 /// How far sled may trail. This bounds the journal, and the time that replaying it takes.
 const BACKLOG_CHUNKS: u64 = 4096;
@@ -77,13 +77,12 @@ impl Disk {
     pub fn stage(
         &mut self,
         commit: &Commit,
-        is_essential: bool,
+        priority: Priority,
         table: &Table,
         space: &mut Space,
     ) -> Result<(), CommitError> {
-        let mut demand = Demand::of(commit, table);
-        demand.is_essential = is_essential;
-        space.take(&demand)?;
+        let demand = Demand::of(commit, table);
+        space.take(&demand, priority)?;
         self.add_to_backlog(commit, &demand);
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::folder::Folder;
 use super::record;
 use super::space::Demand;
 use crate::table::{FIRST_REVISION, Row};
-use crate::{Existing, Image, OpenError, RestoreError, Revision};
+use crate::{Existing, Image, OpenError, Priority, RestoreError, Revision};
 
 pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision, RestoreError> {
     let failed = |cause| OpenError::from_io(path, cause);
@@ -28,7 +28,10 @@ pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision
     loop {
         let (mut space, mut rows) = (database.space().map_err(failed)?, Vec::new());
         while let Some((key, value)) = entries.next_if(|_| !space.is_flush_due()) {
-            space.take(&Demand::default().and((0, record::chunk_count(key.len(), value.len()))))?;
+            space.take(
+                &Demand::default().and((0, record::chunk_count(key.len(), value.len()))),
+                Priority::Normal,
+            )?;
             rows.push((key, Row { value, revision }));
         }
         database.write(rows.iter().map(|(key, row)| (key, Some(row))), revision, revision).map_err(failed)?;

@@ -1,19 +1,19 @@
 //! Refuses writes before the disk fills, because sled cannot go on after a write has failed.
 //!
 //! Commits that add data are refused first. That leaves room for those that keep a cluster alive and
-//! let its users clean up: deletions, and updates of about the same size. Such updates are refused next, so
-//! that deletions and essential commits, such as a revocation, are the last to go on.
+//! let its users clean up: deletions, and updates of about the same size. Commits of a higher
+//! [`Priority`] go on longer.
 
 use super::record::{CHUNK_BYTES, chunk_count};
 use crate::table::Table;
-use crate::{Commit, CommitError, MAX_TRANSACTION_BYTES};
+use crate::{Commit, CommitError, MAX_TRANSACTION_BYTES, Priority};
 
 /// What must stay free after a commit that adds data.
 const RESERVE_BYTES: u64 = 64 << 20;
-/// What must stay free after an update, which also lengthens sled's log.
-const UPDATE_RESERVE_BYTES: u64 = 12 << 20;
-/// What must stay free after any commit.
+/// What must stay free after any commit but a critical one.
 const MIN_FREE_BYTES: u64 = 8 << 20;
+/// Room for a new file of the journal, and for noting it in sled.
+const CRITICAL_MIN_FREE_BYTES: u64 = 1 << 20;
 /// What changing a chunk may append to sled's log, with the pages that it splits, merges and moves.
 const BYTES_PER_CHUNK: u64 = 32 << 10;
 /// That, and what the chunk takes in the journal meanwhile.
@@ -31,7 +31,6 @@ pub struct Demand {
     pub touched_chunks: u64,
     added_chunks: i64,
     added_keys: i64,
-    pub is_essential: bool,
 }
 
 impl Demand {
@@ -50,7 +49,6 @@ impl Demand {
             touched_chunks: self.touched_chunks + u64::from(before.max(after)),
             added_chunks: self.added_chunks + i64::from(after) - i64::from(before),
             added_keys: self.added_keys + i64::from(after > 0) - i64::from(before > 0),
-            ..self
         }
     }
 
@@ -103,15 +101,17 @@ impl Space {
         bytes + chunks * BYTES_PER_CHUNK + 2 * MIN_FREE_BYTES <= self.available
     }
 
-    pub fn take(&mut self, demand: &Demand) -> Result<(), CommitError> {
+    pub fn take(&mut self, demand: &Demand, priority: Priority) -> Result<(), CommitError> {
         let taken = self.taken + demand.touched_chunks * BYTES_PER_COMMITTED_CHUNK;
-        let reserve = match demand {
-            Demand { is_essential: true, .. } => MIN_FREE_BYTES,
-            _ if demand.adds_data() => RESERVE_BYTES.saturating_sub(self.reusable).max(UPDATE_RESERVE_BYTES),
-            Demand { added_keys: ..0, .. } => MIN_FREE_BYTES,
-            _ => UPDATE_RESERVE_BYTES,
+        let reserve = match priority {
+            Priority::Normal if demand.adds_data() => {
+                self.backlog + RESERVE_BYTES.saturating_sub(self.reusable).max(MIN_FREE_BYTES)
+            }
+            Priority::Normal | Priority::High => self.backlog + MIN_FREE_BYTES,
+            // It stays in the journal until there is room for sled to take it.
+            Priority::Critical => CRITICAL_MIN_FREE_BYTES,
         };
-        let needed = self.backlog + taken + reserve;
+        let needed = taken + reserve;
         if needed > self.available {
             return Err(CommitError::DiskFull { available: self.available, needed });
         }
@@ -126,6 +126,8 @@ impl Space {
 
 #[cfg(test)]
 mod tests {
+    use Priority::{Critical, High, Normal};
+
     use super::*;
 
     fn demand(writes: &[(u16, u16)]) -> Demand {
@@ -141,7 +143,7 @@ mod tests {
             ("delete", &[(250, 0)], true),
             ("delete and update another key", &[(1, 0), (1, 1)], true),
         ] {
-            let fits = |available| Space::new(available).take(&demand(writes)).is_ok();
+            let fits = |available| Space::new(available).take(&demand(writes), Normal).is_ok();
             assert_eq!(
                 [2 * RESERVE_BYTES, RESERVE_BYTES, MIN_FREE_BYTES].map(fits),
                 [true, fits_in_reserve, false],
@@ -151,18 +153,20 @@ mod tests {
     }
 
     #[test]
-    fn essential_commits_and_deletions_are_refused_last() {
-        let essential = Demand { is_essential: true, ..demand(&[(0, 1)]) };
-        let demands = [essential, demand(&[(1, 0)]), demand(&[(1, 1)]), demand(&[(0, 1)])];
-        let fits = |available| demands.each_ref().map(|demand| Space::new(available).take(demand).is_ok());
-        assert_eq!(fits(UPDATE_RESERVE_BYTES), [true, true, false, false]);
-        assert_eq!(fits(MIN_FREE_BYTES), [false; 4]);
+    fn a_higher_priority_is_refused_later() {
+        let fits = |available| {
+            [Normal, High, Critical]
+                .map(|priority| Space::new(available).take(&demand(&[(0, 1)]), priority).is_ok())
+        };
+        assert_eq!(fits(RESERVE_BYTES), [false, true, true]);
+        assert_eq!(fits(MIN_FREE_BYTES), [false, false, true]);
+        assert_eq!(fits(CRITICAL_MIN_FREE_BYTES), [false, false, false]);
     }
 
     #[test]
     fn deleting_makes_room_though_the_log_stays_as_large() {
         let fits = |available, live_chunks| {
-            Space::new(available).with_log(1 << 30, live_chunks).take(&demand(&[(0, 1)])).is_ok()
+            Space::new(available).with_log(1 << 30, live_chunks).take(&demand(&[(0, 1)]), Normal).is_ok()
         };
         assert!(!fits(RESERVE_BYTES, 100_000));
         assert!(fits(RESERVE_BYTES, 50_000));
@@ -172,7 +176,7 @@ mod tests {
     #[test]
     fn sled_has_room_for_whatever_the_journal_took() {
         let update = demand(&[(1024, 1024), (1024, 1024)]);
-        let Err(CommitError::DiskFull { needed, .. }) = Space::new(0).take(&update) else {
+        let Err(CommitError::DiskFull { needed, .. }) = Space::new(0).take(&update, Normal) else {
             panic!("it fits")
         };
         assert!(Space::new(needed - MAX_TRANSACTION_BYTES as u64).holds(update.touched_chunks));
@@ -180,7 +184,7 @@ mod tests {
 
     #[test]
     fn a_refusal_for_the_sake_of_the_backlog_names_what_is_really_free() {
-        let refusal = Space::new(RESERVE_BYTES).with_backlog(4096).take(&demand(&[(1, 0)]));
+        let refusal = Space::new(RESERVE_BYTES).with_backlog(4096).take(&demand(&[(1, 0)]), Normal);
         assert!(
             matches!(refusal, Err(CommitError::DiskFull { available: RESERVE_BYTES, .. })),
             "{refusal:?}"
@@ -191,7 +195,7 @@ mod tests {
     fn the_commits_of_a_flush_share_its_room() {
         let mut space = Space::new(RESERVE_BYTES + 3 * BYTES_PER_COMMITTED_CHUNK);
         assert_eq!(
-            [2, 2, 1, 1].map(|chunks| space.take(&demand(&[(0, chunks)])).is_ok()),
+            [2, 2, 1, 1].map(|chunks| space.take(&demand(&[(0, chunks)]), Normal).is_ok()),
             [true, false, true, false]
         );
     }

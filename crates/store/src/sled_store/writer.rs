@@ -109,10 +109,10 @@ impl Writer {
     }
 
     fn stage(&mut self, transaction: Transaction, space: &mut Space) -> Result<Option<Commit>, CommitError> {
-        let is_essential = transaction.is_essential;
+        let priority = transaction.priority;
         let commit = self.table.prepare(transaction)?;
         if let Some(commit) = &commit {
-            self.disk.stage(commit, is_essential, &self.table, space)?;
+            self.disk.stage(commit, priority, &self.table, space)?;
             self.table.apply(commit);
         }
         Ok(commit)
