@@ -3,7 +3,9 @@
 use std::{cell::Cell, future::pending};
 
 use anyhow::{Result, bail};
-use flyball_api::proto::{BatchRequest, BatchedWrite, PatchRequest, WriteOptions, batched_write::Verb};
+use flyball_api::proto::{
+    BatchRequest, BatchedWrite, PatchRequest, WriteOptions, batched_write::Verb, patch_request,
+};
 use flyball_tests::raw::{Answer, Call, Caller, Connection, Protocol, selection, target};
 use futures::future::try_join_all;
 use http_body_util::BodyExt;
@@ -15,6 +17,7 @@ use crate::objects::{self, NAMESPACE};
 /// For the floods that hold things open. With 32 connections, that is about 2,000.
 const OPEN_PER_CONNECTION: usize = 64;
 const SLOW_BODIES_PER_CONNECTION: usize = 4;
+const LARGE_OBJECTS: usize = 32;
 const WRITES_PER_BATCH: usize = 256;
 
 pub enum Flood {
@@ -44,7 +47,7 @@ pub struct Tally {
 /// Creates the objects that the floods read and change.
 pub async fn prepare(flooder: &Caller) -> Result<()> {
     let connection = flooder.connect().await?;
-    let create = Protocol::Http.create(target("configmaps", NAMESPACE, "large"), large('a'));
+    let create = Protocol::Http.create(target("configmaps", NAMESPACE, "large"), large("large"));
     connection.succeed(&create).await?;
     let pod = json!({"spec": objects::pod_spec()});
     connection.succeed(&Protocol::Http.create(target("pods", NAMESPACE, "changing"), pod)).await.map(drop)
@@ -76,7 +79,7 @@ pub fn all() -> Vec<(&'static str, Flood)> {
                 Call { path: pod_list.path.clone() + "&pretty=true", ..pod_list },
             ],
         ),
-        ("large writes", changing(&|protocol, value| protocol.merge(config_map("large"), &large(value)))),
+        ("large writes", large_writes()),
         (
             "patches of a large object",
             changing(&|protocol, value| protocol.merge(config_map("large"), &label(value))),
@@ -85,11 +88,15 @@ pub fn all() -> Vec<(&'static str, Flood)> {
             "applies of many fields",
             changing(&|protocol, value| protocol.apply(config_map("wide"), &wide(value))),
         ),
-        ("batches", vec![batch()]),
+        ("batches", vec![batch('a'), batch('b')]),
         ("OpenAPI and discovery", openapi.into()),
     ];
     let watches = Flood::Watches {
-        watches: both(&|protocol| protocol.watch(pods().fields(&fields), 0)),
+        // The first scan every pod and match none, and the others are sent each change.
+        watches: [fields.clone(), fields.replace("status.phase=None", "metadata.name=changing")]
+            .iter()
+            .flat_map(|fields| both(&|protocol| protocol.watch(pods().fields(fields), 0)))
+            .collect(),
         changes: changing(&|protocol, value| {
             protocol.merge(target("pods", NAMESPACE, "changing"), &label(value))
         }),
@@ -98,7 +105,10 @@ pub fn all() -> Vec<(&'static str, Flood)> {
         ("many watches", watches),
         ("unread answers", Flood::UnreadAnswers(both(&|protocol| protocol.get(config_map("large"))))),
         ("unread lists", Flood::UnreadAnswers(both(&|protocol| protocol.list(pods())))),
-        ("slow bodies", Flood::SlowBodies(both(&|protocol| protocol.create(config_map("slow"), large('a'))))),
+        (
+            "slow bodies",
+            Flood::SlowBodies(both(&|protocol| protocol.create(config_map("slow"), large("slow")))),
+        ),
         ("idle connections", Flood::IdleConnections),
         ("new connections", Flood::NewConnections(Protocol::Http.get(config_map("small")))),
     ];
@@ -183,29 +193,45 @@ async fn stay_connected(flooder: &Caller, tally: &Tally) -> Result<()> {
     }
 }
 
-fn large(letter: char) -> Value {
-    json!({"data": {"key": letter.to_string().repeat(1_000_000)}})
+/// A megabyte that differs each time, and does not shrink when it is compressed.
+fn large(name: &str) -> Value {
+    let value: String = (0..1_000_000).map(|_| fastrand::alphanumeric()).collect();
+    config_map_with(name, json!({"key": value}))
+}
+
+/// Two states for each of several objects, since the writes to one object take turns.
+fn large_writes() -> Vec<Call> {
+    let apply = |protocol: Protocol, name: String| {
+        protocol.apply(target("configmaps", NAMESPACE, &name), &large(&name))
+    };
+    let names = (0..LARGE_OBJECTS).map(|number| format!("large-{number}"));
+    let protocols = Protocol::BOTH.into_iter().cycle();
+    protocols.zip(names.clone().chain(names)).map(|(protocol, name)| apply(protocol, name)).collect()
+}
+
+fn config_map_with(name: &str, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data})
 }
 
 /// Each of its keys has an entry in `managedFields`.
 fn wide(value: char) -> Value {
     let data = Map::from_iter((0..10_000).map(|key| (format!("key-{key}"), json!(value))));
-    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "wide"}, "data": data})
+    config_map_with("wide", data.into())
 }
 
 /// Applies as many different objects as one batch may.
-fn batch() -> Call {
+fn batch(letter: char) -> Call {
     let write = |number| {
         let name = format!("batched-{number}");
-        let data = json!({"key": "value".repeat(1000)});
-        let json = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data});
+        let data = json!({"key": letter.to_string().repeat(5000)});
+        let json = config_map_with(&name, data);
         let mut patch = PatchRequest {
             target: Some(target("configmaps", NAMESPACE, &name)),
             json: json.to_string(),
             options: Some(WriteOptions { field_manager: "flood".into(), ..Default::default() }),
             ..Default::default()
         };
-        patch.set_type(flyball_api::proto::patch_request::Type::Apply);
+        patch.set_type(patch_request::Type::Apply);
         BatchedWrite { verb: Some(Verb::Patch(patch)) }
     };
     Call::grpc("Batch", &BatchRequest { writes: (0..WRITES_PER_BATCH).map(write).collect() })

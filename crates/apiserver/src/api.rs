@@ -200,7 +200,7 @@ impl Api {
             let message = "delete a collection in one namespace at a time";
             return Err(ApiError::new(ErrorReason::MethodNotAllowed, message));
         }
-        let selected = self.cache().select_as(served, selection)?;
+        let selected = self.cache().list(selection, &ListOptions::default()).await?.objects;
         let objects =
             detach(self.0.writer.clone().delete_each(user.clone(), selected, deletion, options)).await?;
         Ok(Page {

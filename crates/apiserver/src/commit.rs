@@ -10,16 +10,21 @@ use std::{fmt::Display, time::Duration};
 use bytes::Bytes;
 use flyball_api::{ApiError, ErrorReason, Revision};
 use flyball_store::{CommitError, Condition, Expected, Store, Transaction, Write};
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{Cache, Object, layout, telemetry};
 
 /// How long a commit waits for the cache to show it. It takes that long only if the store's feed is cut off.
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
+/// A store takes commits in order, so large ones wait here, where small ones can pass them.
+const LARGE_COMMIT_BYTES: usize = 32 << 10;
+/// What a small commit may find ahead of it. sled writes that much in a few tens of milliseconds.
+const MAX_LARGE_BYTES_IN_FLIGHT: usize = 2 << 20;
 
 pub struct Committer {
     store: Arc<dyn Store>,
     cache: Cache,
+    large_bytes: Semaphore,
     unknown_outcomes: AtomicU64,
 }
 
@@ -48,7 +53,12 @@ pub trait OptionalWrite: Send {
 
 impl Committer {
     pub fn new(store: Arc<dyn Store>, cache: Cache) -> Self {
-        Self { store, cache, unknown_outcomes: AtomicU64::new(0) }
+        Self {
+            store,
+            cache,
+            large_bytes: Semaphore::new(MAX_LARGE_BYTES_IN_FLIGHT),
+            unknown_outcomes: AtomicU64::new(0),
+        }
     }
 
     pub fn cache(&self) -> &Cache {
@@ -98,18 +108,18 @@ impl Committer {
         transaction: Transaction,
         optional: Option<Box<dyn OptionalWrite>>,
     ) -> Result<flyball_store::Revision, CommitError> {
-        let Some(mut optional) = optional else { return self.store.commit(transaction).await };
+        let Some(mut optional) = optional else { return self.send_in_turn(transaction).await };
         loop {
             let mut whole = transaction.clone();
             whole.writes.push(optional.write());
-            match self.store.commit(whole).await {
+            match self.send_in_turn(whole).await {
                 Err(CommitError::TooLarge { .. } | CommitError::Refused(_)) => {
                     if !optional.shrink() {
-                        return self.store.commit(transaction).await;
+                        return self.send_in_turn(transaction).await;
                     }
                 }
                 Err(CommitError::DiskFull { .. } | CommitError::OverQuota(_)) => {
-                    return self.store.commit(transaction).await.inspect(|_| optional.postponed());
+                    return self.send_in_turn(transaction).await.inspect(|_| optional.postponed());
                 }
                 outcome => {
                     optional.included();
@@ -117,6 +127,15 @@ impl Committer {
                 }
             }
         }
+    }
+
+    async fn send_in_turn(&self, transaction: Transaction) -> Result<flyball_store::Revision, CommitError> {
+        let bytes: usize = transaction.writes.iter().filter_map(Write::value).map(Bytes::len).sum();
+        let _permits = match bytes {
+            ..LARGE_COMMIT_BYTES => None,
+            _ => self.large_bytes.acquire_many(bytes.min(MAX_LARGE_BYTES_IN_FLIGHT) as u32).await.ok(),
+        };
+        self.store.commit(transaction).await
     }
 
     fn outcome_unknown(&self, why: impl Display) -> ApiError {

@@ -1,4 +1,4 @@
-use super::watches::{batches, story};
+use super::watches::{batches, changes_seen};
 use super::*;
 use crate::json::has_condition;
 
@@ -114,13 +114,13 @@ async fn deleting_a_definition_removes_its_objects_and_then_ends_their_watches()
         .unwrap();
     let mut watch = cluster.watch([Selection::all(WIDGETS)], WatchStart::Now).await;
     cluster.delete(DEFINITION).await.unwrap();
-    assert_eq!(story(&mut watch).await, ["Deleted free", "Modified held"]);
+    assert_eq!(changes_seen(&mut watch).await, ["Deleted free", "Modified held"]);
     assert_eq!(refusal(cluster.create("widgets.example.com late", json!({})).await), ErrorReason::Forbidden);
     assert!(has_condition(&cluster.get(DEFINITION).await.unwrap(), "Terminating"));
 
     cluster.patch("widgets.example.com held", json!({"metadata": {"finalizers": null}})).await.unwrap();
     pass(1).await;
-    assert_eq!(story(&mut watch).await, ["Deleted held"]);
+    assert_eq!(changes_seen(&mut watch).await, ["Deleted held"]);
     assert!(watch.next().await.is_none());
     assert_eq!(refusal(cluster.get(DEFINITION).await), ErrorReason::NotFound);
     assert!(has_condition(&define(&cluster).await, "Established"));

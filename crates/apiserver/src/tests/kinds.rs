@@ -1,6 +1,6 @@
 //! One suite for every served version of every kind. A new kind fails here until it has a sample.
 
-use super::watches::story;
+use super::watches::changes_seen;
 use super::*;
 
 /// The least that makes a valid object.
@@ -75,9 +75,9 @@ async fn every_kind_goes_through_the_same_life() {
         );
         select_by_each_field(&cluster, served, &selection, &created).await;
         update(&cluster, &path, created).await;
-        assert_eq!(story(&mut watch).await, [format!("Added {name}"), format!("Modified {name}")]);
+        assert_eq!(changes_seen(&mut watch).await, [format!("Added {name}"), format!("Modified {name}")]);
         delete(&cluster, &path).await;
-        assert_eq!(story(&mut watch).await.pop(), Some(format!("Deleted {name}")));
+        assert_eq!(changes_seen(&mut watch).await.pop(), Some(format!("Deleted {name}")));
     }
 }
 

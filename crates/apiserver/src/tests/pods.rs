@@ -2,7 +2,7 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
-use super::watches::story;
+use super::watches::changes_seen;
 use super::*;
 
 async fn bind(cluster: &Cluster, name: &str, node: &str) -> Outcome {
@@ -68,9 +68,9 @@ async fn a_node_sees_its_own_pods_come_and_go() {
     let at_once = Deletion { grace_period_seconds: Some(0), ..Deletion::default() };
     cluster.delete_as("pods earlier", at_once).await.unwrap();
 
-    assert_eq!(story(&mut node).await, ["Added earlier", "Added later", "Deleted earlier"]);
-    assert_eq!(story(&mut unbound).await, ["Added later", "Deleted later"]);
-    assert_eq!(story(&mut running).await, ["Added elsewhere"]);
+    assert_eq!(changes_seen(&mut node).await, ["Added earlier", "Added later", "Deleted earlier"]);
+    assert_eq!(changes_seen(&mut unbound).await, ["Added later", "Deleted later"]);
+    assert_eq!(changes_seen(&mut running).await, ["Added elsewhere"]);
 }
 
 #[tokio::test(start_paused = true)]

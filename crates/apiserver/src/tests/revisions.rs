@@ -1,6 +1,6 @@
 //! A store that is put back to an earlier state.
 
-use super::{watches::story, *};
+use super::{watches::changes_seen, *};
 use crate::revisions::HighWaterMark;
 
 /// As a data folder, which no other server shares.
@@ -74,7 +74,10 @@ async fn a_watch_that_was_up_to_date_resumes_after_a_restart() {
     let cluster = start_on_copy(&copy, config()).await;
     cluster.create("configmaps new", json!({})).await.unwrap();
     let start = WatchStart::After(Revision(copy.revision));
-    assert_eq!(story(&mut cluster.watch([Selection::all("configmaps")], start).await).await, ["Added new"]);
+    assert_eq!(
+        changes_seen(&mut cluster.watch([Selection::all("configmaps")], start).await).await,
+        ["Added new"]
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,4 @@
-//! What a full store refuses, and what it still takes.
+//! What a full store refuses and what it still takes, and what large writes cost small ones.
 
 use futures::future::join_all;
 
@@ -8,8 +8,8 @@ const LIMIT: SizeLimit = SizeLimit(4 << 20);
 const LEASES: &str = "leases.coordination.k8s.io";
 
 async fn cluster() -> Cluster {
-    let record = HistoryLimits::of(LIMIT.history_bytes());
-    let cluster = Cluster::with(Config { record, ..config() }).await;
+    let history = HistoryLimits::of(LIMIT.history_bytes());
+    let cluster = Cluster::with(Config { history, ..config() }).await;
     cluster.api.cache().set_size_limit(LIMIT);
     cluster
 }
@@ -38,6 +38,16 @@ async fn writers_that_arrive_together_do_not_overshoot() {
     let create = async |number| cluster.create(&format!("configmaps n{number}"), bulk(100_000)).await.is_ok();
     let taken = join_all((0..100).map(create)).await.into_iter().filter(|&is_taken| is_taken).count();
     assert!(taken > 0 && cluster.api.cache().usage().is_within_limit(), "{taken}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_write_passes_the_large_ones_that_wait_for_the_store() {
+    let cluster = Cluster::start().await;
+    let create = async |(number, bytes)| {
+        revision_of(&cluster.create(&format!("configmaps n{number}"), bulk(bytes)).await.unwrap())
+    };
+    let revisions = join_all([900_000; 6].into_iter().chain([0]).enumerate().map(create)).await;
+    assert_eq!(revisions.iter().filter(|&&large| large < revisions[6]).count(), 2);
 }
 
 #[tokio::test(start_paused = true)]

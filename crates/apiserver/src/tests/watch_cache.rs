@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 
-use super::{watches::story, *};
+use super::{watches::changes_seen, *};
 
 const RETENTION_BYTES: usize = 100_000;
 
@@ -46,7 +46,7 @@ async fn a_flood_in_one_namespace_expires_no_pager_and_no_watch_of_another() {
 
         assert!(cluster.api.cache().usage().watch_cache < 12 * RETENTION_BYTES);
         assert_eq!(
-            story(&mut cluster.watch([config_maps("kube-public")], start).await).await,
+            changes_seen(&mut cluster.watch([config_maps("kube-public")], start).await).await,
             ["Modified b"]
         );
         for namespace in ["default", ""] {
@@ -66,7 +66,7 @@ async fn a_few_changes_of_a_large_object_expire_nobody() {
     cluster.create("configmaps large", json!({})).await.unwrap();
     let start = WatchStart::After(cluster.revision());
     rewrite(&cluster, "configmaps large", 8, RETENTION_BYTES).await;
-    assert_eq!(story(&mut cluster.watch([config_maps("")], start).await).await.len(), 8);
+    assert_eq!(changes_seen(&mut cluster.watch([config_maps("")], start).await).await.len(), 8);
 }
 
 #[tokio::test(start_paused = true)]
@@ -100,6 +100,6 @@ async fn a_long_scan_yields_and_loses_nothing_when_it_is_cancelled() {
     for start in [WatchStart::Snapshot { not_older_than: before }, WatchStart::After(before)] {
         let mut watch = cluster.watch([selection.clone()], start).await;
         assert!(watch.next().now_or_never().is_none());
-        assert_eq!(story(&mut watch).await, ["Added d"]);
+        assert_eq!(changes_seen(&mut watch).await, ["Added d"]);
     }
 }

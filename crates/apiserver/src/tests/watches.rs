@@ -13,7 +13,7 @@ pub async fn batches(watch: &mut Watch) -> Vec<WatchBatch> {
     batches
 }
 
-pub async fn story(watch: &mut Watch) -> Vec<String> {
+pub async fn changes_seen(watch: &mut Watch) -> Vec<String> {
     let changes = batches(watch).await.into_iter().flat_map(|batch| batch.changes);
     changes.map(|change| format!("{:?} {}", change.kind, change.object.key().name)).collect()
 }
@@ -93,7 +93,7 @@ async fn leaving_a_selector_is_a_deletion_at_the_revision_of_the_change() {
     cluster.create("configmaps one", json!({})).await.unwrap();
     label("on").await.unwrap();
     cluster.patch("configmaps one", json!({"data": {"a": "1"}})).await.unwrap();
-    assert_eq!(story(&mut watch).await, ["Added one", "Modified one"]);
+    assert_eq!(changes_seen(&mut watch).await, ["Added one", "Modified one"]);
     let left = revision_of(&label("off").await.unwrap());
     let change = batches(&mut watch).await.remove(0).changes.remove(0);
     let last = change.object.to_value(Detail::Full);
@@ -122,9 +122,9 @@ async fn a_slow_watcher_expires_while_narrow_and_quiet_ones_go_on() {
 
     assert_eq!(refusal(slow.next().await.unwrap()), ErrorReason::Expired);
     assert!(slow.next().await.is_none());
-    assert_eq!(story(&mut narrow).await, ["Added mine"]);
+    assert_eq!(changes_seen(&mut narrow).await, ["Added mine"]);
     let mut quiet = cluster.watch([Selection::all("secrets")], WatchStart::After(start)).await;
-    assert_eq!(story(&mut quiet).await, ["Added quiet"]);
+    assert_eq!(changes_seen(&mut quiet).await, ["Added quiet"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -138,7 +138,7 @@ async fn a_mass_deletion_leaves_no_watcher_behind() {
     let all = Selection { namespace: "default".into(), ..Selection::all("configmaps") };
     let mut slow = cluster.watch([all.clone()], WatchStart::Now).await;
     cluster.api.delete_collection(&user(), &all, Default::default(), Default::default()).await.unwrap();
-    assert_eq!(story(&mut slow).await.len(), 100);
+    assert_eq!(changes_seen(&mut slow).await.len(), 100);
 }
 
 #[tokio::test(start_paused = true)]
@@ -190,7 +190,7 @@ async fn after_a_restart_only_the_current_revision_resumes() {
     let mut current =
         cluster.watch([Selection::all("configmaps")], WatchStart::After(cluster.revision())).await;
     cluster.delete("configmaps one").await.unwrap();
-    assert_eq!(story(&mut current).await, ["Deleted one"]);
+    assert_eq!(changes_seen(&mut current).await, ["Deleted one"]);
 }
 
 #[tokio::test(start_paused = true)]
