@@ -135,7 +135,7 @@ impl Comparison<'_> {
     fn note_refusal(&mut self, subject: &Uid, message: &str) {
         let after = self.after;
         if let Some(workload) = after.workloads.get(subject).filter(|it| Standing::of(it).lacks_pods) {
-            let message = message.trim_start_matches("(combined from similar events): ");
+            let message = message.trim_start_matches(COMBINED_EVENT_PREFIX);
             let message = message.trim_start_matches("Error creating: ");
             self.account_of_workload(workload).refusal = Some(message.into());
         }

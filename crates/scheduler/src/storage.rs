@@ -79,7 +79,7 @@ impl<'a> Storage<'a> {
     pub fn new(uses: &'a [ClaimUse], state: State<'a>) -> Self {
         let mut claims: Vec<_> = uses.iter().map(|it| (&it.claim.name, ClaimState::of(it, state))).collect();
         // The smallest claim chooses first, and so leaves the larger volumes to those that need them.
-        claims.sort_by_key(|(_, state)| state.open_claim().map(|open_claim| open_claim.claim.request()));
+        claims.sort_by_key(|(_, claim)| claim.open_claim().map(|open| open.claim.request()));
         let mut storage = Self { claims, assumed_volumes: BTreeSet::new(), cluster: state.cluster };
         if storage.has_open_claim() {
             storage

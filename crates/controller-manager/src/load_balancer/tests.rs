@@ -242,6 +242,6 @@ fn an_address_that_is_reserved_but_not_yet_visible_is_not_given_again() {
     let [a, b, c] = ["a", "b", "c"].map(ObjectKey::cluster_wide);
     let given = [&a, &b, &c].map(|key| pool.reserve_any(key, |_| true));
     assert!(given[0] != given[1] && given[2].is_none());
-    pool.settle(&a);
+    pool.release(&a);
     assert_eq!(pool.reserve_any(&c, |_| true), given[0]);
 }

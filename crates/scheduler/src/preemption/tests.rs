@@ -3,7 +3,12 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{cache::NodeCache, needs::Needs, state::State, storage::AssumedClaims, testing::*};
+use crate::{
+    cache::NodeCache,
+    needs::Needs,
+    state::{AssumedClaims, State},
+    testing::*,
+};
 
 /// Looks at a1 and a2. One pod of `db` may be disrupted.
 fn candidate(pods: Vec<Value>, pod: Value) -> String {

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{cache::NodeCache, storage::AssumedClaims, testing::*};
+use crate::{cache::NodeCache, state::AssumedClaims, testing::*};
 
 /// For a1, a2, b1 and x.
 fn scores(scorer: Scorer, cluster: &Snapshot, pod: Value) -> String {

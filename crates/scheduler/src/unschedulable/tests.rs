@@ -9,11 +9,11 @@ fn plans(sandbox: &mut Sandbox) -> Vec<String> {
     std::iter::from_fn(|| sandbox.step()).take(1000).collect()
 }
 
-fn waiting(pods: Vec<Value>, pods: impl IntoIterator<Item = Value>) -> Sandbox {
+fn waiting(bound: Vec<Value>, pods: impl IntoIterator<Item = Value>) -> Sandbox {
     let mut sandbox = Sandbox::new(Scheduler::default());
     sandbox.put::<Namespace>("default", json!({}));
     sandbox.put::<Node>("n", node("n", "4").label(ZONE, "a"));
-    for (prefix, pods) in [("r", pods), ("w", pods.into_iter().collect())] {
+    for (prefix, pods) in [("r", bound), ("w", pods.into_iter().collect())] {
         for (number, pod) in pods.into_iter().enumerate() {
             sandbox.put::<PodView>(&format!("{prefix}{number}"), pod);
         }
