@@ -7,6 +7,7 @@ use flyball_api::{
     kinds::{Deployment, Event, PartialObject, Phase, PodView},
 };
 use flyball_apiserver::{Cache, Detail, Object, Selection};
+use flyball_control_loop::internal::COMBINED_EVENT_PREFIX;
 
 use super::{
     Cause, Departure, Placement, Problem, ProblemKind, Workload, WorkloadId,

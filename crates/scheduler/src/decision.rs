@@ -8,7 +8,7 @@ use itertools::Either;
 
 use crate::{
     cache::{NodeCache, NodeInfo},
-    diagnosis::{Diagnosis, Misfit, Obstacle},
+    diagnosis::{Diagnosis, FilterFailure, Obstacle},
     filter::{self, Filters},
     needs::Needs,
     pod_info::PodInfo,
@@ -78,14 +78,14 @@ pub fn could_fit(needs: &Needs, info: &NodeInfo, state: State) -> bool {
 ///
 /// The snapshot must hold pods, nodes, namespaces, claims, volumes and storage classes. The time
 /// taken grows with the number of pods in it.
-pub fn explain(cluster: &Snapshot, pod: &PodView) -> BTreeMap<SmolStr, Vec<Misfit>> {
+pub fn explain(cluster: &Snapshot, pod: &PodView) -> BTreeMap<SmolStr, Vec<FilterFailure>> {
     let mut cache = NodeCache::of(cluster);
     // If the pod is already bound, it must not count against itself.
     cache.track_pod(&Change { old: Some(pod), new: None });
     let needs = Needs::of(pod, &PodInfo::of(pod), &cache);
     let assumed_claims = AssumedClaims::new();
     let filters = Filters::new(&needs, State { cluster, cache: &cache, assumed_claims: &assumed_claims });
-    cache.nodes().map(|info| (info.name().clone(), filters.misfits(info))).collect()
+    cache.nodes().map(|info| (info.name().clone(), filters.failures(info))).collect()
 }
 
 /// Every node, unless the pod names some, as those of a DaemonSet do.
@@ -98,7 +98,7 @@ fn candidates<'a>(needs: &'a Needs, cache: &'a NodeCache) -> impl Iterator<Item 
 
 fn diagnose(filters: &Filters, cache: &NodeCache) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
-    candidates(filters.needs, cache).for_each(|info| diagnosis.add(1, filters.misfits(info)));
+    candidates(filters.needs, cache).for_each(|info| diagnosis.add(1, filters.failures(info)));
     diagnosis.add(cache.node_count() - diagnosis.node_count, [Obstacle::NotSelected.into()]);
     diagnosis
 }

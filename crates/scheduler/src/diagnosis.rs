@@ -16,7 +16,7 @@ const MAX_REASONS_SHOWN: usize = 24;
 
 /// One reason why one node is unfit.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Misfit {
+pub struct FilterFailure {
     pub obstacle: Obstacle,
     /// How much of a resource is lacking, or by how many pods a skew is exceeded. Otherwise zero.
     pub shortfall: Quantity,
@@ -39,9 +39,9 @@ pub enum Obstacle {
     NotSelected,
     Cordoned,
     NotReady,
-    NoPeerNearby(Arc<Term>),
-    UnwantedPeerNearby(Arc<Term>),
-    ShunnedByPeer(Arc<Term>),
+    PodAffinity(Arc<Term>),
+    PodAntiAffinity(Arc<Term>),
+    ExistingAntiAffinity(Arc<Term>),
     MissingTopology(SmolStr),
     Skew {
         term: Arc<Term>,
@@ -87,13 +87,13 @@ impl Obstacle {
     }
 }
 
-impl From<Obstacle> for Misfit {
+impl From<Obstacle> for FilterFailure {
     fn from(obstacle: Obstacle) -> Self {
         Self { obstacle, shortfall: Quantity::ZERO }
     }
 }
 
-impl Misfit {
+impl FilterFailure {
     /// The numbers that go with the obstacle.
     fn figures(&self) -> Option<String> {
         match &self.obstacle {
@@ -103,9 +103,9 @@ impl Misfit {
                 (*requested - self.shortfall).max(Quantity::ZERO)
             )),
             Obstacle::PortTaken(port) => Some(port.to_string()),
-            Obstacle::NoPeerNearby(term)
-            | Obstacle::UnwantedPeerNearby(term)
-            | Obstacle::ShunnedByPeer(term) => Some(term.to_string()),
+            Obstacle::PodAffinity(term)
+            | Obstacle::PodAntiAffinity(term)
+            | Obstacle::ExistingAntiAffinity(term) => Some(term.to_string()),
             Obstacle::MissingTopology(label) => Some(format!("missing required label {label}")),
             Obstacle::Skew { term, max_skew } => {
                 Some(format!("{term}: skew {} exceeds {max_skew}", max_skew + self.shortfall.units()))
@@ -119,7 +119,7 @@ impl Misfit {
 }
 
 /// Worded to follow a count of nodes, in the phrases that Kubernetes tools look for.
-impl fmt::Display for Misfit {
+impl fmt::Display for FilterFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.obstacle {
             Obstacle::Claim { claim, problem } => problem.describe(claim, f),
@@ -129,9 +129,9 @@ impl fmt::Display for Misfit {
             Obstacle::NotSelected => write!(f, "node(s) didn't match Pod's node affinity/selector"),
             Obstacle::Cordoned => write!(f, "node(s) were unschedulable"),
             Obstacle::NotReady => write!(f, "node(s) were not ready"),
-            Obstacle::NoPeerNearby(_) => write!(f, "node(s) didn't match pod affinity rules"),
-            Obstacle::UnwantedPeerNearby(_) => write!(f, "node(s) didn't match pod anti-affinity rules"),
-            Obstacle::ShunnedByPeer(_) => {
+            Obstacle::PodAffinity(_) => write!(f, "node(s) didn't match pod affinity rules"),
+            Obstacle::PodAntiAffinity(_) => write!(f, "node(s) didn't match pod anti-affinity rules"),
+            Obstacle::ExistingAntiAffinity(_) => {
                 write!(f, "node(s) didn't satisfy existing pods anti-affinity rules")
             }
             Obstacle::MissingTopology(_) | Obstacle::Skew { .. } => {
@@ -182,11 +182,11 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Adds `count` nodes, each of which has these misfits.
-    pub fn add(&mut self, count: usize, misfits: impl IntoIterator<Item = Misfit>) {
+    /// Adds `count` nodes, each of which has these failures.
+    pub fn add(&mut self, count: usize, failures: impl IntoIterator<Item = FilterFailure>) {
         self.node_count += count;
         let mut is_transient = count > 0;
-        for Misfit { obstacle, shortfall } in misfits.into_iter().filter(|_| count > 0) {
+        for FilterFailure { obstacle, shortfall } in failures.into_iter().filter(|_| count > 0) {
             is_transient &= obstacle.is_transient();
             let (nodes, least) = self.obstacles.entry(obstacle).or_insert((0, shortfall));
             (*nodes, *least) = (*nodes + count, shortfall.min(*least));
@@ -211,11 +211,11 @@ impl fmt::Display for Diagnosis {
             return f.write_str("no nodes available to schedule pods");
         }
         let shown = self.obstacles.iter().take(MAX_REASONS_SHOWN).map(|(obstacle, &(nodes, shortfall))| {
-            let misfit = Misfit { obstacle: obstacle.clone(), shortfall };
+            let failure = FilterFailure { obstacle: obstacle.clone(), shortfall };
             if let Obstacle::Claim { .. } = obstacle {
-                misfit.to_string()
+                failure.to_string()
             } else {
-                format!("{nodes} {misfit}")
+                format!("{nodes} {failure}")
             }
         });
         let hidden = self.obstacles.len().saturating_sub(MAX_REASONS_SHOWN);

@@ -19,12 +19,13 @@ use self::{
     volumes::{AttachLimits, ReadWriteOncePod},
 };
 use crate::{
-    cache::NodeInfo, diagnosis::Misfit, needs::Needs, pod_info::PodInfo, state::State, storage::Storage,
+    cache::NodeInfo, diagnosis::FilterFailure, needs::Needs, pod_info::PodInfo, state::State,
+    storage::Storage,
 };
 
 trait Filter {
     /// Adds each reason why the pod cannot go there.
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>);
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>);
 }
 
 /// All the filters for one pod.
@@ -63,12 +64,12 @@ impl<'a> Filters<'a> {
         passes(self.all(), &NodeView::new(info, self.needs, without))
     }
 
-    pub fn misfits(&self, info: &NodeInfo) -> Vec<Misfit> {
-        let (view, mut misfits) = (NodeView::new(info, self.needs, &[]), Vec::new());
-        self.all().for_each(|filter| filter.check(&view, &mut misfits));
-        misfits.sort_by(|a, b| a.obstacle.cmp(&b.obstacle));
-        misfits.dedup();
-        misfits
+    pub fn failures(&self, info: &NodeInfo) -> Vec<FilterFailure> {
+        let (view, mut failures) = (NodeView::new(info, self.needs, &[]), Vec::new());
+        self.all().for_each(|filter| filter.check(&view, &mut failures));
+        failures.sort_by(|a, b| a.obstacle.cmp(&b.obstacle));
+        failures.dedup();
+        failures
     }
 
     fn all(&self) -> impl Iterator<Item = &(dyn Filter + 'a)> {
@@ -87,10 +88,10 @@ fn local<'a, 'b>(needs: &'a Needs) -> [&'a (dyn Filter + 'b); 4] {
 }
 
 fn passes<'a, 'b: 'a>(filters: impl IntoIterator<Item = &'a (dyn Filter + 'b)>, view: &NodeView) -> bool {
-    let mut misfits = Vec::new();
+    let mut failures = Vec::new();
     filters.into_iter().all(|filter| {
-        filter.check(view, &mut misfits);
-        misfits.is_empty()
+        filter.check(view, &mut failures);
+        failures.is_empty()
     })
 }
 

@@ -30,5 +30,5 @@ mod unschedulable;
 
 pub use controller::{DEFAULT_NAME, Scheduler};
 pub use decision::explain;
-pub use diagnosis::{ClaimProblem, Misfit, Obstacle};
+pub use diagnosis::{ClaimProblem, FilterFailure, Obstacle};
 pub use pod_info::Term;

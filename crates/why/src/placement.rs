@@ -9,7 +9,7 @@ use flyball_api::{
     placement::NodeRule,
 };
 use flyball_control_loop::Snapshot;
-use flyball_scheduler::{ClaimProblem, DEFAULT_NAME, Misfit, Obstacle};
+use flyball_scheduler::{ClaimProblem, DEFAULT_NAME, FilterFailure, Obstacle};
 use itertools::Itertools;
 
 use crate::{Evidence, Finding, daemons, evidence::Census, node, words};
@@ -89,7 +89,7 @@ fn unattended(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
 }
 
 /// The faults of a claim that show only beside the pod. The others are the claim's own.
-fn claim_fault(misfit: &Misfit) -> Option<Finding> {
+fn claim_fault(misfit: &FilterFailure) -> Option<Finding> {
     let Obstacle::Claim { claim, problem } = &misfit.obstacle else { return None };
     let (summary, fix) = match problem {
         ClaimProblem::InUse => ("it is ReadWriteOncePod, and another pod uses it", "delete that pod"),
@@ -110,11 +110,11 @@ fn unfit(
     evidence: &Evidence,
     pod: &PodView,
     cluster: &Snapshot,
-    nodes: &BTreeMap<SmolStr, Vec<Misfit>>,
+    nodes: &BTreeMap<SmolStr, Vec<FilterFailure>>,
 ) -> Vec<Finding> {
-    let mut sorts: BTreeMap<Vec<&Obstacle>, Vec<(&SmolStr, Vec<&Misfit>)>> = BTreeMap::new();
+    let mut sorts: BTreeMap<Vec<&Obstacle>, Vec<(&SmolStr, Vec<&FilterFailure>)>> = BTreeMap::new();
     for (name, misfits) in nodes {
-        let own: Vec<&Misfit> =
+        let own: Vec<&FilterFailure> =
             misfits.iter().filter(|it| !matches!(it.obstacle, Obstacle::Claim { .. })).collect();
         if !own.is_empty() {
             sorts.entry(own.iter().map(|&misfit| &misfit.obstacle).collect()).or_default().push((name, own));
@@ -146,7 +146,7 @@ fn describe(
     evidence: &Evidence,
     pod: &PodView,
     node: &Node,
-    misfit: &Misfit,
+    misfit: &FilterFailure,
     is_of_several: bool,
 ) -> Finding {
     let fault = |reason, summary: String, fix: &str| Finding::fault(reason, summary).fix(fix);
@@ -178,17 +178,17 @@ fn describe(
                 "add a toleration, or remove the taint",
             )
         }
-        Obstacle::NoPeerNearby(term) => fault(
+        Obstacle::PodAffinity(term) => fault(
             "PodAffinity",
             format!("the pod's affinity finds no pod here with {term}"),
             "start such a pod, or make the affinity a preference",
         ),
-        Obstacle::UnwantedPeerNearby(term) => fault(
+        Obstacle::PodAntiAffinity(term) => fault(
             "PodAntiAffinity",
             format!("the pod's anti-affinity finds a pod here with {term}"),
             "add nodes, or make the anti-affinity a preference",
         ),
-        Obstacle::ShunnedByPeer(term) => fault(
+        Obstacle::ExistingAntiAffinity(term) => fault(
             "PodAntiAffinity",
             format!("the anti-affinity of a pod here excludes {term}"),
             "add nodes, or make that pod's anti-affinity a preference",

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Filter, NodeView};
 use crate::{
     cache::DomainCounts,
-    diagnosis::{Misfit, Obstacle},
+    diagnosis::{FilterFailure, Obstacle},
     needs::RequiredAffinity,
     pod_info::{AffinityKind, Namespaces, Term},
     state::State,
@@ -29,7 +29,7 @@ impl<'a> PodAffinity<'a> {
 }
 
 impl Filter for PodAffinity<'_> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let RequiredAffinity { term, includes_self } = self.affinity_term;
         let is_met = term.domain(view.node).is_some_and(|domain| {
             // A nominated pod may never be bound, so it does not satisfy an affinity.
@@ -42,7 +42,7 @@ impl Filter for PodAffinity<'_> {
             here > removed || (*includes_self && !are_elsewhere)
         });
         if !is_met {
-            misfits.push(Obstacle::NoPeerNearby(term.clone()).into());
+            failures.push(Obstacle::PodAffinity(term.clone()).into());
         }
     }
 }
@@ -61,12 +61,12 @@ impl<'a> PodAntiAffinity<'a> {
 }
 
 impl Filter for PodAntiAffinity<'_> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         if let Some(domain) = self.term.domain(view.node)
             && self.peers.of(domain) + view.delta(|pod| i64::from(self.term.includes(pod, self.namespaces)))
                 > 0
         {
-            misfits.push(Obstacle::UnwantedPeerNearby(self.term.clone()).into());
+            failures.push(Obstacle::PodAntiAffinity(self.term.clone()).into());
         }
     }
 }
@@ -85,11 +85,11 @@ impl<'a> ExistingAntiAffinity<'a> {
 }
 
 impl Filter for ExistingAntiAffinity<'_> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let delta: i64 = view
             .delta(|pod| pod.terms(AffinityKind::RequiredAnti).map(|it| i64::from(it == self.term)).sum());
         if self.term.domain(view.node).is_some_and(|domain| self.anti_affinity.of(domain) + delta > 0) {
-            misfits.push(Obstacle::ShunnedByPeer(self.term.clone()).into());
+            failures.push(Obstacle::ExistingAntiAffinity(self.term.clone()).into());
         }
     }
 }

@@ -7,27 +7,27 @@ use flyball_api::{
 
 use super::{Filter, NodeView};
 use crate::{
-    diagnosis::{Misfit, Obstacle},
+    diagnosis::{FilterFailure, Obstacle},
     spread::BLOCKING_EFFECTS,
 };
 
 impl Filter for NodeRule {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         if !self.admits(view.node) {
-            misfits.push(Obstacle::NotSelected.into());
+            failures.push(Obstacle::NotSelected.into());
         }
     }
 }
 
 impl Filter for Vec<Toleration> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let obstacle = |Taint { key, value, effect, .. }: &Taint| match key.as_str() {
             Taint::UNSCHEDULABLE => Obstacle::Cordoned,
             Taint::NOT_READY | Taint::UNREACHABLE => Obstacle::NotReady,
             _ => Obstacle::Taint { key: key.clone(), value: value.clone(), effect: *effect },
         };
-        misfits.extend(
-            placement::untolerated(self, view.node, BLOCKING_EFFECTS).map(obstacle).map(Misfit::from),
+        failures.extend(
+            placement::untolerated(self, view.node, BLOCKING_EFFECTS).map(obstacle).map(FilterFailure::from),
         );
     }
 }

@@ -10,7 +10,7 @@ use flyball_control_loop::Snapshot;
 
 use super::{Filter, NodeView};
 use crate::{
-    diagnosis::{ClaimProblem, Misfit, Obstacle},
+    diagnosis::{ClaimProblem, FilterFailure, Obstacle},
     needs::ClaimUse,
     pod_info::PodInfo,
     state::State,
@@ -18,8 +18,8 @@ use crate::{
 };
 
 impl Filter for Storage<'_> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
-        misfits.extend(self.on(view.node).filter_map(Result::err).map(Misfit::from));
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
+        failures.extend(self.on(view.node).filter_map(Result::err).map(FilterFailure::from));
     }
 }
 
@@ -38,12 +38,12 @@ impl<'a> ReadWriteOncePod<'a> {
 }
 
 impl Filter for ReadWriteOncePod<'_> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let uses = |pods: &[&PodInfo]| {
             pods.iter().flat_map(|pod| &pod.claims).filter(|it| *it == self.claim).count()
         };
         if self.users + uses(&view.nominated) > uses(view.removed) {
-            misfits.push(
+            failures.push(
                 Obstacle::Claim { claim: self.claim.name.clone(), problem: ClaimProblem::InUse }.into(),
             );
         }
@@ -72,7 +72,7 @@ impl<'a> AttachLimits<'a> {
 }
 
 impl Filter for AttachLimits<'_> {
-    fn check(&self, view: &NodeView, misfits: &mut Vec<Misfit>) {
+    fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let Some(node) = self.cluster.get::<CsiNode>(&view.node.metadata.key()) else { return };
         for driver in &node.spec.drivers {
             let limit = driver.allocatable.as_ref().and_then(|it| usize::try_from(it.count?).ok());
@@ -85,7 +85,7 @@ impl Filter for AttachLimits<'_> {
             let held = claims.len();
             claims.extend(own);
             if claims.len() > limit.max(held) {
-                misfits.push(Obstacle::TooManyVolumes { driver: driver.name.as_str().into() }.into());
+                failures.push(Obstacle::TooManyVolumes { driver: driver.name.as_str().into() }.into());
             }
         }
     }
