@@ -100,7 +100,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_downward_paths_are_confined() {
+    fn only_downward_paths_are_accepted() {
         assert_eq!(relative_path("./a//b/.").unwrap(), Path::new("a/b"));
         for path in ["", ".", "/etc", "..", "a/../b", "a/.."] {
             assert!(relative_path(path).is_err(), "{path}");

@@ -117,7 +117,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_part_is_made_and_found_only_inside_its_volume() {
+    fn a_sub_path_is_made_and_found_only_inside_its_volume() {
         let scratch = tempfile::tempdir().unwrap();
         let [root, outside] = ["root", "outside"].map(|name| scratch.path().join(name));
         [&root, &outside].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());

@@ -92,7 +92,7 @@ impl Agent {
         };
         let mut unregistered = dispatcher.start_node_reporters(&self, informer.snapshot());
         if self.runtime.machine().isolates {
-            // Taking over waits for a runtime that is away, and the node is not ready meanwhile.
+            // Recovery waits for a runtime that is down, and the node is not ready meanwhile.
             dispatcher.tasks.spawn(node::watch_runtime(dispatcher.context.clone()));
         }
         dispatcher.recover(changes).await?;

@@ -33,7 +33,7 @@ pub struct CriNode {
 }
 
 impl CriNode {
-    /// Those of the last agent that used the folder, if that ran real containers.
+    /// The settings of the last agent that used the folder, if that ran real containers.
     pub fn read(state: &Path) -> anyhow::Result<Option<Self>> {
         let file = state.join(FILE);
         let read = files::ignore_error(io::ErrorKind::NotFound, files::read_json(&file));

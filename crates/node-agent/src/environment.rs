@@ -11,7 +11,7 @@ use flyball_api::{
 use flyball_node::{
     downward::DownwardApi,
     objects::{KeyValues, ObjectReader, describe},
-    pod::{Container, KeyRef, Named, Pod, ValueSource, VolumeMount},
+    pod::{Container, EnvVarSource, KeyRef, LocalRef, Pod, VolumeMount},
 };
 use flyball_node_volumes::PodVolumes;
 use flyball_runtime::ContainerSpec;
@@ -102,7 +102,7 @@ impl VariableSources<'_> {
     async fn add_all<K: KeyValues>(
         &self,
         pod: &Pod,
-        named: &Named,
+        named: &LocalRef,
         prefix: &str,
         to: &mut Environment,
     ) -> anyhow::Result<()> {
@@ -118,19 +118,19 @@ impl VariableSources<'_> {
         &self,
         pod: &Pod,
         container: &Container,
-        source: &ValueSource,
+        source: &EnvVarSource,
     ) -> anyhow::Result<Option<Value>> {
         match source {
-            ValueSource { field_ref: Some(field), .. } => {
+            EnvVarSource { field_ref: Some(field), .. } => {
                 Ok(Some(text(self.downward_api.field(field)?.as_bytes(), || {
                     format!("{:?}", field.field_path)
                 })))
             }
-            ValueSource { resource_field_ref: Some(resource), .. } => {
+            EnvVarSource { resource_field_ref: Some(resource), .. } => {
                 Ok(Some(Ok(self.downward_api.resource(resource, Some(container))?)))
             }
-            ValueSource { config_map_key_ref: Some(key), .. } => self.key::<ConfigMap>(pod, key).await,
-            ValueSource { secret_key_ref: Some(key), .. } => self.key::<Secret>(pod, key).await,
+            EnvVarSource { config_map_key_ref: Some(key), .. } => self.key::<ConfigMap>(pod, key).await,
+            EnvVarSource { secret_key_ref: Some(key), .. } => self.key::<Secret>(pod, key).await,
             _ => bail!("a variable has a kind of valueFrom that this node does not know"),
         }
     }

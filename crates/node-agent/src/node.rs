@@ -272,7 +272,7 @@ fn node_info(machine: &Machine) -> Value {
     info
 }
 
-/// As Go names it.
+/// The CPU's architecture, by Go's name for it, which Kubernetes uses.
 fn architecture() -> &'static str {
     match consts::ARCH {
         "x86_64" => "amd64",
@@ -290,7 +290,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_the_agent_answers_for_is_put_right() {
+    fn only_the_fields_that_the_agent_owns_are_set() {
         let runtime = SimulatedRuntime::new("10.0.0.0/24".parse().unwrap(), Clock::System).unwrap();
         let at = |second| Timestamp::from_second(second).unwrap();
         let mut node = with_own_fields(Node::default(), runtime.machine(), &healthy_conditions(), at(1));

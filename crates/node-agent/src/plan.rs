@@ -151,11 +151,7 @@ impl Planner<'_> {
 
     fn stop_if_needed(&mut self, container: &PodContainer) {
         if let Some(stop) = container.observed.stop {
-            self.advance_stop(
-                container,
-                stop,
-                after(stop.since, self.grace_after(container, stop.stop_reason)),
-            );
+            self.advance_stop(container, stop, after(stop.since, self.grace_after(container, stop.reason)));
         } else if let Some(stop_reason) =
             self.observed.sandbox_is_dead.then_some(StopReason::SandboxLost).or(container.stop_reason())
         {

@@ -140,7 +140,7 @@ impl Worker {
         (0..self.run_tokens.len()).for_each(|index| self.supervise(index));
         loop {
             let now = Now::read(&self.context.clock);
-            self.release_when_over();
+            self.release_if_terminated();
             let plan = plan::plan(&self.pod, &self.observed, now.instant);
             match plan.operations[..] {
                 [] => {

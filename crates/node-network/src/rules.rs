@@ -41,7 +41,7 @@ pub struct NodeSettings {
 
 pub struct Ruleset {
     settings: NodeSettings,
-    /// With the number of routes that need each.
+    /// Each item, with the number of routes that need it.
     items: BTreeMap<Item, u32>,
     /// Since the last script.
     added: BTreeSet<Item>,

@@ -34,7 +34,8 @@ pub struct Route {
     pub frontend: Frontend,
     pub exposure: Exposure,
     pub destination: Destination,
-    /// For clients outside the cluster, who then keep their source address, if that is another one.
+    /// Under `externalTrafficPolicy: Local`: where clients outside the cluster go instead. They keep their source
+    /// address.
     pub local_destination: Option<Destination>,
     pub affinity: Option<Affinity>,
     /// If set, other clients get no answer. The ranges do not overlap.

@@ -1,7 +1,7 @@
 //! Has CSI drivers stage and publish volumes, and undo that.
 //!
-//! A publication is on disk before its driver hears of it, and until the driver has undone it, so an agent
-//! can be killed at any moment. Every call may be repeated, and a volume sees one at a time.
+//! A publication is on disk before its driver is called, and until the driver has undone it, so an agent can be
+//! killed at any moment. Every call may be repeated, and a volume sees one at a time.
 
 mod driver;
 mod node_status;

@@ -4,8 +4,8 @@
 //! before any pod sees the folder. So a folder that is missing later has been lost, and no empty one takes
 //! its place until somebody asks for that. Meanwhile the volume has the annotation [`FOLDER_MISSING`].
 //!
-//! A finalizer keeps a volume until its folder is removed, so the policy that counts is the one it has at
-//! the end, however long the agent was away.
+//! A finalizer keeps a volume until its folder is removed, so the policy that counts is the one it has at the end,
+//! however long the agent was down.
 
 use std::{
     fs::{self, File},

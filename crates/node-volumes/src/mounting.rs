@@ -40,7 +40,7 @@ impl PodVolumes {
                 continue;
             }
             let ready = self.ready_volume(&asked.name, false)?;
-            ready.require_data().await.with_context(|| format!("cannot mount volume {:?}", asked.name))?;
+            ready.require_exists().await.with_context(|| format!("cannot mount volume {:?}", asked.name))?;
 
             let source = if !nesting::is_whole(sub_path) {
                 self.sub_path_source(pod, container, index, &ready, sub_path).await?

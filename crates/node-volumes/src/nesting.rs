@@ -62,13 +62,13 @@ fn normalize(path: &str) -> PathBuf {
 #[derive(Clone, Hash)]
 pub struct View {
     pub volume: SmolStr,
-    /// Of its folder among the pod's volumes.
+    /// The name of its folder among the pod's volumes.
     pub name: SmolStr,
     pub mount_points: BTreeSet<PathBuf>,
 }
 
 impl View {
-    /// Those that the pod needs of its projected volumes.
+    /// The views that the pod's mounts need. Those of volumes that are not projected go unused.
     pub fn all(pod: &Pod) -> Vec<Self> {
         let mut views = Vec::new();
         for container in pod.containers() {

@@ -228,7 +228,7 @@ mod tests {
     }
 
     #[test]
-    fn a_copied_part_outlasts_its_version() {
+    fn a_copied_sub_path_outlasts_its_version() {
         let scratch = tempfile::tempdir().unwrap();
         let at = |path: &str| scratch.path().join(path);
         write(&at("volume"), &["tls/deep/key"], "1", &[]);

@@ -51,7 +51,7 @@ pub struct ReadyVolume {
 
 impl ReadyVolume {
     /// Comes before each start of a container, since the runtime would make an empty folder of a missing path.
-    pub async fn require_data(&self) -> anyhow::Result<()> {
+    pub async fn require_exists(&self) -> anyhow::Result<()> {
         let Some(message) = &self.missing_message else { return Ok(()) };
         let path = self.path.clone();
         ensure!(blocking(move || path.try_exists()).await?, "{message}");

@@ -69,7 +69,7 @@ impl PodVolumes {
             _ => bail!("Flyball has no plugin for the type of its PersistentVolume: use a CSI driver"),
         };
         let ready = ReadyVolume { read_only, is_device, ..ready };
-        ready.require_data().await?;
+        ready.require_exists().await?;
         if spec.local.is_some() {
             self.apply_fs_group(pod, name, &ready).await?;
         }

@@ -48,7 +48,7 @@ impl Tokens {
         self.0.values().map(|token| token.renew_at).filter(|renew_at| *renew_at > now).min()
     }
 
-    /// For when the clock has jumped, so that a token may have expired or may not be valid yet.
+    /// Makes every token due. After a jump of the clock, a token may have expired or may not be valid yet.
     pub fn expire(&mut self, now: Instant) {
         self.0.values_mut().for_each(|token| token.renew_at = now);
     }

@@ -54,7 +54,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_oldest_records_make_room() {
+    fn the_oldest_records_are_dropped_first() {
         let folder = tempfile::tempdir().unwrap();
         for (second, name) in (1..).zip(["e", "a", "d", "b", "c"]) {
             let record = File::create(folder.path().join(name)).unwrap();

@@ -36,7 +36,7 @@ pub struct PodSpec {
     pub containers: Box<[Container]>,
     pub ephemeral_containers: Box<[Container]>,
     pub volumes: Box<[Volume]>,
-    pub image_pull_secrets: Box<[Named]>,
+    pub image_pull_secrets: Box<[LocalRef]>,
     pub priority: i32,
     pub resources: Requirements,
     pub overhead: Resources,

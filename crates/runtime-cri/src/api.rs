@@ -44,7 +44,7 @@ pub const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: 
 const MIN_POLL_PERIOD: Duration = Duration::from_millis(3);
 const MAX_POLL_PERIOD: Duration = Duration::from_secs(1);
 
-/// Connects again by itself after the runtime has been away.
+/// Connects again by itself after the runtime has been down.
 #[derive(Clone)]
 pub struct Connection {
     channel: Channel,

@@ -15,12 +15,12 @@ use crate::{
 };
 
 const RUN_ANNOTATION: &str = "flyball/run";
-/// containerd's reason for a container that vanished while it was away, as in a reboot.
+/// containerd's reason for a container that vanished while containerd was down, as in a reboot.
 const UNKNOWN_REASON: &str = "Unknown";
 const RUN_FILE: &str = "run.json";
 const KILLED: i32 = 128 + libc::SIGKILL;
-/// containerd hears of an exit and of the kernel's kill for memory by separate ways, in either order. This is
-/// how long after the exit the second may still come.
+/// containerd learns of an exit and of an OOM kill separately, in either order. This is how long after the exit the
+/// second may still come.
 const OOM_REPORT_DELAY: SignedDuration = SignedDuration::from_secs(2);
 
 /// What the agent stores on a container, as an annotation, because CRI has no field for it.
@@ -145,8 +145,8 @@ impl CriRuntime {
         Ok(run)
     }
 
-    /// Keeps a run from being taken for one that is yet to come, should its container be removed before
-    /// the pod's status tells of it.
+    /// Keeps a run from being taken for one that is yet to come, should its container be removed before the pod's
+    /// status reports it.
     async fn record(&self, run: &Run) {
         let (file, record) = (self.run_folder(&run.id).join(RUN_FILE), run.clone());
         let written = blocking(move || files::write_json(&file, &record)).await;

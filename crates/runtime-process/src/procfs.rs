@@ -119,7 +119,7 @@ struct Process {
     parent: i32,
     session: i32,
     own_ticks: u64,
-    /// Of the children that it has waited for.
+    /// The CPU time of the children that it has waited for.
     reaped_ticks: u64,
     started_tick: u64,
     resident_pages: u64,
@@ -161,7 +161,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_later_bearer_of_an_id_is_not_signalled() {
+    fn a_later_process_with_the_same_pid_is_not_signalled() {
         for (age, fatal) in [(0, Signal::KILL), (1, Signal::TERM)] {
             let mut child = Command::new("sleep").arg("600").process_group(0).spawn().unwrap();
             let pid = Pid::from_child(&child);

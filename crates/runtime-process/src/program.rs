@@ -133,7 +133,7 @@ impl Program {
     }
 }
 
-/// As a shell reports it.
+/// The exit code as a shell reports it: 128 plus the signal's number, if a signal ended the process.
 pub fn exit_code(code: Option<i32>, signal: Option<i32>) -> i32 {
     code.unwrap_or_else(|| 128 + signal.unwrap_or(0))
 }

@@ -1,4 +1,4 @@
-//! JSON files that can be written on a full disk, because their room was taken beforehand.
+//! JSON files that can be written on a full disk, because their space was allocated beforehand.
 
 use std::{
     fs::{File, OpenOptions},
@@ -14,7 +14,7 @@ pub fn reserve(path: &Path, bytes: usize) -> io::Result<()> {
     open(path)?.write_all(&vec![b' '; bytes])
 }
 
-/// Writes over the whole file in one call, and then gives back the room that is left.
+/// Writes over the whole file in one call, and then frees the space that is left.
 pub fn overwrite(path: &Path, value: &impl Serialize) -> io::Result<()> {
     let (mut file, mut json) = (open(path)?, serde_json::to_vec(value)?);
     let length = json.len();

@@ -30,7 +30,7 @@ use crate::{
 };
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-/// Room for an exit whose termination message is 4 KiB of characters that JSON spells with six bytes each.
+/// Enough for an exit whose termination message is 4 KiB of characters that JSON spells with six bytes each.
 const EXIT_BYTES: usize = 25 << 10;
 const PROCESSES_BYTES: usize = 512;
 

@@ -147,7 +147,8 @@ pub trait ImageService: Send + Sync {
     async fn pull(&self, image: &str, credentials: Option<&Credentials>) -> io::Result<()>;
 }
 
-/// For a registry, with the field names of Docker's `config.json`. It has no `Debug`, so it cannot reach a log.
+/// Credentials for a registry, with the field names of Docker's `config.json`. It has no `Debug`, so it cannot
+/// reach a log.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Credentials {
@@ -169,7 +170,7 @@ fn simulated_error() -> io::Error {
 #[derive(Clone, Debug)]
 pub struct Machine {
     pub runtime: &'static str,
-    /// Of the program that runs the containers, such as `containerd://2.1.4`.
+    /// The name and version of the program that runs the containers, such as `containerd://2.1.4`.
     pub version: String,
     pub address: IpAddr,
     /// Unset where nodes share their addresses, and the control plane gives each a range.
@@ -203,7 +204,7 @@ impl Machine {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sandbox {
     pub address: IpAddr,
-    /// For the pod's own volumes. It goes with the sandbox.
+    /// The folder for the pod's own volumes, which is removed with the sandbox. Unset if no program runs.
     pub folder: Option<Arc<Path>>,
 }
 
@@ -237,7 +238,7 @@ impl Failure {
         Self::new("ContainerCreating", format!("cannot make the sandbox: {cause:#}"))
     }
 
-    /// For something that a plain process cannot be given.
+    /// The pod asks for something that a plain process cannot be given.
     pub fn needs_cri(what: impl Display) -> Self {
         Self::new(Self::NEEDS_CRI, format!("{what} needs real containers: use --runtime cri"))
     }

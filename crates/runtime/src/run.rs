@@ -20,7 +20,7 @@ pub struct RunId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub id: RunId,
-    /// As the pod names it.
+    /// The image's name, as the pod spells it.
     pub image: SmolStr,
     pub image_id: SmolStr,
     /// The runtime's own name for the run, as `RUNTIME://ID`, if it has one.

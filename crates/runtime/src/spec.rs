@@ -30,7 +30,7 @@ pub struct SandboxSpec {
     pub qos_class: QosClass,
     /// The kernel should kill the pod's containers last when memory runs out.
     pub is_node_critical: bool,
-    /// Of the whole pod.
+    /// The requests and limits of the whole pod.
     pub resources: Requirements,
     pub security: SandboxSecurity,
 }

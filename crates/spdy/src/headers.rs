@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io};
 use bytes::{Buf, BufMut};
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
 
-use crate::{CONTROL_BYTES, dictionary::dictionary, invalid};
+use crate::{MAX_CONTROL_BYTES, dictionary::dictionary, invalid};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Headers(BTreeMap<String, String>);
@@ -26,9 +26,9 @@ impl Headers {
     }
 }
 
-pub struct Packer(Compress);
+pub struct HeaderCompressor(Compress);
 
-impl Default for Packer {
+impl Default for HeaderCompressor {
     fn default() -> Self {
         let mut zlib = Compress::new(Compression::default(), true);
         zlib.set_dictionary(&dictionary()).expect("a fresh stream takes a dictionary");
@@ -36,7 +36,7 @@ impl Default for Packer {
     }
 }
 
-impl Packer {
+impl HeaderCompressor {
     pub fn pack(&mut self, headers: &[(&str, &str)]) -> Vec<u8> {
         let mut block = (headers.len() as u32).to_be_bytes().to_vec();
         headers.iter().flat_map(|&(name, value)| [name, value]).for_each(|text| put_text(&mut block, text));
@@ -52,17 +52,17 @@ pub fn put_text(block: &mut Vec<u8>, text: &str) {
     block.put(text.as_bytes());
 }
 
-pub struct Unpacker(Decompress);
+pub struct HeaderDecompressor(Decompress);
 
-impl Default for Unpacker {
+impl Default for HeaderDecompressor {
     fn default() -> Self {
         Self(Decompress::new(true))
     }
 }
 
-impl Unpacker {
+impl HeaderDecompressor {
     pub fn unpack(&mut self, packed: &[u8]) -> io::Result<Headers> {
-        let (zlib, mut block) = (&mut self.0, Vec::with_capacity(CONTROL_BYTES));
+        let (zlib, mut block) = (&mut self.0, Vec::with_capacity(MAX_CONTROL_BYTES));
         let before = zlib.total_in();
         let mut outcome = zlib.decompress_vec(packed, &mut block, FlushDecompress::Sync);
         if outcome.as_ref().is_err_and(|error| error.needs_dictionary().is_some()) {
@@ -70,7 +70,7 @@ impl Unpacker {
             let rest = packed.get((zlib.total_in() - before) as usize..).unwrap_or_default();
             outcome = zlib.decompress_vec(rest, &mut block, FlushDecompress::Sync);
         }
-        if block.len() >= CONTROL_BYTES {
+        if block.len() >= MAX_CONTROL_BYTES {
             return Err(invalid("its headers are too long"));
         }
         outcome.ok().and_then(|_| Headers::parse(&block)).ok_or_else(|| invalid("its headers are damaged"))

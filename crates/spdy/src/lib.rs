@@ -13,7 +13,7 @@ use std::io;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 pub use self::headers::Headers;
-use self::headers::{Packer, Unpacker};
+use self::headers::{HeaderCompressor, HeaderDecompressor};
 
 /// The value of the `Upgrade` header.
 pub const UPGRADE: &str = "SPDY/3.1";
@@ -21,8 +21,8 @@ pub const UPGRADE: &str = "SPDY/3.1";
 pub const PROTOCOL_HEADER: &str = "x-stream-protocol-version";
 
 const HEAD_BYTES: usize = 8;
-/// For a control frame, and again for its headers once they are unpacked.
-const CONTROL_BYTES: usize = 16 << 10;
+/// The limit for a control frame, and again for its headers once they are unpacked.
+const MAX_CONTROL_BYTES: usize = 16 << 10;
 const MAX_FRAME_BYTES: usize = (1 << 24) - 1;
 const CONTROL: u32 = 1 << 31;
 const VERSION: u32 = 3 << 16;
@@ -64,12 +64,12 @@ pub enum Frame {
 
 #[derive(Default)]
 pub struct Decoder {
-    unpacker: Unpacker,
+    decompressor: HeaderDecompressor,
     /// The frame whose head has been read.
-    rest: Option<Rest>,
+    rest: Option<PartialFrame>,
 }
 
-struct Rest {
+struct PartialFrame {
     stream: StreamId,
     bytes: usize,
     ends: bool,
@@ -81,22 +81,22 @@ impl tokio_util::codec::Decoder for Decoder {
 
     fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Frame>> {
         loop {
-            if let Some(Rest { stream, bytes: bytes @ 1.., .. }) = &mut self.rest {
+            if let Some(PartialFrame { stream, bytes: bytes @ 1.., .. }) = &mut self.rest {
                 let data = input.split_to(input.len().min(*bytes)).freeze();
                 *bytes -= data.len();
                 return Ok((!data.is_empty()).then_some(Frame::Data { stream: *stream, data }));
             }
-            if let Some(Rest { stream, ends: true, .. }) = self.rest.take() {
+            if let Some(PartialFrame { stream, ends: true, .. }) = self.rest.take() {
                 return Ok(Some(Frame::End { stream }));
             }
             let Some(mut head) = input.get(..HEAD_BYTES) else { return Ok(None) };
             let (word, ends, bytes) = (head.get_u32(), head.get_u8() & FIN != 0, head.get_uint(3) as usize);
             if word & CONTROL == 0 {
                 input.advance(HEAD_BYTES);
-                self.rest = Some(Rest { stream: word, bytes, ends });
+                self.rest = Some(PartialFrame { stream: word, bytes, ends });
             } else if word >> 16 != (CONTROL | VERSION) >> 16 {
                 return Err(invalid("its version is not 3"));
-            } else if bytes > CONTROL_BYTES {
+            } else if bytes > MAX_CONTROL_BYTES {
                 return Err(invalid("it is too long"));
             } else if input.len() < HEAD_BYTES + bytes {
                 return Ok(None);
@@ -114,16 +114,16 @@ impl Decoder {
         let number = body.try_get_u32().map_err(|_| invalid("it is too short"))?;
         let stream = number & !CONTROL;
         if matches!(kind, SYN_STREAM | SYN_REPLY | HEADERS) {
-            self.rest = Some(Rest { stream, bytes: 0, ends });
+            self.rest = Some(PartialFrame { stream, bytes: 0, ends });
         }
         Ok(match kind {
             SYN_STREAM => {
                 // The associated stream and the priority come first.
                 let block = body.get(6..).ok_or_else(|| invalid("it is too short"))?;
-                Some(Frame::Open { stream, headers: self.unpacker.unpack(block)? })
+                Some(Frame::Open { stream, headers: self.decompressor.unpack(block)? })
             }
             // Later headers may refer to these.
-            SYN_REPLY | HEADERS => self.unpacker.unpack(body).map(|_| None)?,
+            SYN_REPLY | HEADERS => self.decompressor.unpack(body).map(|_| None)?,
             RST_STREAM => Some(Frame::Reset { stream }),
             PING => Some(Frame::Ping { id: number }),
             _ => None,
@@ -133,7 +133,7 @@ impl Decoder {
 
 /// Makes the frames that carry headers. They must be sent in the order in which they were made.
 #[derive(Default)]
-pub struct Encoder(Packer);
+pub struct Encoder(HeaderCompressor);
 
 impl Encoder {
     pub fn open(&mut self, stream: StreamId, headers: &[(&str, &str)]) -> Bytes {
@@ -145,7 +145,7 @@ impl Encoder {
     }
 }
 
-/// As many frames as it takes.
+/// Encodes `data`, in as many frames as it takes.
 pub fn data(stream: StreamId, data: &[u8]) -> Bytes {
     let mut frames = BytesMut::with_capacity(HEAD_BYTES + data.len());
     for piece in data.chunks(MAX_FRAME_BYTES) {

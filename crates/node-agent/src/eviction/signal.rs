@@ -28,7 +28,7 @@ impl Signal {
         matches!(self, Self::NodeFiles | Self::ImageFiles)
     }
 
-    /// As a pod would request it.
+    /// The resource's name in a pod's requests.
     pub fn resource(self) -> &'static str {
         match self {
             Self::Memory => "memory",

@@ -30,7 +30,7 @@ impl Keyring {
         Ok(())
     }
 
-    /// Those with the narrowest scope come first.
+    /// The credentials whose scope covers the image, the narrowest first.
     pub fn matching(&self, image: &Reference) -> Vec<&Credentials> {
         let matching =
             self.0.iter().filter_map(|(scope, credentials)| Some((match_length(scope, image)?, credentials)));

@@ -86,12 +86,12 @@ impl<'a> PodContainers<'a> {
         };
         let all: Vec<_> = pod.containers().zip(&observed.containers).enumerate().map(container).collect();
         // A sidecar that fails after later containers have begun holds nothing up.
-        let has_begun = |container: &PodContainer| {
+        let has_run = |container: &PodContainer| {
             container.role != Role::Ephemeral
                 && container.observed.run.is_some()
                 && (is_terminating || !container.observed.is_from_lost_sandbox)
         };
-        let awaited = all[all.iter().rposition(has_begun).unwrap_or(0)..]
+        let awaited = all[all.iter().rposition(has_run).unwrap_or(0)..]
             .iter()
             .find(|container| container.is_init() && !container.unblocks_next())
             .map(|container| container.index);
@@ -139,7 +139,7 @@ fn lifecycle(
     let (Some(exit), Some(RunTimes { started, exited: Some(exited) })) = (&run.exit, observed.times) else {
         return Lifecycle::Running;
     };
-    let stop_reason = observed.stop.and_then(|stop| stop.stop_reason);
+    let stop_reason = observed.stop.and_then(|stop| stop.reason);
     // A probe or a hook also fails when the program has just ended by itself.
     let was_stopped = observed.stop.is_some_and(|stop| stop_reason.is_some() && stop.since <= exited);
     let succeeded = exit.code == 0 && !exit.interrupted && !was_stopped;

@@ -52,7 +52,7 @@ pub struct ObservedContainer {
     pub previous: Option<Box<Run>>,
     /// The latest run was in a sandbox that has been lost, together with whatever that run prepared there.
     pub is_from_lost_sandbox: bool,
-    /// Of starting the next run.
+    /// The progress of starting the next run.
     pub progress: Progress,
     pub backing_off: bool,
     pub health: Health,
@@ -106,7 +106,7 @@ pub enum StopReason {
 #[derive(Clone, Copy, Debug)]
 pub struct Stop {
     pub since: Instant,
-    pub stop_reason: Option<StopReason>,
+    pub reason: Option<StopReason>,
     pub stage: StopStage,
 }
 
@@ -266,7 +266,7 @@ impl Observed {
         }
     }
 
-    /// Makes room for the ephemeral containers that the pod has gained.
+    /// Adds an entry for each ephemeral container that the pod has gained.
     pub fn extend_to(&mut self, pod: &Pod) {
         self.containers.resize_with(pod.containers().count(), ObservedContainer::default);
     }
@@ -285,7 +285,7 @@ impl Observed {
             Operation::End(cause) => self.termination = Some(Termination { since: now, cause }),
             Operation::Stop { index, stop_reason, hook } => {
                 let stage = if hook { StopStage::PreStopRunning } else { StopStage::PreStopDone };
-                self.containers[index].stop = Some(Stop { since: now, stop_reason, stage });
+                self.containers[index].stop = Some(Stop { since: now, reason: stop_reason, stage });
             }
             Operation::Terminate(index) => self.containers[index].reach(StopStage::Terminated { at: now }),
             Operation::Kill(index) => self.containers[index].reach(StopStage::Killed),

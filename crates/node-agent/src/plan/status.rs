@@ -246,7 +246,7 @@ fn unless_any<'a>(
     }
 }
 
-/// As the API stores times, so that a status equals its stored copy.
+/// Truncates a time as the API stores it, so that a status equals its stored copy.
 pub fn whole_second(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)
 }

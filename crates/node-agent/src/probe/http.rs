@@ -146,7 +146,10 @@ fn tls() -> Result<TlsConnector, rustls::Error> {
     let config =
         ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
     Ok(Arc::new(
-        config.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)).with_no_client_auth(),
+        config
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(NoCertificateCheck))
+            .with_no_client_auth(),
     )
     .into())
 }
@@ -158,11 +161,11 @@ fn provider() -> CryptoProvider {
 
 /// A probe asks whether a program answers, not who it is, and no certificate names a pod's address.
 #[derive(Debug)]
-struct AnyServer;
+struct NoCertificateCheck;
 
-type Checked = Result<HandshakeSignatureValid, rustls::Error>;
+type SignatureResult = Result<HandshakeSignatureValid, rustls::Error>;
 
-impl ServerCertVerifier for AnyServer {
+impl ServerCertVerifier for NoCertificateCheck {
     fn verify_server_cert(
         &self,
         _: &CertificateDer,
@@ -174,11 +177,21 @@ impl ServerCertVerifier for AnyServer {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Checked {
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Checked {
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 

@@ -130,7 +130,7 @@ impl Worker {
     }
 
     /// Also stops what is left of a sandbox that was half made, or that an earlier agent half stopped.
-    pub(super) fn release_when_over(&mut self) {
+    pub(super) fn release_if_terminated(&mut self) {
         if self.observed.is_terminated()
             && self.observed.sandbox.is_none()
             && !mem::replace(&mut self.is_releasing, true)

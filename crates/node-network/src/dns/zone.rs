@@ -219,7 +219,7 @@ impl Entry {
         self.hosts.range(from..).take_while(move |(name, _)| name == host).map(|(_, address)| *address)
     }
 
-    /// Those that have a name and an endpoint, under a label such as `_tcp`.
+    /// The ports that have a name and an endpoint, for the protocol that a label such as `_tcp` names.
     fn ports_of(&self, label: &str) -> impl Iterator<Item = &Port> {
         let protocol = match label {
             "_tcp" => Some(Protocol::Tcp),

@@ -47,7 +47,7 @@ pub enum Item {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
     Any,
-    /// Those outside the cluster, under `externalTrafficPolicy: Local`.
+    /// Clients outside the cluster, under `externalTrafficPolicy: Local`.
     Local,
 }
 
@@ -252,7 +252,7 @@ impl Scope {
 }
 
 impl Syntax {
-    /// For an element, that of its set.
+    /// For an element, this is the name of its set.
     pub fn name(&self) -> &str {
         let (Self::Set { name, .. } | Self::Chain { name, .. } | Self::Element { set: name, .. }) = self;
         name

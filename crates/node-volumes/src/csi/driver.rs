@@ -94,7 +94,7 @@ impl Driver {
         self.capabilities.contains(&Capability::VolumeMountGroup)
     }
 
-    /// For the CSINode.
+    /// The driver's entry in the CSINode.
     pub fn entry(&self) -> CSINodeDriver {
         CSINodeDriver {
             name: self.name.to_string(),

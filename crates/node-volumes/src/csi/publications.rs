@@ -47,7 +47,7 @@ struct State {
 
 struct Entry {
     publication: Publication,
-    /// It is on disk, and the driver may have heard of it.
+    /// It is on disk, and the driver may have been called for it.
     is_committed: bool,
 }
 
@@ -176,7 +176,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_what_a_driver_may_have_heard_of_outlasts_a_restart() {
+    async fn only_a_committed_publication_outlasts_a_restart() {
         let folder = tempfile::tempdir().unwrap();
         let open = || Publications::open(folder.path().into()).unwrap();
         let (publications, [a, b, c]) = (open(), ["a", "b", "c"].map(publication));
@@ -190,7 +190,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_volume_is_cleared_while_the_node_lists_it_as_both_in_use_and_attached() {
+    async fn a_volume_is_safe_to_mount_while_the_node_lists_it_as_both_in_use_and_attached() {
         let folder = tempfile::tempdir().unwrap();
         let (publications, a) = (Publications::open(folder.path().into()).unwrap(), publication("a"));
         let name = a.volume.unique_name();
@@ -202,7 +202,7 @@ mod tests {
         assert_eq!(publications.sync_with_node(&node), (vec![name], true));
         assert!(publications.is_safe_to_mount(&a.volume));
 
-        // The Node may be about to hear that the volume is free.
+        // The Node may be about to be told that the volume is free.
         publications.remove(&a).await.unwrap();
         publications.reserve(&publication("b")).unwrap();
         assert!(!publications.is_safe_to_mount(&a.volume));

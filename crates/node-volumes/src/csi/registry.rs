@@ -1,5 +1,5 @@
-//! A driver is registered for as long as its socket is in `plugins_registry`. The kernel tells of each one
-//! that comes or goes.
+//! A driver is registered for as long as its socket is in `plugins_registry`. inotify reports each one that comes
+//! or goes.
 
 use std::{
     collections::HashMap,

@@ -21,8 +21,8 @@ pub struct Container {
     pub command: Box<[String]>,
     pub args: Box<[String]>,
     pub working_dir: SmolStr,
-    pub env: Box<[Variable]>,
-    pub env_from: Box<[VariableSet]>,
+    pub env: Box<[EnvVar]>,
+    pub env_from: Box<[EnvFromSource]>,
     pub ports: Box<[PortView]>,
     pub resources: Requirements,
     pub volume_mounts: Box<[VolumeMount]>,
@@ -53,22 +53,22 @@ pub enum PullPolicy {
 /// Another object of the pod's namespace, or a volume of the pod.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Named {
+pub struct LocalRef {
     pub name: SmolStr,
     pub optional: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Variable {
+pub struct EnvVar {
     pub name: SmolStr,
     pub value: String,
-    pub value_from: Option<Box<ValueSource>>,
+    pub value_from: Option<Box<EnvVarSource>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ValueSource {
+pub struct EnvVarSource {
     pub field_ref: Option<FieldRef>,
     pub resource_field_ref: Option<ResourceRef>,
     pub config_map_key_ref: Option<KeyRef>,
@@ -93,16 +93,16 @@ pub struct ResourceRef {
 #[serde(default)]
 pub struct KeyRef {
     #[serde(flatten)]
-    pub object: Named,
+    pub object: LocalRef,
     pub key: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct VariableSet {
+pub struct EnvFromSource {
     pub prefix: SmolStr,
-    pub config_map_ref: Option<Named>,
-    pub secret_ref: Option<Named>,
+    pub config_map_ref: Option<LocalRef>,
+    pub secret_ref: Option<LocalRef>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -72,7 +72,7 @@ impl Pod {
         }
     }
 
-    /// That of each container's first run.
+    /// The spec of each container's first run.
     pub fn container_specs(&self) -> Vec<ContainerSpec> {
         (0..self.containers().count()).map(|index| self.container_spec(index, 0)).collect()
     }
