@@ -108,10 +108,12 @@ impl PodVolumes {
 pub async fn host_path(HostPath { path, type_ }: HostPath) -> io::Result<PathBuf> {
     blocking(move || {
         let explain = |error: io::Error| io::Error::new(error.kind(), format!("{path:?}: {error}"));
-        let ready = Path::new("/").join(&path);
+        let absolute = Path::new("/").join(&path);
         match type_.as_str() {
-            "" | "DirectoryOrCreate" if !ready.exists() => fs::create_dir_all(&ready).map_err(explain)?,
-            "FileOrCreate" if !ready.exists() => drop(File::create_new(&ready).map_err(explain)?),
+            "" | "DirectoryOrCreate" if !absolute.exists() => {
+                fs::create_dir_all(&absolute).map_err(explain)?
+            }
+            "FileOrCreate" if !absolute.exists() => drop(File::create_new(&absolute).map_err(explain)?),
             _ => {}
         }
         let is_right: fn(&FileType) -> bool = match type_.trim_end_matches("OrCreate") {
@@ -122,8 +124,8 @@ pub async fn host_path(HostPath { path, type_ }: HostPath) -> io::Result<PathBuf
             "BlockDevice" => FileType::is_block_device,
             _ => |_| true,
         };
-        match is_right(&ready.metadata().map_err(explain)?.file_type()) {
-            true => Ok(ready),
+        match is_right(&absolute.metadata().map_err(explain)?.file_type()) {
+            true => Ok(absolute),
             false => Err(io::Error::other(format!("{path:?} is not of the type {type_}"))),
         }
     })
