@@ -1,18 +1,23 @@
-//! The ConfigMaps, Secrets and claims that a pod names, and which of them it cannot start without.
+//! Which ConfigMaps, Secrets and claims a pod uses, and which of them it cannot start without.
 //!
-//! The rules are the node agent's. It sets up only the volumes that a container uses, and tries a pull without
-//! a pull secret that is missing. The volume of API credentials is left out, since the control plane supplies it.
+//! Authorization and admission go by [`all`] and [`claims`], and restarts by [`read_by_containers`]. [`required`]
+//! follows the node agent, which sets up only the volumes that a container mounts, and tries a pull even if a pull
+//! secret is missing. It leaves out the volume of API credentials, which the control plane supplies.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
 };
 
-use k8s_openapi::api::core::v1::{Container, KeyToPath, PodSpec, Volume};
+use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVar, KeyToPath, PodSpec, Volume};
 use serde::{Deserialize, de::IgnoredAny};
+use smol_str::format_smolstr;
 
 use self::SourceKind::{ConfigMap, Secret};
-use crate::{Kind, Resource, kinds};
+use crate::{
+    Kind, Meta, ObjectKey, Resource,
+    kinds::{self, Pod, StatefulSet},
+};
 
 /// Begins the name of the volume of API credentials that the API server adds to a pod.
 pub const API_ACCESS_PREFIX: &str = "kube-api-access-";
@@ -55,6 +60,18 @@ pub enum Site<'a> {
     CsiDriver {
         volume: &'a str,
     },
+    /// The Secret of one of Kubernetes' in-tree volume plugins, which no Flyball node has.
+    InTreeDriver {
+        volume: &'a str,
+    },
+    ImagePullSecrets,
+}
+
+/// A volume that is backed by a PersistentVolumeClaim.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClaimReference<'a> {
+    pub volume: &'a str,
+    pub claim: ObjectKey,
 }
 
 /// The keys of a ConfigMap or Secret, decoded without their values.
@@ -65,24 +82,77 @@ pub struct Keys {
     binary_data: BTreeMap<String, IgnoredAny>,
 }
 
-/// Every reference of the containers, init containers and volumes. Pull secrets are not among them.
+/// Every ConfigMap and Secret that the spec names.
 pub fn all(spec: &PodSpec) -> Vec<Reference<'_>> {
-    let volumes = spec.volumes.iter().flatten();
-    containers(spec).flat_map(of_container).chain(volumes.flat_map(of_volume)).collect()
+    let mut found: Vec<_> = of_containers(spec).collect();
+    found.extend(of_ephemeral_containers(spec));
+    found.extend(spec.volumes.iter().flatten().flat_map(of_volume));
+    let pull_secrets = spec.image_pull_secrets.iter().flatten();
+    found.extend(pull_secrets.map(|it| Site::ImagePullSecrets.names(Secret, &it.name, None)));
+    found
+}
+
+/// The references whose data ends up in variables or files, as opposed to those that only the node reads.
+pub fn read_by_containers(spec: &PodSpec) -> Vec<Reference<'_>> {
+    let mut found = all(spec);
+    found.retain(|it| matches!(it.site, Site::EnvFrom { .. } | Site::Variable { .. } | Site::Volume(_)));
+    found
 }
 
 /// The references that a pod waits for.
 pub fn required(spec: &PodSpec) -> Vec<Reference<'_>> {
-    let volumes = awaited_volumes(spec).flat_map(of_volume);
-    containers(spec).flat_map(of_container).chain(volumes).filter(|reference| !reference.optional).collect()
+    let volumes = mounted_volumes(spec).flat_map(of_volume);
+    let is_required = |it: &Reference| !it.optional && !matches!(it.site, Site::InTreeDriver { .. });
+    of_containers(spec).chain(volumes).filter(is_required).collect()
 }
 
-/// The volumes whose claims, if they have any, a pod waits for. The scheduler asks for all, and a node only for
-/// those that it sets up.
-pub fn volumes_that_need_their_claims(spec: &PodSpec) -> Vec<&Volume> {
+pub fn of_ephemeral_containers(spec: &PodSpec) -> Vec<Reference<'_>> {
+    let containers = spec.ephemeral_containers.iter().flatten();
+    containers.flat_map(|it| of_environment(&it.name, &it.env_from, &it.env)).collect()
+}
+
+/// Every claim of the pod, those of its ephemeral volumes included.
+pub fn claims(pod: &Pod) -> impl Iterator<Item = ClaimReference<'_>> {
+    pod.spec.volumes.iter().flatten().filter_map(|volume| claim(&pod.metadata, volume))
+}
+
+/// The claims that a pod waits for.
+pub fn required_claims<'a>(pod: &Meta, spec: &'a PodSpec) -> Vec<ClaimReference<'a>> {
+    volumes_to_wait_for(spec).into_iter().filter_map(|volume| claim(pod, volume)).collect()
+}
+
+/// The claims that must exist before a pod of this template can start. Those of ephemeral volumes come with the pod.
+pub fn required_claims_of_template<'a>(owner: &Meta, spec: &'a PodSpec) -> Vec<ClaimReference<'a>> {
+    let volumes = volumes_to_wait_for(spec).into_iter().filter(|volume| volume.ephemeral.is_none());
+    volumes.filter_map(|volume| claim(owner, volume)).collect()
+}
+
+/// The claim that is made for an ephemeral volume is named after its pod and the volume.
+pub fn ephemeral_claim(pod: &Meta, volume: &str) -> ObjectKey {
+    ObjectKey::new(pod.namespace.clone(), format_smolstr!("{}-{volume}", pod.name))
+}
+
+/// Drops the volumes of a StatefulSet's pod template that a claim template of the same name replaces.
+pub fn drop_replaced_volumes(set: &StatefulSet, volumes: &mut Vec<Volume>) {
+    let templates = || set.spec.volume_claim_templates.iter().flatten();
+    volumes
+        .retain(|volume| templates().all(|template| template.metadata.name.as_ref() != Some(&volume.name)));
+}
+
+fn claim<'a>(pod: &Meta, volume: &'a Volume) -> Option<ClaimReference<'a>> {
+    let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
+        (Some(source), _) => ObjectKey::new(pod.namespace.clone(), source.claim_name.as_str()),
+        (None, Some(_)) => ephemeral_claim(pod, &volume.name),
+        (None, None) => return None,
+    };
+    Some(ClaimReference { volume: &volume.name, claim })
+}
+
+/// The scheduler waits for the claims of all volumes, and a node only for those that it sets up.
+fn volumes_to_wait_for(spec: &PodSpec) -> Vec<&Volume> {
     match spec.node_name.as_deref() {
         None | Some("") => spec.volumes.iter().flatten().collect(),
-        Some(_) => awaited_volumes(spec).collect(),
+        Some(_) => mounted_volumes(spec).collect(),
     }
 }
 
@@ -90,7 +160,7 @@ fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     spec.init_containers.iter().flatten().chain(&spec.containers)
 }
 
-fn awaited_volumes(spec: &PodSpec) -> impl Iterator<Item = &Volume> {
+fn mounted_volumes(spec: &PodSpec) -> impl Iterator<Item = &Volume> {
     let own = containers(spec).map(|it| (&it.volume_mounts, &it.volume_devices));
     let ephemeral =
         spec.ephemeral_containers.iter().flatten().map(|it| (&it.volume_mounts, &it.volume_devices));
@@ -103,16 +173,24 @@ fn awaited_volumes(spec: &PodSpec) -> impl Iterator<Item = &Volume> {
     volumes.filter(move |volume| used.contains(&volume.name) && !volume.name.starts_with(API_ACCESS_PREFIX))
 }
 
-fn of_container(container: &Container) -> Vec<Reference<'_>> {
+fn of_containers(spec: &PodSpec) -> impl Iterator<Item = Reference<'_>> {
+    containers(spec).flat_map(|it| of_environment(&it.name, &it.env_from, &it.env))
+}
+
+fn of_environment<'a>(
+    container: &'a str,
+    env_from: &'a Option<Vec<EnvFromSource>>,
+    env: &'a Option<Vec<EnvVar>>,
+) -> Vec<Reference<'a>> {
     let mut found = Vec::new();
-    let site = Site::EnvFrom { container: &container.name };
-    for from in container.env_from.iter().flatten() {
+    let site = Site::EnvFrom { container };
+    for from in env_from.iter().flatten() {
         found.extend(from.config_map_ref.iter().map(|it| site.names(ConfigMap, &it.name, it.optional)));
         found.extend(from.secret_ref.iter().map(|it| site.names(Secret, &it.name, it.optional)));
     }
-    for variable in container.env.iter().flatten() {
+    for variable in env.iter().flatten() {
         let Some(from) = &variable.value_from else { continue };
-        let site = Site::Variable { container: &container.name, name: &variable.name };
+        let site = Site::Variable { container, name: &variable.name };
         if let Some(it) = &from.config_map_key_ref {
             found.push(Reference { keys: vec![&it.key], ..site.names(ConfigMap, &it.name, it.optional) });
         }
@@ -140,7 +218,23 @@ fn of_volume<'a>(volume: &'a Volume) -> Vec<Reference<'a>> {
     if let Some(it) = volume.csi.as_ref().and_then(|csi| csi.node_publish_secret_ref.as_ref()) {
         found.push(Site::CsiDriver { volume: &volume.name }.names(Secret, &it.name, None));
     }
+    let in_tree = Site::InTreeDriver { volume: &volume.name };
+    found.extend(in_tree_secrets(volume).map(|name| in_tree.names(Secret, name, None)));
     found
+}
+
+fn in_tree_secrets(volume: &Volume) -> impl Iterator<Item = &str> {
+    let references = [
+        volume.cephfs.as_ref().map(|it| &it.secret_ref),
+        volume.cinder.as_ref().map(|it| &it.secret_ref),
+        volume.flex_volume.as_ref().map(|it| &it.secret_ref),
+        volume.iscsi.as_ref().map(|it| &it.secret_ref),
+        volume.rbd.as_ref().map(|it| &it.secret_ref),
+        volume.storageos.as_ref().map(|it| &it.secret_ref),
+    ];
+    let names = references.into_iter().flatten().flatten().map(|it| it.name.as_str());
+    let names = names.chain(volume.scale_io.iter().map(|it| it.secret_ref.name.as_str()));
+    names.chain(volume.azure_file.iter().map(|it| it.secret_name.as_str()))
 }
 
 impl SourceKind {
@@ -153,11 +247,11 @@ impl SourceKind {
 }
 
 impl<'a> Site<'a> {
-    /// The only container that it holds up. A volume holds up all of them.
+    /// The container that has the reference. The other sites belong to the whole pod.
     pub fn container(self) -> Option<&'a str> {
         match self {
             Self::EnvFrom { container } | Self::Variable { container, .. } => Some(container),
-            Self::Volume(_) | Self::CsiDriver { .. } => None,
+            _ => None,
         }
     }
 
@@ -195,6 +289,8 @@ impl fmt::Display for Site<'_> {
             Self::Variable { container, name } => write!(f, "variable {name} of container {container}"),
             Self::Volume(name) => write!(f, "volume {name}"),
             Self::CsiDriver { volume } => write!(f, "nodePublishSecretRef of volume {volume}"),
+            Self::InTreeDriver { volume } => write!(f, "the driver of volume {volume}"),
+            Self::ImagePullSecrets => f.write_str("imagePullSecrets"),
         }
     }
 }
@@ -206,14 +302,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{
-        kinds::Pod,
-        rollouts::{Need, sources},
-    };
+    use crate::rollouts::{Need, sources};
 
     fn spec() -> PodSpec {
-        let mounts =
-            ["one", "both", "driven", "kube-api-access-x"].map(|it| json!({"name": it, "mountPath": it}));
+        let mounts = ["one", "block", "both", "driven", "kube-api-access-x"]
+            .map(|it| json!({"name": it, "mountPath": it}));
         let spec = json!({
             "imagePullSecrets": [{"name": "registry"}],
             "initContainers": [{"name": "first", "envFrom": [
@@ -229,7 +322,10 @@ mod tests {
                 "volumeMounts": mounts,
                 "volumeDevices": [{"name": "disk", "devicePath": "/dev/a"}],
             }],
+            "ephemeralContainers": [{"name": "debug", "envFrom": [{"secretRef": {"name": "f"}}]}],
             "volumes": [
+                {"name": "scratch", "ephemeral": {}},
+                {"name": "block", "rbd": {"secretRef": {"name": "g"}}},
                 {"name": "one", "configMap": {"name": "c", "items": [{"key": "k", "path": "p"}]}},
                 {"name": "unmounted", "secret": {"secretName": "c"}},
                 {"name": "both", "projected": {"sources": [{"configMap": {"name": "d"}}, {"secret": {"name": "d"}}]}},
@@ -258,18 +354,37 @@ mod tests {
     }
 
     #[test]
+    fn all_includes_ephemeral_containers_and_what_only_the_node_reads() {
+        let spec = spec();
+        let secrets = all(&spec).into_iter().filter(|it| it.source.kind == Secret);
+        assert_eq!(secrets.map(|it| it.source.name).sorted().dedup().join(" "), "a c d e f g registry");
+    }
+
+    #[test]
     fn an_unused_claim_holds_up_the_scheduler_and_not_the_node() {
-        let claims = |spec: &PodSpec| {
-            let volumes = volumes_that_need_their_claims(spec).into_iter();
-            volumes.filter(|it| it.persistent_volume_claim.is_some()).map(|it| &it.name).join(" ")
-        };
-        assert_eq!(claims(&spec()), "disk spare");
-        assert_eq!(claims(&PodSpec { node_name: Some("n0".into()), ..spec() }), "disk");
+        let names = |claims: Vec<ClaimReference>| claims.iter().map(|it| &it.claim.name).join(" ");
+        let (web, bound) =
+            (Meta::named(&ObjectKey::new("shop", "web")), PodSpec { node_name: Some("n0".into()), ..spec() });
+        assert_eq!(names(required_claims_of_template(&web, &spec())), "disk spare");
+        assert_eq!(names(required_claims(&web, &spec())), "web-scratch disk spare");
+        assert_eq!(names(required_claims(&web, &bound)), "disk");
+    }
+
+    #[test]
+    fn a_claim_template_replaces_the_volume_of_its_name() {
+        let set = json!({"spec": {"volumeClaimTemplates": [{"metadata": {"name": "disk"}}]}});
+        let mut volumes =
+            ["disk", "spare"].map(|name| Volume { name: name.into(), ..Volume::default() }).to_vec();
+        drop_replaced_volumes(&StatefulSet::decode(&set.to_string()).unwrap(), &mut volumes);
+        assert_eq!(volumes.iter().map(|it| &it.name).join(" "), "spare");
     }
 
     #[test]
     fn a_restart_follows_all_but_the_nodes_own_secrets() {
-        let template = k8s_openapi::api::core::v1::PodTemplateSpec { metadata: None, spec: Some(spec()) };
+        let template = k8s_openapi::api::core::v1::PodTemplateSpec {
+            metadata: None,
+            spec: Some(PodSpec { ephemeral_containers: None, ..spec() }),
+        };
         let mark = |need| if need == Need::Optional { "?" } else { "" };
         assert_eq!(
             sources(&template).into_iter().map(|(source, need)| format!("{source}{}", mark(need))).join(", "),

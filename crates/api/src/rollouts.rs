@@ -16,7 +16,7 @@ use crate::{
     Kind,
     kinds::{DaemonSet, Deployment, StatefulSet},
     names::GENERATED_ALPHABET,
-    references::{self, Site, Source},
+    references::{self, Source},
 };
 
 /// Asks for a rollout whenever the data of one of the template's [`sources`] changes.
@@ -105,8 +105,7 @@ pub enum Need {
 /// mount it, since a webhook may add the container that does.
 pub fn sources(template: &PodTemplateSpec) -> BTreeMap<Source<'_>, Need> {
     let mut sources = BTreeMap::new();
-    let all = template.spec.iter().flat_map(references::all);
-    for reference in all.filter(|reference| !matches!(reference.site, Site::CsiDriver { .. })) {
+    for reference in template.spec.iter().flat_map(references::read_by_containers) {
         let need = sources.entry(reference.source).or_insert(Need::Optional);
         if !reference.optional {
             *need = Need::Required;

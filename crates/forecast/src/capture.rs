@@ -23,7 +23,7 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 
-use super::{
+use crate::{
     Application, Proposal,
     coverage::{Coverage, DEFINITIONS, NAMESPACES, Reach, SECRETS, WORKLOADS},
     needs,
@@ -152,7 +152,10 @@ async fn open_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto:
         if application.resource.id.as_str() == SECRETS {
             written.insert(application.key.clone());
         } else if let Some(spec) = needs::pod_spec(&application.manifest) {
-            let sources = references::all(&spec).into_iter().map(|reference| reference.source);
+            let sources = references::read_by_containers(&spec)
+                .into_iter()
+                .chain(references::required(&spec))
+                .map(|it| it.source);
             let secrets = sources.filter(|source| source.kind == SourceKind::Secret);
             named.extend(secrets.map(|secret| application.key.sibling(secret.name)));
         }

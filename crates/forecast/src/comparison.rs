@@ -9,10 +9,11 @@ use flyball_api::{
 use flyball_apiserver::{Cache, Detail, Object, Selection};
 use flyball_control_loop::internal::COMBINED_EVENT_PREFIX;
 
-use super::{
+use crate::{
     Cause, Departure, Placement, Problem, ProblemKind, Workload, WorkloadId,
     capture::UNSEEN,
     coverage::{PODS, WORKLOADS},
+    decode,
     needs::Supplies,
     stand_ins::ADMITTED,
     standing::Standing,
@@ -67,9 +68,7 @@ pub fn compare(
         match event.reason.as_str() {
             "Preempted" => _ = causes.insert(subject, Cause::Preempted { by: comparison.preemptor(event) }),
             "TaintManagerEviction" => _ = causes.insert(subject, Cause::Tainted),
-            reason if event.type_ == "Warning" && reason.contains("Create") => {
-                comparison.note_refusal(&subject, &event.message);
-            }
+            "FailedCreate" | "ReplicaSetCreateError" => comparison.note_refusal(&subject, &event.message),
             _ => {}
         }
     }
@@ -104,10 +103,6 @@ fn differences<'a>(
     let uids = old.keys().chain(new.keys().filter(|uid| !old.contains_key(*uid)));
     let pairs = uids.map(|uid| (uid, old.get(uid), new.get(uid)));
     pairs.filter(|(_, old, new)| old.map(Object::revision) != new.map(Object::revision))
-}
-
-fn decode<K: Kind>(object: &Object) -> Option<K> {
-    K::decode(&object.to_json(Detail::WithoutManagedFields)).ok()
 }
 
 fn metadata(object: &Object) -> Meta {

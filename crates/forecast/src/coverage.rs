@@ -7,7 +7,7 @@ use flyball_api::{OwnerReference, Resource, SmolStr};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::Proposal;
+use crate::Proposal;
 
 pub const BUDGETS: &str = "poddisruptionbudgets.policy";
 pub const CLAIMS: &str = "persistentvolumeclaims";

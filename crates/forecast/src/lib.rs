@@ -23,7 +23,8 @@ use std::{
 };
 
 use anyhow::Result;
-use flyball_api::{ApiError, ObjectKey, Resource, SmolStr, proto::PatchRequest};
+use flyball_api::{ApiError, Kind, ObjectKey, Resource, SmolStr, proto::PatchRequest};
+use flyball_apiserver::{Detail, Object};
 use flyball_client::Client;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -228,4 +229,8 @@ impl WorkloadId {
             (key.clone(), resource.clone());
         Self { namespace, kind, name, api_version }
     }
+}
+
+fn decode<K: Kind>(object: &Object) -> Option<K> {
+    K::decode(&object.to_json(Detail::WithoutManagedFields)).ok()
 }

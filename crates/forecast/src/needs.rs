@@ -3,18 +3,20 @@
 use std::collections::BTreeSet;
 
 use flyball_api::{
-    Kind, ObjectKey,
-    kinds::{PersistentVolumeClaim, Pod, PodView},
+    Kind, Meta, ObjectKey,
+    kinds::{PersistentVolume, PersistentVolumeClaim, Pod, PodView, StatefulSet},
     references::{self, Keys, Reference, SourceKind},
+    volumes::FOLDER_MISSING,
 };
 use flyball_apiserver::{Cache, Detail, Object};
 use flyball_kinds::pod_security::pod_security_refusal;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
-use super::coverage::{
+use crate::coverage::{
     CLAIMS, Coverage, NAMESPACES, PODS, PRIORITY_CLASSES, RUNTIME_CLASSES, SERVICE_ACCOUNTS,
 };
+use crate::decode;
 
 /// What the copy knows of ConfigMaps, Secrets and claims.
 pub struct Supplies {
@@ -48,14 +50,12 @@ impl Supplies {
     /// The first thing that the pod is known to lack.
     pub fn lack(&self, pod: &PodView) -> Option<String> {
         let key = pod.metadata.key();
-        let whole = self.cache.get(&PODS.into(), &key)?.to_json(Detail::WithoutManagedFields);
-        let spec = Pod::decode(&whole).ok()?.spec;
-        let needed = references::volumes_that_need_their_claims(&spec);
-        let volumes = pod.spec.volumes.iter().filter(|volume| needed.iter().any(|it| it.name == volume.name));
-        let mut claims = volumes.filter_map(|volume| volume.claim(&pod.metadata));
+        let spec = decode::<Pod>(&self.cache.get(&PODS.into(), &key)?)?.spec;
         self.lacking_source(&spec, &key).or_else(|| {
-            claims
-                .find_map(|claim| self.absent_claim(&claim).or_else(|| pod.node().and(self.unbound(&claim))))
+            let claims = references::required_claims(&pod.metadata, &spec);
+            claims.iter().find_map(|it| {
+                self.absent_claim(&it.claim).or_else(|| pod.node().and(self.unusable(&it.claim)))
+            })
         })
     }
 
@@ -63,18 +63,18 @@ impl Supplies {
     pub fn lack_of_next_pod(&self, workload: &Object) -> Option<String> {
         let (key, object) = (workload.key(), workload.to_value(Detail::WithoutManagedFields));
         let mut spec = pod_spec(&object)?;
-        let own_claims = object["spec"]["volumeClaimTemplates"].as_array().map_or(&[][..], Vec::as_slice);
-        if let Some(volumes) = &mut spec.volumes {
-            volumes.retain(|volume| own_claims.iter().all(|claim| claim["metadata"]["name"] != volume.name));
+        if let Some(volumes) = &mut spec.volumes
+            && workload.served().resource() == StatefulSet::resource()
+        {
+            references::drop_replaced_volumes(&decode(workload)?, volumes);
         }
-        let volumes = references::volumes_that_need_their_claims(&spec).into_iter();
-        let mut claims = volumes.filter_map(|volume| volume.persistent_volume_claim.as_ref());
+        let claims = references::required_claims_of_template(&Meta::named(key), &spec);
         let absent = |(resource, key): (&str, ObjectKey)| {
             let kind = &self.coverage.resources.get(resource)?.0.kind;
             self.is_absent(resource, &key).then(|| format!("{kind} {} does not exist", key.name))
         };
         self.lacking_source(&spec, key)
-            .or_else(|| claims.find_map(|claim| self.absent_claim(&key.sibling(claim.claim_name.as_str()))))
+            .or_else(|| claims.iter().find_map(|it| self.absent_claim(&it.claim)))
             .or_else(|| looked_up(&spec, key).filter(|(_, key)| key.name != "default").find_map(absent))
             .or_else(|| {
                 let namespace =
@@ -102,10 +102,14 @@ impl Supplies {
     }
 
     /// Only a copy that has the nodes and volumes binds claims.
-    fn unbound(&self, key: &ObjectKey) -> Option<String> {
+    fn unusable(&self, key: &ObjectKey) -> Option<String> {
         let claim = self.cache.get(&CLAIMS.into(), key).filter(|_| self.coverage.can_schedule())?;
-        let claim = PersistentVolumeClaim::decode(&claim.to_json(Detail::WithoutManagedFields)).ok()?;
-        claim.volume().is_none().then(|| format!("PersistentVolumeClaim {} is not bound", key.name))
+        let Some(volume) = decode::<PersistentVolumeClaim>(&claim)?.volume() else {
+            return Some(format!("PersistentVolumeClaim {} is not bound", key.name));
+        };
+        let volume: PersistentVolume = decode(&self.cache.get(&PersistentVolume::resource().id, &volume)?)?;
+        volume.metadata.annotation(FOLDER_MISSING)?;
+        Some(format!("the folder of PersistentVolumeClaim {} is missing from its node", key.name))
     }
 
     fn is_absent(&self, resource: &str, key: &ObjectKey) -> bool {

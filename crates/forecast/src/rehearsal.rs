@@ -28,7 +28,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{
+use crate::{
     Action, Application, Capture, Fate, Proposal, Workload, capture,
     comparison::{self, Census, Evictions},
     coverage::{self, CONFIG_MAPS, JOBS, NAMESPACES, NODES, PODS, SECRETS, WORKLOADS},
@@ -203,9 +203,11 @@ impl Rehearsal {
         };
         let mut request = request_for_copy(application, request)?;
         request.options.get_or_insert_default().dry_run = true;
-        let gist = |error: &ApiError| error.message.split(',').next().map(str::to_owned);
-        let is_shared = self.holds(application)
-            && self.client.patch(request).await.is_err_and(|error| gist(&error) == gist(objection));
+        let is_same = |error: ApiError| match objection.cause {
+            Some(cause) => error.cause == Some(cause),
+            None => error.message == objection.message,
+        };
+        let is_shared = self.holds(application) && self.client.patch(request).await.is_err_and(is_same);
         Ok((!is_shared).then(|| objection.clone()))
     }
 

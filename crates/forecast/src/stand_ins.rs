@@ -13,7 +13,7 @@ use flyball_node::admission::Allocations;
 use flyball_scheduler::DEFAULT_NAME;
 use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolumeSpec};
 
-use super::{
+use crate::{
     coverage::{CLAIMS, CONFIG_MAPS, NODES, Reach, SECRETS},
     needs::Supplies,
 };

@@ -7,7 +7,7 @@ use flyball_api::ObjectKey;
 use flyball_apiserver::{Api, Detail, Selection, Target, User};
 use serde_json::{Value, json};
 
-use super::{
+use crate::{
     Proposal,
     coverage::{Coverage, NAMESPACES, PRIORITY_CLASSES, RUNTIME_CLASSES, Reach, SERVICE_ACCOUNTS, WORKLOADS},
     needs,

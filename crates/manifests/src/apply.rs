@@ -9,7 +9,7 @@ use std::{collections::HashSet, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use flyball_api::{
-    ApiError, ErrorReason, Kind, ObjectKey, Resource, ResourceId,
+    ApiError, ErrorCause, ErrorReason, Kind, ObjectKey, Resource, ResourceId,
     kinds::Namespace,
     proto::{CreateRequest, PatchRequest, Target, WriteOptions, WriteResponse, patch_request},
 };
@@ -94,7 +94,7 @@ impl Batch {
             Err(error) if error.reason == ErrorReason::Forbidden && follows_others => {
                 Ok(Trial::Forbidden(error))
             }
-            Err(error) if is_unserved(&error) => {
+            Err(error) if error.cause == Some(ErrorCause::ResourceNotServed) => {
                 Err(self.session.catalog.unserved(&resource.api_version, &resource.kind))
             }
             Err(error)
@@ -182,17 +182,13 @@ pub fn is_established(definition: &Value) -> bool {
 
 /// Adds what the server's own words leave out.
 pub fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
-    match error.reason {
-        ErrorReason::Conflict if error.message.starts_with("Apply failed") => {
+    match error.cause {
+        Some(ErrorCause::FieldManagerConflict) => {
             anyhow!("{error}\n--force-conflicts takes these fields over")
         }
-        _ if is_unserved(&error) => {
+        Some(ErrorCause::ResourceNotServed) => {
             anyhow!("the cluster does not serve {} in {}", resource.kind, resource.api_version)
         }
         _ => error.into(),
     }
-}
-
-fn is_unserved(error: &ApiError) -> bool {
-    error.reason == ErrorReason::NotFound && error.message.ends_with("the requested resource")
 }

@@ -1,47 +1,49 @@
 //! Why a workload's next pod would be refused.
 //!
-//! The API server names only the first obstacle, and the record of it goes out of date. So the usual ones
-//! are all checked against the cluster as it is, and the record is quoted for the rest, such as webhooks.
+//! The API server names only the first obstacle, and the event that quotes it goes out of date. So the usual
+//! obstacles are all checked against the cluster as it is, and the event is quoted only for others, such as webhooks.
 
 use flyball_api::{
-    Kind, Meta, ObjectKey, Quantity, Resources, SmolStr, kind,
-    kinds::{
-        ContainerView, Namespace, Pod, PodView, PriorityClass, Requirements, ResourceQuota, ServiceAccount,
-    },
-    quota::Charge,
+    ErrorCause, Kind, Meta, ObjectKey, Quantity, kind,
+    kinds::{Event, LimitRange, Namespace, Pod, PodView, PriorityClass, ResourceQuota, ServiceAccount},
+    limit_range::Limits,
+    quota::{Charge, Excess, Unspecified},
 };
 use flyball_kinds::pod_security::pod_security_refusal;
-use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodSpec;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{Evidence, Finding, Gap, finding::or_gap, references, words};
 
-/// Where a quota limits one of these, every container must state its share.
-const MUST_BE_STATED: [&str; 6] =
-    ["cpu", "memory", "requests.cpu", "requests.memory", "limits.cpu", "limits.memory"];
-
-const MEET_POD_SECURITY: &str = "change the template as the refusal says, or lower the namespace's label pod-security.kubernetes.io/enforce";
+const POD_SECURITY_FIX: &str = "change the template as the refusal says, or lower the namespace's label pod-security.kubernetes.io/enforce";
 
 kind! {
-    LimitRange("v1", "LimitRange", "limitranges", Namespaced) {
-        spec: LimitRangeSpec,
-    }
     RuntimeClass("node.k8s.io/v1", "RuntimeClass", "runtimeclasses.node.k8s.io", Cluster) {}
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct LimitRangeSpec {
-    limits: Vec<Defaults>,
+/// The API server's last refusal of a controller's write.
+#[derive(Clone, Copy)]
+pub enum Refusal<'a> {
+    Event(&'a Event),
+    /// The message of a status condition, which has no field for the cause.
+    Condition(&'a str),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Defaults {
-    default: Resources,
-    default_request: Resources,
+impl Refusal<'_> {
+    pub fn finding(self) -> Finding {
+        let (message, cause) = match self {
+            Self::Event(event) => (event.message.as_str(), ErrorCause::of_event(event)),
+            Self::Condition(message) => (message, None),
+        };
+        let fix = match cause {
+            Some(ErrorCause::QuotaExceeded | ErrorCause::QuotaUnspecified) => {
+                "raise that quota, or ask for less"
+            }
+            Some(ErrorCause::PodSecurity) => POD_SECURITY_FIX,
+            _ => "mend what the refusal names",
+        };
+        Finding::fault("Refused", "the controller's last attempt was refused").quoting(message).fix(fix)
+    }
 }
 
 /// The objects that admission looks up for a pod of this spec, and does not find.
@@ -63,12 +65,12 @@ pub fn pod_security(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Option
         } else {
             Finding::fault("PodSecurity", "Pod Security refuses pods of its template")
         };
-    Some(finding.quoting(&refusal).fix(MEET_POD_SECURITY))
+    Some(finding.quoting(&refusal).fix(POD_SECURITY_FIX))
 }
 
 /// Whether the finding quotes a refusal by Pod Security.
 pub fn is_for_pod_security(finding: &Finding) -> bool {
-    finding.fix.as_deref() == Some(MEET_POD_SECURITY)
+    finding.fix.as_deref() == Some(POD_SECURITY_FIX)
 }
 
 fn lookups(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> [Result<Option<Finding>, Gap>; 3] {
@@ -79,42 +81,34 @@ fn lookups(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> [Result<Option<
     ]
 }
 
-/// `refusal` is the API server's last answer to the controller, if it has made no pod since.
+/// What keeps `missing` more pods from being created. `refusal` is set if no pod has been created since it.
 pub fn obstacles(
     evidence: &Evidence,
     owner: &Meta,
     spec: &PodSpec,
     missing: i32,
-    refusal: Option<&str>,
+    refusal: Option<Refusal>,
 ) -> Vec<Finding> {
     let [account, class, runtime] = lookups(evidence, owner, spec);
     let quotas = evidence.list::<ResourceQuota>(&owner.namespace, |all| all);
     let has_no_quota = quotas.as_ref().is_ok_and(Vec::is_empty);
-    let excesses = quotas.and_then(|quotas| excesses(evidence, owner, spec, &quotas, missing));
-    let is_covered = |refusal: &&str| {
-        (refusal.contains("error looking up service account") && account.is_ok())
-            || (refusal.contains("no PriorityClass with name") && class.is_ok())
-            || (refusal.contains("pod rejected: RuntimeClass") && runtime.is_ok())
-            || (is_for_quota(refusal)
-                && (has_no_quota || excesses.as_ref().is_ok_and(|found| !found.is_empty())))
+    let violations = quotas.and_then(|quotas| quota_violations(evidence, owner, spec, &quotas, missing));
+    let exceeds_quota = violations.as_ref().is_ok_and(|found| !found.is_empty());
+    // Whether the checks above have replaced the refusal, by confirming it or by showing that it is out of date.
+    let is_superseded = |refusal: &Refusal| match refusal {
+        Refusal::Event(event) => match ErrorCause::of_event(event) {
+            Some(ErrorCause::ServiceAccountNotFound) => account.is_ok(),
+            Some(ErrorCause::PriorityClassNotFound) => class.is_ok(),
+            Some(ErrorCause::RuntimeClassNotFound) => runtime.is_ok(),
+            Some(ErrorCause::QuotaExceeded | ErrorCause::QuotaUnspecified) => has_no_quota || exceeds_quota,
+            _ => false,
+        },
+        Refusal::Condition(_) => {
+            exceeds_quota || [&account, &class, &runtime].iter().any(|it| matches!(it, Ok(Some(_))))
+        }
     };
-    let quoted = refusal.filter(|refusal| !is_covered(refusal)).map(refused);
-    [Vec::from_iter(quoted), or_gap(account), or_gap(class), or_gap(runtime), or_gap(excesses)].concat()
-}
-
-pub fn refused(message: &str) -> Finding {
-    let fix = if is_for_quota(message) {
-        "raise that quota, or ask for less"
-    } else if message.contains("violates PodSecurity") {
-        MEET_POD_SECURITY
-    } else {
-        "mend what the refusal names"
-    };
-    Finding::fault("Refused", "the controller's last attempt was refused").quoting(message).fix(fix)
-}
-
-fn is_for_quota(refusal: &str) -> bool {
-    refusal.contains("exceeded quota:") || refusal.contains("failed quota:")
+    let quoted = refusal.filter(|refusal| !is_superseded(refusal)).map(Refusal::finding);
+    [Vec::from_iter(quoted), or_gap(account), or_gap(class), or_gap(runtime), or_gap(violations)].concat()
 }
 
 fn absent<K: Kind>(
@@ -134,7 +128,7 @@ fn absent<K: Kind>(
     references::absence(evidence, resource, &key, field)
 }
 
-fn excesses(
+fn quota_violations(
     evidence: &Evidence,
     owner: &Meta,
     spec: &PodSpec,
@@ -144,64 +138,36 @@ fn excesses(
     if quotas.is_empty() {
         return Ok(Vec::new());
     }
-    let pod = as_admitted(spec, &evidence.list::<LimitRange>(&owner.namespace, |all| all)?);
+    let whole = Pod { spec: spec.clone(), ..Pod::default() };
+    let mut pod = PodView::decode(&whole.encode().to_string()).unwrap_or_default();
+    Limits::of(evidence.list::<LimitRange>(&owner.namespace, |all| all)?).fill_defaults(&mut pod.spec);
     let charge = Charge::of_pod(&pod);
     let mut findings = Vec::new();
     for quota in quotas.iter().filter(|quota| quota.covers(&charge.scopes)) {
-        for (name, &hard) in quota.spec.hard.iter() {
-            let (asked, used) = (charge.amounts.amount(name), quota.status.used.amount(name));
-            let finding = unstated(&pod, name).or_else(|| excess(name, asked, used, hard, missing));
-            findings.extend(finding.map(|finding| finding.of::<ResourceQuota>(&quota.metadata)));
-        }
+        let unspecified = quota.unspecified(&pod.spec);
+        let mut excesses = quota.excesses(&quota.status.used, &charge.amounts);
+        excesses.retain(|excess| unspecified.iter().all(|it| it.name != excess.name));
+        let own = unspecified
+            .iter()
+            .map(unspecified_finding)
+            .chain(excesses.iter().map(|it| excess_finding(it, missing)));
+        findings.extend(own.map(|finding| finding.of::<ResourceQuota>(&quota.metadata)));
     }
     Ok(findings)
 }
 
-fn excess(name: &str, asked: Quantity, used: Quantity, hard: Quantity, missing: i32) -> Option<Finding> {
-    (!asked.is_zero() && used + asked > hard).then(|| {
-        let further = Quantity::from_nanos(asked.nanos().saturating_mul(i128::from(missing) - 1));
-        let (enough, pods) = (used + asked + further, words::count(missing, "more pod"));
-        Finding::fault(
-            "QuotaExceeded",
-            format!("{name}: {used} of {hard} is used, and each pod needs {asked}"),
-        )
-        .fix(format!("raise {name} to {enough} for {pods}, or use less"))
-    })
+fn excess_finding(&Excess { name, requested, used, hard }: &Excess, missing: i32) -> Finding {
+    let further = Quantity::from_nanos(requested.nanos().saturating_mul(i128::from(missing) - 1));
+    let (enough, pods) = (used + requested + further, words::count(missing, "more pod"));
+    Finding::fault(
+        "QuotaExceeded",
+        format!("{name}: {used} of {hard} is used, and each pod needs {requested}"),
+    )
+    .fix(format!("raise {name} to {enough} for {pods}, or use less"))
 }
 
-fn unstated(pod: &PodView, name: &str) -> Option<Finding> {
-    let (side, resource) = name.split_once('.').unwrap_or(("requests", name));
-    let states = |it: &Requirements| {
-        if side == "limits" { it.limits.contains_key(resource) } else { it.requests.contains_key(resource) }
-    };
-    let containers = pod.spec.init_containers.iter().chain(pod.spec.containers.iter());
-    let silent = containers.filter(|container| !states(&container.resources)).map(|it| &it.name).join(", ");
-    (MUST_BE_STATED.contains(&name) && !states(&pod.spec.resources) && !silent.is_empty()).then(|| {
-        Finding::fault("QuotaUnstated", format!("it limits {name}, which is not set in container {silent}"))
-            .fix(format!("set resources.{side}.{resource}, or add a LimitRange with a default"))
-    })
-}
-
-/// The pod with the amounts that the API server fills in: requests from limits, then the namespace's defaults.
-fn as_admitted(spec: &PodSpec, ranges: &[&LimitRange]) -> PodView {
-    fn fill(amounts: &mut Resources, defaults: &Resources) {
-        let absent: Vec<(SmolStr, Quantity)> = defaults
-            .iter()
-            .filter(|(name, _)| !amounts.contains_key(name))
-            .map(|(name, it)| (name.clone(), *it))
-            .collect();
-        absent.into_iter().for_each(|(name, amount)| amounts.insert(name, amount));
-    }
-    let whole = Pod { spec: spec.clone(), ..Pod::default() };
-    let mut pod = PodView::decode(&whole.encode().to_string()).unwrap_or_default();
-    for ContainerView { resources, .. } in
-        pod.spec.containers.iter_mut().chain(pod.spec.init_containers.iter_mut())
-    {
-        fill(&mut resources.requests, &resources.limits);
-        for defaults in ranges.iter().flat_map(|range| &range.spec.limits) {
-            fill(&mut resources.limits, &defaults.default);
-            fill(&mut resources.requests, &defaults.default_request);
-        }
-    }
-    pod
+fn unspecified_finding(Unspecified { name, list, resource, containers }: &Unspecified) -> Finding {
+    let containers = containers.join(", ");
+    Finding::fault("QuotaUnstated", format!("it limits {name}, which is not set in container {containers}"))
+        .fix(format!("set resources.{list}.{resource}, or add a LimitRange with a default"))
 }

@@ -8,7 +8,9 @@ use flyball_api::{
 use jiff::{Timestamp, tz::TimeZone};
 
 use crate::{
-    Evidence, Finding, Gap, admission, daemons,
+    Evidence, Finding, Gap,
+    admission::Refusal,
+    daemons,
     finding::or_gap,
     pod, words,
     workload::{self, Crew, next_pod},
@@ -140,7 +142,7 @@ fn late(evidence: &Evidence, cron: &CronJob, due: Timestamp) -> Result<Option<Fi
         return Ok(Some(absent));
     }
     let refusal = evidence.latest_event(&cron.metadata, due, |event| event.reason == "FailedCreate")?;
-    Ok(refusal.map(|event| admission::refused(&event.message)).or_else(|| {
+    Ok(refusal.map(|event| Refusal::Event(event).finding()).or_else(|| {
         let seconds = cron.spec.starting_deadline_seconds?;
         let summary = format!("it was missed by more than its startingDeadlineSeconds of {seconds}");
         Some(Finding::fault("Missed", summary).fix("wait for the next run, or raise startingDeadlineSeconds"))

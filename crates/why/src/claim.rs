@@ -1,12 +1,12 @@
 //! Claims, on their own and as the reason that a pod waits.
 
 use flyball_api::{
-    Kind, ObjectKey,
+    Kind, Meta, ObjectKey,
     kinds::{
         BindingMode, ClaimPhase, PersistentVolume, PersistentVolumeClaim as Claim, Phase, PodView,
         StorageClass,
     },
-    references::volumes_that_need_their_claims,
+    references::{ClaimReference, required_claims, required_claims_of_template},
     volumes::{self, LOCAL_PROVISIONER, SELECTED_NODE},
 };
 use k8s_openapi::api::core::v1::PodSpec;
@@ -39,7 +39,10 @@ pub fn judge(evidence: &Evidence, claim: &Claim) -> Finding {
 fn bound_volume(evidence: &Evidence, claim: &Claim) -> Option<Finding> {
     let key = claim.volume()?;
     match evidence.get::<PersistentVolume>(&key).ok()? {
-        Some(volume) => volume::lost_node(evidence, volume).ok()?,
+        Some(volume) => match volume::missing_folder(volume) {
+            Some(missing) => Some(missing.of::<PersistentVolume>(&volume.metadata)),
+            None => volume::lost_node(evidence, volume).ok()?,
+        },
         None => Some(references::missing(PersistentVolume::resource(), &key, "the claim")),
     }
 }
@@ -72,11 +75,9 @@ pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Findi
 
 /// The faults of the claims that a pod waits for. One that only waits for the pod to get a node has none.
 pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
-    let needed = volumes_that_need_their_claims(spec);
     let mut findings = Vec::new();
-    for volume in pod.spec.volumes.iter().filter(|volume| needed.iter().any(|it| it.name == volume.name)) {
-        let Some(key) = volume.claim(&pod.metadata) else { continue };
-        findings.extend(or_gap(fault(evidence, &key, &volume.name)));
+    for ClaimReference { volume, claim: key } in required_claims(&pod.metadata, spec) {
+        findings.extend(or_gap(fault(evidence, &key, volume)));
         if pod.spec.node_name.is_some()
             && let Ok(Some(claim)) = evidence.get::<Claim>(&key)
             && matches!(standing(evidence, claim), Standing::AwaitsPod)
@@ -92,13 +93,9 @@ pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding
 }
 
 /// What would hold up a pod that was made from the template.
-pub fn of_template(evidence: &Evidence, owner: &ObjectKey, spec: &PodSpec) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for volume in volumes_that_need_their_claims(spec) {
-        let Some(source) = &volume.persistent_volume_claim else { continue };
-        findings.extend(or_gap(fault(evidence, &owner.sibling(source.claim_name.as_str()), &volume.name)));
-    }
-    findings
+pub fn of_template(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Vec<Finding> {
+    let claims = required_claims_of_template(owner, spec);
+    claims.iter().flat_map(|it| or_gap(fault(evidence, &it.claim, it.volume))).collect()
 }
 
 /// The fault of the claim that a pod's volume names.

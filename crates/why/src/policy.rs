@@ -1,15 +1,15 @@
 //! Disruption budgets and quotas.
 
 use flyball_api::{
-    FieldSelector, Kind, ObjectKey,
+    ErrorCause, FieldSelector, Kind, ObjectKey,
     kinds::{Event, PodDisruptionBudget, PodView, ResourceQuota},
 };
 use itertools::Itertools;
 
 use crate::{Evidence, Finding, daemons, finding::or_gap, pod, words};
 
-/// Of the workloads that a quota has refused a pod.
-const MAX_EXAMINED: usize = 5;
+/// Of the workloads that any quota of the namespace has refused a pod, the latest first.
+const MAX_WORKLOADS_EXAMINED: usize = 20;
 
 pub fn disruption_budget(evidence: &Evidence, budget: &PodDisruptionBudget) -> Finding {
     let (meta, status) = (&budget.metadata, &budget.status);
@@ -77,8 +77,9 @@ fn held_up(evidence: &Evidence, quota: &ResourceQuota) -> Vec<Finding> {
     let ObjectKey { namespace, name } = quota.metadata.key();
     let refusals =
         evidence.list::<Event>(&namespace, |all| all.fields(FieldSelector::equal("reason", "FailedCreate")));
-    let refusals =
-        refusals.unwrap_or_default().into_iter().filter(|it| it.message.contains(&format!("quota: {name}")));
+    let refusals = refusals.unwrap_or_default().into_iter().filter(|event| {
+        matches!(ErrorCause::of_event(event), Some(ErrorCause::QuotaExceeded | ErrorCause::QuotaUnspecified))
+    });
     let workloads = refusals.sorted_by_key(|event| event.last_timestamp).rev().filter_map(|event| {
         let object = &event.involved_object;
         let resource = evidence.resource(object.api_version.as_deref()?, object.kind.as_deref()?)?;
@@ -90,7 +91,7 @@ fn held_up(evidence: &Evidence, quota: &ResourceQuota) -> Vec<Finding> {
     let subject = Some(ResourceQuota::resource().kubectl_name(&name));
     let judged = workloads
         .unique()
-        .take(MAX_EXAMINED)
+        .take(MAX_WORKLOADS_EXAMINED)
         .filter_map(|(it, key)| crate::judge(evidence, it, &key).ok()?);
     judged.filter(|finding| finding.includes(&|cause| cause.subject == subject)).collect()
 }

@@ -323,6 +323,6 @@ fn target_name(port: &ServicePort) -> Option<&str> {
 
 fn offers(pod: &PodView, port: &ServicePort) -> bool {
     let protocol = port.protocol.as_deref().unwrap_or("TCP");
-    let has_protocol = |it: &PortView| format!("{:?}", it.protocol).eq_ignore_ascii_case(protocol);
+    let has_protocol = |it: &PortView| it.protocol.to_string() == protocol;
     target_name(port).is_none_or(|name| declared(pod).any(|it| it.name == name && has_protocol(it)))
 }

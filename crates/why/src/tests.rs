@@ -10,7 +10,7 @@ mod workloads;
 use std::cell::RefCell;
 
 use flyball_api::{
-    ApiError, FieldSelector, Kind, ObjectKey, Resource, Scope, Selector, document,
+    ApiError, ErrorCause, FieldSelector, Kind, ObjectKey, Resource, Scope, Selector, document,
     kinds::{self, PartialObject},
     proto::{ListRequest, ListResponse, Object, Target},
 };
@@ -104,6 +104,13 @@ status:
             "type": "Warning", "reason": reason, "message": message, "lastTimestamp": format!("2030-01-01T{time}Z"),
         });
         self.with(format!("Event/{reason}-{time}"), &event.to_string())
+    }
+
+    /// A `FailedCreate` event at 00:10.
+    fn with_refusal(self, about: &str, cause: ErrorCause, message: &str) -> Self {
+        let annotations = json!({"metadata": {"annotations": {ErrorCause::ANNOTATION: cause.as_str()}}});
+        self.with_event(about, "00:10:00", "FailedCreate", message)
+            .with("Event/FailedCreate-00:10:00", &annotations.to_string())
     }
 
     fn forbidding(self, resources: &[&'static str]) -> Self {

@@ -6,7 +6,7 @@ use flyball_api::{
         CsiDriver, CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment,
         VolumePhase,
     },
-    volumes::{LOCAL_NODE, LOCAL_PROVISIONER},
+    volumes::{EMPTY_FOLDER, FOLDER_MISSING, LOCAL_NODE, LOCAL_PROVISIONER, MAKE_FOLDER},
 };
 
 use crate::{Evidence, Finding, Gap, claim, daemons, finding::or_gap, node, references, words};
@@ -32,7 +32,21 @@ pub fn judge(evidence: &Evidence, volume: &PersistentVolume) -> Finding {
             Finding::state(false, "it is not on offer yet").because([daemons::unobserved(evidence)])
         }
     };
-    finding.because(or_gap(lost_node(evidence, volume)))
+    finding.because(missing_folder(volume)).because(or_gap(lost_node(evidence, volume)))
+}
+
+/// The node agent annotates a local volume for as long as it cannot find the volume's folder.
+pub fn missing_folder(volume: &PersistentVolume) -> Option<Finding> {
+    let message = volume.metadata.annotation(FOLDER_MISSING)?;
+    let annotation = format!("{MAKE_FOLDER}={EMPTY_FOLDER}");
+    let start_empty = words::kubectl(
+        "annotate",
+        PersistentVolume::resource(),
+        &volume.metadata,
+        &[&annotation, "--overwrite"],
+    );
+    let finding = Finding::fault("FolderMissing", "its folder is missing from its node").quoting(message);
+    Some(finding.fix(format!("put the folder back, or go on with an empty one: {start_empty}")))
 }
 
 /// The fault of the node that holds a local volume's folder.

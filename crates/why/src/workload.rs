@@ -8,11 +8,12 @@ use std::cmp::Reverse;
 use flyball_api::{
     Kind, Meta, Selector,
     kinds::{DaemonSet, Deployment, ReplicaSet, ReplicaSetStatus, ReplicationController, StatefulSet},
+    references::drop_replaced_volumes,
     well_known::annotations,
 };
 
 pub use self::crew::{Crew, pods, selector};
-use crate::{Evidence, Finding, Gap, admission, daemons, deletion, finding::or_gap, pod, words};
+use crate::{Evidence, Finding, Gap, admission::Refusal, daemons, deletion, finding::or_gap, pod, words};
 
 pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let (meta, spec, status) = (&deployment.metadata, &deployment.spec, &deployment.status);
@@ -33,7 +34,11 @@ pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
             )))
         }
         Some(("ProgressDeadlineExceeded", _)) => Some(stalled(deployment, outdated > 0)),
-        Some(("ReplicaSetCreateError", condition)) => Some(admission::refused(&condition.message)),
+        Some((reason @ "ReplicaSetCreateError", condition)) => {
+            let event =
+                evidence.latest_event(meta, Default::default(), |it| it.reason == reason).ok().flatten();
+            Some(event.map_or(Refusal::Condition(&condition.message), Refusal::Event).finding())
+        }
         _ => None,
     };
     let finding = Finding::state(is_complete, progress.summary())
@@ -120,7 +125,7 @@ fn replicas<'a>(
     let wanted = wanted.unwrap_or(1);
     let progress =
         Progress { wanted, available: status.available_replicas, ready: status.ready_replicas, outdated: 0 };
-    let refusal = status.conditions.get("ReplicaFailure").map(|failure| failure.message.as_str());
+    let refusal = status.conditions.get("ReplicaFailure").map(|failure| Refusal::Condition(&failure.message));
     progress.judge(evidence, Crew { refusal, ..crew }, status.observed_generation)
 }
 
@@ -136,11 +141,9 @@ pub fn stateful_set(evidence: &Evidence, set: &StatefulSet) -> Finding {
         status.replicas.min(wanted).saturating_sub(held_back).saturating_sub(status.updated_replicas);
     let progress =
         Progress { wanted, available: status.available_replicas, ready: status.ready_replicas, outdated };
-    // The set's own claims take the place of volumes that have their names.
     let mut template = spec.template.clone();
-    let claims = || spec.volume_claim_templates.iter().flatten().filter_map(|it| it.metadata.name.as_ref());
     if let Some(volumes) = template.spec.as_mut().and_then(|it| it.volumes.as_mut()) {
-        volumes.retain(|volume| claims().all(|claim| *claim != volume.name));
+        drop_replaced_volumes(set, volumes);
     }
     let crew = Crew {
         is_ordered: spec.pod_management_policy.as_deref() != Some("Parallel"),

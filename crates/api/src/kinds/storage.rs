@@ -8,7 +8,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity as QuantityText,
 };
 use serde::{Deserialize, Serialize};
-use smol_str::{SmolStr, format_smolstr};
+use smol_str::SmolStr;
 
 use super::{PodView, VolumeView, is_default, null_as_default};
 use crate::{Conditions, Meta, ObjectKey, Quantity, Resources, kind, well_known::annotations};
@@ -115,12 +115,11 @@ impl VolumeAttachment {
 impl VolumeView {
     /// The claim behind this volume of `pod`. That of an ephemeral volume is named after the two.
     pub fn claim(&self, pod: &Meta) -> Option<ObjectKey> {
-        let name = match (&self.persistent_volume_claim, &self.ephemeral) {
-            (Some(source), _) => source.claim_name.as_str().into(),
-            (None, Some(_)) => format_smolstr!("{}-{}", pod.name, self.name),
-            (None, None) => return None,
-        };
-        Some(ObjectKey::new(pod.namespace.clone(), name))
+        match (&self.persistent_volume_claim, &self.ephemeral) {
+            (Some(source), _) => Some(ObjectKey::new(pod.namespace.clone(), source.claim_name.as_str())),
+            (None, Some(_)) => Some(crate::references::ephemeral_claim(pod, &self.name)),
+            (None, None) => None,
+        }
     }
 }
 

@@ -5,13 +5,18 @@
 
 pub mod restriction;
 
-use flyball_api::{ApiError, FieldSelector, ObjectKey, volumes::LOCAL_NODE, well_known::namespaces};
+use flyball_api::{
+    ApiError, FieldSelector, Kind, ObjectKey,
+    kinds::Pod,
+    references,
+    volumes::LOCAL_NODE,
+    well_known::{annotations::MIRROR_POD, namespaces},
+};
 use serde_json::Value;
 
 use crate::{
     Attributes, Cache, Detail, Selection, User,
     json::{at, text},
-    pod_spec,
     registry::PODS,
     users::{NODE_PREFIX, NODES_GROUP},
 };
@@ -87,12 +92,12 @@ impl<'a> Node<'a> {
     }
 
     /// Those of its pods that give it rights, in one namespace or, with an empty one, in all.
-    fn pods(self, cache: &Cache, namespace: &str) -> impl Iterator<Item = Value> {
+    fn pods(self, cache: &Cache, namespace: &str) -> impl Iterator<Item = Pod> {
         let own = Selection { fields: FieldSelector::equal("spec.nodeName", self.0), ..Selection::all(PODS) };
         let pods = cache.select(&own).into_iter();
         pods.filter(move |pod| namespace.is_empty() || pod.key().namespace == namespace)
-            .map(|pod| pod.to_value(Detail::WithoutManagedFields))
-            .filter(|pod| !pod_spec::is_mirror(pod))
+            .filter_map(|pod| Pod::decode(&pod.to_json(Detail::WithoutManagedFields)).ok())
+            .filter(|pod| pod.metadata.annotation(MIRROR_POD).is_none())
     }
 
     /// Whether a CSI volume of one of the node's pods is staged or published with this Secret.
@@ -119,9 +124,8 @@ fn read(cache: &Cache, resource: &str, key: &ObjectKey) -> Value {
 }
 
 /// The volumes that are bound to the pod's claims, and name those claims in turn.
-fn claimed_volumes(cache: &Cache, pod: &Value) -> impl Iterator<Item = Value> {
-    pod_spec::claims(pod).filter_map(|name| {
-        let key = key_at(pod, "metadata").sibling(name);
+fn claimed_volumes(cache: &Cache, pod: &Pod) -> impl Iterator<Item = Value> {
+    references::claims(pod).map(|it| it.claim).filter_map(|key| {
         let claim = read(cache, "persistentvolumeclaims", &key);
         let volume =
             read(cache, "persistentvolumes", &ObjectKey::cluster_wide(text(&claim["spec"]["volumeName"])));
@@ -134,13 +138,13 @@ fn key_at(object: &Value, path: &str) -> ObjectKey {
     ObjectKey::new(text(&reference["namespace"]), text(&reference["name"]))
 }
 
-fn refers_to(pod: &Value, resource: &str, name: &str) -> bool {
-    let spec = &pod["spec"];
+fn refers_to(pod: &Pod, resource: &str, name: &str) -> bool {
     match resource {
-        "secrets" => pod_spec::secrets(spec).any(|secret| secret == name),
-        "configmaps" => pod_spec::config_maps(spec).any(|config_map| config_map == name),
-        "persistentvolumeclaims" => pod_spec::claims(pod).any(|claim| claim == name),
-        "serviceaccounts" => spec["serviceAccountName"] == name,
-        _ => false,
+        "persistentvolumeclaims" => references::claims(pod).any(|it| it.claim.name == name),
+        "serviceaccounts" => pod.spec.service_account_name.as_deref() == Some(name),
+        _ => {
+            let mut sources = references::all(&pod.spec).into_iter().map(|it| it.source);
+            sources.any(|source| source.kind.resource().id.as_str() == resource && source.name == name)
+        }
     }
 }

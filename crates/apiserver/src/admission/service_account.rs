@@ -4,12 +4,15 @@
 use std::collections::BTreeSet;
 
 use flyball_api::well_known::annotations::ENFORCE_MOUNTABLE_SECRETS;
-use flyball_api::{ApiError, ErrorCause, references::API_ACCESS_PREFIX};
+use flyball_api::{
+    ApiError, ErrorCause,
+    references::{self, API_ACCESS_PREFIX, Site, SourceKind},
+};
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
 use super::{AdmissionResult, Review};
-use crate::json::{containers, items, list_mut, text};
+use crate::json::{items, list_mut, text};
 use crate::pod_spec;
 use crate::registry::{PODS, SERVICE_ACCOUNTS};
 
@@ -47,32 +50,35 @@ pub fn limit_secrets(review: &mut Review) -> AdmissionResult {
     if !(is_new || adds_ephemeral) {
         return Ok(());
     }
-    let spec = &review.object["spec"];
-    let (mounted, pulled_with): (Vec<_>, Vec<_>) = if is_new {
-        let in_env = containers(spec).flat_map(pod_spec::env_secrets);
-        (pod_spec::volume_secrets(spec).chain(in_env).collect(), pod_spec::pull_secrets(spec).collect())
-    } else {
-        (items(&spec["ephemeralContainers"]).iter().flat_map(pod_spec::env_secrets).collect(), Vec::new())
-    };
-    if mounted.is_empty() && pulled_with.is_empty() {
+    let account = account_of_pod(review);
+    if account.as_ref().is_ok_and(|account| !enforces_mountable_secrets(account)) {
         return Ok(());
     }
-    let account = account_of_pod(review)?;
-    // Go's spellings of true.
-    let flag = text(&account["metadata"]["annotations"][ENFORCE_MOUNTABLE_SECRETS]);
-    if !matches!(flag, "true" | "True" | "TRUE" | "t" | "T" | "1") {
+    let spec = pod_spec::decode(review.object)?.spec;
+    let mut used = if is_new { references::all(&spec) } else { references::of_ephemeral_containers(&spec) };
+    used.retain(|reference| reference.source.kind == SourceKind::Secret);
+    if used.is_empty() {
         return Ok(());
     }
+    let account = account?;
+    let (pulled_with, mounted): (Vec<_>, Vec<_>) =
+        used.iter().partition(|it| it.site == Site::ImagePullSecrets);
     for (used, list) in [(mounted, "secrets"), (pulled_with, "imagePullSecrets")] {
         let listed: BTreeSet<_> = items(&account[list]).iter().map(|it| text(&it["name"])).collect();
-        if let Some(secret) = used.iter().find(|secret| !listed.contains(*secret)) {
+        if let Some(secret) = used.iter().map(|it| it.source.name).find(|secret| !listed.contains(secret)) {
             return Err(review.forbid(format_args!(
                 "the Secret {secret:?} is not allowed because service account {} does not reference it in its {list}",
-                text(&spec["serviceAccountName"])
+                spec.service_account_name.as_deref().unwrap_or_default()
             )));
         }
     }
     Ok(())
+}
+
+fn enforces_mountable_secrets(account: &Value) -> bool {
+    // Go's spellings of true.
+    let flag = text(&account["metadata"]["annotations"][ENFORCE_MOUNTABLE_SECRETS]);
+    matches!(flag, "true" | "True" | "TRUE" | "t" | "T" | "1")
 }
 
 fn account_of_pod(review: &Review) -> Result<Value, ApiError> {
@@ -90,7 +96,9 @@ fn account_of_pod(review: &Review) -> Result<Value, ApiError> {
 fn check_mirror_pod(review: &Review) -> AdmissionResult {
     let spec = &review.object["spec"];
     let has_account = !text(&spec["serviceAccountName"]).is_empty();
-    if has_account || pod_spec::secrets(spec).chain(pod_spec::token_audiences(spec)).next().is_some() {
+    let pod = pod_spec::decode(review.object)?;
+    let has_secret = references::all(&pod.spec).iter().any(|it| it.source.kind == SourceKind::Secret);
+    if has_account || has_secret || pod_spec::token_audiences(spec).next().is_some() {
         return Err(review.forbid("a mirror pod may not refer to a ServiceAccount, its token or a Secret"));
     }
     Ok(())

@@ -20,7 +20,7 @@ use crate::{
 
 /// A pod's claims, and then those volumes of its template that have another name.
 pub fn volumes(set: &StatefulSet, pod: &ObjectKey, mut own: Vec<Volume>) -> Vec<Volume> {
-    own.retain(|volume| templates(set).all(|template| name_of(template) != volume.name));
+    flyball_api::references::drop_replaced_volumes(set, &mut own);
     let claimed = templates(set).map(|template| Volume {
         name: name_of(template).into(),
         persistent_volume_claim: Some(PersistentVolumeClaimVolumeSource {

@@ -144,6 +144,7 @@ fn no_built_in_kind_is_healthy_without_evidence() {
 fn a_quota_is_at_fault_while_it_keeps_a_pod_from_being_made() {
     let full = "{spec: {hard: {pods: '1'}}, status: {hard: {pods: '1'}, used: {pods: '1'}}}";
     let event = "{reason: FailedCreate, message: 'exceeded quota: team, requested: pods=1',
+  metadata: {annotations: {flyball/cause: QuotaExceeded}},
   involvedObject: {apiVersion: apps/v1, kind: ReplicaSet, name: web-1}}";
     for (cluster, health) in
         [(deployment(1, "{containers: []}"), Unhealthy), (running("{containers: []}"), Healthy)]
@@ -172,4 +173,23 @@ fn a_bound_volume_that_cannot_be_mounted_is_not_healthy() {
     for title in ["Pod/a", "PersistentVolumeClaim/data", "PersistentVolume/disk"] {
         cluster.assert_is(title, Unhealthy, "its folder is gone");
     }
+}
+
+#[test]
+fn a_local_volume_whose_folder_is_missing_is_not_healthy_even_with_no_pod() {
+    let cluster = Cluster::new()
+        .with("PersistentVolumeClaim/data", "{spec: {volumeName: disk}, status: {phase: Bound}}")
+        .with(
+            "PersistentVolume/disk",
+            "{spec: {claimRef: {namespace: shop, name: data}}, status: {phase: Bound}}",
+        )
+        .with("PersistentVolume/disk", "metadata: {annotations: {flyball/folder-missing: nothing at /disk}}");
+    expect![[r#"
+        persistentvolumeclaim/data is not healthy: it is bound to disk
+        └─ persistentvolume/disk: its folder is missing from its node
+           > nothing at /disk
+           fix: put the folder back, or go on with an empty one: kubectl annotate persistentvolume/disk 'flyball/make-folder=empty' --overwrite
+    "#]]
+    .assert_eq(&cluster.why("PersistentVolumeClaim/data"));
+    cluster.assert_is("PersistentVolume/disk", Unhealthy, "> nothing at /disk");
 }

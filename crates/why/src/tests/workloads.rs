@@ -1,6 +1,6 @@
 use expect_test::expect;
 use flyball_api::{
-    Kind,
+    ErrorCause, Kind,
     kinds::Deployment,
     rollouts::{FAILED_RESTART, FailedRestart, Workload},
 };
@@ -58,7 +58,7 @@ fn all_that_stands_before_the_first_pod_is_named_at_once() {
     let cluster = deployment(3, spec)
         .with("LimitRange/defaults", "spec: {limits: [{type: Container, defaultRequest: {cpu: 500m}}]}")
         .with("ResourceQuota/team", "{spec: {hard: {requests.cpu: '2', limits.memory: 1Gi, pods: '9'}}, status: {used: {requests.cpu: 1800m}}}")
-        .with_event("web-1", "00:10:00", "FailedCreate", "error looking up service account shop/robot");
+        .with_refusal("web-1", ErrorCause::ServiceAccountNotFound, "error looking up service account shop/robot");
     expect![[r#"
         deployment.apps/web is not healthy: 0 of 3 pods available
         └─ replicaset.apps/web-1: 0 of 3 pods available
@@ -90,6 +90,25 @@ fn a_refusal_is_quoted_until_a_pod_has_been_made_since() {
     let since = with_member(refused(), "a", "ReplicaSet/web-1", READY)
         .with("Pod/a", "metadata: {creationTimestamp: '2030-01-01T00:20:00Z'}");
     assert!(!since.why("ReplicaSet/web-1").contains("webhook"));
+}
+
+#[test]
+fn a_refusal_goes_by_its_cause_and_not_by_its_words() {
+    let web = || deployment(1, "{containers: []}");
+    let webhook =
+        web().with_event("web-1", "00:10:00", "FailedCreate", "a webhook says: exceeded quota: mine");
+    webhook.assert_is("Deployment/web", Health::Unhealthy, "> a webhook says");
+    let lifted = web().with_refusal("web-1", ErrorCause::QuotaExceeded, "no room");
+    assert!(!lifted.why("Deployment/web").contains("no room"));
+}
+
+#[test]
+fn without_an_event_the_condition_is_quoted_unless_a_check_explains_the_refusal() {
+    let failure = "status: {conditions: [{type: ReplicaFailure, status: 'True', message: refused}]}";
+    let why = |spec| deployment(1, spec).with("ReplicaSet/web-1", failure).why("Deployment/web");
+    assert!(why("{containers: []}").contains("> refused"));
+    let explained = why("{serviceAccountName: robot, containers: []}");
+    assert!(explained.contains("serviceaccount/robot") && !explained.contains("> refused"), "{explained}");
 }
 
 #[test]
@@ -368,7 +387,7 @@ fn a_status_that_nobody_keeps_true_is_no_evidence() {
 #[test]
 fn a_refusal_by_pod_security_has_its_own_fix() {
     let refusal = r#"pods "web-1-x" is forbidden: violates PodSecurity "baseline:latest": hostPath volumes"#;
-    let cluster = deployment(1, "{containers: []}").with_event("web-1", "00:10:00", "FailedCreate", refusal);
+    let cluster = deployment(1, "{containers: []}").with_refusal("web-1", ErrorCause::PodSecurity, refusal);
     cluster.assert_is("Deployment/web", Health::Unhealthy, "label pod-security.kubernetes.io/enforce");
 
     let raised = running("{hostPID: true, containers: []}")

@@ -9,7 +9,11 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 
-use crate::{Evidence, Finding, Gap, admission, claim, daemons, pod, references};
+use crate::{
+    Evidence, Finding, Gap,
+    admission::{self, Refusal},
+    claim, daemons, pod, references,
+};
 
 pub struct Crew<'a> {
     pub owner: &'a Meta,
@@ -18,7 +22,7 @@ pub struct Crew<'a> {
     /// A pod is made only once those before it are ready, and removed only once those after it are gone.
     pub is_ordered: bool,
     /// What the owner's status says of a pod that it could not make.
-    pub refusal: Option<&'a str>,
+    pub refusal: Option<Refusal<'a>>,
 }
 
 impl<'a> Crew<'a> {
@@ -32,12 +36,7 @@ impl<'a> Crew<'a> {
         let pods = match pods(evidence, self.owner, &self.labels) {
             Ok(pods) => pods,
             Err(gap) => {
-                return self
-                    .refusal
-                    .map(admission::refused)
-                    .into_iter()
-                    .chain([Finding::from(gap)])
-                    .collect();
+                return self.refusal.map(Refusal::finding).into_iter().chain([Finding::from(gap)]).collect();
             }
         };
         let active: Vec<&PodView> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
@@ -64,8 +63,7 @@ impl<'a> Crew<'a> {
     fn unmade(&self, evidence: &Evidence, spec: &PodSpec, pods: &[&PodView], missing: i32) -> Vec<Finding> {
         let last_made = pods.iter().map(|pod| pod.metadata.creation_timestamp).max().unwrap_or_default();
         let event = evidence.latest_event(self.owner, last_made, |event| event.reason == "FailedCreate");
-        let refusal =
-            event.as_ref().ok().and_then(|event| event.map(|it| it.message.as_str())).or(self.refusal);
+        let refusal = event.as_ref().ok().and_then(|event| event.map(Refusal::Event)).or(self.refusal);
         let mut findings = admission::obstacles(evidence, self.owner, spec, missing, refusal);
         if !findings.iter().any(Finding::is_fault) {
             findings.extend(event.err().map(Finding::from));
@@ -73,7 +71,7 @@ impl<'a> Crew<'a> {
         // The next obstacles, which no pod is there to show.
         if pods.iter().all(|pod| pod.status.phase == Phase::Succeeded) {
             findings.extend(references::of_template(evidence, self.owner, spec));
-            findings.extend(claim::of_template(evidence, &self.owner.key(), spec));
+            findings.extend(claim::of_template(evidence, self.owner, spec));
         }
         findings
     }

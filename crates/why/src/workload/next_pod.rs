@@ -17,7 +17,7 @@ pub fn check(evidence: &Evidence, finding: Finding, owner: &Meta, spec: Option<&
     let mut obstacles = [
         admission::missing(evidence, owner, spec),
         references::of_template(evidence, owner, spec),
-        claim::of_template(evidence, &owner.key(), spec),
+        claim::of_template(evidence, owner, spec),
     ]
     .concat();
     obstacles.retain(|new| {

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     ApiError, ObjectKey,
+    references::{self, SourceKind},
     volumes::{FOLDER_MISSING, LOCAL_FOLDER, MAKE_FOLDER},
     well_known::namespaces,
 };
@@ -116,7 +117,9 @@ fn needs_audience(cache: &Cache, pod: &Value, audience: &str) -> bool {
     };
     pod_spec::token_audiences(&pod["spec"]).contains(audience)
         || pod_spec::csi_drivers(&pod["spec"]).any(driver_needs_it)
-        || claimed_volumes(cache, pod).any(|volume| driver_needs_it(text(at(&volume, "spec.csi.driver"))))
+        || pod_spec::decode(pod).is_ok_and(|pod| {
+            claimed_volumes(cache, &pod).any(|volume| driver_needs_it(text(at(&volume, "spec.csi.driver"))))
+        })
 }
 
 struct Write<'a> {
@@ -182,9 +185,13 @@ impl Write<'_> {
         )?;
         // The ServiceAccount step refuses accounts, tokens and Secrets in any mirror pod.
         let has_endpoints = items(&spec["volumes"]).iter().any(|volume| !volume["glusterfs"].is_null());
+        let has_no_config_map_or_claim = pod_spec::decode(pod).is_ok_and(|pod| {
+            references::all(&pod.spec).iter().all(|it| it.source.kind != SourceKind::ConfigMap)
+                && references::claims(&pod).next().is_none()
+        });
         require(
-            pod_spec::config_maps(spec).chain(pod_spec::csi_drivers(spec)).next().is_none()
-                && pod_spec::claims(pod).next().is_none()
+            has_no_config_map_or_claim
+                && pod_spec::csi_drivers(spec).next().is_none()
                 && items(&spec["resourceClaims"]).is_empty()
                 && !has_endpoints,
             "create a pod that refers to other objects",
