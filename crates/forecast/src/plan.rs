@@ -11,6 +11,7 @@ use std::{collections::HashSet, sync::Arc};
 use anyhow::{Error, Result, anyhow};
 use flyball_api::{
     ApiError, ErrorReason, ObjectKey, Resource, SmolStr,
+    kinds::is_default,
     proto::{PatchRequest, patch_request},
 };
 use flyball_manifests::{
@@ -46,6 +47,9 @@ pub struct Report {
     pub home: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub helm_release: Option<HelmRelease>,
+    /// Of a Helm chart that is not installed yet: how many of its tests and hooks an install does not run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub skipped_hooks: usize,
     pub objects: Vec<Object>,
     pub drained: Vec<String>,
     pub workloads: Vec<Workload>,
@@ -113,7 +117,13 @@ pub async fn plan(
     drained: &[String],
     now: Timestamp,
 ) -> Result<Report> {
-    let upgrade = Upgrade::recognize(&mut session, &mut manifests, &mut options).await?;
+    let (mut upgrade, mut skipped_hooks) = (None, 0);
+    if upgrade::is_chart(&manifests, &options) {
+        upgrade = Upgrade::recognize(&mut session, &mut manifests, &mut options).await?;
+        if upgrade.is_none() {
+            skipped_hooks = manifests.extract_if(.., |it| !upgrade::is_part_of_install(it)).count();
+        }
+    }
     let batch = Batch::new(session, manifests, options);
     let steps = match &upgrade {
         Some(upgrade) => upgrade.steps(&batch).await?,
@@ -124,6 +134,7 @@ pub async fn plan(
             .collect(),
     };
     let mut report = foresee(&batch, &steps, drained, now).await?;
+    report.skipped_hooks = skipped_hooks;
     report.home.clone_from(&batch.session.namespace);
     if let Some(Upgrade { release, revision, .. }) = &upgrade {
         let ObjectKey { namespace, name } = release.clone();

@@ -11,7 +11,7 @@ use flyball_api::{
 };
 
 use self::status::Signs;
-use crate::{Anything, Evidence, Finding, Gap, finding::or_gap, namespace, pod, words};
+use crate::{Anything, Evidence, Finding, Gap, finding::or_gap, namespace, pod, words, workload};
 
 pub fn judge(evidence: &Evidence, object: &Anything) -> Finding {
     let own = by_status(object);
@@ -23,13 +23,15 @@ pub fn judge(evidence: &Evidence, object: &Anything) -> Finding {
 }
 
 pub fn by_status(object: &Anything) -> Finding {
-    let Signs { proofs, faults, doubts } = Signs::of(object);
+    let Signs { proofs, running, faults, doubts } = Signs::of(object);
     let finding = if !faults.is_empty() {
         Finding::state(false, "its status shows a fault")
     } else if !doubts.is_empty() {
         Finding::unproven("its status is inconclusive")
     } else if !proofs.is_empty() {
-        Finding::state(true, words::some_of(proofs))
+        Finding::state(true, words::some_of(running.into_iter().chain(proofs)))
+    } else if let Some(running) = running {
+        Finding::unproven(format!("{running}, but nothing in its status says that it is ready"))
     } else if object.status.as_object().is_none_or(|status| status.is_empty()) {
         Finding::unproven("it has no status").fix("check that the controller of its kind runs, if it has one")
     } else {
@@ -73,5 +75,7 @@ fn owned(evidence: &Evidence, owner: &Meta, resource: &Resource) -> Result<Vec<F
     let mut objects = evidence.list_metadata(resource, &owner.namespace)?;
     objects.retain(|object| object.is_controlled_by(owner) && !object.is_deleting());
     let judged = objects.iter().flat_map(|it| or_gap(crate::judge(evidence, resource, &it.key())));
-    Ok(namespace::first_faults(judged.filter(|finding| !finding.is_unproven())))
+    Ok(namespace::first_faults(
+        judged.filter(|finding| !finding.is_unproven() && !workload::is_scaled_to_zero(finding)),
+    ))
 }

@@ -8,7 +8,9 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{Anything, Evidence, Finding, Gap, Health, custom, finding::or_gap, passive, pod, rbac, words};
+use crate::{
+    Anything, Evidence, Finding, Gap, Health, custom, finding::or_gap, passive, pod, rbac, words, workload,
+};
 
 /// Each fault may cost reads of its own, such as logs and events.
 const MAX_FAULTS: usize = 20;
@@ -44,12 +46,15 @@ pub fn judge(evidence: &Evidence, namespace: &str) -> Finding {
     let others = evidence.served.iter().filter(|it| {
         it.is_namespaced() && it.kind != "Event" && *it != Pod::resource() && !workloads().contains(it)
     });
-    let mut unproven = Vec::new();
     let findings = workloads().into_iter().flat_map(of_each).chain(pods).chain(others.flat_map(of_each));
-    let findings = first_faults(findings.filter(|finding| {
-        let is_unproven = finding.is_unproven();
-        unproven.extend(finding.subject.clone().filter(|_| is_unproven));
-        !is_unproven
+    let (mut unproven, mut idle) = (Vec::new(), Vec::new());
+    let findings = first_faults(findings.filter_map(|finding| {
+        match finding {
+            _ if finding.is_unproven() => unproven.extend(finding.subject),
+            _ if workload::is_scaled_to_zero(&finding) => idle.extend(finding.subject),
+            _ => return Some(finding),
+        }
+        None
     }));
     let summary = match findings.iter().map(|finding| finding.health).max() {
         Some(Health::Unhealthy) => "something in it is failing",
@@ -59,7 +64,10 @@ pub fn judge(evidence: &Evidence, namespace: &str) -> Finding {
     let unproven = (!unproven.is_empty()).then(|| {
         Finding::note("NotJudged", format!("nothing shows the health of {}", words::some_of(unproven)))
     });
-    Finding::state(true, summary).because(findings).because(unproven)
+    let idle = (!idle.is_empty()).then(|| {
+        Finding::note("ScaledToZero", format!("the workloads behind {} want no pods", words::some_of(idle)))
+    });
+    Finding::state(true, summary).because(findings).because(idle).because(unproven)
 }
 
 /// Those that are not healthy. Judges no further objects once it has enough faults.

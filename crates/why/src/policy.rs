@@ -6,7 +6,7 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{Evidence, Finding, daemons, finding::or_gap, pod, words};
+use crate::{Evidence, Finding, daemons, finding::or_gap, pod, words, workload};
 
 /// Of the workloads that any quota of the namespace has refused a pod, the latest first.
 const MAX_WORKLOADS_EXAMINED: usize = 20;
@@ -26,8 +26,11 @@ pub fn disruption_budget(evidence: &Evidence, budget: &PodDisruptionBudget) -> F
         None => Ok(Vec::new()),
     };
     if pods.as_ref().is_ok_and(Vec::is_empty) {
-        return Finding::fault("SelectsNothing", "its selector matches no pod, so it protects none")
-            .fix("correct the selector, or start pods with those labels");
+        let workloads =
+            budget.selector().map(|labels| workload::matching(evidence, &meta.namespace, &labels));
+        return Finding::fault(workload::SELECTS_NOTHING, "its selector matches no pod, so it protects none")
+            .fix("correct the selector, or start pods with those labels")
+            .because(workloads.unwrap_or_default());
     }
     let (healthy, needed) = (status.current_healthy, status.desired_healthy);
     let summary = format!("{} healthy, and it needs {needed}", words::count(healthy, "pod"));

@@ -4,15 +4,12 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     Kind, ObjectKey, Selector,
-    kinds::{DaemonSet, Deployment, Endpoint, EndpointSlice, PodView, PortView, Service, StatefulSet},
+    kinds::{Endpoint, EndpointSlice, PodView, PortView, Service},
 };
 use itertools::Itertools;
-use k8s_openapi::{
-    api::core::v1::{PodTemplateSpec, ServicePort},
-    apimachinery::pkg::util::intstr::IntOrString,
-};
+use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
 
-use crate::{Evidence, Finding, Gap, Health, daemons, finding::or_gap, pod, references, words, workload};
+use crate::{Evidence, Finding, Gap, daemons, finding::or_gap, pod, references, words, workload};
 
 /// How a client names a port of a Service.
 #[derive(Clone, Copy)]
@@ -181,12 +178,12 @@ fn backends(evidence: &Evidence, service: &Service, unserved: &[&ServicePort]) -
 fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) -> Finding {
     let namespace = service.metadata.namespace.as_str();
     let finding = Finding::fault(
-        "SelectsNothing",
+        workload::SELECTS_NOTHING,
         format!("its selector {labels} matches no pod in namespace {namespace}"),
     );
-    let makers = makers(evidence, namespace, labels);
-    if makers.iter().any(Finding::is_fault) {
-        return finding.because(makers);
+    let workloads = workload::matching(evidence, namespace, labels);
+    if workloads.iter().any(Finding::is_fault) {
+        return finding.because(workloads);
     }
     let mut nearby = BTreeSet::new();
     for (key, _) in labels.required_labels() {
@@ -203,38 +200,7 @@ fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) ->
     } else {
         format!(" (pods here have {})", words::some_of(&nearby))
     };
-    finding.fix(format!("correct the selector, or start pods with those labels{hint}")).because(makers)
-}
-
-/// The workloads whose template has these labels. One that is healthy with no pod wants none.
-fn makers(evidence: &Evidence, namespace: &str, labels: &Selector) -> Vec<Finding> {
-    fn of_kind<K: Kind>(
-        (evidence, namespace, labels): (&Evidence, &str, &Selector),
-        template: fn(&K) -> &PodTemplateSpec,
-        judge: fn(&Evidence, &K) -> Finding,
-    ) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        for maker in evidence.list::<K>(namespace, |all| all).unwrap_or_default() {
-            let given = template(maker).metadata.as_ref().and_then(|metadata| metadata.labels.as_ref());
-            if labels.matches(&given.into_iter().flatten().collect()) {
-                let mut finding = judge(evidence, maker);
-                if finding.health == Health::Healthy || finding.is_unproven() {
-                    finding = Finding::fault("NoReplicas", "it would make such pods, and wants none")
-                        .fix(if finding.is_unproven() { "give it a node" } else { "scale it up" })
-                        .because(finding.causes);
-                }
-                findings.push(finding.of::<K>(maker.meta()));
-            }
-        }
-        findings
-    }
-    let wanted = (evidence, namespace, labels);
-    [
-        of_kind::<Deployment>(wanted, |it| &it.spec.template, workload::deployment),
-        of_kind::<StatefulSet>(wanted, |it| &it.spec.template, workload::stateful_set),
-        of_kind::<DaemonSet>(wanted, |it| &it.spec.template, workload::daemon_set),
-    ]
-    .concat()
+    finding.fix(format!("correct the selector, or start pods with those labels{hint}")).because(workloads)
 }
 
 fn unknown_target(port: &ServicePort, pods: &[&PodView]) -> Finding {

@@ -1,6 +1,7 @@
 //! The kinds that keep pods running. Each says how far it is from its goal, and its [`Crew`] says why.
 
 mod crew;
+mod matching;
 pub mod next_pod;
 
 use std::cmp::Reverse;
@@ -12,7 +13,10 @@ use flyball_api::{
     well_known::annotations,
 };
 
-pub use self::crew::{Crew, pods, selector};
+pub use self::{
+    crew::{Crew, pods, selector},
+    matching::{SELECTS_NOTHING, is_scaled_to_zero, matching},
+};
 use crate::{Evidence, Finding, Gap, admission::Refusal, daemons, deletion, finding::or_gap, pod, words};
 
 pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {

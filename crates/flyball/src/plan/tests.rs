@@ -9,6 +9,7 @@ use flyball_api::{
     Kind, ObjectKey,
     kinds::Deployment,
     proto::{CreateRequest, Target, WriteOptions},
+    volumes::FOLDER_MISSING,
 };
 use flyball_memory_cluster::Identity;
 use serde_json::{Value, json};
@@ -333,6 +334,29 @@ async fn claims_get_volumes_from_any_provisioner() {
     };
     let said = world.said(&["local", "far", "none"].map(with_claim), "").await;
     assert_says(&said, &["local: 2 pods created; ready 2/2", "far: 2 pods created; ready 2/2", "1 problem"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_cannot_start_on_a_volume_whose_folder_is_missing() {
+    let world = World::start(1, 0).await;
+    let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
+    let spec = json!({"accessModes": modes, "capacity": size, "hostPath": {"path": "/disk"}});
+    let volume = object("v1", "PersistentVolume", "disk", json!({"spec": spec}));
+    let spec = json!({"accessModes": modes, "resources": {"requests": size}, "storageClassName": ""});
+    world
+        .apply(&[volume.clone(), object("v1", "PersistentVolumeClaim", "data", json!({"spec": spec}))])
+        .await;
+    let spec =
+        with(pod_spec(1), "volumes", json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]));
+    let spec = with(spec, "containers.0.volumeMounts", json!([{"name": "v", "mountPath": "/v"}]));
+    let pod = [object("v1", "Pod", "user", json!({"spec": spec}))];
+    assert_says(&world.said(&pod, "").await, &["\nHealthy."]);
+
+    world.apply(&[with(volume, "metadata.annotations", json!({FOLDER_MISSING: "gone"}))]).await;
+    assert_says(
+        &world.said(&pod, "").await,
+        &["cannot start: the folder of PersistentVolumeClaim data is missing"],
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -106,6 +106,10 @@ impl Page<'_> {
 
     fn conclusion(&self, report: &Report) -> String {
         let mut text = String::new();
+        if report.skipped_hooks > 0 {
+            let hooks = plural(report.skipped_hooks, "Helm hook");
+            text += &self.line(Tone::Faint, format!("Leaves out {hooks} that an install does not run."));
+        }
         for gap in &report.unread {
             let line = format!("You may not watch {}, so {}.", gap.unread.join(", "), gap.consequence);
             text += &self.line(Tone::Warning, line);

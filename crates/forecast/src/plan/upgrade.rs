@@ -53,14 +53,6 @@ impl Upgrade {
         manifests: &mut Vec<Manifest>,
         options: &mut apply::Options,
     ) -> Result<Option<Self>> {
-        let is_helms = match options.field_manager.as_str() {
-            helm::FIELD_MANAGER => true,
-            apply::DEFAULT_FIELD_MANAGER => manifests.iter().all(|manifest| manifest.template.is_some()),
-            _ => false,
-        };
-        if !is_helms {
-            return Ok(None);
-        }
         let Some((release, last)) = find_release(session, manifests).await? else {
             return Ok(None);
         };
@@ -148,6 +140,20 @@ impl Hook {
             Self::PostUpgrade => "post-upgrade",
         }
     }
+}
+
+/// Whether the manifests are to be taken as the output of `helm template`.
+pub fn is_chart(manifests: &[Manifest], options: &apply::Options) -> bool {
+    match options.field_manager.as_str() {
+        helm::FIELD_MANAGER => true,
+        apply::DEFAULT_FIELD_MANAGER => manifests.iter().all(|manifest| manifest.template.is_some()),
+        _ => false,
+    }
+}
+
+/// `helm template` also prints a chart's tests, and its hooks for upgrades, rollbacks and deletions.
+pub fn is_part_of_install(manifest: &Manifest) -> bool {
+    !is_hook(manifest) || words(manifest, HOOK).any(|hook| matches!(hook, "pre-install" | "post-install"))
 }
 
 /// `helm template` does not print the name of the release, and often not its namespace. The objects that exist do.

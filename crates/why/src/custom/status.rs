@@ -8,8 +8,10 @@ use crate::{Anything, Finding, daemons, words};
 
 /// Fields that hold a phrase, as do those that end in one of them, such as `clusterStatus`.
 const PHRASES: [&str; 4] = ["phase", "state", "status", "health"];
-/// Fields that should be true.
-const FLAGS: [&str; 4] = ["ready", "readyToUse", "healthy", "available"];
+/// Fields that should be true, at any depth.
+const FLAGS: [&str; 3] = ["ready", "readyToUse", "healthy"];
+/// Also should be true, but only at the top. Deeper down it may be about an upgrade or a backup.
+const AVAILABLE: &str = "available";
 const ERRORS: [&str; 4] = ["error", "errorMessage", "failureMessage", "failureReason"];
 const READY_COUNTS: [&str; 4] = ["availableReplicas", "readyReplicas", "readyInstances", "numberReady"];
 /// In the spec, or else in the status.
@@ -23,6 +25,8 @@ const ITEM_NAMES: [&str; 3] = ["/name", "/parentRef/name", "/ancestorRef/name"];
 pub struct Signs {
     /// Such as `Ready is True`.
     pub proofs: Vec<String>,
+    /// Such as `status.phase is Running`, which is too little for health.
+    pub running: Option<String>,
     pub faults: Vec<Finding>,
     /// What should have been reported and is not, or says that the object may not be at work.
     pub doubts: Vec<Finding>,
@@ -108,13 +112,14 @@ impl Reader {
                 }
                 _ if is_whole && ERRORS.contains(&field.as_str()) => self.error(&own, value),
                 Value::Object(_) => self.part(&own, value),
-                Value::Bool(is_set) if is_whole && FLAGS.contains(&field.as_str()) => {
-                    let summary = format!("status.{own} is {is_set}");
-                    match is_set {
-                        true => self.signs.proofs.push(summary),
-                        false => {
-                            self.signs.faults.push(Finding::fault("NotReady", summary).quoting(message(part)))
+                _ if FLAGS.contains(&field.as_str()) || (is_whole && field == AVAILABLE) => {
+                    match boolean(value) {
+                        Some(true) if is_whole => self.signs.proofs.push(format!("status.{own} is true")),
+                        Some(false) => {
+                            let fault = Finding::fault("NotReady", format!("status.{own} is false"));
+                            self.signs.faults.push(fault.quoting(message(part)));
                         }
+                        _ => {}
                     }
                 }
                 Value::String(phrase)
@@ -137,6 +142,7 @@ impl Reader {
                 self.signs.faults.push(Finding::fault("Phase", summary).quoting(message).fix("wait"));
             }
             (Some(Meaning::Required | Meaning::Welcome), true) => self.signs.proofs.push(summary),
+            (Some(Meaning::Running), true) => self.signs.running = Some(summary),
             (None, true) if vocabulary::is_doubtful(phrase) => {
                 self.signs.doubts.push(Finding::unproven(summary).quoting(message));
             }
@@ -154,13 +160,10 @@ impl Reader {
     /// Takes only the fields that are judged, so that an oddity in another cannot hide a fault.
     fn condition(&mut self, path: &str, json: &Value) {
         let text = |field: &str| json[field].as_str().unwrap_or_default();
-        let spelt = text("status").to_ascii_lowercase().parse::<bool>().ok();
         // Argo CD's conditions have no status: one that is listed holds.
         let is_listed_fault =
             json["status"].is_null() && vocabulary::of_type(text("type")) == Some(Meaning::Bad);
-        let status = json["status"]
-            .as_bool()
-            .or(spelt)
+        let status = boolean(&json["status"])
             .or(is_listed_fault.then_some(true))
             .map_or(ConditionStatus::Unknown, ConditionStatus::from);
         let condition = Condition::new(text("type"), status).because(text("reason"), text("message"));
@@ -171,6 +174,10 @@ impl Reader {
             (Some(Meaning::Required | Meaning::Welcome), ConditionStatus::True) => {
                 let place = if path.is_empty() { String::new() } else { format!(" in {path}") };
                 return self.signs.proofs.push(format!("{} is True{place}", condition.type_));
+            }
+            (Some(Meaning::Running), Truth::True) => {
+                self.signs.running = Some(format!("{} is True", condition.type_));
+                false
             }
             (Some(Meaning::Required), _) => true,
             (Some(Meaning::Bad), _) => status == ConditionStatus::True,
@@ -191,6 +198,11 @@ impl Reader {
 
 fn message(part: &Value) -> &str {
     ["message", "reason"].iter().find_map(|field| part[field].as_str()).unwrap_or_default()
+}
+
+/// Operators also spell these as strings, such as `"False"`.
+fn boolean(value: &Value) -> Option<bool> {
+    value.as_bool().or_else(|| value.as_str()?.to_ascii_lowercase().parse().ok())
 }
 
 fn number(value: &Value) -> Option<i64> {

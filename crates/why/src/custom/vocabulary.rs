@@ -17,8 +17,8 @@ const REQUIRED: [&str; 14] = [
     "synced",
     "valid",
 ];
-/// Good to hear. A condition that ends in one of these may well be false, as `Running` is once the work is done.
-const WELCOME: [&str; 13] = [
+/// Good to hear. A condition that ends in one of these may well be false, as `Active` is once the work is done.
+const WELCOME: [&str; 12] = [
     "active",
     "bound",
     "complete",
@@ -31,7 +31,6 @@ const WELCOME: [&str; 13] = [
     "ok",
     "online",
     "provisioned",
-    "running",
 ];
 const BAD: [&str; 33] = [
     "broken",
@@ -92,6 +91,8 @@ const FILLER: [&str; 2] = ["state", "status"];
 pub enum Meaning {
     Required,
     Welcome,
+    /// Says that the object has started, and not that it works: a pod in a crash loop is `Running` too.
+    Running,
     UnderWay,
     Bad,
 }
@@ -130,15 +131,17 @@ fn ending(words: &[String]) -> Option<Meaning> {
     let lists = [
         (&REQUIRED[..], Meaning::Required),
         (&WELCOME, Meaning::Welcome),
+        (&["running"], Meaning::Running),
         (&UNDER_WAY, Meaning::UnderWay),
         (&BAD, Meaning::Bad),
     ];
     let (_, meaning) = lists.into_iter().find(|(list, _)| list.contains(&last.as_str()))?;
     let qualifier = before.iter().map(String::as_str).rfind(|word| !matches!(*word, "yet" | "fully"));
     match (qualifier, meaning) {
-        (Some("not" | "no" | "never" | "partial" | "partially"), Meaning::Required | Meaning::Welcome) => {
-            Some(Meaning::Bad)
-        }
+        (
+            Some("not" | "no" | "never" | "partial" | "partially"),
+            Meaning::Required | Meaning::Welcome | Meaning::Running,
+        ) => Some(Meaning::Bad),
         (Some("not" | "no" | "never"), Meaning::UnderWay | Meaning::Bad) => None,
         _ => Some(meaning),
     }

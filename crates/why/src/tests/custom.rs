@@ -62,6 +62,15 @@ fn a_status_shows_a_fault_or_health_or_neither() {
         ("{readyToUse: false, error: {message: no room}}", Unhealthy, "> no room"),
         ("{ready: true}", Healthy, ""),
         ("{phase: Running, replicas: 3, readyReplicas: 1}", Unhealthy, "1 of 3 are ready"),
+        ("{phase: Running}", Unknown, "nothing in its status says that it is ready"),
+        ("{phase: Running, replicas: 3}", Unknown, ""),
+        ("{conditions: [{type: Running, status: 'True'}]}", Unknown, "Running is True, but"),
+        ("{phase: NotRunning}", Unhealthy, ""),
+        ("{phase: Running, replicas: 3, readyReplicas: 3}", Healthy, "3 of 3 are ready"),
+        ("{phase: Ready, database: {ready: false}}", Unhealthy, "status.database.ready is false"),
+        ("{ready: true, members: [{name: a, healthy: 'False'}]}", Unhealthy, "members[a].healthy is false"),
+        ("{ready: true, upgrade: {available: false}}", Healthy, ""),
+        ("{database: {ready: true}}", Unknown, ""),
         ("{ready: 2/2}", Healthy, "2 of 2 are ready"),
     ] {
         let object = format!("{{metadata: {{generation: 2}}, status: {status}}}");
@@ -92,8 +101,12 @@ fn a_route_needs_the_word_of_each_parent() {
 
 #[test]
 fn a_good_status_does_not_hide_a_pod_that_fails() {
-    let cluster =
-        with_member(Cluster::new().with("Website/a", "status: {phase: Running}"), "p", "Website/a", NO_IMAGE);
+    let cluster = with_member(
+        Cluster::new().with("Website/a", "status: {phase: Running, ready: true}"),
+        "p",
+        "Website/a",
+        NO_IMAGE,
+    );
     cluster.assert_is("Website/a", Unhealthy, "pod/p: not ready");
     cluster.with("Pod/p", "status: {phase: Failed}").assert_is(
         "Website/a",

@@ -3,7 +3,7 @@ use expect_test::expect;
 use super::{
     Cluster,
     Health::{Healthy, Unhealthy, Unknown},
-    workloads::{NO_IMAGE, READY, running, with_member, workload},
+    workloads::{NO_IMAGE, READY, deployment, running, with_member, workload},
 };
 
 fn shop() -> Cluster {
@@ -46,6 +46,32 @@ fn a_namespace_has_the_causes_of_what_fails_in_it() {
         "",
     );
     shop().forbidding(&["services"]).assert_is("Namespace/shop", Unknown, "you may not read services");
+}
+
+#[test]
+fn what_selects_a_workload_that_is_scaled_to_zero_does_not_count_against_its_namespace() {
+    let shop = |replicas| {
+        deployment(replicas, "{containers: []}")
+            .with("Namespace/shop", "{}")
+            .with("Service/web", "spec: {selector: {app: web}, ports: [{port: 80}]}")
+            .with("PodDisruptionBudget/web", "spec: {minAvailable: 1, selector: {matchLabels: {app: web}}}")
+            .with("Ingress/web", "spec: {defaultBackend: {service: {name: web, port: {number: 80}}}}")
+            .with("Ingress/web", "status: {loadBalancer: {ingress: [{ip: 192.0.2.1}]}}")
+    };
+    expect![[r#"
+        namespace/shop is healthy: nothing in it is failing
+        └─ note: the workloads behind service/web, poddisruptionbudget.policy/web, ingress.networking.k8s.io/web want no pods
+    "#]]
+    .assert_eq(&shop(0).why("Namespace/shop"));
+    shop(0).assert_is("PodDisruptionBudget/web", Unhealthy, "deployment.apps/web: it would make such pods");
+    shop(1).assert_is("Namespace/shop", Unhealthy, "service/web: it has no ready endpoints");
+    for (title, change, fault) in [
+        ("Service/web", "spec: {selector: {app: typo}}", "app=typo matches no pod"),
+        ("Service/web", "spec: {type: LoadBalancer}", "its load balancer has no address"),
+        ("PodDisruptionBudget/web", "spec: {selector: {matchLabels: {app: typo}}}", "it protects none"),
+    ] {
+        shop(0).with(title, change).assert_is("Namespace/shop", Unhealthy, fault);
+    }
 }
 
 #[test]

@@ -174,3 +174,15 @@ async fn without_its_record_a_release_is_planned_from_its_objects() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_install_runs_no_tests_and_no_hooks_of_other_events() {
+    let world = World::start(1, 0).await;
+    let hooks = [("test", "probe"), ("pre-delete, pre-upgrade", "farewell"), ("post-install", "seed")];
+    let chart = [&[web()][..], &hooks.map(|(events, name)| hook(events, name))].concat();
+    let said = world.said_of_file(&rendered(&chart), "").await;
+    assert_says(&said, &["web created", "seed created", "Leaves out 2 Helm hooks", "Healthy."]);
+    assert!(!said.contains("probe") && !said.contains("farewell"), "{said}");
+    // Without Helm's comments, these are plain manifests, all of which `apply` writes.
+    assert_says(&world.said(&chart, "").await, &["probe created", "farewell created"]);
+}
