@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use crate::{
     connection::ClusterArgs,
-    launcher::{self, DEFAULT_FOLDER, Folder, Wishes, arguments},
+    launcher::{self, DEFAULT_FOLDER, Folder, Overrides, arguments},
     machine::Machine,
     terminal,
 };
@@ -44,11 +44,11 @@ impl Backup {
         let (_, client) = self.cluster.connect()?;
         let request = BackupRequest { without_encryption_keys: self.without_encryption_keys };
         let download = async {
-            let mut pieces = client.cluster().backup(request).await.map_err(ApiError::from)?.into_inner();
+            let mut chunks = client.cluster().backup(request).await.map_err(ApiError::from)?.into_inner();
             let (mut draft, mut bytes) = (AtomicFile::new(&self.file)?, 0);
-            while let Some(piece) = pieces.message().await.map_err(ApiError::from)? {
-                draft.append(&piece.data)?;
-                bytes += piece.data.len();
+            while let Some(chunk) = chunks.message().await.map_err(ApiError::from)? {
+                draft.append(&chunk.data)?;
+                bytes += chunk.data.len();
             }
             anyhow::Ok((draft, bytes))
         };
@@ -77,45 +77,47 @@ pub struct Restore {
     dir: Option<PathBuf>,
 
     /// Restore the cluster that `flyball init` installed under this folder, usually /
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["dir", "Wishes"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["dir", "Overrides"])]
     root: Option<PathBuf>,
 
     #[command(
         flatten,
         next_help_heading = "For a local cluster, as for `up`, but by default as in the backup"
     )]
-    wishes: Wishes,
+    overrides: Overrides,
 }
 
 impl Restore {
     pub async fn run(self) -> Result<()> {
-        let source = Source::check(&self.file, self.encryption_keys.as_deref(), self.force).await?;
+        let backup = BackupFile::check(&self.file, self.encryption_keys.as_deref(), self.force).await?;
         let machine = match (&self.root, &self.dir) {
             (Some(root), _) => Some(Machine::at(root)?),
-            (None, None) if self.wishes == Wishes::default() => Machine::unless_there_is_a_local_cluster(),
+            (None, None) if self.overrides == Overrides::default() => {
+                Machine::installed_unless_local_cluster()
+            }
             _ => None,
         };
         let next = match machine {
             Some(machine) => {
-                machine.restore(&source).await.map(|()| "`systemctl start flyball.target`".to_owned())?
+                machine.restore(&backup).await.map(|()| "`systemctl start flyball.target`".to_owned())?
             }
             None => {
                 let folder = Folder::at(self.dir.as_deref().unwrap_or(DEFAULT_FOLDER.as_ref()))?;
-                launcher::restore(&folder, self.wishes, &source).await?;
+                launcher::restore(&folder, self.overrides, &backup).await?;
                 format!("`flyball up --dir {folder}`")
             }
         };
-        let Summary { objects, taken, .. } = &source.summary;
+        let Summary { objects, taken, .. } = &backup.summary;
         terminal::say(format_args!(
             "Restored {objects} objects, as they were at {taken}. {next} starts the cluster."
         ))
     }
 }
 
-/// A backup that has been found whole.
-pub struct Source {
+/// A backup whose integrity has been checked.
+pub struct BackupFile {
     pub summary: Summary,
-    /// For `flyball-apiserver`, short of where the keys and the data should go.
+    /// For `flyball-apiserver`, except for those that say where the keys and the data should go.
     pub arguments: Vec<OsString>,
 }
 
@@ -131,7 +133,7 @@ pub struct Summary {
     holds_encryption_keys: bool,
 }
 
-impl Source {
+impl BackupFile {
     pub async fn check(file: &Path, encryption_keys: Option<&Path>, may_replace: bool) -> Result<Self> {
         // So that no name can pass for a flag.
         let file = std::path::absolute(file).with_context(|| format!("cannot use {file:?}"))?;

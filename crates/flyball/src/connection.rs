@@ -39,7 +39,7 @@ impl ClusterArgs {
                 return found
                     .with_context(|| format!("KUBECONFIG names no file that exists: {}", list.display()));
             }
-            _ => match Machine::unless_there_is_a_local_cluster() {
+            _ => match Machine::installed_unless_local_cluster() {
                 Some(machine) => machine.admin_kubeconfig(),
                 None => Folder::at(DEFAULT_FOLDER.as_ref())?.kubeconfig(),
             },
@@ -69,10 +69,10 @@ impl SessionArgs {
     pub async fn open(&self) -> Result<Session> {
         let (config, client) = self.cluster.connect()?;
         let session = Session::open(client, self.namespace.clone(), config.namespace.clone()).await;
-        session.with_context(|| unusable(&config))
+        session.with_context(|| connection_error(&config))
     }
 }
 
-pub fn unusable(config: &Kubeconfig) -> String {
+pub fn connection_error(config: &Kubeconfig) -> String {
     format!("cannot use the Flyball cluster at {} (`flyball up` starts a local one)", config.server)
 }

@@ -1,4 +1,4 @@
-//! `flyball kubeconfig` and `flyball token`: an administrator lets in a person, or a machine.
+//! `flyball kubeconfig` and `flyball token`: issue credentials to a user, or a join token to a machine.
 
 use std::path::PathBuf;
 
@@ -19,7 +19,7 @@ use rcgen::{KeyPair, PublicKeyData};
 use crate::{connection::ClusterArgs, terminal};
 
 pub const NODE_TOKEN_SECONDS: u32 = 24 * 3600;
-/// Shorter, since it buys the cluster's keys.
+/// Shorter, since its holder receives the cluster's keys.
 const CONTROL_PLANE_TOKEN_SECONDS: u32 = 3600;
 
 #[derive(clap::Args)]
@@ -86,8 +86,8 @@ impl Token {
     pub async fn run(self) -> Result<()> {
         let Self { control_plane, valid_for, cluster } = self;
         let (config, client) = cluster.connect()?;
-        let usual = if control_plane { CONTROL_PLANE_TOKEN_SECONDS } else { NODE_TOKEN_SECONDS };
-        let request = InviteRequest { control_plane, seconds: valid_for.unwrap_or(usual) };
+        let default = if control_plane { CONTROL_PLANE_TOKEN_SECONDS } else { NODE_TOKEN_SECONDS };
+        let request = InviteRequest { control_plane, seconds: valid_for.unwrap_or(default) };
         let token = client.cluster().invite(request).await.map_err(ApiError::from)?.into_inner().token;
         terminal::say(join_line(&config.servers(), &token, control_plane)?)
     }

@@ -5,7 +5,7 @@ use flyball_api::{
     ErrorReason, ObjectKey, Resource,
     proto::{DeleteRequest, Deletion, Target, deletion::Propagation},
 };
-use flyball_manifests::{Session, Wanted};
+use flyball_manifests::{Session, Targets};
 use serde_json::Value;
 
 use crate::{connection::SessionArgs, files::FileArgs, terminal};
@@ -76,7 +76,7 @@ impl Delete {
             let manifests = self.files.read()?.into_iter().rev();
             return manifests.map(|it| it.locate(session).with_context(|| it.to_string())).collect();
         }
-        let Wanted::Named(named) = session.catalog.wanted(&self.words)? else {
+        let Targets::Named(named) = session.catalog.targets(&self.words)? else {
             bail!("name the objects to delete, as in `flyball delete pod web`");
         };
         Ok(named.iter().map(|(resource, name)| (resource.clone(), session.key(resource, name))).collect())

@@ -12,12 +12,12 @@ use similar::{ChangeTag, TextDiff};
 use crate::terminal::{Palette, Tone};
 
 /// Text is cut off at these sizes. JSON output is not.
-const MOST_CHARACTERS: usize = 200;
-/// How much of what two long values have in common is shown before they part.
-const LEAD_IN: usize = 20;
-const MOST_LINES: usize = 40;
+const MAX_CHARS: usize = 200;
+/// How much of the common prefix of two long values is shown before the first difference.
+const CONTEXT_CHARS: usize = 20;
+const MAX_LINES: usize = 40;
 /// After this, two texts are compared coarsely.
-const TEXT_PATIENCE: Duration = Duration::from_millis(200);
+const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Whole lines, escaped, each of which starts with `indent`.
 pub fn render(changes: &[Change], indent: &str, palette: Palette) -> String {
@@ -38,7 +38,7 @@ fn lines(change: &Change, palette: Palette) -> Vec<String> {
             palette.paint(Tone::Warning, format_args!("~ {path}: {}", brief(after)))
         }
         (Some(before), Some(after)) => {
-            let [before, after] = cut_to_difference([before, after].map(spell));
+            let [before, after] = cut_to_difference([before, after].map(format_value));
             palette.paint(Tone::Warning, format_args!("~ {path}: {before} -> {after}"))
         }
         (Some(before), None) => palette.paint(Tone::Bad, format_args!("- {path}: {}", brief(before))),
@@ -49,24 +49,24 @@ fn lines(change: &Change, palette: Palette) -> Vec<String> {
 }
 
 fn changed_lines(before: &str, after: &str, palette: Palette) -> Vec<String> {
-    let diff = TextDiff::configure().timeout(TEXT_PATIENCE).diff_lines(before, after);
+    let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(before, after);
     let mut changed = diff.iter_all_changes().filter(|line| line.tag() != ChangeTag::Equal);
     let paint = |line: similar::Change<&str>| {
         let (tone, sign) = if line.tag() == ChangeTag::Insert { (Tone::Good, '+') } else { (Tone::Bad, '-') };
         palette.paint(tone, format_args!("    {sign} {}", cut(line.value().trim_end_matches('\n'))))
     };
-    let mut lines: Vec<_> = changed.by_ref().take(MOST_LINES).map(paint).collect();
+    let mut lines: Vec<_> = changed.by_ref().take(MAX_LINES).map(paint).collect();
     let rest = changed.count();
     lines.extend((rest > 0).then(|| palette.paint(Tone::Faint, format_args!("    and {rest} more lines"))));
     lines
 }
 
 fn brief(value: &Value) -> String {
-    cut(&spell(value))
+    cut(&format_value(value))
 }
 
 /// As JSON, less the quotes around a string that cannot be taken for anything else.
-fn spell(value: &Value) -> String {
+fn format_value(value: &Value) -> String {
     let is_plain = |text: &str| {
         !text.is_empty() && !text.contains(char::is_whitespace) && text.parse::<Value>().is_err()
     };
@@ -76,21 +76,21 @@ fn spell(value: &Value) -> String {
     }
 }
 
-/// Two long texts that begin alike lose their beginning, or the cut would leave nothing that differs.
+/// Drops the common prefix of two long texts, since truncating them might otherwise hide the difference.
 fn cut_to_difference(texts: [String; 2]) -> [String; 2] {
     let alike = texts[0].chars().zip(texts[1].chars()).take_while(|(a, b)| a == b).count();
-    let is_whole = texts.iter().all(|text| text.chars().nth(MOST_CHARACTERS).is_none());
-    if is_whole || alike < MOST_CHARACTERS / 2 {
+    let is_whole = texts.iter().all(|text| text.chars().nth(MAX_CHARS).is_none());
+    if is_whole || alike < MAX_CHARS / 2 {
         return texts.map(|text| cut(&text));
     }
     texts.map(|text| {
-        let rest: String = text.chars().skip(alike - LEAD_IN).collect();
+        let rest: String = text.chars().skip(alike - CONTEXT_CHARS).collect();
         format!("...{}", cut(&rest))
     })
 }
 
 fn cut(text: &str) -> String {
-    match text.char_indices().nth(MOST_CHARACTERS) {
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{}... ({} more bytes)", &text[..end], text.len() - end),
         None => text.into(),
     }

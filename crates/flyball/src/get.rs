@@ -8,7 +8,7 @@ use flyball_api::{
     kinds::{PartialObject, null_as_default},
     proto::{GetRequest, ListRequest, Selection, Target},
 };
-use flyball_manifests::{Session, Wanted};
+use flyball_manifests::{Session, Targets};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -45,7 +45,7 @@ enum Format {
 }
 
 /// The JSON of one table or one object, as the format needs.
-struct Answer {
+struct Response {
     resource: Resource,
     json: String,
 }
@@ -53,18 +53,18 @@ struct Answer {
 impl Get {
     pub async fn run(self) -> Result<()> {
         let session = self.session.open().await?;
-        let wanted = session.catalog.wanted(&self.words)?;
-        let answers = match &wanted {
-            Wanted::Every(resources) => self.list(&session, resources).await?,
-            Wanted::Named(named) => self.fetch(&session, named).await?,
+        let targets = session.catalog.targets(&self.words)?;
+        let responses = match &targets {
+            Targets::All(resources) => self.list(&session, resources).await?,
+            Targets::Named(named) => self.fetch(&session, named).await?,
         };
         if !self.wants_tables() {
-            let is_single = matches!(&wanted, Wanted::Named(named) if named.len() == 1);
-            return terminal::print(&whole(&answers, is_single, self.output)?);
+            let is_single = matches!(&targets, Targets::Named(named) if named.len() == 1);
+            return terminal::print(&whole(&responses, is_single, self.output)?);
         }
-        let text = self.tables(&answers)?;
+        let text = self.tables(&responses)?;
         if text.is_empty() {
-            let is_narrowed = !self.all_namespaces && answers.iter().any(|it| it.resource.is_namespaced());
+            let is_narrowed = !self.all_namespaces && responses.iter().any(|it| it.resource.is_namespaced());
             let place =
                 if is_narrowed { format!(" in namespace {}", session.namespace) } else { String::new() };
             terminal::remark(format_args!("Nothing found{place}."));
@@ -76,8 +76,8 @@ impl Get {
         !matches!(self.output, Format::Json | Format::Yaml)
     }
 
-    async fn list(&self, session: &Session, resources: &[Resource]) -> Result<Vec<Answer>> {
-        let mut answers = Vec::new();
+    async fn list(&self, session: &Session, resources: &[Resource]) -> Result<Vec<Response>> {
+        let mut responses = Vec::new();
         for resource in resources {
             let mut selection = Selection::all(resource).labels(self.selector.as_deref().unwrap_or_default());
             if resource.is_namespaced() && !self.all_namespaces {
@@ -88,39 +88,39 @@ impl Get {
             loop {
                 let page = session.client.list(request.clone()).await?;
                 let texts = page.objects.into_iter().map(|it| it.json).chain(as_table.then_some(page.table));
-                answers.extend(texts.map(|json| Answer { resource: resource.clone(), json }));
+                responses.extend(texts.map(|json| Response { resource: resource.clone(), json }));
                 request.continue_token = page.continue_token;
                 if request.continue_token.is_empty() {
                     break;
                 }
             }
         }
-        Ok(answers)
+        Ok(responses)
     }
 
-    async fn fetch(&self, session: &Session, named: &[(Resource, &str)]) -> Result<Vec<Answer>> {
+    async fn fetch(&self, session: &Session, named: &[(Resource, &str)]) -> Result<Vec<Response>> {
         ensure!(
             self.selector.is_none() && !self.all_namespaces,
             "-l and -A make lists, so they take no names"
         );
-        let mut answers = Vec::new();
+        let mut responses = Vec::new();
         for (resource, name) in named {
             let target = Some(Target::new(resource, &session.key(resource, name)));
             let request = GetRequest { target, as_table: self.wants_tables(), ..Default::default() };
-            answers
-                .push(Answer { resource: resource.clone(), json: session.client.get(request).await?.json });
+            responses
+                .push(Response { resource: resource.clone(), json: session.client.get(request).await?.json });
         }
-        Ok(answers)
+        Ok(responses)
     }
 
     /// One table for each run of answers about one resource.
-    fn tables(&self, answers: &[Answer]) -> Result<String> {
-        let runs: Vec<_> = answers.chunk_by(|a, b| a.resource == b.resource).collect();
+    fn tables(&self, responses: &[Response]) -> Result<String> {
+        let runs: Vec<_> = responses.chunk_by(|a, b| a.resource == b.resource).collect();
         let mut tables = Vec::new();
         for run in &runs {
             let mut table = Table::default();
-            for answer in *run {
-                table.append(serde_json::from_str(&answer.json)?);
+            for response in *run {
+                table.append(serde_json::from_str(&response.json)?);
             }
             if !table.rows.is_empty() {
                 tables.push(terminal::table(self.lay_out(&run[0].resource, &table, runs.len() > 1))?);
@@ -161,9 +161,9 @@ impl Get {
     }
 }
 
-fn whole(answers: &[Answer], is_single: bool, format: Format) -> Result<String> {
+fn whole(responses: &[Response], is_single: bool, format: Format) -> Result<String> {
     let mut items =
-        answers.iter().map(|it| serde_json::from_str(&it.json)).collect::<Result<Vec<Value>, _>>()?;
+        responses.iter().map(|it| serde_json::from_str(&it.json)).collect::<Result<Vec<Value>, _>>()?;
     let value = items.pop_if(|_| is_single).unwrap_or_else(|| {
         let mut list = json!({"apiVersion": "v1", "kind": "List"});
         list["items"] = items.into();

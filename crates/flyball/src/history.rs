@@ -8,7 +8,7 @@ use flyball_api::{
     proto::{HistoryRequest, Record, Target, record::Action},
 };
 use flyball_manifests::{
-    Catalog, Session, Wanted,
+    Catalog, Session, Targets,
     diff::{Change, HIDDEN, between},
 };
 use itertools::Itertools;
@@ -47,7 +47,7 @@ pub struct History {
     session: SessionArgs,
 }
 
-const USUAL_LIMIT: usize = 50;
+const DEFAULT_LIMIT: usize = 50;
 
 #[derive(Serialize)]
 struct Report {
@@ -94,8 +94,8 @@ pub struct Subject {
 impl History {
     pub async fn run(self) -> Result<()> {
         let session = self.session.open().await?;
-        let usual = if self.since.is_some() { usize::MAX } else { USUAL_LIMIT };
-        let limit = self.limit.map_or(usual, NonZeroUsize::get);
+        let default = if self.since.is_some() { usize::MAX } else { DEFAULT_LIMIT };
+        let limit = self.limit.map_or(default, NonZeroUsize::get);
         let (mut request, mut entries) = (self.request(&session)?, Vec::new());
         let more = loop {
             request.limit = (limit - entries.len()).try_into().unwrap_or(u32::MAX);
@@ -128,7 +128,7 @@ impl History {
         if self.words.is_empty() {
             return Ok(everything);
         }
-        if let Wanted::Every(resources) = session.catalog.wanted(&self.words)? {
+        if let Targets::All(resources) = session.catalog.targets(&self.words)? {
             let resource = resources.iter().exactly_one().ok().context("name one type of object")?;
             return Ok(HistoryRequest { resource: resource.id.to_string(), ..everything });
         }
@@ -173,21 +173,21 @@ impl Entry {
             "" => self.user.clone(),
             impersonator => format!("{impersonator} as {}", self.user),
         };
-        let deed = match (self.action, self.subresource.as_str()) {
+        let verb = match (self.action, self.subresource.as_str()) {
             ("created", _) if self.undoes.is_some() => "restored".to_owned(),
             (action, "") => action.to_owned(),
             (_, "scale") => "scaled".to_owned(),
             (action, part) => format!("{action} the {part} of"),
         };
-        let means = match (self.undoes, self.client.as_str()) {
+        let suffix = match (self.undoes, self.client.as_str()) {
             (Some(id), _) => palette.paint(Tone::Faint, format_args!(" (undoing #{id})")),
             (None, "") => String::new(),
             (None, client) => palette.paint(Tone::Faint, format_args!(" ({client})")),
         };
         format!(
-            "{}  {} {}{means}",
+            "{}  {} {}{suffix}",
             palette.paint(Tone::Faint, format_args!("#{}  {}", self.id, self.time)),
-            palette.paint(Tone::Plain, format_args!("{who} {deed}")),
+            palette.paint(Tone::Plain, format_args!("{who} {verb}")),
             palette.paint(Tone::Strong, &self.subject),
         )
     }

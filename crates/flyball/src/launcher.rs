@@ -30,7 +30,7 @@ pub use self::{
     process::Process,
     programs::{apiserver, run},
     restore::restore,
-    settings::Wishes,
+    settings::Overrides,
 };
 use self::{daemon::Daemon, settings::Runtime, startup::Startup};
 use crate::terminal;
@@ -45,29 +45,29 @@ pub struct Up {
     dir: PathBuf,
 
     #[command(flatten)]
-    wishes: Wishes,
+    overrides: Overrides,
 }
 
 impl Up {
     pub async fn run(self) -> Result<()> {
         let began = Instant::now();
-        programs::withhold_inherited_descriptors().context("cannot read /proc")?;
+        programs::close_inherited_descriptors_on_exec().context("cannot read /proc")?;
         let folder = Folder::at(&self.dir)?;
         folder.create()?;
         let _lock = folder.lock()?;
-        let remembered = folder.settings()?;
-        let mut settings = self.wishes.settle(remembered.as_ref())?;
+        let saved = folder.settings()?;
+        let mut settings = self.overrides.resolve(saved.as_ref())?;
         if settings.runtime == Runtime::Cri {
             containerd::check_machine()?;
         }
-        let may_move = remembered.is_none() && settings.runtime == Runtime::Process;
-        let claim = may_move.then(|| settings.network.claim_or_move()).flatten();
+        let may_move = saved.is_none() && settings.runtime == Runtime::Process;
+        let network_lock = may_move.then(|| settings.network.lock_first_free()).flatten();
 
         let startup = Startup::new(&folder, &settings);
-        let server = match unless_interrupted(startup.run(remembered, claim)).await {
+        let server = match unless_interrupted(startup.run(saved, network_lock)).await {
             Ok(server) => server,
             Err(error) => {
-                startup.undo().await;
+                startup.stop_started().await;
                 return Err(error);
             }
         };
@@ -99,14 +99,14 @@ impl Down {
             return terminal::say(format_args!("There is no cluster in {folder}."));
         }
         let _lock = folder.lock()?;
-        // The servers go last, so that the others can take their leave. A step that fails does
+        // The servers go last, so that the other daemons can release their Leases. A step that fails does
         // not keep the later ones from being tried.
         let (servers, clients): (Vec<_>, Vec<_>) = folder.daemons()?.into_iter().partition(Daemon::is_server);
         let clients = stop_all(&folder, clients).await;
-        let pods = containerd::around(&folder, nodes::stop_pods(&folder, 0)).await;
+        let pods = containerd::with_containerd(&folder, nodes::stop_pods(&folder, 0)).await;
         let (members, servers): (Vec<_>, Vec<_>) = servers.into_iter().partition(|it| it.role == Role::Etcd);
         let mut servers = stop_all(&folder, servers).await;
-        // etcd's leader lingers to hand over, which it cannot do to members that are stopping too.
+        // One by one: etcd's leader waits to transfer leadership, which fails while the others are stopping too.
         for member in members {
             servers = servers.and(stop_all(&folder, [member]).await);
         }
@@ -131,7 +131,7 @@ async fn stop_all(folder: &Folder, daemons: impl IntoIterator<Item = Daemon>) ->
         if let Some(process) = Process::find(folder, daemon).await? {
             process.stop().await?;
         }
-        folder.forget(daemon)
+        folder.remove_pid_file(daemon)
     };
     join_all(daemons.into_iter().map(stop)).await.into_iter().collect()
 }

@@ -3,7 +3,7 @@
 //! | Path | Owner | Holds |
 //! |---|---|---|
 //! | `/etc/flyball/DAEMON.env` | root | The settings of each daemon that the machine runs |
-//! | `/etc/flyball/DAEMON.env.off` | root | Those of a daemon that it used to run, should that return |
+//! | `/etc/flyball/DAEMON.env.off` | root | Those of a disabled daemon, in case it is enabled again |
 //! | `/etc/flyball/pki/` | flyball | A control plane's keys, and `admin.kubeconfig` |
 //! | `/var/lib/flyball/DAEMON/` | flyball, or root for the agent | The daemon's data and its `kubeconfig` |
 //!
@@ -43,7 +43,7 @@ const CONTROL_PLANE: [Role; 3] = [Role::ApiServer, Role::ControllerManager, Role
 /// The flags that `init` and `join` share.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Installation")]
-struct Installation {
+struct InstallArgs {
     /// Write under this folder in place of /, as the present user
     #[arg(long, value_name = "DIR", default_value = "/", hide_default_value = true)]
     root: PathBuf,
@@ -59,15 +59,15 @@ struct Installation {
 }
 
 /// The daemons that a machine is to run, with their settings.
-type Plan = Vec<(Role, Environment)>;
+type Daemons = Vec<(Role, Environment)>;
 
-impl Installation {
-    /// Refuses whatever would fail halfway.
+impl InstallArgs {
+    /// Checks beforehand for whatever would make the installation fail halfway.
     async fn begin(&self, has_control_plane: bool) -> Result<Machine> {
         let machine = Machine::at(&self.root)?;
-        ensure!(machine.is_real() || self.no_start, "systemd does not look under --root; add --no-start");
+        ensure!(machine.is_host() || self.no_start, "systemd does not look under --root; add --no-start");
         ensure!(
-            !machine.is_real() || rustix::process::geteuid().is_root(),
+            !machine.is_host() || rustix::process::geteuid().is_root(),
             "only root can set up this machine"
         );
         if let Some(role) = machine.roles().next() {
@@ -78,7 +78,7 @@ impl Installation {
                 file.display()
             );
         }
-        if machine.is_real() && has_control_plane {
+        if machine.is_host() && has_control_plane {
             let missing =
                 format!("the control plane runs as the user {USER}, which Flyball's package creates");
             run("id", [USER]).await.context(missing)?;
@@ -90,19 +90,19 @@ impl Installation {
         Ok(machine)
     }
 
-    async fn finish(&self, machine: &Machine, plan: Plan) -> Result<()> {
-        if plan.iter().any(|(role, _)| CONTROL_PLANE.contains(role)) {
-            machine.hand_over().await?;
+    async fn finish(&self, machine: &Machine, daemons: Daemons) -> Result<()> {
+        if daemons.iter().any(|(role, _)| CONTROL_PLANE.contains(role)) {
+            machine.chown_control_plane().await?;
         }
-        for (role, changes) in &plan {
+        for (role, changes) in &daemons {
             machine.configure(*role, changes)?;
         }
-        self.retire_others(machine, &plan).await?;
-        let names = plan.iter().map(|(role, _)| role.name()).join(", ");
+        self.disable_others(machine, &daemons).await?;
+        let names = daemons.iter().map(|(role, _)| role.name()).join(", ");
         if self.no_start {
             return terminal::say(format_args!("Set up {names}, and started nothing."));
         }
-        let units = plan.iter().map(|(role, _)| unit(*role)).collect_vec();
+        let units = daemons.iter().map(|(role, _)| unit(*role)).collect_vec();
         let systemctl = async |verb: &str, units: &[String]| {
             run("systemctl", [verb].into_iter().chain(units.iter().map(String::as_str))).await
         };
@@ -115,9 +115,10 @@ impl Installation {
         terminal::say(format_args!("Started {names}."))
     }
 
-    /// Takes away the daemons that the machine has and the plan has not. A node's pods go with its agent.
-    async fn retire_others(&self, machine: &Machine, plan: &Plan) -> Result<()> {
-        let others = machine.roles().filter(|role| plan.iter().all(|(kept, _)| kept != role)).collect_vec();
+    /// Stops and disables the machine's daemons that are not among `daemons`. A node's pods are stopped with its agent.
+    async fn disable_others(&self, machine: &Machine, daemons: &Daemons) -> Result<()> {
+        let others =
+            machine.roles().filter(|role| daemons.iter().all(|(kept, _)| kept != role)).collect_vec();
         if others.is_empty() {
             return Ok(());
         }
@@ -130,7 +131,7 @@ impl Installation {
                     launcher::run(role, arguments!["stop-pods", "--state-dir", state]).await?;
                 }
             }
-            machine.shelve(role)?;
+            machine.disable(role)?;
         }
         let names = others.iter().map(|role| role.name()).join(", ");
         let advice = if self.no_start { " Stop what still runs." } else { "" };
@@ -150,7 +151,7 @@ impl Machine {
     }
 
     /// This machine, if it has a control plane and the working folder has no cluster of its own.
-    pub fn unless_there_is_a_local_cluster() -> Option<Self> {
+    pub fn installed_unless_local_cluster() -> Option<Self> {
         Some(Self { root: "/".into() })
             .filter(|it| it.runs(Role::ApiServer) && !Path::new(DEFAULT_FOLDER).exists())
     }
@@ -159,7 +160,7 @@ impl Machine {
         self.pki().join("admin.kubeconfig")
     }
 
-    fn is_real(&self) -> bool {
+    fn is_host(&self) -> bool {
         self.root == Path::new("/")
     }
 
@@ -175,7 +176,7 @@ impl Machine {
         self.root.join(format!("etc/flyball/{}.env", role.name()))
     }
 
-    fn shelved_settings(&self, role: Role) -> PathBuf {
+    fn disabled_settings(&self, role: Role) -> PathBuf {
         self.settings(role).with_extension("env.off")
     }
 
@@ -204,7 +205,7 @@ impl Machine {
 
     /// Empty for a daemon that has never been set up.
     fn latest_settings(&self, role: Role) -> Result<String> {
-        let file = if self.runs(role) { self.settings(role) } else { self.shelved_settings(role) };
+        let file = if self.runs(role) { self.settings(role) } else { self.disabled_settings(role) };
         Ok(files::find(&file)?.unwrap_or_default())
     }
 
@@ -214,25 +215,25 @@ impl Machine {
     }
 
     fn configure(&self, role: Role, changes: &Environment) -> Result<()> {
-        let (file, shelved) = (self.settings(role), self.shelved_settings(role));
-        share(&file.with_file_name(""))?;
-        files::replace(&file, &changes.laid_over(&self.latest_settings(role)?)?)?;
-        if shelved.exists() {
-            fs::remove_file(&shelved).with_context(|| format!("cannot remove {}", shelved.display()))?;
+        let (file, disabled) = (self.settings(role), self.disabled_settings(role));
+        create_public(&file.with_file_name(""))?;
+        files::replace(&file, &changes.merged_into(&self.latest_settings(role)?)?)?;
+        if disabled.exists() {
+            fs::remove_file(&disabled).with_context(|| format!("cannot remove {}", disabled.display()))?;
         }
         Ok(())
     }
 
     /// Keeps the daemon from starting. Its settings are not thrown away, since they say where its data is.
-    fn shelve(&self, role: Role) -> Result<()> {
+    fn disable(&self, role: Role) -> Result<()> {
         let file = self.settings(role);
-        fs::rename(&file, self.shelved_settings(role))
+        fs::rename(&file, self.disabled_settings(role))
             .with_context(|| format!("cannot rename {}", file.display()))
     }
 
     /// Gives the control plane's files to its user.
-    async fn hand_over(&self) -> Result<()> {
-        if !self.is_real() {
+    async fn chown_control_plane(&self) -> Result<()> {
+        if !self.is_host() {
             return Ok(());
         }
         let folders = CONTROL_PLANE.map(|role| self.data(role)).into_iter().chain([self.pki()]);
@@ -251,12 +252,12 @@ fn host_name() -> String {
 
 /// Makes a private folder, in a parent that every daemon's user can pass through.
 fn create_private(folder: &Path) -> Result<()> {
-    share(&folder.with_file_name(""))?;
+    create_public(&folder.with_file_name(""))?;
     Ok(files::create_folder(folder)?)
 }
 
 /// Makes a folder that all can look into, whatever the umask.
-fn share(folder: &Path) -> Result<()> {
+fn create_public(folder: &Path) -> Result<()> {
     let shared =
         fs::create_dir_all(folder).and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)));
     shared.with_context(|| format!("cannot make the folder {}", folder.display()))

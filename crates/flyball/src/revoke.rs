@@ -1,4 +1,4 @@
-//! `flyball revoke`: an administrator shuts out a person, a node or a join token.
+//! `flyball revoke`: invalidates the credentials of a user or a node, or a join token.
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;

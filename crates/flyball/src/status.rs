@@ -13,13 +13,13 @@ use flyball_api::{
 use flyball_client::{Client, Kubeconfig};
 
 use crate::{
-    connection::{ClusterArgs, unusable},
+    connection::{ClusterArgs, connection_error},
     launcher::{Folder, Process},
     terminal,
 };
 
 const LEASES: [&str; 2] = [leases::CONTROLLER_MANAGER, leases::SCHEDULER];
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Status {
@@ -33,8 +33,8 @@ impl Status {
         let config = Kubeconfig::load(&path)?;
         let stopped = show_daemons(&Folder::at(&path.with_file_name("."))?).await?;
         let client = Client::new(&config)?;
-        let answer = tokio::time::timeout(PATIENCE, describe_cluster(&client)).await;
-        terminal::print(&answer.context("no answer").flatten().with_context(|| unusable(&config))?)?;
+        let answer = tokio::time::timeout(TIMEOUT, describe_cluster(&client)).await;
+        terminal::print(&answer.context("no answer").flatten().with_context(|| connection_error(&config))?)?;
         ensure!(
             stopped.is_empty(),
             "not running: {}; `flyball up` starts what is missing",

@@ -1,4 +1,5 @@
-//! Everything that the command line prints. Text from a cluster or a file cannot steer the terminal.
+//! Everything that the command line prints. Text from a cluster or a file is escaped, so that it cannot control
+//! the terminal.
 
 use std::{
     env,
@@ -77,7 +78,7 @@ impl Palette {
 }
 
 /// Ends a command that asks whether something is healthy: 0 for yes, 1 for no, 2 for no answer.
-pub fn verdict(is_healthy: Result<bool>) -> ExitCode {
+pub fn health_exit_code(is_healthy: Result<bool>) -> ExitCode {
     match is_healthy {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
@@ -127,11 +128,11 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Result<String> {
     Ok(text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect())
 }
 
-/// Spells out every character that could steer a terminal, line breaks included.
+/// Escapes every character that could control a terminal, line breaks included.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if steers(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+        if is_unsafe_in_terminal(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
     }
     escaped
 }
@@ -140,7 +141,7 @@ pub fn escape(text: &str) -> String {
 pub fn escape_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
-        if steers(c) && c != '\n' {
+        if is_unsafe_in_terminal(c) && c != '\n' {
             let _ = write!(escaped, "\\u{:04x}", u32::from(c));
         } else {
             escaped.push(c);
@@ -150,7 +151,7 @@ pub fn escape_json(json: &str) -> String {
 }
 
 /// Control characters, Unicode's line breaks, and the marks that reorder the text around them.
-fn steers(c: char) -> bool {
+fn is_unsafe_in_terminal(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

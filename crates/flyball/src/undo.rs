@@ -76,8 +76,8 @@ impl Undo {
 impl Report {
     fn render(&self, palette: Palette) -> String {
         let line = |tone, text: String| format!("    {}\n", palette.paint(tone, text));
-        let deed = if self.dry_run { "Would undo" } else { "Undid" };
-        let mut text = format!("{deed} {}\n", self.undone.headline(palette));
+        let verb = if self.dry_run { "Would undo" } else { "Undid" };
+        let mut text = format!("{verb} {}\n", self.undone.headline(palette));
         text += &diff::render(&self.changes, "    ", palette);
         text.extend(self.restored.iter().map(|subject| line(Tone::Good, format!("+ {subject}"))));
         text.extend(self.caveats.iter().map(|caveat| line(Tone::Warning, format!("note: {caveat}"))));

@@ -24,29 +24,29 @@ use serde_json::{
 };
 
 use crate::{
-    Application, Proposal,
+    Operation, Proposal,
     coverage::{Coverage, DEFINITIONS, NAMESPACES, Reach, SECRETS, WORKLOADS},
-    needs,
+    prerequisites,
 };
 
-/// For a reading that a change to one of its Secrets has overtaken.
-const ATTEMPTS: usize = 5;
-const REQUESTS_AT_ONCE: usize = 16;
+/// Secrets are read apart from the snapshot, so both are read again if one of them changes in between.
+const MAX_ATTEMPTS: usize = 5;
+const MAX_CONCURRENT_READS: usize = 16;
 const MANAGED_FIELDS: &str = "managedFields";
-/// Begins the group of an owner that is not copied. The garbage collector then takes it to be alive.
-pub const UNSEEN: &str = "unseen.";
+/// Put before the group of an owner that is not copied. The garbage collector leaves owners of unknown kinds alone.
+pub const UNCOPIED_GROUP_PREFIX: &str = "unseen.";
 
 /// A cluster at one revision.
 pub struct Capture {
     pub(super) snapshot: Snapshot,
     pub(super) coverage: Coverage,
     /// The Secrets whose keys are known.
-    pub(super) opened: BTreeSet<ObjectKey>,
+    pub(super) secrets_with_keys: BTreeSet<ObjectKey>,
     pub(super) has_v6_services: bool,
 }
 
 impl Capture {
-    /// Reads what a forecast of `proposal` needs, and does without what the client's user may not watch.
+    /// Reads what a forecast of `proposal` needs, and leaves out what the client's user may not watch.
     pub async fn read(client: &Client, proposal: &Proposal) -> Result<Self> {
         let served = client.discover(Default::default()).await?.resources;
         let mut coverage = Coverage::wanted(served.iter().map(Resource::from), proposal);
@@ -62,23 +62,23 @@ impl Capture {
             own_service.and_then(|it| it.spec.cluster_ip).is_some_and(|it| it.contains(':'));
         let applied = read_managers(client, proposal).await?;
         let namespaces = unwatched_namespaces(client, &coverage).await?;
-        for _ in 0..ATTEMPTS {
-            let secrets = open_secrets(client, proposal).await?;
+        for _ in 0..MAX_ATTEMPTS {
+            let secrets = read_secrets(client, proposal).await?;
             let mut loader = Loader { coverage: &coverage, applied: &applied, entries: BTreeMap::new() };
             let revision = loader.read(client).await?;
             if secrets.iter().all(|secret| loader.agrees_with(secret)) {
                 secrets.iter().chain(&namespaces).try_for_each(|object| loader.put(object))?;
                 let entries = loader.entries.into_values().sorted_by(|a, b| a.key.cmp(&b.key)).collect();
-                let opened = secrets.iter().map(proto::Object::key).collect();
+                let secrets_with_keys = secrets.iter().map(proto::Object::key).collect();
                 return Ok(Self {
                     snapshot: Snapshot { revision, entries },
                     coverage,
-                    opened,
+                    secrets_with_keys,
                     has_v6_services,
                 });
             }
         }
-        bail!("a Secret that the manifests use has changed during each of {ATTEMPTS} readings")
+        bail!("a Secret that the manifests use has changed during each of {MAX_ATTEMPTS} readings")
     }
 }
 
@@ -118,15 +118,15 @@ async fn may_watch(client: &Client, selections: Vec<Selection>) -> Result<bool> 
 /// The objects that a proposal writes, by resource and key, each with its `managedFields` if it exists.
 type Applied<'a> = BTreeMap<(&'a str, ObjectKey), Option<Box<RawValue>>>;
 
-/// A watch that brought them along for every pod would be twice as large.
+/// Reads `managedFields` one object at a time, since a watch that included them would be twice as large.
 async fn read_managers<'a>(client: &Client, proposal: &'a Proposal) -> Result<Applied<'a>> {
-    let reads = proposal.applications.iter().map(|Application { resource, key, .. }| async move {
+    let reads = proposal.operations.iter().map(|Operation { resource, key, .. }| async move {
         let object = read_whole(client, resource, key).await?;
         let import = object.as_ref().map(|object| Import::parse(&object.json)).transpose()?;
         let managers = import.and_then(|mut import| import.metadata.remove(MANAGED_FIELDS));
         anyhow::Ok(((resource.id.as_str(), key.clone()), managers.map(RawValue::to_owned)))
     });
-    stream::iter(reads).buffered(REQUESTS_AT_ONCE).try_collect().await
+    stream::iter(reads).buffered(MAX_CONCURRENT_READS).try_collect().await
 }
 
 /// An editor may get their own namespace, whose labels decide which pods it admits, but not watch it.
@@ -137,7 +137,7 @@ async fn unwatched_namespaces(client: &Client, coverage: &Coverage) -> Result<Ve
     Ok(found.into_iter().flatten().collect())
 }
 
-/// Nothing, if it does not exist or the user may not read it.
+/// `None` if it does not exist or the user may not read it.
 async fn read_whole(client: &Client, resource: &Resource, key: &ObjectKey) -> Result<Option<proto::Object>> {
     let target = Some(proto::Target::new(resource, key));
     match client.get(proto::GetRequest { target, with_managed_fields: true, as_table: false }).await {
@@ -146,26 +146,26 @@ async fn read_whole(client: &Client, resource: &Resource, key: &ObjectKey) -> Re
     }
 }
 
-async fn open_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto::Object>> {
+async fn read_secrets(client: &Client, proposal: &Proposal) -> Result<Vec<proto::Object>> {
     let (mut written, mut named) = (BTreeSet::new(), BTreeSet::new());
-    for application in &proposal.applications {
-        if application.resource.id.as_str() == SECRETS {
-            written.insert(application.key.clone());
-        } else if let Some(spec) = needs::pod_spec(&application.manifest) {
+    for operation in &proposal.operations {
+        if operation.resource.id.as_str() == SECRETS {
+            written.insert(operation.key.clone());
+        } else if let Some(spec) = prerequisites::pod_spec(&operation.manifest) {
             let sources = references::read_by_containers(&spec)
                 .into_iter()
                 .chain(references::required(&spec))
                 .map(|it| it.source);
             let secrets = sources.filter(|source| source.kind == SourceKind::Secret);
-            named.extend(secrets.map(|secret| application.key.sibling(secret.name)));
+            named.extend(secrets.map(|secret| operation.key.sibling(secret.name)));
         }
     }
-    let reads = written.union(&named).map(|key| open_secret(client, key, written.contains(key)));
-    let secrets: Vec<_> = stream::iter(reads).buffered(REQUESTS_AT_ONCE).try_collect().await?;
+    let reads = written.union(&named).map(|key| read_secret(client, key, written.contains(key)));
+    let secrets: Vec<_> = stream::iter(reads).buffered(MAX_CONCURRENT_READS).try_collect().await?;
     Ok(secrets.into_iter().flatten().collect())
 }
 
-async fn open_secret(client: &Client, key: &ObjectKey, with_values: bool) -> Result<Option<proto::Object>> {
+async fn read_secret(client: &Client, key: &ObjectKey, with_values: bool) -> Result<Option<proto::Object>> {
     match read_whole(client, Secret::resource(), key).await? {
         Some(object) if !with_values => {
             let mut secret = Secret::decode(&object.json).ok().context("a Secret cannot be read")?;
@@ -184,7 +184,7 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    /// Each namespace takes a watch of its own, so those that began early are followed up to the last.
+    /// Each namespace needs its own watch. To get one revision, all are followed up to that of the latest snapshot.
     async fn read(&mut self, client: &Client) -> Result<u64> {
         let coverage = self.coverage;
         let local = coverage.namespaces.iter().map(|name| selections(coverage, Reach::Namespaces, name));
@@ -245,7 +245,7 @@ impl Loader<'_> {
             let mut references: Vec<OwnerReference> = serde_json::from_str(references.get())?;
             for owner in references.iter_mut().filter(|it| !self.coverage.covers_owner(it, &key.namespace)) {
                 let group = if owner.api_version.contains('/') { "" } else { "/" };
-                owner.api_version = format!("{UNSEEN}{group}{}", owner.api_version).into();
+                owner.api_version = format!("{UNCOPIED_GROUP_PREFIX}{group}{}", owner.api_version).into();
             }
             owners = to_raw_value(&references)?;
             import.metadata.insert("ownerReferences".into(), &owners);
@@ -273,7 +273,7 @@ fn edited(object: &proto::Object) -> Result<Option<String>> {
     Ok(Some(value.to_string()))
 }
 
-/// Takes out what holds only for the real cluster: digests under its key, and the way to a webhook.
+/// Removes what works only in the real cluster: digests that are made with its key, and conversion webhooks.
 pub fn adapt(resource: &str, object: &mut Value) {
     if let Some(Value::Object(annotations)) = object.pointer_mut("/metadata/annotations") {
         annotations.remove(CONFIG_DIGESTS);

@@ -1,4 +1,4 @@
-//! What sets two quiet states of the copy apart, workload by workload. Only what has changed is decoded.
+//! The differences between two settled states of the copy, by workload. Only what has changed is decoded.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,13 +10,13 @@ use flyball_apiserver::{Cache, Detail, Object, Selection};
 use flyball_control_loop::internal::COMBINED_EVENT_PREFIX;
 
 use crate::{
-    Cause, Departure, Placement, Problem, ProblemKind, Workload, WorkloadId,
-    capture::UNSEEN,
+    DeletedPod, DeletionCause, Placement, Problem, ProblemKind, Workload, WorkloadId,
+    capture::UNCOPIED_GROUP_PREFIX,
     coverage::{PODS, WORKLOADS},
     decode,
-    needs::Supplies,
-    stand_ins::ADMITTED,
-    standing::Standing,
+    prerequisites::Prerequisites,
+    progress::Progress,
+    simulated::ADMITTED,
 };
 
 /// The pods that a drain has tried to evict, each with the refusal if it has not gone.
@@ -24,13 +24,13 @@ pub type Evictions = BTreeMap<Uid, Option<ApiError>>;
 
 /// The pods and workloads at one revision.
 #[derive(Default)]
-pub struct Census {
+pub struct State {
     pub revision: Revision,
     pods: BTreeMap<Uid, Object>,
     workloads: BTreeMap<Uid, Object>,
 }
 
-impl Census {
+impl State {
     pub fn of(cache: &Cache) -> Self {
         let by_uid = |resources: &[&str]| {
             let objects = resources.iter().flat_map(|resource| cache.select(&Selection::all(*resource)));
@@ -43,31 +43,33 @@ impl Census {
         self.workloads.get(uid).or(self.pods.get(uid))
     }
 
-    fn standing(&self, uid: &Uid) -> Option<Standing> {
-        self.get(uid).map(Standing::of)
+    fn progress(&self, uid: &Uid) -> Option<Progress> {
+        self.get(uid).map(Progress::of)
     }
 }
 
-/// The objects that are `named` answer for the trouble that they had before, too. The `stranded` workloads
+/// The `named` objects also report the problems that they had before. The `unstartable` workloads
 /// could not start another pod.
 pub fn compare(
-    before: &Census,
-    after: &Census,
+    before: &State,
+    after: &State,
     named: &BTreeSet<Uid>,
-    stranded: BTreeMap<Uid, String>,
+    unstartable: BTreeMap<Uid, String>,
     evictions: &Evictions,
-    supplies: &Supplies,
+    prerequisites: &Prerequisites,
 ) -> Vec<Workload> {
-    let events = supplies.cache.select(&Selection::all(Event::resource().id.clone()));
+    let events = prerequisites.cache.select(&Selection::all(Event::resource().id.clone()));
     let mut events: Vec<Event> = events.iter().filter_map(decode).collect();
     events.sort_by_key(|event| event.metadata.revision);
-    let mut comparison = Comparison { before, after, supplies, accounts: BTreeMap::new() };
+    let mut comparison = Comparison { before, after, prerequisites, changes: BTreeMap::new() };
     let mut causes = BTreeMap::new();
     for event in &events {
         let subject = Uid::from(event.involved_object.uid.as_deref().unwrap_or_default());
         match event.reason.as_str() {
-            "Preempted" => _ = causes.insert(subject, Cause::Preempted { by: comparison.preemptor(event) }),
-            "TaintManagerEviction" => _ = causes.insert(subject, Cause::Tainted),
+            "Preempted" => {
+                _ = causes.insert(subject, DeletionCause::Preempted { by: comparison.preemptor(event) })
+            }
+            "TaintManagerEviction" => _ = causes.insert(subject, DeletionCause::Tainted),
             "FailedCreate" | "ReplicaSetCreateError" => comparison.note_refusal(&subject, &event.message),
             _ => {}
         }
@@ -75,23 +77,25 @@ pub fn compare(
     for (uid, refusal) in evictions {
         match refusal {
             Some(refusal) => comparison.note_blocked(uid, refusal),
-            None => _ = causes.insert(uid.clone(), Cause::Drained),
+            None => _ = causes.insert(uid.clone(), DeletionCause::Drained),
         }
     }
     for (uid, old, new) in differences(&before.pods, &after.pods) {
         comparison.note_pod(old.and_then(decode), new.and_then(decode), causes.remove(uid));
     }
     for (_, old, new) in differences(&before.workloads, &after.workloads) {
-        new.or(old).into_iter().for_each(|workload| _ = comparison.account_of_workload(workload));
+        new.or(old).into_iter().for_each(|workload| _ = comparison.changes_of_workload(workload));
     }
-    comparison.note_old_trouble(named);
-    for (workload, lack) in stranded.into_iter().filter_map(|(uid, lack)| Some((after.get(&uid)?, lack))) {
-        comparison.account_of_workload(workload).next_pod_lacks = Some(lack);
+    comparison.note_existing_problems(named);
+    for (workload, missing) in
+        unstartable.into_iter().filter_map(|(uid, missing)| Some((after.get(&uid)?, missing)))
+    {
+        comparison.changes_of_workload(workload).missing_for_next_pod = Some(missing);
     }
-    let close = |(uid, account): (Uid, Account)| {
-        account.close(before.standing(&uid), after.standing(&uid), named.contains(&uid))
+    let finish = |(uid, changes): (Uid, Changes)| {
+        changes.finish(before.progress(&uid), after.progress(&uid), named.contains(&uid))
     };
-    let mut workloads: Vec<_> = comparison.accounts.into_iter().filter_map(close).collect();
+    let mut workloads: Vec<_> = comparison.changes.into_iter().filter_map(finish).collect();
     workloads.sort_by(|a, b| a.id.cmp(&b.id));
     workloads
 }
@@ -110,30 +114,30 @@ fn metadata(object: &Object) -> Meta {
 }
 
 struct Comparison<'a> {
-    before: &'a Census,
-    after: &'a Census,
-    supplies: &'a Supplies,
+    before: &'a State,
+    after: &'a State,
+    prerequisites: &'a Prerequisites,
     /// By the uid of the workload.
-    accounts: BTreeMap<Uid, Account>,
+    changes: BTreeMap<Uid, Changes>,
 }
 
-/// One workload's part, as it is gathered.
+/// What has been found about one workload so far.
 #[derive(Default)]
-struct Account {
+struct Changes {
     workload: Workload,
-    troubled_pods: BTreeMap<(ProblemKind, String), Vec<SmolStr>>,
-    /// The last that its controller heard.
+    pod_problems: BTreeMap<(ProblemKind, String), Vec<SmolStr>>,
+    /// The latest refusal that its controller got.
     refusal: Option<String>,
-    next_pod_lacks: Option<String>,
+    missing_for_next_pod: Option<String>,
 }
 
 impl Comparison<'_> {
     fn note_refusal(&mut self, subject: &Uid, message: &str) {
         let after = self.after;
-        if let Some(workload) = after.workloads.get(subject).filter(|it| Standing::of(it).lacks_pods) {
+        if let Some(workload) = after.workloads.get(subject).filter(|it| Progress::of(it).lacks_pods) {
             let message = message.trim_start_matches(COMBINED_EVENT_PREFIX);
             let message = message.trim_start_matches("Error creating: ");
-            self.account_of_workload(workload).refusal = Some(message.into());
+            self.changes_of_workload(workload).refusal = Some(message.into());
         }
     }
 
@@ -141,51 +145,51 @@ impl Comparison<'_> {
         let Some(pod) = self.after.pods.get(pod).map(metadata) else { return };
         let cause = refusal.details.as_ref().and_then(|details| details.causes.first());
         let message = cause.map_or(&refusal.message, |cause| &cause.message).clone();
-        self.account_of_pod(&pod).trouble(&pod, ProblemKind::Blocked, message);
+        self.changes_of_pod(&pod).add_problem(&pod, ProblemKind::Blocked, message);
     }
 
-    fn note_pod(&mut self, old: Option<PodView>, new: Option<PodView>, cause: Option<Cause>) {
+    fn note_pod(&mut self, old: Option<PodView>, new: Option<PodView>, cause: Option<DeletionCause>) {
         let Some(pod) = new.as_ref().or(old.as_ref()) else { return };
-        let (meta, supplies) = (&pod.metadata, self.supplies);
+        let (meta, prerequisites) = (&pod.metadata, self.prerequisites);
         let placement = Placement { pod: meta.name.clone(), node: pod.node().cloned() };
-        let account = self.account_of_pod(meta);
+        let changes = self.changes_of_pod(meta);
         match (&old, new.as_ref().filter(|new| !new.metadata.is_deleting())) {
             (None, Some(new)) => {
-                account.workload.created.push(placement);
-                if !is_well(new) {
+                changes.workload.created.push(placement);
+                if !is_healthy(new) {
                     let node_is_down =
                         || (ProblemKind::Unstartable, format!("node {} is missing or not ready", node(new)));
-                    let (kind, message) = hindrance(new, supplies).unwrap_or_else(node_is_down);
-                    account.trouble(meta, kind, message);
+                    let (kind, message) = pending_reason(new, prerequisites).unwrap_or_else(node_is_down);
+                    changes.add_problem(meta, kind, message);
                 }
             }
-            (Some(old), Some(new)) if !is_well(old) && is_well(new) => {
-                account.workload.started.push(placement)
+            (Some(old), Some(new)) if !is_healthy(old) && is_healthy(new) => {
+                changes.workload.started.push(placement)
             }
             (Some(old), None) if !old.metadata.is_deleting() => {
                 let is_forced_out = cause.is_some();
-                account
+                changes
                     .workload
                     .deleted
-                    .push(Departure { placement, cause: cause.unwrap_or(Cause::Retired) });
+                    .push(DeletedPod { placement, cause: cause.unwrap_or(DeletionCause::Retired) });
                 if is_forced_out && meta.controller().is_none() && !old.is_finished() {
-                    account.trouble(meta, ProblemKind::Lost, "it has no controller to replace it".into());
+                    changes.add_problem(meta, ProblemKind::Lost, "it has no controller to replace it".into());
                 }
                 if new.is_some() {
-                    account.trouble(meta, ProblemKind::Terminating, hold(pod));
+                    changes.add_problem(meta, ProblemKind::Terminating, termination_blocker(pod));
                 }
             }
             _ => {}
         }
     }
 
-    /// Looks at the pods that were there before, of those named workloads that were not whole then.
-    fn note_old_trouble(&mut self, named: &BTreeSet<Uid>) {
+    /// Looks at the pods that were there before, of those named workloads that were not complete then.
+    fn note_existing_problems(&mut self, named: &BTreeSet<Uid>) {
         let (before, after) = (self.before, self.after);
-        let troubled = named.iter().filter(|uid| before.standing(uid).is_some_and(|it| !it.is_whole()));
+        let incomplete = named.iter().filter(|uid| before.progress(uid).is_some_and(|it| !it.is_complete()));
         let mut namespaces = BTreeSet::new();
-        for workload in troubled.filter_map(|uid| after.get(uid)) {
-            self.account_of_workload(workload);
+        for workload in incomplete.filter_map(|uid| after.get(uid)) {
+            self.changes_of_workload(workload);
             namespaces.insert(&workload.key().namespace);
         }
         let old = after
@@ -193,27 +197,27 @@ impl Comparison<'_> {
             .values()
             .filter(|pod| namespaces.contains(&pod.key().namespace) && before.pods.contains_key(pod.uid()));
         for pod in old.filter_map(decode::<PodView>).filter(|pod| pod.status.phase == Phase::Pending) {
-            let (uid, id) = self.holder_of_pod(&pod.metadata);
+            let (uid, id) = self.owner_of_pod(&pod.metadata);
             if named.contains(&uid)
                 && !pod.metadata.is_deleting()
-                && let Some((kind, message)) = hindrance(&pod, self.supplies)
+                && let Some((kind, message)) = pending_reason(&pod, self.prerequisites)
             {
-                self.account((uid, id)).trouble(&pod.metadata, kind, message);
+                self.changes_of((uid, id)).add_problem(&pod.metadata, kind, message);
             }
         }
     }
 
-    fn account_of_pod(&mut self, pod: &Meta) -> &mut Account {
-        self.account(self.holder_of_pod(pod))
+    fn changes_of_pod(&mut self, pod: &Meta) -> &mut Changes {
+        self.changes_of(self.owner_of_pod(pod))
     }
 
-    fn account_of_workload(&mut self, workload: &Object) -> &mut Account {
-        self.account(holder_of_workload(workload))
+    fn changes_of_workload(&mut self, workload: &Object) -> &mut Changes {
+        self.changes_of(owner_of_workload(workload))
     }
 
-    fn account(&mut self, (uid, id): Holder) -> &mut Account {
-        let open = || Account { workload: Workload { id, ..Workload::default() }, ..Account::default() };
-        self.accounts.entry(uid).or_insert_with(open)
+    fn changes_of(&mut self, (uid, id): TopLevelOwner) -> &mut Changes {
+        let empty = || Changes { workload: Workload { id, ..Workload::default() }, ..Changes::default() };
+        self.changes.entry(uid).or_insert_with(empty)
     }
 
     /// From `Preempted by pod shop/web on node a`.
@@ -221,31 +225,32 @@ impl Comparison<'_> {
         let (namespace, name) =
             event.message.split(' ').find_map(|word| word.split_once('/')).unwrap_or_default();
         let key = ObjectKey::new(namespace, name);
-        match self.supplies.cache.get(&PODS.into(), &key) {
-            Some(pod) => self.holder_of_pod(&metadata(&pod)).1,
+        match self.prerequisites.cache.get(&PODS.into(), &key) {
+            Some(pod) => self.owner_of_pod(&metadata(&pod)).1,
             None => WorkloadId::new(PodView::resource(), &key),
         }
     }
 
-    fn holder_of_pod(&self, pod: &Meta) -> Holder {
+    fn owner_of_pod(&self, pod: &Meta) -> TopLevelOwner {
         let Some(owner) = pod.controller() else {
             return (pod.uid.clone(), WorkloadId::new(PodView::resource(), &pod.key()));
         };
         if let Some(workload) = self.after.workloads.get(&owner.uid).or(self.before.workloads.get(&owner.uid))
         {
-            return holder_of_workload(workload);
+            return owner_of_workload(workload);
         }
-        let api_version = owner.api_version.trim_start_matches(UNSEEN).trim_start_matches('/').into();
+        let api_version =
+            owner.api_version.trim_start_matches(UNCOPIED_GROUP_PREFIX).trim_start_matches('/').into();
         let (namespace, kind, name) = (pod.namespace.clone(), owner.kind.clone(), owner.name.clone());
         (owner.uid.clone(), WorkloadId { namespace, kind, name, api_version })
     }
 }
 
-/// The workload in whose account something is entered.
-type Holder = (Uid, WorkloadId);
+/// The workload under which a pod or a ReplicaSet is reported.
+type TopLevelOwner = (Uid, WorkloadId);
 
-/// A ReplicaSet's doings count as its Deployment's.
-fn holder_of_workload(workload: &Object) -> Holder {
+/// A ReplicaSet is reported under its Deployment.
+fn owner_of_workload(workload: &Object) -> TopLevelOwner {
     let meta = metadata(workload);
     match meta.controller().filter(|owner| owner.is_a(Deployment::resource())) {
         Some(owner) => {
@@ -256,31 +261,31 @@ fn holder_of_workload(workload: &Object) -> Holder {
 }
 
 pub fn is_part_of_deployment(workload: &Object) -> bool {
-    holder_of_workload(workload).0 != *workload.uid()
+    owner_of_workload(workload).0 != *workload.uid()
 }
 
-impl Account {
-    fn trouble(&mut self, pod: &Meta, kind: ProblemKind, message: String) {
-        self.troubled_pods.entry((kind, message)).or_default().push(pod.name.clone());
+impl Changes {
+    fn add_problem(&mut self, pod: &Meta, kind: ProblemKind, message: String) {
+        self.pod_problems.entry((kind, message)).or_default().push(pod.name.clone());
     }
 
-    /// Nothing, if the workload is as it was.
-    fn close(self, before: Option<Standing>, after: Option<Standing>, is_named: bool) -> Option<Workload> {
-        let Self { mut workload, troubled_pods, refusal, next_pod_lacks } = self;
-        let about_pods = troubled_pods.into_iter().map(|((kind, message), mut pods)| {
+    /// `None` if the workload is as it was.
+    fn finish(self, before: Option<Progress>, after: Option<Progress>, is_named: bool) -> Option<Workload> {
+        let Self { mut workload, pod_problems, refusal, missing_for_next_pod } = self;
+        let about_pods = pod_problems.into_iter().map(|((kind, message), mut pods)| {
             pods.sort();
             Problem { kind, message, pods }
         });
         workload.problems = about_pods.collect();
         [workload.before, workload.after] = [&before, &after].map(|it| it.as_ref().map(|it| it.count));
         if let Some(after) = &after {
-            let excused = before.filter(|_| !is_named).unwrap_or_default();
-            let verdicts = verdicts(&excused, after, refusal, !workload.problems.is_empty());
-            let verdicts =
-                verdicts.into_iter().map(|(kind, message)| Problem { kind, message, pods: Vec::new() });
-            workload.problems.extend(verdicts);
+            let baseline = before.filter(|_| !is_named).unwrap_or_default();
+            let problems = workload_problems(&baseline, after, refusal, !workload.problems.is_empty());
+            let problems =
+                problems.into_iter().map(|(kind, message)| Problem { kind, message, pods: Vec::new() });
+            workload.problems.extend(problems);
         }
-        if let Some(message) = next_pod_lacks.filter(|_| workload.problems.is_empty()) {
+        if let Some(message) = missing_for_next_pod.filter(|_| workload.problems.is_empty()) {
             workload.problems.push(Problem { kind: ProblemKind::Unstartable, message, pods: Vec::new() });
         }
         workload.created.sort_by(|a, b| a.pod.cmp(&b.pod));
@@ -291,46 +296,46 @@ impl Account {
     }
 }
 
-/// What is wrong with a workload, if its spec has changed or it stands worse than is `excused`.
-fn verdicts(
-    excused: &Standing,
-    after: &Standing,
+/// What is wrong with a workload, if its spec has changed or it is worse off than the `baseline`.
+fn workload_problems(
+    baseline: &Progress,
+    after: &Progress,
     refusal: Option<String>,
     is_explained: bool,
 ) -> Vec<(ProblemKind, String)> {
-    if let Some(failure) = after.failure.as_ref().filter(|_| excused.failure.is_none()) {
+    if let Some(failure) = after.failure.as_ref().filter(|_| baseline.failure.is_none()) {
         return vec![(ProblemKind::Failed, failure.clone())];
     }
-    let is_worse = after.count.shortfall() > excused.count.shortfall() || after.outdated > excused.outdated;
-    if after.is_whole() || !(is_worse || after.generation != excused.generation) {
+    let is_worse = after.count.shortfall() > baseline.count.shortfall() || after.outdated > baseline.outdated;
+    if after.is_complete() || !(is_worse || after.generation != baseline.generation) {
         return Vec::new();
     }
-    let mut verdicts = Vec::from_iter(refusal.map(|message| (ProblemKind::Refused, message)));
+    let mut problems = Vec::from_iter(refusal.map(|message| (ProblemKind::Refused, message)));
     if after.outdated > 0 {
-        verdicts.push((
+        problems.push((
             ProblemKind::Stalled,
             format!("the rollout stops with {} still to replace", after.outdated),
         ));
-    } else if verdicts.is_empty() && !is_explained {
-        verdicts.push((
+    } else if problems.is_empty() && !is_explained {
+        problems.push((
             ProblemKind::Stalled,
             "pods that are not ready now stay so; `flyball why` says why".into(),
         ));
     }
-    verdicts
+    problems
 }
 
-fn is_well(pod: &PodView) -> bool {
+fn is_healthy(pod: &PodView) -> bool {
     pod.is_ready() || pod.status.phase == Phase::Succeeded
 }
 
 /// What is known to keep a pending pod from running.
-fn hindrance(pod: &PodView, supplies: &Supplies) -> Option<(ProblemKind, String)> {
+fn pending_reason(pod: &PodView, prerequisites: &Prerequisites) -> Option<(ProblemKind, String)> {
     if let Some(unscheduled) = pod.status.conditions.get("PodScheduled").filter(|it| !it.is_true()) {
         return Some((ProblemKind::Unschedulable, unscheduled.message.clone()));
     }
     let refusal = pod.status.conditions.get(ADMITTED).map(|it| it.message.clone());
-    supplies.lack(pod).or(refusal).map(|cause| (ProblemKind::Unstartable, cause))
+    prerequisites.missing_for_pod(pod).or(refusal).map(|cause| (ProblemKind::Unstartable, cause))
 }
 
 fn node(pod: &PodView) -> SmolStr {
@@ -338,7 +343,7 @@ fn node(pod: &PodView) -> SmolStr {
 }
 
 /// What keeps a deleted pod from going.
-fn hold(pod: &PodView) -> String {
+fn termination_blocker(pod: &PodView) -> String {
     match (pod.metadata.deletion_grace_period_seconds, pod.metadata.finalizers.first()) {
         (Some(0), Some(finalizer)) => format!("it waits for the finalizer {finalizer}"),
         _ => format!("node {} is not ready, and cannot stop it", node(pod)),

@@ -57,12 +57,12 @@ const NEVER_COPIED: [&str; 4] = [
 ];
 
 /// These act on timers or on what lies outside the cluster, or make nothing on which a pod depends.
-const IDLE_CONTROLLERS: [&str; 6] =
+const DISABLED_CONTROLLERS: [&str; 6] =
     ["cronjob", "horizontalpodautoscaler", "ttl-after-finished", "endpoints", "service", "namespace"];
 
-/// Controllers that would do harm on half a picture, each with the kinds that it cannot do without. That of
-/// a workload's controller comes first.
-const WARY_CONTROLLERS: [(&str, &[&str]); 8] = [
+/// Controllers that would make wrong changes without certain kinds, each with those kinds. For a workload's
+/// controller, the workload's own kind comes first.
+const CONTROLLER_INPUTS: [(&str, &[&str]); 8] = [
     ("deployment", &[DEPLOYMENTS, REPLICA_SETS]),
     ("replicaset", &[REPLICA_SETS]),
     ("replicationcontroller", &[REPLICATION_CONTROLLERS]),
@@ -77,7 +77,7 @@ const WARY_CONTROLLERS: [(&str, &[&str]); 8] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
     Everywhere,
-    /// In those that the proposal is about.
+    /// In the namespaces that the proposal is about.
     Namespaces,
     Nowhere,
 }
@@ -90,7 +90,7 @@ pub struct Coverage {
 
 /// What the user may not read, and what that means for the forecast.
 #[derive(Debug, Serialize)]
-pub struct Gap {
+pub struct CoverageGap {
     pub unread: Vec<String>,
     pub consequence: &'static str,
 }
@@ -102,11 +102,11 @@ pub fn is_copied(resource: &Resource) -> bool {
 impl Coverage {
     /// All that a forecast of `proposal` would like to have, of the `served` resources.
     pub fn wanted(served: impl Iterator<Item = Resource>, proposal: &Proposal) -> Self {
-        let applied = proposal.applications.iter().filter(|it| is_copied(&it.resource));
+        let applied = proposal.operations.iter().filter(|it| is_copied(&it.resource));
         let needed = NEEDED.iter().flat_map(|(resources, _)| resources.iter().copied());
         let wanted: BTreeSet<_> = applied.map(|it| it.resource.id.as_str()).chain(needed).collect();
         let resources = served.filter(|resource| wanted.contains(resource.id.as_str()));
-        let namespaces = proposal.applications.iter().map(|it| it.key.namespace.clone());
+        let namespaces = proposal.operations.iter().map(|it| it.key.namespace.clone());
         let mut namespaces: BTreeSet<_> = namespaces.filter(|name| !name.is_empty()).collect();
         if namespaces.is_empty() {
             namespaces.insert(proposal.namespace.clone());
@@ -115,7 +115,7 @@ impl Coverage {
         Self { resources: resources.map(everywhere).collect(), namespaces }
     }
 
-    /// Takes each resource's reach, in order. No controller is copied without its pods.
+    /// Sets each resource's reach, in order. No controller is copied without its pods.
     pub fn narrow(&mut self, reaches: impl IntoIterator<Item = Reach>) {
         self.resources.values_mut().zip(reaches).for_each(|((_, reach), found)| *reach = found);
         if self.reach(PODS) == Reach::Namespaces {
@@ -126,7 +126,7 @@ impl Coverage {
         }
     }
 
-    /// Refuses a proposal about which nothing true could be said.
+    /// Fails if the user may read too little for the forecast to mean anything.
     pub fn check(&self, proposal: &Proposal) -> Result<()> {
         let for_drain = [PODS, BUDGETS, REVISIONS].iter().chain(PLACEMENT).chain(&WORKLOADS);
         let lacking = for_drain.filter(|need| self.reach(need) != Reach::Everywhere).join(", ");
@@ -139,8 +139,8 @@ impl Coverage {
             self.reach(PODS) != Reach::Nowhere,
             "a forecast needs the right to watch pods in {namespaces}"
         );
-        let applied: BTreeSet<_> = proposal.applications.iter().map(|it| it.resource.id.as_str()).collect();
-        for (_, needs) in WARY_CONTROLLERS {
+        let applied: BTreeSet<_> = proposal.operations.iter().map(|it| it.resource.id.as_str()).collect();
+        for (_, needs) in CONTROLLER_INPUTS {
             if WORKLOADS.contains(&needs[0]) && applied.contains(needs[0]) && !self.has_all(needs) {
                 let lacking = needs.iter().filter(|need| self.reach(need) == Reach::Nowhere);
                 bail!("a forecast for {} needs the right to watch {}", needs[0], lacking.format(", "));
@@ -162,7 +162,8 @@ impl Coverage {
         }
     }
 
-    /// Of the definitions, only those that the proposal changes are copied.
+    /// Whether the owner would be in the copy if it existed. Only the CustomResourceDefinitions that the proposal
+    /// changes are copied.
     pub fn covers_owner(&self, owner: &OwnerReference, namespace: &str) -> bool {
         let known = self.resources.iter().find(|(_, (resource, _))| owner.is_a(resource));
         known.is_some_and(|(id, _)| id != DEFINITIONS && self.covers(id, namespace))
@@ -174,11 +175,17 @@ impl Coverage {
 
     /// As the controller manager's `--controllers`.
     pub fn controllers(&self) -> Vec<String> {
-        let blind = WARY_CONTROLLERS.iter().filter(|(_, needs)| !self.has_all(needs)).map(|(name, _)| name);
-        IDLE_CONTROLLERS.iter().chain(blind).map(|name| format!("-{name}")).chain(["*".into()]).collect()
+        let without_inputs =
+            CONTROLLER_INPUTS.iter().filter(|(_, needs)| !self.has_all(needs)).map(|(name, _)| name);
+        DISABLED_CONTROLLERS
+            .iter()
+            .chain(without_inputs)
+            .map(|name| format!("-{name}"))
+            .chain(["*".into()])
+            .collect()
     }
 
-    pub fn gaps(&self) -> Vec<Gap> {
+    pub fn gaps(&self) -> Vec<CoverageGap> {
         let unread = |resource: &&str| match self.reach(resource) {
             Reach::Nowhere => Some(resource.to_string()),
             Reach::Namespaces if *resource == PODS || self.reach(PODS) == Reach::Everywhere => {
@@ -186,7 +193,7 @@ impl Coverage {
             }
             _ => None,
         };
-        let gaps = NEEDED.iter().map(|&(resources, consequence)| Gap {
+        let gaps = NEEDED.iter().map(|&(resources, consequence)| CoverageGap {
             unread: resources.iter().filter_map(unread).collect(),
             consequence,
         });

@@ -8,13 +8,13 @@
 
 mod capture;
 mod comparison;
+mod copy;
 mod coverage;
-mod needs;
+mod placeholders;
 pub mod plan;
-mod rehearsal;
-mod stand_ins;
-mod standing;
-mod supposition;
+mod prerequisites;
+mod progress;
+mod simulated;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -30,33 +30,33 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
-use self::{capture::Capture, rehearsal::Rehearsal};
-pub use self::{coverage::Gap, standing::Count};
+use self::{capture::Capture, copy::ClusterCopy};
+pub use self::{coverage::CoverageGap, progress::Count};
 
-/// The objects are applied in order, and the nodes drained after that.
+/// A change to a cluster. The operations are made in order, and the nodes drained after that.
 #[derive(Default)]
 pub struct Proposal {
-    pub applications: Vec<Application>,
+    pub operations: Vec<Operation>,
     pub drained: Vec<String>,
     /// Where to look, beside the objects' own namespaces, for a user who may not look everywhere.
     pub namespace: SmolStr,
 }
 
 /// One write.
-pub struct Application {
+pub struct Operation {
     pub resource: Resource,
     pub key: ObjectKey,
     /// The object as its author states it. Null for a deletion.
     pub manifest: Value,
     pub action: Action,
-    /// Why the real cluster forbade it in a dry run. That stands, unless the copy knows the cause, which
-    /// the applications before this one may then remove.
-    pub objection: Option<ApiError>,
+    /// Why the real cluster forbade it in a dry run. That is final unless the copy refuses it for the same cause,
+    /// in which case an earlier operation may remove the cause.
+    pub refusal: Option<ApiError>,
 }
 
 pub enum Action {
     Patch(PatchRequest),
-    /// As Helm runs a hook: the object of its last run goes first if it `replaces` that, and the later applications
+    /// A Helm hook. With `replaces`, the object of its last run is deleted first. Later operations
     /// wait until a Job or a pod has succeeded.
     Hook {
         request: PatchRequest,
@@ -66,14 +66,14 @@ pub enum Action {
 }
 
 pub struct Forecast {
-    /// One for each application.
-    pub fates: Vec<Fate>,
-    /// Those that the proposal affects, and those that it names and leaves in trouble.
+    /// One for each operation.
+    pub results: Vec<OperationResult>,
+    /// Those that the proposal affects, and those that it names and that have a problem.
     pub workloads: Vec<Workload>,
-    pub gaps: Vec<Gap>,
+    pub gaps: Vec<CoverageGap>,
 }
 
-pub enum Fate {
+pub enum OperationResult {
     /// `before` is null for a new object.
     Written {
         before: Value,
@@ -82,9 +82,9 @@ pub enum Fate {
     Deleted,
     Refused(ApiError),
     /// A hook before it has not succeeded.
-    Unreached,
-    /// The copy holds no objects of this kind.
-    Untried,
+    Skipped,
+    /// The copy leaves this kind out, so the operation was not tried.
+    NotCopied,
 }
 
 /// What becomes of one controller's pods, or of a pod that has none.
@@ -99,8 +99,8 @@ pub struct Workload {
     pub created: Vec<Placement>,
     /// Pods that are waiting now, and would run.
     pub started: Vec<Placement>,
-    pub deleted: Vec<Departure>,
-    /// Of a workload that the proposal does not name, only those that it is to blame for.
+    pub deleted: Vec<DeletedPod>,
+    /// Of a workload that the proposal does not name, only the problems that the proposal causes.
     pub problems: Vec<Problem>,
 }
 
@@ -121,17 +121,17 @@ pub struct Placement {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Departure {
+pub struct DeletedPod {
     #[serde(flatten)]
     pub placement: Placement,
     #[serde(flatten)]
-    pub cause: Cause,
+    pub cause: DeletionCause,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(tag = "cause", rename_all = "camelCase")]
-pub enum Cause {
-    /// Its controller has no more use for it.
+pub enum DeletionCause {
+    /// Its controller deletes it, in a rollout or to scale down.
     Retired,
     Drained,
     /// It does not tolerate a taint of its node.
@@ -169,39 +169,39 @@ pub enum ProblemKind {
 /// The copy runs on a blocking thread, with a virtual clock that starts at `now`.
 pub async fn forecast(client: &Client, proposal: Arc<Proposal>, now: Timestamp) -> Result<Forecast> {
     let capture = Capture::read(client, &proposal).await?;
-    let run = tokio::task::spawn_blocking(move || capture.compare_futures(&proposal, now));
+    let run = tokio::task::spawn_blocking(move || capture.run(&proposal, now));
     run.await.unwrap_or_else(|failure| panic::resume_unwind(failure.into_panic()))
 }
 
 impl Capture {
-    fn compare_futures(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
-        let (fates, mut workloads, elapsed) = Rehearsal::run(self, proposal, now, async |rehearsal| {
-            rehearsal.remove_old_hooks(&proposal.applications).await?;
-            let fates = rehearsal.apply(&proposal.applications).await?;
-            rehearsal.settle().await;
-            rehearsal.drain(&proposal.drained).await?;
-            Ok((fates, rehearsal.workloads(&proposal.applications), rehearsal.elapsed()))
+    fn run(&self, proposal: &Proposal, now: Timestamp) -> Result<Forecast> {
+        let (results, mut workloads, elapsed) = ClusterCopy::run(self, proposal, now, async |copy| {
+            copy.remove_old_hooks(&proposal.operations).await?;
+            let results = copy.apply(&proposal.operations).await?;
+            copy.settle().await;
+            copy.drain(&proposal.drained).await?;
+            Ok((results, copy.workloads(&proposal.operations), copy.elapsed()))
         })?;
 
-        // Time has passed, and timers have rung that would ring in any case. A second copy shows which.
+        // Some changes come from timers that would have fired anyway. A second, unchanged copy shows which.
         let applied: BTreeSet<_> =
-            proposal.applications.iter().map(|it| WorkloadId::new(&it.resource, &it.key)).collect();
-        let is_bystander = |workload: &Workload| !applied.contains(&workload.id) && !workload.is_displaced();
-        if workloads.iter().any(is_bystander) {
-            let anyway: BTreeMap<_, _> = Rehearsal::run(self, proposal, now, async |rehearsal| {
+            proposal.operations.iter().map(|it| WorkloadId::new(&it.resource, &it.key)).collect();
+        let is_unrelated = |workload: &Workload| !applied.contains(&workload.id) && !workload.is_displaced();
+        if workloads.iter().any(is_unrelated) {
+            let anyway: BTreeMap<_, _> = ClusterCopy::run(self, proposal, now, async |copy| {
                 tokio::time::sleep(elapsed).await;
-                Ok(rehearsal.workloads(&[]).into_iter().map(|it| (it.id, it.problems)).collect())
+                Ok(copy.workloads(&[]).into_iter().map(|it| (it.id, it.problems)).collect())
             })?;
-            let is_no_news = |workload: &Workload| {
+            let happens_anyway = |workload: &Workload| {
                 anyway.get(&workload.id).is_some_and(|problems| workload.has_no_problem_beyond(problems))
             };
-            workloads.retain(|workload| !(is_bystander(workload) && is_no_news(workload)));
+            workloads.retain(|workload| !(is_unrelated(workload) && happens_anyway(workload)));
         }
-        Ok(Forecast { fates, workloads, gaps: self.coverage.gaps() })
+        Ok(Forecast { results, workloads, gaps: self.coverage.gaps() })
     }
 }
 
-impl Application {
+impl Operation {
     fn request(&self) -> Option<&PatchRequest> {
         match &self.action {
             Action::Patch(request) | Action::Hook { request, .. } => Some(request),
@@ -214,7 +214,7 @@ impl Workload {
     fn is_displaced(&self) -> bool {
         self.deleted
             .iter()
-            .any(|departure| matches!(departure.cause, Cause::Drained | Cause::Preempted { .. }))
+            .any(|pod| matches!(pod.cause, DeletionCause::Drained | DeletionCause::Preempted { .. }))
             || self.problems.iter().any(|problem| problem.kind == ProblemKind::Blocked)
     }
 

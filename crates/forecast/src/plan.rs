@@ -16,7 +16,7 @@ use flyball_api::{
 };
 use flyball_manifests::{
     Manifest, Session,
-    apply::{self, Batch, Trial},
+    apply::{self, Batch, DryRun},
     diff,
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -27,9 +27,9 @@ use serde_json::Value;
 
 pub use self::upgrade::Hook;
 use self::upgrade::Upgrade;
-use crate::{Action, Application, Fate, Gap, Proposal, Workload, forecast};
+use crate::{Action, CoverageGap, Operation, OperationResult, Proposal, Workload, forecast};
 
-const READS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_READS: usize = 16;
 const ASSUMPTIONS: &[&str] = &[
     "new pods become ready",
     "nothing else fails or recovers",
@@ -42,9 +42,9 @@ pub struct Report {
     pub healthy: bool,
     /// A dry run has failed, after which `apply` writes nothing.
     pub stops_before_writing: bool,
-    /// The namespace that goes without saying.
+    /// The session's namespace, which the text leaves out of names.
     #[serde(skip)]
-    pub home: String,
+    pub default_namespace: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub helm_release: Option<HelmRelease>,
     /// Of a Helm chart that is not installed yet: how many of its tests and hooks an install does not run.
@@ -53,11 +53,11 @@ pub struct Report {
     pub objects: Vec<Object>,
     pub drained: Vec<String>,
     pub workloads: Vec<Workload>,
-    pub unread: Vec<Gap>,
+    pub unread: Vec<CoverageGap>,
     pub assumptions: &'static [&'static str],
 }
 
-/// The release that is upgraded, as it is.
+/// The release that would be upgraded, at its current revision.
 #[derive(Serialize)]
 pub struct HelmRelease {
     pub name: SmolStr,
@@ -133,9 +133,9 @@ pub async fn plan(
             .map(|manifest| Step { manifest, method: Method::Apply, hook: None })
             .collect(),
     };
-    let mut report = foresee(&batch, &steps, drained, now).await?;
+    let mut report = plan_steps(&batch, &steps, drained, now).await?;
     report.skipped_hooks = skipped_hooks;
-    report.home.clone_from(&batch.session.namespace);
+    report.default_namespace.clone_from(&batch.session.namespace);
     if let Some(Upgrade { release, revision, .. }) = &upgrade {
         let ObjectKey { namespace, name } = release.clone();
         report.helm_release = Some(HelmRelease { name, namespace, revision: *revision });
@@ -145,29 +145,29 @@ pub async fn plan(
     Ok(report)
 }
 
-async fn foresee(batch: &Batch, steps: &[Step<'_>], drained: &[String], now: Timestamp) -> Result<Report> {
-    let tried = steps.iter().enumerate().map(|(index, step)| Tried::new(batch, step, index > 0));
-    let mut tried: Vec<_> = stream::iter(tried).buffered(READS_AT_ONCE).try_collect().await?;
-    let stops_before_writing = tried.iter().any(|it| matches!(it.outcome, Some(Outcome::Refused { .. })));
+async fn plan_steps(batch: &Batch, steps: &[Step<'_>], drained: &[String], now: Timestamp) -> Result<Report> {
+    let checked = steps.iter().enumerate().map(|(index, step)| CheckedStep::new(batch, step, index > 0));
+    let mut checked: Vec<_> = stream::iter(checked).buffered(MAX_CONCURRENT_READS).try_collect().await?;
+    let stops_before_writing = checked.iter().any(|it| matches!(it.outcome, Some(Outcome::Refused { .. })));
     if stops_before_writing {
-        let objects = tried.into_iter().filter_map(|it| Some(it.describe(it.outcome.clone()?))).collect();
+        let objects = checked.into_iter().filter_map(|it| Some(it.describe(it.outcome.clone()?))).collect();
         return Ok(Report { stops_before_writing, objects, ..Report::default() });
     }
 
     let proposal = Arc::new(Proposal {
-        applications: tried.iter().map(Tried::application).collect::<Result<_>>()?,
+        operations: checked.iter().map(CheckedStep::operation).collect::<Result<_>>()?,
         drained: drained.iter().unique().cloned().collect(),
         namespace: batch.session.namespace.as_str().into(),
     });
     // The dry run of an object that comes a second time knew nothing of the first.
     let mut seen = HashSet::new();
-    for (tried, Application { resource, key, .. }) in tried.iter_mut().zip(&proposal.applications) {
-        tried.outcome.take_if(|_| !seen.insert((&resource.id, key)));
+    for (checked, Operation { resource, key, .. }) in checked.iter_mut().zip(&proposal.operations) {
+        checked.outcome.take_if(|_| !seen.insert((&resource.id, key)));
     }
     let forecast = forecast(&batch.session.client, proposal.clone(), now).await?;
-    let fates = forecast.fates.into_iter().zip(&proposal.applications);
+    let results = forecast.results.into_iter().zip(&proposal.operations);
     let objects =
-        tried.iter().zip(fates).filter_map(|(it, (fate, application))| it.conclude(fate, application));
+        checked.iter().zip(results).filter_map(|(it, (result, operation))| it.conclude(result, operation));
     let mut report = Report {
         objects: objects.collect(),
         drained: proposal.drained.clone(),
@@ -188,44 +188,45 @@ impl Report {
 }
 
 /// A manifest, and what the real cluster has said of it.
-struct Tried<'a> {
+struct CheckedStep<'a> {
     batch: &'a Batch,
     step: &'a Step<'a>,
     outcome: Option<Outcome>,
-    objection: Option<ApiError>,
+    refusal: Option<ApiError>,
     warnings: Vec<String>,
 }
 
-impl<'a> Tried<'a> {
+impl<'a> CheckedStep<'a> {
     async fn new(batch: &'a Batch, step: &'a Step<'a>, follows_others: bool) -> Result<Self> {
-        let mut tried = Self { batch, step, outcome: None, objection: None, warnings: Vec::new() };
+        let mut checked = Self { batch, step, outcome: None, refusal: None, warnings: Vec::new() };
         let manifest = step.manifest;
-        let trial = match &step.method {
+        let dry_run = match &step.method {
             Method::Apply => batch.check(manifest, follows_others).await,
             Method::Patch(..) => {
                 let (resource, key) = batch.locate(manifest)?;
-                match batch.session.client.patch(tried.request(&resource, &key, true)).await {
-                    Err(error) if error.reason == ErrorReason::Forbidden => Ok(Trial::Forbidden(error)),
-                    reply => reply.map(Trial::Passed).map_err(|error| apply::explain(error, &resource)),
+                match batch.session.client.patch(checked.request(&resource, &key, true)).await {
+                    Err(error) if error.reason == ErrorReason::Forbidden => Ok(DryRun::Forbidden(error)),
+                    reply => reply.map(DryRun::Passed).map_err(|error| apply::explain(error, &resource)),
                 }
             }
-            Method::Recreate => Ok(Trial::Premature),
-            Method::Delete => return Ok(Self { outcome: Some(Outcome::Deleted), ..tried }),
+            Method::Recreate => Ok(DryRun::Deferred),
+            Method::Delete => return Ok(Self { outcome: Some(Outcome::Deleted), ..checked }),
             Method::Refuse(reason) => Err(anyhow!("{reason}")),
         };
-        match trial {
-            Ok(Trial::Passed(reply)) => {
+        match dry_run {
+            Ok(DryRun::Passed(reply)) => {
                 let (resource, key) = batch.locate(manifest)?;
                 let before = batch.session.find(&resource, &key).await?.unwrap_or_default();
                 let after = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
-                (tried.outcome, tried.warnings) = (Some(Outcome::between(&before, &after)), reply.warnings);
+                (checked.outcome, checked.warnings) =
+                    (Some(Outcome::between(&before, &after)), reply.warnings);
             }
-            Ok(Trial::Forbidden(error)) => tried.objection = Some(error),
-            Ok(Trial::Premature) => {}
-            Err(error) if is_no_verdict(&error) => return Err(error.context(manifest.to_string())),
-            Err(error) => tried.outcome = Some(Outcome::refused(&error)),
+            Ok(DryRun::Forbidden(error)) => checked.refusal = Some(error),
+            Ok(DryRun::Deferred) => {}
+            Err(error) if is_transient(&error) => return Err(error.context(manifest.to_string())),
+            Err(error) => checked.outcome = Some(Outcome::refused(&error)),
         }
-        Ok(tried)
+        Ok(checked)
     }
 
     fn request(&self, resource: &Resource, key: &ObjectKey, dry_run: bool) -> PatchRequest {
@@ -238,7 +239,7 @@ impl<'a> Tried<'a> {
         }
     }
 
-    fn application(&self) -> Result<Application> {
+    fn operation(&self) -> Result<Operation> {
         let Step { manifest, method, hook } = self.step;
         let (resource, key) = self.batch.locate(manifest)?;
         let request = self.request(&resource, &key, false);
@@ -250,23 +251,24 @@ impl<'a> Tried<'a> {
             ),
             (_, None) => (manifest.object.clone(), Action::Patch(request)),
         };
-        Ok(Application { resource, key, manifest, action, objection: self.objection.clone() })
+        Ok(Operation { resource, key, manifest, action, refusal: self.refusal.clone() })
     }
 
-    /// The copy knows what the earlier manifests do to this one, and the real cluster what webhooks do.
-    fn conclude(&self, fate: Fate, Application { resource, .. }: &Application) -> Option<Object> {
-        Some(self.describe(match (fate, self.outcome.clone()) {
-            (Fate::Unreached, _) => return None,
-            (Fate::Deleted, _) => Outcome::Deleted,
-            (Fate::Refused(error), _) => Outcome::refused(&apply::explain(error, resource)),
-            (Fate::Written { after, .. }, _)
+    /// Combines both results. Only the copy has the effects of earlier manifests, and only the dry run has those of
+    /// webhooks.
+    fn conclude(&self, result: OperationResult, Operation { resource, .. }: &Operation) -> Option<Object> {
+        Some(self.describe(match (result, self.outcome.clone()) {
+            (OperationResult::Skipped, _) => return None,
+            (OperationResult::Deleted, _) => Outcome::Deleted,
+            (OperationResult::Refused(error), _) => Outcome::refused(&apply::explain(error, resource)),
+            (OperationResult::Written { after, .. }, _)
                 if self.step.manifest.is_a(&apply::DEFINITIONS) && !apply::is_established(&after) =>
             {
                 Outcome::Refused { reason: "its names are in use, so it would never be established".into() }
             }
             (_, Some(outcome)) => outcome,
-            (Fate::Written { before, after }, None) => Outcome::between(&before, &after),
-            (Fate::Untried, None) => Outcome::Created,
+            (OperationResult::Written { before, after }, None) => Outcome::between(&before, &after),
+            (OperationResult::NotCopied, None) => Outcome::Created,
         }))
     }
 
@@ -303,8 +305,8 @@ impl Outcome {
     }
 }
 
-/// Whether a dry run failed without the cluster having judged the manifest.
-fn is_no_verdict(error: &Error) -> bool {
+/// Whether a dry run failed for a reason that has nothing to do with the manifest.
+fn is_transient(error: &Error) -> bool {
     use ErrorReason::{ServiceUnavailable, TooManyRequests, Unauthorized};
     error.downcast_ref::<ApiError>().is_some_and(|error| {
         error.is_outcome_unknown()

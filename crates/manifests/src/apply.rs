@@ -1,6 +1,6 @@
 //! Server-side apply of several manifests, after every one has passed a dry run.
 //!
-//! Two things cannot be tried beforehand, and are judged when they are written: objects whose
+//! Two things cannot be tried beforehand, and are checked when they are written: objects whose
 //! CustomResourceDefinition comes with them, and permission, which an earlier object may supply.
 
 pub mod exports;
@@ -24,8 +24,8 @@ pub static DEFINITIONS: Resource = Resource::new(
     "customresourcedefinitions.apiextensions.k8s.io",
     flyball_api::Scope::Cluster,
 );
-const CHECKS_AT_ONCE: usize = 16;
-const ESTABLISH_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_CONCURRENT_REQUESTS: usize = 16;
+const ESTABLISH_TIMEOUT: Duration = Duration::from_secs(30);
 /// The field manager, unless the user names another.
 pub const DEFAULT_FIELD_MANAGER: &str = "flyball";
 
@@ -35,7 +35,7 @@ pub struct Options {
     pub force_conflicts: bool,
 }
 
-/// Manifests on their way to a cluster.
+/// Manifests that are applied together.
 pub struct Batch {
     pub session: Session,
     /// In the order in which they are written.
@@ -47,13 +47,13 @@ pub struct Batch {
     options: Options,
 }
 
-/// What came of a dry run that does not stop the batch.
-pub enum Trial {
+/// The result of a dry run that does not stop the batch.
+pub enum DryRun {
     Passed(WriteResponse),
     /// An earlier object may change that.
     Forbidden(ApiError),
     /// Its definition or its namespace is yet to be written.
-    Premature,
+    Deferred,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,8 @@ impl Batch {
     pub fn new(mut session: Session, mut manifests: Vec<Manifest>, options: Options) -> Self {
         manifests.sort_by_key(|it| !it.is_a(&DEFINITIONS) && !it.is_a(Namespace::resource()));
         let definitions = manifests.iter().filter(|manifest| manifest.is_a(&DEFINITIONS));
-        let defined = definitions.map(|definition| session.catalog.anticipate(&definition.object)).collect();
+        let defined =
+            definitions.map(|definition| session.catalog.add_definition(&definition.object)).collect();
         let namespaces = manifests.iter().filter(|it| it.is_a(Namespace::resource()));
         let namespaces = namespaces.map(|namespace| namespace.name().into()).collect();
         Self { session, manifests, defined, namespaces, options }
@@ -78,21 +79,21 @@ impl Batch {
     }
 
     /// Tries each manifest in a dry run. After one error, none of them may be written.
-    pub async fn check_all(&self) -> Vec<Result<Trial>> {
+    pub async fn check_all(&self) -> Vec<Result<DryRun>> {
         let checks =
             self.manifests.iter().enumerate().map(|(index, manifest)| self.check(manifest, index > 0));
-        stream::iter(checks).buffered(CHECKS_AT_ONCE).collect().await
+        stream::iter(checks).buffered(MAX_CONCURRENT_REQUESTS).collect().await
     }
 
-    pub async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<Trial> {
+    pub async fn check(&self, manifest: &Manifest, follows_others: bool) -> Result<DryRun> {
         let (resource, key) = self.locate(manifest)?;
         if self.defined.contains(&resource.id) {
-            return Ok(Trial::Premature);
+            return Ok(DryRun::Deferred);
         }
         match self.session.client.patch(self.request(manifest, &resource, &key, true)).await {
-            Ok(reply) => Ok(Trial::Passed(reply)),
+            Ok(reply) => Ok(DryRun::Passed(reply)),
             Err(error) if error.reason == ErrorReason::Forbidden && follows_others => {
-                Ok(Trial::Forbidden(error))
+                Ok(DryRun::Forbidden(error))
             }
             Err(error) if error.cause == Some(ErrorCause::ResourceNotServed) => {
                 Err(self.session.catalog.unserved(&resource.api_version, &resource.kind))
@@ -100,14 +101,19 @@ impl Batch {
             Err(error)
                 if error.reason == ErrorReason::NotFound && self.namespaces.contains(&*key.namespace) =>
             {
-                self.check_elsewhere(manifest, &resource, &key).await.map(|()| Trial::Premature)
+                self.check_in_default_namespace(manifest, &resource, &key).await.map(|()| DryRun::Deferred)
             }
             Err(error) => Err(explain(error, &resource)),
         }
     }
 
     /// Tries an object whose namespace is yet to be made in one that always exists.
-    async fn check_elsewhere(&self, manifest: &Manifest, resource: &Resource, key: &ObjectKey) -> Result<()> {
+    async fn check_in_default_namespace(
+        &self,
+        manifest: &Manifest,
+        resource: &Resource,
+        key: &ObjectKey,
+    ) -> Result<()> {
         let key = ObjectKey::new("default", key.name.clone());
         let target = Some(Target::new(resource, &key));
         let request = CreateRequest { target, json: body(manifest, &key), options: self.write_options(true) };
@@ -131,7 +137,7 @@ impl Batch {
         let after: Value = serde_json::from_str(&reply.object.unwrap_or_default().json)?;
         if manifest.is_a(&DEFINITIONS) {
             let established = self.session.wait_for(&resource, &key, |it| it.is_some_and(is_established));
-            let in_time = tokio::time::timeout(ESTABLISH_PATIENCE, established).await;
+            let in_time = tokio::time::timeout(ESTABLISH_TIMEOUT, established).await;
             in_time.context("it was written, but is not established; its status.conditions say why")??;
         }
         Ok(match before {
@@ -180,7 +186,7 @@ pub fn is_established(definition: &Value) -> bool {
     conditions.any(|condition| condition["type"] == "Established" && condition["status"] == "True")
 }
 
-/// Adds what the server's own words leave out.
+/// Adds advice to the server's message.
 pub fn explain(error: ApiError, resource: &Resource) -> anyhow::Error {
     match error.cause {
         Some(ErrorCause::FieldManagerConflict) => {

@@ -9,35 +9,35 @@ use serde_json::Value;
 /// The served resources, in the order in which names are matched.
 pub struct Catalog(pub Vec<ServedResource>);
 
-/// What the words of a command line ask for.
-pub enum Wanted<'a> {
-    Every(Vec<Resource>),
+/// The objects that the arguments of a command name.
+pub enum Targets<'a> {
+    All(Vec<Resource>),
     Named(Vec<(Resource, &'a str)>),
 }
 
 impl Catalog {
     /// Reads `TYPE[,TYPE...] [NAME...]` or `TYPE/NAME...`.
-    pub fn wanted<'a>(&self, words: &'a [String]) -> Result<Wanted<'a>> {
+    pub fn targets<'a>(&self, words: &'a [String]) -> Result<Targets<'a>> {
         let (types, names) = words.split_first().context("name a type of object, such as pods")?;
         if words.iter().any(|word| word.contains('/')) {
             let pair = |word: &'a String| match word.split_once('/') {
                 Some((type_, name)) if !name.is_empty() => Ok((self.by_name(type_)?, name)),
                 _ => bail!("expected either TYPE NAME... or TYPE/NAME..., and {word:?} does not fit"),
             };
-            return words.iter().map(pair).collect::<Result<_>>().map(Wanted::Named);
+            return words.iter().map(pair).collect::<Result<_>>().map(Targets::Named);
         }
         let resources = types.split(',').map(|type_| self.by_name(type_)).collect::<Result<Vec<_>>>()?;
         if names.is_empty() {
-            return Ok(Wanted::Every(resources));
+            return Ok(Targets::All(resources));
         }
         ensure!(names.iter().all(|name| !name.is_empty()), "a name cannot be empty");
-        Ok(Wanted::Named(itertools::iproduct!(resources, names.iter().map(String::as_str)).collect()))
+        Ok(Targets::Named(itertools::iproduct!(resources, names.iter().map(String::as_str)).collect()))
     }
 
     /// Reads `TYPE/NAME` or `TYPE NAME`.
     pub fn one<'a>(&self, words: &'a [String]) -> Result<(Resource, &'a str)> {
-        match self.wanted(words)? {
-            Wanted::Named(mut named) if named.len() == 1 => Ok(named.remove(0)),
+        match self.targets(words)? {
+            Targets::Named(mut named) if named.len() == 1 => Ok(named.remove(0)),
             _ => bail!("name one object, as in deployment/web"),
         }
     }
@@ -69,8 +69,8 @@ impl Catalog {
 
     /// Says why the cluster does not serve a kind in a version.
     pub fn unserved(&self, api_version: &str, kind: &str) -> Error {
-        let namesakes = self.0.iter().map(Resource::from).filter(|it| it.kind.eq_ignore_ascii_case(kind));
-        let nearest = namesakes.min_by_key(|it| it.group() != group_of(api_version));
+        let same_kind = self.0.iter().map(Resource::from).filter(|it| it.kind.eq_ignore_ascii_case(kind));
+        let nearest = same_kind.min_by_key(|it| it.group() != group_of(api_version));
         let has = nearest.as_ref().map(|it| format!("it has {} in {}", it.kind, it.api_version));
         let is_in_group = nearest.is_some_and(|it| it.group() == group_of(api_version));
         // A custom group has a dot in its name.
@@ -92,7 +92,7 @@ impl Catalog {
     }
 
     /// Adds the resource that a CustomResourceDefinition will serve once it is written.
-    pub fn anticipate(&mut self, definition: &Value) -> ResourceId {
+    pub fn add_definition(&mut self, definition: &Value) -> ResourceId {
         let text = |path| definition.pointer(path).and_then(Value::as_str).unwrap_or_default();
         let id = ResourceId::new(text("/spec/group"), text("/spec/names/plural"));
         self.0.push(ServedResource {
@@ -134,9 +134,9 @@ mod tests {
             served("deployments.apps", "Deployment", "deploy"),
             served("events.events.k8s.io", "Event", "ev"),
         ]);
-        match catalog.wanted(&line.split(' ').map(String::from).collect_vec()) {
-            Ok(Wanted::Every(resources)) => resources.iter().map(|resource| &resource.id).join(" "),
-            Ok(Wanted::Named(pairs)) => pairs.iter().map(|(it, name)| format!("{}/{name}", it.id)).join(" "),
+        match catalog.targets(&line.split(' ').map(String::from).collect_vec()) {
+            Ok(Targets::All(resources)) => resources.iter().map(|resource| &resource.id).join(" "),
+            Ok(Targets::Named(pairs)) => pairs.iter().map(|(it, name)| format!("{}/{name}", it.id)).join(" "),
             Err(error) => error.to_string(),
         }
     }

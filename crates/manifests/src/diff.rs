@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use serde::Serialize;
 use serde_json::Value;
 
-const LEFT_OUT: [&str; 16] = [
+const IGNORED_PATHS: [&str; 16] = [
     "apiVersion",
     "kind",
     "status",
@@ -26,7 +26,7 @@ const LEFT_OUT: [&str; 16] = [
     "metadata.annotations[kubectl.kubernetes.io/last-applied-configuration]",
 ];
 /// The fields of a Secret whose entries are hidden. Deployment tools copy whole manifests into annotations.
-const CONFIDENTIAL: [&str; 3] = ["data", "stringData", "metadata.annotations"];
+const SECRET_PATHS: [&str; 3] = ["data", "stringData", "metadata.annotations"];
 pub const HIDDEN: &str = "(hidden)";
 
 /// A field that was added, removed or given another value.
@@ -55,7 +55,7 @@ struct Comparison {
 
 impl Comparison {
     fn compare(&mut self, path: String, before: &Value, after: &Value) {
-        if before == after || LEFT_OUT.contains(&path.as_str()) {
+        if before == after || IGNORED_PATHS.contains(&path.as_str()) {
             return;
         }
         let is_map = |value: &Value| value.is_object() || value.is_null();
@@ -65,7 +65,7 @@ impl Comparison {
             for field in fields {
                 self.compare(field_path(&path, field), &before[field], &after[field]);
             }
-        } else if let Some(items) = pair_by_name(before, after).or_else(|| pair_by_place(before, after)) {
+        } else if let Some(items) = pair_by_name(before, after).or_else(|| pair_by_index(before, after)) {
             for (name, before, after) in items {
                 let path = format!("{path}[{name}]");
                 if before.is_null() || after.is_null() {
@@ -80,7 +80,7 @@ impl Comparison {
     }
 
     fn note(&mut self, path: String, before: &Value, after: &Value) {
-        let is_hidden = self.is_secret && CONFIDENTIAL.iter().any(|field| path.starts_with(field));
+        let is_hidden = self.is_secret && SECRET_PATHS.iter().any(|field| path.starts_with(field));
         let shown =
             |value: &Value| (!value.is_null()).then(|| if is_hidden { HIDDEN.into() } else { value.clone() });
         self.changes.push(Change { before: shown(before), after: shown(after), path });
@@ -99,7 +99,7 @@ fn field_path(parent: &str, field: &str) -> String {
 /// The items of two lists side by side, each with what it is known by, and with null for a missing one.
 type Pairs<'a> = Vec<(String, &'a Value, &'a Value)>;
 
-/// Nothing, unless every item has a name of its own and those in both lists keep their order, which matters
+/// `None` unless every item has a name of its own and those in both lists keep their order, which matters
 /// among variables and init containers.
 fn pair_by_name<'a>(before: &'a Value, after: &'a Value) -> Option<Pairs<'a>> {
     let named = |list: &'a Value| {
@@ -123,7 +123,7 @@ fn pair_by_name<'a>(before: &'a Value, after: &'a Value) -> Option<Pairs<'a>> {
 
 /// For objects that have no names, such as rules and tolerations. Unless the lists are equally long, an item
 /// that is not in both counts as removed or added.
-fn pair_by_place<'a>(before: &'a Value, after: &'a Value) -> Option<Pairs<'a>> {
+fn pair_by_index<'a>(before: &'a Value, after: &'a Value) -> Option<Pairs<'a>> {
     let (old, new) = (before.as_array()?, after.as_array()?);
     if !old.iter().chain(new).all(|item| item.is_object() && item["name"].is_null()) {
         return None;

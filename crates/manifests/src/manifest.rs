@@ -74,7 +74,7 @@ impl Manifest {
     }
 }
 
-/// Opens every message about the manifest.
+/// The prefix of every message about the manifest.
 impl fmt::Display for Manifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({} {})", self.origin, self.field("kind"), self.name())

@@ -59,7 +59,7 @@ impl Cluster {
             .await
     }
 
-    /// The API server goes by the clock of `config`, and the daemons by `clock`.
+    /// The API server uses the clock of `config`, and the daemons use `clock`.
     pub async fn start_with_own_clock(
         store: Arc<dyn Store>,
         clock: Clock,

@@ -13,7 +13,7 @@ use flyball_kinds::pod_security::pod_security_refusal;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::json;
 
-use crate::{Evidence, Finding, Gap, finding::or_gap, references, words};
+use crate::{Evidence, Finding, ReadError, finding::or_unknown, references, wording};
 
 const POD_SECURITY_FIX: &str = "change the template as the refusal says, or lower the namespace's label pod-security.kubernetes.io/enforce";
 
@@ -48,10 +48,11 @@ impl Refusal<'_> {
 
 /// The objects that admission looks up for a pod of this spec, and does not find.
 pub fn missing(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Vec<Finding> {
-    lookups(evidence, owner, spec).into_iter().flat_map(or_gap).collect()
+    lookups(evidence, owner, spec).into_iter().flat_map(or_unknown).collect()
 }
 
-/// The namespace's level may have been raised since the pods were made. A user who may not read it hears nothing.
+/// The namespace's level may have been raised since the pods were made. The check is skipped for a user who
+/// may not read the namespace.
 pub fn pod_security(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Option<Finding> {
     let namespace = evidence.get::<Namespace>(&ObjectKey::cluster_wide(owner.namespace.clone())).ok()??;
     let refusal = pod_security_refusal(&namespace.metadata.labels, &json!({"spec": spec}))?;
@@ -73,7 +74,7 @@ pub fn is_for_pod_security(finding: &Finding) -> bool {
     finding.fix.as_deref() == Some(POD_SECURITY_FIX)
 }
 
-fn lookups(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> [Result<Option<Finding>, Gap>; 3] {
+fn lookups(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> [Result<Option<Finding>, ReadError>; 3] {
     [
         absent::<ServiceAccount>(evidence, owner, &spec.service_account_name, "serviceAccountName"),
         absent::<PriorityClass>(evidence, owner, &spec.priority_class_name, "priorityClassName"),
@@ -108,7 +109,14 @@ pub fn obstacles(
         }
     };
     let quoted = refusal.filter(|refusal| !is_superseded(refusal)).map(Refusal::finding);
-    [Vec::from_iter(quoted), or_gap(account), or_gap(class), or_gap(runtime), or_gap(violations)].concat()
+    [
+        Vec::from_iter(quoted),
+        or_unknown(account),
+        or_unknown(class),
+        or_unknown(runtime),
+        or_unknown(violations),
+    ]
+    .concat()
 }
 
 fn absent<K: Kind>(
@@ -116,7 +124,7 @@ fn absent<K: Kind>(
     owner: &Meta,
     name: &Option<String>,
     field: &str,
-) -> Result<Option<Finding>, Gap> {
+) -> Result<Option<Finding>, ReadError> {
     let resource = K::resource();
     let key = match name.as_deref().unwrap_or_default() {
         "" => return Ok(None),
@@ -134,7 +142,7 @@ fn quota_violations(
     spec: &PodSpec,
     quotas: &[&ResourceQuota],
     missing: i32,
-) -> Result<Vec<Finding>, Gap> {
+) -> Result<Vec<Finding>, ReadError> {
     if quotas.is_empty() {
         return Ok(Vec::new());
     }
@@ -158,7 +166,7 @@ fn quota_violations(
 
 fn excess_finding(&Excess { name, requested, used, hard }: &Excess, missing: i32) -> Finding {
     let further = Quantity::from_nanos(requested.nanos().saturating_mul(i128::from(missing) - 1));
-    let (enough, pods) = (used + requested + further, words::count(missing, "more pod"));
+    let (enough, pods) = (used + requested + further, wording::count(missing, "more pod"));
     Finding::fault(
         "QuotaExceeded",
         format!("{name}: {used} of {hard} is used, and each pod needs {requested}"),

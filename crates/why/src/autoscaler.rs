@@ -1,4 +1,4 @@
-//! An autoscaler that cannot scale: for want of a target, of requests, of ready pods or of metrics.
+//! An autoscaler that cannot scale: it lacks a target, resource requests, ready pods or metrics.
 
 use flyball_api::{
     Condition, ConditionStatus, Resource,
@@ -7,9 +7,9 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{Evidence, Finding, Gap, daemons, finding::or_gap, references, words};
+use crate::{Evidence, Finding, ReadError, daemons, finding::or_unknown, references, wording};
 
-pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
+pub fn diagnose(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
     let (spec, status) = (&autoscaler.spec, &autoscaler.status);
     let failed = |type_: &str| status.conditions.get(type_).filter(|it| it.status == ConditionStatus::False);
     match failed("AbleToScale").or(failed("ScalingActive")) {
@@ -17,9 +17,9 @@ pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
             Finding::state(true, "its target is scaled to 0, which turns it off")
         }
         Some(stuck) => {
-            let mut causes = or_gap(obstacles(evidence, autoscaler, stuck));
+            let mut causes = or_unknown(obstacles(evidence, autoscaler, stuck));
             if !causes.iter().any(Finding::is_fault) {
-                causes.insert(0, own_word(stuck));
+                causes.insert(0, quote_condition(stuck));
             }
             let has_no_metrics = lacks_metrics(stuck) || is_unsupported(stuck);
             let summary = if has_no_metrics { "it has no metrics to scale by" } else { "it cannot scale" };
@@ -29,7 +29,7 @@ pub fn judge(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
             let (least, most) = (spec.min_replicas.unwrap_or(1), spec.max_replicas);
             let summary = format!(
                 "it wants {}, of {least} to {most}",
-                words::count(status.desired_replicas, "replica")
+                wording::count(status.desired_replicas, "replica")
             );
             let limit = status
                 .conditions
@@ -57,7 +57,7 @@ fn is_unsupported(stuck: &Condition) -> bool {
     )
 }
 
-fn own_word(stuck: &Condition) -> Finding {
+fn quote_condition(stuck: &Condition) -> Finding {
     let (reason, fix) = match stuck.reason.as_str() {
         _ if lacks_metrics(stuck) => {
             ("NoMetrics", "give new pods half a minute to be measured; simulated nodes measure none")
@@ -69,10 +69,14 @@ fn own_word(stuck: &Condition) -> Finding {
         }
         _ => ("Condition", "mend what the message names"),
     };
-    Finding::fault(reason, words::condition(stuck)).quoting(&stuck.message).fix(fix)
+    Finding::fault(reason, wording::condition(stuck)).quoting(&stuck.message).fix(fix)
 }
 
-fn obstacles(evidence: &Evidence, autoscaler: &Autoscaler, stuck: &Condition) -> Result<Vec<Finding>, Gap> {
+fn obstacles(
+    evidence: &Evidence,
+    autoscaler: &Autoscaler,
+    stuck: &Condition,
+) -> Result<Vec<Finding>, ReadError> {
     let reference = &autoscaler.spec.scale_target_ref;
     let api_version = reference.api_version.as_deref().unwrap_or_default();
     let is_meant = |it: &&Resource| it.is_namespaced() && it.is_named_by(api_version, &reference.kind);
@@ -89,15 +93,15 @@ fn obstacles(evidence: &Evidence, autoscaler: &Autoscaler, stuck: &Condition) ->
     };
     let mut pods = evidence.list::<PodView>(&key.namespace, |all| all.labels(&scale.status.selector))?;
     pods.retain(|pod| pod.is_active());
-    let mut findings = unrequested(autoscaler, &resource.kubectl_name(&key.name), &pods);
+    let mut findings = missing_requests(autoscaler, &resource.kubectl_name(&key.name), &pods);
     if !pods.iter().any(|pod| pod.is_ready()) {
-        findings.extend(crate::judge(evidence, resource, &key)?.and_then(Finding::unless_healthy));
+        findings.extend(crate::diagnose(evidence, resource, &key)?.and_then(Finding::unless_healthy));
     }
     Ok(findings)
 }
 
 /// Utilization is a share of a request, so each container that it covers must have one.
-fn unrequested(autoscaler: &Autoscaler, target: &str, pods: &[&PodView]) -> Vec<Finding> {
+fn missing_requests(autoscaler: &Autoscaler, target: &str, pods: &[&PodView]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for metric in autoscaler.spec.metrics.iter().flatten() {
         let (resource, only, goal) = match (&metric.resource, &metric.container_resource) {

@@ -8,21 +8,21 @@ use flyball_api::{
 use jiff::{Timestamp, tz::TimeZone};
 
 use crate::{
-    Evidence, Finding, Gap,
+    Evidence, Finding, ReadError,
     admission::Refusal,
     daemons,
-    finding::or_gap,
-    pod, words,
-    workload::{self, Crew, next_pod},
+    finding::or_unknown,
+    pod, wording,
+    workload::{self, OwnedPods, next_pod},
 };
 
 /// How many seconds late a run may start before it counts as missed.
-const PUNCTUALITY: i64 = 10;
+const MAX_START_DELAY_SECONDS: i64 = 10;
 
 pub fn job(evidence: &Evidence, job: &Job) -> Finding {
     let (spec, status) = (&job.spec, &job.status);
     let labels = spec.selector.as_ref().map(workload::selector).unwrap_or_default();
-    let tally = format!(
+    let counts = format!(
         "{} of {} succeeded, {} failed",
         status.succeeded,
         spec.completions.unwrap_or(1),
@@ -36,17 +36,17 @@ pub fn job(evidence: &Evidence, job: &Job) -> Finding {
         });
         let restarts =
             spec.template.spec.as_ref().and_then(|it| it.restart_policy.as_deref()) == Some("OnFailure");
-        let traceless = (restarts && failed.as_ref().is_ok_and(Vec::is_empty)).then(|| {
+        let pods_gone = (restarts && failed.as_ref().is_ok_and(Vec::is_empty)).then(|| {
             Finding::note("PodsGone", "its pods were deleted, and their logs with them")
                 .fix("set restartPolicy: Never, which keeps the pods that fail")
         });
-        return gave_up(job, failure, &tally).because(or_gap(failed)).because(traceless);
+        return job_failure(job, failure, &counts).because(or_unknown(failed)).because(pods_gone);
     }
     if holds(Job::COMPLETE).or(holds("SuccessCriteriaMet")).is_some() {
-        return Finding::state(true, format!("it is complete: {tally}"));
+        return Finding::state(true, format!("it is complete: {counts}"));
     }
     if spec.suspend == Some(true) {
-        return Finding::state(true, format!("it is suspended: {tally}"));
+        return Finding::state(true, format!("it is suspended: {counts}"));
     }
     let parallelism = spec.parallelism.unwrap_or(1);
     let wanted = match spec.completions {
@@ -56,12 +56,12 @@ pub fn job(evidence: &Evidence, job: &Job) -> Finding {
         None => parallelism,
     };
     let summary =
-        format!("{} of {} active; {tally}", status.active, words::count(wanted.max(status.active), "pod"));
-    let crew = Crew::new(&job.metadata, labels, Some(&spec.template));
-    Finding::state(status.active >= wanted, summary).because(crew.faults(evidence, wanted))
+        format!("{} of {} active; {counts}", status.active, wording::count(wanted.max(status.active), "pod"));
+    let owned = OwnedPods::new(&job.metadata, labels, Some(&spec.template));
+    Finding::state(status.active >= wanted, summary).because(owned.faults(evidence, wanted))
 }
 
-fn gave_up(job: &Job, failure: &Condition, tally: &str) -> Finding {
+fn job_failure(job: &Job, failure: &Condition, counts: &str) -> Finding {
     let (why, fix) = match failure.reason.as_str() {
         "BackoffLimitExceeded" => (
             format!("it is past its backoffLimit of {}", job.spec.backoff_limit.unwrap_or(6)),
@@ -76,7 +76,7 @@ fn gave_up(job: &Job, failure: &Condition, tally: &str) -> Finding {
         ),
         _ => (failure.message.clone(), "mend its pods"),
     };
-    Finding::fault("JobFailed", format!("it has failed: {why} ({tally})"))
+    Finding::fault("JobFailed", format!("it has failed: {why} ({counts})"))
         .fix(format!("{fix}, then create the Job again"))
 }
 
@@ -92,10 +92,10 @@ pub fn cron_job(evidence: &Evidence, cron: &CronJob) -> Finding {
         return Finding::fault("NeverDue", format!("its schedule {text:?} never comes"))
             .fix("correct the schedule");
     };
-    let runs = or_gap(runs(evidence, cron));
-    let finding = if evidence.now.as_second() - due.as_second() > PUNCTUALITY {
+    let runs = or_unknown(runs(evidence, cron));
+    let finding = if evidence.now.as_second() - due.as_second() > MAX_START_DELAY_SECONDS {
         Finding::state(false, format!("the run that was due at {due} has not started"))
-            .because(or_gap(late(evidence, cron, due)))
+            .because(or_unknown(late(evidence, cron, due)))
     } else if runs.iter().any(Finding::is_fault) {
         Finding::state(false, format!("a run has gone wrong, and the next is at {due}"))
     } else {
@@ -106,32 +106,32 @@ pub fn cron_job(evidence: &Evidence, cron: &CronJob) -> Finding {
 }
 
 /// The faults of the runs under way, and of the last one to finish.
-fn runs(evidence: &Evidence, cron: &CronJob) -> Result<Vec<Finding>, Gap> {
-    const MOST_RUNNING_EXAMINED: usize = 3;
+fn runs(evidence: &Evidence, cron: &CronJob) -> Result<Vec<Finding>, ReadError> {
+    const MAX_RUNNING_EXAMINED: usize = 3;
     let mut jobs = evidence.list::<Job>(&cron.metadata.namespace, |all| all)?;
     jobs.retain(|job| job.metadata.is_controlled_by(&cron.metadata) && !job.metadata.is_deleting());
     jobs.sort_by_key(|job| job.metadata.creation_timestamp);
-    let running = jobs.iter().filter(|job| !job.is_finished()).take(MOST_RUNNING_EXAMINED);
+    let running = jobs.iter().filter(|job| !job.is_finished()).take(MAX_RUNNING_EXAMINED);
     let last_finished = jobs.iter().rfind(|job| job.is_finished());
-    let judged =
+    let diagnosed =
         last_finished.into_iter().chain(running).map(|run| job(evidence, run).of::<Job>(&run.metadata));
     // With a failedJobsHistoryLimit of 0, a run that fails leaves only its time.
     let status = &cron.status;
-    let untraced = status.last_schedule_time.filter(|last| {
+    let unconfirmed = status.last_schedule_time.filter(|last| {
         status.last_successful_time.is_none_or(|success| success < *last)
             && status.active.is_empty()
             && jobs.iter().all(|job| job.metadata.creation_timestamp < *last)
     });
-    let untraced = untraced.map(|last| {
+    let unconfirmed = unconfirmed.map(|last| {
         Finding::unproven(format!("its run of {last} is not known to have succeeded, and the Job is gone"))
             .fix("raise failedJobsHistoryLimit or ttlSecondsAfterFinished, to keep the Jobs that fail")
     });
-    let mut findings: Vec<_> = judged.filter_map(Finding::unless_healthy).collect();
-    findings.extend(untraced.filter(|_| findings.is_empty()));
+    let mut findings: Vec<_> = diagnosed.filter_map(Finding::unless_healthy).collect();
+    findings.extend(unconfirmed.filter(|_| findings.is_empty()));
     Ok(findings)
 }
 
-fn late(evidence: &Evidence, cron: &CronJob, due: Timestamp) -> Result<Option<Finding>, Gap> {
+fn late(evidence: &Evidence, cron: &CronJob, due: Timestamp) -> Result<Option<Finding>, ReadError> {
     let running = cron.status.active.iter().find_map(|job| job.name.as_deref());
     if let Some(name) = running.filter(|_| cron.spec.concurrency_policy.as_deref() == Some("Forbid")) {
         let finding = Finding::fault("StillRunning", "it is still running, and concurrencyPolicy is Forbid")

@@ -11,31 +11,33 @@ use flyball_api::{
 };
 use k8s_openapi::api::core::v1::PodSpec;
 
-use crate::{Evidence, Finding, Gap, daemons, deletion, finding::or_gap, pod, references, volume, words};
+use crate::{
+    Evidence, Finding, ReadError, daemons, deletion, finding::or_unknown, pod, references, volume, wording,
+};
 
-pub fn judge(evidence: &Evidence, claim: &Claim) -> Finding {
-    match standing(evidence, claim) {
-        Standing::Bound => {
+pub fn diagnose(evidence: &Evidence, claim: &Claim) -> Finding {
+    match claim_state(evidence, claim) {
+        ClaimState::Bound => {
             let summary = format!("it is bound to {}", claim.spec.volume_name.as_deref().unwrap_or_default());
-            let mounts = or_gap(failed_mounts(evidence, &claim.metadata.key()));
+            let mounts = or_unknown(failed_mounts(evidence, &claim.metadata.key()));
             Finding::state(true, summary)
                 .because(bound_volume(evidence, claim))
                 .because(resize(claim))
                 .because(mounts)
         }
-        Standing::Faulty(finding) => finding,
-        Standing::AwaitsPod => {
+        ClaimState::Faulty(finding) => finding,
+        ClaimState::AwaitsPod => {
             let key = claim.metadata.key();
             let pods = evidence.list::<PodView>(&key.namespace, |all| all);
             let users =
                 pods.map(|pods| pod::faults(evidence, pods.into_iter().filter(|pod| waits_with(pod, &key))));
             Finding::state(true, "it gets its volume once a pod that uses it has a node")
-                .because(or_gap(users))
+                .because(or_unknown(users))
         }
     }
 }
 
-/// Few users may read volumes and nodes, and the binding is evidence of its own, so a gap here goes unmentioned.
+/// Few users may read volumes and nodes, and the binding is evidence of its own, so a failed read is not reported.
 fn bound_volume(evidence: &Evidence, claim: &Claim) -> Option<Finding> {
     let key = claim.volume()?;
     match evidence.get::<PersistentVolume>(&key).ok()? {
@@ -58,8 +60,8 @@ fn resize(claim: &Claim) -> Option<Finding> {
     })
 }
 
-/// What the nodes of the waiting pods say of this claim's volume.
-pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Finding>, Gap> {
+/// The faults of the pods whose node cannot mount this claim's volume.
+pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Finding>, ReadError> {
     let is_held_up = |pod: &&PodView| {
         let mut own = pod.spec.volumes.iter().filter(|it| it.claim(&pod.metadata).as_ref() == Some(claim));
         own.any(|volume| {
@@ -77,10 +79,10 @@ pub fn failed_mounts(evidence: &Evidence, claim: &ObjectKey) -> Result<Vec<Findi
 pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
     let mut findings = Vec::new();
     for ClaimReference { volume, claim: key } in required_claims(&pod.metadata, spec) {
-        findings.extend(or_gap(fault(evidence, &key, volume)));
+        findings.extend(or_unknown(fault(evidence, &key, volume)));
         if pod.spec.node_name.is_some()
             && let Ok(Some(claim)) = evidence.get::<Claim>(&key)
-            && matches!(standing(evidence, claim), Standing::AwaitsPod)
+            && matches!(claim_state(evidence, claim), ClaimState::AwaitsPod)
         {
             let summary =
                 "it gets a volume when the scheduler places its pod, and this pod names its own node";
@@ -95,19 +97,19 @@ pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding
 /// What would hold up a pod that was made from the template.
 pub fn of_template(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Vec<Finding> {
     let claims = required_claims_of_template(owner, spec);
-    claims.iter().flat_map(|it| or_gap(fault(evidence, &it.claim, it.volume))).collect()
+    claims.iter().flat_map(|it| or_unknown(fault(evidence, &it.claim, it.volume))).collect()
 }
 
 /// The fault of the claim that a pod's volume names.
-fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Option<Finding>, Gap> {
+fn fault(evidence: &Evidence, key: &ObjectKey, volume: &str) -> Result<Option<Finding>, ReadError> {
     Ok(match evidence.get::<Claim>(key)? {
         None => Some(references::missing(Claim::resource(), key, &format!("volume {volume}"))),
         Some(claim) if claim.metadata.is_deleting() => {
-            Some(deletion::judge(evidence, Claim::resource(), &claim.metadata))
+            Some(deletion::diagnose(evidence, Claim::resource(), &claim.metadata))
         }
-        Some(claim) => match standing(evidence, claim) {
-            Standing::Faulty(finding) => Some(finding.of::<Claim>(&claim.metadata)),
-            Standing::Bound | Standing::AwaitsPod => None,
+        Some(claim) => match claim_state(evidence, claim) {
+            ClaimState::Faulty(finding) => Some(finding.of::<Claim>(&claim.metadata)),
+            ClaimState::Bound | ClaimState::AwaitsPod => None,
         },
     })
 }
@@ -120,33 +122,33 @@ fn waits_with(pod: &PodView, claim: &ObjectKey) -> bool {
     pod.status.phase == Phase::Pending && uses(pod, claim)
 }
 
-enum Standing {
+enum ClaimState {
     Bound,
     AwaitsPod,
     Faulty(Finding),
 }
 
-fn standing(evidence: &Evidence, claim: &Claim) -> Standing {
+fn claim_state(evidence: &Evidence, claim: &Claim) -> ClaimState {
     let causes = match (claim.status.phase, claim.volume()) {
-        (ClaimPhase::Bound, _) => return Standing::Bound,
-        (_, Some(volume)) => or_gap(named_volume(evidence, claim, &volume)),
+        (ClaimPhase::Bound, _) => return ClaimState::Bound,
+        (_, Some(volume)) => or_unknown(named_volume(evidence, claim, &volume)),
         (_, None) => match class_of(evidence, claim) {
             Ok(Some(class))
                 if class.volume_binding_mode == BindingMode::WaitForFirstConsumer
                     && claim.metadata.annotation(SELECTED_NODE).is_none() =>
             {
-                return Standing::AwaitsPod;
+                return ClaimState::AwaitsPod;
             }
-            Ok(Some(class)) if class.provisions() => or_gap(unprovisioned(evidence, claim, class)),
+            Ok(Some(class)) if class.provisions() => or_unknown(unprovisioned(evidence, claim, class)),
             Ok(None) if !claim.class().is_empty() => {
                 let key = ObjectKey::cluster_wide(claim.class());
                 vec![references::missing(StorageClass::resource(), &key, "the claim")]
             }
-            Ok(_) => or_gap(no_match(evidence, claim)),
+            Ok(_) => or_unknown(no_match(evidence, claim)),
             // It may be waiting for its pod, which is no fault.
-            Err(gap) => {
-                return Standing::Faulty(
-                    Finding::state(true, "it has no volume yet").because([Finding::from(gap)]),
+            Err(error) => {
+                return ClaimState::Faulty(
+                    Finding::state(true, "it has no volume yet").because([Finding::from(error)]),
                 );
             }
         },
@@ -155,17 +157,17 @@ fn standing(evidence: &Evidence, claim: &Claim) -> Standing {
         ClaimPhase::Lost => "it has lost its volume".into(),
         _ => format!("it has no volume for its {}", claim.request()),
     };
-    Standing::Faulty(Finding::state(false, summary).because(causes))
+    ClaimState::Faulty(Finding::state(false, summary).because(causes))
 }
 
-fn class_of<'a>(evidence: &'a Evidence, claim: &Claim) -> Result<Option<&'a StorageClass>, Gap> {
+fn class_of<'a>(evidence: &'a Evidence, claim: &Claim) -> Result<Option<&'a StorageClass>, ReadError> {
     match claim.class() {
         "" => Ok(None),
         class => evidence.get(&ObjectKey::cluster_wide(class)),
     }
 }
 
-fn named_volume(evidence: &Evidence, claim: &Claim, key: &ObjectKey) -> Result<Option<Finding>, Gap> {
+fn named_volume(evidence: &Evidence, claim: &Claim, key: &ObjectKey) -> Result<Option<Finding>, ReadError> {
     let Some(volume) = evidence.get::<PersistentVolume>(key)? else {
         return Ok(Some(references::missing(PersistentVolume::resource(), key, "the claim")));
     };
@@ -178,14 +180,18 @@ fn named_volume(evidence: &Evidence, claim: &Claim, key: &ObjectKey) -> Result<O
         None if volumes::satisfies(volume, claim) => return Ok(daemons::no_controller_manager(evidence)),
         None => Finding::fault(
             "VolumeUnfit",
-            format!("it offers {}, and the claim asks {}", offer(volume), wish(claim)),
+            format!("it offers {}, and the claim asks {}", describe_volume(volume), describe_claim(claim)),
         )
         .fix("make the claim again, with the volume's size, class and modes"),
     };
     Ok(Some(finding.of::<PersistentVolume>(&volume.metadata)))
 }
 
-fn unprovisioned(evidence: &Evidence, claim: &Claim, class: &StorageClass) -> Result<Option<Finding>, Gap> {
+fn unprovisioned(
+    evidence: &Evidence,
+    claim: &Claim,
+    class: &StorageClass,
+) -> Result<Option<Finding>, ReadError> {
     let refusal =
         evidence.latest_event(&claim.metadata, Default::default(), |event| event.type_ == "Warning")?;
     let provisioner = &class.provisioner;
@@ -198,26 +204,28 @@ fn unprovisioned(evidence: &Evidence, claim: &Claim, class: &StorageClass) -> Re
     Ok(Some(finding.of::<StorageClass>(&class.metadata)))
 }
 
-fn no_match(evidence: &Evidence, claim: &Claim) -> Result<Option<Finding>, Gap> {
+fn no_match(evidence: &Evidence, claim: &Claim) -> Result<Option<Finding>, ReadError> {
     let mut free = evidence.list::<PersistentVolume>("", |all| all)?;
     free.retain(|volume| volumes::is_free(volume));
     if free.iter().any(|volume| volumes::is_candidate(volume, claim)) {
         return Ok(daemons::no_controller_manager(evidence));
     }
-    let offers = free.iter().map(|volume| format!("{} ({})", volume.metadata.name, offer(volume)));
-    let offers = if free.is_empty() { "none".into() } else { words::some_of(offers) };
-    let summary =
-        format!("nothing provisions its class, and no volume offers {}; free volumes: {offers}", wish(claim));
+    let offers = free.iter().map(|volume| format!("{} ({})", volume.metadata.name, describe_volume(volume)));
+    let offers = if free.is_empty() { "none".into() } else { wording::short_list(offers) };
+    let summary = format!(
+        "nothing provisions its class, and no volume offers {}; free volumes: {offers}",
+        describe_claim(claim)
+    );
     let fix = "create a PersistentVolume that fits, or use a class that provisions";
     Ok(Some(Finding::fault("NoVolume", summary).fix(fix)))
 }
 
-fn offer(volume: &PersistentVolume) -> String {
+fn describe_volume(volume: &PersistentVolume) -> String {
     let modes = volume.spec.access_modes.as_deref().unwrap_or_default().join("+");
     format!("{} {modes} of class {:?}", volume.capacity(), volume.class())
 }
 
-fn wish(claim: &Claim) -> String {
+fn describe_claim(claim: &Claim) -> String {
     let modes = claim.spec.access_modes.as_deref().unwrap_or_default().join("+");
     format!("{} {modes} of class {:?}", claim.request(), claim.class())
 }

@@ -10,10 +10,12 @@ use flyball_api::{
     },
 };
 
-use self::status::Signs;
-use crate::{Anything, Evidence, Finding, Gap, finding::or_gap, namespace, pod, words, workload};
+use self::status::Signals;
+use crate::{
+    AnyObject, Evidence, Finding, ReadError, finding::or_unknown, namespace, pod, wording, workload,
+};
 
-pub fn judge(evidence: &Evidence, object: &Anything) -> Finding {
+pub fn diagnose(evidence: &Evidence, object: &AnyObject) -> Finding {
     let own = by_status(object);
     let dependents = dependents(evidence, &object.metadata, own.is_fault());
     if !own.is_fault() && dependents.iter().any(Finding::is_fault) {
@@ -22,14 +24,14 @@ pub fn judge(evidence: &Evidence, object: &Anything) -> Finding {
     own.because(dependents)
 }
 
-pub fn by_status(object: &Anything) -> Finding {
-    let Signs { proofs, running, faults, doubts } = Signs::of(object);
+pub fn by_status(object: &AnyObject) -> Finding {
+    let Signals { proofs, running, faults, doubts } = Signals::of(object);
     let finding = if !faults.is_empty() {
         Finding::state(false, "its status shows a fault")
     } else if !doubts.is_empty() {
         Finding::unproven("its status is inconclusive")
     } else if !proofs.is_empty() {
-        Finding::state(true, words::some_of(running.into_iter().chain(proofs)))
+        Finding::state(true, wording::short_list(running.into_iter().chain(proofs)))
     } else if let Some(running) = running {
         Finding::unproven(format!("{running}, but nothing in its status says that it is ready"))
     } else if object.status.as_object().is_none_or(|status| status.is_empty()) {
@@ -40,8 +42,8 @@ pub fn by_status(object: &Anything) -> Finding {
     finding.because(faults).because(doubts)
 }
 
-/// A Job or a pod that has failed may be mere history, so those count only against an owner that reports a fault.
-fn dependents(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Vec<Finding> {
+/// A Job or a pod that has failed may belong to the past, so those count only against an owner that reports a fault.
+fn dependents(evidence: &Evidence, owner: &Meta, is_unhealthy: bool) -> Vec<Finding> {
     let lasting = [
         Deployment::resource(),
         ReplicaSet::resource(),
@@ -51,13 +53,14 @@ fn dependents(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Vec<Finding
         Service::resource(),
         PersistentVolumeClaim::resource(),
     ];
-    let kinds = lasting.into_iter().chain(is_ailing.then(Job::resource));
-    let mut findings: Vec<_> = kinds.flat_map(|resource| or_gap(owned(evidence, owner, resource))).collect();
-    findings.extend(or_gap(owned_pods(evidence, owner, is_ailing)));
+    let kinds = lasting.into_iter().chain(is_unhealthy.then(Job::resource));
+    let mut findings: Vec<_> =
+        kinds.flat_map(|resource| or_unknown(owned(evidence, owner, resource))).collect();
+    findings.extend(or_unknown(owned_pods(evidence, owner, is_unhealthy)));
     findings
 }
 
-fn owned_pods(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Result<Vec<Finding>, Gap> {
+fn owned_pods(evidence: &Evidence, owner: &Meta, is_unhealthy: bool) -> Result<Vec<Finding>, ReadError> {
     // Most own none, and whole pods are large.
     if !evidence
         .list_metadata(PodView::resource(), &owner.namespace)?
@@ -67,15 +70,15 @@ fn owned_pods(evidence: &Evidence, owner: &Meta, is_ailing: bool) -> Result<Vec<
         return Ok(Vec::new());
     }
     let mut pods = evidence.list::<PodView>(&owner.namespace, |all| all)?;
-    pods.retain(|pod| pod.metadata.is_controlled_by(owner) && (is_ailing || pod.is_active()));
+    pods.retain(|pod| pod.metadata.is_controlled_by(owner) && (is_unhealthy || pod.is_active()));
     Ok(pod::faults(evidence, pods))
 }
 
-fn owned(evidence: &Evidence, owner: &Meta, resource: &Resource) -> Result<Vec<Finding>, Gap> {
+fn owned(evidence: &Evidence, owner: &Meta, resource: &Resource) -> Result<Vec<Finding>, ReadError> {
     let mut objects = evidence.list_metadata(resource, &owner.namespace)?;
     objects.retain(|object| object.is_controlled_by(owner) && !object.is_deleting());
-    let judged = objects.iter().flat_map(|it| or_gap(crate::judge(evidence, resource, &it.key())));
+    let diagnosed = objects.iter().flat_map(|it| or_unknown(crate::diagnose(evidence, resource, &it.key())));
     Ok(namespace::first_faults(
-        judged.filter(|finding| !finding.is_unproven() && !workload::is_scaled_to_zero(finding)),
+        diagnosed.filter(|finding| !finding.is_unproven() && !workload::is_scaled_to_zero(finding)),
     ))
 }

@@ -1,5 +1,5 @@
-//! What is known of the cluster. Asking for something that is not known yet notes the question, and
-//! yields a [`Gap`]; the judgement that met it is thrown away, and made again with the answer.
+//! What has been read from the cluster. A lookup of something that has not been read yet records the query, and
+//! returns a [`ReadError`]. That round's diagnosis is thrown away, and is made again once the results are in.
 
 use std::{
     any::{Any, TypeId},
@@ -23,23 +23,23 @@ use serde_json::Value;
 pub struct Evidence {
     pub served: Vec<Resource>,
     pub now: Timestamp,
-    answers: HashMap<Question, Answer>,
-    unanswered: RefCell<HashSet<Question>>,
+    results: HashMap<Query, QueryResult>,
+    pending: RefCell<HashSet<Query>>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Question {
-    Get(Target, Form),
-    List(Selection, Form),
-    /// Answered with a `String`.
+pub enum Query {
+    Get(Target, Decoder),
+    List(Selection, Decoder),
+    /// Its result is a `String`.
     Log(LogTail),
-    /// Answered with a [`Snapshot`].
-    Census(Census),
+    /// Its result is a [`Snapshot`].
+    Snapshot(SnapshotScope),
 }
 
-/// What the scheduler's filters read.
+/// How much of the cluster the scheduler's filters need.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Census {
+pub struct SnapshotScope {
     /// Leaves out all other nodes, and their pods.
     pub only_node: Option<SmolStr>,
     pub with_storage: bool,
@@ -47,7 +47,7 @@ pub struct Census {
 
 /// An object of any kind. A custom one may put anything in its spec and status.
 #[derive(Deserialize)]
-pub struct Anything {
+pub struct AnyObject {
     pub metadata: Meta,
     #[serde(default)]
     pub spec: Value,
@@ -55,55 +55,58 @@ pub struct Anything {
     pub status: Value,
 }
 
-/// Each thing that was found.
-pub type Answer = Result<Vec<Box<dyn Any + Send>>, ApiError>;
+/// The decoded objects that a query found.
+pub type QueryResult = Result<Vec<Box<dyn Any + Send>>, ApiError>;
 
 /// The type that objects are decoded into.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct Decoder {
     id: TypeId,
     pub decode: fn(&str) -> serde_json::Result<Box<dyn Any + Send>>,
 }
 
-/// Something that a judge wanted to know, and does not.
+/// A read that has failed, or has not been made yet.
 #[derive(Clone, Debug)]
-pub struct Gap {
+pub struct ReadError {
     pub what: String,
-    /// Unset while the question has yet to be put.
+    /// Unset while the query is pending.
     error: Option<ApiError>,
 }
 
 impl Evidence {
     pub fn new(served: Vec<Resource>, now: Timestamp) -> Self {
-        Self { served, now, answers: HashMap::new(), unanswered: RefCell::default() }
+        Self { served, now, results: HashMap::new(), pending: RefCell::default() }
     }
 
-    pub fn take_questions(&mut self) -> HashSet<Question> {
-        self.unanswered.take()
+    pub fn take_pending(&mut self) -> HashSet<Query> {
+        self.pending.take()
     }
 
-    pub fn learn(&mut self, answers: Vec<(Question, Answer)>) {
-        self.answers.extend(answers);
+    pub fn add_results(&mut self, results: Vec<(Query, QueryResult)>) {
+        self.results.extend(results);
     }
 
     pub fn resource(&self, api_version: &str, kind: &str) -> Option<&Resource> {
         self.served.iter().find(|resource| resource.is_named_by(api_version, kind))
     }
 
-    pub fn get<K: Kind>(&self, key: &ObjectKey) -> Result<Option<&K>, Gap> {
-        Ok(self.ask(Question::Get(Target::new(K::resource(), key), Form::of_kind::<K>()))?.pop())
+    pub fn get<K: Kind>(&self, key: &ObjectKey) -> Result<Option<&K>, ReadError> {
+        Ok(self.lookup(Query::Get(Target::new(K::resource(), key), Decoder::of_kind::<K>()))?.pop())
     }
 
     pub fn get_as<T: DeserializeOwned + Send + 'static>(
         &self,
         resource: &Resource,
         key: &ObjectKey,
-    ) -> Result<Option<&T>, Gap> {
+    ) -> Result<Option<&T>, ReadError> {
         self.get_at(Target::new(resource, key))
     }
 
-    pub fn get_at<T: DeserializeOwned + Send + 'static>(&self, target: Target) -> Result<Option<&T>, Gap> {
-        Ok(self.ask(Question::Get(target, Form::of::<T>()))?.pop())
+    pub fn get_at<T: DeserializeOwned + Send + 'static>(
+        &self,
+        target: Target,
+    ) -> Result<Option<&T>, ReadError> {
+        Ok(self.lookup(Query::Get(target, Decoder::of::<T>()))?.pop())
     }
 
     /// The objects of a namespace that remain once `narrow` has added its selectors.
@@ -111,25 +114,25 @@ impl Evidence {
         &self,
         namespace: &str,
         narrow: impl FnOnce(Selection) -> Selection,
-    ) -> Result<Vec<&K>, Gap> {
+    ) -> Result<Vec<&K>, ReadError> {
         let selection = narrow(Selection::all(K::resource()).namespace(namespace));
-        self.ask(Question::List(selection, Form::of_kind::<K>()))
+        self.lookup(Query::List(selection, Decoder::of_kind::<K>()))
     }
 
     /// An empty namespace stands for all.
-    pub fn list_metadata(&self, resource: &Resource, namespace: &str) -> Result<Vec<&Meta>, Gap> {
+    pub fn list_metadata(&self, resource: &Resource, namespace: &str) -> Result<Vec<&Meta>, ReadError> {
         let selection = Selection { metadata_only: true, ..Selection::all(resource).namespace(namespace) };
-        let objects = self.ask::<PartialObject>(Question::List(selection, Form::of::<PartialObject>()))?;
+        let objects = self.lookup::<PartialObject>(Query::List(selection, Decoder::of::<PartialObject>()))?;
         Ok(objects.into_iter().map(|object| &object.metadata).collect())
     }
 
-    /// The last event about this very object that `is_wanted`, of those that have occurred since a time.
+    /// The latest matching event about the object with this uid, at or after `since`.
     pub fn latest_event(
         &self,
         about: &Meta,
         since: Timestamp,
         is_wanted: impl Fn(&Event) -> bool,
-    ) -> Result<Option<&Event>, Gap> {
+    ) -> Result<Option<&Event>, ReadError> {
         let own = FieldSelector::equal("involvedObject.uid", about.uid.as_str());
         let events = self.list::<Event>(&about.namespace, |all| all.fields(own))?;
         let time = |event: &Event| event.last_timestamp.unwrap_or(event.metadata.creation_timestamp);
@@ -137,35 +140,35 @@ impl Evidence {
         Ok(recent.max_by_key(|event| (time(event), event.metadata.revision)))
     }
 
-    pub fn log(&self, tail: LogTail) -> Result<&str, Gap> {
-        Ok(self.ask::<String>(Question::Log(tail))?.pop().map_or("", String::as_str))
+    pub fn log(&self, tail: LogTail) -> Result<&str, ReadError> {
+        Ok(self.lookup::<String>(Query::Log(tail))?.pop().map_or("", String::as_str))
     }
 
-    pub fn census(&self, census: Census) -> Result<Option<&Snapshot>, Gap> {
-        Ok(self.ask(Question::Census(census))?.pop())
+    pub fn snapshot(&self, scope: SnapshotScope) -> Result<Option<&Snapshot>, ReadError> {
+        Ok(self.lookup(Query::Snapshot(scope))?.pop())
     }
 
-    fn ask<T: 'static>(&self, question: Question) -> Result<Vec<&T>, Gap> {
-        match self.answers.get(&question) {
+    fn lookup<T: 'static>(&self, query: Query) -> Result<Vec<&T>, ReadError> {
+        match self.results.get(&query) {
             Some(Ok(found)) => Ok(found.iter().filter_map(|it| it.downcast_ref::<T>()).collect()),
             Some(Err(error)) if error.reason == ErrorReason::NotFound => Ok(Vec::new()),
-            Some(Err(error)) => Err(Gap { what: question.to_string(), error: Some(error.clone()) }),
+            Some(Err(error)) => Err(ReadError { what: query.to_string(), error: Some(error.clone()) }),
             None => {
-                self.unanswered.borrow_mut().insert(question);
-                Err(Gap { what: String::new(), error: None })
+                self.pending.borrow_mut().insert(query);
+                Err(ReadError { what: String::new(), error: None })
             }
         }
     }
 }
 
-impl Gap {
-    /// Whether the answer is still to come, so that it is too early to look for another way.
-    pub fn is_open(&self) -> bool {
+impl ReadError {
+    /// Whether the read has yet to be made, in which case it is too early to fall back on another.
+    pub fn is_pending(&self) -> bool {
         self.error.is_none()
     }
 }
 
-impl fmt::Display for Gap {
+impl fmt::Display for ReadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.error {
             Some(error) if error.reason == ErrorReason::Forbidden => {
@@ -177,7 +180,7 @@ impl fmt::Display for Gap {
     }
 }
 
-impl fmt::Display for Question {
+impl fmt::Display for Query {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Get(Target { resource, name, subresource, .. }, _) => match subresource.as_str() {
@@ -186,12 +189,12 @@ impl fmt::Display for Question {
             },
             Self::List(selection, _) => f.write_str(&selection.resource),
             Self::Log(_) => f.write_str("its log"),
-            Self::Census(_) => f.write_str("the nodes and all that is on them"),
+            Self::Snapshot(_) => f.write_str("the nodes and all that is on them"),
         }
     }
 }
 
-impl Form {
+impl Decoder {
     fn of<T: DeserializeOwned + Send + 'static>() -> Self {
         Self { id: TypeId::of::<T>(), decode: |json| Ok(Box::new(serde_json::from_str::<T>(json)?)) }
     }
@@ -201,15 +204,15 @@ impl Form {
     }
 }
 
-impl PartialEq for Form {
+impl PartialEq for Decoder {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
     }
 }
 
-impl Eq for Form {}
+impl Eq for Decoder {}
 
-impl Hash for Form {
+impl Hash for Decoder {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.id.hash(state);
     }

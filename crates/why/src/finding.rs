@@ -3,7 +3,7 @@
 use flyball_api::{Kind, Meta};
 use serde::Serialize;
 
-use crate::Gap;
+use crate::ReadError;
 
 const NO_EVIDENCE: &str = "NoEvidence";
 
@@ -65,7 +65,7 @@ impl Finding {
         Self { health: Health::Unknown, ..Self::note("Unreadable", summary) }
     }
 
-    /// All can be read, and nothing shows whether it works.
+    /// Everything could be read, and nothing shows whether the object works.
     pub fn unproven(summary: impl Into<String>) -> Self {
         Self { health: Health::Unknown, ..Self::note(NO_EVIDENCE, summary) }
     }
@@ -88,17 +88,17 @@ impl Finding {
     }
 
     pub fn quoting(mut self, text: &str) -> Self {
-        const LONGEST_LINE: usize = 400;
-        const MOST_LINES: usize = 10;
-        let shorten = |line: &str| match line.char_indices().nth(LONGEST_LINE) {
+        const MAX_LINE_CHARS: usize = 400;
+        const MAX_LINES: usize = 10;
+        let shorten = |line: &str| match line.char_indices().nth(MAX_LINE_CHARS) {
             Some((end, _)) => format!("{}…", &line[..end]),
             None => line.to_owned(),
         };
-        self.quote.extend(text.lines().filter(|line| !line.trim().is_empty()).take(MOST_LINES).map(shorten));
+        self.quote.extend(text.lines().filter(|line| !line.trim().is_empty()).take(MAX_LINES).map(shorten));
         self
     }
 
-    /// A cause that is the same as the one before it counts once.
+    /// Adds causes, and lowers the health to that of the worst. Consecutive duplicates count once.
     pub fn because(mut self, causes: impl IntoIterator<Item = Finding>) -> Self {
         self.causes.extend(causes);
         self.causes.dedup();
@@ -110,7 +110,7 @@ impl Finding {
         self.health == Health::Unhealthy
     }
 
-    /// Whether it falls short of healthy only by what is [unproven](Self::unproven).
+    /// Whether the only thing that keeps it from being healthy is [unproven](Self::unproven).
     pub fn is_unproven(&self) -> bool {
         let mut doubts = self.causes.iter().filter(|cause| cause.health != Health::Healthy).peekable();
         self.health == Health::Unknown
@@ -128,13 +128,13 @@ impl Finding {
     }
 }
 
-impl From<Gap> for Finding {
-    fn from(gap: Gap) -> Self {
-        Self::unknown(gap.to_string())
+impl From<ReadError> for Finding {
+    fn from(error: ReadError) -> Self {
+        Self::unknown(error.to_string())
     }
 }
 
-/// The findings, or else the gap that there is in their place.
-pub fn or_gap(findings: Result<impl IntoIterator<Item = Finding>, Gap>) -> Vec<Finding> {
-    findings.map_or_else(|gap| vec![gap.into()], Vec::from_iter)
+/// The findings, or one finding that says what could not be read.
+pub fn or_unknown(findings: Result<impl IntoIterator<Item = Finding>, ReadError>) -> Vec<Finding> {
+    findings.map_or_else(|error| vec![error.into()], Vec::from_iter)
 }

@@ -7,11 +7,11 @@ use itertools::Itertools;
 use k8s_openapi::api::networking::v1::{IngressBackend, IngressSpec, IngressStatus};
 
 use crate::{
-    Evidence, Finding, Gap,
-    finding::or_gap,
+    Evidence, Finding, ReadError,
+    finding::or_unknown,
     references,
     service::{self, Port},
-    words,
+    wording,
 };
 
 kind! {
@@ -22,13 +22,13 @@ kind! {
     IngressClass("networking.k8s.io/v1", "IngressClass", "ingressclasses.networking.k8s.io", Cluster) {}
 }
 
-pub fn judge(evidence: &Evidence, ingress: &Ingress) -> Finding {
+pub fn diagnose(evidence: &Evidence, ingress: &Ingress) -> Finding {
     let (key, spec) = (ingress.metadata.key(), &ingress.spec);
     let paths =
         spec.rules.iter().flatten().filter_map(|rule| rule.http.as_ref()).flat_map(|http| &http.paths);
     let backends = spec.default_backend.iter().chain(paths.map(|path| &path.backend));
     let backends = backends.unique_by(|backend| serde_json::json!(backend)).collect_vec();
-    let mut causes = backends.iter().flat_map(|it| or_gap(backend(evidence, &key, it))).collect_vec();
+    let mut causes = backends.iter().flat_map(|it| or_unknown(backend(evidence, &key, it))).collect_vec();
     if backends.is_empty() {
         causes.push(Finding::fault("NoBackend", "it has no backend").fix("add a path or a defaultBackend"));
     }
@@ -36,7 +36,7 @@ pub fn judge(evidence: &Evidence, ingress: &Ingress) -> Finding {
         spec.tls.iter().flatten().filter_map(|tls| tls.secret_name.as_deref()).collect();
     for name in secrets.into_iter().filter(|name| !name.is_empty()) {
         let uses = [("spec.tls".to_owned(), vec!["tls.crt", "tls.key"])];
-        causes.extend(or_gap(references::check(evidence, Secret::resource(), &key.sibling(name), &uses)));
+        causes.extend(or_unknown(references::check(evidence, Secret::resource(), &key.sibling(name), &uses)));
     }
     let points = ingress.status.load_balancer.iter().flat_map(|it| it.ingress.iter().flatten());
     let addresses = points.filter_map(|it| it.ip.as_ref().or(it.hostname.as_ref())).collect_vec();
@@ -45,18 +45,18 @@ pub fn judge(evidence: &Evidence, ingress: &Ingress) -> Finding {
     if addresses.is_empty() {
         let finding = Finding::fault("NoAddress", "no ingress controller has given it an address")
             .fix("run a controller for its class, and have it publish its address");
-        causes.push(finding.because(or_gap(class)));
+        causes.push(finding.because(or_unknown(class)));
         return Finding::state(false, "it has no address").because(causes);
     }
     causes.extend(class.ok().flatten());
-    Finding::state(true, format!("its address is {}", words::some_of(addresses))).because(causes)
+    Finding::state(true, format!("its address is {}", wording::short_list(addresses))).because(causes)
 }
 
 fn backend(
     evidence: &Evidence,
     ingress: &ObjectKey,
     backend: &IngressBackend,
-) -> Result<Option<Finding>, Gap> {
+) -> Result<Option<Finding>, ReadError> {
     const USER: &str = "a backend";
     if let Some(service) = &backend.service {
         let port = service.port.as_ref();
@@ -86,7 +86,7 @@ fn backend(
     Ok(Some(absence.unwrap_or_else(unproven)))
 }
 
-fn class(evidence: &Evidence, ingress: &Ingress, has_address: bool) -> Result<Option<Finding>, Gap> {
+fn class(evidence: &Evidence, ingress: &Ingress, has_address: bool) -> Result<Option<Finding>, ReadError> {
     if let Some(name) = &ingress.spec.ingress_class_name {
         let key = ObjectKey::cluster_wide(name.as_str());
         return references::absence(evidence, IngressClass::resource(), &key, "ingressClassName");
@@ -102,7 +102,10 @@ fn class(evidence: &Evidence, ingress: &Ingress, has_address: bool) -> Result<Op
         Some(default) => format!("set ingressClassName to {}", default.name),
         None if classes.is_empty() => "install an ingress controller, and set ingressClassName".into(),
         None => {
-            format!("set ingressClassName to one of: {}", words::some_of(classes.iter().map(|it| &it.name)))
+            format!(
+                "set ingressClassName to one of: {}",
+                wording::short_list(classes.iter().map(|it| &it.name))
+            )
         }
     };
     Ok(Some(Finding::fault("NoClass", "it names no IngressClass").fix(fix)))

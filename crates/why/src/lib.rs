@@ -16,24 +16,24 @@ mod custom;
 mod daemons;
 mod deletion;
 mod evidence;
+mod fetch;
 mod finding;
-mod gather;
 mod ingress;
 mod namespace;
 mod node;
-mod passive;
 mod placement;
 mod pod;
 mod policy;
 mod rbac;
 mod references;
 mod service;
+mod statusless;
 #[cfg(test)]
 mod tests;
 mod tree;
 mod volume;
 mod webhook;
-mod words;
+mod wording;
 mod workload;
 
 use flyball_api::{Kind, Meta, ObjectKey, Resource};
@@ -41,13 +41,13 @@ use flyball_client::Client;
 use jiff::Timestamp;
 
 pub use self::{
-    evidence::Gap,
+    evidence::ReadError,
     finding::{Finding, Health},
     tree::Style,
 };
 use self::{
-    evidence::{Anything, Evidence},
-    gather::Source,
+    evidence::{AnyObject, Evidence},
+    fetch::ApiReader,
 };
 
 /// Owner references can form a cycle, so they are followed only this far.
@@ -59,7 +59,7 @@ pub enum Error {
     #[error("there is no {object}{}{namespace}", if namespace.is_empty() { "" } else { " in namespace " })]
     NotFound { object: String, namespace: String },
     #[error("{0}")]
-    Unreadable(Gap),
+    Unreadable(ReadError),
 }
 
 /// Diagnoses one object. `served` are the cluster's resources, from discovery.
@@ -74,18 +74,18 @@ pub async fn explain(
 }
 
 async fn explain_with(
-    source: &impl Source,
+    reader: &impl ApiReader,
     mut evidence: Evidence,
     resource: &Resource,
     key: &ObjectKey,
 ) -> Result<Finding, Error> {
     let outcome = loop {
-        let outcome = judge_with_owner(&evidence, resource, key);
-        let questions = evidence.take_questions();
-        if questions.is_empty() {
+        let outcome = diagnose_with_owner(&evidence, resource, key);
+        let queries = evidence.take_pending();
+        if queries.is_empty() {
             break outcome;
         }
-        evidence.learn(gather::answers(source, questions).await);
+        evidence.add_results(fetch::fetch_all(reader, queries).await);
     };
     outcome.map_err(Error::Unreadable)?.ok_or_else(|| Error::NotFound {
         object: resource.kubectl_name(&key.name),
@@ -93,16 +93,16 @@ async fn explain_with(
     })
 }
 
-/// Also says where a change belongs, since one that is made to a dependent does not last.
-fn judge_with_owner(
+/// Also names the top-level owner of an unhealthy object, since a change to a dependent would be overwritten.
+fn diagnose_with_owner(
     evidence: &Evidence,
     resource: &Resource,
     key: &ObjectKey,
-) -> Result<Option<Finding>, Gap> {
-    let Some(finding) = judge(evidence, resource, key)? else { return Ok(None) };
-    let object = evidence.get_as::<Anything>(resource, key)?;
-    let ailing = object.filter(|it| finding.health == Health::Unhealthy && !it.metadata.is_deleting());
-    let owner = ailing.and_then(|object| top_owner(evidence, &object.metadata));
+) -> Result<Option<Finding>, ReadError> {
+    let Some(finding) = diagnose(evidence, resource, key)? else { return Ok(None) };
+    let object = evidence.get_as::<AnyObject>(resource, key)?;
+    let unhealthy = object.filter(|it| finding.health == Health::Unhealthy && !it.metadata.is_deleting());
+    let owner = unhealthy.and_then(|object| top_owner(evidence, &object.metadata));
     Ok(Some(finding.because(owner.map(|owner| {
         Finding::note("Owned", format!("it is made by {owner}, where any change to its spec belongs"))
     }))))
@@ -114,27 +114,29 @@ fn top_owner<'a>(evidence: &'a Evidence, mut meta: &'a Meta) -> Option<String> {
         let Some(owner) = meta.controller() else { break };
         let Some(resource) = evidence.served.iter().find(|resource| owner.is_a(resource)) else { break };
         top = Some(resource.kubectl_name(&owner.name));
-        let Ok(Some(next)) = evidence.get_as::<Anything>(resource, &owner.key(resource, meta)) else { break };
+        let Ok(Some(next)) = evidence.get_as::<AnyObject>(resource, &owner.key(resource, meta)) else {
+            break;
+        };
         meta = &next.metadata;
     }
     top
 }
 
 /// The finding on an object of any kind, if it exists.
-fn judge(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result<Option<Finding>, Gap> {
+fn diagnose(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result<Option<Finding>, ReadError> {
     fn by<K: Kind>(
-        judge: fn(&Evidence, &K) -> Finding,
+        diagnose: fn(&Evidence, &K) -> Finding,
         evidence: &Evidence,
         key: &ObjectKey,
-    ) -> Result<Option<Finding>, Gap> {
-        Ok(evidence.get::<K>(key)?.map(|object| judge(evidence, object)))
+    ) -> Result<Option<Finding>, ReadError> {
+        Ok(evidence.get::<K>(key)?.map(|object| diagnose(evidence, object)))
     }
-    let Some(object) = evidence.get_as::<Anything>(resource, key)? else { return Ok(None) };
+    let Some(object) = evidence.get_as::<AnyObject>(resource, key)? else { return Ok(None) };
     if object.metadata.is_deleting() {
-        return Ok(Some(deletion::judge(evidence, resource, &object.metadata)));
+        return Ok(Some(deletion::diagnose(evidence, resource, &object.metadata)));
     }
     let finding = match resource.id.as_str() {
-        "pods" => by(pod::judge, evidence, key)?,
+        "pods" => by(pod::diagnose, evidence, key)?,
         "deployments.apps" => by(workload::deployment, evidence, key)?,
         "replicasets.apps" => by(workload::replica_set, evidence, key)?,
         "replicationcontrollers" => by(workload::replication_controller, evidence, key)?,
@@ -142,24 +144,24 @@ fn judge(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result<Op
         "daemonsets.apps" => by(workload::daemon_set, evidence, key)?,
         "jobs.batch" => by(batch::job, evidence, key)?,
         "cronjobs.batch" => by(batch::cron_job, evidence, key)?,
-        "services" => by(service::judge, evidence, key)?,
-        // Endpoints stand for the Service of their name.
+        "services" => by(service::diagnose, evidence, key)?,
+        // Endpoints are diagnosed as the Service of the same name.
         "endpoints" => {
-            by(service::judge, evidence, key)?.or_else(|| Some(service::absent(key, "the Endpoints")))
+            by(service::diagnose, evidence, key)?.or_else(|| Some(service::absent(key, "the Endpoints")))
         }
         "endpointslices.discovery.k8s.io" => by(service::slice, evidence, key)?,
-        "ingresses.networking.k8s.io" => by(ingress::judge, evidence, key)?,
-        "horizontalpodautoscalers.autoscaling" => by(autoscaler::judge, evidence, key)?,
-        "persistentvolumeclaims" => by(claim::judge, evidence, key)?,
-        "persistentvolumes" => by(volume::judge, evidence, key)?,
+        "ingresses.networking.k8s.io" => by(ingress::diagnose, evidence, key)?,
+        "horizontalpodautoscalers.autoscaling" => by(autoscaler::diagnose, evidence, key)?,
+        "persistentvolumeclaims" => by(claim::diagnose, evidence, key)?,
+        "persistentvolumes" => by(volume::diagnose, evidence, key)?,
         "volumeattachments.storage.k8s.io" => by(volume::attachment, evidence, key)?,
         "storageclasses.storage.k8s.io" => by(volume::class, evidence, key)?,
         "csidrivers.storage.k8s.io" => by(volume::driver, evidence, key)?,
         "poddisruptionbudgets.policy" => by(policy::disruption_budget, evidence, key)?,
         "resourcequotas" => by(policy::quota, evidence, key)?,
         "leases.coordination.k8s.io" => by(daemons::lease, evidence, key)?,
-        "nodes" => by(node::judge, evidence, key)?,
-        "namespaces" => Some(namespace::judge(evidence, &key.name)),
+        "nodes" => by(node::diagnose, evidence, key)?,
+        "namespaces" => Some(namespace::diagnose(evidence, &key.name)),
         rbac::ROLE_BINDINGS | "clusterrolebindings.rbac.authorization.k8s.io" => {
             evidence.get_as(resource, key)?.map(|binding| rbac::binding(evidence, binding))
         }
@@ -170,7 +172,7 @@ fn judge(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result<Op
         "customresourcedefinitions.apiextensions.k8s.io" => {
             Some(custom::by_status(object).because(webhook::conversion(evidence, object)))
         }
-        _ => Some(passive::judge(resource).unwrap_or_else(|| custom::judge(evidence, object))),
+        _ => Some(statusless::diagnose(resource).unwrap_or_else(|| custom::diagnose(evidence, object))),
     };
     Ok(finding.map(|finding| finding.about(resource.kubectl_name(&key.name))))
 }

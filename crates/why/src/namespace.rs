@@ -9,13 +9,14 @@ use flyball_api::{
 use itertools::Itertools;
 
 use crate::{
-    Anything, Evidence, Finding, Gap, Health, custom, finding::or_gap, passive, pod, rbac, words, workload,
+    AnyObject, Evidence, Finding, Health, ReadError, custom, finding::or_unknown, pod, rbac, statusless,
+    wording, workload,
 };
 
 /// Each fault may cost reads of its own, such as logs and events.
 const MAX_FAULTS: usize = 20;
 
-/// Judged first, since the others' faults mostly lead back to them. Each answers for what it controls.
+/// Diagnosed first, since other objects' faults mostly lead back to them. Each covers the objects that it controls.
 fn workloads() -> [&'static Resource; 7] {
     [
         Deployment::resource(),
@@ -28,8 +29,8 @@ fn workloads() -> [&'static Resource; 7] {
     ]
 }
 
-/// The other built-in kinds that can fail. Endpoints and their slices stand for a Service, and a Lease may be left over.
-const JUDGED: [&str; 7] = [
+/// The other built-in kinds that can fail.
+const DIAGNOSED: [&str; 7] = [
     "persistentvolumeclaims",
     "services",
     "ingresses.networking.k8s.io",
@@ -38,11 +39,12 @@ const JUDGED: [&str; 7] = [
     "resourcequotas",
     rbac::ROLE_BINDINGS,
 ];
-const UNJUDGED: [&str; 3] = ["endpoints", "endpointslices.discovery.k8s.io", "leases.coordination.k8s.io"];
+/// Endpoints and their slices repeat their Service, and a Lease may be left over from a program that is gone.
+const SKIPPED: [&str; 3] = ["endpoints", "endpointslices.discovery.k8s.io", "leases.coordination.k8s.io"];
 
-pub fn judge(evidence: &Evidence, namespace: &str) -> Finding {
+pub fn diagnose(evidence: &Evidence, namespace: &str) -> Finding {
     let of_each = |resource| of_resource(evidence, resource, namespace);
-    let pods = std::iter::once_with(|| or_gap(bare_pods(evidence, namespace))).flatten();
+    let pods = std::iter::once_with(|| or_unknown(bare_pods(evidence, namespace))).flatten();
     let others = evidence.served.iter().filter(|it| {
         it.is_namespaced() && it.kind != "Event" && *it != Pod::resource() && !workloads().contains(it)
     });
@@ -62,15 +64,18 @@ pub fn judge(evidence: &Evidence, namespace: &str) -> Finding {
         _ => "nothing in it is failing",
     };
     let unproven = (!unproven.is_empty()).then(|| {
-        Finding::note("NotJudged", format!("nothing shows the health of {}", words::some_of(unproven)))
+        Finding::note("NotJudged", format!("nothing shows the health of {}", wording::short_list(unproven)))
     });
     let idle = (!idle.is_empty()).then(|| {
-        Finding::note("ScaledToZero", format!("the workloads behind {} want no pods", words::some_of(idle)))
+        Finding::note(
+            "ScaledToZero",
+            format!("the workloads behind {} want no pods", wording::short_list(idle)),
+        )
     });
     Finding::state(true, summary).because(findings).because(idle).because(unproven)
 }
 
-/// Those that are not healthy. Judges no further objects once it has enough faults.
+/// The findings that are not healthy, faults first. Stops pulling from the iterator after `MAX_FAULTS` faults.
 pub fn first_faults(findings: impl Iterator<Item = Finding>) -> Vec<Finding> {
     let mut faults = 0;
     let mut first: Vec<_> = findings
@@ -92,30 +97,30 @@ fn of_resource<'a>(
     namespace: &str,
 ) -> impl Iterator<Item = Finding> + use<'a> {
     let id = resource.id.as_str();
-    let is_passive = passive::judge(resource).is_some() || UNJUDGED.contains(&id);
-    let is_custom = !is_passive && !JUDGED.contains(&id) && !workloads().contains(&resource);
-    let (objects, gap) = match evidence.list_metadata(resource, namespace) {
+    let is_statusless = statusless::diagnose(resource).is_some() || SKIPPED.contains(&id);
+    let is_custom = !is_statusless && !DIAGNOSED.contains(&id) && !workloads().contains(&resource);
+    let (objects, error) = match evidence.list_metadata(resource, namespace) {
         Ok(objects) => (objects, None),
         // The usual role for viewing a namespace may read neither its Secrets nor its bindings.
-        Err(_) if is_passive || id == rbac::ROLE_BINDINGS => (Vec::new(), None),
-        Err(gap) => (Vec::new(), Some(Finding::from(gap))),
+        Err(_) if is_statusless || id == rbac::ROLE_BINDINGS => (Vec::new(), None),
+        Err(error) => (Vec::new(), Some(Finding::from(error))),
     };
-    let counts = move |object: &&Meta| !has_workload(object) && (object.is_deleting() || !is_passive);
-    let judged = objects.into_iter().filter(counts).flat_map(move |object| {
-        or_gap(match evidence.get_as::<Anything>(resource, &object.key()) {
-            // What it owns is judged on its own.
+    let counts = move |object: &&Meta| !has_workload(object) && (object.is_deleting() || !is_statusless);
+    let diagnosed = objects.into_iter().filter(counts).flat_map(move |object| {
+        or_unknown(match evidence.get_as::<AnyObject>(resource, &object.key()) {
+            // The objects that it owns get their own turn.
             Ok(Some(whole)) if is_custom && !object.is_deleting() => {
                 Ok(Some(custom::by_status(whole).about(resource.kubectl_name(&object.name))))
             }
-            Ok(Some(whole)) if is_past_run(resource, whole) => Ok(None),
-            _ => crate::judge(evidence, resource, &object.key()),
+            Ok(Some(whole)) if is_failed_operator_job(resource, whole) => Ok(None),
+            _ => crate::diagnose(evidence, resource, &object.key()),
         })
     });
-    gap.into_iter().chain(judged)
+    error.into_iter().chain(diagnosed)
 }
 
-/// Those of no built-in workload. An operator answers for the ones that have ended.
-fn bare_pods(evidence: &Evidence, namespace: &str) -> Result<Vec<Finding>, Gap> {
+/// The faults of the pods that no built-in workload controls. An operator's finished pods are left to its own status.
+fn bare_pods(evidence: &Evidence, namespace: &str) -> Result<Vec<Finding>, ReadError> {
     let mut pods = evidence.list::<PodView>(namespace, |all| all)?;
     pods.retain(|pod| match pod.metadata.controller() {
         _ if is_overdue(evidence, &pod.metadata) => true,
@@ -125,18 +130,18 @@ fn bare_pods(evidence: &Evidence, namespace: &str) -> Result<Vec<Finding>, Gap> 
     Ok(pod::faults(evidence, pods))
 }
 
-/// Whether it should be gone by now. A workload that has replaced such a pod has no more to say of it.
+/// Whether it should be gone by now. A workload does not report such a pod once it has replaced it.
 fn is_overdue(evidence: &Evidence, pod: &Meta) -> bool {
-    const ALLOWANCE_SECONDS: i64 = 30;
-    pod.deletion_timestamp.is_some_and(|due| evidence.now.as_second() - due.as_second() > ALLOWANCE_SECONDS)
+    const TOLERANCE_SECONDS: i64 = 30;
+    pod.deletion_timestamp.is_some_and(|due| evidence.now.as_second() - due.as_second() > TOLERANCE_SECONDS)
 }
 
 fn has_workload(object: &Meta) -> bool {
     object.controller().is_some_and(|owner| workloads().iter().any(|workload| owner.is_a(workload)))
 }
 
-/// A Job of an operator's that has ended, which that operator answers for.
-fn is_past_run(resource: &Resource, object: &Anything) -> bool {
+/// Whether it is a failed Job of an operator's, which is left to that operator's own status.
+fn is_failed_operator_job(resource: &Resource, object: &AnyObject) -> bool {
     let mut conditions = object.status["conditions"].as_array().into_iter().flatten();
     resource == Job::resource()
         && object.metadata.controller().is_some()

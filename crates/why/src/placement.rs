@@ -1,4 +1,4 @@
-//! Why a pod has no node. The scheduler's own filters judge every node, and nodes with the same
+//! Why a pod has no node. The scheduler's own filters check every node, and nodes with the same
 //! obstacles make one finding.
 
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -12,44 +12,44 @@ use flyball_control_loop::Snapshot;
 use flyball_scheduler::{ClaimProblem, DEFAULT_NAME, FilterFailure, Obstacle};
 use itertools::Itertools;
 
-use crate::{Evidence, Finding, daemons, evidence::Census, node, words};
+use crate::{Evidence, Finding, daemons, evidence::SnapshotScope, node, wording};
 
-const UNPLACED: &str = "it has no node yet";
+const UNSCHEDULED: &str = "it has no node yet";
 
-pub fn judge(evidence: &Evidence, pod: &Meta) -> Finding {
-    let unplaced = Finding::state(false, UNPLACED);
+pub fn diagnose(evidence: &Evidence, pod: &Meta) -> Finding {
+    let unscheduled = Finding::state(false, UNSCHEDULED);
     let pod = match evidence.get::<PodView>(&pod.key()) {
         Ok(Some(pod)) => pod,
-        Ok(None) => return unplaced,
-        Err(gap) => return unplaced.because([Finding::from(gap)]),
+        Ok(None) => return unscheduled,
+        Err(error) => return unscheduled.because([Finding::from(error)]),
     };
     let gates = pod.spec.scheduling_gates.iter().map(|gate| {
         Finding::fault("SchedulingGate", format!("the scheduling gate {} holds it back", gate.name))
             .fix("remove the gate from spec.schedulingGates")
     });
-    let finding = match evidence.census(census_for(pod)) {
+    let finding = match evidence.snapshot(snapshot_scope(pod)) {
         Ok(Some(cluster)) => among_nodes(evidence, pod, cluster),
-        Ok(None) => unplaced,
-        Err(gap) => unplaced.because(last_word(pod).into_iter().chain([Finding::from(gap)])),
+        Ok(None) => unscheduled,
+        Err(error) => unscheduled.because(scheduler_message(pod).into_iter().chain([Finding::from(error)])),
     };
     finding.because(gates)
 }
 
-/// A pod that is tied to one node, as a DaemonSet's is, needs no look at the others unless its own rules do.
-fn census_for(pod: &PodView) -> Census {
+/// For a pod that is tied to one node, as a DaemonSet's is, other nodes are read only if its own rules need them.
+fn snapshot_scope(pod: &PodView) -> SnapshotScope {
     let with_storage = pod.claims().next().is_some();
     let affinity = pod.spec.affinity.as_deref();
-    let looks_around = with_storage
+    let needs_other_nodes = with_storage
         || !pod.spec.topology_spread_constraints.is_empty()
         || affinity.is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some());
     let rule = NodeRule::of(&pod.spec);
     let only_node =
         rule.names().and_then(|names| names.first().filter(|_| names.len() == 1).map(|&name| name.clone()));
-    Census { only_node: only_node.filter(|_| !looks_around), with_storage }
+    SnapshotScope { only_node: only_node.filter(|_| !needs_other_nodes), with_storage }
 }
 
-/// What the scheduler wrote on the pod.
-fn last_word(pod: &PodView) -> Option<Finding> {
+/// Quotes the pod's `PodScheduled` condition.
+fn scheduler_message(pod: &PodView) -> Option<Finding> {
     let scheduled = pod.status.conditions.get("PodScheduled").filter(|it| it.reason == "Unschedulable")?;
     let finding = Finding::fault("Unschedulable", "the scheduler found no node for it");
     Some(finding.quoting(&scheduled.message).fix("ask less of a node, or add one that suits the pod"))
@@ -63,24 +63,24 @@ fn among_nodes(evidence: &Evidence, pod: &PodView, cluster: &Snapshot) -> Findin
     if nodes.is_empty() {
         return Finding::fault("NoNodes", "there is no node that it could go to").fix("add a node");
     }
-    let fitting = nodes.values().filter(|misfits| misfits.is_empty()).count();
+    let fitting = nodes.values().filter(|failures| failures.is_empty()).count();
     if fitting > 0 {
         let summary =
-            format!("{UNPLACED}, although it fits {fitting} of {}", words::count(nodes.len(), "node"));
-        return Finding::state(false, summary).because(unattended(evidence, pod));
+            format!("{UNSCHEDULED}, although it fits {fitting} of {}", wording::count(nodes.len(), "node"));
+        return Finding::state(false, summary).because(missing_scheduler(evidence, pod));
     }
     let claims: Vec<_> = nodes.values().take(1).flatten().filter_map(claim_fault).collect();
     let nomination = pod.status.nominated_node_name.as_ref().map(|node| {
         Finding::note("Preempting", format!("pods of a lower priority are making way for it on {node}"))
     });
-    Finding::state(false, format!("it fits 0 of {}", words::count(nodes.len(), "node")))
+    Finding::state(false, format!("it fits 0 of {}", wording::count(nodes.len(), "node")))
         .because(nomination.into_iter().chain(claims).chain(unfit(evidence, pod, cluster, &nodes)))
 }
 
-fn unattended(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
+fn missing_scheduler(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
     match pod.spec.scheduler_name.as_str() {
         _ if !pod.spec.scheduling_gates.is_empty() => None,
-        "" | DEFAULT_NAME => daemons::no_scheduler(evidence).or_else(|| last_word(pod)),
+        "" | DEFAULT_NAME => daemons::no_scheduler(evidence).or_else(|| scheduler_message(pod)),
         other => Some(
             Finding::fault("OtherScheduler", format!("it waits for the scheduler {other}"))
                 .fix("run that scheduler, or remove spec.schedulerName"),
@@ -88,9 +88,9 @@ fn unattended(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
     }
 }
 
-/// The faults of a claim that show only beside the pod. The others are the claim's own.
-fn claim_fault(misfit: &FilterFailure) -> Option<Finding> {
-    let Obstacle::Claim { claim, problem } = &misfit.obstacle else { return None };
+/// The faults of a claim that depend on this pod. The claim's own diagnosis finds the others.
+fn claim_fault(failure: &FilterFailure) -> Option<Finding> {
+    let Obstacle::Claim { claim, problem } = &failure.obstacle else { return None };
     let (summary, fix) = match problem {
         ClaimProblem::InUse => ("it is ReadWriteOncePod, and another pod uses it", "delete that pod"),
         ClaimProblem::NotOwned => {
@@ -112,27 +112,30 @@ fn unfit(
     cluster: &Snapshot,
     nodes: &BTreeMap<SmolStr, Vec<FilterFailure>>,
 ) -> Vec<Finding> {
-    let mut sorts: BTreeMap<Vec<&Obstacle>, Vec<(&SmolStr, Vec<&FilterFailure>)>> = BTreeMap::new();
-    for (name, misfits) in nodes {
+    let mut groups: BTreeMap<Vec<&Obstacle>, Vec<(&SmolStr, Vec<&FilterFailure>)>> = BTreeMap::new();
+    for (name, failures) in nodes {
         let own: Vec<&FilterFailure> =
-            misfits.iter().filter(|it| !matches!(it.obstacle, Obstacle::Claim { .. })).collect();
+            failures.iter().filter(|it| !matches!(it.obstacle, Obstacle::Claim { .. })).collect();
         if !own.is_empty() {
-            sorts.entry(own.iter().map(|&misfit| &misfit.obstacle).collect()).or_default().push((name, own));
+            groups
+                .entry(own.iter().map(|&failure| &failure.obstacle).collect())
+                .or_default()
+                .push((name, own));
         }
     }
     let mut findings = Vec::new();
     for (obstacles, alike) in
-        sorts.iter().sorted_by_key(|(obstacles, alike)| (obstacles.len(), Reverse(alike.len())))
+        groups.iter().sorted_by_key(|(obstacles, alike)| (obstacles.len(), Reverse(alike.len())))
     {
         let nearest = |index: usize| {
-            let (name, misfits) = alike.iter().min_by_key(|(_, misfits)| misfits[index].shortfall)?;
+            let (name, failures) = alike.iter().min_by_key(|(_, failures)| failures[index].shortfall)?;
             let node = cluster.get::<Node>(&ObjectKey::cluster_wide(name.as_str()))?;
-            Some(describe(evidence, pod, node, misfits[index], alike.len() > 1))
+            Some(describe(evidence, pod, node, failures[index], alike.len() > 1))
         };
         let mut reasons: Vec<Finding> = (0..obstacles.len()).filter_map(nearest).collect();
         let finding = match reasons.pop_if(|_| obstacles.len() == 1) {
             Some(only) => only,
-            None => Finding::state(false, words::count(reasons.len(), "reason")).because(reasons),
+            None => Finding::state(false, wording::count(reasons.len(), "reason")).because(reasons),
         };
         let mut names = alike.iter().map(|(name, _)| name.as_str());
         let first = Node::resource().kubectl_name(names.next().unwrap_or_default());
@@ -146,13 +149,13 @@ fn describe(
     evidence: &Evidence,
     pod: &PodView,
     node: &Node,
-    misfit: &FilterFailure,
+    failure: &FilterFailure,
     is_of_several: bool,
 ) -> Finding {
     let fault = |reason, summary: String, fix: &str| Finding::fault(reason, summary).fix(fix);
-    match &misfit.obstacle {
+    match &failure.obstacle {
         Obstacle::Insufficient { resource, requested } => {
-            let free = (*requested - misfit.shortfall).max(Quantity::ZERO);
+            let free = (*requested - failure.shortfall).max(Quantity::ZERO);
             shortage(resource, *requested, free, node.status.allocatable.amount(resource), is_of_several)
         }
         Obstacle::PortTaken(port) => fault(
@@ -202,7 +205,7 @@ fn describe(
             "TopologySpread",
             format!(
                 "the skew of {term} would be {}, and maxSkew is {max_skew}",
-                max_skew + misfit.shortfall.units()
+                max_skew + failure.shortfall.units()
             ),
             "make room in the emptier domains, or raise maxSkew",
         ),
@@ -219,7 +222,7 @@ fn describe(
         Obstacle::TooManyVolumes { driver } => {
             fault("TooManyVolumes", format!("no more volumes of {driver} can be attached"), "add a node")
         }
-        Obstacle::Claim { .. } => Finding::fault("Claim", misfit.to_string()),
+        Obstacle::Claim { .. } => Finding::fault("Claim", failure.to_string()),
     }
 }
 

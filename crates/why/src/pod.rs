@@ -1,4 +1,4 @@
-//! Pods: what keeps one from being ready, and many of them summed up by what ails them.
+//! Pods: what keeps one from being ready, and many of them grouped by their symptoms.
 
 mod container;
 mod group;
@@ -15,11 +15,13 @@ pub use self::{
     group::faults,
     health::{is_healthy, last_crash},
 };
-use crate::{Evidence, Finding, Gap, claim, deletion, finding::or_gap, node, placement, references, words};
+use crate::{
+    Evidence, Finding, ReadError, claim, deletion, finding::or_unknown, node, placement, references, wording,
+};
 
-pub fn judge(evidence: &Evidence, pod: &PodView) -> Finding {
+pub fn diagnose(evidence: &Evidence, pod: &PodView) -> Finding {
     if pod.metadata.is_deleting() {
-        return deletion::judge(evidence, Pod::resource(), &pod.metadata);
+        return deletion::diagnose(evidence, Pod::resource(), &pod.metadata);
     }
     let finding = match (pod.status.phase, &pod.spec.node_name) {
         (Phase::Succeeded, _) => Finding::state(true, "it has succeeded"),
@@ -32,7 +34,7 @@ pub fn judge(evidence: &Evidence, pod: &PodView) -> Finding {
             let rest = |spec: &PodSpec| {
                 [claim::of_pod(evidence, pod, spec), references::of_pod(evidence, pod, spec)].concat()
             };
-            placement::judge(evidence, &pod.metadata).because(with_spec(evidence, &pod.metadata, rest))
+            placement::diagnose(evidence, &pod.metadata).because(with_spec(evidence, &pod.metadata, rest))
         }
         (_, Some(node)) if is_healthy(pod, evidence.now) => match lost_node(evidence, pod) {
             Some(lost) => Finding::state(false, "it was running when its node last reported").because([lost]),
@@ -48,14 +50,20 @@ pub fn judge(evidence: &Evidence, pod: &PodView) -> Finding {
 }
 
 /// For a pod whose status looks well. Few users may read nodes, and the node controller marks the pods of a lost one
-/// within a minute, so a gap here goes unmentioned.
+/// within a minute, so a failed read is not reported.
 fn lost_node(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
     node::lost(evidence, pod.spec.node_name.as_deref().filter(|_| !pod.is_finished())?).ok()?
 }
 
 /// A whole spec is large, so it is read only for the pods that are examined.
-fn with_spec(evidence: &Evidence, pod: &Meta, judge: impl FnOnce(&PodSpec) -> Vec<Finding>) -> Vec<Finding> {
-    or_gap(evidence.get::<Pod>(&pod.key()).map(|whole| whole.map(|it| judge(&it.spec)).unwrap_or_default()))
+fn with_spec(
+    evidence: &Evidence,
+    pod: &Meta,
+    diagnose: impl FnOnce(&PodSpec) -> Vec<Finding>,
+) -> Vec<Finding> {
+    or_unknown(
+        evidence.get::<Pod>(&pod.key()).map(|whole| whole.map(|it| diagnose(&it.spec)).unwrap_or_default()),
+    )
 }
 
 fn ended_by_node(pod: &PodView) -> Finding {
@@ -71,18 +79,18 @@ fn ended_by_node(pod: &PodView) -> Finding {
 }
 
 fn on_node(evidence: &Evidence, pod: &PodView, node: &str) -> Vec<Finding> {
-    // What a lost node last said of its containers no longer counts.
-    let node_gap = match node::lost(evidence, node) {
+    // The container statuses of a pod on a lost node are out of date.
+    let node_error = match node::lost(evidence, node) {
         Ok(Some(lost)) => return vec![lost],
         Ok(None) => None,
-        Err(gap) => Some(Finding::from(gap)),
+        Err(error) => Some(Finding::from(error)),
     };
     let ready = pod.status.conditions.get("Ready");
     if ready.is_some_and(|ready| ready.reason == "NodeNotReady") {
         let finding =
             Finding::fault("NodeNotReady", format!("{node} has not reported on it since it was lost"))
                 .fix("wait, or check the node's agent");
-        return vec![finding.because(node_gap)];
+        return vec![finding.because(node_error)];
     }
     let mut causes = with_spec(evidence, &pod.metadata, |spec| {
         let mut missing = references::of_pod(evidence, pod, spec);
@@ -91,12 +99,12 @@ fn on_node(evidence: &Evidence, pod: &PodView, node: &str) -> Vec<Finding> {
         }
         let mut faults = container::faults(evidence, pod, spec);
         if missing.iter().any(Finding::is_fault) {
-            faults.retain(|fault| fault.reason != Some(container::UNSUPPLIED));
+            faults.retain(|fault| fault.reason != Some(container::SETUP_FAILED));
         }
         faults.into_iter().chain(missing).chain(closed_gates(pod, spec)).collect()
     });
     if !causes.iter().any(Finding::is_fault) {
-        causes.extend(node_gap.into_iter().chain(or_gap(starting(evidence, pod, node))));
+        causes.extend(node_error.into_iter().chain(or_unknown(starting(evidence, pod, node))));
     }
     causes
 }
@@ -113,9 +121,9 @@ fn closed_gates(pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
 }
 
 /// For a pod whose status shows no fault.
-fn starting(evidence: &Evidence, pod: &PodView, node: &str) -> Result<Option<Finding>, Gap> {
+fn starting(evidence: &Evidence, pod: &PodView, node: &str) -> Result<Option<Finding>, ReadError> {
     if pod.status.container_statuses.is_empty() {
-        let age = words::span(pod.metadata.creation_timestamp, evidence.now);
+        let age = wording::elapsed(pod.metadata.creation_timestamp, evidence.now);
         let summary = format!("{node} has yet to report on it, {age} after it was made");
         return Ok(Some(Finding::fault("Starting", summary).fix("wait, or check the node's agent")));
     }

@@ -6,7 +6,7 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{Evidence, Finding, daemons, finding::or_gap, pod, words, workload};
+use crate::{Evidence, Finding, daemons, finding::or_unknown, pod, wording, workload};
 
 /// Of the workloads that any quota of the namespace has refused a pod, the latest first.
 const MAX_WORKLOADS_EXAMINED: usize = 20;
@@ -33,10 +33,10 @@ pub fn disruption_budget(evidence: &Evidence, budget: &PodDisruptionBudget) -> F
             .because(workloads.unwrap_or_default());
     }
     let (healthy, needed) = (status.current_healthy, status.desired_healthy);
-    let summary = format!("{} healthy, and it needs {needed}", words::count(healthy, "pod"));
+    let summary = format!("{} healthy, and it needs {needed}", wording::count(healthy, "pod"));
     if healthy < needed {
         let mut causes =
-            or_gap(pods.map(|pods| pod::faults(evidence, pods.into_iter().filter(|it| it.is_active()))));
+            or_unknown(pods.map(|pods| pod::faults(evidence, pods.into_iter().filter(|it| it.is_active()))));
         if !causes.iter().any(Finding::is_fault) {
             causes.push(
                 Finding::fault("TooFewPods", "it has too few pods").fix("add replicas, or ask for fewer"),
@@ -67,7 +67,7 @@ pub fn quota(evidence: &Evidence, quota: &ResourceQuota) -> Finding {
         };
         Some(finding.fix(format!("raise {name}, or use less")))
     });
-    let causes = limits.chain(held_up(evidence, quota)).collect_vec();
+    let causes = limits.chain(blocked_workloads(evidence, quota)).collect_vec();
     let summary = match causes.iter().any(Finding::is_fault) {
         true => "the namespace needs more than it allows",
         false => "the namespace is within its limits",
@@ -75,8 +75,8 @@ pub fn quota(evidence: &Evidence, quota: &ResourceQuota) -> Finding {
     Finding::state(true, summary).because(causes).because(daemons::stale_status(evidence))
 }
 
-/// The workloads that lack pods because of the quota. Events only say which ones to look at.
-fn held_up(evidence: &Evidence, quota: &ResourceQuota) -> Vec<Finding> {
+/// The workloads that lack pods because of this quota. Events only say which workloads to check.
+fn blocked_workloads(evidence: &Evidence, quota: &ResourceQuota) -> Vec<Finding> {
     let ObjectKey { namespace, name } = quota.metadata.key();
     let refusals =
         evidence.list::<Event>(&namespace, |all| all.fields(FieldSelector::equal("reason", "FailedCreate")));
@@ -92,9 +92,9 @@ fn held_up(evidence: &Evidence, quota: &ResourceQuota) -> Vec<Finding> {
         matches!(resource.group(), "apps" | "batch") || resource.kind == "ReplicationController"
     });
     let subject = Some(ResourceQuota::resource().kubectl_name(&name));
-    let judged = workloads
+    let diagnosed = workloads
         .unique()
         .take(MAX_WORKLOADS_EXAMINED)
-        .filter_map(|(it, key)| crate::judge(evidence, it, &key).ok()?);
-    judged.filter(|finding| finding.includes(&|cause| cause.subject == subject)).collect()
+        .filter_map(|(it, key)| crate::diagnose(evidence, it, &key).ok()?);
+    diagnosed.filter(|finding| finding.includes(&|cause| cause.subject == subject)).collect()
 }

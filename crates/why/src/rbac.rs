@@ -7,7 +7,7 @@ use flyball_api::{
 use k8s_openapi::api::rbac::v1::{RoleRef, Subject};
 use serde::Deserialize;
 
-use crate::{Evidence, Finding, Health, finding::or_gap, references, words};
+use crate::{Evidence, Finding, Health, finding::or_unknown, references, wording};
 
 pub const ROLE_BINDINGS: &str = "rolebindings.rbac.authorization.k8s.io";
 
@@ -31,8 +31,8 @@ pub fn binding(evidence: &Evidence, Binding { metadata, role_ref, subjects }: &B
             "roleRef",
         ) {
             // A namespace's own administrator may not read the ClusterRoles that its bindings name.
-            Err(gap) => vec![Finding::unproven(gap.to_string())],
-            absence => or_gap(absence),
+            Err(error) => vec![Finding::unproven(error.to_string())],
+            absence => or_unknown(absence),
         }
     });
     let accounts = subjects.iter().filter(|subject| subject.kind == "ServiceAccount").filter_map(|account| {
@@ -50,7 +50,7 @@ pub fn binding(evidence: &Evidence, Binding { metadata, role_ref, subjects }: &B
         "it binds {} {} to {}",
         role_ref.kind,
         role_ref.name,
-        words::count(subjects.len(), "subject")
+        wording::count(subjects.len(), "subject")
     );
     Finding::state(true, summary).because(role.unwrap_or_default()).because(absent)
 }

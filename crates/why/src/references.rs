@@ -11,12 +11,12 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::de::IgnoredAny;
 
-use crate::{Evidence, Finding, Gap, finding::or_gap, words};
+use crate::{Evidence, Finding, ReadError, finding::or_unknown, wording};
 
-/// What names an object, and the keys that it takes from it.
+/// The place that refers to an object, and the keys that it needs.
 type Use<'a> = (String, Vec<&'a str>);
 
-/// What holds up the containers that have yet to start. One that runs has had all that it needs.
+/// What is missing for the containers that have yet to start. A running container has already read what it needs.
 pub fn of_pod(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
     let is_held_up = |container: &str| {
         pod.container_status(container).is_none_or(|status| {
@@ -35,13 +35,13 @@ pub fn of_template(evidence: &Evidence, owner: &Meta, spec: &PodSpec) -> Vec<Fin
     unmet(evidence, owner, references::required(spec))
 }
 
-/// The finding on an object that `user` names, if it does not exist.
+/// The finding on an object that `user`, a field or a volume, refers to, if it does not exist.
 pub fn absence(
     evidence: &Evidence,
     resource: &Resource,
     key: &ObjectKey,
     user: &str,
-) -> Result<Option<Finding>, Gap> {
+) -> Result<Option<Finding>, ReadError> {
     Ok(evidence.get_as::<IgnoredAny>(resource, key)?.is_none().then(|| missing(resource, key, user)))
 }
 
@@ -60,7 +60,7 @@ fn unmet(evidence: &Evidence, beside: &Meta, references: Vec<Reference>) -> Vec<
         uses.entry(source).or_default().push((site.to_string(), keys));
     }
     let check = |(source, uses): (Source, Vec<Use>)| {
-        or_gap(check(evidence, source.kind.resource(), &beside.key().sibling(source.name), &uses))
+        or_unknown(check(evidence, source.kind.resource(), &beside.key().sibling(source.name), &uses))
     };
     uses.into_iter().flat_map(check).collect()
 }
@@ -71,12 +71,12 @@ pub fn check(
     resource: &Resource,
     key: &ObjectKey,
     uses: &[Use],
-) -> Result<Vec<Finding>, Gap> {
+) -> Result<Vec<Finding>, ReadError> {
     let Some(object) = evidence.get_as::<Keys>(resource, key)? else {
         return Ok(uses.iter().take(1).map(|(user, _)| missing(resource, key, user)).collect());
     };
     let present = object.iter().sorted().collect_vec();
-    let has = if present.is_empty() { "none".into() } else { words::some_of(&present) };
+    let has = if present.is_empty() { "none".into() } else { wording::short_list(&present) };
     let name = resource.kubectl_name(&key.name);
     let mut findings = Vec::new();
     for (user, keys) in uses {

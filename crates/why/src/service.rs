@@ -9,7 +9,7 @@ use flyball_api::{
 use itertools::Itertools;
 use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
 
-use crate::{Evidence, Finding, Gap, daemons, finding::or_gap, pod, references, words, workload};
+use crate::{Evidence, Finding, ReadError, daemons, finding::or_unknown, pod, references, wording, workload};
 
 /// How a client names a port of a Service.
 #[derive(Clone, Copy)]
@@ -18,12 +18,17 @@ pub enum Port<'a> {
     Named(&'a str),
 }
 
-pub fn judge(evidence: &Evidence, service: &Service) -> Finding {
+pub fn diagnose(evidence: &Evidence, service: &Service) -> Finding {
     serves(evidence, service, &ports(service).collect_vec()).because(no_address(evidence, service))
 }
 
 /// The finding on the Service that `user` sends its requests to.
-pub fn as_backend(evidence: &Evidence, key: &ObjectKey, wanted: Port, user: &str) -> Result<Finding, Gap> {
+pub fn as_backend(
+    evidence: &Evidence,
+    key: &ObjectKey,
+    wanted: Port,
+    user: &str,
+) -> Result<Finding, ReadError> {
     let Some(service) = evidence.get::<Service>(key)? else { return Ok(absent(key, user)) };
     let (port, name) = match wanted {
         Port::Number(number) => (ports(service).find(|it| it.port == number), number.to_string()),
@@ -36,8 +41,10 @@ pub fn as_backend(evidence: &Evidence, key: &ObjectKey, wanted: Port, user: &str
             "" => it.port.to_string(),
             name => format!("{} ({name})", it.port),
         });
-        let summary =
-            format!("it has no port {name}, which {user} names (its ports: {})", words::some_of(offered));
+        let summary = format!(
+            "it has no port {name}, which {user} names (its ports: {})",
+            wording::short_list(offered)
+        );
         Finding::fault("UnknownPort", summary).fix("correct the port, or add it to the Service")
     };
     Ok(finding.of::<Service>(&service.metadata))
@@ -61,9 +68,9 @@ pub fn slice(evidence: &Evidence, slice: &EndpointSlice) -> Finding {
         }
         None => absent(&key, "the slice's label"),
     });
-    let summary = format!("{ready} of {} ready", words::count(slice.endpoints.len(), "endpoint"));
+    let summary = format!("{ready} of {} ready", wording::count(slice.endpoints.len(), "endpoint"));
     Finding::state(ready > 0 || slice.endpoints.is_empty(), summary)
-        .because(or_gap(service.map(Finding::unless_healthy)))
+        .because(or_unknown(service.map(Finding::unless_healthy)))
 }
 
 fn serves(evidence: &Evidence, service: &Service, wanted: &[&ServicePort]) -> Finding {
@@ -76,10 +83,10 @@ fn serves(evidence: &Evidence, service: &Service, wanted: &[&ServicePort]) -> Fi
             Finding::state(true, "it stands for the API server, which answers, but gives pods no address")
         }
         Ok(slices) => by_endpoints(evidence, service, wanted, &slices),
-        Err(gap) if gap.is_open() => gap.into(),
-        Err(gap) => Finding::state(true, "its endpoints are not known")
-            .because([Finding::from(gap)])
-            .because(or_gap(backends(evidence, service, wanted))),
+        Err(error) if error.is_pending() => error.into(),
+        Err(error) => Finding::state(true, "its endpoints are not known")
+            .because([Finding::from(error)])
+            .because(or_unknown(backends(evidence, service, wanted))),
     }
 }
 
@@ -116,7 +123,7 @@ fn by_endpoints(
     let endpoints: Vec<&Endpoint> = slices.iter().flat_map(|slice| &slice.endpoints).collect();
     let ready: Vec<&Endpoint> = endpoints.iter().copied().filter(|it| is_ready(it)).collect();
     if let (Some(sample), []) = (ready.first(), unserved.as_slice()) {
-        let summary = format!("{} of {} ready", ready.len(), words::count(endpoints.len(), "endpoint"));
+        let summary = format!("{} of {} ready", ready.len(), wording::count(endpoints.len(), "endpoint"));
         if !selector(service).is_empty() {
             let finding = Finding::state(true, summary).because(undeclared(evidence, service, sample));
             return finding.because(daemons::stale_status(evidence));
@@ -134,7 +141,7 @@ fn by_endpoints(
             format!("it has no ready endpoints for port {}", unserved.iter().map(|port| port.port).join(", "))
         }
     };
-    let mut causes = or_gap(backends(evidence, service, &unserved));
+    let mut causes = or_unknown(backends(evidence, service, &unserved));
     if selector(service).is_empty() {
         causes.push(
             Finding::fault("NoSelector", "it has no selector, so no endpoints are found for it")
@@ -147,7 +154,11 @@ fn by_endpoints(
 }
 
 /// What keeps the selected pods from serving these ports.
-fn backends(evidence: &Evidence, service: &Service, unserved: &[&ServicePort]) -> Result<Vec<Finding>, Gap> {
+fn backends(
+    evidence: &Evidence,
+    service: &Service,
+    unserved: &[&ServicePort],
+) -> Result<Vec<Finding>, ReadError> {
     let labels = selector(service);
     if labels.is_empty() {
         return Ok(Vec::new());
@@ -174,7 +185,7 @@ fn backends(evidence: &Evidence, service: &Service, unserved: &[&ServicePort]) -
     Ok(findings)
 }
 
-/// Goes on to a workload that should be making such pods, or else shows the labels that come nearest.
+/// Diagnoses the workloads that should be creating such pods, or else shows the nearest labels that pods have.
 fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) -> Finding {
     let namespace = service.metadata.namespace.as_str();
     let finding = Finding::fault(
@@ -198,7 +209,7 @@ fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) ->
     let hint = if nearby.is_empty() {
         String::new()
     } else {
-        format!(" (pods here have {})", words::some_of(&nearby))
+        format!(" (pods here have {})", wording::short_list(&nearby))
     };
     finding.fix(format!("correct the selector, or start pods with those labels{hint}")).because(workloads)
 }
@@ -206,7 +217,7 @@ fn selects_nothing(evidence: &Evidence, service: &Service, labels: &Selector) ->
 fn unknown_target(port: &ServicePort, pods: &[&PodView]) -> Finding {
     let names: BTreeSet<&str> =
         pods.iter().flat_map(|pod| declared(pod)).map(|it| it.name.as_str()).collect();
-    let names = words::some_of(names.into_iter().filter(|name| !name.is_empty()));
+    let names = wording::short_list(names.into_iter().filter(|name| !name.is_empty()));
     let protocol = port.protocol.as_deref().unwrap_or("TCP");
     let summary = format!(
         "no selected pod has a {protocol} port named {} (their named ports: {})",
@@ -227,8 +238,10 @@ fn undeclared(evidence: &Evidence, service: &Service, sample: &Endpoint) -> Vec<
         pod.into_iter().flat_map(declared).map(|port| port.container_port.into()).collect();
     let note = |port: &ServicePort| match port.target_port {
         Some(IntOrString::Int(number)) if !numbers.is_empty() && !numbers.contains(&number) => {
-            let summary =
-                format!("its targetPort is {number}, and the pods declare only {}", words::some_of(&numbers));
+            let summary = format!(
+                "its targetPort is {number}, and the pods declare only {}",
+                wording::short_list(&numbers)
+            );
             let note = Finding::note("UndeclaredTargetPort", summary).about(format!("port {}", port.port));
             Some(note.fix("correct targetPort, unless the program does listen there"))
         }
@@ -254,11 +267,11 @@ fn no_address(evidence: &Evidence, service: &Service) -> Option<Finding> {
     let finding = finding.fix("give it ports that no other Service has on the nodes, and have a node ready; or have an address free in --load-balancer-range");
     Some(match failure {
         Ok(event) => finding.quoting(event.map_or("", |event| event.message.as_str())),
-        Err(gap) => finding.because([Finding::from(gap)]),
+        Err(error) => finding.because([Finding::from(error)]),
     })
 }
 
-/// One that listens only on the loopback device is in no slice.
+/// An API server that listens only on loopback is in no EndpointSlice.
 fn is_api_server(service: &Service) -> bool {
     service.metadata.namespace == "default" && service.metadata.name == "kubernetes"
 }

@@ -1,4 +1,4 @@
-//! The judges on clusters that are written out by hand, as the text that a user would see.
+//! Diagnoses of clusters that are written out by hand, as the text that a user would see.
 
 mod custom;
 mod namespaces;
@@ -18,7 +18,7 @@ use flyball_client::{Client, LogTail};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use crate::{Error, Evidence, Finding, Health, Source, explain, explain_with, ingress};
+use crate::{ApiReader, Error, Evidence, Finding, Health, explain, explain_with, ingress};
 
 const NOW: &str = "2030-01-01T01:00:00Z";
 const WEBSITE: Resource =
@@ -161,7 +161,7 @@ status:
     }
 }
 
-impl Source for Cluster {
+impl ApiReader for Cluster {
     async fn object(&self, target: Target) -> Result<String, ApiError> {
         let objects = self.read(&target.resource, &target.namespace, &target.name)?;
         match objects.into_iter().find(|it| it["metadata"]["name"] == target.name.as_str()) {

@@ -9,14 +9,14 @@ use flyball_api::{
     volumes::{EMPTY_FOLDER, FOLDER_MISSING, LOCAL_NODE, LOCAL_PROVISIONER, MAKE_FOLDER},
 };
 
-use crate::{Evidence, Finding, Gap, claim, daemons, finding::or_gap, node, references, words};
+use crate::{Evidence, Finding, ReadError, claim, daemons, finding::or_unknown, node, references, wording};
 
-pub fn judge(evidence: &Evidence, volume: &PersistentVolume) -> Finding {
+pub fn diagnose(evidence: &Evidence, volume: &PersistentVolume) -> Finding {
     let claim = volume.claim().map(|key| key.to_string()).unwrap_or_default();
     let finding = match volume.status.phase {
         VolumePhase::Available => Finding::state(true, "it is free for a claim"),
         VolumePhase::Bound => Finding::state(true, format!("it is bound to the claim {claim}"))
-            .because(or_gap(use_of(evidence, volume))),
+            .because(or_unknown(use_of(evidence, volume))),
         VolumePhase::Released if volume.is_disposable() => {
             Finding::fault("Released", format!("its claim {claim} is gone, and it has yet to be deleted"))
                 .fix("wait, or check that its provisioner runs")
@@ -32,14 +32,14 @@ pub fn judge(evidence: &Evidence, volume: &PersistentVolume) -> Finding {
             Finding::state(false, "it is not on offer yet").because([daemons::unobserved(evidence)])
         }
     };
-    finding.because(missing_folder(volume)).because(or_gap(lost_node(evidence, volume)))
+    finding.because(missing_folder(volume)).because(or_unknown(lost_node(evidence, volume)))
 }
 
 /// The node agent annotates a local volume for as long as it cannot find the volume's folder.
 pub fn missing_folder(volume: &PersistentVolume) -> Option<Finding> {
     let message = volume.metadata.annotation(FOLDER_MISSING)?;
     let annotation = format!("{MAKE_FOLDER}={EMPTY_FOLDER}");
-    let start_empty = words::kubectl(
+    let start_empty = wording::kubectl(
         "annotate",
         PersistentVolume::resource(),
         &volume.metadata,
@@ -50,11 +50,11 @@ pub fn missing_folder(volume: &PersistentVolume) -> Option<Finding> {
 }
 
 /// The fault of the node that holds a local volume's folder.
-pub fn lost_node(evidence: &Evidence, volume: &PersistentVolume) -> Result<Option<Finding>, Gap> {
+pub fn lost_node(evidence: &Evidence, volume: &PersistentVolume) -> Result<Option<Finding>, ReadError> {
     volume.metadata.label(LOCAL_NODE).map_or(Ok(None), |name| node::lost(evidence, name))
 }
 
-fn use_of(evidence: &Evidence, volume: &PersistentVolume) -> Result<Vec<Finding>, Gap> {
+fn use_of(evidence: &Evidence, volume: &PersistentVolume) -> Result<Vec<Finding>, ReadError> {
     let Some(key) = volume.claim() else { return Ok(Vec::new()) };
     match evidence.get::<PersistentVolumeClaim>(&key)? {
         Some(_) => claim::failed_mounts(evidence, &key),
@@ -73,7 +73,7 @@ pub fn attachment(evidence: &Evidence, attachment: &VolumeAttachment) -> Finding
         None => Finding::fault("NotAttached", format!("{attacher} has not attached it to {node}"))
             .fix(format!("wait, or check that the attacher of {attacher} runs")),
     };
-    finding.because(or_gap(node::lost(evidence, node)))
+    finding.because(or_unknown(node::lost(evidence, node)))
 }
 
 pub fn class(evidence: &Evidence, class: &StorageClass) -> Finding {
@@ -93,7 +93,7 @@ pub fn driver(evidence: &Evidence, driver: &CsiDriver) -> Finding {
         Ok(0) => {
             Finding::fault("NotRegistered", "it is registered on no node").fix("run the driver's node plugin")
         }
-        Ok(count) => Finding::state(true, format!("it is registered on {}", words::count(count, "node"))),
-        Err(gap) => gap.into(),
+        Ok(count) => Finding::state(true, format!("it is registered on {}", wording::count(count, "node"))),
+        Err(error) => error.into(),
     }
 }

@@ -5,12 +5,12 @@ use k8s_openapi::api::admissionregistration::v1::WebhookClientConfig;
 use serde::Deserialize;
 
 use crate::{
-    Anything, Evidence, Finding,
+    AnyObject, Evidence, Finding,
     service::{self, Port},
-    words,
+    wording,
 };
 
-/// Mutating or validating.
+/// A MutatingWebhookConfiguration or a ValidatingWebhookConfiguration.
 #[derive(Deserialize)]
 pub struct Configuration {
     #[serde(default, deserialize_with = "null_as_default")]
@@ -26,24 +26,24 @@ struct Webhook {
 }
 
 pub fn configuration(evidence: &Evidence, configuration: &Configuration) -> Finding {
-    let judged = configuration.webhooks.iter().filter_map(|webhook| {
+    let diagnosed = configuration.webhooks.iter().filter_map(|webhook| {
         let effect = match webhook.failure_policy.as_deref() {
             Some("Ignore") => "the writes that it should judge pass unchecked",
             _ => "the writes that it should judge are refused",
         };
         Some(reach(evidence, &webhook.client_config, effect)?.about(format!("webhook {}", webhook.name)))
     });
-    let (causes, count) = (judged.collect::<Vec<_>>(), configuration.webhooks.len());
+    let (causes, count) = (diagnosed.collect::<Vec<_>>(), configuration.webhooks.len());
     let summary = format!(
         "{} of {} known to have a ready endpoint",
         count - causes.len(),
-        words::count(count, "webhook")
+        wording::count(count, "webhook")
     );
     Finding::state(true, summary).because(causes)
 }
 
 /// For a CustomResourceDefinition.
-pub fn conversion(evidence: &Evidence, definition: &Anything) -> Option<Finding> {
+pub fn conversion(evidence: &Evidence, definition: &AnyObject) -> Option<Finding> {
     let client =
         WebhookClientConfig::deserialize(definition.spec.pointer("/conversion/webhook/clientConfig")?)
             .ok()?;
@@ -53,7 +53,7 @@ pub fn conversion(evidence: &Evidence, definition: &Anything) -> Option<Finding>
     )
 }
 
-/// Nothing, if its Service is ready.
+/// `None` if the webhook's Service has a ready endpoint.
 fn reach(evidence: &Evidence, client: &WebhookClientConfig, effect: &str) -> Option<Finding> {
     let Some(service) = &client.service else {
         return Some(Finding::unproven("it is called at a URL, and nothing shows whether that answers"));

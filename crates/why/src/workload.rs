@@ -1,8 +1,8 @@
-//! The kinds that keep pods running. Each says how far it is from its goal, and its [`Crew`] says why.
+//! The kinds that keep pods running. A workload's status says how far it is from its spec, and its pods say why.
 
-mod crew;
 mod matching;
 pub mod next_pod;
+mod owned_pods;
 
 use std::cmp::Reverse;
 
@@ -14,10 +14,12 @@ use flyball_api::{
 };
 
 pub use self::{
-    crew::{Crew, pods, selector},
     matching::{SELECTS_NOTHING, is_scaled_to_zero, matching},
+    owned_pods::{OwnedPods, pods, selector},
 };
-use crate::{Evidence, Finding, Gap, admission::Refusal, daemons, deletion, finding::or_gap, pod, words};
+use crate::{
+    Evidence, Finding, ReadError, admission::Refusal, daemons, deletion, finding::or_unknown, pod, wording,
+};
 
 pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let (meta, spec, status) = (&deployment.metadata, &deployment.spec, &deployment.status);
@@ -30,7 +32,7 @@ pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let has_never_rolled_out = meta.annotation(annotations::DEPLOYMENT_REVISION).is_none() && !is_complete;
     let halt = match progressing.map(|condition| (condition.reason.as_str(), condition)) {
         _ if spec.paused == Some(true) && (outdated > 0 || has_never_rolled_out) => {
-            Some(Finding::fault("Paused", "the rollout is paused").fix(words::kubectl(
+            Some(Finding::fault("Paused", "the rollout is paused").fix(wording::kubectl(
                 "rollout resume",
                 Deployment::resource(),
                 meta,
@@ -48,14 +50,14 @@ pub fn deployment(evidence: &Evidence, deployment: &Deployment) -> Finding {
     let finding = Finding::state(is_complete, progress.summary())
         .because(unobserved(evidence, meta, status.observed_generation))
         .because(halt)
-        .because(or_gap(revisions(evidence, deployment, is_complete)))
+        .because(or_unknown(revisions(evidence, deployment, is_complete)))
         .because(next_pod::failed_restart(evidence, deployment, &selector(&spec.selector)));
     next_pod::check(evidence, finding, meta, spec.template.spec.as_ref())
 }
 
 fn stalled(deployment: &Deployment, can_go_back: bool) -> Finding {
     let deadline = deployment.spec.progress_deadline_seconds.unwrap_or(600);
-    let undo = words::kubectl("rollout undo", Deployment::resource(), &deployment.metadata, &[]);
+    let undo = wording::kubectl("rollout undo", Deployment::resource(), &deployment.metadata, &[]);
     let back = if can_go_back { format!(", or go back: {undo}") } else { String::new() };
     Finding::fault(
         "RolloutStalled",
@@ -65,7 +67,11 @@ fn stalled(deployment: &Deployment, can_go_back: bool) -> Finding {
 }
 
 /// The faults of a Deployment's ReplicaSets, the newest first.
-fn revisions(evidence: &Evidence, deployment: &Deployment, is_complete: bool) -> Result<Vec<Finding>, Gap> {
+fn revisions(
+    evidence: &Evidence,
+    deployment: &Deployment,
+    is_complete: bool,
+) -> Result<Vec<Finding>, ReadError> {
     let (meta, labels) = (&deployment.metadata, selector(&deployment.spec.selector));
     let mut sets = evidence.list::<ReplicaSet>(&meta.namespace, |all| all.labels(&labels))?;
     sets.retain(|set| set.metadata.is_controlled_by(meta));
@@ -78,9 +84,9 @@ fn revisions(evidence: &Evidence, deployment: &Deployment, is_complete: bool) ->
     let mut findings = Vec::new();
     for set in sets {
         let finding = if set.metadata.is_deleting() && !is_complete {
-            deletion::judge(evidence, ReplicaSet::resource(), &set.metadata)
+            deletion::diagnose(evidence, ReplicaSet::resource(), &set.metadata)
         } else if set.spec.replicas != Some(0) {
-            replicas(evidence, crew_of(set), set.spec.replicas, &set.status)
+            replicas(evidence, pods_of_set(set), set.spec.replicas, &set.status)
         } else if is_recreated && !is_complete {
             let pods = pods(evidence, &set.metadata, &selector(&set.spec.selector))?;
             let lingering = pod::faults(evidence, pods.into_iter().filter(|pod| !pod.is_finished()));
@@ -98,23 +104,23 @@ fn revisions(evidence: &Evidence, deployment: &Deployment, is_complete: bool) ->
 }
 
 pub fn replica_set(evidence: &Evidence, set: &ReplicaSet) -> Finding {
-    // One with no pods is an earlier revision, of which no more are expected.
-    let template = crew_of(set).template.filter(|_| set.spec.replicas != Some(0));
-    let finding = replicas(evidence, crew_of(set), set.spec.replicas, &set.status);
+    // A ReplicaSet with no replicas is an earlier revision, so its template need not be able to start.
+    let template = pods_of_set(set).template.filter(|_| set.spec.replicas != Some(0));
+    let finding = replicas(evidence, pods_of_set(set), set.spec.replicas, &set.status);
     next_pod::check(evidence, finding, &set.metadata, template)
 }
 
-fn crew_of(set: &ReplicaSet) -> Crew<'_> {
-    Crew::new(&set.metadata, selector(&set.spec.selector), set.spec.template.as_ref())
+fn pods_of_set(set: &ReplicaSet) -> OwnedPods<'_> {
+    OwnedPods::new(&set.metadata, selector(&set.spec.selector), set.spec.template.as_ref())
 }
 
 pub fn replication_controller(evidence: &Evidence, set: &ReplicationController) -> Finding {
     let labels = Selector::exactly(set.spec.selector.iter().flatten());
-    let crew = Crew::new(&set.metadata, labels, set.spec.template.as_ref());
-    let template = crew.template;
+    let owned = OwnedPods::new(&set.metadata, labels, set.spec.template.as_ref());
+    let template = owned.template;
     next_pod::check(
         evidence,
-        replicas(evidence, crew, set.spec.replicas, &set.status),
+        replicas(evidence, owned, set.spec.replicas, &set.status),
         &set.metadata,
         template,
     )
@@ -122,7 +128,7 @@ pub fn replication_controller(evidence: &Evidence, set: &ReplicationController) 
 
 fn replicas<'a>(
     evidence: &Evidence,
-    crew: Crew<'a>,
+    owned: OwnedPods<'a>,
     wanted: Option<i32>,
     status: &'a ReplicaSetStatus,
 ) -> Finding {
@@ -130,7 +136,7 @@ fn replicas<'a>(
     let progress =
         Progress { wanted, available: status.available_replicas, ready: status.ready_replicas, outdated: 0 };
     let refusal = status.conditions.get("ReplicaFailure").map(|failure| Refusal::Condition(&failure.message));
-    progress.judge(evidence, Crew { refusal, ..crew }, status.observed_generation)
+    progress.diagnose(evidence, OwnedPods { refusal, ..owned }, status.observed_generation)
 }
 
 pub fn stateful_set(evidence: &Evidence, set: &StatefulSet) -> Finding {
@@ -149,12 +155,12 @@ pub fn stateful_set(evidence: &Evidence, set: &StatefulSet) -> Finding {
     if let Some(volumes) = template.spec.as_mut().and_then(|it| it.volumes.as_mut()) {
         drop_replaced_volumes(set, volumes);
     }
-    let crew = Crew {
+    let owned = OwnedPods {
         is_ordered: spec.pod_management_policy.as_deref() != Some("Parallel"),
-        ..Crew::new(&set.metadata, selector(&spec.selector), Some(&template))
+        ..OwnedPods::new(&set.metadata, selector(&spec.selector), Some(&template))
     };
-    let restart = next_pod::failed_restart(evidence, set, &crew.labels);
-    let finding = progress.judge(evidence, crew, status.observed_generation).because(restart);
+    let restart = next_pod::failed_restart(evidence, set, &owned.labels);
+    let finding = progress.diagnose(evidence, owned, status.observed_generation).because(restart);
     next_pod::check(evidence, finding, &set.metadata, template.spec.as_ref())
 }
 
@@ -175,9 +181,10 @@ pub fn daemon_set(evidence: &Evidence, set: &DaemonSet) -> Finding {
         Finding::unproven("no node both matches its selector and has only taints that it tolerates")
             .fix("label a node to match, or add a toleration, unless it is meant to run nowhere")
     });
-    let crew = Crew::new(&set.metadata, selector(&spec.selector), Some(&spec.template));
-    let restart = next_pod::failed_restart(evidence, set, &crew.labels);
-    let finding = progress.judge(evidence, crew, status.observed_generation).because(idle).because(restart);
+    let owned = OwnedPods::new(&set.metadata, selector(&spec.selector), Some(&spec.template));
+    let restart = next_pod::failed_restart(evidence, set, &owned.labels);
+    let finding =
+        progress.diagnose(evidence, owned, status.observed_generation).because(idle).because(restart);
     next_pod::check(evidence, finding, &set.metadata, spec.template.spec.as_ref())
 }
 
@@ -186,25 +193,25 @@ struct Progress {
     wanted: i32,
     available: i32,
     ready: i32,
-    /// Those that a rollout has yet to replace.
+    /// The pods that a rollout has yet to replace.
     outdated: i32,
 }
 
 impl Progress {
-    fn judge(&self, evidence: &Evidence, crew: Crew, observed_generation: i64) -> Finding {
+    fn diagnose(&self, evidence: &Evidence, owned: OwnedPods, observed_generation: i64) -> Finding {
         Finding::state(self.available >= self.wanted && self.outdated <= 0, self.summary())
-            .because(unobserved(evidence, crew.owner, observed_generation))
-            .because(crew.faults(evidence, self.wanted))
+            .because(unobserved(evidence, owned.owner, observed_generation))
+            .because(owned.faults(evidence, self.wanted))
     }
 
     fn summary(&self) -> String {
         let Self { wanted, available, ready, outdated } = *self;
         let mut summary = if available > wanted {
-            format!("{} available, for a goal of {wanted}", words::count(available, "pod"))
+            format!("{} available, for a goal of {wanted}", wording::count(available, "pod"))
         } else if wanted == 0 {
             "it wants no pods, and has none available".into()
         } else {
-            format!("{available} of {} available", words::count(wanted, "pod"))
+            format!("{available} of {} available", wording::count(wanted, "pod"))
         };
         if ready > available {
             summary += &format!(", {} ready for less than minReadySeconds", ready.saturating_sub(available));
@@ -216,7 +223,7 @@ impl Progress {
     }
 }
 
-/// Counts say nothing about a spec that the controller has not seen.
+/// The counts in a status mean nothing until the controller has observed the current spec.
 fn unobserved(evidence: &Evidence, object: &Meta, observed_generation: i64) -> Option<Finding> {
     (observed_generation < object.generation).then(|| daemons::unobserved(evidence))
 }

@@ -81,7 +81,7 @@ fn items_without_names_are_known_by_their_place() {
 #[test]
 fn long_values_are_shown_where_they_differ() {
     let value = |end: &str| json!({"a": "é".repeat(300) + end});
-    let lead_in = "é".repeat(LEAD_IN);
-    assert_eq!(shown(value("1"), value("2")), format!("~ a: ...{lead_in}1 -> ...{lead_in}2\n"));
+    let context = "é".repeat(CONTEXT_CHARS);
+    assert_eq!(shown(value("1"), value("2")), format!("~ a: ...{context}1 -> ...{context}2\n"));
     assert_eq!(shown(Value::Null, value("")), format!("+ a: {}... (200 more bytes)\n", "é".repeat(200)));
 }

@@ -1,7 +1,7 @@
 //! What `up --runtime cri` sets up around its node: a containerd of its own, and an address.
 //!
 //! containerd's sockets and overlay mounts want short and plain paths, so it works in a folder under
-//! `/run`, from where a link leads to its data in the state folder. That link is also the cluster's claim
+//! `/run`, from where a link leads to its data in the state folder. That link is also the cluster's lock
 //! on the machine, whose bridge and firewall rules can serve only one.
 
 mod images;
@@ -43,7 +43,7 @@ const RUN: &str = "/run/flyball-up";
 const NODE_ADDRESS: &str = "10.243.0.1";
 /// In the state folder, for as long as there may be anything to clear up.
 const CONFIG: &str = "containerd.toml";
-const READY_PATIENCE: Duration = Duration::from_secs(60);
+const READY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each with the Debian package that has it.
 const PROGRAMS: [(&str, &str); 7] = [
@@ -74,7 +74,7 @@ pub fn check_machine() -> Result<()> {
     Ok(())
 }
 
-/// Starts containerd unless it runs, and tells of a process that it starts.
+/// Starts containerd unless it runs, and passes a process that it starts to `started`.
 pub async fn start(folder: &Folder, started: impl FnMut(Process)) -> Result<()> {
     let flags = prepare(folder).await?;
     if Process::find(folder, DAEMON).await?.is_none() {
@@ -85,9 +85,9 @@ pub async fn start(folder: &Folder, started: impl FnMut(Process)) -> Result<()> 
     Ok(())
 }
 
-/// If the cluster has a containerd, it runs during `stop_pods`, and then goes with all that was set up
+/// If the cluster has a containerd, starts it for `stop_pods`, and then stops it and removes all that was set up
 /// for it. The images stay.
-pub async fn around(folder: &Folder, stop_pods: impl Future<Output = Result<()>>) -> Result<()> {
+pub async fn with_containerd(folder: &Folder, stop_pods: impl Future<Output = Result<()>>) -> Result<()> {
     let config = folder.path().join(CONFIG);
     if !config.exists() || folder.settings()?.is_none_or(|settings| settings.runtime != Runtime::Cri) {
         return stop_pods.await;
@@ -95,13 +95,13 @@ pub async fn around(folder: &Folder, stop_pods: impl Future<Output = Result<()>>
     start(folder, drop).await?;
     stop_pods.await?;
     stop_all(folder, [DAEMON]).await?;
-    succeed(Command::new("ip").args(["address", "delete", &format!("{NODE_ADDRESS}/32"), "dev", "lo"]))
+    output_of(Command::new("ip").args(["address", "delete", &format!("{NODE_ADDRESS}/32"), "dev", "lo"]))
         .await?;
     fs::remove_dir_all(RUN).with_context(|| format!("cannot remove {RUN}"))?;
     Ok(fs::remove_file(config)?)
 }
 
-/// Claims the machine, and returns containerd's flags. It can be repeated.
+/// Locks the machine, and returns containerd's flags. It can be repeated.
 async fn prepare(folder: &Folder) -> Result<Vec<OsString>> {
     let data = folder.path().canonicalize()?.join("containerd");
     for private in [data.clone(), run("cni")] {
@@ -122,7 +122,7 @@ async fn prepare(folder: &Folder) -> Result<Vec<OsString>> {
     }
     let config = folder.path().join(CONFIG);
     fs::write(&config, configuration()?).with_context(|| format!("cannot write {}", config.display()))?;
-    succeed(Command::new("ip").args(["address", "replace", NODE_ADDRESS, "dev", "lo"])).await?;
+    output_of(Command::new("ip").args(["address", "replace", NODE_ADDRESS, "dev", "lo"])).await?;
     Ok(arguments!["--config", config])
 }
 
@@ -144,9 +144,9 @@ pub async fn wait_for_node(client: &Client) -> Result<()> {
         if node.is_ready() {
             return Ok(());
         }
-        if began.elapsed() > READY_PATIENCE {
+        if began.elapsed() > READY_TIMEOUT {
             let why = node.status.conditions.get("Ready").map_or("", |ready| &ready.message);
-            bail!("{} is not ready after {READY_PATIENCE:?}: {why}", key.name);
+            bail!("{} is not ready after {READY_TIMEOUT:?}: {why}", key.name);
         }
         sleep(Duration::from_millis(50)).await;
     }
@@ -193,7 +193,7 @@ fn find(program: &str) -> Option<PathBuf> {
 }
 
 /// Returns what the program printed.
-async fn succeed(command: &mut Command) -> Result<String> {
+async fn output_of(command: &mut Command) -> Result<String> {
     let program = command.as_std().get_program().display().to_string();
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
     let output = child.with_context(|| format!("cannot run {program}"))?.wait_with_output().await?;

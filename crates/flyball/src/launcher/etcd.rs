@@ -84,7 +84,7 @@ pub fn member_flags(folder: &Folder, ports: Ports, member: u16) -> Vec<OsString>
     flags
 }
 
-/// The flags that lead an API server to etcd. Each server starts with another member.
+/// The flags that connect an API server to etcd. Each server starts with another member.
 pub fn client_flags(folder: &Folder, ports: Ports, server: u16) -> Vec<OsString> {
     let members = (server..server + MEMBERS).map(|turn| ports.for_clients(turn % MEMBERS)).join(",");
     let Keys { authority, client, .. } = Keys::of(folder);

@@ -77,7 +77,7 @@ impl Folder {
     }
 
     /// A crash leaves either the old settings or the new.
-    pub fn remember(&self, settings: &Settings) -> Result<()> {
+    pub fn save_settings(&self, settings: &Settings) -> Result<()> {
         let write = || {
             let mut draft = NamedTempFile::new_in(&self.0)?;
             draft.write_all(&serde_json::to_vec_pretty(settings)?)?;
@@ -96,7 +96,7 @@ impl Folder {
             .collect())
     }
 
-    pub fn forget(&self, daemon: Daemon) -> Result<()> {
+    pub fn remove_pid_file(&self, daemon: Daemon) -> Result<()> {
         let path = self.pid_file(daemon);
         if_found(fs::remove_file(&path))
             .map(drop)

@@ -1,7 +1,7 @@
 //! The part of 127.0.0.0/8 from which the `process` runtime takes a cluster's addresses.
 //!
 //! Two clusters on one network would answer for each other's pods and Services, so a running cluster
-//! holds a claim on its own, and a new one takes a network that nobody has claimed.
+//! holds a lock on its own, and a new one takes a network that is not locked.
 
 use std::{
     fmt, iter,
@@ -23,7 +23,7 @@ const NETWORKS: u8 = 254;
 pub struct Network(NonZeroU8);
 
 /// A socket named after a network. The name is taken for as long as any process holds the socket.
-pub struct Claim(OwnedFd);
+pub struct NetworkLock(OwnedFd);
 
 impl Network {
     pub fn random() -> Self {
@@ -36,17 +36,17 @@ impl Network {
     }
 
     /// `None` if another cluster has it.
-    pub fn claim(self) -> Option<Claim> {
+    pub fn lock(self) -> Option<NetworkLock> {
         let name = SocketAddr::from_abstract_name(format!("flyball-network-{}", self.0)).ok()?;
-        UnixDatagram::bind_addr(&name).ok().map(|socket| Claim(socket.into()))
+        UnixDatagram::bind_addr(&name).ok().map(|socket| NetworkLock(socket.into()))
     }
 
     /// Moves on to the first network that is free, if there is one.
-    pub fn claim_or_move(&mut self) -> Option<Claim> {
+    pub fn lock_first_free(&mut self) -> Option<NetworkLock> {
         let in_turn = iter::successors(Some(*self), |network| Some(Self::after(network.0.get())));
-        let (network, claim) = in_turn.take(NETWORKS.into()).find_map(|it| Some((it, it.claim()?)))?;
+        let (network, lock) = in_turn.take(NETWORKS.into()).find_map(|it| Some((it, it.lock()?)))?;
         *self = network;
-        Some(claim)
+        Some(lock)
     }
 
     pub fn pods(self, node: u16) -> String {
@@ -68,10 +68,10 @@ impl fmt::Display for Network {
     }
 }
 
-/// As a daemon's standard input, the claim lasts as long as that daemon.
-impl From<Claim> for Stdio {
-    fn from(claim: Claim) -> Self {
-        claim.0.into()
+/// As a daemon's standard input, the lock lasts as long as that daemon.
+impl From<NetworkLock> for Stdio {
+    fn from(lock: NetworkLock) -> Self {
+        lock.0.into()
     }
 }
 
@@ -82,10 +82,10 @@ mod tests {
     #[test]
     fn two_clusters_that_draw_the_same_network_get_different_ones() {
         let mut first = Network::random();
-        let _claim = first.claim_or_move().unwrap();
-        assert!(first.claim().is_none());
+        let _claim = first.lock_first_free().unwrap();
+        assert!(first.lock().is_none());
         let mut second = first;
-        assert!(second.claim_or_move().is_some());
+        assert!(second.lock_first_free().is_some());
         assert_ne!(first, second);
     }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::terminal;
 
-const DELETIONS_AT_ONCE: usize = 32;
+const MAX_CONCURRENT_DELETES: usize = 32;
 
 pub fn name(index: u16) -> String {
     format!("node-{index}")
@@ -56,7 +56,7 @@ pub async fn remove(folder: &Folder, client: &Client, surplus: Range<u16>) -> Re
         }
         anyhow::Ok(())
     };
-    stream::iter(surplus).map(Ok).try_for_each_concurrent(DELETIONS_AT_ONCE, remove).await
+    stream::iter(surplus).map(Ok).try_for_each_concurrent(MAX_CONCURRENT_DELETES, remove).await
 }
 
 /// Says whether the folder stays. Claims are still bound to its volumes, and the node may come back.

@@ -1,4 +1,4 @@
-//! A daemon's process, held by a descriptor so that no signal can reach a later bearer of its pid.
+//! A daemon's process, held by a pidfd so that no signal can reach another process that reuses its pid.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -24,7 +24,7 @@ use super::{
 };
 
 /// How long a process has to exit after each signal.
-const EXIT_PATIENCE: Duration = Duration::from_secs(20);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Process {
     pub daemon: Daemon,
@@ -33,7 +33,8 @@ pub struct Process {
 }
 
 impl Process {
-    /// The process in the daemon's pid file, if it lives, bears the daemon's name and works in `folder`.
+    /// The process in the daemon's pid file, if it is running, has the daemon's name, and has `folder` as its
+    /// working directory.
     pub async fn find(folder: &Folder, daemon: Daemon) -> Result<Option<Self>> {
         let file = folder.pid_file(daemon);
         let text = if_found(fs::read(&file)).with_context(|| format!("cannot read {}", file.display()))?;
@@ -85,7 +86,7 @@ impl Process {
     }
 
     async fn exits_in_time(&self) -> bool {
-        matches!(tokio::time::timeout(EXIT_PATIENCE, self.descriptor.readable()).await, Ok(Ok(_)))
+        matches!(tokio::time::timeout(EXIT_TIMEOUT, self.descriptor.readable()).await, Ok(Ok(_)))
     }
 
     /// SIGKILL stays among the pending signals from when it is sent until the process is reaped.

@@ -29,7 +29,7 @@ use super::{
     process::Process,
 };
 
-const READY_PATIENCE: Duration = Duration::from_secs(120);
+const READY_TIMEOUT: Duration = Duration::from_secs(120);
 const LOG_LINES_SHOWN: usize = 10;
 const STANDARD_ERROR: RawFd = 2;
 
@@ -40,7 +40,7 @@ macro_rules! arguments {
 pub(crate) use arguments;
 
 /// A lock or a pipe that our caller left open would otherwise be held for as long as any daemon or pod lives.
-pub fn withhold_inherited_descriptors() -> io::Result<()> {
+pub fn close_inherited_descriptors_on_exec() -> io::Result<()> {
     for entry in fs::read_dir("/proc/self/fd")? {
         let number = entry?.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok());
         let Some(number) = number.filter(|&number| number > STANDARD_ERROR) else { continue };
@@ -99,7 +99,7 @@ impl Launch {
         let output = output.with_context(|| format!("cannot write {}", log.display()))?;
         let log_start = output.metadata()?.len();
 
-        // A name outside the file system has no trouble with the length of the folder's path.
+        // An abstract name, since the folder's path may be too long for a socket.
         let address = format!("flyball-{:032x}", fastrand::u128(..));
         let socket = net::UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&address)?)?;
         socket.set_nonblocking(true)?;
@@ -119,24 +119,24 @@ impl Launch {
         let pid = child.id().expect("a child has a pid until it is waited for");
         let recorded = fs::write(&pid_file, format!("{pid}\n"));
         let recorded = recorded.with_context(|| format!("cannot write {}", pid_file.display()));
-        // A daemon that is not on record could never be stopped.
+        // A daemon without a pid file could never be stopped.
         let process =
             recorded.and_then(|()| Process::open(daemon, pid)).inspect_err(|_| drop(child.start_kill()))?;
         Ok((Self { daemon, child, notifications, log, log_start }, process))
     }
 
     pub async fn ready(mut self) -> Result<()> {
-        let fate = tokio::select! {
+        let failure = tokio::select! {
             biased;
             status = self.child.wait() => format!("ended with {} while starting", status?),
             received = receive_ready(&self.notifications) => return Ok(received?),
-            () = tokio::time::sleep(READY_PATIENCE) => format!("is not ready after {READY_PATIENCE:?}"),
+            () = tokio::time::sleep(READY_TIMEOUT) => format!("is not ready after {READY_TIMEOUT:?}"),
         };
-        let last_words = self.last_words().unwrap_or_else(|error| format!("(unreadable: {error})"));
-        bail!("{} {fate}. The end of {}:\n{last_words}", self.daemon, self.log.display())
+        let log_tail = self.log_tail().unwrap_or_else(|error| format!("(unreadable: {error})"));
+        bail!("{} {failure}. The end of {}:\n{log_tail}", self.daemon, self.log.display())
     }
 
-    fn last_words(&self) -> io::Result<String> {
+    fn log_tail(&self) -> io::Result<String> {
         let (mut log, mut bytes) = (File::open(&self.log)?, Vec::new());
         let was_rotated = log.metadata()?.len() < self.log_start;
         log.seek(SeekFrom::Start(if was_rotated { 0 } else { self.log_start }))?;
@@ -186,7 +186,7 @@ mod tests {
     fn daemons_do_not_get_the_descriptors_of_our_caller() {
         let inherited = dup(tempfile::tempfile().unwrap()).unwrap();
         assert_eq!(fcntl_getfd(&inherited).unwrap(), FdFlags::empty());
-        withhold_inherited_descriptors().unwrap();
+        close_inherited_descriptors_on_exec().unwrap();
         assert_eq!(fcntl_getfd(&inherited).unwrap(), FdFlags::CLOEXEC);
     }
 }

@@ -1,4 +1,4 @@
-//! What a cluster should look like: the flags of `up`, laid over what its folder remembers.
+//! What a cluster should look like: the settings saved in its folder, overridden by the flags of `up`.
 
 use std::fmt;
 
@@ -15,10 +15,11 @@ use super::{
 /// Each takes a /24 from the lower half of the cluster's /16.
 const MAX_PROCESS_NODES: u16 = 128;
 const MAX_SIMULATED_NODES: u16 = 5000;
-const STORE_STAYS: &str = "To change the store, take a `flyball backup` and restore it into another --dir";
+const STORE_CHANGE_HINT: &str =
+    "To change the store, take a `flyball backup` and restore it into another --dir";
 
 #[derive(Default, PartialEq, clap::Args)]
-pub struct Wishes {
+pub struct Overrides {
     /// The loopback port for HTTPS and gRPC; 0 picks a free one [default: 6443]
     #[arg(long)]
     port: Option<u16>,
@@ -80,7 +81,8 @@ pub struct Settings {
     pub port: u16,
     pub nodes: u16,
     /// How many nodes may have registered. More than `nodes` only while an `up` is unfinished.
-    pub most_nodes: u16,
+    #[serde(rename = "most_nodes")]
+    pub max_registered_nodes: u16,
     pub managers: u16,
     pub schedulers: u16,
     pub runtime: Runtime,
@@ -88,19 +90,19 @@ pub struct Settings {
     pub network: Network,
 }
 
-impl Wishes {
-    pub fn settle(&self, remembered: Option<&Settings>) -> Result<Settings> {
-        let base = remembered.cloned().unwrap_or_else(|| Settings {
+impl Overrides {
+    pub fn resolve(&self, saved: Option<&Settings>) -> Result<Settings> {
+        let base = saved.cloned().unwrap_or_else(|| Settings {
             port: 6443,
             nodes: if self.runtime == Some(Runtime::Cri) { 1 } else { 2 },
-            most_nodes: 0,
+            max_registered_nodes: 0,
             managers: 2,
             schedulers: 1,
             runtime: self.runtime.unwrap_or(Runtime::Process),
             store: Store::Sled,
             network: Network::random(),
         });
-        let store = self.settle_store(remembered.map(|settings| settings.store))?;
+        let store = self.resolve_store(saved.map(|settings| settings.store))?;
         ensure!(
             self.runtime.is_none_or(|runtime| runtime == base.runtime),
             "this cluster has the {} runtime, which cannot change; choose another --dir",
@@ -116,7 +118,7 @@ impl Wishes {
         Ok(Settings {
             port: self.port.unwrap_or(base.port),
             nodes,
-            most_nodes: base.most_nodes.max(nodes),
+            max_registered_nodes: base.max_registered_nodes.max(nodes),
             managers: self.managers.unwrap_or(base.managers),
             schedulers: self.schedulers.unwrap_or(base.schedulers),
             store,
@@ -124,14 +126,16 @@ impl Wishes {
         })
     }
 
-    fn settle_store(&self, remembered: Option<Store>) -> Result<Store> {
-        let store = match (remembered, self.store) {
+    fn resolve_store(&self, saved: Option<Store>) -> Result<Store> {
+        let store = match (saved, self.store) {
             (None, Some(StoreKind::Etcd)) => Store::Etcd { ports: Ports::free()?, apiservers: 1 },
-            (Some(Store::Sled), Some(StoreKind::Etcd)) => bail!("this cluster is on sled. {STORE_STAYS}"),
-            (Some(Store::Etcd { .. }), Some(StoreKind::Sled)) => {
-                bail!("this cluster is on etcd. {STORE_STAYS}")
+            (Some(Store::Sled), Some(StoreKind::Etcd)) => {
+                bail!("this cluster is on sled. {STORE_CHANGE_HINT}")
             }
-            _ => remembered.unwrap_or(Store::Sled),
+            (Some(Store::Etcd { .. }), Some(StoreKind::Sled)) => {
+                bail!("this cluster is on etcd. {STORE_CHANGE_HINT}")
+            }
+            _ => saved.unwrap_or(Store::Sled),
         };
         match (store, self.apiservers) {
             (Store::Sled, Some(2..)) => bail!("sled allows exactly one API server; more need --store etcd"),
@@ -190,27 +194,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn flags_lie_over_what_is_remembered() {
-        let wishes = Wishes { nodes: Some(500), runtime: Some(Runtime::Simulated), ..Wishes::default() };
-        let first = wishes.settle(None).unwrap();
+    fn flags_override_the_saved_settings() {
+        let overrides =
+            Overrides { nodes: Some(500), runtime: Some(Runtime::Simulated), ..Overrides::default() };
+        let first = overrides.resolve(None).unwrap();
         let daemons = "apiserver-0 controller-manager-0 controller-manager-1 scheduler-0 node-agent-0";
         assert_eq!(first.daemons().join(" "), daemons);
-        let second = Wishes { nodes: Some(3), ..Wishes::default() }.settle(Some(&first)).unwrap();
-        assert_eq!(second, Settings { nodes: 3, most_nodes: 500, ..first });
+        let second = Overrides { nodes: Some(3), ..Overrides::default() }.resolve(Some(&first)).unwrap();
+        assert_eq!(second, Settings { nodes: 3, max_registered_nodes: 500, ..first });
     }
 
     #[test]
     fn what_cannot_work_is_refused() {
-        let remembered = Wishes::default().settle(None).unwrap();
-        for (wishes, cause) in [
-            (Wishes { apiservers: Some(2), ..Wishes::default() }, "one API server"),
-            (Wishes { store: Some(StoreKind::Etcd), ..Wishes::default() }, "is on sled"),
-            (Wishes { nodes: Some(129), ..Wishes::default() }, "128 nodes"),
-            (Wishes { runtime: Some(Runtime::Simulated), ..Wishes::default() }, "cannot change"),
+        let saved = Overrides::default().resolve(None).unwrap();
+        for (overrides, cause) in [
+            (Overrides { apiservers: Some(2), ..Overrides::default() }, "one API server"),
+            (Overrides { store: Some(StoreKind::Etcd), ..Overrides::default() }, "is on sled"),
+            (Overrides { nodes: Some(129), ..Overrides::default() }, "128 nodes"),
+            (Overrides { runtime: Some(Runtime::Simulated), ..Overrides::default() }, "cannot change"),
         ] {
-            assert!(wishes.settle(Some(&remembered)).unwrap_err().to_string().contains(cause));
+            assert!(overrides.resolve(Some(&saved)).unwrap_err().to_string().contains(cause));
         }
-        let wishes = Wishes { nodes: Some(5001), runtime: Some(Runtime::Simulated), ..Wishes::default() };
-        assert!(wishes.settle(None).unwrap_err().to_string().contains("at most 5000 nodes"));
+        let overrides =
+            Overrides { nodes: Some(5001), runtime: Some(Runtime::Simulated), ..Overrides::default() };
+        assert!(overrides.resolve(None).unwrap_err().to_string().contains("at most 5000 nodes"));
     }
 }

@@ -21,7 +21,7 @@ use super::{
     daemon::{Daemon, Role},
     etcd,
     folder::Folder,
-    network::Claim,
+    network::NetworkLock,
     nodes,
     process::Process,
     programs::{self, Launch, arguments},
@@ -30,7 +30,7 @@ use super::{
 };
 use crate::terminal;
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Startup<'a> {
     folder: &'a Folder,
@@ -44,16 +44,18 @@ impl<'a> Startup<'a> {
     }
 
     /// Returns the API server's address, once every daemon is ready.
-    pub async fn run(&self, remembered: Option<Settings>, claim: Option<Claim>) -> Result<String> {
+    pub async fn run(&self, saved: Option<Settings>, lock: Option<NetworkLock>) -> Result<String> {
         let Self { folder, settings, .. } = *self;
         let port = self.port_to_start_on().await?;
 
         // The data will depend on these few settings even if this start fails. The rest are
-        // remembered only once they have worked.
-        let provisional =
-            Settings { most_nodes: settings.most_nodes, ..remembered.as_ref().unwrap_or(settings).clone() };
-        if remembered.as_ref() != Some(&provisional) {
-            folder.remember(&provisional)?;
+        // saved only once they have worked.
+        let provisional = Settings {
+            max_registered_nodes: settings.max_registered_nodes,
+            ..saved.as_ref().unwrap_or(settings).clone()
+        };
+        if saved.as_ref() != Some(&provisional) {
+            folder.save_settings(&provisional)?;
         }
         if settings.runtime == Runtime::Cri {
             containerd::start(folder, |process| self.started.borrow_mut().push(process)).await?;
@@ -63,7 +65,7 @@ impl<'a> Startup<'a> {
         let store = self.ensure_store().await?;
         let others =
             (1..).zip(settings.other_ports()).map(|(index, port)| self.ensure_other_server(index, port));
-        let (admin, _) = try_join(self.ensure_server(store, port, claim), try_join_all(others)).await?;
+        let (admin, _) = try_join(self.ensure_server(store, port, lock), try_join_all(others)).await?;
         let clients = settings.daemons().filter(|daemon| !daemon.is_server());
         try_join_all(clients.map(|daemon| self.ensure_client(daemon, &admin))).await?;
         self.remove_surplus(&admin).await?;
@@ -71,9 +73,9 @@ impl<'a> Startup<'a> {
         if settings.runtime == Runtime::Cri && settings.nodes > 0 {
             containerd::wait_for_node(&Client::new(&admin)?).await?;
         }
-        let settled = Settings { most_nodes: settings.nodes, ..settings.clone() };
-        if settled != provisional {
-            folder.remember(&settled)?;
+        let finished = Settings { max_registered_nodes: settings.nodes, ..settings.clone() };
+        if finished != provisional {
+            folder.save_settings(&finished)?;
         }
         Ok(admin.server)
     }
@@ -83,9 +85,10 @@ impl<'a> Startup<'a> {
     }
 
     /// Stops what `run` started.
-    pub async fn undo(self) {
-        let stop =
-            async |process: Process| process.stop().await.and_then(|()| self.folder.forget(process.daemon));
+    pub async fn stop_started(self) {
+        let stop = async |process: Process| {
+            process.stop().await.and_then(|()| self.folder.remove_pid_file(process.daemon))
+        };
         for error in
             join_all(self.started.take().into_iter().map(stop)).await.into_iter().filter_map(Result::err)
         {
@@ -116,7 +119,7 @@ impl<'a> Startup<'a> {
     }
 
     /// Starts the members of etcd that are not running, if the cluster is on etcd. Returns the flags that
-    /// lead the first API server to the store.
+    /// connect the first API server to the store.
     pub async fn ensure_store(&self) -> Result<Vec<OsString>> {
         let (folder, Store::Etcd { ports, .. }) = (self.folder, self.settings.store) else {
             return Ok(self.store_flags(0));
@@ -152,21 +155,21 @@ impl<'a> Startup<'a> {
         flags
     }
 
-    /// The first API server, which holds the network's claim. Returns the administrator's kubeconfig.
+    /// The first API server, which holds the network's lock. Returns the administrator's kubeconfig.
     async fn ensure_server(
         &self,
         store: Vec<OsString>,
         port: Option<u16>,
-        claim: Option<Claim>,
+        lock: Option<NetworkLock>,
     ) -> Result<Kubeconfig> {
         let folder = self.folder;
         let Some(port) = port else {
             // It may be frozen, or left half started by an `up` that was killed.
             let admin = Kubeconfig::load(&folder.kubeconfig())?;
             let client = Client::new(&admin)?;
-            let answer = tokio::time::timeout(ANSWER_PATIENCE, client.discover(Default::default())).await;
-            let answer = answer.map_err(anyhow::Error::from).and_then(|answer| Ok(answer?));
-            answer.context("the API server runs but does not answer; `flyball down` stops it")?;
+            let response = tokio::time::timeout(RESPONSE_TIMEOUT, client.discover(Default::default())).await;
+            let response = response.map_err(anyhow::Error::from).and_then(|response| Ok(response?));
+            response.context("the API server runs but does not answer; `flyball down` stops it")?;
             return Ok(admin);
         };
         stop_all(folder, [Daemon::SERVER]).await?;
@@ -175,8 +178,8 @@ impl<'a> Startup<'a> {
         arguments.extend(self.other_servers().into_iter().flat_map(|peer| arguments!["--peer", peer]));
         let (network, mut input) = (self.settings.network, Stdio::null());
         if self.settings.runtime == Runtime::Process {
-            match claim.or_else(|| network.claim()) {
-                Some(claim) => input = claim.into(),
+            match lock.or_else(|| network.lock()) {
+                Some(lock) => input = lock.into(),
                 None => terminal::warn(format_args!(
                     "another running cluster also uses {network}, so their pods and Services may clash"
                 )),
@@ -273,8 +276,9 @@ impl<'a> Startup<'a> {
         if !surplus.is_empty() {
             terminal::say(format_args!("Stopped {}.", surplus.iter().format(", ")))?;
         }
-        if settings.nodes < settings.most_nodes {
-            nodes::remove(folder, &Client::new(admin)?, settings.nodes..settings.most_nodes).await?;
+        if settings.nodes < settings.max_registered_nodes {
+            nodes::remove(folder, &Client::new(admin)?, settings.nodes..settings.max_registered_nodes)
+                .await?;
         }
         Ok(())
     }

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use flyball_api::well_known::groups;
 use flyball_credentials::files;
 
-use super::{CONTROL_PLANE, Environment, Machine, Plan, create_private};
+use super::{CONTROL_PLANE, Daemons, Environment, Machine, create_private};
 use crate::{
-    backup::Source,
+    backup::BackupFile,
     launcher::{self, Role, arguments},
 };
 
@@ -23,7 +23,7 @@ const PEERS: &str = "FLYBALL_PEER";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "API server")]
-pub struct ServerOptions {
+pub struct ServerArgs {
     /// The address for both protocols
     #[arg(long, default_value = "0.0.0.0:6443", value_name = "IP:PORT")]
     listen: SocketAddr,
@@ -37,7 +37,7 @@ pub struct ServerOptions {
     tls_name: Vec<String>,
 }
 
-impl ServerOptions {
+impl ServerArgs {
     pub fn url(&self) -> Result<String> {
         let (ip, port) = (self.listen.ip(), self.listen.port());
         ensure!(port != 0, "--listen needs a fixed port, since other machines will remember it");
@@ -92,16 +92,16 @@ impl Machine {
     }
 
     /// Gives credentials to the daemons beside an API server that has these settings.
-    pub(super) async fn plan_control_plane(&self, server: Environment) -> Result<Plan> {
-        let mut plan = Plan::new();
+    pub(super) async fn control_plane_daemons(&self, server: Environment) -> Result<Daemons> {
+        let mut daemons = Daemons::new();
         for role in [Role::ControllerManager, Role::Scheduler] {
             self.issue(role, &server, &format!("system:kube-{}", role.name()), None).await?;
             let mut settings = self.client_settings(role);
             settings.set_or_clear("FLYBALL_IDENTITY", server.get(NAME));
-            plan.push((role, settings));
+            daemons.push((role, settings));
         }
-        plan.insert(0, (Role::ApiServer, server));
-        Ok(plan)
+        daemons.insert(0, (Role::ApiServer, server));
+        Ok(daemons)
     }
 
     pub(super) async fn issue_to_own_node(&self, server: &Environment, name: &str) -> Result<()> {
@@ -119,21 +119,21 @@ impl Machine {
     }
 
     /// Loads the store and the keys of an API server that has these settings, and brings them up to date.
-    pub(super) async fn load(&self, source: &Source, server: &mut Environment) -> Result<()> {
-        server.set(SERVICE_RANGE, &source.summary.service_range);
-        let outcome = launcher::apiserver(source.arguments.clone(), server.variables()).await;
+    pub(super) async fn load(&self, backup: &BackupFile, server: &mut Environment) -> Result<()> {
+        server.set(SERVICE_RANGE, &backup.summary.service_range);
+        let outcome = launcher::apiserver(backup.arguments.clone(), server.variables()).await;
         // Even a refusal may have opened the store, and so left files of root's in it.
-        outcome.and(self.hand_over().await)
+        outcome.and(self.chown_control_plane().await)
     }
 
     /// The backup may be of another cluster, so this machine's daemons get new credentials.
-    pub async fn restore(&self, source: &Source) -> Result<()> {
+    pub async fn restore(&self, backup: &BackupFile) -> Result<()> {
         ensure!(
             self.runs(Role::ApiServer),
             "there is no control plane here; `flyball init --restore FILE` makes one"
         );
         let mut server = self.environment(Role::ApiServer)?;
-        self.load(source, &mut server).await?;
+        self.load(backup, &mut server).await?;
         if self.runs(Role::NodeAgent) {
             let agent = self.environment(Role::NodeAgent)?;
             let name =
@@ -141,7 +141,7 @@ impl Machine {
             self.issue_to_own_node(&server, name).await?;
         }
         self.configure(Role::ApiServer, &server)?;
-        self.plan_control_plane(server).await?;
-        self.hand_over().await
+        self.control_plane_daemons(server).await?;
+        self.chown_control_plane().await
     }
 }

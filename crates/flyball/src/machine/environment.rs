@@ -40,7 +40,7 @@ impl Environment {
     }
 
     /// The text of a file that has these settings, and whatever else the `old` one had.
-    pub fn laid_over(&self, old: &str) -> Result<String> {
+    pub fn merged_into(&self, old: &str) -> Result<String> {
         let kept =
             old.lines().filter(|line| assignment(line).is_none_or(|(name, _)| !self.0.contains_key(name)));
         let mut text: String = kept.flat_map(|line| [line, "\n"]).collect();
@@ -68,12 +68,12 @@ mod tests {
         let mut changes = Environment::default();
         changes.set("A", r#"it's "$HOME" \ #1"#);
         changes.set_or_clear("B", None::<&str>);
-        let text = changes.laid_over("# A=note\nA=old\nB=old\nC=mine").unwrap();
+        let text = changes.merged_into("# A=note\nA=old\nB=old\nC=mine").unwrap();
         assert!(text.starts_with("# A=note\nC=mine\nA="), "{text}");
         let read = Environment::parse(&text).unwrap();
         assert_eq!(["A", "B", "C"].map(|name| read.get(name)), [changes.get("A"), None, Some("mine")]);
 
         changes.set("A", "x\nD=smuggled");
-        assert!(changes.laid_over("").is_err());
+        assert!(changes.merged_into("").is_err());
     }
 }

@@ -7,12 +7,12 @@ use flyball_credentials::files;
 use ipnet::IpNet;
 
 use super::{
-    Environment, Installation, Machine,
-    control_plane::{SERVICE_RANGE, ServerOptions},
-    node::NodeOptions,
+    Environment, InstallArgs, Machine,
+    control_plane::{SERVICE_RANGE, ServerArgs},
+    node::NodeArgs,
 };
 use crate::{
-    backup::Source,
+    backup::BackupFile,
     credentials::{NODE_TOKEN_SECONDS, join_line},
     launcher::{self, arguments},
     terminal,
@@ -33,23 +33,23 @@ pub struct Init {
     encryption_keys: Option<PathBuf>,
 
     #[command(flatten)]
-    server: ServerOptions,
+    server: ServerArgs,
     #[command(flatten)]
-    etcd: EtcdOptions,
+    etcd: EtcdArgs,
     #[command(flatten)]
-    node: NodeOptions,
+    node: NodeArgs,
     #[command(flatten)]
-    installation: Installation,
+    install: InstallArgs,
 }
 
 impl Init {
     pub async fn run(self) -> Result<()> {
         let (name, url) = (self.node.name()?, self.server.url()?);
-        let machine = self.installation.begin(true).await?;
+        let machine = self.install.begin(true).await?;
         self.node.check_route(&machine, &url).await?;
-        let source = match &self.restore {
+        let backup = match &self.restore {
             Some(file) => {
-                Some(Source::check(file, self.encryption_keys.as_deref(), self.installation.force).await?)
+                Some(BackupFile::check(file, self.encryption_keys.as_deref(), self.install.force).await?)
             }
             None => None,
         };
@@ -60,17 +60,17 @@ impl Init {
         if let Some(range) = self.service_range {
             server.set(SERVICE_RANGE, range.to_string());
         }
-        if let Some(source) = &source {
-            machine.load(source, &mut server).await?;
+        if let Some(backup) = &backup {
+            machine.load(backup, &mut server).await?;
         }
         let invite = arguments!["invite", "--seconds", NODE_TOKEN_SECONDS.to_string()];
         let token = launcher::apiserver(invite, server.variables()).await?;
         if !self.node.no_node {
             machine.issue_to_own_node(&server, &name).await?;
         }
-        let mut plan = machine.plan_control_plane(server).await?;
-        plan.extend(self.node.settings(&machine)?);
-        self.installation.finish(&machine, plan).await?;
+        let mut daemons = machine.control_plane_daemons(server).await?;
+        daemons.extend(self.node.settings(&machine)?);
+        self.install.finish(&machine, daemons).await?;
 
         let kubeconfig = machine.admin_kubeconfig();
         terminal::say(format_args!(
@@ -86,7 +86,7 @@ impl Init {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "An existing etcd, in place of sled")]
-struct EtcdOptions {
+struct EtcdArgs {
     /// Its members' client URLs
     #[arg(long, value_name = "URL,...")]
     etcd_servers: Option<String>,
@@ -108,7 +108,7 @@ struct EtcdOptions {
     etcd_prefix: Option<String>,
 }
 
-impl EtcdOptions {
+impl EtcdArgs {
     /// Without these flags, a machine that is set up again stays with the store that it has.
     fn add_to(&self, server: &mut Environment, machine: &Machine) -> Result<()> {
         let Some(servers) = &self.etcd_servers else { return Ok(()) };

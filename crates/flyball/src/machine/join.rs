@@ -20,9 +20,7 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use rcgen::{KeyPair, PublicKeyData};
 
-use super::{
-    Installation, Machine, Plan, control_plane::ServerOptions, create_private, node::NodeOptions, pin,
-};
+use super::{Daemons, InstallArgs, Machine, control_plane::ServerArgs, create_private, node::NodeArgs, pin};
 use crate::{launcher::Role, terminal};
 
 #[derive(clap::Args)]
@@ -41,11 +39,11 @@ pub struct Join {
     control_plane: bool,
 
     #[command(flatten)]
-    server: ServerOptions,
+    server: ServerArgs,
     #[command(flatten)]
-    node: NodeOptions,
+    node: NodeArgs,
     #[command(flatten)]
-    installation: Installation,
+    install: InstallArgs,
 }
 
 impl Join {
@@ -55,7 +53,7 @@ impl Join {
             "with --no-node, only --control-plane leaves anything to do"
         );
         let (token, name): (JoinToken, _) = (self.token.trim().parse()?, self.node.name()?);
-        let machine = self.installation.begin(self.control_plane).await?;
+        let machine = self.install.begin(self.control_plane).await?;
         let own = self.control_plane.then(|| self.server.url()).transpose()?;
         if let Some(own) = &own {
             self.node.check_route(&machine, own).await?;
@@ -85,9 +83,9 @@ impl Join {
             answer.with_context(|| format!("cannot join through {}", cluster.server))?.into_inner();
 
         let servers = own.into_iter().chain(self.servers.iter().map(origin)).unique().collect_vec();
-        let mut plan = match control_plane {
+        let mut daemons = match control_plane {
             Some(shared) => self.replicate(&machine, &name, &servers[1..], shared).await?,
-            None => Plan::new(),
+            None => Daemons::new(),
         };
         if let Some(key) = key {
             let user = &format!("system:node:{name}");
@@ -95,11 +93,11 @@ impl Join {
             let text = kubeconfig::render(&servers, &cluster.authority, &holder);
             files::replace(&machine.kubeconfig(Role::NodeAgent), &text)?;
         }
-        plan.extend(self.node.settings(&machine)?);
-        self.installation.finish(&machine, plan).await
+        daemons.extend(self.node.settings(&machine)?);
+        self.install.finish(&machine, daemons).await
     }
 
-    /// The first of the servers that shows the pinned authority, as a stranger reaches it.
+    /// The first of the servers that presents the pinned authority, as a kubeconfig without credentials.
     async fn find_cluster(&self, token: &JoinToken) -> Result<Kubeconfig> {
         let mut failures = Vec::new();
         for server in &self.servers {
@@ -127,7 +125,7 @@ impl Join {
         name: &str,
         peers: &[String],
         shared: ControlPlane,
-    ) -> Result<Plan> {
+    ) -> Result<Daemons> {
         let ControlPlane { keys, settings, setting_files } = shared;
         let is_plain = |name: &String| name.chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c));
         let mut names = keys.keys().chain(settings.keys()).chain(setting_files.keys());
@@ -139,7 +137,7 @@ impl Join {
         for (name, text) in &keys {
             let file = machine.pki().join(name);
             if let Some(other) = files::find(&file)?.filter(|found| found != text) {
-                ensure!(self.installation.force, "{} holds another key; --force replaces it", file.display());
+                ensure!(self.install.force, "{} holds another key; --force replaces it", file.display());
                 // The Secrets of the cluster that was here cannot be read without its keys.
                 let aside = format!("{name}.replaced-{}", Timestamp::now().as_second());
                 files::replace(&machine.pki().join(aside), &other)?;
@@ -151,7 +149,7 @@ impl Join {
         for (variable, text) in &setting_files {
             server.set(variable, machine.keep_file(variable, text)?);
         }
-        machine.plan_control_plane(server).await
+        machine.control_plane_daemons(server).await
     }
 }
 

@@ -16,7 +16,7 @@ const ADDRESS: &str = "FLYBALL_NODE_ADDRESS";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Node")]
-pub struct NodeOptions {
+pub struct NodeArgs {
     /// Run no pods on this control plane
     #[arg(long, conflicts_with_all = ["runtime", "pod_range"])]
     pub no_node: bool,
@@ -34,7 +34,7 @@ pub struct NodeOptions {
     pub pod_range: Option<Ipv4Net>,
 }
 
-impl NodeOptions {
+impl NodeArgs {
     pub fn name(&self) -> Result<String> {
         let name = self.node_name.clone().unwrap_or_else(super::host_name);
         match names::dns_subdomain(&name).and(names::label_value(&name)) {

@@ -20,12 +20,12 @@ use rustls::{
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsConnector;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const HTTPS_PORT: u16 = 443;
 
 /// The pinned certificate, as PEM.
 pub async fn authority(server: &Uri, token: &JoinToken) -> Result<String> {
-    let chain = timeout(PATIENCE, chain_of(server)).await.context("it does not answer").flatten();
+    let chain = timeout(TIMEOUT, chain_of(server)).await.context("it does not answer").flatten();
     let chain = chain.with_context(|| format!("cannot reach {server}"))?;
     match chain.into_iter().find(|certificate| token.pins(certificate)) {
         Some(root) => Ok(pem::encode(&pem::Pem::new("CERTIFICATE", root.to_vec()))),
@@ -43,29 +43,29 @@ async fn chain_of(server: &Uri) -> Result<Vec<CertificateDer<'static>>> {
         reason = "ring has no post-quantum key exchange, and this handshake exchanges no secret"
     )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let onlooker = Arc::new(Onlooker { provider: provider.clone(), chain: OnceLock::new() });
+    let recorder = Arc::new(ChainRecorder { provider: provider.clone(), chain: OnceLock::new() });
     let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let config = config.dangerous().with_custom_certificate_verifier(onlooker.clone()).with_no_client_auth();
+    let config = config.dangerous().with_custom_certificate_verifier(recorder.clone()).with_no_client_auth();
     let socket = TcpStream::connect((host, server.port_u16().unwrap_or(HTTPS_PORT))).await?;
     let handshake = TlsConnector::from(Arc::new(config)).connect(host.to_owned().try_into()?, socket).await;
-    match onlooker.chain.get() {
+    match recorder.chain.get() {
         Some(chain) => Ok(chain.clone()),
         None => Ok(handshake.map(|_| Vec::new())?),
     }
 }
 
-/// Notes what a server shows, and accepts none of it.
+/// Records the certificates that a server presents, and rejects them all.
 #[derive(Debug)]
-struct Onlooker {
+struct ChainRecorder {
     provider: Arc<CryptoProvider>,
     chain: OnceLock<Vec<CertificateDer<'static>>>,
 }
 
-fn distrust<T>() -> Result<T, Error> {
+fn reject<T>() -> Result<T, Error> {
     Err(rustls::CertificateError::UnknownIssuer.into())
 }
 
-impl ServerCertVerifier for Onlooker {
+impl ServerCertVerifier for ChainRecorder {
     fn verify_server_cert(
         &self,
         _: &CertificateDer,
@@ -75,7 +75,7 @@ impl ServerCertVerifier for Onlooker {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         self.chain.get_or_init(|| issuers.iter().map(|issuer| issuer.clone().into_owned()).collect());
-        distrust()
+        reject()
     }
 
     fn verify_tls12_signature(
@@ -84,7 +84,7 @@ impl ServerCertVerifier for Onlooker {
         _: &CertificateDer,
         _: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        distrust()
+        reject()
     }
 
     fn verify_tls13_signature(
@@ -93,7 +93,7 @@ impl ServerCertVerifier for Onlooker {
         _: &CertificateDer,
         _: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        distrust()
+        reject()
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

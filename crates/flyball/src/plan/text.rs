@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use flyball_forecast::{
-    Cause, Count, Placement, Problem, ProblemKind, Workload, WorkloadId,
+    Count, DeletionCause, Placement, Problem, ProblemKind, Workload, WorkloadId,
     plan::{HelmRelease, Object, Outcome, Report},
 };
 use itertools::Itertools;
@@ -13,12 +13,12 @@ use crate::{
     terminal::{Palette, Tone},
 };
 
-/// Of nodes or pods in one line. JSON output has them all.
-const MOST_NAMES: usize = 5;
+/// The most nodes or pods that one line names. JSON output has them all.
+const MAX_NAMES: usize = 5;
 const INDENT: &str = "    ";
 
 pub fn render(report: &Report, palette: Palette) -> String {
-    let page = Page { home: &report.home, palette };
+    let renderer = Renderer { default_namespace: &report.default_namespace, palette };
     let upgrade = report.helm_release.as_ref().map(|HelmRelease { name, namespace, revision }| {
         let (tone, rest) = match revision {
             Some(revision) => (Tone::Plain, format!(", from revision {revision}.")),
@@ -27,24 +27,25 @@ pub fn render(report: &Report, palette: Palette) -> String {
                 ". Its record cannot be read, so what the chart has dropped may be missed.".into(),
             ),
         };
-        page.line(tone, format!("Upgrading the Helm release {name} in {namespace}{rest}"))
+        renderer.line(tone, format!("Upgrading the Helm release {name} in {namespace}{rest}"))
     });
-    let cordons = report.drained.iter().map(|node| page.line(Tone::Strong, format!("node/{node} drained")));
+    let cordons =
+        report.drained.iter().map(|node| renderer.line(Tone::Strong, format!("node/{node} drained")));
     let sections = [
         upgrade.unwrap_or_default(),
-        report.objects.iter().map(|object| page.object(object)).chain(cordons).collect(),
-        report.workloads.iter().map(|workload| page.workload(workload)).collect(),
-        page.conclusion(report),
+        report.objects.iter().map(|object| renderer.object(object)).chain(cordons).collect(),
+        report.workloads.iter().map(|workload| renderer.workload(workload)).collect(),
+        renderer.conclusion(report),
     ];
     sections.iter().filter(|section| !section.is_empty()).join("\n")
 }
 
-struct Page<'a> {
-    home: &'a str,
+struct Renderer<'a> {
+    default_namespace: &'a str,
     palette: Palette,
 }
 
-impl Page<'_> {
+impl Renderer<'_> {
     fn object(&self, Object { name, namespace, source, outcome, hook, warnings }: &Object) -> String {
         let title = self.title(name, namespace);
         let role = hook.map(|hook| format!(", as a {} hook", hook.name())).unwrap_or_default();
@@ -71,21 +72,20 @@ impl Page<'_> {
         let title = self.workload_title(&workload.id);
         let mut text = self.line(Tone::Strong, format!("{title}: {}", summary(workload)));
         text += &self.places("placed on", workload.created.iter().chain(&workload.started));
-        let supposed = taken_to_find_a_node(workload);
-        if supposed > 0 {
-            let line =
-                format!("{supposed} taken to find a node, by a scheduler that is not part of the plan");
+        let assumed = assumed_scheduled(workload);
+        if assumed > 0 {
+            let line = format!("{assumed} taken to find a node, by a scheduler that is not part of the plan");
             text += &self.detail(Tone::Warning, &line);
         }
-        let departures = workload.deleted.iter().into_group_map_by(|departure| &departure.cause);
-        for (cause, departures) in departures.into_iter().sorted_by_key(|(cause, _)| *cause) {
+        let deleted = workload.deleted.iter().into_group_map_by(|pod| &pod.cause);
+        for (cause, deleted) in deleted.into_iter().sorted_by_key(|(cause, _)| *cause) {
             let what = match cause {
-                Cause::Retired => "removed from".into(),
-                Cause::Drained => "evicted from".into(),
-                Cause::Tainted => "evicted by a taint from".into(),
-                Cause::Preempted { by } => format!("preempted by {} on", self.workload_title(by)),
+                DeletionCause::Retired => "removed from".into(),
+                DeletionCause::Drained => "evicted from".into(),
+                DeletionCause::Tainted => "evicted by a taint from".into(),
+                DeletionCause::Preempted { by } => format!("preempted by {} on", self.workload_title(by)),
             };
-            text += &self.places(&what, departures.iter().map(|departure| &departure.placement));
+            text += &self.places(&what, deleted.iter().map(|pod| &pod.placement));
         }
         text.extend(workload.problems.iter().map(|problem| self.detail(Tone::Bad, &describe(problem))));
         text
@@ -100,7 +100,7 @@ impl Page<'_> {
             nodes.map(|(node, count)| if count > 1 { format!("{node} ({count})") } else { node.to_string() });
         match total {
             0 => String::new(),
-            _ => self.detail(Tone::Plain, &format!("{total} {what} {}", some_of(nodes.collect()))),
+            _ => self.detail(Tone::Plain, &format!("{total} {what} {}", short_list(nodes.collect()))),
         }
     }
 
@@ -136,7 +136,7 @@ impl Page<'_> {
     }
 
     fn title(&self, name: &str, namespace: &str) -> String {
-        if namespace.is_empty() || namespace == self.home {
+        if namespace.is_empty() || namespace == self.default_namespace {
             name.into()
         } else {
             format!("{name} in {namespace}")
@@ -182,7 +182,7 @@ fn summary(workload: &Workload) -> String {
 }
 
 /// How many new pods run although they have no node.
-fn taken_to_find_a_node(workload: &Workload) -> usize {
+fn assumed_scheduled(workload: &Workload) -> usize {
     let troubled: HashSet<_> = workload.problems.iter().flat_map(|problem| &problem.pods).collect();
     workload.created.iter().filter(|it| it.node.is_none() && !troubled.contains(&it.pod)).count()
 }
@@ -194,7 +194,7 @@ fn describe(Problem { kind, message, pods }: &Problem) -> String {
         ProblemKind::Unschedulable => format!("{count} unschedulable: {message}"),
         ProblemKind::Unstartable if count == 0 => format!("no new pod could start: {message}"),
         ProblemKind::Unstartable => format!("{count} cannot start: {message}"),
-        ProblemKind::Blocked => format!("{} cannot be evicted: {message}", some_of(pods.clone())),
+        ProblemKind::Blocked => format!("{} cannot be evicted: {message}", short_list(pods.clone())),
         ProblemKind::Lost => format!("lost: {message}"),
         ProblemKind::Terminating => format!("{count} left terminating: {message}"),
         ProblemKind::Stalled => format!("stalled: {message}"),
@@ -202,9 +202,9 @@ fn describe(Problem { kind, message, pods }: &Problem) -> String {
     }
 }
 
-fn some_of(names: Vec<impl std::fmt::Display>) -> String {
-    let shown = names.iter().take(MOST_NAMES).join(", ");
-    match names.len().saturating_sub(MOST_NAMES) {
+fn short_list(names: Vec<impl std::fmt::Display>) -> String {
+    let shown = names.iter().take(MAX_NAMES).join(", ");
+    match names.len().saturating_sub(MAX_NAMES) {
         0 => shown,
         rest => format!("{shown} and {rest} more"),
     }

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::{
-    Method, READS_AT_ONCE, Step,
+    MAX_CONCURRENT_READS, Method, Step,
     helm::{self, Release, Revision},
 };
 
@@ -46,8 +46,8 @@ pub enum Hook {
 }
 
 impl Upgrade {
-    /// If the manifests are a new rendering of an installed release, makes them, the session and the flags what
-    /// Helm's would be.
+    /// If the manifests are a new rendering of an installed release, changes them, the session and the options
+    /// to what Helm would use.
     pub async fn recognize(
         session: &mut Session,
         manifests: &mut Vec<Manifest>,
@@ -90,7 +90,7 @@ impl Upgrade {
             let live = live(batch, manifest).await.with_context(|| manifest.to_string())?;
             anyhow::Ok(self.step(manifest, role, live.as_ref()))
         });
-        let steps: Vec<_> = stream::iter(steps).buffered(READS_AT_ONCE).try_collect().await?;
+        let steps: Vec<_> = stream::iter(steps).buffered(MAX_CONCURRENT_READS).try_collect().await?;
         Ok(steps.into_iter().flatten().collect())
     }
 
@@ -199,7 +199,7 @@ async fn find_release(
     })
 }
 
-/// The releases that own objects of these names, that with the most first. An empty namespace stands for all.
+/// The releases that own objects of these names, the one that owns the most first. An empty namespace stands for all.
 async fn owners(
     session: &Session,
     samples: &[(Resource, &Manifest)],
@@ -217,7 +217,7 @@ async fn owners(
             found => found,
         }
     });
-    let objects: Vec<_> = stream::iter(lists).buffered(READS_AT_ONCE).try_concat().await?;
+    let objects: Vec<_> = stream::iter(lists).buffered(MAX_CONCURRENT_READS).try_concat().await?;
     let owners =
         objects.iter().filter_map(|object| helm::release_of(&serde_json::from_str(&object.json).ok()?));
     let by_count = owners.counts().into_iter().sorted_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(&b.0)));
@@ -244,7 +244,7 @@ fn merge_patch(old: &Value, new: &Value) -> Value {
     dropped.chain(changed).collect::<Map<_, _>>().into()
 }
 
-/// Nothing, if its kind is not served.
+/// `None` if its kind is not served.
 fn id(batch: &Batch, manifest: &Manifest) -> Option<(ResourceId, ObjectKey)> {
     batch.locate(manifest).ok().map(|(resource, key)| (resource.id, key))
 }

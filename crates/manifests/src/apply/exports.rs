@@ -18,7 +18,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::CHECKS_AT_ONCE;
+use super::MAX_CONCURRENT_REQUESTS;
 use crate::{Manifest, Session, catalog};
 
 const SERVER_METADATA: &[&str] = &[
@@ -56,7 +56,8 @@ pub enum Notice {
 /// Returns the manifests to apply, each copy after its owner.
 pub async fn adapt(session: &Session, manifests: Vec<Manifest>) -> Result<(Vec<Manifest>, Vec<Notice>)> {
     let import = Import::new(session, &manifests);
-    let results = stream::iter(manifests).map(|manifest| import.adapt(manifest)).buffered(CHECKS_AT_ONCE);
+    let results =
+        stream::iter(manifests).map(|manifest| import.adapt(manifest)).buffered(MAX_CONCURRENT_REQUESTS);
     let (adapted, notices): (Vec<_>, Vec<_>) = results.try_collect().await?;
     let adapted = adapted.into_iter().flatten().sorted_by_key(|manifest| import.owner_levels(manifest));
     Ok((adapted.collect(), notices.into_iter().flatten().collect()))

@@ -4,9 +4,9 @@ use flyball_api::{Condition, ConditionStatus};
 use serde_json::Value;
 
 use super::vocabulary::{self, Meaning};
-use crate::{Anything, Finding, daemons, words};
+use crate::{AnyObject, Finding, daemons, wording};
 
-/// Fields that hold a phrase, as do those that end in one of them, such as `clusterStatus`.
+/// Fields that hold a state in words, as do those that end in one of them, such as `clusterStatus`.
 const PHRASES: [&str; 4] = ["phase", "state", "status", "health"];
 /// Fields that should be true, at any depth.
 const FLAGS: [&str; 3] = ["ready", "readyToUse", "healthy"];
@@ -22,7 +22,7 @@ const PAST: [&str; 3] = ["history", "last", "previous"];
 const ITEM_NAMES: [&str; 3] = ["/name", "/parentRef/name", "/ancestorRef/name"];
 
 #[derive(Default)]
-pub struct Signs {
+pub struct Signals {
     /// Such as `Ready is True`.
     pub proofs: Vec<String>,
     /// Such as `status.phase is Running`, which is too little for health.
@@ -32,27 +32,27 @@ pub struct Signs {
     pub doubts: Vec<Finding>,
 }
 
-impl Signs {
-    pub fn of(object: &Anything) -> Self {
-        let mut reader = Reader { signs: Self::default(), newest_observed: None };
-        let Anything { metadata, spec, status } = object;
+impl Signals {
+    pub fn of(object: &AnyObject) -> Self {
+        let mut walker = StatusWalker { signals: Self::default(), newest_observed: None };
+        let AnyObject { metadata, spec, status } = object;
         match status {
-            Value::String(phrase) => reader.phrase("status", phrase, "", true),
-            _ => reader.part("", status),
+            Value::String(phrase) => walker.phrase("status", phrase, "", true),
+            _ => walker.part("", status),
         }
-        let Reader { mut signs, newest_observed } = reader;
-        signs.counts(spec, status);
-        signs.parents(spec, status);
+        let StatusWalker { mut signals, newest_observed } = walker;
+        signals.check_counts(spec, status);
+        signals.check_parents(spec, status);
         if number(&status["observedGeneration"])
             .or(newest_observed)
             .is_some_and(|it| it < metadata.generation)
         {
-            signs.faults.push(daemons::unseen_change());
+            signals.faults.push(daemons::unobserved_change());
         }
-        signs
+        signals
     }
 
-    fn counts(&mut self, spec: &Value, status: &Value) {
+    fn check_counts(&mut self, spec: &Value, status: &Value) {
         let first = |part: &Value, fields: &[&str]| fields.iter().find_map(|field| part[field].as_i64());
         let stated =
             first(status, &READY_COUNTS).zip(first(spec, &WANTED_COUNTS).or(first(status, &WANTED_COUNTS)));
@@ -71,7 +71,7 @@ impl Signs {
     }
 
     /// Each parent of a route reports for itself.
-    fn parents(&mut self, spec: &Value, status: &Value) {
+    fn check_parents(&mut self, spec: &Value, status: &Value) {
         let Some(reports) = status["parents"].as_array().filter(|reports| !reports.is_empty()) else {
             return;
         };
@@ -85,14 +85,15 @@ impl Signs {
     }
 }
 
-struct Reader {
-    signs: Signs,
+struct StatusWalker {
+    signals: Signals,
     /// The latest generation that any condition is about.
     newest_observed: Option<i64>,
 }
 
-impl Reader {
-    /// `path` is empty for the status itself. Below that, fields speak for a part: enough for a fault, and not for health.
+impl StatusWalker {
+    /// `path` is empty for the status itself. A nested field describes only a part of the object, so it can show a
+    /// fault but not health.
     fn part(&mut self, path: &str, part: &Value) {
         for (field, value) in part.as_object().into_iter().flatten() {
             if PAST.iter().any(|past| field.starts_with(past)) {
@@ -114,10 +115,10 @@ impl Reader {
                 Value::Object(_) => self.part(&own, value),
                 _ if FLAGS.contains(&field.as_str()) || (is_whole && field == AVAILABLE) => {
                     match boolean(value) {
-                        Some(true) if is_whole => self.signs.proofs.push(format!("status.{own} is true")),
+                        Some(true) if is_whole => self.signals.proofs.push(format!("status.{own} is true")),
                         Some(false) => {
                             let fault = Finding::fault("NotReady", format!("status.{own} is false"));
-                            self.signs.faults.push(fault.quoting(message(part)));
+                            self.signals.faults.push(fault.quoting(message(part)));
                         }
                         _ => {}
                     }
@@ -136,15 +137,15 @@ impl Reader {
         let summary = format!("{path} is {phrase}");
         match (vocabulary::of_phrase(phrase), is_whole) {
             (Some(Meaning::Bad), _) => {
-                self.signs.faults.push(Finding::fault("Phase", summary).quoting(message))
+                self.signals.faults.push(Finding::fault("Phase", summary).quoting(message))
             }
             (Some(Meaning::UnderWay), true) => {
-                self.signs.faults.push(Finding::fault("Phase", summary).quoting(message).fix("wait"));
+                self.signals.faults.push(Finding::fault("Phase", summary).quoting(message).fix("wait"));
             }
-            (Some(Meaning::Required | Meaning::Welcome), true) => self.signs.proofs.push(summary),
-            (Some(Meaning::Running), true) => self.signs.running = Some(summary),
+            (Some(Meaning::Required | Meaning::Positive), true) => self.signals.proofs.push(summary),
+            (Some(Meaning::Running), true) => self.signals.running = Some(summary),
             (None, true) if vocabulary::is_doubtful(phrase) => {
-                self.signs.doubts.push(Finding::unproven(summary).quoting(message));
+                self.signals.doubts.push(Finding::unproven(summary).quoting(message));
             }
             _ => {}
         }
@@ -153,11 +154,11 @@ impl Reader {
     fn error(&mut self, path: &str, error: &Value) {
         let text = error.as_str().unwrap_or(message(error));
         if !text.is_empty() || *error == true {
-            self.signs.faults.push(Finding::fault("Error", format!("status.{path} is set")).quoting(text));
+            self.signals.faults.push(Finding::fault("Error", format!("status.{path} is set")).quoting(text));
         }
     }
 
-    /// Takes only the fields that are judged, so that an oddity in another cannot hide a fault.
+    /// Reads only the fields that it needs, so that a malformed timestamp cannot hide a fault.
     fn condition(&mut self, path: &str, json: &Value) {
         let text = |field: &str| json[field].as_str().unwrap_or_default();
         // Argo CD's conditions have no status: one that is listed holds.
@@ -171,12 +172,12 @@ impl Reader {
             self.newest_observed.max(number(&json["observedGeneration"]).filter(|it| *it > 0));
         let is_fault = match (vocabulary::of_type(&condition.type_), status) {
             _ if text("severity") == "Info" && status != ConditionStatus::True => false,
-            (Some(Meaning::Required | Meaning::Welcome), ConditionStatus::True) => {
+            (Some(Meaning::Required | Meaning::Positive), ConditionStatus::True) => {
                 let place = if path.is_empty() { String::new() } else { format!(" in {path}") };
-                return self.signs.proofs.push(format!("{} is True{place}", condition.type_));
+                return self.signals.proofs.push(format!("{} is True{place}", condition.type_));
             }
-            (Some(Meaning::Running), Truth::True) => {
-                self.signs.running = Some(format!("{} is True", condition.type_));
+            (Some(Meaning::Running), ConditionStatus::True) => {
+                self.signals.running = Some(format!("{} is True", condition.type_));
                 false
             }
             (Some(Meaning::Required), _) => true,
@@ -186,8 +187,9 @@ impl Reader {
             (_, _) => vocabulary::of_phrase(&condition.reason) == Some(Meaning::Bad),
         };
         if is_fault {
-            let fault = Finding::fault("Condition", words::condition(&condition)).quoting(&condition.message);
-            self.signs.faults.push(if path.is_empty() {
+            let fault =
+                Finding::fault("Condition", wording::condition(&condition)).quoting(&condition.message);
+            self.signals.faults.push(if path.is_empty() {
                 fault
             } else {
                 fault.about(format!("status.{path}"))

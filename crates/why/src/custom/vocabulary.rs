@@ -17,8 +17,8 @@ const REQUIRED: [&str; 14] = [
     "synced",
     "valid",
 ];
-/// Good to hear. A condition that ends in one of these may well be false, as `Active` is once the work is done.
-const WELCOME: [&str; 12] = [
+/// Signs of health. A condition that ends in one of these may well be false, as `Active` is once the work is done.
+const POSITIVE: [&str; 12] = [
     "active",
     "bound",
     "complete",
@@ -90,7 +90,7 @@ const FILLER: [&str; 2] = ["state", "status"];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Meaning {
     Required,
-    Welcome,
+    Positive,
     /// Says that the object has started, and not that it works: a pod in a crash loop is `Running` too.
     Running,
     UnderWay,
@@ -130,7 +130,7 @@ fn ending(words: &[String]) -> Option<Meaning> {
     }
     let lists = [
         (&REQUIRED[..], Meaning::Required),
-        (&WELCOME, Meaning::Welcome),
+        (&POSITIVE, Meaning::Positive),
         (&["running"], Meaning::Running),
         (&UNDER_WAY, Meaning::UnderWay),
         (&BAD, Meaning::Bad),
@@ -140,7 +140,7 @@ fn ending(words: &[String]) -> Option<Meaning> {
     match (qualifier, meaning) {
         (
             Some("not" | "no" | "never" | "partial" | "partially"),
-            Meaning::Required | Meaning::Welcome | Meaning::Running,
+            Meaning::Required | Meaning::Positive | Meaning::Running,
         ) => Some(Meaning::Bad),
         (Some("not" | "no" | "never"), Meaning::UnderWay | Meaning::Bad) => None,
         _ => Some(meaning),

@@ -12,11 +12,11 @@ use k8s_openapi::{
 };
 
 use super::{last_crash, pull::Failure, runs_to_completion};
-use crate::{Evidence, Finding, Gap, finding::or_gap, references, words};
+use crate::{Evidence, Finding, ReadError, finding::or_unknown, references, wording};
 
-/// The reason of a finding that repeats the node's word on a volume or a variable.
-pub const UNSUPPLIED: &str = "Unsupplied";
-const MEND: &str = "mend what the node's message names";
+/// The reason of a finding that only quotes the node's message about a volume or a variable.
+pub const SETUP_FAILED: &str = "Unsupplied";
+const GENERIC_FIX: &str = "mend what the node's message names";
 const LOG_LINES: usize = 5;
 
 pub fn faults(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding> {
@@ -25,11 +25,11 @@ pub fn faults(evidence: &Evidence, pod: &PodView, spec: &PodSpec) -> Vec<Finding
     // When a pod ends, its sidecars are killed.
     let inits = inits.filter(|(_, is_init)| *is_init || !pod.is_finished());
     let all = inits.chain(spec.containers.iter().map(|it| (it, false)));
-    let judged = all.filter_map(|(container, is_init)| {
+    let diagnosed = all.filter_map(|(container, is_init)| {
         let status = pod.container_status(&container.name)?;
-        Case { evidence, pod, spec, container, status, is_init }.judge()
+        ContainerCheck { evidence, pod, spec, container, status, is_init }.diagnose()
     });
-    judged.collect()
+    diagnosed.collect()
 }
 
 /// The restarts of a pod that runs well now.
@@ -37,7 +37,7 @@ pub fn recoveries(pod: &PodView, now: Timestamp) -> Vec<Finding> {
     let note = |status: &ContainerStatusView| {
         let exit = status.last_state.terminated.as_ref().filter(|_| status.state.running.is_some())?;
         let (restarts, ago) =
-            (words::count(status.restart_count, "restart"), words::span(exit.finished_at?, now));
+            (wording::count(status.restart_count, "restart"), wording::elapsed(exit.finished_at?, now));
         let cause = if exit.reason == "OOMKilled" { ", out of memory" } else { "" };
         let summary = format!("{restarts}; it last exited {ago} ago, with code {}{cause}", exit.exit_code);
         Some(Finding::note("Restarted", summary).about(format!("container {}", status.name)))
@@ -52,7 +52,7 @@ pub fn lacks_image(wait: &Waiting) -> bool {
     )
 }
 
-struct Case<'a> {
+struct ContainerCheck<'a> {
     evidence: &'a Evidence,
     pod: &'a PodView,
     spec: &'a PodSpec,
@@ -62,28 +62,31 @@ struct Case<'a> {
     is_init: bool,
 }
 
-impl<'a> Case<'a> {
-    fn judge(&self) -> Option<Finding> {
+impl<'a> ContainerCheck<'a> {
+    fn diagnose(&self) -> Option<Finding> {
         let state = &self.status.state;
         let finding = match (last_crash(self.status, self.evidence.now), &state.waiting, &state.running) {
             (Some(exit), ..) => self.crash(exit),
             (_, Some(wait), _) if lacks_image(wait) => self.image(wait),
             // These are about the whole pod, and each of its containers says the same.
             (_, Some(wait), _) if matches!(wait.reason.as_str(), "ContainerCreating" | "PodInitializing") => {
-                let finding =
-                    Finding::fault(UNSUPPLIED, "its node cannot set it up").quoting(&wait.message).fix(MEND);
+                let finding = Finding::fault(SETUP_FAILED, "its node cannot set it up")
+                    .quoting(&wait.message)
+                    .fix(GENERIC_FIX);
                 return (!wait.message.is_empty()).then_some(finding);
             }
             (_, Some(wait), _) => {
                 let is_config = wait.reason == "CreateContainerConfigError";
                 let summary = format!("it cannot start: {}", wait.reason);
-                Finding::fault(if is_config { UNSUPPLIED } else { "CannotStart" }, summary)
+                Finding::fault(if is_config { SETUP_FAILED } else { "CannotStart" }, summary)
                     .quoting(&wait.message)
-                    .fix(MEND)
+                    .fix(GENERIC_FIX)
             }
             (_, _, Some(run)) if self.is_init => {
-                let span = words::span(run.started_at.unwrap_or(self.evidence.now), self.evidence.now);
-                let summary = format!("it has been running for {span}, and the others wait for it to finish");
+                let elapsed =
+                    wording::elapsed(run.started_at.unwrap_or(self.evidence.now), self.evidence.now);
+                let summary =
+                    format!("it has been running for {elapsed}, and the others wait for it to finish");
                 self.with_log(
                     Finding::fault("Initializing", summary).fix("wait, or supply what it waits for"),
                     false,
@@ -102,10 +105,10 @@ impl<'a> Case<'a> {
             0 => ("Exited", format!("it exited with code {code}")),
             _ => (
                 "CrashLoop",
-                format!("crash loop: exit code {code}, after {}", words::count(restarts, "restart")),
+                format!("crash loop: exit code {code}, after {}", wording::count(restarts, "restart")),
             ),
         };
-        // One that waits may be started at any moment, and its previous run is the right one either way.
+        // A waiting container may start at any moment. Its previous log is that of the crash in both cases.
         let is_previous = self.status.state.terminated.is_none();
         let finding = self.with_log(Finding::fault(reason, summary), is_previous);
         // With FallbackToLogsOnError, the message is the end of the log.
@@ -114,27 +117,27 @@ impl<'a> Case<'a> {
         if exit.reason == "OOMKilled" {
             return finding.because([self.out_of_memory()]);
         }
-        let killer = self.killer(exit);
-        if let Ok(Some(cause)) = &killer {
+        let kill_cause = self.kill_cause(exit);
+        if let Ok(Some(cause)) = &kill_cause {
             return finding.because([cause.clone()]);
         }
         let flags = ["-c", self.container.name.as_str(), "--previous"];
         let flags = if is_previous { &flags[..] } else { &flags[..2] };
-        let logs = words::kubectl("logs", Pod::resource(), &self.pod.metadata, flags);
+        let logs = wording::kubectl("logs", Pod::resource(), &self.pod.metadata, flags);
         let fix = match code {
             0 if !runs_to_completion(self.pod) => "keep the program running, or run it as a Job".into(),
             _ if exit.reason == "StartError" => "correct the container's command".into(),
             126 | 127 => "correct the container's command: it was not found, or cannot be run".into(),
             _ => format!("mend what makes the program exit; for its whole log: {logs}"),
         };
-        finding.fix(fix).because(or_gap(killer))
+        finding.fix(fix).because(or_unknown(kill_cause))
     }
 
     fn with_log(&self, finding: Finding, previous: bool) -> Finding {
         let (pod, container) = (self.pod.metadata.key(), self.container.name.clone());
         match self.evidence.log(LogTail { pod, container, previous, lines: LOG_LINES }) {
             Ok(text) => finding.quoting(text),
-            Err(gap) => finding.because([Finding::from(gap)]),
+            Err(error) => finding.because([Finding::from(error)]),
         }
     }
 
@@ -151,7 +154,7 @@ impl<'a> Case<'a> {
     }
 
     /// The probe or the hook for which the node ended this run.
-    fn killer(&self, exit: &Terminated) -> Result<Option<Finding>, Gap> {
+    fn kill_cause(&self, exit: &Terminated) -> Result<Option<Finding>, ReadError> {
         let since = exit.started_at.unwrap_or_default();
         for (name, probe) in
             [("liveness", &self.container.liveness_probe), ("startup", &self.container.startup_probe)]
@@ -191,11 +194,11 @@ impl<'a> Case<'a> {
             Ok(failure) => {
                 failed_probe(name, format!("its {name} probe fails: {}", describe(probe)), failure)
             }
-            Err(gap) => unproven().because([Finding::from(gap)]),
+            Err(error) => unproven().because([Finding::from(error)]),
         })
     }
 
-    fn event(&self, reason: &str, phrase: &str, since: Timestamp) -> Result<Option<&'a Event>, Gap> {
+    fn event(&self, reason: &str, phrase: &str, since: Timestamp) -> Result<Option<&'a Event>, ReadError> {
         let own = format!("{{{}}}", self.container.name);
         self.evidence.latest_event(&self.pod.metadata, since, |event| {
             event.reason == reason
@@ -211,7 +214,7 @@ impl<'a> Case<'a> {
             Finding::fault("ImagePull", format!("its node cannot get the image {image}")).quoting(message);
         let pull_secrets = self.spec.image_pull_secrets.iter().flatten().flat_map(|secret| {
             let key = self.pod.metadata.key().sibling(secret.name.as_str());
-            or_gap(references::absence(self.evidence, Secret::resource(), &key, "imagePullSecrets"))
+            or_unknown(references::absence(self.evidence, Secret::resource(), &key, "imagePullSecrets"))
         });
         match wait.reason.as_str() {
             "InvalidImageName" => finding.fix("correct the image's name"),
@@ -221,7 +224,7 @@ impl<'a> Case<'a> {
                     finding.because([failure.finding()]).because(pull_secrets)
                 }
                 Some(failure) => finding.because([failure.finding()]),
-                None => finding.fix(MEND).because(pull_secrets),
+                None => finding.fix(GENERIC_FIX).because(pull_secrets),
             },
         }
     }

@@ -1,4 +1,4 @@
-//! Many pods as a few findings. Pods are sorted by their symptoms, and a sample of each sort is examined,
+//! Many pods as a few findings. Pods are grouped by their symptoms, and one pod of each group is examined,
 //! so the reads do not grow with their number.
 
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -11,41 +11,41 @@ use flyball_api::{
 };
 use jiff::Timestamp;
 
-use super::{judge, lost_node, pull::Failure};
+use super::{diagnose, lost_node, pull::Failure};
 use crate::{Evidence, Finding};
 
-const MOST_SYMPTOMS: usize = 10;
+const MAX_SYMPTOMS: usize = 10;
 /// For each symptom.
-const MOST_SETTINGS: usize = 4;
+const MAX_VARIANTS: usize = 4;
 
-/// The findings on those of the pods that are not well, the most widespread first.
+/// The findings on those of the pods that are not healthy, the most widespread first.
 pub fn faults<'a>(evidence: &Evidence, pods: impl IntoIterator<Item = &'a PodView>) -> Vec<Finding> {
-    let mut sorts: BTreeMap<Symptom, BTreeMap<Setting, Vec<&PodView>>> = BTreeMap::new();
+    let mut groups: BTreeMap<Symptom, BTreeMap<Variant, Vec<&PodView>>> = BTreeMap::new();
     for pod in pods
         .into_iter()
         .filter(|pod| !super::is_healthy(pod, evidence.now) || lost_node(evidence, pod).is_some())
     {
-        let settings = sorts.entry(Symptom::of(pod, evidence.now)).or_default();
-        settings.entry(Setting::of(pod, evidence.now)).or_default().push(pod);
+        let variants = groups.entry(Symptom::of(pod, evidence.now)).or_default();
+        variants.entry(Variant::of(pod, evidence.now)).or_default().push(pod);
     }
-    let mut sorts: Vec<Vec<Vec<&PodView>>> =
-        sorts.into_values().map(|it| it.into_values().collect()).collect();
-    sorts.sort_by_cached_key(|settings| Reverse(settings.iter().map(Vec::len).sum::<usize>()));
-    let rest = sorts.split_off(sorts.len().min(MOST_SYMPTOMS)).concat().concat();
-    let mut findings: Vec<_> = sorts.into_iter().flat_map(|settings| examine(evidence, settings)).collect();
+    let mut groups: Vec<Vec<Vec<&PodView>>> =
+        groups.into_values().map(|it| it.into_values().collect()).collect();
+    groups.sort_by_cached_key(|variants| Reverse(variants.iter().map(Vec::len).sum::<usize>()));
+    let rest = groups.split_off(groups.len().min(MAX_SYMPTOMS)).concat().concat();
+    let mut findings: Vec<_> = groups.into_iter().flat_map(|variants| examine(evidence, variants)).collect();
     findings.extend(unexamined(&rest));
     findings
 }
 
-fn examine(evidence: &Evidence, mut settings: Vec<Vec<&PodView>>) -> Vec<Finding> {
-    settings.sort_by_key(|pods| Reverse(pods.len()));
-    let rest = settings.split_off(settings.len().min(MOST_SETTINGS)).concat();
+fn examine(evidence: &Evidence, mut variants: Vec<Vec<&PodView>>) -> Vec<Finding> {
+    variants.sort_by_key(|pods| Reverse(pods.len()));
+    let rest = variants.split_off(variants.len().min(MAX_VARIANTS)).concat();
     let mut findings: Vec<Finding> = Vec::new();
-    for mut pods in settings {
+    for mut pods in variants {
         // The oldest has had the most time to show what is wrong.
         pods.sort_by_key(|pod| pod.metadata.creation_timestamp);
         let Some((oldest, younger)) = pods.split_first() else { continue };
-        let finding = judge(evidence, oldest);
+        let finding = diagnose(evidence, oldest);
         match findings.iter_mut().find(|it| it.summary == finding.summary && it.causes == finding.causes) {
             Some(same) => same.alike.extend(names(&pods)),
             None => findings.push(finding.and_alike(names(younger))),
@@ -69,7 +69,7 @@ fn names(pods: &[&PodView]) -> Vec<String> {
     pods.iter().map(|pod| pod.metadata.name.to_string()).collect()
 }
 
-/// What a pod's own record shows. Pods that have the same are likely to have one cause.
+/// What a pod's own status shows. Pods that have the same are likely to have one cause.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Symptom<'a> {
     owner: Option<&'a Uid>,
@@ -79,11 +79,11 @@ struct Symptom<'a> {
     is_lost: bool,
     reason: &'a str,
     held_by: Option<&'a [SmolStr]>,
-    containers: Vec<Sign<'a>>,
+    containers: Vec<ContainerSymptom<'a>>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Sign<'a> {
+enum ContainerSymptom<'a> {
     Crashed(i32),
     NoImage(Option<Failure>),
     Waiting(&'a str),
@@ -92,9 +92,9 @@ enum Sign<'a> {
 
 /// What sets a pod apart from others of its template, and may be the cause.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Setting<'a> {
+struct Variant<'a> {
     /// A pod that has no owner shares its spec with no other.
-    loner: Option<&'a str>,
+    unowned_name: Option<&'a str>,
     node: Option<&'a str>,
     pinned_to: NodeRule,
     claims: Vec<ObjectKey>,
@@ -103,16 +103,16 @@ struct Setting<'a> {
 impl<'a> Symptom<'a> {
     fn of(pod: &'a PodView, now: Timestamp) -> Self {
         let meta: &Meta = &pod.metadata;
-        let sign = |container: &'a ContainerStatusView| match (
+        let symptom = |container: &'a ContainerStatusView| match (
             super::last_crash(container, now),
             &container.state.waiting,
         ) {
-            (Some(exit), _) => Sign::Crashed(exit.exit_code),
+            (Some(exit), _) => ContainerSymptom::Crashed(exit.exit_code),
             (None, Some(wait)) if super::container::lacks_image(wait) => {
-                Sign::NoImage(Failure::of(&wait.message))
+                ContainerSymptom::NoImage(Failure::of(&wait.message))
             }
-            (None, Some(wait)) => Sign::Waiting(wait.reason.as_str()),
-            (None, None) => Sign::Ready(container.ready),
+            (None, Some(wait)) => ContainerSymptom::Waiting(wait.reason.as_str()),
+            (None, None) => ContainerSymptom::Ready(container.ready),
         };
         Self {
             owner: meta.controller().map(|owner| &owner.uid),
@@ -122,17 +122,17 @@ impl<'a> Symptom<'a> {
             is_lost: is_lost(pod),
             reason: pod.status.reason.as_str(),
             held_by: meta.is_deleting().then_some(meta.finalizers.as_slice()),
-            containers: pod.container_statuses().map(sign).collect(),
+            containers: pod.container_statuses().map(symptom).collect(),
         }
     }
 }
 
-impl<'a> Setting<'a> {
+impl<'a> Variant<'a> {
     fn of(pod: &'a PodView, now: Timestamp) -> Self {
         let is_pending = pod.status.phase == Phase::Pending;
         let claims = pod.spec.volumes.iter().filter_map(|volume| volume.claim(&pod.metadata));
         Self {
-            loner: pod.metadata.controller().is_none().then_some(pod.metadata.name.as_str()),
+            unowned_name: pod.metadata.controller().is_none().then_some(pod.metadata.name.as_str()),
             node: pod.spec.node_name.as_deref().filter(|_| {
                 is_pending || is_lost(pod) || super::is_healthy(pod, now) || pod.metadata.is_deleting()
             }),

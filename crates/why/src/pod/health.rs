@@ -21,7 +21,7 @@ pub fn is_healthy(pod: &PodView, now: Timestamp) -> bool {
     !pod.metadata.is_deleting() && (pod.status.phase == Phase::Succeeded || (runs && !pod.is_finished()))
 }
 
-/// The exit that still counts against the container.
+/// The exit that shows the container to be failing, if it has not recovered since.
 pub fn last_crash(container: &ContainerStatusView, now: Timestamp) -> Option<&Terminated> {
     if let Some(exit) = container.state.terminated.as_deref() {
         return (exit.exit_code != 0).then_some(exit);

@@ -3,7 +3,7 @@ use expect_test::expect;
 use super::{
     Cluster,
     Health::{Healthy, Unhealthy, Unknown},
-    workloads::{NO_IMAGE, with_member},
+    workloads::{NO_IMAGE, with_owned_pod},
 };
 
 #[test]
@@ -79,7 +79,7 @@ fn a_status_shows_a_fault_or_health_or_neither() {
 }
 
 #[test]
-fn a_route_needs_the_word_of_each_parent() {
+fn a_route_needs_a_status_from_each_parent() {
     let route = |resolved| {
         let conditions = format!(
             "[{{type: Accepted, status: 'True'}}, {{type: ResolvedRefs, status: '{resolved}', reason: Backend, message: no web}}]"
@@ -101,7 +101,7 @@ fn a_route_needs_the_word_of_each_parent() {
 
 #[test]
 fn a_good_status_does_not_hide_a_pod_that_fails() {
-    let cluster = with_member(
+    let cluster = with_owned_pod(
         Cluster::new().with("Website/a", "status: {phase: Running, ready: true}"),
         "p",
         "Website/a",

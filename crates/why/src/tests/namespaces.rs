@@ -3,7 +3,7 @@ use expect_test::expect;
 use super::{
     Cluster,
     Health::{Healthy, Unhealthy, Unknown},
-    workloads::{NO_IMAGE, READY, deployment, running, with_member, workload},
+    workloads::{NO_IMAGE, READY, deployment, running, with_owned_pod, workload},
 };
 
 fn shop() -> Cluster {
@@ -84,7 +84,7 @@ fn the_reads_do_not_grow_with_the_namespace() {
             let spec =
                 format!("{{containers: [{{name: app, envFrom: [{{configMapRef: {{name: c{index}}}}}]}}]}}");
             let counts = "{replicas: 1, updatedReplicas: 1, availableReplicas: 1}";
-            cluster = with_member(workload(cluster, &set, 1, &spec), &pod, &set, status)
+            cluster = with_owned_pod(workload(cluster, &set, 1, &spec), &pod, &set, status)
                 .with(&set, &format!("{{spec: {{selector: {{matchLabels: {own}}}}}, status: {counts}}}"))
                 .with(
                     format!("Pod/{pod}"),

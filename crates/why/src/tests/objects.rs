@@ -35,7 +35,7 @@ endpoints: [{targetRef: {kind: Pod, name: one}}, {conditions: {ready: false}}]";
 }
 
 #[test]
-fn a_claim_is_set_beside_the_volumes_that_there_are() {
+fn an_unbound_claim_is_compared_with_the_free_volumes() {
     let cluster = Cluster::new()
         .with(
             "PersistentVolumeClaim/data",

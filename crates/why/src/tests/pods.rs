@@ -47,7 +47,7 @@ fn every_obstacle_of_every_node_is_given_once() {
 }
 
 #[test]
-fn a_user_who_may_not_see_the_nodes_gets_the_schedulers_word() {
+fn a_user_who_may_not_list_nodes_gets_the_schedulers_message() {
     let pod = "status: {conditions: [{type: PodScheduled, status: 'False', reason: Unschedulable, message: 1 Insufficient cpu}]}";
     expect![[r#"
         pod/big is not healthy: it has no node yet
@@ -60,7 +60,7 @@ fn a_user_who_may_not_see_the_nodes_gets_the_schedulers_word() {
 }
 
 #[test]
-fn a_pod_that_is_tied_to_a_node_is_judged_by_that_node_alone() {
+fn a_pod_that_is_tied_to_a_node_is_checked_against_that_node_alone() {
     let pod = "spec:
   containers: [{name: app, resources: {requests: {cpu: '5'}}}]
   affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [
@@ -90,9 +90,9 @@ fn a_pod_that_fits_waits_for_its_scheduler() {
 #[test]
 fn required_references_count_and_only_until_the_container_runs() {
     let with_secret = || Cluster::new().with("Secret/db", "data: {user: aHVudGVyMg==}");
-    let held_up =
+    let blocked_workloads =
         "state: {waiting: {reason: CreateContainerConfigError, message: secret db has no key password}}";
-    let cluster = with_secret().with_pod("a", NEEDY, held_up);
+    let cluster = with_secret().with_pod("a", NEEDY, blocked_workloads);
     expect![[r#"
         pod/a is not healthy: not ready
         ├─ configmap/settings: it does not exist, and envFrom of container app names it
@@ -173,7 +173,7 @@ fn a_node_that_is_not_ready_says_since_when() {
 }
 
 #[test]
-fn a_kill_is_laid_to_a_probe_only_if_it_ended_that_run() {
+fn a_kill_is_blamed_on_a_probe_only_if_it_ended_that_run() {
     let killed_at = |time: &str| {
         Cluster::new()
             .with_pod("a", "livenessProbe: {tcpSocket: {port: 80}}", &format!("{CRASHED}, {BACKING_OFF}"))

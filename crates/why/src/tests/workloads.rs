@@ -25,14 +25,15 @@ pub fn deployment(replicas: usize, spec: &str) -> Cluster {
     workload(cluster, "ReplicaSet/web-1", replicas, spec).owned("ReplicaSet/web-1", "Deployment/web")
 }
 
-pub fn with_member(cluster: Cluster, name: &str, owner: &str, status: &str) -> Cluster {
+pub fn with_owned_pod(cluster: Cluster, name: &str, owner: &str, status: &str) -> Cluster {
     cluster.with_pod(name, "", status).owned(&format!("Pod/{name}"), owner)
 }
 
 #[test]
 fn a_thousand_pods_with_one_cause_take_one_branch_and_a_few_reads() {
-    let mut cluster = with_member(deployment(1001, "{containers: []}"), "sound", "ReplicaSet/web-1", READY);
-    cluster = with_member(cluster, "web-0", "ReplicaSet/web-1", NO_IMAGE);
+    let mut cluster =
+        with_owned_pod(deployment(1001, "{containers: []}"), "sound", "ReplicaSet/web-1", READY);
+    cluster = with_owned_pod(cluster, "web-0", "ReplicaSet/web-1", NO_IMAGE);
     let pod = cluster.objects.last().unwrap().clone();
     for index in 1..1000 {
         cluster.objects.push(pod.clone());
@@ -87,7 +88,7 @@ fn a_refusal_is_quoted_until_a_pod_has_been_made_since() {
         └─ note: it is made by deployment.apps/web, where any change to its spec belongs
     "#]]
     .assert_eq(&refused().why("ReplicaSet/web-1"));
-    let since = with_member(refused(), "a", "ReplicaSet/web-1", READY)
+    let since = with_owned_pod(refused(), "a", "ReplicaSet/web-1", READY)
         .with("Pod/a", "metadata: {creationTimestamp: '2030-01-01T00:20:00Z'}");
     assert!(!since.why("ReplicaSet/web-1").contains("webhook"));
 }
@@ -114,7 +115,7 @@ fn without_an_event_the_condition_is_quoted_unless_a_check_explains_the_refusal(
 #[test]
 fn what_cannot_be_read_is_never_called_healthy() {
     let counts = "status: {replicas: 1, updatedReplicas: 1, readyReplicas: 1, availableReplicas: 1}";
-    let cluster = with_member(deployment(1, "{containers: []}"), "a", "ReplicaSet/web-1", READY)
+    let cluster = with_owned_pod(deployment(1, "{containers: []}"), "a", "ReplicaSet/web-1", READY)
         .with("Deployment/web", counts)
         .with("ReplicaSet/web-1", counts)
         .with_pod("old", "", NO_IMAGE)
@@ -161,7 +162,7 @@ fn a_stateful_set_cannot_shrink_past_a_pod_that_is_held() {
     let mut cluster = workload(Cluster::new(), "StatefulSet/db", 1, "{containers: []}")
         .with("StatefulSet/db", "status: {replicas: 3, updatedReplicas: 3, availableReplicas: 2}");
     for name in ["db-0", "db-1", "db-2"] {
-        cluster = with_member(cluster, name, "StatefulSet/db", READY);
+        cluster = with_owned_pod(cluster, name, "StatefulSet/db", READY);
     }
     let held = "metadata: {deletionTimestamp: '2030-01-01T00:55:00Z', finalizers: [example.com/drain]}";
     expect![[r#"
@@ -206,7 +207,7 @@ status: {failed: 1, conditions: [{type: Failed, status: 'True', reason: BackoffL
 }
 
 #[test]
-fn a_cron_job_answers_for_its_last_run_and_its_next() {
+fn a_cron_job_covers_its_last_run_and_its_next() {
     let cron = "{spec: {schedule: '30 * * * *', jobTemplate: {}}, status: {lastScheduleTime: '2030-01-01T00:30:00Z'}}";
     let failed =
         "status: {failed: 2, conditions: [{type: Failed, status: 'True', reason: BackoffLimitExceeded}]}";
@@ -257,11 +258,11 @@ status: {conditions: [{type: ScalingActive, status: 'False', reason: FailedGetRe
 }
 
 #[test]
-fn a_custom_object_is_judged_by_its_conditions_and_its_workloads() {
+fn a_custom_object_is_diagnosed_by_its_conditions_and_its_workloads() {
     let conditions = "status: {conditions: [
   {type: Ready, status: 'False', reason: Waiting, message: no replicas, lastTransitionTime: soon},
   {type: Degraded, status: 'False'}, {type: Paused, status: 'False'}]}";
-    let cluster = with_member(deployment(1, "{containers: []}"), "a", "ReplicaSet/web-1", NO_IMAGE);
+    let cluster = with_owned_pod(deployment(1, "{containers: []}"), "a", "ReplicaSet/web-1", NO_IMAGE);
     let cluster = cluster.with("Website/home", conditions).owned("Deployment/web", "Website/home");
     expect![[r#"
         website.example.com/home is not healthy: its status shows a fault
@@ -282,7 +283,7 @@ fn a_custom_object_is_judged_by_its_conditions_and_its_workloads() {
 /// `Deployment/web`, whose one pod `a` runs well.
 pub fn running(spec: &str) -> Cluster {
     let counts = "status: {replicas: 1, updatedReplicas: 1, readyReplicas: 1, availableReplicas: 1}";
-    let cluster = with_member(deployment(1, spec), "a", "ReplicaSet/web-1", READY);
+    let cluster = with_owned_pod(deployment(1, spec), "a", "ReplicaSet/web-1", READY);
     cluster.with("Deployment/web", counts).with("ReplicaSet/web-1", counts)
 }
 

@@ -49,14 +49,14 @@ impl Search<'_> {
     fn of_kind<K: Kind>(
         &self,
         template: fn(&K) -> Option<&PodTemplateSpec>,
-        judge: fn(&Evidence, &K) -> Finding,
+        diagnose: fn(&Evidence, &K) -> Finding,
     ) -> Vec<Finding> {
         let mut findings = Vec::new();
         for workload in self.evidence.list::<K>(self.namespace, |all| all).unwrap_or_default() {
             let Some(template) = template(workload) else { continue };
             let labels = template.metadata.as_ref().and_then(|metadata| metadata.labels.as_ref());
             if self.labels.matches(&labels.into_iter().flatten().collect()) {
-                let mut finding = judge(self.evidence, workload);
+                let mut finding = diagnose(self.evidence, workload);
                 // It has no pods, so it can be free of faults only if it wants none.
                 if finding.health == Health::Healthy || finding.is_unproven() {
                     finding = Finding::fault(NO_REPLICAS, "it would make such pods, and wants none")

@@ -13,7 +13,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::json;
 use tokio::process::Command;
 
-use super::{DAEMON, find, socket, succeed};
+use super::{DAEMON, find, output_of, socket};
 use crate::{
     launcher::{DEFAULT_FOLDER, Folder, Process},
     terminal,
@@ -23,7 +23,7 @@ pub const SANDBOX: &str = "localhost/flyball/sandbox:1";
 /// To try things out with.
 const SHELL: &str = "localhost/flyball/busybox:1";
 /// The shell also reaps the orphans of a pod that shares its processes.
-const IDLE: &str = "while true; do sleep 2147483647 & wait; done";
+const PAUSE_SCRIPT: &str = "while true; do sleep 2147483647 & wait; done";
 
 #[derive(clap::Args)]
 pub struct Load {
@@ -56,7 +56,7 @@ pub async fn load_own_images() -> Result<()> {
     let layer = format!("sha256:{:02x}", hash.as_ref().iter().format(""));
     let mut manifest = Vec::new();
     for (name, file, command) in
-        [(SANDBOX, "sandbox", json!(["sh", "-c", IDLE])), (SHELL, "shell", json!(["sh"]))]
+        [(SANDBOX, "sandbox", json!(["sh", "-c", PAUSE_SCRIPT])), (SHELL, "shell", json!(["sh"]))]
     {
         let config = json!({
             "architecture": env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"),
@@ -80,7 +80,7 @@ async fn lay_out_busybox(root: &Path) -> Result<()> {
     let busybox = find("busybox").context("busybox is not on PATH")?;
     fs::copy(&busybox, root.join("bin/busybox"))?;
     let applets =
-        succeed(Command::new(busybox).arg("chroot").arg(root).args(["/bin/busybox", "--list"])).await;
+        output_of(Command::new(busybox).arg("chroot").arg(root).args(["/bin/busybox", "--list"])).await;
     let applets = applets.context("busybox does not run without libraries: install busybox-static")?;
     let mut applets = applets.lines().filter(|&applet| applet != "busybox");
     Ok(applets.try_for_each(|applet| symlink("busybox", root.join("bin").join(applet)))?)
@@ -93,11 +93,11 @@ async fn pack(folder: &Path, archive: &Path, names: &[&str]) -> Result<()> {
         .args(["--sort=name", "--mtime=@0", "--create", "--file"])
         .arg(archive)
         .args(names);
-    succeed(&mut tar).await.map(drop)
+    output_of(&mut tar).await.map(drop)
 }
 
 async fn import(archive: &Path) -> Result<String> {
     let mut ctr = Command::new("ctr");
     ctr.arg("--address").arg(socket()).args(["--namespace", "k8s.io", "images", "import", "--"]).arg(archive);
-    succeed(&mut ctr).await
+    output_of(&mut ctr).await
 }

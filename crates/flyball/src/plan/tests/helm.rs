@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{
-    assert_says, config_map, using,
-    world::{IMAGE, World, object, with, workload},
+    assert_contains,
+    cluster::{IMAGE, TestCluster, object, with, workload},
+    config_map, using,
 };
 
 fn rendered(objects: &[Value]) -> String {
@@ -31,8 +32,8 @@ fn web() -> Value {
 }
 
 /// Installs the release `shop`, with `method` as Helm records it.
-async fn install(world: &World, namespace: &str, method: &str, objects: &[Value]) {
-    world.apply(&[object("v1", "Namespace", namespace, json!({}))]).await;
+async fn install(cluster: &TestCluster, namespace: &str, method: &str, objects: &[Value]) {
+    cluster.apply(&[object("v1", "Namespace", namespace, json!({}))]).await;
     let (hooks, own): (Vec<_>, Vec<_>) =
         objects.iter().cloned().partition(|it| it["metadata"]["annotations"]["helm.sh/hook"].is_string());
     let marked = own.iter().cloned().map(|mut object| {
@@ -57,8 +58,8 @@ async fn install(world: &World, namespace: &str, method: &str, objects: &[Value]
         let options = Some(WriteOptions { field_manager: "helm".into(), ..Default::default() });
         let (json, r#type) = (object.to_string(), patch_request::Type::Apply.into());
         match method {
-            "ssa" => world.admin.patch(PatchRequest { target, r#type, json, force: false, options }).await,
-            _ => world.admin.create(CreateRequest { target, json, options }).await,
+            "ssa" => cluster.admin.patch(PatchRequest { target, r#type, json, force: false, options }).await,
+            _ => cluster.admin.create(CreateRequest { target, json, options }).await,
         }
         .unwrap();
     }
@@ -69,14 +70,14 @@ async fn install(world: &World, namespace: &str, method: &str, objects: &[Value]
         "metadata": {"namespace": namespace, "labels": labels},
         "stringData": {"release": BASE64_STANDARD.encode(record.finish().unwrap())},
     });
-    world.apply(&[object("v1", "Secret", "sh.helm.release.v1.shop.v1", secret)]).await;
+    cluster.apply(&[object("v1", "Secret", "sh.helm.release.v1.shop.v1", secret)]).await;
     sleep(Duration::from_secs(5)).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upgrade_runs_its_hooks_and_deletes_what_the_chart_has_dropped() {
     for (method, flags) in [("ssa", ""), ("csa", "--field-manager helm"), ("", "-n web")] {
-        let world = World::start(1, 0).await;
+        let cluster = TestCluster::start(1, 0).await;
         let kept = with(
             config_map("kept", json!({})),
             "metadata.annotations",
@@ -85,7 +86,7 @@ async fn an_upgrade_runs_its_hooks_and_deletes_what_the_chart_has_dropped() {
         let (same, migrate) =
             (config_map("same", json!({"a": "b"})), hook("pre-install, pre-upgrade", "migrate"));
         let old = [same.clone(), kept, web(), workload("Deployment", "old", 1, 1), migrate.clone()];
-        install(&world, "web", method, &old).await;
+        install(&cluster, "web", method, &old).await;
 
         let new =
             [same, workload("Deployment", "web", 2, 1), with(migrate, IMAGE, "app:2"), hook("test", "probe")];
@@ -108,68 +109,77 @@ async fn an_upgrade_runs_its_hooks_and_deletes_what_the_chart_has_dropped() {
 
             Healthy.
         "#]]
-        .assert_eq(&world.said_of_file(&rendered(&new), flags).await);
+        .assert_eq(&cluster.output_of_file(&rendered(&new), flags).await);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_field_that_another_client_has_changed_is_a_conflict_only_server_side() {
     for (method, expected) in [("ssa", r#"conflict with "other""#), ("csa", "~ spec.replicas: 3 -> 1")] {
-        let world = World::start(1, 0).await;
-        install(&world, "default", method, &[web()]).await;
+        let cluster = TestCluster::start(1, 0).await;
+        install(&cluster, "default", method, &[web()]).await;
         let resource = "deployments.apps".into();
         let target =
             Some(Target { resource, namespace: "default".into(), name: "web".into(), ..Default::default() });
         let options = Some(WriteOptions { field_manager: "other".into(), ..Default::default() });
         let json = json!({"spec": {"replicas": 3}}).to_string();
-        world.admin.patch(PatchRequest { target, json, options, ..Default::default() }).await.unwrap();
-        assert_says(&world.said_of_file(&rendered(&[web()]), "").await, &[expected]);
+        cluster.admin.patch(PatchRequest { target, json, options, ..Default::default() }).await.unwrap();
+        assert_contains(&cluster.output_of_file(&rendered(&[web()]), "").await, &[expected]);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upgrade_fails_where_helm_would() {
-    let world = World::start(1, 0).await;
+    let cluster = TestCluster::start(1, 0).await;
     let needy = using(web(), "configMapKeyRef", "settings", "a");
-    install(&world, "default", "ssa", &[config_map("settings", json!({"a": "b"})), needy.clone()]).await;
-    world.apply(&[config_map("foreign", json!({}))]).await;
-    let said = async |objects: &[Value]| world.said_of_file(&rendered(objects), "").await;
+    install(&cluster, "default", "ssa", &[config_map("settings", json!({"a": "b"})), needy.clone()]).await;
+    cluster.apply(&[config_map("foreign", json!({}))]).await;
+    let output = async |objects: &[Value]| cluster.output_of_file(&rendered(objects), "").await;
 
     let stranded =
         ["configmap/settings deleted", "no new pod could start: ConfigMap settings does not exist"];
-    assert_says(&said(&[needy]).await, &stranded);
-    assert_says(&said(&[web(), config_map("foreign", json!({}))]).await, &["is no part of the release shop"]);
+    assert_contains(&output(&[needy]).await, &stranded);
+    assert_contains(
+        &output(&[web(), config_map("foreign", json!({}))]).await,
+        &["is no part of the release shop"],
+    );
     let early = using(hook("pre-upgrade", "migrate"), "configMapKeyRef", "new", "a");
-    let too_late = said(&[config_map("new", json!({"a": "b"})), web(), early]).await;
-    assert_says(&too_late, &["1 cannot start: ConfigMap new does not exist", "Not healthy"]);
+    let too_late = output(&[config_map("new", json!({"a": "b"})), web(), early]).await;
+    assert_contains(&too_late, &["1 cannot start: ConfigMap new does not exist", "Not healthy"]);
     assert!(!too_late.contains("configmap/new created"), "{too_late}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_a_rendering_of_one_installed_release_is_taken_for_an_upgrade() {
-    let world = World::start(1, 0).await;
+    let cluster = TestCluster::start(1, 0).await;
     let scaled = [with(web(), "spec.replicas", 2)];
-    assert!(world.said_of_file(&rendered(&scaled), "").await.starts_with("deployment.apps/web created"));
+    assert!(cluster.output_of_file(&rendered(&scaled), "").await.starts_with("deployment.apps/web created"));
     for namespace in ["a", "b"] {
-        install(&world, namespace, "ssa", &[web()]).await;
+        install(&cluster, namespace, "ssa", &[web()]).await;
     }
-    assert_says(&world.said_of_file(&rendered(&scaled), "").await, &["in a and b: choose with --namespace"]);
-    assert_says(&world.said_of_file(&rendered(&scaled), "-n default").await, &["web created"]);
-    assert_says(&world.said(&scaled, "-n b").await, &[r#"conflict with "helm""#]);
-    assert_says(&world.said(&scaled, "-n b --field-manager helm").await, &["release shop in b", "Healthy."]);
+    assert_contains(
+        &cluster.output_of_file(&rendered(&scaled), "").await,
+        &["in a and b: choose with --namespace"],
+    );
+    assert_contains(&cluster.output_of_file(&rendered(&scaled), "-n default").await, &["web created"]);
+    assert_contains(&cluster.output(&scaled, "-n b").await, &[r#"conflict with "helm""#]);
+    assert_contains(
+        &cluster.output(&scaled, "-n b --field-manager helm").await,
+        &["release shop in b", "Healthy."],
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn without_its_record_a_release_is_planned_from_its_objects() {
     for method in ["ssa", "csa"] {
-        let world = World::start(1, 0).await;
-        install(&world, "default", method, &[web()]).await;
+        let cluster = TestCluster::start(1, 0).await;
+        install(&cluster, "default", method, &[web()]).await;
         let record = ObjectKey::new("default", "sh.helm.release.v1.shop.v1");
         let target = Some(Target::new(Secret::resource(), &record));
-        world.admin.delete(DeleteRequest { target, ..Default::default() }).await.unwrap();
-        let said = world.said_of_file(&rendered(&[with(web(), "spec.replicas", 2)]), "").await;
-        assert_says(
-            &said,
+        cluster.admin.delete(DeleteRequest { target, ..Default::default() }).await.unwrap();
+        let output = cluster.output_of_file(&rendered(&[with(web(), "spec.replicas", 2)]), "").await;
+        assert_contains(
+            &output,
             &["Its record cannot be read", "configured\n    ~ spec.replicas: 1 -> 2\n\n", "Healthy."],
         );
     }
@@ -177,12 +187,12 @@ async fn without_its_record_a_release_is_planned_from_its_objects() {
 
 #[tokio::test(start_paused = true)]
 async fn an_install_runs_no_tests_and_no_hooks_of_other_events() {
-    let world = World::start(1, 0).await;
+    let cluster = TestCluster::start(1, 0).await;
     let hooks = [("test", "probe"), ("pre-delete, pre-upgrade", "farewell"), ("post-install", "seed")];
     let chart = [&[web()][..], &hooks.map(|(events, name)| hook(events, name))].concat();
-    let said = world.said_of_file(&rendered(&chart), "").await;
-    assert_says(&said, &["web created", "seed created", "Leaves out 2 Helm hooks", "Healthy."]);
-    assert!(!said.contains("probe") && !said.contains("farewell"), "{said}");
+    let output = cluster.output_of_file(&rendered(&chart), "").await;
+    assert_contains(&output, &["web created", "seed created", "Leaves out 2 Helm hooks", "Healthy."]);
+    assert!(!output.contains("probe") && !output.contains("farewell"), "{output}");
     // Without Helm's comments, these are plain manifests, all of which `apply` writes.
-    assert_says(&world.said(&chart, "").await, &["probe created", "farewell created"]);
+    assert_contains(&cluster.output(&chart, "").await, &["probe created", "farewell created"]);
 }

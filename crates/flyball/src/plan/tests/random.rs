@@ -23,7 +23,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::world::{IMAGE, World, budget, object, pod_spec, quota, urgent_class, with, workload};
+use super::cluster::{IMAGE, TestCluster, budget, object, pod_spec, quota, urgent_class, with, workload};
 
 const SEEDS: u64 = 12;
 const EDITS: usize = 6;
@@ -46,18 +46,18 @@ fn what_is_predicted_is_what_happens() {
 async fn run(seed: u64) {
     let mut random = Rng::with_seed(seed);
     let nodes = random.u8(2..=4);
-    let world = World::start(nodes, seed).await;
+    let cluster = TestCluster::start(nodes, seed).await;
     let mut user = User { apps: BTreeMap::new(), random, nodes };
     let first: Vec<_> = (0..3).map(|_| user.change_app()).collect();
-    world.apply(&[urgent_class()]).await;
+    cluster.apply(&[urgent_class()]).await;
     for app in first {
-        world.apply(&[app]).await;
+        cluster.apply(&[app]).await;
     }
-    let mut before = Observation::of(&world).await;
+    let mut before = Observation::of(&cluster).await;
     for step in 0..EDITS {
         let (objects, drained) = user.edit();
         let flags = drained.iter().map(|node| format!("--drain {node}")).join(" ");
-        let report = world.plan(&objects, &flags).await.unwrap();
+        let report = cluster.plan(&objects, &flags).await.unwrap();
         let case = format!(
             "seed {seed}, edit {step}: {} {flags}\n{}",
             json!(objects),
@@ -65,13 +65,13 @@ async fn run(seed: u64) {
         );
 
         let (refused, has_written) =
-            if objects.is_empty() { (Vec::new(), true) } else { world.try_apply(&objects).await };
+            if objects.is_empty() { (Vec::new(), true) } else { cluster.try_apply(&objects).await };
         assert_eq!((refusals(&report), !report.stops_before_writing), (refused, has_written), "{case}");
         let blocked = match &drained {
-            Some(node) => drain(&world, node).await,
+            Some(node) => drain(&cluster, node).await,
             None => BTreeMap::new(),
         };
-        let after = Observation::of(&world).await;
+        let after = Observation::of(&cluster).await;
         let named = objects.iter().filter(|it| has_written && it["kind"] != "PodDisruptionBudget");
         let named: Vec<_> = named.filter_map(|it| it["metadata"]["name"].as_str()).collect();
         let (expected, actual) = (predicted(&report), after.since(&before, &named, &blocked));
@@ -89,8 +89,8 @@ async fn run(seed: u64) {
         }
         before = match drained {
             Some(node) => {
-                cordon(&world, &node, false).await;
-                Observation::of(&world).await
+                cordon(&cluster, &node, false).await;
+                Observation::of(&cluster).await
             }
             None => after,
         };
@@ -104,14 +104,15 @@ enum Race {
 }
 
 impl Race {
-    fn behind(expected: &Tallies, actual: &Tallies, after: &Observation) -> Option<Self> {
-        let creators = expected.iter().chain(actual).filter(|(_, tally)| tally.created > 0);
+    fn behind(expected: &CountsByApp, actual: &CountsByApp, after: &Observation) -> Option<Self> {
+        let creators = expected.iter().chain(actual).filter(|(_, counts)| counts.created > 0);
         let creators: BTreeSet<_> = creators.map(|(app, _)| app).collect();
-        let rivals = creators.iter().copied().chain(&after.refused).unique().count();
-        if !creators.is_empty() && !after.refused.is_empty() && rivals > 1 {
+        let competitors = creators.iter().copied().chain(&after.refused).unique().count();
+        if !creators.is_empty() && !after.refused.is_empty() && competitors > 1 {
             return Some(Self::ForQuota);
         }
-        (creators.len() > 1 && actual.values().any(|tally| tally.unschedulable > 0)).then_some(Self::ForRoom)
+        (creators.len() > 1 && actual.values().any(|counts| counts.unschedulable > 0))
+            .then_some(Self::ForRoom)
     }
 }
 
@@ -125,8 +126,8 @@ fn placed(report: &Report) -> isize {
     report.workloads.iter().map(change).sum()
 }
 
-fn growth(tallies: &Tallies) -> isize {
-    tallies.values().map(|tally| tally.created.cast_signed() - tally.deleted.cast_signed()).sum()
+fn growth(by_app: &CountsByApp) -> isize {
+    by_app.values().map(|counts| counts.created.cast_signed() - counts.deleted.cast_signed()).sum()
 }
 
 fn assert_refusals(report: &Report, before: &Observation, after: &Observation, case: &str) {
@@ -134,8 +135,11 @@ fn assert_refusals(report: &Report, before: &Observation, after: &Observation, c
     for app in reported.chain(after.refused.iter().map(String::as_str)) {
         let mut problems = report.workloads.iter().filter(|it| it.id.name == app).flat_map(|it| &it.problems);
         let is_predicted = problems.any(|problem| problem.kind == ProblemKind::Refused);
-        let is_old_news = !is_predicted && before.refused.contains(app);
-        assert!(is_predicted == after.refused.contains(app) || is_old_news, "refusal for {app} in {case}");
+        let was_refused_before = !is_predicted && before.refused.contains(app);
+        assert!(
+            is_predicted == after.refused.contains(app) || was_refused_before,
+            "refusal for {app} in {case}"
+        );
     }
 }
 
@@ -193,11 +197,11 @@ impl User {
 }
 
 /// By workload.
-type Tallies = BTreeMap<String, Tally>;
+type CountsByApp = BTreeMap<String, PodCounts>;
 
 /// Of one workload's pods.
 #[derive(Debug, Default, PartialEq)]
-struct Tally {
+struct PodCounts {
     created: usize,
     deleted: usize,
     /// Of those that were created, or of all if the edit names the workload.
@@ -210,22 +214,22 @@ fn refusals(report: &Report) -> Vec<String> {
     refused.map(|object| object.name.rsplit('/').next().unwrap().into()).collect()
 }
 
-fn predicted(report: &Report) -> Tallies {
-    let tallies = report.workloads.iter().map(|workload| {
+fn predicted(report: &Report) -> CountsByApp {
+    let by_app = report.workloads.iter().map(|workload| {
         let count =
             |kind| workload.problems.iter().filter(|it| it.kind == kind).map(|it| it.pods.len()).sum();
-        let tally = Tally {
+        let counts = PodCounts {
             created: workload.created.len(),
             deleted: workload.deleted.len(),
             unschedulable: count(ProblemKind::Unschedulable),
             blocked: count(ProblemKind::Blocked),
         };
-        (workload.id.name.to_string(), tally)
+        (workload.id.name.to_string(), counts)
     });
-    tallies.filter(|(_, tally)| *tally != Tally::default()).collect()
+    by_app.filter(|(_, counts)| *counts != PodCounts::default()).collect()
 }
 
-/// The real cluster at rest.
+/// The real cluster, once it has settled.
 struct Observation {
     pods: BTreeMap<Uid, PodView>,
     /// The workloads whose pods are being refused again and again.
@@ -233,15 +237,15 @@ struct Observation {
 }
 
 impl Observation {
-    async fn of(world: &World) -> Self {
+    async fn of(cluster: &TestCluster) -> Self {
         sleep(RETRY).await;
-        let settled = world.cluster.api().cache().revision();
+        let settled = cluster.server.api().cache().revision();
         sleep(RETRY).await;
-        let events = world.all::<Event>().await.into_iter();
+        let events = cluster.all::<Event>().await.into_iter();
         let refusals =
             events.filter(|event| event.reason == "FailedCreate" && event.metadata.revision > settled);
         let app = |event: Event| event.involved_object.name.unwrap().split('-').next().unwrap().to_owned();
-        let pods = world.all::<PodView>().await.into_iter().map(|pod| (pod.metadata.uid.clone(), pod));
+        let pods = cluster.all::<PodView>().await.into_iter().map(|pod| (pod.metadata.uid.clone(), pod));
         Self { pods: pods.collect(), refused: refusals.map(app).collect() }
     }
 
@@ -249,36 +253,36 @@ impl Observation {
         self.pods.values().filter_map(PodView::node).count().cast_signed()
     }
 
-    fn since(&self, before: &Self, named: &[&str], blocked: &BTreeMap<Uid, PodView>) -> Tallies {
-        let mut tallies = Tallies::new();
+    fn since(&self, before: &Self, named: &[&str], blocked: &BTreeMap<Uid, PodView>) -> CountsByApp {
+        let mut by_app = CountsByApp::new();
         let app = |pod: &PodView| pod.metadata.label("app").unwrap().to_owned();
         for (uid, pod) in &self.pods {
             let is_new = !before.pods.contains_key(uid);
             if is_new || (pod.node().is_none() && named.contains(&app(pod).as_str())) {
-                let tally = tallies.entry(app(pod)).or_default();
-                tally.created += usize::from(is_new);
-                tally.unschedulable += usize::from(pod.node().is_none());
+                let counts = by_app.entry(app(pod)).or_default();
+                counts.created += usize::from(is_new);
+                counts.unschedulable += usize::from(pod.node().is_none());
             }
         }
         for (_, pod) in before.pods.iter().filter(|(uid, _)| !self.pods.contains_key(*uid)) {
-            tallies.entry(app(pod)).or_default().deleted += 1;
+            by_app.entry(app(pod)).or_default().deleted += 1;
         }
-        blocked.values().for_each(|pod| tallies.entry(app(pod)).or_default().blocked += 1);
-        tallies
+        blocked.values().for_each(|pod| by_app.entry(app(pod)).or_default().blocked += 1);
+        by_app
     }
 }
 
-async fn cordon(world: &World, node: &str, is_closed: bool) {
+async fn cordon(cluster: &TestCluster, node: &str, is_closed: bool) {
     let target = Some(Target::new(Node::resource(), &ObjectKey::cluster_wide(node)));
     let json = json!({"spec": {"unschedulable": is_closed}}).to_string();
-    world.admin.patch(PatchRequest { target, json, ..Default::default() }).await.unwrap();
+    cluster.admin.patch(PatchRequest { target, json, ..Default::default() }).await.unwrap();
 }
 
 /// Returns the pods that would not go.
-async fn drain(world: &World, node: &str) -> BTreeMap<Uid, PodView> {
-    cordon(world, node, true).await;
+async fn drain(cluster: &TestCluster, node: &str) -> BTreeMap<Uid, PodView> {
+    cordon(cluster, node, true).await;
     let remaining = async || {
-        let mut pods = world.all::<PodView>().await;
+        let mut pods = cluster.all::<PodView>().await;
         pods.retain(|pod| {
             pod.node().is_some_and(|it| it == node) && pod.metadata.label("app") != Some("agent")
         });
@@ -288,7 +292,7 @@ async fn drain(world: &World, node: &str) -> BTreeMap<Uid, PodView> {
         let evictions = remaining().await.into_iter().map(|pod| {
             let target = Some(Target::new(PodView::resource(), &pod.metadata.key()).subresource("eviction"));
             let json = object("policy/v1", "Eviction", &pod.metadata.name, json!({})).to_string();
-            world.admin.create(CreateRequest { target, json, options: None })
+            cluster.admin.create(CreateRequest { target, json, options: None })
         });
         futures::future::join_all(evictions).await;
         sleep(Duration::from_secs(15)).await;

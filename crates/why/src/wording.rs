@@ -1,4 +1,4 @@
-//! The small phrases that findings are made of.
+//! Formats the counts, lists, durations and commands in findings.
 
 use std::fmt::Display;
 
@@ -6,7 +6,7 @@ use flyball_api::{Condition, Meta, Resource};
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 
 /// `1 pod`, `2 pods`.
 pub fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
@@ -15,9 +15,9 @@ pub fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String
 }
 
 /// `a, b, c, d, e and 7 more`.
-pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
+pub fn short_list(items: impl IntoIterator<Item = impl Display>) -> String {
     let mut items = items.into_iter();
-    let named = items.by_ref().take(MOST_NAMED).join(", ");
+    let named = items.by_ref().take(MAX_NAMED).join(", ");
     match items.count() {
         0 => named,
         more => format!("{named} and {more} more"),
@@ -25,7 +25,7 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
 }
 
 /// `1m 30s`, or `2h 5m`.
-pub fn span(from: Timestamp, to: Timestamp) -> String {
+pub fn elapsed(from: Timestamp, to: Timestamp) -> String {
     let seconds = (to.as_second() - from.as_second()).max(0);
     format!("{:#}", SignedDuration::from_secs(if seconds < 3600 { seconds } else { seconds - seconds % 60 }))
 }

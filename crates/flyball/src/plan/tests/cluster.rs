@@ -22,8 +22,8 @@ use crate::{
     terminal::Palette,
 };
 
-pub struct World {
-    pub cluster: Cluster,
+pub struct TestCluster {
+    pub server: Cluster,
     pub admin: Client,
     /// Who plans.
     pub user: Client,
@@ -37,7 +37,7 @@ struct Line {
     plan: Plan,
 }
 
-impl World {
+impl TestCluster {
     /// Each node has 64 CPUs. The containers of a pod whose name starts with `crash` keep exiting, and those of
     /// one whose name starts with `slow` never do.
     pub async fn start(nodes: u8, seed: u64) -> Self {
@@ -58,7 +58,7 @@ impl World {
         let (agents, admin) =
             ((0..nodes).map(agent).collect(), cluster.client(Identity::administrator("admin")));
         sleep(Duration::from_secs(1)).await;
-        Self { user: admin.clone(), admin, agents, cluster, clock }
+        Self { user: admin.clone(), admin, agents, server: cluster, clock }
     }
 
     /// As `flyball apply` does. Returns which objects it refused, and whether it had begun to write by then.
@@ -89,23 +89,23 @@ impl World {
 
     /// Also insists that the cluster is not written to.
     pub async fn plan_file(&self, text: &str, flags: &str) -> Result<Report> {
-        // The clock stands still during a plan, so only a daemon whose timer rang just now could write.
+        // The clock stands still during a plan, so only a daemon whose timer fired just now could write.
         for _ in 0..100 {
             tokio::task::yield_now().await;
         }
-        let revision = self.cluster.api().cache().revision();
+        let revision = self.server.api().cache().revision();
         let (command, session, manifests) = prepare(&self.user, text, flags).await;
         let report = plan(session, manifests, command.args.options(), &command.drain, self.clock.now()).await;
-        assert_eq!(self.cluster.api().cache().revision(), revision, "the plan has written");
+        assert_eq!(self.server.api().cache().revision(), revision, "the plan has written");
         report
     }
 
     /// What the command prints, less its assumptions.
-    pub async fn said(&self, objects: &[Value], flags: &str) -> String {
-        self.said_of_file(&list(objects), flags).await
+    pub async fn output(&self, objects: &[Value], flags: &str) -> String {
+        self.output_of_file(&list(objects), flags).await
     }
 
-    pub async fn said_of_file(&self, text: &str, flags: &str) -> String {
+    pub async fn output_of_file(&self, text: &str, flags: &str) -> String {
         match self.plan_file(text, flags).await {
             Ok(report) => text::render(&Report { assumptions: &[], ..report }, Palette::default()),
             Err(error) => format!("{error:#}"),

@@ -8,9 +8,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 /// The longest that a Job waits before it replaces a pod that has failed.
-const JOB_RETRY: Duration = Duration::from_secs(600);
+const MAX_JOB_BACKOFF: Duration = Duration::from_secs(600);
 
-/// Of pods. For a finished Job, and a pod that is meant to finish, success counts as readiness.
+/// A workload's pods. For a finished Job, and a pod that is meant to finish, success counts as readiness.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Count {
     pub wanted: i64,
@@ -18,7 +18,7 @@ pub struct Count {
 }
 
 #[derive(Debug, Default)]
-pub struct Standing {
+pub struct Progress {
     pub generation: i64,
     pub count: Count,
     /// The pods that a rollout has yet to replace.
@@ -27,8 +27,8 @@ pub struct Standing {
     pub lacks_pods: bool,
     /// Why a Job has failed.
     pub failure: Option<String>,
-    /// How long it may stand still before a timer moves it on.
-    pub pause: Duration,
+    /// How long it may go without a change before one of its timers fires.
+    pub next_timer: Duration,
 }
 
 impl Count {
@@ -37,26 +37,26 @@ impl Count {
     }
 }
 
-impl Standing {
+impl Progress {
     pub fn of(workload: &Object) -> Self {
         let object = workload.to_value(Detail::WithoutManagedFields);
         let (spec, status) = (&object["spec"], &object["status"]);
-        let standing = match workload.served().resource().kind.as_str() {
+        let progress = match workload.served().resource().kind.as_str() {
             "Pod" => Self::of_pod(status),
             "Job" => Self::of_job(spec, status),
             "DaemonSet" => Self::of_daemon_set(spec, status),
             kind => Self::of_replicas(kind, spec, status),
         };
-        Self { generation: number(&object["metadata"]["generation"]), ..standing }
+        Self { generation: number(&object["metadata"]["generation"]), ..progress }
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         self.count.shortfall() == 0 && self.outdated == 0
     }
 
     fn of_pod(status: &Value) -> Self {
-        let is_well = status["phase"] == "Succeeded" || true_condition(status, "Ready").is_some();
-        Self { count: Count { wanted: 1, ready: is_well.into() }, ..Self::default() }
+        let is_healthy = status["phase"] == "Succeeded" || true_condition(status, "Ready").is_some();
+        Self { count: Count { wanted: 1, ready: is_healthy.into() }, ..Self::default() }
     }
 
     fn of_replicas(kind: &str, spec: &Value, status: &Value) -> Self {
@@ -74,7 +74,7 @@ impl Standing {
             count: Count { wanted, ready },
             outdated: (to_update - updated).max(0),
             lacks_pods: if kind == "Deployment" { updated } else { existing } < wanted,
-            pause: proving_time(spec, ready, number(&status["availableReplicas"])),
+            next_timer: time_until_available(spec, ready, number(&status["availableReplicas"])),
             ..Self::default()
         }
     }
@@ -87,7 +87,7 @@ impl Standing {
             count: Count { wanted, ready },
             outdated: if is_rolling(spec) { (existing - updated).max(0) } else { 0 },
             lacks_pods: existing < wanted || (is_rolling(spec) && updated < wanted),
-            pause: proving_time(spec, ready, number(&status["numberAvailable"])),
+            next_timer: time_until_available(spec, ready, number(&status["numberAvailable"])),
             ..Self::default()
         }
     }
@@ -108,7 +108,11 @@ impl Standing {
         Self {
             count: Count { wanted: active.max(lacks_pods.into()), ready },
             lacks_pods,
-            pause: if lacks_pods && number(&status["failed"]) > 0 { JOB_RETRY } else { Duration::ZERO },
+            next_timer: if lacks_pods && number(&status["failed"]) > 0 {
+                MAX_JOB_BACKOFF
+            } else {
+                Duration::ZERO
+            },
             ..Self::default()
         }
     }
@@ -118,8 +122,8 @@ fn is_rolling(spec: &Value) -> bool {
     spec["updateStrategy"]["type"] == "RollingUpdate"
 }
 
-/// Until the pods that are ready count as available.
-fn proving_time(spec: &Value, ready: i64, available: i64) -> Duration {
+/// The longest wait until the pods that are ready count as available.
+fn time_until_available(spec: &Value, ready: i64, available: i64) -> Duration {
     let seconds = spec["minReadySeconds"].as_u64().filter(|_| ready > available);
     Duration::from_secs(seconds.unwrap_or_default())
 }

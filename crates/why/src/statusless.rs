@@ -22,8 +22,8 @@ const DATA: [&str; 14] = [
     "volumeattributesclasses.storage.k8s.io",
 ];
 
-/// Nothing, for a resource of another sort.
-pub fn judge(resource: &Resource) -> Option<Finding> {
+/// `None` for a resource that is not one of these.
+pub fn diagnose(resource: &Resource) -> Option<Finding> {
     let unreported = match resource.id.as_str() {
         "ingressclasses.networking.k8s.io" => "its controller runs; ask about an Ingress of the class",
         "networkpolicies.networking.k8s.io" => "it is enforced",

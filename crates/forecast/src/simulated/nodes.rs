@@ -1,35 +1,35 @@
-//! What a real cluster has around its control plane: node agents, and other people's schedulers and
-//! provisioners. Here they do what they are asked at once, and leave alone what they have dealt with before.
+//! The node agents of the copy. They start and stop pods at once, and write no more status than controllers read.
+//!
+//! The real agent on its simulated runtime would run a worker and several writes for each of the cluster's pods. These
+//! agents only look at the pods that are pending or being deleted.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use flyball_api::{
-    Condition, Meta, ObjectKey, Resources, Revision, Uid,
-    kinds::{Node, PersistentVolume, PersistentVolumeClaim, Phase, PodView, RestartPolicy},
-    volumes::{self, LOCAL_PROVISIONER, STORAGE_PROVISIONER},
+    Condition, ObjectKey, Resources, Uid,
+    kinds::{Node, Phase, PodView, RestartPolicy},
 };
 use flyball_control_loop::{Context, Controller, Plan, Watches, Write};
 use flyball_node::admission::Allocations;
 use flyball_scheduler::DEFAULT_NAME;
-use k8s_openapi::api::core::v1::{CSIPersistentVolumeSource, PersistentVolumeSpec};
 
 use crate::{
     coverage::{CLAIMS, CONFIG_MAPS, NODES, Reach, SECRETS},
-    needs::Supplies,
+    prerequisites::Prerequisites,
 };
 
 /// The condition by which a pod in the copy says that its node refuses it.
 pub const ADMITTED: &str = "Admitted";
 
-/// The agents of all nodes. It does nothing for a running pod until that is deleted.
+/// One controller for all nodes.
 #[derive(Clone)]
 pub struct Agents {
-    supplies: Arc<Supplies>,
-    /// The pods that were seen to lack something, and start when it comes.
+    prerequisites: Arc<Prerequisites>,
+    /// The pods that lack a ConfigMap, a Secret or a claim, and start when it is created.
     lacking: BTreeSet<ObjectKey>,
     /// Of the pods that named their node themselves, those that found room there.
     admitted: BTreeSet<Uid>,
-    /// And those that did not. A real agent fails them and their controllers try again, so here they wait.
+    /// Those that did not. A real agent would fail them and their controllers would create more, so here they wait.
     refused: BTreeSet<ObjectKey>,
 }
 
@@ -59,7 +59,7 @@ impl Controller for Agents {
     fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
         let was_lacking = self.lacking.remove(key);
         self.refused.remove(key);
-        let Some(pod) = cx.cluster.get::<PodView>(key).filter(|pod| self.is_attended(pod, cx)) else {
+        let Some(pod) = cx.cluster.get::<PodView>(key).filter(|pod| self.has_agent(pod, cx)) else {
             return Plan::idle();
         };
         if pod.metadata.is_deleting() {
@@ -70,22 +70,22 @@ impl Controller for Agents {
             let report = Write::update_status(pod, |pod| pod.status.conditions.set(objection, cx.now));
             return Plan::idle().with(report, "refused");
         }
-        if self.supplies.lack(pod).is_some() {
+        if self.prerequisites.missing_for_pod(pod).is_some() {
             self.lacking.insert(key.clone());
             return Plan::idle();
         }
-        // One that its agent has taken up and not started has some trouble that cannot be seen from here.
+        // A pod that the real agent has accepted and not started has a problem that the copy cannot see.
         let is_new = pod.status.start_time.is_none() || was_lacking;
         if is_new && pod.status.phase == Phase::Pending { start(pod, cx) } else { Plan::idle() }
     }
 }
 
 impl Agents {
-    pub fn new(supplies: Arc<Supplies>) -> Self {
-        Self { supplies, lacking: BTreeSet::new(), admitted: BTreeSet::new(), refused: BTreeSet::new() }
+    pub fn new(prerequisites: Arc<Prerequisites>) -> Self {
+        Self { prerequisites, lacking: BTreeSet::new(), admitted: BTreeSet::new(), refused: BTreeSet::new() }
     }
 
-    /// Returns the node's objection, if it has one.
+    /// Returns the `Admitted` condition if the node rejects the pod.
     fn admit(&mut self, pod: &PodView, cx: &Context) -> Option<Condition> {
         let has_room = |pod: &PodView| {
             let is_scheduled = pod.status.conditions.is_true("PodScheduled");
@@ -104,9 +104,9 @@ impl Agents {
         None
     }
 
-    /// A pod whose scheduler does not run in the copy starts on no node at all.
-    fn is_attended(&self, pod: &PodView, cx: &Context) -> bool {
-        let coverage = &self.supplies.coverage;
+    /// Whether an agent acts on the pod. One whose scheduler does not run in the copy is started without a node.
+    fn has_agent(&self, pod: &PodView, cx: &Context) -> bool {
+        let coverage = &self.prerequisites.coverage;
         match pod.node() {
             Some(_) if coverage.reach(NODES) == Reach::Nowhere => true,
             Some(name) => cx.cluster.get(&ObjectKey::cluster_wide(name.clone())).is_some_and(Node::is_ready),
@@ -137,53 +137,4 @@ fn stop(pod: &PodView) -> Plan {
         (pod.metadata.deletion_grace_period_seconds != Some(0)).then(|| Write::delete(pod).at_once())
     };
     Plan::idle().with(write, "stopped")
-}
-
-/// Every provisioner but the built-in one.
-#[derive(Clone)]
-pub struct Provisioners {
-    /// An order that was open at this revision is one that they have failed to fill.
-    pub captured: Revision,
-}
-
-impl Controller for Provisioners {
-    const NAME: &'static str = "provisioners";
-    type Key = ObjectKey;
-
-    fn watches(watches: &mut Watches<Self>) {
-        watches.plans::<PersistentVolumeClaim>();
-        watches.reads::<PersistentVolume>();
-    }
-
-    fn plan(&mut self, key: &ObjectKey, cx: &Context) -> Plan {
-        let is_open = |claim: &&PersistentVolumeClaim| {
-            claim.volume().is_none() && claim.metadata.revision > self.captured
-        };
-        let volume = cx.cluster.get(key).filter(is_open).and_then(ordered_by);
-        let volume = volume.filter(|it| cx.cluster.get::<PersistentVolume>(&it.metadata.key()).is_none());
-        Plan::idle().with(volume.as_ref().map(Write::create), "ordered")
-    }
-}
-
-fn ordered_by(claim: &PersistentVolumeClaim) -> Option<PersistentVolume> {
-    claim.metadata.annotation(STORAGE_PROVISIONER).filter(|provisioner| *provisioner != LOCAL_PROVISIONER)?;
-    let name = format!("pvc-{}", claim.metadata.uid);
-    let source = CSIPersistentVolumeSource {
-        driver: "stand-in".into(),
-        volume_handle: name.clone(),
-        ..Default::default()
-    };
-    let spec = PersistentVolumeSpec {
-        storage_class_name: Some(claim.class().into()),
-        access_modes: claim.spec.access_modes.clone(),
-        volume_mode: claim.spec.volume_mode.clone(),
-        volume_attributes_class_name: claim.spec.volume_attributes_class_name.clone(),
-        capacity: claim.spec.resources.as_ref()?.requests.clone(),
-        csi: Some(source),
-        ..PersistentVolumeSpec::default()
-    };
-    let metadata = Meta::named(&ObjectKey::cluster_wide(name));
-    let mut volume = PersistentVolume { metadata, spec, ..PersistentVolume::default() };
-    volumes::reserve(&mut volume, claim);
-    Some(volume)
 }

@@ -1,4 +1,4 @@
-//! One copy of the cluster at work: its API server, controllers and scheduler, on a virtual clock.
+//! A running copy of the cluster: its API server, controllers and scheduler, on a virtual clock.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,53 +29,53 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Action, Application, Capture, Fate, Proposal, Workload, capture,
-    comparison::{self, Census, Evictions},
+    Action, Capture, Operation, OperationResult, Proposal, Workload, capture,
+    comparison::{self, Evictions, State},
     coverage::{self, CONFIG_MAPS, JOBS, NAMESPACES, NODES, PODS, SECRETS, WORKLOADS},
-    needs::Supplies,
-    stand_ins::{Agents, Provisioners},
-    standing::Standing,
-    supposition,
+    placeholders,
+    prerequisites::Prerequisites,
+    progress::Progress,
+    simulated::{Agents, Provisioners},
 };
 use flyball_memory_cluster::{Cluster, Identity, controller_options, in_virtual_time};
 
 const NAME: &str = "forecast";
-/// Nobody competes for the Lease, and each renewal is a write.
+/// Long, since nobody competes for the Lease and each renewal would be a write.
 const LEASE_SECONDS: u32 = 86_400;
-/// Longer than the first few pauses after a refused write.
-const QUIET: Duration = Duration::from_secs(3);
+/// The copy has settled after this long without a write. It is longer than the first backoffs after a refused write.
+const SETTLE_TIME: Duration = Duration::from_secs(3);
 /// A run is given up after this many writes, and some more for each object that it began with.
-const MOST_WRITES: usize = 50_000;
+const MAX_WRITES: usize = 50_000;
 const WRITES_PER_OBJECT: usize = 10;
 
-pub struct Rehearsal {
+pub struct ClusterCopy {
     cluster: Cluster,
     client: Client,
-    supplies: Arc<Supplies>,
-    /// The copy once it had come to rest, and when that was.
-    before: Census,
+    prerequisites: Arc<Prerequisites>,
+    /// The state when the copy first settled, and when that was.
+    before: State,
     began: Instant,
     evictions: Evictions,
     /// The workloads that could not have started another pod before the proposal either.
-    stranded: BTreeSet<Uid>,
+    unstartable: BTreeSet<Uid>,
 }
 
-impl Rehearsal {
-    /// Starts a copy, lets it come to rest, and hands it to `play`.
+impl ClusterCopy {
+    /// Starts a copy, lets it settle, and hands it to `scenario`.
     pub fn run<T>(
         capture: &Capture,
         proposal: &Proposal,
         now: Timestamp,
-        play: impl AsyncFnOnce(&mut Self) -> Result<T>,
+        scenario: impl AsyncFnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let most_writes = MOST_WRITES + WRITES_PER_OBJECT * capture.snapshot.entries.len();
+        let max_writes = MAX_WRITES + WRITES_PER_OBJECT * capture.snapshot.entries.len();
         in_virtual_time(async {
             let store = Arc::new(MemoryStore::from(capture.snapshot.clone()));
-            let mut too_many = store.subscribe().await?.1.skip(most_writes);
-            let whole = async { play(&mut Self::start(store, capture, proposal, now).await?).await };
+            let mut too_many = store.subscribe().await?.1.skip(max_writes);
+            let whole = async { scenario(&mut Self::start(store, capture, proposal, now).await?).await };
             tokio::select! {
                 biased;
-                _ = too_many.next() => bail!("the copy had not come to rest after {most_writes} writes, which is the limit"),
+                _ = too_many.next() => bail!("the copy had not come to rest after {max_writes} writes, which is the limit"),
                 outcome = whole => outcome,
             }
         })
@@ -90,31 +90,33 @@ impl Rehearsal {
         let clock = Clock::starting_at(now);
         let cluster = Cluster::start(store, clock, config(capture)).await.context("cannot load the copy")?;
         let client = cluster.client(Identity::administrator(NAME));
-        let written = proposal.applications.iter().filter(|it| it.resource.id.as_str() == SECRETS);
-        let supplies = Arc::new(Supplies {
+        let written = proposal.operations.iter().filter(|it| it.resource.id.as_str() == SECRETS);
+        let secrets_with_keys = capture.secrets_with_keys.iter().chain(written.map(|it| &it.key));
+        let prerequisites = Arc::new(Prerequisites {
             cache: cluster.api().cache().clone(),
             coverage: capture.coverage.clone(),
-            opened: capture.opened.iter().chain(written.map(|it| &it.key)).cloned().collect(),
+            secrets_with_keys: secrets_with_keys.cloned().collect(),
         });
-        let (before, evictions, stranded) = Default::default();
-        let mut this = Self { cluster, client, supplies, before, began: Instant::now(), evictions, stranded };
-        supposition::supply(this.cluster.api(), &capture.coverage, proposal).await?;
+        let (before, evictions, unstartable) = Default::default();
+        let mut this =
+            Self { cluster, client, prerequisites, before, began: Instant::now(), evictions, unstartable };
+        placeholders::create(this.cluster.api(), &capture.coverage, proposal).await?;
         tokio::spawn(this.manager(clock, Revision(capture.snapshot.revision))?.run(|| ()));
         this.settle().await;
-        (this.before, this.began) = (Census::of(this.cache()), Instant::now());
+        (this.before, this.began) = (State::of(this.cache()), Instant::now());
         Ok(this)
     }
 
     /// One manager for all, so that each pod is decoded once.
     fn manager(&self, clock: Clock, captured: Revision) -> Result<Manager> {
-        let coverage = &self.supplies.coverage;
+        let coverage = &self.prerequisites.coverage;
         let candidacy = Candidacy {
             namespace: namespaces::SYSTEM.into(),
             lease: NAME.into(),
             identity: NAME.into(),
             duration_seconds: LEASE_SECONDS,
         };
-        // No node sends heartbeats, and none may be given up for that.
+        // No node sends heartbeats, so none may be marked as lost for missing them.
         let options = Options {
             controllers: coverage.controllers(),
             node_grace_seconds: u32::MAX,
@@ -124,7 +126,7 @@ impl Rehearsal {
         let bundle = bundles.next().map(|it| it.to_value(Detail::WithoutManagedFields)).unwrap_or_default();
         let mut manager = Manager::new(self.client.clone(), candidacy, clock);
         add_controllers(&mut manager, &options, bundle["data"]["ca.crt"].as_str().unwrap_or_default())?;
-        manager.add(Agents::new(self.supplies.clone()));
+        manager.add(Agents::new(self.prerequisites.clone()));
         if coverage.can_schedule() {
             manager.add(Scheduler::default());
             manager.add(Provisioners { captured });
@@ -133,97 +135,104 @@ impl Rehearsal {
     }
 
     /// What a hook has left behind is no part of the change, so the comparison starts without it.
-    pub async fn remove_old_hooks(&mut self, applications: &[Application]) -> Result<()> {
+    pub async fn remove_old_hooks(&mut self, operations: &[Operation]) -> Result<()> {
         let mut hooks =
-            applications.iter().filter(|it| matches!(it.action, Action::Hook { replaces: true, .. }));
+            operations.iter().filter(|it| matches!(it.action, Action::Hook { replaces: true, .. }));
         let Some(first) = hooks.next() else { return Ok(()) };
-        for hook in [first].into_iter().chain(hooks).filter(|hook| self.holds(hook)) {
+        for hook in [first].into_iter().chain(hooks).filter(|hook| self.is_copied(hook)) {
             self.delete(hook).await?;
         }
         self.settle().await;
-        self.before = Census::of(self.cache());
+        self.before = State::of(self.cache());
         Ok(())
     }
 
-    pub async fn apply(&mut self, applications: &[Application]) -> Result<Vec<Fate>> {
-        self.stranded = self.stranded_workloads(applications).into_keys().collect();
-        let mut objections = Vec::new();
-        for application in applications {
-            objections.push(self.unexplained_objection(application).await?);
+    pub async fn apply(&mut self, operations: &[Operation]) -> Result<Vec<OperationResult>> {
+        self.unstartable = self.unstartable_workloads(operations).into_keys().collect();
+        let mut refusals = Vec::new();
+        for operation in operations {
+            refusals.push(self.final_refusal(operation).await?);
         }
-        let mut fates = Vec::new();
-        for (application, objection) in applications.iter().zip(objections) {
-            let fate = match (objection, application.request()) {
-                (Some(error), _) => Fate::Refused(error),
-                (None, _) if !self.holds(application) => Fate::Untried,
-                (None, Some(request)) => self.write(application, request).await?,
-                (None, None) => self.delete(application).await.map_or_else(Fate::Refused, |()| Fate::Deleted),
+        let mut results = Vec::new();
+        for (operation, refusal) in operations.iter().zip(refusals) {
+            let result = match (refusal, operation.request()) {
+                (Some(error), _) => OperationResult::Refused(error),
+                (None, _) if !self.is_copied(operation) => OperationResult::NotCopied,
+                (None, Some(request)) => self.write(operation, request).await?,
+                (None, None) => self
+                    .delete(operation)
+                    .await
+                    .map_or_else(OperationResult::Refused, |()| OperationResult::Deleted),
             };
-            let has_failed = matches!(application.action, Action::Hook { .. })
-                && (matches!(fate, Fate::Refused(_)) || !self.runs_to_success(application).await);
-            fates.push(fate);
+            let has_failed = matches!(operation.action, Action::Hook { .. })
+                && (matches!(result, OperationResult::Refused(_)) || !self.runs_to_success(operation).await);
+            results.push(result);
             if has_failed {
                 break;
             }
         }
-        fates.resize_with(applications.len(), || Fate::Unreached);
-        Ok(fates)
+        results.resize_with(operations.len(), || OperationResult::Skipped);
+        Ok(results)
     }
 
-    async fn runs_to_success(&self, Application { resource, key, .. }: &Application) -> bool {
+    async fn runs_to_success(&self, Operation { resource, key, .. }: &Operation) -> bool {
         if ![JOBS, PODS].contains(&resource.id.as_str()) {
             return true;
         }
         self.settle().await;
-        self.cache().get(&resource.id, key).is_none_or(|hook| Standing::of(&hook).is_whole())
+        self.cache().get(&resource.id, key).is_none_or(|hook| Progress::of(&hook).is_complete())
     }
 
-    /// The workloads within the applications' reach that could not start another pod, each with what it lacks.
-    fn stranded_workloads(&self, applications: &[Application]) -> BTreeMap<Uid, String> {
-        let namespaces: BTreeSet<_> = applications
+    /// The workloads that could not start another pod, each with what it lacks. Only those that the operations can
+    /// affect are checked.
+    fn unstartable_workloads(&self, operations: &[Operation]) -> BTreeMap<Uid, String> {
+        let namespaces: BTreeSet<_> = operations
             .iter()
             .map(|it| if it.resource.id.as_str() == NAMESPACES { &it.key.name } else { &it.key.namespace })
             .collect();
         let deletes_class =
-            applications.iter().any(|it| matches!(it.action, Action::Delete) && !it.resource.is_namespaced());
-        let lasting = WORKLOADS.iter().filter(|resource| **resource != JOBS).flat_map(|it| self.all(it));
-        let near = lasting.filter(|workload| deletes_class || namespaces.contains(&workload.key().namespace));
-        let own = near.filter(|workload| !comparison::is_part_of_deployment(workload));
-        own.filter_map(|it| Some((it.uid().clone(), self.supplies.lack_of_next_pod(&it)?))).collect()
+            operations.iter().any(|it| matches!(it.action, Action::Delete) && !it.resource.is_namespaced());
+        let long_running = WORKLOADS.iter().filter(|resource| **resource != JOBS).flat_map(|it| self.all(it));
+        let near =
+            long_running.filter(|workload| deletes_class || namespaces.contains(&workload.key().namespace));
+        let top_level = near.filter(|workload| !comparison::is_part_of_deployment(workload));
+        top_level
+            .filter_map(|it| Some((it.uid().clone(), self.prerequisites.missing_for_next_pod(&it)?)))
+            .collect()
     }
 
-    fn holds(&self, Application { resource, .. }: &Application) -> bool {
+    fn is_copied(&self, Operation { resource, .. }: &Operation) -> bool {
         coverage::is_copied(resource) && self.cluster.api().registry().find(&resource.id, "").is_ok()
     }
 
-    /// The real cluster's objection, unless the untouched copy makes the same, give or take its figures.
-    async fn unexplained_objection(&self, application: &Application) -> Result<Option<ApiError>> {
-        let Some((objection, request)) = application.objection.as_ref().zip(application.request()) else {
+    /// The real cluster's refusal of the dry run, unless the unchanged copy refuses it for the same cause.
+    async fn final_refusal(&self, operation: &Operation) -> Result<Option<ApiError>> {
+        let Some((refusal, request)) = operation.refusal.as_ref().zip(operation.request()) else {
             return Ok(None);
         };
-        let mut request = request_for_copy(application, request)?;
+        let mut request = request_for_copy(operation, request)?;
         request.options.get_or_insert_default().dry_run = true;
-        let is_same = |error: ApiError| match objection.cause {
+        let is_same = |error: ApiError| match refusal.cause {
             Some(cause) => error.cause == Some(cause),
-            None => error.message == objection.message,
+            None => error.message == refusal.message,
         };
-        let is_shared = self.holds(application) && self.client.patch(request).await.is_err_and(is_same);
-        Ok((!is_shared).then(|| objection.clone()))
+        let is_shared = self.is_copied(operation) && self.client.patch(request).await.is_err_and(is_same);
+        Ok((!is_shared).then(|| refusal.clone()))
     }
 
-    async fn write(&self, application: &Application, request: &proto::PatchRequest) -> Result<Fate> {
-        let request = request_for_copy(application, request)?;
+    async fn write(&self, operation: &Operation, request: &proto::PatchRequest) -> Result<OperationResult> {
+        let request = request_for_copy(operation, request)?;
         let before =
             self.client.get(proto::GetRequest { target: request.target.clone(), ..Default::default() });
         let before = before.await.map_or(Ok(Value::Null), |object| serde_json::from_str(&object.json))?;
         let after: Value = match self.client.patch(request).await {
             Ok(reply) => serde_json::from_str(&reply.object.unwrap_or_default().json)?,
-            Err(error) => return Ok(Fate::Refused(error)),
+            Err(error) => return Ok(OperationResult::Refused(error)),
         };
-        Ok(Fate::Written { before, after })
+        Ok(OperationResult::Written { before, after })
     }
 
-    async fn delete(&self, Application { resource, key, .. }: &Application) -> Result<(), ApiError> {
+    async fn delete(&self, Operation { resource, key, .. }: &Operation) -> Result<(), ApiError> {
         let propagation = proto::deletion::Propagation::Background.into();
         let request = proto::DeleteRequest {
             target: Some(proto::Target::new(resource, key)),
@@ -236,12 +245,15 @@ impl Rehearsal {
         }
     }
 
-    /// As `kubectl drain --ignore-daemonsets --force` does: evicts again for as long as that leads anywhere.
+    /// As `kubectl drain --ignore-daemonsets --force` does: retries the evictions for as long as some succeed.
     pub async fn drain(&mut self, nodes: &[String]) -> Result<()> {
         for node in nodes {
             let target = Target::new(NODES, ObjectKey::cluster_wide(node));
             let cordon = json!({"spec": {"unschedulable": true}}).into();
-            self.cluster.api().patch(&User::system(), target, PatchType::Merge, cordon, own()).await?;
+            self.cluster
+                .api()
+                .patch(&User::system(), target, PatchType::Merge, cordon, write_options())
+                .await?;
         }
         let mut waiting: Vec<Meta> = Vec::new();
         for node in nodes.iter().collect::<BTreeSet<_>>() {
@@ -271,36 +283,36 @@ impl Rehearsal {
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         });
         let target = Target::new(PODS, pod.key()).subresource("eviction");
-        self.cluster.api().create(&User::system(), target, eviction.into(), own()).await.map(drop)
+        self.cluster.api().create(&User::system(), target, eviction.into(), write_options()).await.map(drop)
     }
 
-    /// Lets time pass until nothing has changed for a while, and no workload that has moved waits for a timer.
+    /// Lets time pass until nothing has changed for a while, and no workload that has changed waits for a timer.
     pub async fn settle(&self) {
-        let (mut seen, mut still, mut patience) = (self.last_change(), Duration::ZERO, QUIET);
-        while still < patience {
-            let step = still.max(QUIET).min(patience - still);
+        let (mut seen, mut idle, mut timeout) = (self.last_change(), Duration::ZERO, SETTLE_TIME);
+        while idle < timeout {
+            let step = idle.max(SETTLE_TIME).min(timeout - idle);
             sleep(step).await;
             if self.last_change() != seen {
-                (seen, still, patience) = (self.last_change(), Duration::ZERO, QUIET);
+                (seen, idle, timeout) = (self.last_change(), Duration::ZERO, SETTLE_TIME);
                 continue;
             }
-            if still.is_zero() && !self.before.revision.is_zero() {
+            if idle.is_zero() && !self.before.revision.is_zero() {
                 let workloads = WORKLOADS.iter().flat_map(|resource| self.all(resource));
                 let moved = workloads.filter(|workload| workload.revision() > self.before.revision);
-                patience += moved.map(|workload| Standing::of(&workload).pause).max().unwrap_or_default();
+                timeout += moved.map(|workload| Progress::of(&workload).next_timer).max().unwrap_or_default();
             }
-            still += step;
+            idle += step;
         }
     }
 
-    /// What has become of the workloads since the copy first came to rest.
-    pub fn workloads(&self, applications: &[Application]) -> Vec<Workload> {
-        let named = applications.iter().filter_map(|it| self.cache().get(&it.resource.id, &it.key));
+    /// What has become of the workloads since the copy first settled.
+    pub fn workloads(&self, operations: &[Operation]) -> Vec<Workload> {
+        let named = operations.iter().filter_map(|it| self.cache().get(&it.resource.id, &it.key));
         let named: BTreeSet<Uid> = named.map(|object| object.uid().clone()).collect();
-        let mut stranded = self.stranded_workloads(applications);
-        stranded.retain(|uid, _| named.contains(uid) || !self.stranded.contains(uid));
-        let after = Census::of(self.cache());
-        comparison::compare(&self.before, &after, &named, stranded, &self.evictions, &self.supplies)
+        let mut unstartable = self.unstartable_workloads(operations);
+        unstartable.retain(|uid, _| named.contains(uid) || !self.unstartable.contains(uid));
+        let after = State::of(self.cache());
+        comparison::compare(&self.before, &after, &named, unstartable, &self.evictions, &self.prerequisites)
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -308,12 +320,12 @@ impl Rehearsal {
     }
 
     fn last_change(&self) -> Option<Revision> {
-        let resources = self.supplies.coverage.resources.values().map(|(resource, _)| &resource.id);
+        let resources = self.prerequisites.coverage.resources.values().map(|(resource, _)| &resource.id);
         resources.filter(|id| **id != Lease::resource().id).map(|id| self.cache().last_change(id)).max()
     }
 
     fn cache(&self) -> &Cache {
-        &self.supplies.cache
+        &self.prerequisites.cache
     }
 
     fn all(&self, resource: &str) -> Vec<Object> {
@@ -321,7 +333,7 @@ impl Rehearsal {
     }
 }
 
-/// The real cluster has judged addresses and ports, in its own ranges, so the copy takes any of its family.
+/// The real cluster has validated addresses and ports against its own ranges, so the copy accepts any of the family.
 fn config(capture: &Capture) -> Config {
     Config {
         service_range: if capture.has_v6_services {
@@ -336,16 +348,16 @@ fn config(capture: &Capture) -> Config {
     }
 }
 
-/// The copy's revisions have moved on, and the real cluster has judged the one that a manifest states.
-fn request_for_copy(application: &Application, request: &proto::PatchRequest) -> Result<proto::PatchRequest> {
+/// Drops the manifest's `resourceVersion`, which the real cluster has checked and the copy may be past.
+fn request_for_copy(operation: &Operation, request: &proto::PatchRequest) -> Result<proto::PatchRequest> {
     let mut object: Value = serde_json::from_str(&request.json)?;
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
         metadata.remove("resourceVersion");
     }
-    capture::adapt(application.resource.id.as_str(), &mut object);
+    capture::adapt(operation.resource.id.as_str(), &mut object);
     Ok(proto::PatchRequest { json: object.to_string(), ..request.clone() })
 }
 
-pub fn own() -> WriteOptions {
+pub fn write_options() -> WriteOptions {
     WriteOptions { field_manager: NAME.into(), ..WriteOptions::default() }
 }

@@ -1,4 +1,4 @@
-//! What the copy lacks of the things that a pod needs.
+//! Checks whether the ConfigMaps, Secrets, claims and classes that a pod needs are in the copy.
 
 use std::collections::BTreeSet;
 
@@ -18,12 +18,12 @@ use crate::coverage::{
 };
 use crate::decode;
 
-/// What the copy knows of ConfigMaps, Secrets and claims.
-pub struct Supplies {
+/// The copy's objects, and how far their absence can be trusted.
+pub struct Prerequisites {
     pub cache: Cache,
     pub coverage: Coverage,
     /// The Secrets that came with their keys, or that the proposal writes.
-    pub opened: BTreeSet<ObjectKey>,
+    pub secrets_with_keys: BTreeSet<ObjectKey>,
 }
 
 /// The spec of a pod, or of a workload's pods.
@@ -46,12 +46,12 @@ pub fn looked_up(
     named.into_iter().filter_map(|(resource, key)| Some((resource, key?)))
 }
 
-impl Supplies {
+impl Prerequisites {
     /// The first thing that the pod is known to lack.
-    pub fn lack(&self, pod: &PodView) -> Option<String> {
+    pub fn missing_for_pod(&self, pod: &PodView) -> Option<String> {
         let key = pod.metadata.key();
         let spec = decode::<Pod>(&self.cache.get(&PODS.into(), &key)?)?.spec;
-        self.lacking_source(&spec, &key).or_else(|| {
+        self.missing_source(&spec, &key).or_else(|| {
             let claims = references::required_claims(&pod.metadata, &spec);
             claims.iter().find_map(|it| {
                 self.absent_claim(&it.claim).or_else(|| pod.node().and(self.unusable(&it.claim)))
@@ -60,7 +60,7 @@ impl Supplies {
     }
 
     /// The first thing that is known to keep a further pod of this workload from starting.
-    pub fn lack_of_next_pod(&self, workload: &Object) -> Option<String> {
+    pub fn missing_for_next_pod(&self, workload: &Object) -> Option<String> {
         let (key, object) = (workload.key(), workload.to_value(Detail::WithoutManagedFields));
         let mut spec = pod_spec(&object)?;
         if let Some(volumes) = &mut spec.volumes
@@ -73,7 +73,7 @@ impl Supplies {
             let kind = &self.coverage.resources.get(resource)?.0.kind;
             self.is_absent(resource, &key).then(|| format!("{kind} {} does not exist", key.name))
         };
-        self.lacking_source(&spec, key)
+        self.missing_source(&spec, key)
             .or_else(|| claims.iter().find_map(|it| self.absent_claim(&it.claim)))
             .or_else(|| looked_up(&spec, key).filter(|(_, key)| key.name != "default").find_map(absent))
             .or_else(|| {
@@ -83,13 +83,14 @@ impl Supplies {
             })
     }
 
-    fn lacking_source(&self, spec: &PodSpec, beside: &ObjectKey) -> Option<String> {
+    fn missing_source(&self, spec: &PodSpec, beside: &ObjectKey) -> Option<String> {
         references::required(spec).into_iter().find_map(|Reference { source, keys, .. }| {
             let (resource, key) = (&source.kind.resource().id, beside.sibling(source.name));
             if self.is_absent(resource.as_str(), &key) {
                 return Some(format!("{source} does not exist"));
             }
-            let are_keys_known = source.kind == SourceKind::ConfigMap || self.opened.contains(&key);
+            let are_keys_known =
+                source.kind == SourceKind::ConfigMap || self.secrets_with_keys.contains(&key);
             let object = self.cache.get(resource, &key).filter(|_| are_keys_known && !keys.is_empty())?;
             let present: Keys = serde_json::from_str(&object.to_json(Detail::WithoutManagedFields)).ok()?;
             let absent = keys.into_iter().find(|key| !present.contains(key))?;
@@ -101,7 +102,7 @@ impl Supplies {
         self.is_absent(CLAIMS, key).then(|| format!("PersistentVolumeClaim {} does not exist", key.name))
     }
 
-    /// Only a copy that has the nodes and volumes binds claims.
+    /// Why a node cannot mount the claim. Claims are bound only in a copy that has the nodes and the volumes.
     fn unusable(&self, key: &ObjectKey) -> Option<String> {
         let claim = self.cache.get(&CLAIMS.into(), key).filter(|_| self.coverage.can_schedule())?;
         let Some(volume) = decode::<PersistentVolumeClaim>(&claim)?.volume() else {

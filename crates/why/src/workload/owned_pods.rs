@@ -1,4 +1,4 @@
-//! The pods of one owner: what ails those that exist, and what keeps the others from being made.
+//! The pods of one owner: the faults of those that exist, and what keeps the others from being created.
 
 use flyball_api::{
     Meta, Selector,
@@ -10,22 +10,22 @@ use k8s_openapi::{
 };
 
 use crate::{
-    Evidence, Finding, Gap,
+    Evidence, Finding, ReadError,
     admission::{self, Refusal},
     claim, daemons, pod, references,
 };
 
-pub struct Crew<'a> {
+pub struct OwnedPods<'a> {
     pub owner: &'a Meta,
     pub labels: Selector,
     pub template: Option<&'a PodSpec>,
     /// A pod is made only once those before it are ready, and removed only once those after it are gone.
     pub is_ordered: bool,
-    /// What the owner's status says of a pod that it could not make.
+    /// The owner's `ReplicaFailure` condition.
     pub refusal: Option<Refusal<'a>>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> OwnedPods<'a> {
     pub fn new(owner: &'a Meta, labels: Selector, template: Option<&'a PodTemplateSpec>) -> Self {
         let template = template.and_then(|template| template.spec.as_ref());
         Self { owner, labels, template, is_ordered: false, refusal: None }
@@ -35,8 +35,13 @@ impl<'a> Crew<'a> {
     pub fn faults(&self, evidence: &Evidence, wanted: i32) -> Vec<Finding> {
         let pods = match pods(evidence, self.owner, &self.labels) {
             Ok(pods) => pods,
-            Err(gap) => {
-                return self.refusal.map(Refusal::finding).into_iter().chain([Finding::from(gap)]).collect();
+            Err(error) => {
+                return self
+                    .refusal
+                    .map(Refusal::finding)
+                    .into_iter()
+                    .chain([Finding::from(error)])
+                    .collect();
             }
         };
         let active: Vec<&PodView> = pods.iter().copied().filter(|pod| pod.is_active()).collect();
@@ -52,7 +57,7 @@ impl<'a> Crew<'a> {
                 format!("{missing} more will be made in turn, each once those before it are ready"),
             ));
         } else if let Some(spec) = self.template {
-            findings.extend(self.unmade(evidence, spec, &pods, missing));
+            findings.extend(self.creation_obstacles(evidence, spec, &pods, missing));
         }
         if !findings.iter().any(Finding::is_fault) {
             findings.extend(daemons::no_controller_manager(evidence));
@@ -60,7 +65,13 @@ impl<'a> Crew<'a> {
         findings
     }
 
-    fn unmade(&self, evidence: &Evidence, spec: &PodSpec, pods: &[&PodView], missing: i32) -> Vec<Finding> {
+    fn creation_obstacles(
+        &self,
+        evidence: &Evidence,
+        spec: &PodSpec,
+        pods: &[&PodView],
+        missing: i32,
+    ) -> Vec<Finding> {
         let last_made = pods.iter().map(|pod| pod.metadata.creation_timestamp).max().unwrap_or_default();
         let event = evidence.latest_event(self.owner, last_made, |event| event.reason == "FailedCreate");
         let refusal = event.as_ref().ok().and_then(|event| event.map(Refusal::Event)).or(self.refusal);
@@ -68,7 +79,7 @@ impl<'a> Crew<'a> {
         if !findings.iter().any(Finding::is_fault) {
             findings.extend(event.err().map(Finding::from));
         }
-        // The next obstacles, which no pod is there to show.
+        // With no pod to show what it would wait for next, check the template.
         if pods.iter().all(|pod| pod.status.phase == Phase::Succeeded) {
             findings.extend(references::of_template(evidence, self.owner, spec));
             findings.extend(claim::of_template(evidence, self.owner, spec));
@@ -77,13 +88,17 @@ impl<'a> Crew<'a> {
     }
 }
 
-pub fn pods<'a>(evidence: &'a Evidence, owner: &Meta, labels: &Selector) -> Result<Vec<&'a PodView>, Gap> {
+pub fn pods<'a>(
+    evidence: &'a Evidence,
+    owner: &Meta,
+    labels: &Selector,
+) -> Result<Vec<&'a PodView>, ReadError> {
     let mut pods = evidence.list::<PodView>(&owner.namespace, |all| all.labels(labels))?;
     pods.retain(|pod| pod.metadata.is_controlled_by(owner));
     Ok(pods)
 }
 
-/// The API server has validated it.
+/// The API server has validated the selector, so the conversion does not fail.
 pub fn selector(spec: &LabelSelector) -> Selector {
     Selector::try_from(spec).unwrap_or_default()
 }
