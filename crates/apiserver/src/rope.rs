@@ -15,6 +15,12 @@ impl Rope {
     /// A smaller piece is cheaper to copy than to send as a frame of its own.
     pub const MIN_SHARED_BYTES: usize = 16 << 10;
 
+    /// With room for what is copied of one object's answer.
+    pub fn for_object_of(stored_bytes: usize) -> Self {
+        const ADDED_BYTES: usize = 256;
+        Vec::with_capacity(stored_bytes.min(Self::MIN_SHARED_BYTES) + ADDED_BYTES).into()
+    }
+
     pub fn push(&mut self, bytes: &[u8]) {
         self.copied.extend_from_slice(bytes);
     }

@@ -8,6 +8,7 @@ mod connections;
 mod flow;
 mod queue;
 mod response;
+mod unread;
 
 use std::time::Duration;
 

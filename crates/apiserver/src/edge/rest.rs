@@ -153,7 +153,7 @@ pub fn respond_with_value(format: Format, value: &Value) -> Result<Response, Api
 fn respond_with_answer(style: Style, answer: Answer, now: Timestamp) -> Result<Response, ApiError> {
     let value = match (answer, style.view) {
         (Answer::Object(object), view) => {
-            let mut json = Rope::default();
+            let mut json = Rope::for_object_of(object.size());
             write_object(&object, view, now, &mut json);
             if style.format == Format::Json {
                 json.push(b"\n");

@@ -11,7 +11,7 @@ use std::{
 use flyball_api::{ApiError, SmolStr};
 use parking_lot::Mutex;
 
-use super::{Limits, response::UnreadAnswers, too_many};
+use super::{Limits, too_many, unread::UnreadAnswers};
 use crate::cpu::{CpuPool, CpuShare};
 
 /// For all the large request bodies that are held at one time.
@@ -29,7 +29,7 @@ pub struct FlowKey {
 pub struct Flow {
     pub key: FlowKey,
     pub cpu: Option<Arc<CpuShare>>,
-    pub answers: UnreadAnswers,
+    pub answers: Arc<UnreadAnswers>,
     held: Amounts,
     /// Shared by all flows.
     free: Arc<Amounts>,
@@ -86,7 +86,7 @@ impl Flows {
             Arc::new(Flow {
                 key: key.clone(),
                 cpu: self.cpu.as_ref().map(CpuPool::share),
-                answers: UnreadAnswers::default(),
+                answers: Arc::default(),
                 held: Amounts::default(),
                 free: self.free.clone(),
             })

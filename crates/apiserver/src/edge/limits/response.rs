@@ -1,13 +1,8 @@
-//! Sending an answer, no faster than its caller reads. What is encoded and not yet sent counts against the
-//! caller, and bytes that several of its answers share count once.
+//! Sending an answer: it is encoded on its caller's share of the CPU, and no faster than the caller reads.
 
 use std::{
-    collections::HashMap,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -18,14 +13,9 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt, future::BoxFuture, str
 use http::HeaderMap;
 use http_body_util::BodyStream;
 use hyper::body::{Frame, SizeHint};
-use parking_lot::Mutex;
-use tokio::{sync::Notify, time::timeout};
 
-use super::{Charge, Flow, QUEUE_TIMEOUT, too_many};
+use super::{Charge, Flow};
 use crate::{cpu::Meter, rope::Rope};
-
-/// For one flow. It is some hundreds of streams with full send buffers, or 32 full pages over gRPC.
-const MAX_UNREAD_BYTES: usize = 64 << 20;
 
 /// The body of an answer, in the order of its fields.
 #[derive(Default)]
@@ -49,87 +39,6 @@ impl Content {
     pub fn relayed(body: Body) -> Self {
         let frames = BodyStream::new(body).map_ok(|frame| frame.map_data(Rope::from));
         Self { stream: Some(frames.map_err(ApiError::internal).boxed()), ..Self::default() }
-    }
-}
-
-#[derive(Default)]
-pub struct UnreadAnswers {
-    bytes: AtomicUsize,
-    /// How often each shared piece is held.
-    shared: Mutex<HashMap<Piece, usize>>,
-    has_room: Notify,
-}
-
-/// An address and a length.
-type Piece = (usize, usize);
-
-impl UnreadAnswers {
-    /// Holds up a new request while its caller has too much to read.
-    pub async fn admit(&self) -> Result<(), ApiError> {
-        timeout(QUEUE_TIMEOUT, self.room()).await.map_err(|_| too_many("unread answers"))
-    }
-
-    fn is_full(&self) -> bool {
-        self.bytes.load(SeqCst) >= MAX_UNREAD_BYTES
-    }
-
-    async fn room(&self) {
-        while self.is_full() {
-            let has_room = self.has_room.notified();
-            if self.is_full() {
-                has_room.await;
-            }
-        }
-    }
-}
-
-/// The last piece of a rope. The connection drops pieces in order, so this one holds the charge for them all.
-struct LastPiece {
-    bytes: Bytes,
-    flow: Arc<Flow>,
-    copied: usize,
-    shared: Vec<Piece>,
-}
-
-impl LastPiece {
-    /// Returns the pieces of `rope`, the last one first.
-    fn charge(flow: &Arc<Flow>, rope: Rope) -> Vec<Bytes> {
-        let copied = rope.copied.capacity();
-        let shared: Vec<Piece> = rope.shared().map(|bytes| (bytes.as_ptr().addr(), bytes.len())).collect();
-        let mut pieces = rope.into_reversed_pieces();
-        let Some(last) = pieces.first_mut() else { return pieces };
-        let mut added = copied;
-        for &piece in &shared {
-            let holders =
-                *flow.answers.shared.lock().entry(piece).and_modify(|count| *count += 1).or_insert(1);
-            added += if holders == 1 { piece.1 } else { 0 };
-        }
-        flow.answers.bytes.fetch_add(added, SeqCst);
-        *last = Bytes::from_owner(Self { bytes: std::mem::take(last), flow: flow.clone(), copied, shared });
-        pieces
-    }
-}
-
-impl AsRef<[u8]> for LastPiece {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Drop for LastPiece {
-    fn drop(&mut self) {
-        let (answers, mut freed) = (&self.flow.answers, self.copied);
-        for piece in &self.shared {
-            let mut shared = answers.shared.lock();
-            match shared.get_mut(piece) {
-                Some(holders @ 2..) => *holders -= 1,
-                _ => freed += shared.remove(piece).map_or(0, |_| piece.1),
-            }
-        }
-        let before = answers.bytes.fetch_sub(freed, SeqCst);
-        if before >= MAX_UNREAD_BYTES && before - freed < MAX_UNREAD_BYTES {
-            answers.has_room.notify_waiters();
-        }
     }
 }
 
@@ -162,7 +71,7 @@ impl ResponseBody {
         if let Some(cpu) = &self.flow.cpu {
             cpu.charge_for_sending(rope.len());
         }
-        self.pieces = LastPiece::charge(&self.flow, rope);
+        self.pieces = self.flow.answers.charge(rope);
     }
 
     /// Encodes the next frame of the stream, once the caller has room for it and its turn on the CPU.

@@ -36,7 +36,7 @@ struct Client {
 }
 
 impl Client {
-    fn upgraded() -> (Self, ClientStream) {
+    fn connect() -> (Self, ClientStream) {
         let ((sent, incoming), (outgoing, received)) = (mpsc::channel(1), mpsc::channel(16));
         (
             Self { sent, received },
@@ -58,7 +58,7 @@ async fn session() -> (Client, AgentCall, impl Stream<Item = Call>) {
     let mut calls = tunnel.attend(&["a".into()]).boxed();
     let open = tunnel.open("a", Request::Session(SessionRequest::default()));
     let (call, agent) = tokio::join!(open, AgentCall::accept(&tunnel, &mut calls));
-    let (mut client, mut upgraded) = Client::upgraded();
+    let (mut client, mut upgraded) = Client::connect();
     tokio::spawn(async move { terminal::over_channels(&mut upgraded, call.unwrap()).await });
     assert_eq!(client.next().await, "\x01");
     (client, agent, calls)
@@ -112,7 +112,7 @@ async fn unread_input_holds_the_client_up_but_not_its_departure() {
 async fn channels_carry_ports() {
     let tunnel = Arc::<Tunnel>::default();
     let mut calls = tunnel.attend(&["a".into()]).boxed();
-    let ((mut client, mut upgraded), pod) = (Client::upgraded(), pod(&tunnel));
+    let ((mut client, mut upgraded), pod) = (Client::connect(), pod(&tunnel));
     tokio::spawn(async move { forward::over_channels(&mut upgraded, pod, &[258.try_into().unwrap()]).await });
     assert_eq!([client.next().await, client.next().await], ["\x00\x02\x01", "\x01\x02\x01"]);
 
@@ -128,7 +128,7 @@ async fn channels_carry_ports() {
 
 #[tokio::test]
 async fn spdy_streams_need_a_port_and_a_partner() {
-    let ((client, mut upgraded), mut encoder) = (Client::upgraded(), spdy::Encoder::default());
+    let ((client, mut upgraded), mut encoder) = (Client::connect(), spdy::Encoder::default());
     tokio::spawn(async move { forward::over_spdy(&mut upgraded, pod(&Arc::default())).await });
     for (stream, kind, port) in [(1, "error", "0"), (3, "data", "80"), (5, "error", "80"), (7, "data", "80")]
     {
