@@ -60,8 +60,8 @@ impl Access {
     }
 
     /// The bearer of a ServiceAccount token that is meant for this server.
-    pub fn authenticate(&self, api: &Api, token: &str) -> Option<User> {
-        Some(self.tokens.verify(api.cache(), api.now(), token, &[]).ok()?.user)
+    pub fn authenticate(&self, cache: &Cache, now: jiff::Timestamp, token: &str) -> Option<User> {
+        Some(self.tokens.verify(cache, now, token, &[]).ok()?.user)
     }
 
     /// For a path that names no resource.

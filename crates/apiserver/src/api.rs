@@ -294,6 +294,10 @@ impl Api {
         self.cache().registry()
     }
 
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+
     pub fn now(&self) -> Timestamp {
         self.0.clock.now()
     }

@@ -1,4 +1,4 @@
-//! Who is asking, and the one question that every verb puts before it does anything.
+//! Who is asking, what they ask for, and the trait that decides whether they may.
 
 use std::collections::BTreeMap;
 
@@ -17,9 +17,9 @@ pub struct User {
     pub extra: BTreeMap<String, Vec<String>>,
     /// The name of whoever is acting as this user.
     pub impersonator: Option<SmolStr>,
-    /// That of the credentials which the caller has shown, whoever it acts as.
+    /// The lineage of the caller's own credentials, also while it impersonates.
     pub lineage: Lineage,
-    /// When those run out and its streams end, if they are a person's certificate.
+    /// When the caller's certificate expires, which ends its streams. Only people's certificates have one.
     pub expiry: Option<Timestamp>,
 }
 

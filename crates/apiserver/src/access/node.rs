@@ -57,9 +57,7 @@ impl<'a> Node<'a> {
                 .is_some_and(|node| node == self.0),
             ("pods", "", "get" | "delete")
             | ("pods", "status", "update" | "patch")
-            | ("pods", "eviction", "create") => {
-                self.runs(&existing()?.to_value(Detail::WithoutManagedFields))
-            }
+            | ("pods", "eviction", "create") => existing()?.stored().node.as_deref() == Some(self.0),
             ("secrets", "", "get") if self.mounts_with(cache, namespace, name) => true,
             ("secrets" | "configmaps" | "persistentvolumeclaims", "", "get" | "list" | "watch")
             | ("serviceaccounts", "", "get")

@@ -9,8 +9,9 @@ use percent_encoding::percent_decode_str;
 
 use super::{ClusterSlot, routes::Credentials};
 use crate::{
-    Api, Lineage, User,
+    Cache, Lineage, User,
     access::Access,
+    clock::Clock,
     pki::Holder,
     revocation::Subject,
     users::{self, AUTHENTICATED},
@@ -51,17 +52,24 @@ impl ClientCertificate {
 }
 
 pub struct Authentication {
-    api: Api,
+    cache: Cache,
+    clock: Clock,
     access: Arc<Access>,
     cluster: ClusterSlot,
     pub anonymous: Arc<User>,
 }
 
 impl Authentication {
-    pub fn new(api: &Api, access: &Arc<Access>, cluster: &ClusterSlot) -> Self {
+    pub fn new(cache: &Cache, clock: &Clock, access: &Arc<Access>, cluster: &ClusterSlot) -> Self {
         let (name, groups) = ("system:anonymous".into(), vec!["system:unauthenticated".into()]);
         let anonymous = Arc::new(User { name, groups, ..User::default() });
-        Self { api: api.clone(), access: access.clone(), cluster: cluster.clone(), anonymous }
+        Self {
+            cache: cache.clone(),
+            clock: clock.clone(),
+            access: access.clone(),
+            cluster: cluster.clone(),
+            anonymous,
+        }
     }
 
     /// Whose credentials the request shows.
@@ -70,14 +78,14 @@ impl Authentication {
             let certificate = head.extensions.get::<ClientCertificate>()?;
             certificate.validity.contains(&time).then(|| certificate.user.clone())
         };
-        let by_token = || self.access.authenticate(&self.api, bearer(&head.headers)?).map(Arc::new);
+        let by_token =
+            || self.access.authenticate(&self.cache, self.clock.now(), bearer(&head.headers)?).map(Arc::new);
         let user = match wanted {
             Credentials::None => return Ok(self.anonymous.clone()),
-            Credentials::Any => certified_at(self.api.now()).or_else(by_token),
-            Credentials::Certificate => certified_at(self.api.now()),
-            Credentials::RenewableCertificate => {
-                certified_at(self.api.now()).or_else(|| certified_at(self.cluster.get()?.pki.earliest_now()))
-            }
+            Credentials::Any => certified_at(self.clock.now()).or_else(by_token),
+            Credentials::Certificate => certified_at(self.clock.now()),
+            Credentials::RenewableCertificate => certified_at(self.clock.now())
+                .or_else(|| certified_at(self.cluster.get()?.pki.earliest_now())),
         };
         let user = user.ok_or_else(|| {
             let message = match wanted {
@@ -86,11 +94,11 @@ impl Authentication {
             };
             ApiError::new(ErrorReason::Unauthorized, message)
         })?;
-        user.lineage.check(self.api.cache()).map(|()| user)
+        user.lineage.check(&self.cache).map(|()| user)
     }
 
     pub fn impersonate(&self, caller: &User, wanted: User) -> Result<Arc<User>, ApiError> {
-        self.access.impersonate(self.api.cache(), caller, wanted).map(Arc::new)
+        self.access.impersonate(&self.cache, caller, wanted).map(Arc::new)
     }
 }
 

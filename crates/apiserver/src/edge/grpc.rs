@@ -18,7 +18,7 @@ use super::{
     reply::{Reply, Style, stream_ended},
     request::no_such_method,
 };
-use crate::{Api, rope::Rope};
+use crate::{clock::Clock, rope::Rope};
 
 pub use self::calls::Method;
 
@@ -34,15 +34,15 @@ pub fn refusal(error: ApiError) -> Response {
     Status::from(error).into_http()
 }
 
-/// `api` tells the time, for the ages in a table.
-pub fn encode(reply: Reply, style: Style, api: &Api) -> Result<Response, ApiError> {
+/// `clock` is for the ages in a table.
+pub fn encode(reply: Reply, style: Style, clock: &Clock) -> Result<Response, ApiError> {
     let encoded = |message: Vec<u8>| framing::frame(|out| out.push(&message));
     let content = match reply {
         Reply::Object(resource, answer) => {
-            unary(framing::frame(|out| writer::answer(&resource, &answer, style, api.now(), out)))
+            unary(framing::frame(|out| writer::answer(&resource, &answer, style, clock.now(), out)))
         }
         Reply::Page(served, page) => {
-            unary(framing::frame(|out| writer::page(served, page, style, api.now(), out)))
+            unary(framing::frame(|out| writer::page(served, page, style, clock.now(), out)))
         }
         Reply::Documents(resource, items) => {
             let objects = items.iter().map(|item| messages::document(&resource.id, item)).collect();

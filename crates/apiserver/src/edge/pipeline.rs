@@ -3,8 +3,8 @@
 //! ```text
 //! serve     metrics and the audit log
 //! admit       read barrier ─ authenticate ─ count the connection and the open request
-//! answer        parse ─ count a stream ─ (perform) ─ encode ─ send within the caller's limits
-//! perform         authorize ─ read the body ─ queue ─ decode ─ route, between the filters for Secrets and streams
+//! answer        parse ─ (perform) ─ encode ─ send within the caller's limits
+//! perform         authorize ─ count a stream ─ read the body ─ queue ─ decode ─ route ─ hide Secrets ─ guard a stream
 //! ```
 //!
 //! Each call of a batch has a line in the audit log and passes `perform` by itself. From `parse` on, all work is
@@ -76,7 +76,7 @@ impl Pipeline {
         Self {
             api: api.clone(),
             audit_log,
-            authentication: Authentication::new(api, access, cluster),
+            authentication: Authentication::new(api.cache(), api.clock(), access, cluster),
             authorization: Authorization { api: api.clone(), access: access.clone() },
             flows: Flows::new(&limits),
             queue: FairQueue::new(limits.requests_in_flight),
@@ -98,7 +98,7 @@ impl Pipeline {
                 let outcome = self.answer(&mut caller, method, route, head, body, &mut entry).await;
                 (caller, outcome)
             }
-            Err(error) => (self.turn_away(head, &mut entry), Err(error)),
+            Err(error) => (self.unadmitted(head, &mut entry), Err(error)),
         };
 
         let (status, mut response) = match outcome {
@@ -153,7 +153,7 @@ impl Pipeline {
     }
 
     /// For a request that was not admitted. The audit log still says what it asked for, if its head tells.
-    fn turn_away(&self, head: Parts, entry: &mut AuditEntry) -> Caller {
+    fn unadmitted(&self, head: Parts, entry: &mut AuditEntry) -> Caller {
         let user = self.authentication.anonymous.clone();
         if entry.is_logged()
             && let Ok(request) = rest::parse(user.clone(), head, Body::empty())
@@ -191,14 +191,10 @@ impl Pipeline {
 
         let route = route.unwrap_or_else(|| self.routes.of(&request));
         caller.flow = self.flow_of(&request, &caller.flow);
-        if route.class.is_stream() {
-            caller.open = Some(caller.flow.take(Quota::Streams, 1)?);
-        }
-
         let context = RequestContext::new(caller.flow.cpu.clone(), entry.annotation_sink());
         let respond = async {
             let verb = request.verb.clone();
-            let (reply, style) = self.perform(request, route, &caller.flow, &context, entry).await?;
+            let (reply, style) = self.perform(request, route, caller, &context, entry).await?;
             let status = reply.status(verb == Verb::Create).as_u16();
             let response = match reply {
                 Reply::Http(response) => response,
@@ -208,8 +204,8 @@ impl Pipeline {
                     tokio::spawn(session.map(|()| drop(held)));
                     response.map(|_| Content::default())
                 }
-                reply if method.is_some() => grpc::encode(reply, style, &self.api)?,
-                reply => rest::encode(reply, style, &verb, &self.api)?,
+                reply if method.is_some() => grpc::encode(reply, style, self.api.clock())?,
+                reply => rest::encode(reply, style, &verb, self.api.clock())?,
             };
             Ok((status, response))
         };
@@ -220,7 +216,7 @@ impl Pipeline {
         self: &Arc<Self>,
         request: Request,
         route: &Route,
-        flow: &Arc<Flow>,
+        Caller { flow, open, .. }: &mut Caller,
         context: &Arc<RequestContext>,
         entry: &mut AuditEntry,
     ) -> Outcome {
@@ -229,7 +225,12 @@ impl Pipeline {
         let secrets = allowed.and_then(|()| SecretFilter::of(&request));
         entry.set_decision(secrets.is_ok());
         let secrets = secrets?;
-        let guard = route.class.is_stream().then(|| self.stream_guard(&request, route));
+
+        let mut guard = None;
+        if route.class.is_stream() {
+            *open = Some(flow.take(Quota::Streams, 1)?);
+            guard = Some(self.stream_guard(&request, route));
+        }
 
         let Request { user, verb, target, options, mut body } = request;
         if let Options::Http(head) = &options {
@@ -287,7 +288,7 @@ impl Pipeline {
             let flow = request.as_ref().map_or_else(|_| flow.clone(), |request| self.flow_of(request, flow));
             let (pipeline, batch_context) = (self.clone(), context.clone());
             let context = RequestContext::new(flow.cpu.clone(), entry.annotation_sink());
-            let run = context.clone();
+            let metered = context.clone();
             let call = async move {
                 // It holds the charge for the batch's body, of which this call's is a part.
                 let _batch_context = batch_context;
@@ -295,14 +296,15 @@ impl Pipeline {
                 let outcome = match request {
                     Ok(request) => {
                         let route = pipeline.routes.of(&request);
-                        pipeline.perform(request, route, &flow, &context, &mut entry).await
+                        let mut caller = Caller { user: request.user.clone(), flow, open: None };
+                        pipeline.perform(request, route, &mut caller, &context, &mut entry).await
                     }
                     Err(error) => Err(error),
                 };
                 finish(timer, entry, outcome.as_ref().map(|(reply, _)| reply.status(is_create).as_u16()));
                 (position, outcome)
             };
-            outcomes.spawn(run.run(call.boxed()));
+            outcomes.spawn(metered.run(call.boxed()));
         }
         Ok(Reply::Batch(outcomes, open))
     }
@@ -320,7 +322,8 @@ impl Pipeline {
         let (authorization, permission) = (self.authorization.clone(), route.permission);
         let (verb, target) = (request.verb.clone(), request.target.clone());
         let review = Arc::new(move |user: &User| authorization.check(permission, user, &verb, &target));
-        StreamGuard::new(&self.api, request.user.clone(), review, route.class == Class::Session)
+        let reviews_while_idle = route.class == Class::Session;
+        StreamGuard::new(self.api.cache(), self.api.clock(), request.user.clone(), review, reviews_while_idle)
     }
 }
 

@@ -27,7 +27,9 @@ use super::{
     request::{Operation, Options, Request, RequestTarget, Verb, no_such_method},
     table::{self, Table},
 };
-use crate::{Answer, Api, Detail, Effect, Object, Progress, User, registry::no_such_resource, rope::Rope};
+use crate::{
+    Answer, Detail, Effect, Object, Progress, User, clock::Clock, registry::no_such_resource, rope::Rope,
+};
 
 /// Python's client refuses a response with more than a hundred headers.
 const MAX_WARNINGS: usize = 50;
@@ -98,17 +100,17 @@ pub fn decode(
     Ok((operation, style))
 }
 
-/// `api` tells the time, for the ages in a table.
-pub fn encode(reply: Reply, style: Style, verb: &Verb, api: &Api) -> Result<Response, ApiError> {
+/// `clock` is for the ages in a table.
+pub fn encode(reply: Reply, style: Style, verb: &Verb, clock: &Clock) -> Result<Response, ApiError> {
     let status = reply.status(*verb == Verb::Create);
     let mut response = match reply {
-        Reply::Object(_, answer) => respond_with_answer(style, answer, api.now())?,
+        Reply::Object(_, answer) => respond_with_answer(style, answer, clock.now())?,
         Reply::Page(served, page) | Reply::DeletedCollection(served, page) => {
-            list::respond_with_page(style, served, page, api.now())?
+            list::respond_with_page(style, served, page, clock.now())?
         }
         Reply::Documents(resource, items) => list::respond_with_documents(style.format, resource, items)?,
         Reply::Watch(served, batches) => {
-            watch::respond_with_events(style, served.ok_or_else(no_such_resource)?, batches, api.clone())
+            watch::respond_with_events(style, served.ok_or_else(no_such_resource)?, batches, clock.clone())
         }
         Reply::Written(_, written) => {
             let answer = match written.answer {
@@ -120,7 +122,7 @@ pub fn encode(reply: Reply, style: Style, verb: &Verb, api: &Api) -> Result<Resp
                 }
                 answer => answer,
             };
-            let mut response = respond_with_answer(style, answer, api.now())?;
+            let mut response = respond_with_answer(style, answer, clock.now())?;
             add_warnings(&mut response, &written.warnings);
             response
         }

@@ -50,12 +50,12 @@ impl Routes {
 
         let stored = Handler::Api(Arc::new(stored::Stored { api: api.clone() }));
         let bindings = Handler::Api(Arc::new(stored::Bindings { api: api.clone() }));
-        let metrics = Handler::Api(Arc::new(metrics::Metrics::new(api, tunnel)));
+        let metrics = Handler::Api(Arc::new(metrics::Metrics::new(api.cache(), api.clock(), tunnel)));
         let elections = Handler::Api(Arc::new(elections::Elections { api: api.clone() }));
         let nodes = Handler::Api(Arc::new(nodes::Nodes { tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let cluster = Handler::Api(Arc::new(cluster::Cluster(cluster.clone())));
         let discovery = Handler::Http(Arc::new(discovery::Discovery::new(api.cache())));
-        let logs = Handler::Http(Arc::new(logs::Logs { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
+        let logs = Handler::Http(Arc::new(logs::Logs { cache: api.cache().clone(), clock: api.clock().clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let sessions = Handler::Http(Arc::new(sessions::Sessions { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let health = Handler::Http(Arc::new(health::Health { api: api.clone() }));
         let standard_services = Handler::Http(Arc::new(health::StandardServices::new()));

@@ -13,7 +13,7 @@ use futures::{
 use tokio::time::{Instant, sleep};
 
 use super::{reply::Reply, request::Operation};
-use crate::{Api, User, access};
+use crate::{Cache, User, access, clock::Clock};
 
 /// How long a stream may go on after its holder has lost the right to it.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -25,7 +25,8 @@ pub type Review = Arc<dyn Fn(&User) -> Result<(), ApiError> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct StreamGuard {
-    api: Api,
+    cache: Cache,
+    clock: Clock,
     user: Arc<User>,
     review: Review,
     reviewed: Instant,
@@ -36,9 +37,15 @@ pub struct StreamGuard {
 
 impl StreamGuard {
     /// For a request that has just been authorized.
-    pub fn new(api: &Api, user: Arc<User>, review: Review, reviews_while_idle: bool) -> Self {
-        let (api, reviewed) = (api.clone(), Instant::now());
-        Self { api, user, review, reviewed, reviews_while_idle, revocations_seen: None }
+    pub fn new(
+        cache: &Cache,
+        clock: &Clock,
+        user: Arc<User>,
+        review: Review,
+        reviews_while_idle: bool,
+    ) -> Self {
+        let (cache, clock, reviewed) = (cache.clone(), clock.clone(), Instant::now());
+        Self { cache, clock, user, review, reviewed, reviews_while_idle, revocations_seen: None }
     }
 
     /// Guards what the client goes on sending.
@@ -95,7 +102,7 @@ impl StreamGuard {
             };
             tokio::select! {
                 biased;
-                () = self.api.cache().revocations().moves_from(self.revocations_seen.unwrap_or_default()) => {}
+                () = self.cache.revocations().moves_from(self.revocations_seen.unwrap_or_default()) => {}
                 () = due => {}
             }
         }
@@ -105,21 +112,21 @@ impl StreamGuard {
         if self.reviews_while_idle {
             return Some(REVIEW_INTERVAL);
         }
-        let left = Duration::try_from(self.api.now().duration_until(self.user.expiry?)).unwrap_or_default();
+        let left = Duration::try_from(self.clock.now().duration_until(self.user.expiry?)).unwrap_or_default();
         Some(left.clamp(REVIEW_INTERVAL, MAX_WAIT_FOR_EXPIRY))
     }
 
     fn check(&mut self) -> Result<(), ApiError> {
-        let (api, user) = (&self.api, &*self.user);
-        let revocations = api.cache().revocations().get();
+        let (cache, user) = (&self.cache, &*self.user);
+        let revocations = cache.revocations().get();
         if self.revocations_seen.replace(revocations) != Some(revocations) {
-            user.lineage.check(api.cache())?;
+            user.lineage.check(cache)?;
         }
         if self.reviewed.elapsed() < REVIEW_INTERVAL {
             return Ok(());
         }
         self.reviewed = Instant::now();
-        if user.expiry.is_some_and(|expiry| expiry <= api.now()) || access::is_bearer_gone(api.cache(), user)
+        if user.expiry.is_some_and(|expiry| expiry <= self.clock.now()) || access::is_bearer_gone(cache, user)
         {
             return Err(ApiError::new(ErrorReason::Unauthorized, "Unauthorized"));
         }

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::{JSON, Response, respond, write_object, write_value};
 use crate::{
-    Api, ChangeKind, Part, Served, WatchBatch,
+    ChangeKind, Part, Served, WatchBatch,
+    clock::Clock,
     edge::{
         limits::Content,
         reply::{Outgoing, Style, View, WatchStyle},
@@ -25,14 +26,14 @@ pub fn respond_with_events(
     style: Style,
     served: Arc<Served>,
     batches: Outgoing<WatchBatch>,
-    api: Api,
+    clock: Clock,
 ) -> Response {
     let events = Events { served, view: style.view, style: style.watch };
     let timeout =
         style.watch.timeout.unwrap_or_else(|| Duration::from_secs(fastrand::u64(DEFAULT_TIMEOUT_SECONDS)));
     let lines = batches
         .take_until(tokio::time::sleep(timeout))
-        .map(move |batch| events.encode(batch, api.now()))
+        .map(move |batch| events.encode(batch, clock.now()))
         .filter(|lines| ready(!lines.is_empty()));
     respond(JSON, Content::streamed(lines.map(Ok)))
 }

@@ -14,7 +14,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Handle;
 use crate::{
-    Api, Cache, Detail, Target, User,
+    Cache, Detail, Target, User,
+    clock::Clock,
     edge::{
         head::{Head, Query},
         limits::Content,
@@ -31,7 +32,8 @@ use crate::{
 const OPTIONS: &str = "PodLogOptions";
 
 pub struct Logs {
-    pub api: Api,
+    pub cache: Cache,
+    pub clock: Clock,
     pub tunnel: Arc<Tunnel>,
     pub stopping: CancellationToken,
 }
@@ -43,7 +45,7 @@ impl Handle for Logs {
             Operation::Http(head, _) if head.is_read() => head,
             _ => return Err(no_such_method()),
         };
-        let (Pod { target, uid, spec }, query) = (Pod::find(self.api.cache(), &head)?, &head.query);
+        let (Pod { target, uid, spec }, query) = (Pod::find(&self.cache, &head)?, &head.query);
         let request = LogRequest {
             pod_uid: uid,
             container: container(&spec, &target.key.name, query.text("container"))?.into(),
@@ -52,7 +54,7 @@ impl Handle for Logs {
             timestamps: query.flag("timestamps"),
             tail_lines: count(query, "tailLines", 0)?.map(i64::unsigned_abs),
             limit_bytes: count(query, "limitBytes", 1)?.map(i64::unsigned_abs),
-            since_unix_seconds: since(query, self.api.now())?,
+            since_unix_seconds: since(query, self.clock.now())?,
         };
         let Some(node) = spec["nodeName"].as_str().filter(|node| !node.is_empty()) else {
             let mut response = http::Response::default();

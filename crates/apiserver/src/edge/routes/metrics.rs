@@ -24,7 +24,8 @@ use tokio::{
 
 use super::{Handle, check_scope};
 use crate::{
-    Answer, Api, Detail, Object, Selection, Target, User,
+    Answer, Cache, Detail, Object, Selection, Target, User,
+    clock::Clock,
     edge::{
         limits::MAX_BODY_BYTES,
         reply::Reply,
@@ -44,7 +45,8 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_CONCURRENT_AGENTS: usize = 256;
 
 pub struct Metrics {
-    api: Api,
+    cache: Cache,
+    clock: Clock,
     tunnel: Arc<Tunnel>,
     samples: Samples,
 }
@@ -59,7 +61,7 @@ impl Handle for Metrics {
         match operation {
             Operation::Get { target, .. } => {
                 let measured = find(&target.resource)?;
-                let subject = self.api.cache().get(&measured.id.plural().into(), &target.key);
+                let subject = self.cache.get(&measured.id.plural().into(), &target.key);
                 let item = self.report(measured, subject.as_slice()).await.pop();
                 let item = item.ok_or_else(|| ApiError::not_found(&measured.id, &target.key.name))?;
                 Ok(Reply::Object(target.resource, Answer::Document(item)))
@@ -69,10 +71,7 @@ impl Handle for Metrics {
                 check_fields(&selection.fields)?;
                 let subjects =
                     Selection { resource: measured.id.plural().into(), version: "".into(), ..selection };
-                Ok(Reply::Documents(
-                    measured,
-                    self.report(measured, &self.api.cache().select(&subjects)).await,
-                ))
+                Ok(Reply::Documents(measured, self.report(measured, &self.cache.select(&subjects)).await))
             }
             _ => Err(no_such_method()),
         }
@@ -108,8 +107,13 @@ impl Samples {
 }
 
 impl Metrics {
-    pub fn new(api: &Api, tunnel: &Arc<Tunnel>) -> Self {
-        Self { api: api.clone(), tunnel: tunnel.clone(), samples: Samples::default() }
+    pub fn new(cache: &Cache, clock: &Clock, tunnel: &Arc<Tunnel>) -> Self {
+        Self {
+            cache: cache.clone(),
+            clock: clock.clone(),
+            tunnel: tunnel.clone(),
+            samples: Samples::default(),
+        }
     }
 
     async fn report(&self, measured: &Resource, subjects: &[Object]) -> Vec<Value> {
@@ -141,7 +145,7 @@ impl Metrics {
         }
         let Usage { node, window_millis, pods } = Usage::decode(&bytes[..]).ok()?;
         let pods_by_uid = pods.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
-        Some(Sample { taken: self.api.now(), node, window_millis, pods_by_uid })
+        Some(Sample { taken: self.clock.now(), node, window_millis, pods_by_uid })
     }
 }
 
