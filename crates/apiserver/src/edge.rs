@@ -30,9 +30,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use axum::Router;
+use axum::{Router, routing::any_service};
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
+use tower::service_fn;
 
 use self::pipeline::Pipeline;
 pub use self::{
@@ -60,7 +61,7 @@ pub fn router(
     stopping: &CancellationToken,
 ) -> Router {
     let pipeline = Arc::new(Pipeline::new(api, access, cluster, config, stopping));
-    Router::new().fallback_service(tower::service_fn(move |request| {
-        pipeline.clone().serve(request).map(Ok::<_, Infallible>).boxed()
-    }))
+    let service = service_fn(move |request| pipeline.clone().serve(request).map(Ok::<_, Infallible>).boxed());
+    // `any_service` takes the body out of the answer to a HEAD request.
+    Router::new().fallback_service(any_service(service))
 }

@@ -37,6 +37,16 @@ async fn an_object_is_written_in_any_format_and_removed() {
 }
 
 #[tokio::test]
+async fn the_answer_to_head_has_the_length_of_a_get_and_no_body() {
+    let Cluster { admin, server: _server, .. } = Cluster::start().await;
+    for path in ["/version", "/api", CONFIGMAPS] {
+        let (head, length) = (admin.send("HEAD", path, ()).await, admin.get(path).await.text.len());
+        assert_eq!((head.code, head.text.as_str()), (200, ""), "{path}");
+        assert_eq!(head.headers["content-length"], length.to_string(), "{path}");
+    }
+}
+
+#[tokio::test]
 async fn unusable_requests_are_told_why() {
     let cluster = Cluster::start().await;
     for (request, code) in [
