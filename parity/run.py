@@ -6,6 +6,7 @@ CLUSTER is a key of CLUSTERS, or the absolute path of a running cluster's kubeco
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from harness.clusters import FLYBALL, KUBERNETES, log_tail, running
@@ -30,11 +31,13 @@ def main(cluster: str, *arguments: str) -> int:
 
 
 def pytest(kubeconfig: Path, arguments: tuple[str, ...]) -> int:
-    return subprocess.call(
-        [sys.executable, "-m", "pytest", *arguments],
-        cwd=Path(__file__).with_name("scenarios"),
-        env=os.environ | {"KUBECONFIG": str(kubeconfig)},
-    )
+    # An interrupted pytest leaves its temporary files, which hold credentials.
+    with tempfile.TemporaryDirectory() as scratch:
+        return subprocess.call(
+            [sys.executable, "-m", "pytest", *arguments],
+            cwd=Path(__file__).with_name("scenarios"),
+            env=os.environ | {"KUBECONFIG": str(kubeconfig), "TMPDIR": scratch},
+        )
 
 
 def print_logs(folder: Path) -> None:
