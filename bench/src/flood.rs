@@ -25,7 +25,7 @@ use self::{kinds::Tally, probe::Latencies};
 use crate::{
     incidents::IncidentWatch,
     objects::{self, NAMESPACE},
-    simulated::{Simulated, all, ready_replicas, together},
+    simulated::{Simulated, all, concurrently, ready_replicas},
 };
 
 const PODS_PER_NODE: u32 = 100;
@@ -58,11 +58,11 @@ pub async fn run(args: &Args, programs: &Path) -> Result<()> {
     // The second controller manager would take over from a leader that cannot renew its Lease.
     let cluster = Simulated::up(programs, 2, args.pods.div_ceil(PODS_PER_NODE)).await?;
     eprintln!("Creating {} pods", args.pods);
-    together(objects::deployments(args.pods).map(|it| cluster.create::<Deployment>(it))).await?;
+    concurrently(objects::deployments(args.pods).map(|it| cluster.create::<Deployment>(it))).await?;
     cluster.await_total("pods Ready", all::<Deployment>(), args.pods, ready_replicas).await?;
 
     let watch = IncidentWatch::start(cluster.client.separate()).await?;
-    let (rows, incidents) = cluster.surviving(watch.during(flood_in_turn(&cluster, args))).await?;
+    let (rows, incidents) = cluster.checking_daemons(watch.during(flood_in_turn(&cluster, args))).await?;
 
     let max_p99 = Duration::from_millis(args.max_p99);
     let holds = |row: &Row| row.latencies.read.max(row.latencies.write) < max_p99;

@@ -10,7 +10,7 @@ use flyball_tests::Run;
 use crate::{
     objects,
     report::Figure,
-    simulated::{Simulated, all, ready_replicas, together},
+    simulated::{Simulated, all, concurrently, ready_replicas},
 };
 
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub struct Args {
 
 pub async fn run(args: &Args, programs: &Path) -> Result<()> {
     let cluster = Simulated::up(programs, 1, args.nodes).await?;
-    cluster.surviving(measure(&cluster, args)).await?;
+    cluster.checking_daemons(measure(&cluster, args)).await?;
     println!("\nTimes are medians, with the least and the most.");
     Ok(())
 }
@@ -39,7 +39,7 @@ async fn measure(simulated: &Simulated, args: &Args) -> Result<()> {
     let mut subject = deployments.next().expect("there is at least one pod");
     // Applied, so that the change meets no other manager of its fields.
     cluster.apply(&subject.to_string());
-    together(deployments.map(|it| simulated.create::<Deployment>(it))).await?;
+    concurrently(deployments.map(|it| simulated.create::<Deployment>(it))).await?;
     simulated.await_total("pods Ready", all::<Deployment>(), args.pods, ready_replicas).await?;
 
     objects::template(&mut subject)["containers"][0]["image"] = "registry.example/shop/web:1.5.0".into();

@@ -17,7 +17,7 @@ use self::calls::Latency;
 use crate::{
     incidents::{IncidentWatch, Incidents},
     objects,
-    simulated::{Simulated, all, ready_replicas, together},
+    simulated::{Simulated, all, concurrently, ready_replicas},
     usage::{Cost, Process, Usage},
 };
 
@@ -55,7 +55,7 @@ struct Findings {
 pub async fn run(args: &Args, programs: &Path) -> Result<()> {
     let cluster = Simulated::up(programs, args.managers, 0).await?;
     let watch = IncidentWatch::start(cluster.client.separate()).await?;
-    let (findings, incidents) = cluster.surviving(watch.during(exercise(&cluster, args))).await?;
+    let (findings, incidents) = cluster.checking_daemons(watch.during(exercise(&cluster, args))).await?;
     print_costs(&findings)?;
     let verdicts = judge(args, &findings, &incidents);
     for (holds, finding) in &verdicts {
@@ -79,7 +79,7 @@ async fn exercise(cluster: &Simulated, args: &Args) -> Result<Findings> {
     finish("nodes")?;
 
     eprintln!("Creating {} pods", args.pods);
-    together(objects::deployments(args.pods).map(|it| cluster.create::<Deployment>(it))).await?;
+    concurrently(objects::deployments(args.pods).map(|it| cluster.create::<Deployment>(it))).await?;
     cluster.await_total("pods Ready", all::<Deployment>(), args.pods, ready_replicas).await?;
     finish("pods")?;
 

@@ -51,7 +51,7 @@ pub async fn run(args: &Args, programs: &Path) -> Result<()> {
             eprintln!("{shape:?} at {size}");
             let cluster = Simulated::up(programs, 1, shape.nodes(*size, full)).await?;
             let mut run = ShapeRun { cluster: &cluster, size: *size, steps, phases: measured };
-            cluster.surviving(shape.build(&mut run)).await?;
+            cluster.checking_daemons(shape.build(&mut run)).await?;
         }
         print(shape, &runs)?;
     }

@@ -51,7 +51,7 @@ impl Simulated {
     }
 
     /// The outcome of `work`, or an error that says which daemon died during it.
-    pub async fn surviving<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn checking_daemons<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = work.await;
         self.usage().and(outcome)
     }
@@ -76,7 +76,7 @@ impl Simulated {
 }
 
 /// Makes these writes, a few at a time.
-pub async fn together(writes: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
+pub async fn concurrently(writes: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
     stream::iter(writes).buffer_unordered(CONCURRENT_WRITES).try_collect().await
 }
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     objects::{deployment, replica_set, template},
-    simulated::{Simulated, all, named, ready_replicas, together},
+    simulated::{Simulated, all, concurrently, named, ready_replicas},
     usage::Cost,
 };
 
@@ -50,7 +50,7 @@ impl ShapeRun<'_> {
         let name = |index: u32| format!("{SUBJECT}-{index}");
         let create = |index: u32| cluster.create::<Deployment>(deployment(&name(index), 1));
         self.phase("create", size, async {
-            together((0..size).map(create)).await?;
+            concurrently((0..size).map(create)).await?;
             cluster.await_total("pods Ready", all::<Deployment>(), size, ready_replicas).await
         })
         .await?;
@@ -66,7 +66,7 @@ impl ShapeRun<'_> {
         .await?;
         self.phase("delete", size + steps, async {
             let names: Vec<_> = (0..size + steps).map(name).collect();
-            together(names.iter().map(|name| cluster.delete::<Deployment>(name))).await?;
+            concurrently(names.iter().map(|name| cluster.delete::<Deployment>(name))).await?;
             cluster.await_no_pods().await
         })
         .await
