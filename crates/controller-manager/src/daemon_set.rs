@@ -12,6 +12,7 @@ mod tests;
 use flyball_api::{
     ObjectKey,
     kinds::{ControllerRevision, DaemonSet, DaemonSetStatus, Node, Phase, PodView},
+    well_known::{annotations, labels},
 };
 use flyball_control_loop::{
     Change, Context, Controller, Note, Outcome, Plan, Reason, Trigger, Watches, Write,
@@ -28,13 +29,11 @@ use crate::workload::{
     availability::Availability,
     claim::{self, claim},
     count,
-    history::{History, HistoryOwner, REVISION_LABEL, revision_label_of},
+    history::{History, HistoryOwner, revision_label_of},
     slot_backoff::SlotBackoff,
     template,
 };
 
-/// The API server counts the changes of the template in this annotation, and pods carry the count as a label.
-const TEMPLATE_GENERATION: &str = "deprecated.daemonset.template.generation";
 const GENERATION_LABEL: &str = "pod-template-generation";
 
 #[derive(Clone, Default)]
@@ -166,8 +165,8 @@ impl DaemonSets {
 
 fn create(set: &DaemonSet, node: &str, revision_label: &str) -> Write {
     let mut pod = template::pod(&set.spec.template, &set.metadata);
-    pod.metadata.labels.insert(REVISION_LABEL, revision_label);
-    if let Some(generation) = set.metadata.annotation(TEMPLATE_GENERATION) {
+    pod.metadata.labels.insert(labels::CONTROLLER_REVISION_HASH, revision_label);
+    if let Some(generation) = set.metadata.annotation(annotations::DAEMON_SET_TEMPLATE_GENERATION) {
         pod.metadata.labels.insert(GENERATION_LABEL, generation);
     }
     pod.spec.tolerations = Some(eligibility::tolerations(&pod.spec));

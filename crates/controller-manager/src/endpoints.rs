@@ -12,16 +12,17 @@ use std::collections::BTreeSet;
 use flyball_api::{
     Labels, ObjectKey, Selector,
     kinds::{EndpointSlice, Endpoints, Node, PodView, Service},
+    placement::ZONE_LABEL,
+    well_known::labels,
 };
 use flyball_control_loop::{
     Context, Controller, Index, Note, Outcome, Plan, Reason, Snapshot, Trigger, Watches, Write,
 };
 
-use self::{backends::ZONE, slices::Source};
+use self::slices::Source;
 use crate::label_index;
 
 const HEADLESS: &str = "service.kubernetes.io/headless";
-const SKIP_MIRROR: &str = "endpointslice.kubernetes.io/skip-mirror";
 
 static BY_SELECTOR: Index<Service> =
     Index(|service| label_index::terms(&service.metadata, selector(service)));
@@ -71,7 +72,7 @@ impl Controller for ServiceEndpoints {
             change.states().for_each(|pod| queue_services_of(pod, trigger))
         });
         watches.on::<Node>(|_, change, trigger| {
-            if change.affects(|node| node.metadata.label(ZONE)) {
+            if change.affects(|node| node.metadata.label(ZONE_LABEL)) {
                 let pods = trigger.cluster.pods_on(&change.latest().metadata.name);
                 pods.into_iter().for_each(|pod| queue_services_of(pod, trigger));
             }
@@ -106,8 +107,8 @@ fn plan(service: &Service, listing: Option<&Endpoints>, cluster: &Snapshot) -> P
             (Source::Pods, backends)
         }
         None => {
-            let mirrored =
-                listing.filter(|listing| !is_alias && listing.metadata.label(SKIP_MIRROR) != Some("true"));
+            let mirrored = listing
+                .filter(|listing| !is_alias && listing.metadata.label(labels::SKIP_MIRROR) != Some("true"));
             (Source::Mirror, mirrored.map(backends::of_listing).unwrap_or_default())
         }
     };

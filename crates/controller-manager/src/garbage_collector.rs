@@ -12,14 +12,16 @@ use std::{
     fmt,
 };
 
-use flyball_api::{Meta, ObjectKey, OwnerReference, Resource, ResourceId, Uid, proto::deletion::Propagation};
+use flyball_api::{
+    Meta, ObjectKey, OwnerReference, Resource, ResourceId, Uid, proto::deletion::Propagation,
+    well_known::finalizers,
+};
 use flyball_control_loop::{
     AnyChange, Context, Controller, Note, Outcome, Plan, Reason, Snapshot, Subject, Trigger, Watches, Write,
 };
 use serde_json::json;
 
-pub use self::owners::FOREGROUND;
-use self::owners::{DEFINITIONS, ORPHAN, OwnerState, is_finalizing};
+use self::owners::{DEFINITIONS, OwnerState, is_finalizing};
 use crate::owner_references::set_owners;
 
 #[derive(Clone, Default)]
@@ -163,9 +165,9 @@ fn collect(resource: &Resource, object: &Meta, states: &[OwnerState], cluster: &
         return plan.with(set_owners(resource, object, &kept), Why::SomeOwnersGone);
     }
     let is_awaited = states.contains(&OwnerState::AwaitingDependents) && cluster.has_dependents(&object.uid);
-    let propagation = if object.has_finalizer(ORPHAN) {
+    let propagation = if object.has_finalizer(finalizers::ORPHAN) {
         Propagation::Orphan
-    } else if object.has_finalizer(FOREGROUND) || is_awaited {
+    } else if object.has_finalizer(finalizers::FOREGROUND) || is_awaited {
         Propagation::Foreground
     } else {
         Propagation::Background
@@ -180,7 +182,7 @@ fn finalize(resource: &Resource, owner: &Meta, cluster: &Snapshot) -> Plan {
         Write::patch(resource, owner, json!({"metadata": {"finalizers": finalizers}}))
     };
     let mut plan = Plan::idle();
-    if owner.has_finalizer(ORPHAN) {
+    if owner.has_finalizer(finalizers::ORPHAN) {
         for (id, dependent) in owners::dependents(owner, cluster) {
             let others: Vec<_> =
                 dependent.owner_references.iter().filter(|other| other.uid != owner.uid).collect();
@@ -190,12 +192,12 @@ fn finalize(resource: &Resource, owner: &Meta, cluster: &Snapshot) -> Plan {
             );
         }
         plan.then();
-        plan.write(without(ORPHAN), Why::DependentsReleased);
-    } else if owner.has_finalizer(FOREGROUND) {
+        plan.write(without(finalizers::ORPHAN), Why::DependentsReleased);
+    } else if owner.has_finalizer(finalizers::FOREGROUND) {
         if owners::is_blocked(owner, cluster) {
             plan.wait(Why::DependentsRemain);
         } else {
-            plan.write(without(FOREGROUND), Why::DependentsGone);
+            plan.write(without(finalizers::FOREGROUND), Why::DependentsGone);
         }
     }
     plan

@@ -21,6 +21,7 @@ use std::collections::BTreeMap;
 use flyball_api::{
     ObjectKey, Selector,
     kinds::{Job, PodView},
+    well_known::finalizers,
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
 
@@ -30,9 +31,6 @@ use crate::workload::{
     self, MAX_PODS_PER_PLAN,
     claim::{self, Adopter, claim},
 };
-
-/// The value of `spec.managedBy` that means this controller, as does none.
-const BUILT_IN_MANAGER: &str = "kubernetes.io/job-controller";
 
 #[derive(Clone, Default)]
 pub struct Jobs {
@@ -70,7 +68,7 @@ impl Adopter for Job {
     }
 
     fn finalizer(&self) -> Option<&'static str> {
-        Some(tracking::FINALIZER)
+        Some(finalizers::JOB_TRACKING)
     }
 }
 
@@ -144,7 +142,7 @@ fn plan(job: &Job, pods: &[&PodView], failures: &mut RecentFailures, cx: &Contex
 }
 
 fn is_managed_elsewhere(job: &Job) -> bool {
-    job.spec.managed_by.as_deref().is_some_and(|manager| manager != BUILT_IN_MANAGER)
+    job.spec.managed_by.as_deref().is_some_and(|manager| manager != Job::BUILT_IN_MANAGER)
 }
 
 /// Whether the Job will neither start nor count another pod.

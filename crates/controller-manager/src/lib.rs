@@ -28,14 +28,17 @@ mod workload;
 
 use std::time::Duration;
 
-use flyball_api::kinds::{ReplicaSet, ReplicationController};
+use flyball_api::{
+    kinds::{ReplicaSet, ReplicationController},
+    well_known::leases,
+};
 use flyball_control_loop::Manager;
 use ipnet::Ipv4Net;
 
 pub use self::selection::UnknownController;
 
 /// The Lease in `kube-system` that replicas compete for.
-pub const LEASE: &str = "kube-controller-manager";
+pub const LEASE: &str = leases::CONTROLLER_MANAGER;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Controllers")]

@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
+use flyball_api::well_known::namespaces;
 use flyball_client::{Client, Kubeconfig, renewal};
 use flyball_control_loop::{Clock, Manager, internal::ManagerOptions};
 use flyball_controller_manager::{LEASE, Options, add_controllers};
@@ -27,7 +28,7 @@ fn main() -> ExitCode {
         flyball_daemon::allocator::spawn_trimming();
         let config = Kubeconfig::load(&flags.manager.kubeconfig)?;
         tokio::spawn(renewal::keep_renewed(flags.manager.kubeconfig.clone()));
-        let candidacy = flags.manager.candidacy("kube-system", LEASE);
+        let candidacy = flags.manager.candidacy(namespaces::SYSTEM, LEASE);
         let mut manager = Manager::new(Client::new(&config)?, candidacy, Clock::System);
         add_controllers(&mut manager, &flags.controllers, str::from_utf8(&config.authority)?)?;
         shutdown.run_until_cancelled(manager.run(flyball_daemon::ready)).await;

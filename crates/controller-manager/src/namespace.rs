@@ -11,11 +11,10 @@ use std::collections::BTreeSet;
 use flyball_api::{
     Condition, Kind, Meta, ObjectKey, ResourceId,
     kinds::{Event, Namespace, PodView},
+    well_known::finalizers,
 };
 use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 
-/// The entry of `spec.finalizers` that stands for this controller's work.
-const FINALIZER: &str = "kubernetes";
 const CONTENT_REMAINING: &str = "NamespaceContentRemaining";
 /// A condition names this many objects, and counts the rest.
 const MAX_NAMED: usize = 10;
@@ -102,12 +101,12 @@ impl Controller for Namespaces {
 
 fn is_to_be_emptied(namespace: &Namespace) -> bool {
     namespace.metadata.is_deleting()
-        && namespace.spec.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER)
+        && namespace.spec.finalizers.iter().flatten().any(|finalizer| finalizer == finalizers::KUBERNETES)
 }
 
 fn release(namespace: &Namespace) -> Option<Write> {
     let release = |namespace: &mut Namespace| {
-        namespace.spec.finalizers.get_or_insert_default().retain(|held| held != FINALIZER)
+        namespace.spec.finalizers.get_or_insert_default().retain(|held| held != finalizers::KUBERNETES)
     };
     Write::update(namespace, release).map(|write| write.through("finalize"))
 }

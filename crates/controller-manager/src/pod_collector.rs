@@ -12,7 +12,7 @@ use std::{
 
 use flyball_api::{
     ObjectKey, SmolStr,
-    kinds::{Node, Phase, PodView},
+    kinds::{Node, Phase, PodView, Taint},
 };
 use flyball_control_loop::{Context, Controller, Plan, Reason, Watches, Write};
 use jiff::Timestamp;
@@ -21,8 +21,6 @@ use crate::workload::MAX_PODS_PER_PLAN;
 
 /// A node may be about to register, or to register again, with its pods still running.
 const QUARANTINE: Duration = Duration::from_secs(40);
-/// With this taint, an administrator confirms that a lost node is switched off.
-const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 #[derive(Clone)]
 pub struct PodCollector {
@@ -135,7 +133,7 @@ impl Controller for PodCollector {
 }
 
 fn is_out_of_service(node: &Node) -> bool {
-    !node.is_ready() && node.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE)
+    !node.is_ready() && node.spec.taints.iter().any(|taint| taint.key == Taint::OUT_OF_SERVICE)
 }
 
 /// Marks pods as failed, so that a Job counts them, and then deletes them without waiting for a node.

@@ -15,6 +15,7 @@ use flyball_api::{
         StorageClass,
     },
     volumes,
+    well_known::leases,
 };
 use flyball_control_loop::{
     Change, Context, Controller, Index, Plan, Snapshot, Trigger, Watches, after_seconds,
@@ -140,7 +141,7 @@ impl Scheduler {
 
     /// The Lease in `kube-system` for which the replicas of this scheduler compete.
     pub fn lease(&self) -> &str {
-        if self.name == DEFAULT_NAME { "kube-scheduler" } else { &self.name }
+        if self.name == DEFAULT_NAME { leases::SCHEDULER } else { &self.name }
     }
 
     fn is_responsible_for(&self, pod: &PodView) -> bool {

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use clap::{Parser, builder::NonEmptyStringValueParser};
+use flyball_api::well_known::namespaces;
 use flyball_client::{Client, Kubeconfig, renewal};
 use flyball_control_loop::{Clock, Manager, internal::ManagerOptions};
 use flyball_daemon::{TelemetryOptions, allocator::Allocator};
@@ -35,7 +36,7 @@ fn main() -> ExitCode {
         tokio::spawn(renewal::keep_renewed(options.kubeconfig.clone()));
         let scheduler = Scheduler::named(&scheduler_name);
         let mut manager =
-            Manager::new(client, options.candidacy("kube-system", scheduler.lease()), Clock::System);
+            Manager::new(client, options.candidacy(namespaces::SYSTEM, scheduler.lease()), Clock::System);
         manager.add(scheduler);
         shutdown.run_until_cancelled(manager.run(flyball_daemon::ready)).await;
         Ok(())

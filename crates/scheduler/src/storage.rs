@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use flyball_api::{
     ObjectKey, SmolStr,
     kinds::{BindingMode, ClaimPhase, Node, PersistentVolume, PersistentVolumeClaim, StorageClass},
-    placement::{HOSTNAME_LABEL, NodeRule, ZONE_LABEL},
+    placement::{HOSTNAME_LABEL, NodeRule, REGION_LABEL, ZONE_LABEL},
     volumes::{self, SELECTED_NODE},
 };
 use flyball_control_loop::{Index, Snapshot};
@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// On a volume these labels list, joined by `__`, where it can be used.
-const TOPOLOGY_LABELS: [&str; 2] = [ZONE_LABEL, "topology.kubernetes.io/region"];
+const TOPOLOGY_LABELS: [&str; 2] = [ZONE_LABEL, REGION_LABEL];
 
 static BY_CLAIM: Index<PersistentVolume> =
     Index(|volume| volume.claim().iter().map(|claim| format_smolstr!("{claim}")).collect());

@@ -6,6 +6,7 @@ use flyball_api::{
     ApiError, Labels, Meta, ObjectKey, Resource, ResourceId, Revision, Selector,
     proto::{self, deletion::Propagation},
     views,
+    well_known::finalizers,
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -193,8 +194,8 @@ impl Objects {
         let grace = if is_running { options.grace_period_seconds.unwrap_or(30) } else { 0 };
         let Meta { mut finalizers, deletion_timestamp, .. } = meta(object);
         let added = match options.propagation() {
-            Propagation::Foreground => Some("foregroundDeletion".into()),
-            Propagation::Orphan => Some("orphan".into()),
+            Propagation::Foreground => Some(finalizers::FOREGROUND.into()),
+            Propagation::Orphan => Some(finalizers::ORPHAN.into()),
             Propagation::Default | Propagation::Background => None,
         };
         finalizers.extend(added.filter(|added| !finalizers.contains(added)));

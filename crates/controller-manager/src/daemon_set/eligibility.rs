@@ -14,12 +14,12 @@ use serde_json::json;
 const ALWAYS_TOLERATED: [(&str, &str); 6] = [
     (Taint::NOT_READY, "NoExecute"),
     (Taint::UNREACHABLE, "NoExecute"),
-    ("node.kubernetes.io/disk-pressure", "NoSchedule"),
-    ("node.kubernetes.io/memory-pressure", "NoSchedule"),
-    ("node.kubernetes.io/pid-pressure", "NoSchedule"),
+    (Taint::DISK_PRESSURE, "NoSchedule"),
+    (Taint::MEMORY_PRESSURE, "NoSchedule"),
+    (Taint::PID_PRESSURE, "NoSchedule"),
     (Taint::UNSCHEDULABLE, "NoSchedule"),
 ];
-const TOLERATED_ON_HOST_NETWORK: (&str, &str) = ("node.kubernetes.io/network-unavailable", "NoSchedule");
+const TOLERATED_ON_HOST_NETWORK: (&str, &str) = (Taint::NETWORK_UNAVAILABLE, "NoSchedule");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Eligibility {

@@ -100,7 +100,10 @@ fn a_pod_is_pinned_labelled_and_outlasts_its_nodes_troubles() {
     let (pod, revision) = (sandbox.list::<Pod>().remove(0), sandbox.list::<ControllerRevision>().remove(0));
     assert_eq!(pod.spec.node_name, None);
     assert_eq!(pod.metadata.label(GENERATION_LABEL), Some("4"));
-    assert_eq!(format!("agent-{}", pod.metadata.label(REVISION_LABEL).unwrap()), revision.metadata.name);
+    assert_eq!(
+        format!("agent-{}", pod.metadata.label(labels::CONTROLLER_REVISION_HASH).unwrap()),
+        revision.metadata.name
+    );
     let limits: Vec<_> =
         pod.spec.tolerations.iter().flatten().map(|toleration| toleration.toleration_seconds).collect();
     assert_eq!(limits, [None; 6]);

@@ -6,6 +6,7 @@ use flyball_api::{
     kinds::{Deployment, ReplicaSet},
     names::SUBDOMAIN_MAX,
     rollouts::{CONFIG_DIGESTS, FAILED_RESTART, LAST_AVAILABLE},
+    well_known::annotations,
 };
 use flyball_control_loop::Write;
 use k8s_openapi::api::{apps::v1::ReplicaSetSpec, core::v1::PodTemplateSpec};
@@ -19,7 +20,6 @@ use crate::{
     },
 };
 
-pub const REVISION: &str = "deployment.kubernetes.io/revision";
 /// The numbers that a ReplicaSet had before it was rolled back to.
 const EARLIER_REVISIONS: &str = "deployment.kubernetes.io/revision-history";
 /// The Deployment's size when the ReplicaSet was last sized, by which a later scaling is noticed.
@@ -30,11 +30,11 @@ const NOT_INHERITED: [&str; 8] = [
     CONFIG_DIGESTS,
     FAILED_RESTART,
     LAST_AVAILABLE,
-    REVISION,
+    annotations::DEPLOYMENT_REVISION,
     EARLIER_REVISIONS,
     DESIRED_REPLICAS,
     MAX_REPLICAS,
-    "kubectl.kubernetes.io/last-applied-configuration",
+    annotations::LAST_APPLIED,
 ];
 const HASH_LABEL: &str = "pod-template-hash";
 const EARLIER_REVISIONS_KEPT: usize = 100;
@@ -140,8 +140,9 @@ impl<'a> Revisions<'a> {
         annotations.extend(inherited.map(|(key, value)| (key.clone(), value.clone())));
 
         let number = self.current_number().to_string();
-        if let Some(former) =
-            annotations.insert(REVISION.into(), number.clone()).filter(|former| *former != number)
+        if let Some(former) = annotations
+            .insert(annotations::DEPLOYMENT_REVISION.into(), number.clone())
+            .filter(|former| *former != number)
         {
             let history = annotations.entry(EARLIER_REVISIONS.into()).or_default();
             let numbers: Vec<_> = history.split_terminator(',').chain([former.as_str()]).collect();
@@ -182,7 +183,9 @@ pub fn is_observed(set: &ReplicaSet) -> bool {
 }
 
 pub fn number_of(meta: &Meta) -> u64 {
-    meta.annotation(REVISION).and_then(|number| number.parse().ok()).unwrap_or_default()
+    meta.annotation(annotations::DEPLOYMENT_REVISION)
+        .and_then(|number| number.parse().ok())
+        .unwrap_or_default()
 }
 
 fn is_same(a: &PodTemplateSpec, b: &PodTemplateSpec) -> bool {

@@ -3,13 +3,14 @@
 use flyball_api::{
     Condition, ConditionStatus, Conditions, SmolStr,
     kinds::{Deployment, DeploymentStatus, ReplicaSet},
+    well_known::annotations,
 };
 use flyball_control_loop::{Context, Write};
 use jiff::Timestamp;
 
 use super::{
     Why, desired, is_paused,
-    revisions::{REVISION, Revisions, is_observed, number_of},
+    revisions::{Revisions, is_observed, number_of},
     sizes::sum,
     strategy::Strategy,
 };
@@ -68,7 +69,10 @@ pub fn report(revisions: &Revisions, created: Option<SmolStr>, cx: &Context) -> 
     let deadline = deadline(deployment, &status.conditions, cx);
     let write = Write::update_status(deployment, |deployment| {
         deployment.status = status;
-        deployment.metadata.annotations.extend(number.map(|number| (REVISION.into(), number.to_string())));
+        deployment
+            .metadata
+            .annotations
+            .extend(number.map(|number| (annotations::DEPLOYMENT_REVISION.into(), number.to_string())));
     });
     Report { write, deadline, is_idle }
 }

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use expect_test::expect;
-use flyball_api::kinds::{Phase, Pod};
+use flyball_api::{
+    kinds::{Phase, Pod},
+    well_known::annotations,
+};
 use flyball_control_loop::{Sandbox, Verb};
 use serde_json::{Value, json};
 
-use super::{revisions::REVISION, *};
+use super::*;
 use crate::{
     replica_set::Replicator,
     testing::{merged, pod_names, report, template, workload},
@@ -178,7 +181,10 @@ fn going_back_reuses_a_replica_set_under_a_new_number_and_history_is_trimmed() {
     let mut sandbox = deployed(json!({"revisionHistoryLimit": 2}));
     ["v2", "v3", "v1", "v4"].into_iter().for_each(|image| roll(&mut sandbox, image));
     assert_eq!(sizes(&sandbox), "v3=0 v1=0 v4=1");
-    assert_eq!(sandbox.get::<Deployment>("web").metadata.annotation(REVISION), Some("5"));
+    assert_eq!(
+        sandbox.get::<Deployment>("web").metadata.annotation(annotations::DEPLOYMENT_REVISION),
+        Some("5")
+    );
     let histories = sandbox.list::<ReplicaSet>().into_iter();
     let histories = histories
         .filter_map(|mut set| set.metadata.annotations.remove("deployment.kubernetes.io/revision-history"));

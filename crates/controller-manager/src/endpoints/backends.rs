@@ -8,11 +8,10 @@ use flyball_api::{
         AddressType, Endpoint, EndpointConditions, EndpointPort, EndpointTarget, Endpoints, Node, PodView,
         Protocol, Service,
     },
+    placement::ZONE_LABEL,
 };
 use flyball_control_loop::Snapshot;
 use k8s_openapi::{api::core::v1::ServicePort, apimachinery::pkg::util::intstr::IntOrString};
-
-pub const ZONE: &str = "topology.kubernetes.io/zone";
 
 /// What the endpoints of one slice have in common.
 pub type Shape = (AddressType, Vec<EndpointPort>);
@@ -65,7 +64,7 @@ fn endpoint(service: &Service, pod: &PodView, address: &SmolStr, cluster: &Snaps
         },
         hostname: is_named.then(|| pod.spec.hostname.clone()),
         node_name: pod.node().cloned(),
-        zone: node.and_then(|node| node.metadata.labels.get(ZONE)).cloned(),
+        zone: node.and_then(|node| node.metadata.labels.get(ZONE_LABEL)).cloned(),
         target_ref: Some(EndpointTarget {
             kind: "Pod".into(),
             namespace: meta.namespace.clone(),

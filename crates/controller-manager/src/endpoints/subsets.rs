@@ -4,12 +4,13 @@
 use flyball_api::{
     Meta,
     kinds::{Endpoint, Endpoints, Service, Subset, SubsetAddress},
+    well_known::labels::ENDPOINTS_MANAGED_BY,
 };
 use flyball_control_loop::Write;
 
 use super::{backends::Backends, is_headless, labels, may_create_for};
 
-const MANAGED_BY: (&str, &str) = ("endpoints.kubernetes.io/managed-by", "endpoint-controller");
+const MANAGED_BY: (&str, &str) = (ENDPOINTS_MANAGED_BY, "endpoint-controller");
 const OVER_CAPACITY: &str = "endpoints.kubernetes.io/over-capacity";
 const CAPACITY: usize = 1000;
 

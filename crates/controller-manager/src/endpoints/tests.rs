@@ -95,7 +95,7 @@ fn a_named_port_is_resolved_for_each_pod() {
 #[test]
 fn a_headless_service_names_its_own_subdomain_and_may_publish_unready_pods() {
     let mut sandbox = serving(json!({"clusterIP": "None", "ports": null, "publishNotReadyAddresses": true}));
-    sandbox.put::<Node>("n1", json!({"metadata": {"labels": {ZONE: "east"}}}));
+    sandbox.put::<Node>("n1", json!({"metadata": {"labels": {ZONE_LABEL: "east"}}}));
     add_pod(&mut sandbox, 1, json!({"hostname": "first", "subdomain": "web"}));
     add_pod(&mut sandbox, 2, json!({"hostname": "second", "subdomain": "other"}));
     report(&mut sandbox, "p2", Phase::Running, false);

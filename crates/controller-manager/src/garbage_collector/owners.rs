@@ -2,11 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use flyball_api::{Kind, Meta, ObjectKey, OwnerReference, ResourceId, kinds::Event};
+use flyball_api::{Kind, Meta, ObjectKey, OwnerReference, ResourceId, kinds::Event, well_known::finalizers};
 use flyball_control_loop::Snapshot;
 
-pub const ORPHAN: &str = "orphan";
-pub const FOREGROUND: &str = "foregroundDeletion";
 /// Each is named as the resource that it defines.
 pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
 
@@ -100,9 +98,12 @@ pub fn is_blocked(owner: &Meta, cluster: &Snapshot) -> bool {
 
 /// Whether the object's deletion is waiting for the collector.
 pub fn is_finalizing(object: &Meta) -> bool {
-    object.is_deleting() && (object.has_finalizer(ORPHAN) || object.has_finalizer(FOREGROUND))
+    object.is_deleting()
+        && (object.has_finalizer(finalizers::ORPHAN) || object.has_finalizer(finalizers::FOREGROUND))
 }
 
 fn is_awaiting_dependents(object: &Meta) -> bool {
-    object.is_deleting() && object.has_finalizer(FOREGROUND) && !object.has_finalizer(ORPHAN)
+    object.is_deleting()
+        && object.has_finalizer(finalizers::FOREGROUND)
+        && !object.has_finalizer(finalizers::ORPHAN)
 }

@@ -58,7 +58,7 @@ fn a_chain_goes_with_its_owner() {
 
 #[test]
 fn a_dependent_lives_until_its_last_owner_goes() {
-    for finalizers in [&[][..], &[FOREGROUND]] {
+    for finalizers in [&[][..], &[finalizers::FOREGROUND]] {
         let mut sandbox = family(&[("one", &[]), ("two", &[]), ("shared", &["one", "two"])]);
         delete(&mut sandbox, "one", finalizers);
         assert_eq!(survivors(&mut sandbox), ["shared", "two"]);
@@ -81,7 +81,7 @@ fn foreground_deletion_waits_all_the_way_down() {
     let mut sandbox =
         family(&[("owner", &[]), ("child", &["owner"]), ("held", &["child"]), ("quick", &["owner"])]);
     set_finalizers(&mut sandbox, "held", &["hold"]);
-    delete(&mut sandbox, "owner", &[FOREGROUND]);
+    delete(&mut sandbox, "owner", &[finalizers::FOREGROUND]);
     assert_eq!(survivors(&mut sandbox), ["child", "held", "owner"]);
     set_finalizers(&mut sandbox, "held", &[]);
     assert_eq!(survivors(&mut sandbox), [""; 0]);
@@ -90,14 +90,14 @@ fn foreground_deletion_waits_all_the_way_down() {
 #[test]
 fn orphans_stay_and_lose_their_reference() {
     let mut sandbox = family(&[("owner", &[]), ("child", &["owner"])]);
-    delete(&mut sandbox, "owner", &[ORPHAN]);
+    delete(&mut sandbox, "owner", &[finalizers::ORPHAN]);
     assert_eq!(survivors(&mut sandbox), ["child"]);
     assert_eq!(sandbox.get::<ConfigMap>("child").metadata.owner_references, []);
 }
 
 #[test]
 fn a_cycle_lasts_until_one_member_is_deleted() {
-    for finalizers in [&[][..], &[FOREGROUND]] {
+    for finalizers in [&[][..], &[finalizers::FOREGROUND]] {
         let mut sandbox = family(&[("a", &["c"]), ("b", &["a"]), ("c", &["b"]), ("self", &["self"])]);
         assert_eq!(survivors(&mut sandbox).len(), 4);
         delete(&mut sandbox, "a", finalizers);
@@ -112,7 +112,7 @@ fn an_owner_counts_only_within_its_namespace_and_its_own_dependents_are_safe() {
     sandbox
         .put::<Node>("node", with_owners([OwnerReference::controller(&sandbox.get::<ConfigMap>("owner"))]));
     assert_eq!(survivors(&mut sandbox), ["child", "owner"]);
-    delete(&mut sandbox, "owner", &[FOREGROUND]);
+    delete(&mut sandbox, "owner", &[finalizers::FOREGROUND]);
     assert_eq!(survivors(&mut sandbox), [""; 0]);
     assert!(sandbox.find::<Node>("node").is_some());
     assert!(sandbox.events()[0].starts_with("node OwnerRefInvalidNamespace"));

@@ -3,6 +3,7 @@
 use flyball_api::{
     kinds::{Job, Phase, Pod, PodView},
     names::LABEL_MAX,
+    well_known::finalizers,
 };
 use flyball_control_loop::Context;
 use jiff::Timestamp;
@@ -52,8 +53,8 @@ impl IndexFailures {
 
 pub fn plain(job: &Job) -> Pod {
     let mut pod = template::pod(&job.spec.template, &job.metadata);
-    if !pod.metadata.has_finalizer(tracking::FINALIZER) {
-        pod.metadata.finalizers.push(tracking::FINALIZER.into());
+    if !pod.metadata.has_finalizer(finalizers::JOB_TRACKING) {
+        pod.metadata.finalizers.push(finalizers::JOB_TRACKING.into());
     }
     pod
 }

@@ -3,7 +3,10 @@ mod crashes;
 mod indexed;
 
 use expect_test::expect;
-use flyball_api::kinds::{ConfigMap, JobStatus, Phase};
+use flyball_api::{
+    kinds::{ConfigMap, JobStatus, Phase},
+    well_known::finalizers,
+};
 use flyball_control_loop::Sandbox;
 use serde_json::{Value, json};
 
@@ -314,7 +317,7 @@ fn what_another_controller_manages_is_left_alone() {
     {
         sandbox.put::<PodView>(
             pod,
-            json!({"metadata": {"ownerReferences": owner, "finalizers": [tracking::FINALIZER]}}),
+            json!({"metadata": {"ownerReferences": owner, "finalizers": [finalizers::JOB_TRACKING]}}),
         );
     }
     assert_eq!(sandbox.settle(), "idle");

@@ -3,13 +3,12 @@
 use flyball_api::{
     Kind, ObjectKey, SmolStr,
     kinds::{Job, PodView},
+    well_known::finalizers,
 };
 use flyball_control_loop::{Context, Controller, Plan, Reason, Snapshot, Watches, Write};
 use serde_json::json;
 
 use super::{is_managed_elsewhere, is_over};
-
-pub const FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 
 /// Takes the finalizer off the pods that no Job will count: theirs is gone, going or finished.
 #[derive(Clone)]
@@ -54,12 +53,12 @@ fn is_abandoned(pod: &PodView, cluster: &Snapshot) -> bool {
 }
 
 pub fn is_tracked(pod: &PodView) -> bool {
-    pod.metadata.has_finalizer(FINALIZER)
+    pod.metadata.has_finalizer(finalizers::JOB_TRACKING)
 }
 
 /// For a pod that lost the finalizer ahead of a deletion, and is needed after all.
 pub fn track(pod: &PodView) -> Write {
-    set_finalizers(pod, Some(FINALIZER))
+    set_finalizers(pod, Some(finalizers::JOB_TRACKING))
 }
 
 pub fn release(pod: &PodView) -> Option<Write> {
@@ -67,8 +66,12 @@ pub fn release(pod: &PodView) -> Option<Write> {
 }
 
 fn set_finalizers(pod: &PodView, ours: Option<&str>) -> Write {
-    let others =
-        pod.metadata.finalizers.iter().map(SmolStr::as_str).filter(|finalizer| *finalizer != FINALIZER);
+    let others = pod
+        .metadata
+        .finalizers
+        .iter()
+        .map(SmolStr::as_str)
+        .filter(|finalizer| *finalizer != finalizers::JOB_TRACKING);
     let finalizers: Vec<_> = others.chain(ours).collect();
     Write::patch(PodView::resource(), &pod.metadata, json!({"metadata": {"finalizers": finalizers}}))
 }

@@ -7,7 +7,7 @@ use super::*;
 
 fn shop() -> Sandbox {
     let mut sandbox = Sandbox::new(Namespaces);
-    sandbox.put::<Namespace>("shop", json!({"spec": {"finalizers": [FINALIZER]}}));
+    sandbox.put::<Namespace>("shop", json!({"spec": {"finalizers": [finalizers::KUBERNETES]}}));
     sandbox.put::<ConfigMap>("shop/settings", json!({}));
     sandbox.put::<ServiceAccount>("shop/default", json!({}));
     sandbox.put::<ConfigMap>("elsewhere/settings", json!({}));

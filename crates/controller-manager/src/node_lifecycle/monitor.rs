@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use flyball_api::{
     Condition, ConditionStatus, ObjectKey,
     kinds::{Lease, Node, PodView, Taint, TaintEffect},
+    well_known::namespaces,
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write};
 use jiff::Timestamp;
@@ -14,15 +15,14 @@ use super::{
     zones::{EvictionPermit, Zones},
 };
 
-const LEASES: &str = "kube-node-lease";
 /// A condition in this state keeps new pods off the node, by this taint.
 const CONDITION_TAINTS: [(&str, ConditionStatus, &str); 6] = [
     ("Ready", ConditionStatus::False, Taint::NOT_READY),
     ("Ready", ConditionStatus::Unknown, Taint::UNREACHABLE),
-    ("MemoryPressure", ConditionStatus::True, "node.kubernetes.io/memory-pressure"),
-    ("DiskPressure", ConditionStatus::True, "node.kubernetes.io/disk-pressure"),
-    ("PIDPressure", ConditionStatus::True, "node.kubernetes.io/pid-pressure"),
-    ("NetworkUnavailable", ConditionStatus::True, "node.kubernetes.io/network-unavailable"),
+    ("MemoryPressure", ConditionStatus::True, Taint::MEMORY_PRESSURE),
+    ("DiskPressure", ConditionStatus::True, Taint::DISK_PRESSURE),
+    ("PIDPressure", ConditionStatus::True, Taint::PID_PRESSURE),
+    ("NetworkUnavailable", ConditionStatus::True, Taint::NETWORK_UNAVAILABLE),
 ];
 
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl Controller for Monitor {
         watches.reads::<PodView>();
         // A heartbeat queues nothing. It is read when the node's timer fires.
         watches.on_metadata::<Lease>(|this, change, trigger| {
-            let lease = change.new.filter(|lease| lease.namespace == LEASES);
+            let lease = change.new.filter(|lease| lease.namespace == namespaces::NODE_LEASE);
             if let Some(last_heartbeat) = lease
                 .and_then(|lease| this.last_heartbeat.get_mut(&ObjectKey::cluster_wide(lease.name.clone())))
             {

@@ -6,7 +6,11 @@ use std::{
     time::Duration,
 };
 
-use flyball_api::{ObjectKey, SmolStr, kinds::Node};
+use flyball_api::{
+    ObjectKey, SmolStr,
+    kinds::Node,
+    placement::{REGION_LABEL, ZONE_LABEL},
+};
 use flyball_control_loop::Change;
 
 use super::is_down;
@@ -110,6 +114,5 @@ impl Zone {
 }
 
 fn zone_key(node: &Node) -> ZoneKey {
-    ["topology.kubernetes.io/region", "topology.kubernetes.io/zone"]
-        .map(|label| node.metadata.labels.get(label).cloned())
+    [REGION_LABEL, ZONE_LABEL].map(|label| node.metadata.labels.get(label).cloned())
 }

@@ -44,7 +44,10 @@ fn a_deleted_pod_waits_for_its_node_until_that_is_out_of_service() {
     let mut sandbox = with_pod_on_n1();
     sandbox.delete::<PodView>("a");
     assert_eq!(sandbox.settle(), "idle");
-    sandbox.put::<Node>("n1", json!({"spec": {"taints": [{"key": OUT_OF_SERVICE, "effect": "NoExecute"}]}}));
+    sandbox.put::<Node>(
+        "n1",
+        json!({"spec": {"taints": [{"key": Taint::OUT_OF_SERVICE, "effect": "NoExecute"}]}}),
+    );
     sandbox.converge();
     assert!(sandbox.find::<PodView>("a").is_none());
 }

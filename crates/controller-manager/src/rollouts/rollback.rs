@@ -9,18 +9,14 @@ use std::{collections::BTreeMap, fmt, marker::PhantomData, mem, time::Duration};
 use flyball_api::{
     Object, ObjectKey, SmolStr, Uid,
     kinds::PodView,
-    rollouts::{AUTO_ROLLBACK, LAST_AVAILABLE, Restart},
+    rollouts::{AUTO_ROLLBACK, LAST_AVAILABLE, MIN_HEALTHY_SECONDS, PROGRESS_DEADLINE, Restart},
 };
 use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Watches, Write, after_seconds};
 
 use super::kinds::{Deadline, RolloutKind};
 use crate::workload::count;
 
-/// For the kinds that have no `progressDeadlineSeconds`.
-const PROGRESS_DEADLINE: &str = "flyball/progress-deadline-seconds";
 const DEFAULT_DEADLINE_SECONDS: u32 = 600;
-/// A container with no readiness probe is ready until it crashes, so a moment of availability proves nothing.
-const STABLE_SECONDS: i64 = 10;
 /// A container that is down after this many restarts has failed three times.
 const CRASH_LOOP_RESTARTS: i32 = 2;
 
@@ -182,7 +178,7 @@ impl Trial {
         self.progress = None;
         let restarts =
             pods.iter().flat_map(|pod| pod.container_statuses()).map(|it| i64::from(it.restart_count)).sum();
-        Some(self.steady.insert(Since::of(restarts, before, cx)).seconds_until(STABLE_SECONDS, cx))
+        Some(self.steady.insert(Since::of(restarts, before, cx)).seconds_until(MIN_HEALTHY_SECONDS, cx))
     }
 
     fn failure<K: RolloutKind>(

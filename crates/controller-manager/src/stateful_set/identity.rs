@@ -5,13 +5,14 @@ use std::borrow::Cow;
 use flyball_api::{
     Kind,
     kinds::{PodView, StatefulSet},
+    well_known::labels,
 };
 use flyball_control_loop::Write;
 use serde_json::json;
 
 use super::{Observed, ordinals, storage};
 use crate::workload::{
-    history::{self, HistoryOwner, REVISION_LABEL},
+    history::{self, HistoryOwner},
     template,
 };
 
@@ -31,7 +32,7 @@ pub(super) fn create(observed: &Observed, ordinal: u32) -> Option<Write> {
     pod.metadata.name = key.name.clone();
     pod.metadata.labels.insert(NAME_LABEL, key.name.clone());
     pod.metadata.labels.insert(INDEX_LABEL, ordinal.to_string());
-    pod.metadata.labels.insert(REVISION_LABEL, StatefulSet::pod_label(revision));
+    pod.metadata.labels.insert(labels::CONTROLLER_REVISION_HASH, StatefulSet::pod_label(revision));
     pod.spec.hostname = Some(key.name.to_string());
     pod.spec.subdomain = set.spec.service_name.clone();
     pod.spec.volumes = Some(storage::volumes(set, &key, pod.spec.volumes.take().unwrap_or_default()));

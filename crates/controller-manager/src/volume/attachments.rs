@@ -15,7 +15,7 @@ use flyball_api::{
     csi::VolumeId,
     kinds::{
         AttachedVolume, CsiDriver, Node, PersistentVolume as Volume, PersistentVolumeClaim as Claim, PodView,
-        VolumeAttachment as Attachment,
+        Taint, VolumeAttachment as Attachment,
     },
     volumes::is_reserved_for,
 };
@@ -27,8 +27,6 @@ use super::claims::USERS;
 
 /// On the attachments that are made here: the volume's unique name, which outlasts its PersistentVolume.
 const VOLUME: &str = "flyball/volume";
-/// With this taint, an administrator confirms that a node is switched off.
-const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 static VOLUMES: Index<Volume> = Index(|volume| Vec::from_iter(name_of(volume)));
 static ATTACHMENTS: Index<Attachment> = Index(|attachment| Vec::from_iter(subject_of(attachment)));
@@ -199,7 +197,7 @@ fn attached_to(node: &Node) -> impl Iterator<Item = SmolStr> {
 }
 
 fn mounted_on(node: &Node) -> &[SmolStr] {
-    let is_off = node.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE);
+    let is_off = node.spec.taints.iter().any(|taint| taint.key == Taint::OUT_OF_SERVICE);
     if is_off { &[] } else { &node.status.volumes_in_use }
 }
 

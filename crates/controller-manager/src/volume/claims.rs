@@ -10,7 +10,11 @@ use flyball_api::{
         BindingMode, ClaimPhase, ClaimStatus, Node, PersistentVolume as Volume,
         PersistentVolumeClaim as Claim, PodView, StorageClass,
     },
-    volumes::{self, BOUND_BY_CONTROLLER, LOCAL_PROVISIONER, SELECTED_NODE},
+    volumes::{
+        self, BETA_STORAGE_PROVISIONER, BIND_COMPLETED, BOUND_BY_CONTROLLER, LOCAL_PROVISIONER,
+        SELECTED_NODE, STORAGE_PROVISIONER,
+    },
+    well_known::{annotations, finalizers},
 };
 use flyball_control_loop::{
     Context, Controller, Index, Note, Outcome, Plan, Reason, Snapshot, Trigger, Watches, Write,
@@ -18,14 +22,9 @@ use flyball_control_loop::{
 
 use self::provision::provision;
 use super::remove_finalizer;
-use crate::garbage_collector::FOREGROUND;
 
-const PROTECTION: &str = "kubernetes.io/pvc-protection";
-const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 /// Tells an external provisioner that a claim is meant for it.
-const PROVISIONER: [&str; 2] =
-    ["volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner"];
-const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
+const PROVISIONER: [&str; 2] = [STORAGE_PROVISIONER, BETA_STORAGE_PROVISIONER];
 
 static UNBOUND_BY_CLASS: Index<Claim> =
     Index(|claim| Vec::from_iter(claim.volume().is_none().then(|| claim.class().into())));
@@ -108,7 +107,7 @@ impl Controller for Claims {
         let mut plan = Plan::about(claim);
         match claim.volume() {
             _ if claim.metadata.is_deleting() && cluster.indexed(&USERS, &key.to_string()).is_empty() => {
-                plan.write(remove_finalizer(claim, PROTECTION), Why::NoLongerUsed);
+                plan.write(remove_finalizer(claim, finalizers::PVC_PROTECTION), Why::NoLongerUsed);
             }
             _ if claim.metadata.is_deleting() => plan.wait(Why::InUse),
             Some(volume) => follow(claim, cluster.get(&volume), &mut plan),
@@ -189,7 +188,7 @@ impl Claims {
 /// claims.
 fn in_use_by(pod: &PodView) -> impl Iterator<Item = ObjectKey> {
     let is_let_go = pod.metadata.deletion_grace_period_seconds == Some(0);
-    let awaits_dependents = pod.metadata.has_finalizer(FOREGROUND);
+    let awaits_dependents = pod.metadata.has_finalizer(finalizers::FOREGROUND);
     let volumes = pod.spec.volumes.iter();
     volumes
         .filter(move |volume| {
@@ -253,7 +252,7 @@ fn bind(claim: &Claim, volume: &Volume, plan: &mut Plan) {
 fn default_class(cluster: &Snapshot) -> Option<String> {
     let defaults = cluster
         .all::<StorageClass>()
-        .filter(|class| class.metadata.annotation(DEFAULT_CLASS) == Some("true"));
+        .filter(|class| class.metadata.annotation(annotations::DEFAULT_STORAGE_CLASS) == Some("true"));
     defaults
         .max_by_key(|class| class.metadata.creation_timestamp)
         .map(|class| class.metadata.name.to_string())

@@ -10,6 +10,7 @@ use flyball_api::{
     Meta, ObjectKey,
     kinds::{ControllerRevision, PodView, decode_pod_template},
     names::LABEL_MAX,
+    well_known::{annotations, labels},
 };
 use flyball_control_loop::{Note, Outcome, Plan, Reason, Snapshot, Write};
 use k8s_openapi::api::core::v1::PodTemplateSpec;
@@ -20,10 +21,6 @@ use super::{
     claim::claim,
     template::{self, HASH_LENGTH},
 };
-
-/// On a pod: the [`pod_label`](HistoryOwner::pod_label) of the revision that it was made from.
-pub const REVISION_LABEL: &str = "controller-revision-hash";
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 pub struct History<'a> {
     /// The revision of the present template.
@@ -113,7 +110,7 @@ impl<'a> History<'a> {
 }
 
 pub fn revision_label_of(pod: &PodView) -> &str {
-    pod.metadata.label(REVISION_LABEL).unwrap_or_default()
+    pod.metadata.label(labels::CONTROLLER_REVISION_HASH).unwrap_or_default()
 }
 
 /// `None` for a revision that somebody else wrote in another shape.
@@ -138,6 +135,6 @@ fn metadata<Owner: HistoryOwner>(owner: &Owner, hash: &str) -> Meta {
         ..Meta::named(&ObjectKey::new(namespace.clone(), format!("{prefix}-{hash}")))
     };
     metadata.labels.insert(Owner::HASH_LABEL, hash);
-    metadata.annotations.remove(LAST_APPLIED);
+    metadata.annotations.remove(annotations::LAST_APPLIED);
     metadata
 }

@@ -2,11 +2,12 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use flyball_api::kinds::{Phase, PodView};
+use flyball_api::{
+    kinds::{Phase, PodView},
+    well_known::annotations,
+};
 
 use super::availability::Availability;
-
-const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
 /// The `count` most expendable of `pods`, in that order.
 pub fn choose<'a>(pods: &[&'a PodView], count: usize, availability: Availability) -> Vec<&'a PodView> {
@@ -31,8 +32,11 @@ fn usefulness(pod: &PodView, availability: Availability) -> impl Ord + Copy + us
         Phase::Unknown => 1,
         _ => 0,
     };
-    let cost: i32 =
-        pod.metadata.annotation(DELETION_COST).and_then(|cost| cost.parse().ok()).unwrap_or_default();
+    let cost: i32 = pod
+        .metadata
+        .annotation(annotations::POD_DELETION_COST)
+        .and_then(|cost| cost.parse().ok())
+        .unwrap_or_default();
     (pod.node().is_some(), progress, pod.is_ready(), availability.holds_for(pod), cost)
 }
 

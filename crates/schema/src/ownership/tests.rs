@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::field_set::FieldSet;
-use super::{ApplyError, Scope, Writer, is_unchanged, managed_fields, take_managed_fields};
+use super::{ApplyError, EarlierApply, Scope, Writer, is_unchanged, managed_fields, take_managed_fields};
 use crate::Schema;
 use crate::fixtures::{any_object, any_pod, conformed, container_names, custom, pod, pod_with, seeded};
 use crate::nesting::{MAX_DEPTH, depth};
@@ -69,6 +69,34 @@ impl Stored {
             .flat_map(|entry| FieldSet::parse(entry["fieldsV1"].clone()).unwrap().paths(usize::MAX))
             .collect()
     }
+}
+
+#[test]
+fn an_apply_in_another_version_removes_what_it_drops_under_another_name() {
+    let keyed = |name: &str| {
+        let item =
+            json!({"type": "object", "properties": {"id": {"type": "integer"}, "note": {"type": "string"}}});
+        let list = json!({"type": "array", "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["id"], "items": item});
+        custom(json!({"type": "object", "properties": {name: list}}))
+    };
+    let convert = |mut object: Value, from: &str, to: &str| {
+        let list = object["spec"].as_object_mut().unwrap().remove(from);
+        object["spec"].as_object_mut().unwrap().extend(list.map(|list| (to.to_owned(), list)));
+        object
+    };
+    let mut stored = Stored::new(keyed("old"));
+    stored.apply("me", json!({"spec": {"old": [{"id": 1, "note": "a"}, {"id": 2}, {"id": 3}]}}));
+    stored.apply("other", json!({"spec": {"old": [{"id": 3}]}}));
+
+    let live = convert(stored.object, "old", "new");
+    let writer = Writer { manager: "me", api_version: "v2", ..stored.writer };
+    let config = json!({"spec": {"new": [{"id": 1}]}});
+    let mut applied = keyed("new").apply(Some(&live), &config, &writer, false).unwrap();
+    let mut pruned = convert(applied.clone(), "new", "old");
+    assert!(EarlierApply::of(&live, &writer).unwrap().prune(&keyed("old"), &mut pruned, &applied));
+    keyed("new").keep_owned(&mut applied, &convert(pruned, "old", "new")).unwrap();
+    assert_eq!(applied["spec"], json!({"new": [{"id": 1}, {"id": 3}]}));
+    assert!(EarlierApply::of(&applied, &writer).is_none());
 }
 
 fn config_map() -> Stored {

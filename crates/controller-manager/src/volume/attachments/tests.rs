@@ -72,7 +72,10 @@ fn a_node_that_is_gone_or_switched_off_holds_nothing() {
     assert_eq!(state(&mut sandbox), "b|");
 
     let mut sandbox = on_the_move();
-    sandbox.put::<Node>("a", json!({"spec": {"taints": [{"key": OUT_OF_SERVICE, "effect": "NoExecute"}]}}));
+    sandbox.put::<Node>(
+        "a",
+        json!({"spec": {"taints": [{"key": Taint::OUT_OF_SERVICE, "effect": "NoExecute"}]}}),
+    );
     assert_eq!(state(&mut sandbox), "b|");
 }
 

@@ -3,10 +3,11 @@
 use flyball_api::{
     Selector,
     kinds::{ControllerRevision, DaemonSet, StatefulSet},
+    well_known::labels,
 };
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 
-use super::{REVISION_LABEL, template_of};
+use super::template_of;
 use crate::workload::{claim::Adopter, revisioned::Revisioned};
 
 /// A kind that keeps its history in ControllerRevisions.
@@ -14,7 +15,7 @@ pub trait HistoryOwner: Adopter + Revisioned<Revision = ControllerRevision> {
     fn history_limit(&self) -> Option<i32>;
     fn collisions(&self) -> Option<i32>;
     fn set_collisions(&mut self, collisions: i32);
-    /// The value of [`REVISION_LABEL`] on the pods of a revision.
+    /// The value of [`labels::CONTROLLER_REVISION_HASH`] on the pods of a revision.
     fn pod_label(revision: &ControllerRevision) -> &str;
 }
 
@@ -61,12 +62,12 @@ macro_rules! history_owner {
 }
 
 history_owner!(StatefulSet, "controller.kubernetes.io/hash", whole_name);
-history_owner!(DaemonSet, REVISION_LABEL, hash_alone);
+history_owner!(DaemonSet, labels::CONTROLLER_REVISION_HASH, hash_alone);
 
 fn whole_name(revision: &ControllerRevision) -> &str {
     &revision.metadata.name
 }
 
 fn hash_alone(revision: &ControllerRevision) -> &str {
-    revision.metadata.label(REVISION_LABEL).unwrap_or_default()
+    revision.metadata.label(labels::CONTROLLER_REVISION_HASH).unwrap_or_default()
 }
