@@ -14,7 +14,7 @@ mod machine;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use flyball_api::{ResourceId, Revision};
+use flyball_api::{ResourceId, Revision, well_known::namespaces};
 use flyball_store::{CommitError, Feed, Priority, Snapshot, Store, StoreError, Transaction, Write};
 use futures::future::{self, BoxFuture, FutureExt};
 use parking_lot::Mutex;
@@ -33,7 +33,7 @@ const MAX_LEASE_BYTES: usize = 2 << 10;
 /// Well above a node that lists its images and volumes.
 const MAX_NODE_BYTES: usize = 256 << 10;
 /// Where the daemons and the nodes have their Leases.
-const SYSTEM_LEASE_NAMESPACES: [&str; 2] = ["kube-system", "kube-node-lease"];
+const SYSTEM_LEASE_NAMESPACES: [&str; 2] = [namespaces::SYSTEM, namespaces::NODE_LEASE];
 
 /// A store that enforces the limit that is set on its cache.
 pub struct SizeLimited {

@@ -1,17 +1,15 @@
 //! What a pod takes from its PriorityClass and its RuntimeClass, and the tolerations that every pod has.
 
-use flyball_api::{ErrorCause, ObjectKey, ResourceId};
+use flyball_api::{ErrorCause, ObjectKey, ResourceId, kinds::Taint};
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
-use super::node::NOT_READY;
 use super::{AdmissionResult, Review};
 use crate::json::{items, list_mut, text};
 use crate::registry::{PODS, PRIORITY_CLASSES};
 use crate::{Detail, Selection};
 
 const RUNTIME_CLASSES: ResourceId = ResourceId::from_static("runtimeclasses.node.k8s.io");
-const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 const TOLERATION_SECONDS: u32 = 300;
 
 pub fn resolve_priority(review: &mut Review) -> AdmissionResult {
@@ -60,7 +58,7 @@ pub fn add_default_tolerations(review: &mut Review) -> AdmissionResult {
         return Ok(());
     }
     let tolerations = list_mut(review.object.ensure("spec"), "tolerations");
-    for taint in [NOT_READY, UNREACHABLE] {
+    for taint in [Taint::NOT_READY, Taint::UNREACHABLE] {
         let covers = |it: &Value| {
             [taint, ""].contains(&text(&it["key"])) && matches!(text(&it["effect"]), "NoExecute" | "")
         };

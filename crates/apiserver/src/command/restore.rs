@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use flyball_api::Revision;
+use flyball_api::{Revision, kinds::Node};
 use flyball_credentials::files;
 use flyball_store::{Existing, RestoreError};
 use jiff::Timestamp;
@@ -24,8 +24,6 @@ use crate::{
     storage::StoreOptions,
 };
 
-const RUNTIME_LABEL: &str = "flyball/runtime";
-
 #[derive(Debug, clap::Args)]
 pub struct Inspect {
     /// A file from `flyball backup`
@@ -41,7 +39,7 @@ impl Inspect {
             Stored::decode(&NODES, key, value.clone(), Revision::ZERO)
                 .ok()?
                 .labels
-                .get(RUNTIME_LABEL)
+                .get(Node::RUNTIME_LABEL)
                 .cloned()
         });
         let summary = json!({

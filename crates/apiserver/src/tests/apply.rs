@@ -169,3 +169,34 @@ async fn managers_of_different_versions_conflict() {
     let forced = cluster.patch_as(PatchType::Apply { force: true }, &v1, yaml(lower)).await.unwrap();
     assert!(!forced["metadata"]["managedFields"].to_string().contains("f:metrics"), "{forced}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_field_that_is_dropped_while_the_version_changes_is_removed() {
+    let [v1, v2] = ["v1", "v2"].map(|version| format!("horizontalpodautoscalers.autoscaling@{version} one"));
+    let cpu_target = |autoscaler: &Value| {
+        autoscaler["spec"]["metrics"][0]["resource"]["target"]["averageUtilization"].clone()
+    };
+    let half = "spec: {targetCPUUtilizationPercentage: 50}";
+    let half_in_v2 = "spec: {metrics: [{type: Resource, resource: {name: cpu, target: {type: Utilization, averageUtilization: 50}}}]}";
+    // Each case has the applies of other managers, what the manager applies in v2, and the target that results.
+    for (others, second, percent) in [
+        (vec![], "{}", 80),
+        (vec![], half_in_v2, 50),
+        (vec![(&v1, half)], "{}", 50),
+        (vec![(&v2, half_in_v2)], "{}", 50),
+    ] {
+        let cluster = Cluster::start().await;
+        apply(&cluster, "me", &v1, half).await.unwrap();
+        for (path, config) in &others {
+            apply(&cluster, "other", path, config).await.unwrap();
+        }
+        let moved = apply(&cluster, "me", &v2, second).await.unwrap();
+        assert_eq!(cpu_target(&moved), percent, "{others:?} {second}");
+    }
+
+    let cluster = Cluster::start().await;
+    apply(&cluster, "me", &v2, "spec: {behavior: {scaleUp: {stabilizationWindowSeconds: 5}}}").await.unwrap();
+    apply(&cluster, "me", &v1, half).await.unwrap();
+    let moved = cluster.get(&v2).await.unwrap();
+    assert_eq!((&moved["spec"]["behavior"], cpu_target(&moved)), (&Value::Null, json!(50)));
+}

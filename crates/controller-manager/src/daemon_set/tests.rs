@@ -94,7 +94,10 @@ fn a_node_gets_a_pod_if_the_template_admits_it() {
 fn a_pod_is_pinned_labelled_and_outlasts_its_nodes_troubles() {
     let brief = json!({"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5});
     let mut sandbox = sandbox(1, json!({"template": {"spec": {"tolerations": [brief]}}}));
-    sandbox.put::<DaemonSet>("agent", json!({"metadata": {"annotations": {TEMPLATE_GENERATION: "4"}}}));
+    sandbox.put::<DaemonSet>(
+        "agent",
+        json!({"metadata": {"annotations": {annotations::DAEMON_SET_TEMPLATE_GENERATION: "4"}}}),
+    );
     assert_eq!(covered(&mut sandbox), "n1");
 
     let (pod, revision) = (sandbox.list::<Pod>().remove(0), sandbox.list::<ControllerRevision>().remove(0));

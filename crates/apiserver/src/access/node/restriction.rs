@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use flyball_api::{
     ApiError, ObjectKey,
+    placement::{ARCH_LABEL, HOSTNAME_LABEL, OS_LABEL, REGION_LABEL, ZONE_LABEL},
     references::{self, SourceKind},
     volumes::{FOLDER_MISSING, LOCAL_FOLDER, MAKE_FOLDER},
     well_known::namespaces,
@@ -34,11 +35,11 @@ const NODE_LABELS: [&str; 10] = [
     "beta.kubernetes.io/os",
     "failure-domain.beta.kubernetes.io/region",
     "failure-domain.beta.kubernetes.io/zone",
-    "kubernetes.io/arch",
-    "kubernetes.io/hostname",
-    "kubernetes.io/os",
-    "topology.kubernetes.io/region",
-    "topology.kubernetes.io/zone",
+    ARCH_LABEL,
+    HOSTNAME_LABEL,
+    OS_LABEL,
+    REGION_LABEL,
+    ZONE_LABEL,
 ];
 /// The verb that grants tokens for an audience, which takes the place of the resource.
 const REQUEST_AUDIENCE: &str = "request-serviceaccounts-token-audience";

@@ -2,13 +2,11 @@
 
 use std::num::NonZeroU32;
 
-use flyball_api::rollouts::{AUTO_ROLLBACK, RESTART_ON_CONFIG_CHANGE};
+use flyball_api::rollouts::{AUTO_ROLLBACK, PROGRESS_DEADLINE, RESTART_ON_CONFIG_CHANGE};
 use serde_json::Value;
 
 use super::{OWN, Review, TEMPLATE};
 use crate::json::at;
-
-const PROGRESS_DEADLINE: &str = "flyball/progress-deadline-seconds";
 
 pub fn add_new(review: &mut Review) {
     let known = review.old.map(ignored_annotations).unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use flyball_api::{
     ApiError, ErrorReason, ObjectKey,
-    volumes::{BOUND_BY_CONTROLLER, PROVISIONED_BY},
+    volumes::{BIND_COMPLETED, BOUND_BY_CONTROLLER, PROVISIONED_BY},
 };
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
@@ -61,7 +61,7 @@ impl Volume {
 /// A claim whose volume stays goes on naming it, so that no pod starts on an empty one by mistake. Any other keeps
 /// its selected node, and so gets a new volume without waiting for a pod.
 pub fn prepare(cache: &Cache, key: &ObjectKey, claim: &mut Value) -> Option<String> {
-    remove_entries(claim, "metadata.annotations", &["pv.kubernetes.io/bind-completed", BOUND_BY_CONTROLLER]);
+    remove_entries(claim, "metadata.annotations", &[BIND_COMPLETED, BOUND_BY_CONTROLLER]);
     let name = volume_name(claim)?.to_owned();
     let volume = Volume::of(cache, &name, key, text(&claim["metadata"]["uid"]));
     matches!(volume, Volume::Gone | Volume::Deleting { .. }).then(|| {
