@@ -15,45 +15,45 @@ pub use self::check::{Excess, Unspecified};
 use crate::{Labels, Requirement, ResourceId, Resources, Selector, kinds::ResourceQuota};
 
 /// Names an object within its namespace.
-pub type Holder = (ResourceId, SmolStr);
+pub type ObjectName = (ResourceId, SmolStr);
 
 /// What the objects of one namespace use. A change costs the same however many they are.
 #[derive(Clone, Default)]
 pub struct Usage {
-    charges: BTreeMap<Holder, Charge>,
+    charges: BTreeMap<ObjectName, Charge>,
     by_scopes: BTreeMap<Labels, Resources>,
-    lapses: BTreeSet<(Timestamp, Holder)>,
+    expiries: BTreeSet<(Timestamp, ObjectName)>,
 }
 
 impl Usage {
     /// Records what an object is charged, or that it is gone.
-    pub fn set(&mut self, holder: Holder, charge: Option<Charge>) {
-        if let Some(old) = self.charges.remove(&holder) {
+    pub fn set(&mut self, object: ObjectName, charge: Option<Charge>) {
+        if let Some(old) = self.charges.remove(&object) {
             self.by_scopes.entry(old.scopes).or_default().subtract(&old.amounts);
-            old.lapses_at.map(|time| self.lapses.remove(&(time, holder.clone())));
+            old.expires_at.map(|time| self.expiries.remove(&(time, object.clone())));
         }
         if let Some(new) = charge {
             self.by_scopes.entry(new.scopes.clone()).or_default().add(&new.amounts);
-            self.lapses.extend(new.lapses_at.map(|time| (time, holder.clone())));
-            self.charges.insert(holder, new);
+            self.expiries.extend(new.expires_at.map(|time| (time, object.clone())));
+            self.charges.insert(object, new);
         }
     }
 
-    pub fn get(&self, holder: &Holder) -> Option<&Charge> {
-        self.charges.get(holder)
+    pub fn get(&self, object: &ObjectName) -> Option<&Charge> {
+        self.charges.get(object)
     }
 
     /// Releases the charges whose time is up, and says when the next one's is.
-    pub fn lapse(&mut self, now: Timestamp) -> Option<Timestamp> {
+    pub fn expire(&mut self, now: Timestamp) -> Option<Timestamp> {
         loop {
-            let (time, holder) = self.lapses.first()?.clone();
+            let (time, object) = self.expiries.first()?.clone();
             if time > now {
                 return Some(time);
             }
-            let lapsed = self
-                .get(&holder)
-                .map(|charge| Charge { scopes: charge.scopes.clone(), ..Charge::of_any(&holder.0) });
-            self.set(holder, lapsed);
+            let expired = self
+                .get(&object)
+                .map(|charge| Charge { scopes: charge.scopes.clone(), ..Charge::of_any(&object.0) });
+            self.set(object, expired);
         }
     }
 

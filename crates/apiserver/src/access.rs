@@ -12,7 +12,7 @@ mod node;
 mod policy;
 mod reviews;
 mod rules;
-pub mod sealed;
+pub mod secret_metadata;
 #[cfg(test)]
 mod tests;
 mod token_secrets;
@@ -26,7 +26,7 @@ use rcgen::KeyPair;
 
 pub use self::policy::is_bound;
 pub use self::tokens::is_bearer_gone;
-use self::{node::Node, policy::Policy, rules::Act, tokens::Tokens};
+use self::{node::Node, policy::Policy, rules::Permission, tokens::Tokens};
 use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User, retry};
 
 /// Creates the built-in roles and bindings, or gives them back what they lack.
@@ -51,7 +51,7 @@ impl Access {
     }
 
     /// Keeps aggregated roles and token Secrets filled in.
-    pub async fn keep_up(self: Arc<Self>, api: Api, root_pem: String) {
+    pub async fn run_controllers(self: Arc<Self>, api: Api, root_pem: String) {
         let roles = retry::until_ok("aggregate roles", || aggregation::run(api.writer()));
         let secrets = retry::until_ok("fill in token Secrets", || {
             token_secrets::run(api.writer(), &self.tokens, &root_pem)
@@ -66,7 +66,7 @@ impl Access {
 
     /// For a path that names no resource.
     pub fn authorize_path(&self, cache: &Cache, user: &User, verb: &str, path: &str) -> Result<(), ApiError> {
-        if self.policy.allows(cache, user, "", &Act::Path { verb, path }) {
+        if self.policy.allows(cache, user, "", &Permission::Path { verb, path }) {
             return Ok(());
         }
         let message = format_args!("forbidden: User {:?} cannot {verb} path {path:?}", user.name);
@@ -78,8 +78,9 @@ impl Access {
         let is_everything = resource.as_str() == EVERY_OTHER_RESOURCE && selection.is_some();
         let group = if is_everything { rules::ANY } else { resource.group() };
         let allows = |verb| {
-            let act = Act::Resource { verb, group, resource: resource.plural(), subresource, name };
-            self.policy.allows(cache, user, namespace, &act)
+            let permission =
+                Permission::Resource { verb, group, resource: resource.plural(), subresource, name };
+            self.policy.allows(cache, user, namespace, &permission)
         };
         // Two verbs of Flyball's own, which allow a gRPC read that asks for metadata only.
         let lesser_verb = match (verb, selection.is_some_and(|selection| selection.metadata_only)) {

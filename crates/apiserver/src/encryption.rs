@@ -1,7 +1,7 @@
 //! Secrets and their history, encrypted on their way into a store and decrypted on their way out. Nothing
 //! above this knows.
 //!
-//! Beside the Secrets the store holds a proof: an empty value, encrypted as they are. It shows that the
+//! Beside the Secrets the store holds a check value: an empty value, encrypted as they are. It shows that the
 //! cluster has keys, and which, so a server with none or the wrong ones is refused before it writes anything.
 //!
 //! A value under any key but the first is encrypted afresh when the store is loaded.
@@ -25,7 +25,7 @@ use tracing::{info, warn};
 pub use self::keyring::Keyring;
 use crate::layout::{ENCRYPTION_CHECK, SECRET_HISTORY, SECRETS};
 
-const REWRITES_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_REWRITES: usize = 64;
 
 #[derive(Clone)]
 pub struct Encrypted {
@@ -82,7 +82,8 @@ impl Encrypted {
         let rewrite = |Entry { key, value, revision }| {
             self.commit(Transaction::new().require(key.clone(), Expected::Revision(revision)).put(key, value))
         };
-        let outcomes: Vec<_> = stream::iter(entries).map(rewrite).buffered(REWRITES_AT_ONCE).collect().await;
+        let outcomes: Vec<_> =
+            stream::iter(entries).map(rewrite).buffered(MAX_CONCURRENT_REWRITES).collect().await;
         match outcomes.into_iter().find_map(|outcome| holds(outcome).err()) {
             Some(error) => {
                 warn!(%error, "cannot encrypt every Secret with the first key; keep the other keys")

@@ -43,7 +43,7 @@ impl OwnCertificates {
         if administrator.as_ref().is_none_or(|lineage| revocations.ends(lineage)) {
             *administrator = Some(self.issue_administrator(&revocations)?);
         }
-        self.pki.remember(&revocations)
+        self.pki.save_revocations(&revocations)
     }
 
     fn issue_administrator(&self, revocations: &Revocations) -> anyhow::Result<Lineage> {

@@ -12,7 +12,6 @@ mod tests;
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -21,7 +20,7 @@ use flyball_credentials::{files, kubeconfig};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rcgen::{Issuer, KeyPair, PublicKeyData};
-use rustls::{crypto::CryptoProvider, pki_types::CertificateDer};
+use rustls::pki_types::CertificateDer;
 
 pub use self::{
     certificate::{Credentials, Holder, new_key, to_pem},
@@ -33,11 +32,6 @@ use crate::revocation::{Lineage, Subject};
 const AUTHORITY: &str = "ca.pem";
 const TOKEN_KEY: &str = "token.key";
 const YEAR: Duration = Duration::from_hours(365 * 24);
-
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is what all of Flyball links")]
-pub fn provider() -> Arc<CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
-}
 
 #[derive(Debug, clap::Args)]
 pub struct PkiOptions {

@@ -43,7 +43,7 @@ impl Server {
 
         let stopping = CancellationToken::new();
         tokio::spawn(
-            stopping.clone().run_until_cancelled_owned(access.clone().keep_up(api.clone(), root_pem)),
+            stopping.clone().run_until_cancelled_owned(access.clone().run_controllers(api.clone(), root_pem)),
         );
         let cluster = ClusterSlot::default();
         let router = edge::router(&api, &access, &cluster, edge, &stopping);

@@ -2,10 +2,10 @@
 
 mod admission;
 mod apply;
+mod conditions;
 mod custom;
 mod elections;
 mod formats;
-mod guards;
 mod history;
 mod housekeeping;
 mod kinds;

@@ -4,6 +4,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use flyball_daemon::tls::provider;
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use rustls::{
@@ -19,7 +20,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use crate::pki::{Credentials, Holder, provider};
+use crate::pki::{Credentials, Holder};
 
 #[derive(Clone)]
 pub struct Tls {

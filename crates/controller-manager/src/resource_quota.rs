@@ -55,7 +55,7 @@ impl Controller for Quotas {
             return plan;
         }
         let usage = self.usage.entry(namespace.clone()).or_insert_with(|| count(namespace, cluster));
-        if let Some(next) = usage.lapse(*now) {
+        if let Some(next) = usage.expire(*now) {
             plan.wake_at(next, Why::PodOutstaysItsGrace);
         }
         for quota in cluster.in_namespace::<ResourceQuota>(namespace) {

@@ -1,12 +1,14 @@
 //! What the main function of every daemon shares: logging, metrics, readiness, signals and the exit status.
 
 pub mod allocator;
+pub mod flags;
 mod log_rotation;
 mod logging;
 pub mod manual;
 pub mod metrics;
 mod monitor;
 mod supervisor;
+pub mod tls;
 
 use std::{io, net::SocketAddr, process::ExitCode, thread, time::Duration};
 

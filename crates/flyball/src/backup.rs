@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use flyball_api::{ApiError, proto::BackupRequest};
 use flyball_credentials::files::AtomicFile;
+use flyball_daemon::flags::RestoreArgs;
 use serde::Deserialize;
 
 use crate::{
@@ -61,16 +62,8 @@ impl Backup {
 
 #[derive(clap::Args)]
 pub struct Restore {
-    /// A file from `flyball backup`
-    file: PathBuf,
-
-    /// Replace the data and keys that are there
-    #[arg(long)]
-    force: bool,
-
-    /// The cluster's encryption.key, for a backup that was taken without it
-    #[arg(long, value_name = "FILE")]
-    encryption_keys: Option<PathBuf>,
+    #[command(flatten)]
+    args: RestoreArgs,
 
     /// The state folder of a local cluster [default: .flyball, unless only an installed cluster is here]
     #[arg(long)]
@@ -89,7 +82,8 @@ pub struct Restore {
 
 impl Restore {
     pub async fn run(self) -> Result<()> {
-        let backup = BackupFile::check(&self.file, self.encryption_keys.as_deref(), self.force).await?;
+        let RestoreArgs { file, force, encryption_keys } = &self.args;
+        let backup = BackupFile::check(file, encryption_keys.as_deref(), *force).await?;
         let machine = match (&self.root, &self.dir) {
             (Some(root), _) => Some(Machine::at(root)?),
             (None, None) if self.overrides == Overrides::default() => {

@@ -27,7 +27,7 @@ pub struct Charge {
     /// The scopes that the object is in, each with its value if it has one.
     pub scopes: Labels,
     /// From then on only the object itself is counted, so that a lost node does not hold a namespace's quota.
-    pub lapses_at: Option<Timestamp>,
+    pub expires_at: Option<Timestamp>,
 }
 
 impl Charge {
@@ -42,7 +42,7 @@ impl Charge {
         if pod.is_finished() {
             return charge;
         }
-        charge.lapses_at = pod.metadata.deletion_timestamp;
+        charge.expires_at = pod.metadata.deletion_timestamp;
         charge.amounts.insert("pods", ONE);
         for (name, &amount) in pod.spec.requests().iter() {
             charge.amounts.insert(format_smolstr!("requests.{name}"), amount);

@@ -13,7 +13,7 @@ fn used(charges: &[Charge], names: &[&str], mut spec: Value) -> String {
     for (n, charge) in charges.iter().enumerate() {
         usage.set(("pods".into(), n.to_string().into()), Some(charge.clone()));
     }
-    usage.lapse(Timestamp::from_second(100).unwrap());
+    usage.expire(Timestamp::from_second(100).unwrap());
     spec["hard"] = names.iter().map(|name| (*name, "1")).collect();
     let used = usage.under(&decode(json!({"spec": spec})));
     names.iter().map(|name| used.amount(name).to_string()).collect::<Vec<_>>().join(" ")

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{
     policy::{BINDINGS, CLUSTER_BINDINGS, CLUSTER_ROLES, Policy, ROLES},
-    rules::{ANY, Act, Rule},
+    rules::{ANY, Permission, Rule},
 };
 use crate::{Operation, Review, json::text, users::MASTERS};
 
@@ -23,8 +23,8 @@ pub fn check(policy: &Policy, review: &Review) -> Result<(), String> {
     }
     let (cache, namespace, object) = (review.cache, &review.key.namespace, &*review.object);
     let may = |verb, resource, name| {
-        let act = Act::Resource { verb, group: id.group(), resource, subresource: "", name };
-        policy.allows(cache, review.user, namespace, &act)
+        let permission = Permission::Resource { verb, group: id.group(), resource, subresource: "", name };
+        policy.allows(cache, review.user, namespace, &permission)
     };
     if is_role {
         if may("escalate", id.plural(), &review.key.name) {
@@ -33,10 +33,14 @@ pub fn check(policy: &Policy, review: &Review) -> Result<(), String> {
         // A selector may come to gather any rule at all.
         if review.old.into_iter().chain([object]).any(|role| role["aggregationRule"].is_object()) {
             let everything =
-                Act::Resource { verb: ANY, group: ANY, resource: ANY, subresource: "", name: "" };
-            return require(policy, review, [everything, Act::Path { verb: ANY, path: ANY }].into_iter());
+                Permission::Resource { verb: ANY, group: ANY, resource: ANY, subresource: "", name: "" };
+            return require(
+                policy,
+                review,
+                [everything, Permission::Path { verb: ANY, path: ANY }].into_iter(),
+            );
         }
-        return require(policy, review, Rule::all_of(object).iter().flat_map(Rule::acts));
+        return require(policy, review, Rule::all_of(object).iter().flat_map(Rule::permissions));
     }
     let (reference, name) = (&object["roleRef"], text(&object["roleRef"]["name"]));
     if may("bind", if reference["kind"] == "ClusterRole" { "clusterroles" } else { "roles" }, name) {
@@ -45,7 +49,7 @@ pub fn check(policy: &Policy, review: &Review) -> Result<(), String> {
     let rules = policy
         .role(cache, namespace, reference)
         .ok_or_else(|| format!("the role {name:?} does not exist"))?;
-    require(policy, review, rules.iter().flat_map(Rule::acts))
+    require(policy, review, rules.iter().flat_map(Rule::permissions))
 }
 
 /// Labels count, since they decide which roles gather this one.
@@ -55,18 +59,22 @@ fn grants_the_same(old: &Value, new: &Value) -> bool {
         .all(|field| old.pointer(field) == new.pointer(field))
 }
 
-fn require<'a>(policy: &Policy, review: &Review, acts: impl Iterator<Item = Act<'a>>) -> Result<(), String> {
+fn require<'a>(
+    policy: &Policy,
+    review: &Review,
+    permissions: impl Iterator<Item = Permission<'a>>,
+) -> Result<(), String> {
     let roles = policy.rules_of(review.cache, review.user, &review.key.namespace);
     let held: Vec<&Rule> = roles.iter().flat_map(|rules| rules.iter()).collect();
-    let max_acts = MAX_COMPARISONS / held.iter().map(|rule| rule.size()).sum::<usize>().max(1);
-    for (count, act) in acts.enumerate() {
-        if count > max_acts {
+    let max_permissions = MAX_COMPARISONS / held.iter().map(|rule| rule.size()).sum::<usize>().max(1);
+    for (count, permission) in permissions.enumerate() {
+        if count > max_permissions {
             return Err("the role grants too many things to compare with what its writer holds".into());
         }
-        if !held.iter().any(|rule| rule.allows(&act)) {
+        if !held.iter().any(|rule| rule.allows(&permission)) {
             let user = &review.user.name;
             return Err(format!(
-                "user {user:?} is attempting to grant RBAC permissions not currently held: {act}"
+                "user {user:?} is attempting to grant RBAC permissions not currently held: {permission}"
             ));
         }
     }

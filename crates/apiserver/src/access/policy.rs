@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     aggregation,
-    rules::{Act, Rule},
+    rules::{Permission, Rule},
 };
 use crate::{
     Cache, Detail, Selection, User,
@@ -36,9 +36,10 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn allows(&self, cache: &Cache, user: &User, namespace: &str, act: &Act) -> bool {
-        let allows =
-            |grants: &Grants| grants.of(user).flat_map(|rules| rules.iter()).any(|rule| rule.allows(act));
+    pub fn allows(&self, cache: &Cache, user: &User, namespace: &str, permission: &Permission) -> bool {
+        let allows = |grants: &Grants| {
+            grants.of(user).flat_map(|rules| rules.iter()).any(|rule| rule.allows(permission))
+        };
         user.is_in(MASTERS)
             || allows(&self.cluster_grants(cache))
             || self.namespace_grants(cache, namespace).is_some_and(|grants| allows(&grants))

@@ -29,7 +29,7 @@ pub struct Rule {
 
 /// One thing that a rule may allow. A `*` here stands for itself, so only a `*` in a rule allows it.
 #[derive(Clone, Copy, Debug)]
-pub enum Act<'a> {
+pub enum Permission<'a> {
     Resource { verb: &'a str, group: &'a str, resource: &'a str, subresource: &'a str, name: &'a str },
     Path { verb: &'a str, path: &'a str },
 }
@@ -39,10 +39,10 @@ impl Rule {
         Vec::deserialize(&role["rules"]).unwrap_or_default()
     }
 
-    pub fn allows(&self, act: &Act) -> bool {
+    pub fn allows(&self, permission: &Permission) -> bool {
         let lists = |list: &[SmolStr], wanted: &str| list.iter().any(|item| item == ANY || item == wanted);
-        match *act {
-            Act::Resource { verb, group, resource, subresource, name } => {
+        match *permission {
+            Permission::Resource { verb, group, resource, subresource, name } => {
                 let names_resource = |listed: &SmolStr| match listed.split_once('/') {
                     Some((parent, part)) => {
                         !part.is_empty() && part == subresource && [ANY, resource].contains(&parent)
@@ -56,7 +56,7 @@ impl Rule {
                     && self.resources.iter().any(names_resource)
                     && (self.resource_names.is_empty() || names_object())
             }
-            Act::Path { verb, path } => {
+            Permission::Path { verb, path } => {
                 let names_path = |listed: &SmolStr| {
                     listed.strip_suffix(ANY).map_or(listed == path, |prefix| path.starts_with(prefix))
                 };
@@ -66,7 +66,7 @@ impl Rule {
     }
 
     /// Everything that the rule grants.
-    pub fn acts(&self) -> impl Iterator<Item = Act<'_>> {
+    pub fn permissions(&self) -> impl Iterator<Item = Permission<'_>> {
         let names = self
             .resource_names
             .iter()
@@ -75,9 +75,10 @@ impl Rule {
         let on_resources = iproduct!(&self.verbs, &self.api_groups, &self.resources, names);
         let on_resources = on_resources.map(|(verb, group, resource, name)| {
             let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
-            Act::Resource { verb, group, resource, subresource, name }
+            Permission::Resource { verb, group, resource, subresource, name }
         });
-        on_resources.chain(iproduct!(&self.verbs, &self.paths).map(|(verb, path)| Act::Path { verb, path }))
+        on_resources
+            .chain(iproduct!(&self.verbs, &self.paths).map(|(verb, path)| Permission::Path { verb, path }))
     }
 
     pub fn is_about_paths(&self) -> bool {
@@ -98,7 +99,7 @@ pub fn path<'a>(resource: &'a str, subresource: &str) -> Cow<'a, str> {
     if subresource.is_empty() { resource.into() } else { format!("{resource}/{subresource}").into() }
 }
 
-impl fmt::Display for Act<'_> {
+impl fmt::Display for Permission<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Path { verb, path } => write!(f, "{verb:?} on the path {path:?}"),
@@ -141,7 +142,11 @@ mod tests {
             (url("/apis"), url("/apis/apps"), false),
             (rule("*", "*", &[]), url("/apis"), false),
         ] {
-            assert_eq!(wanted.acts().all(|act| held.allows(&act)), covers, "{held:?} {wanted:?}");
+            assert_eq!(
+                wanted.permissions().all(|permission| held.allows(&permission)),
+                covers,
+                "{held:?} {wanted:?}"
+            );
         }
     }
 }

@@ -46,7 +46,7 @@ pub fn fill_defaults(review: &mut Review) -> AdmissionResult {
 
 pub fn enforce(review: &mut Review) -> AdmissionResult {
     let is_pod = review.creates(&PODS) || (review.is(&PODS) && review.subresource == "resize");
-    // A claim that a newer LimitRange rules out must still be able to bind and to shed its finalizers.
+    // A claim that a newer LimitRange rules out must still be able to bind and to have its finalizers removed.
     let is_claim = review.writes(&VOLUME_CLAIMS)
         && review.old.is_none_or(|old| old["spec"]["resources"] != review.object["spec"]["resources"]);
     if !is_pod && !is_claim {

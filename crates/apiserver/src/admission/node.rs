@@ -8,7 +8,7 @@ use super::{AdmissionResult, Review};
 use crate::json::{has_condition, list_mut};
 use crate::registry::NODES;
 
-/// A node that registers as ready needs no controller to lift a taint before its first pod.
+/// A node that registers as ready needs no controller to remove a taint before its first pod.
 pub fn taint_until_ready(review: &mut Review) -> AdmissionResult {
     if review.creates(&NODES) && !has_condition(review.object, "Ready") {
         let taints = list_mut(review.object.ensure("spec"), "taints");

@@ -55,7 +55,7 @@ impl Invite {
     }
 }
 
+/// Keeps the text as it was typed, since it goes into a kubeconfig.
 pub fn https_url(text: &str) -> Result<String, &'static str> {
-    let is_https = text.parse::<http::Uri>().is_ok_and(|url| url.scheme_str() == Some("https"));
-    if is_https { Ok(text.into()) } else { Err("expected https://HOST:PORT") }
+    flyball_daemon::flags::https_url(text).map(|_| text.into())
 }

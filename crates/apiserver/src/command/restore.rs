@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use flyball_api::{Revision, kinds::Node};
 use flyball_credentials::files;
+use flyball_daemon::flags::RestoreArgs;
 use flyball_store::{Existing, RestoreError};
 use jiff::Timestamp;
 use serde_json::json;
@@ -57,16 +58,8 @@ impl Inspect {
 
 #[derive(Debug, clap::Args)]
 pub struct Restore {
-    /// A file from `flyball backup`
-    file: PathBuf,
-
-    /// Replace the data and keys that are there
-    #[arg(long)]
-    force: bool,
-
-    /// The cluster's encryption.key, for a backup that was taken without it
-    #[arg(long, value_name = "FILE")]
-    encryption_keys: Option<PathBuf>,
+    #[command(flatten)]
+    args: RestoreArgs,
 
     /// The folder for the cluster's keys
     #[arg(long, env = "FLYBALL_PKI_DIR", value_name = "DIR")]
@@ -80,11 +73,11 @@ impl Restore {
     /// Nothing is touched until the whole backup is known to be readable. The keys go last, since the store
     /// may still refuse, and no server starts on the new data without them.
     pub async fn run(self) -> anyhow::Result<()> {
-        let mut backup = load(&self.file)?;
+        let mut backup = load(&self.args.file)?;
         self.check_encryption(&mut backup)?;
         let (keys, service_range) = (backup.header.keys.clone(), backup.header.service_range);
         ensure!(
-            self.force || !keys.clash_with(&self.pki_dir)?,
+            self.args.force || !keys.clash_with(&self.pki_dir)?,
             "{:?} holds other keys than the backup; --force replaces them, and the data",
             self.pki_dir
         );
@@ -92,26 +85,26 @@ impl Restore {
         let revocations: Revocations =
             revoked.map(|(_, value)| Revocation::decode(value)).collect::<Result<_, _>>()?;
         files::create_folder(&self.pki_dir)?;
-        let existing = if self.force { Existing::Replace } else { Existing::Refuse };
+        let existing = if self.args.force { Existing::Replace } else { Existing::Refuse };
         let revision =
             match self.store.location()?.restore(backup.into_image(Timestamp::now()), existing).await {
                 Err(error @ RestoreError::Occupied { .. }) => bail!("{error}; --force replaces it"),
                 outcome => outcome?,
             };
         keys.write(&self.pki_dir)?;
-        Pki::open(&self.pki_dir)?.remember(&revocations)?;
+        Pki::open(&self.pki_dir)?.save_revocations(&revocations)?;
         info!(revision, %service_range, "restored");
         Ok(())
     }
 
     /// Leaves `backup` with keys that open all its Secrets.
     fn check_encryption(&self, backup: &mut Backup) -> anyhow::Result<()> {
-        let (text, source) = match &self.encryption_keys {
+        let (text, source) = match &self.args.encryption_keys {
             Some(file) => (&*backup.header.keys.encryption.insert(files::read(file)?), file),
             None => {
                 let missing =
                     || format!("the backup has no {ENCRYPTION_KEYS}; name one with --encryption-keys");
-                (backup.header.keys.encryption.as_ref().with_context(missing)?, &self.file)
+                (backup.header.keys.encryption.as_ref().with_context(missing)?, &self.args.file)
             }
         };
         let keyring = Keyring::parse(text, source)?;

@@ -1,4 +1,4 @@
-//! The stage that keeps Secrets' data from a user who may write them but not read them. See [`sealed`].
+//! The stage that keeps Secrets' data from a user who may write them but not read them. See [`secret_metadata`].
 
 use flyball_api::ApiError;
 
@@ -6,7 +6,7 @@ use super::{
     reply::Reply,
     request::{Operation, Options, Request, RequestTarget},
 };
-use crate::{Answer, Detail, access::sealed};
+use crate::{Answer, Detail, access::secret_metadata};
 
 /// Present for a request of such a user about Secrets.
 pub struct SecretFilter(());
@@ -15,7 +15,8 @@ impl SecretFilter {
     /// Refuses such a request over HTTP, where the right to read only metadata does not exist.
     pub fn of(request: &Request) -> Result<Option<Self>, ApiError> {
         let resource = request.target.resource().map(|(resource, ..)| resource);
-        let Some(resource) = resource.filter(|resource| sealed::applies(&request.user, resource)) else {
+        let Some(resource) = resource.filter(|resource| secret_metadata::applies(&request.user, resource))
+        else {
             return Ok(None);
         };
         if let Options::Grpc(_) = request.options {
@@ -27,7 +28,7 @@ impl SecretFilter {
 
     pub fn check(&self, operation: &Operation) -> Result<(), ApiError> {
         match operation {
-            Operation::Patch(target, _, patch, _) => sealed::check_patch(target, &patch.value),
+            Operation::Patch(target, _, patch, _) => secret_metadata::check_patch(target, &patch.value),
             _ => Ok(()),
         }
     }
@@ -37,7 +38,7 @@ impl SecretFilter {
         if let Reply::Written(_, written) = reply
             && let Answer::Object(secret) = &written.answer
         {
-            let metadata = sealed::to_json(secret, Detail::MetadataWithoutManagedFields);
+            let metadata = secret_metadata::to_json(secret, Detail::MetadataWithoutManagedFields);
             written.answer = Answer::Document(serde_json::from_str(&metadata).map_err(ApiError::internal)?);
         }
         Ok(())

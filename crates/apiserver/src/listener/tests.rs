@@ -27,7 +27,7 @@ async fn listen(pki: &Pki) -> SocketAddr {
 async fn connect(pki: &Pki, credentials: Option<Credentials>) -> TlsStream<TcpStream> {
     let mut roots = RootCertStore::empty();
     roots.add(pki.root().clone()).unwrap();
-    let config = ClientConfig::builder_with_provider(crate::pki::provider())
+    let config = ClientConfig::builder_with_provider(flyball_daemon::tls::provider())
         .with_safe_default_protocol_versions()
         .unwrap();
     let config = config.with_root_certificates(roots);

@@ -24,7 +24,7 @@ impl Pki {
     }
 
     /// Returns once the copy holds these too.
-    pub fn remember(&self, revocations: &Revocations) -> anyhow::Result<()> {
+    pub fn save_revocations(&self, revocations: &Revocations) -> anyhow::Result<()> {
         let known = self.revocations()?;
         let all: Revocations = known.iter().chain(revocations.iter()).cloned().collect();
         if all != known {

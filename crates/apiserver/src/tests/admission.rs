@@ -231,7 +231,7 @@ async fn an_account_that_enforces_mountable_secrets_lets_its_pods_use_no_others(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_misspelt_pod_security_label_in_the_store_lets_nothing_in_and_can_be_mended() {
+async fn a_misspelt_pod_security_label_in_the_store_lets_nothing_in_and_can_be_corrected() {
     const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
     let cluster = Cluster::start().await;
     let mut namespace = cluster.get("namespaces default").await.unwrap();

@@ -73,7 +73,7 @@ async fn a_new_default_shows_in_old_objects() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_clashing_name_is_accepted_once_it_is_free() {
+async fn a_conflicting_name_is_accepted_once_it_is_free() {
     let cluster = Cluster::start().await;
     let rival = "customresourcedefinitions.apiextensions.k8s.io gadgets.example.com";
     let (first, second) =

@@ -78,7 +78,7 @@ async fn a_frozen_leader_is_replaced_and_commits_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_standby_is_passed_over() {
+async fn a_silent_standby_is_skipped() {
     let cluster = Cluster::start().await;
     let mut leader = Candidate::enter(&cluster, "leader").await;
     leader.leading(&cluster).await;

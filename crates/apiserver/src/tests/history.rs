@@ -25,12 +25,12 @@ impl Cluster {
         }
     }
 
-    fn deeds(&self) -> Vec<String> {
-        let deed = |record: Record| {
+    fn summaries(&self) -> Vec<String> {
+        let summary = |record: Record| {
             let (action, target) = (record.action(), record.target.unwrap());
             format!("{} {action:?} {} {}", record.user, target.name, target.subresource).trim_end().to_owned()
         };
-        self.records().into_iter().map(deed).collect()
+        self.records().into_iter().map(summary).collect()
     }
 
     async fn patch_by(&self, name: &str, path: &str, patch: Value) {
@@ -98,7 +98,7 @@ async fn users_changes_are_recorded_and_survive_a_crash() {
         "tester Deleted held",
         "tester Updated held",
     ];
-    assert_eq!(cluster.deeds(), expected);
+    assert_eq!(cluster.summaries(), expected);
     assert_eq!(cluster.after_crash(config()).await.records(), cluster.records());
 }
 
@@ -114,7 +114,10 @@ async fn of_the_daemons_writes_only_losses_and_new_specs_are_recorded() {
     cluster.patch_by(MANAGER, "configmaps owned", data(1)).await;
     cluster.collect("configmaps controlled").await;
     cluster.collect("configmaps owned").await;
-    assert_eq!(cluster.deeds()[3..], [format!("{MANAGER} Updated web"), format!("{MANAGER} Deleted owned")]);
+    assert_eq!(
+        cluster.summaries()[3..],
+        [format!("{MANAGER} Updated web"), format!("{MANAGER} Deleted owned")]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -139,7 +142,7 @@ async fn records_expire_and_can_be_asked_for_by_age() {
     let recent = HistoryRequest { since_seconds: 30, ..Default::default() };
     assert_eq!(cluster.api.history(&user(), &recent).unwrap().records, cluster.records()[1..]);
     pass(60).await;
-    assert_eq!(cluster.deeds(), ["tester Created new"]);
+    assert_eq!(cluster.summaries(), ["tester Created new"]);
     pass(3600).await;
     assert_eq!(cluster.history_bytes().await, 0);
 }
@@ -180,7 +183,7 @@ async fn an_object_at_the_size_limit_can_still_be_changed() {
     const ROLE: &str = "clusterroles.rbac.authorization.k8s.io large";
     cluster.create(ROLE, role("a")).await.unwrap();
     cluster.patch(ROLE, role("b")).await.unwrap();
-    assert_eq!(cluster.deeds(), ["tester Created large", "tester Updated large"]);
+    assert_eq!(cluster.summaries(), ["tester Created large", "tester Updated large"]);
     assert!(cluster.undo(ROLE).await.unwrap_err().message.contains("too large"));
     cluster.delete(ROLE).await.unwrap();
     cluster.undo(ROLE).await.unwrap();
@@ -216,10 +219,10 @@ async fn a_full_store_still_takes_deletions_and_their_records_follow() {
     *store.is_full.lock() = true;
     assert_eq!(refusal(cluster.create("configmaps b", data(1)).await), ErrorReason::ServiceUnavailable);
     cluster.delete("configmaps a").await.unwrap();
-    assert_eq!(cluster.deeds(), ["tester Created a"]);
+    assert_eq!(cluster.summaries(), ["tester Created a"]);
     *store.is_full.lock() = false;
     cluster.undo("configmaps a").await.unwrap();
-    assert_eq!(cluster.deeds(), ["tester Created a", "tester Deleted a", "tester Created a"]);
+    assert_eq!(cluster.summaries(), ["tester Created a", "tester Deleted a", "tester Created a"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -94,7 +94,7 @@ async fn api_endpoints(cluster: &Cluster) -> Vec<String> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lone_server_lists_itself_and_then_rests() {
+async fn a_lone_server_lists_itself_and_then_writes_nothing() {
     let cluster = Cluster::with(advertising(1, 6443)).await;
     pass(1).await;
     cluster.delete("endpoints kubernetes").await.unwrap();

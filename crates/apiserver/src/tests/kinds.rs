@@ -50,7 +50,7 @@ pub fn sample(resource: &str) -> Value {
 }
 
 #[tokio::test(start_paused = true)]
-async fn every_kind_goes_through_the_same_life() {
+async fn every_kind_supports_every_verb() {
     let cluster = Cluster::start().await;
     custom::define(&cluster).await;
     for served in cluster.api.registry().iter().filter(|served| served.allows("watch")) {

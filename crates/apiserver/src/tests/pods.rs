@@ -140,7 +140,7 @@ async fn scale_reads_and_writes_replicas() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_node_sleeps_through_the_changes_of_other_nodes_pods() {
+async fn a_node_is_not_woken_by_the_changes_of_other_nodes_pods() {
     #[derive(Default)]
     struct Woken(AtomicBool);
 

@@ -106,7 +106,7 @@ async fn evict(cluster: &Cluster, n: usize) -> Outcome {
 }
 
 #[tokio::test(start_paused = true)]
-async fn concurrent_evictions_spend_a_budget_exactly() {
+async fn concurrent_evictions_use_up_a_budget_exactly() {
     let cluster = protected(
         json!({"observedGeneration": 1, "disruptionsAllowed": 2, "currentHealthy": 7, "desiredHealthy": 5}),
     )

@@ -64,7 +64,7 @@ async fn what_is_asked_for_must_be_in_range_and_free() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn claims_follow_every_change_of_type() {
+async fn allocations_follow_every_change_of_type() {
     let cluster = small_cluster().await;
     let ports = json!([{"name": "t", "port": 53}, {"name": "u", "port": 53, "protocol": "UDP"}, {"name": "w", "port": 80}]);
     let manifest = service(json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "ports": ports}));

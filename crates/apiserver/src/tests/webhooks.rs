@@ -24,7 +24,7 @@ impl Hooks {
         let mut params = CertificateParams::new(["127.0.0.1".into(), "hooks.default.svc".into()]).unwrap();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let certificate = params.self_signed(&key).unwrap();
-        let tls = rustls::ServerConfig::builder_with_provider(crate::pki::provider())
+        let tls = rustls::ServerConfig::builder_with_provider(flyball_daemon::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()
@@ -109,7 +109,7 @@ async fn an_injected_container_gets_its_defaults_and_is_shown_to_whoever_asks_ag
 }
 
 #[tokio::test]
-async fn a_denial_keeps_its_code_and_words() {
+async fn a_denial_keeps_its_code_and_message() {
     let server = Hooks::start(|_, request| match text(&request["name"]) {
         "teapot" => json!({"allowed": false, "status": {"code": 418, "message": "no coffee"}}),
         "gone" => json!({"allowed": false, "status": {"code": 404}}),

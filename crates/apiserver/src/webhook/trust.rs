@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use flyball_daemon::tls::provider;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
@@ -15,8 +16,6 @@ use rustls::{
     server::ParsedCertificate,
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
-
-use crate::pki::provider;
 
 /// Trusts the certificates of `bundle`, which is PEM in base64, or the machine's if it is empty.
 pub fn config(bundle: &str) -> anyhow::Result<ClientConfig> {

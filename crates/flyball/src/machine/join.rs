@@ -15,6 +15,7 @@ use flyball_credentials::{
     join_token::JoinToken,
     kubeconfig::{self, Holder},
 };
+use flyball_daemon::flags::https_url;
 use http::Uri;
 use itertools::Itertools;
 use jiff::Timestamp;
@@ -163,13 +164,6 @@ fn node_key(machine: &Machine) -> Result<KeyPair> {
 
 fn key_file(machine: &Machine) -> PathBuf {
     machine.data(Role::NodeAgent).join("node.key")
-}
-
-fn https_url(text: &str) -> Result<Uri, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|url: &Uri| url.scheme_str() == Some("https"))
-        .ok_or("expected https://HOST:PORT")
 }
 
 /// Without the slash that a `Uri` ends in.

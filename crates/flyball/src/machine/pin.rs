@@ -38,11 +38,7 @@ pub async fn authority(server: &Uri, token: &JoinToken) -> Result<String> {
 
 async fn chain_of(server: &Uri) -> Result<Vec<CertificateDer<'static>>> {
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    #[expect(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, and this handshake exchanges no secret"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = flyball_daemon::tls::provider();
     let recorder = Arc::new(ChainRecorder { provider: provider.clone(), chain: OnceLock::new() });
     let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let config = config.dangerous().with_custom_certificate_verifier(recorder.clone()).with_no_client_auth();

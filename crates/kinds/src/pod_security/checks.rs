@@ -4,10 +4,11 @@
 
 use std::iter::once;
 
+use flyball_api::well_known::SAFE_SYSCTLS;
 use serde_json::Value;
 
 use super::policy::{Level, Standard, Version};
-use super::violations::{Findings, Subject, Violations};
+use super::violations::{Findings, PodPart, Violations};
 use crate::json::{self, at, items, text};
 use crate::pod_spec::{APPARMOR_PREFIX, SECCOMP_POD, SECCOMP_PREFIX};
 
@@ -68,22 +69,6 @@ const DEFAULT_CAPABILITIES: [&str; 13] = [
 ];
 
 /// Each with the minor version that first allowed it.
-const SAFE_SYSCTLS: [(&str, u64); 12] = [
-    ("kernel.shm_rmid_forced", 0),
-    ("net.ipv4.ip_local_port_range", 0),
-    ("net.ipv4.ip_unprivileged_port_start", 0),
-    ("net.ipv4.ping_group_range", 0),
-    ("net.ipv4.tcp_syncookies", 0),
-    ("net.ipv4.ip_local_reserved_ports", 27),
-    ("net.ipv4.tcp_fin_timeout", 29),
-    ("net.ipv4.tcp_keepalive_intvl", 29),
-    ("net.ipv4.tcp_keepalive_probes", 29),
-    ("net.ipv4.tcp_keepalive_time", 29),
-    ("net.ipv4.tcp_rmem", 32),
-    ("net.ipv4.tcp_wmem", 32),
-];
-
-/// Likewise.
 const SE_LINUX_TYPES: [(&str, u64); 5] = [
     ("", 0),
     ("container_t", 0),
@@ -161,25 +146,25 @@ impl<'a> Pod<'a> {
         list.iter().any(|&(allowed, since)| allowed == name && self.is_since(since))
     }
 
-    fn containers(&self) -> impl Iterator<Item = (Subject<'a>, &'a Value)> + use<'a> {
-        json::containers(self.spec).map(|it| (Subject::Container(text(&it["name"])), it))
+    fn containers(&self) -> impl Iterator<Item = (PodPart<'a>, &'a Value)> + use<'a> {
+        json::containers(self.spec).map(|it| (PodPart::Container(text(&it["name"])), it))
     }
 
-    fn volumes(&self) -> impl Iterator<Item = (Subject<'a>, &'a Value)> + use<'a> {
-        items(&self.spec["volumes"]).iter().map(|it| (Subject::Volume(text(&it["name"])), it))
+    fn volumes(&self) -> impl Iterator<Item = (PodPart<'a>, &'a Value)> + use<'a> {
+        items(&self.spec["volumes"]).iter().map(|it| (PodPart::Volume(text(&it["name"])), it))
     }
 
     /// What the pod and its containers have set at `path` of their `securityContext`.
-    fn settings(&self, path: &'static str) -> impl Iterator<Item = (Subject<'a>, &'a Value)> + use<'a> {
-        let holders = once((Subject::Pod, self.spec)).chain(self.containers());
-        let values = holders.map(move |(subject, holder)| (subject, at(&holder["securityContext"], path)));
+    fn settings(&self, path: &'static str) -> impl Iterator<Item = (PodPart<'a>, &'a Value)> + use<'a> {
+        let holders = once((PodPart::Pod, self.spec)).chain(self.containers());
+        let values = holders.map(move |(part, holder)| (part, at(&holder["securityContext"], path)));
         values.filter(|(_, value)| !value.is_null())
     }
 
     /// Finds each setting at `path` that `is_allowed` does not hold for.
     fn limit(&self, found: &mut Findings<'a>, path: &'static str, is_allowed: impl Fn(&Value) -> bool) {
-        for (subject, value) in self.settings(path).filter(|(_, value)| !is_allowed(value)) {
-            found.add(subject, format_args!("securityContext.{path} may not be {value}"));
+        for (part, value) in self.settings(path).filter(|(_, value)| !is_allowed(value)) {
+            found.add(part, format_args!("securityContext.{path} may not be {value}"));
         }
     }
 
@@ -193,16 +178,15 @@ impl<'a> Pod<'a> {
     ) {
         self.limit(found, path, is_allowed);
         let is_unset = |holder: &Value| at(&holder["securityContext"], path).is_null();
-        for (subject, _) in self.containers().filter(|(_, it)| is_unset(it) && is_unset(self.spec)) {
-            found.add(subject, format_args!("set securityContext.{path} to {wanted}, here or in the pod"));
+        for (part, _) in self.containers().filter(|(_, it)| is_unset(it) && is_unset(self.spec)) {
+            found.add(part, format_args!("set securityContext.{path} to {wanted}, here or in the pod"));
         }
     }
 
     fn limit_added_capabilities(&self, found: &mut Findings<'a>, allowed: &[&str]) {
-        for (subject, added) in self.settings("capabilities.add") {
+        for (part, added) in self.settings("capabilities.add") {
             for capability in items(added).iter().filter(|it| !allowed.contains(&text(it))) {
-                found
-                    .add(subject, format_args!("securityContext.capabilities.add may not have {capability}"));
+                found.add(part, format_args!("securityContext.capabilities.add may not have {capability}"));
             }
         }
     }
@@ -220,7 +204,7 @@ fn app_armor<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
     pod.limit(found, "appArmorProfile.type", is_confining_type);
     for (key, profile) in pod.annotations.as_object().into_iter().flatten() {
         if key.starts_with(APPARMOR_PREFIX) && profile != "" && !is_confining_annotation(profile) {
-            found.add(Subject::Pod, format_args!("the annotation {key} may not be {profile}"));
+            found.add(PodPart::Pod, format_args!("the annotation {key} may not be {profile}"));
         }
     }
 }
@@ -231,21 +215,21 @@ fn default_capabilities<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
 
 fn host_namespaces<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
     for field in ["hostNetwork", "hostPID", "hostIPC"].into_iter().filter(|field| pod.spec[field] == true) {
-        found.add(Subject::Pod, format_args!("{field} may not be true"));
+        found.add(PodPart::Pod, format_args!("{field} may not be true"));
     }
 }
 
 fn host_path_volumes<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
-    for (subject, _) in pod.volumes().filter(|(_, volume)| !volume["hostPath"].is_null()) {
-        found.add(subject, "the type hostPath is not allowed");
+    for (part, _) in pod.volumes().filter(|(_, volume)| !volume["hostPath"].is_null()) {
+        found.add(part, "the type hostPath is not allowed");
     }
 }
 
 fn host_ports<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
-    for (subject, container) in pod.containers() {
+    for (part, container) in pod.containers() {
         let ports = items(&container["ports"]).iter().filter_map(|port| port["hostPort"].as_i64());
         for port in ports.filter(|&port| port != 0) {
-            found.add(subject, format_args!("hostPort {port} is not allowed"));
+            found.add(part, format_args!("hostPort {port} is not allowed"));
         }
     }
 }
@@ -253,10 +237,10 @@ fn host_ports<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
 fn handler_hosts<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
     const HANDLERS: [&str; 5] =
         ["livenessProbe", "readinessProbe", "startupProbe", "lifecycle.postStart", "lifecycle.preStop"];
-    for (subject, container) in pod.containers() {
+    for (part, container) in pod.containers() {
         for (handler, action) in itertools::iproduct!(HANDLERS, ["httpGet", "tcpSocket"]) {
             if !text(&at(container, handler)[action]["host"]).is_empty() {
-                found.add(subject, format_args!("{handler}.{action}.host may not be set"));
+                found.add(part, format_args!("{handler}.{action}.host may not be set"));
             }
         }
     }
@@ -284,7 +268,7 @@ fn seccomp_not_unconfined<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
     for key in once(SECCOMP_POD.to_owned()).chain(of_containers) {
         let profile = &pod.annotations[&key];
         if !profile.is_null() && profile != "docker/default" && !is_confining_annotation(profile) {
-            found.add(Subject::Pod, format_args!("the annotation {key} may not be {profile}"));
+            found.add(PodPart::Pod, format_args!("the annotation {key} may not be {profile}"));
         }
     }
 }
@@ -292,7 +276,7 @@ fn seccomp_not_unconfined<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
 fn sysctls<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
     let names = items(&pod.spec["securityContext"]["sysctls"]).iter().map(|sysctl| text(&sysctl["name"]));
     for name in names.filter(|name| !pod.allows(&SAFE_SYSCTLS, name)) {
-        found.add(Subject::Pod, format_args!("{name} may not be set"));
+        found.add(PodPart::Pod, format_args!("{name} may not be set"));
     }
 }
 
@@ -301,27 +285,27 @@ fn host_process<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
 }
 
 fn privilege_escalation<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
-    for (subject, container) in pod.containers() {
+    for (part, container) in pod.containers() {
         if container["securityContext"]["allowPrivilegeEscalation"] != false {
-            found.add(subject, "set securityContext.allowPrivilegeEscalation to false");
+            found.add(part, "set securityContext.allowPrivilegeEscalation to false");
         }
     }
 }
 
 fn dropped_capabilities<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
     pod.limit_added_capabilities(found, &["NET_BIND_SERVICE"]);
-    for (subject, container) in pod.containers() {
+    for (part, container) in pod.containers() {
         if !items(at(container, "securityContext.capabilities.drop")).iter().any(|it| it == "ALL") {
-            found.add(subject, r#"set securityContext.capabilities.drop to ["ALL"]"#);
+            found.add(part, r#"set securityContext.capabilities.drop to ["ALL"]"#);
         }
     }
 }
 
 fn volume_types<'a>(pod: &Pod<'a>, found: &mut Findings<'a>) {
-    for (subject, volume) in pod.volumes() {
+    for (part, volume) in pod.volumes() {
         let types = volume.as_object().into_iter().flatten().map(|(field, _)| field.as_str());
         for type_ in types.filter(|it| *it != "name" && !RESTRICTED_VOLUME_TYPES.contains(it)) {
-            found.add(subject, format_args!("the type {type_} is not allowed"));
+            found.add(part, format_args!("the type {type_} is not allowed"));
         }
     }
 }

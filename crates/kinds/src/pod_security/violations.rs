@@ -13,10 +13,10 @@ pub struct Violations<'a>(pub(super) Vec<(&'static str, Findings<'a>)>);
 
 /// What one check has found: each problem, and the parts of the pod that have it.
 #[derive(Default)]
-pub struct Findings<'a>(BTreeMap<String, Vec<Subject<'a>>>);
+pub struct Findings<'a>(BTreeMap<String, Vec<PodPart<'a>>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Subject<'a> {
+pub enum PodPart<'a> {
     Pod,
     Container(&'a str),
     Volume(&'a str),
@@ -30,10 +30,10 @@ impl Violations<'_> {
 }
 
 impl<'a> Findings<'a> {
-    pub fn add(&mut self, subject: Subject<'a>, problem: impl fmt::Display) {
-        let subjects = self.0.entry(problem.to_string()).or_default();
-        if subjects.last() != Some(&subject) {
-            subjects.push(subject);
+    pub fn add(&mut self, part: PodPart<'a>, problem: impl fmt::Display) {
+        let parts = self.0.entry(problem.to_string()).or_default();
+        if parts.last() != Some(&part) {
+            parts.push(part);
         }
     }
 
@@ -51,14 +51,14 @@ impl fmt::Display for Violations<'_> {
 
 impl fmt::Display for Findings<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let each = self.0.iter().map(|(problem, subjects)| {
-            format!("{}: {problem:.MAX_PROBLEM_CHARACTERS$}", abridged(subjects.iter(), ", "))
+        let each = self.0.iter().map(|(problem, parts)| {
+            format!("{}: {problem:.MAX_PROBLEM_CHARACTERS$}", abridged(parts.iter(), ", "))
         });
         f.write_str(&abridged(each, "; "))
     }
 }
 
-impl fmt::Display for Subject<'_> {
+impl fmt::Display for PodPart<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pod => f.write_str("pod"),

@@ -4,6 +4,7 @@ use std::{fmt, io::ErrorKind, sync::Arc};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
+use flyball_daemon::tls::provider;
 use flyball_node::pod::{HttpGet, Scheme};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
@@ -15,7 +16,6 @@ use hyper_util::rt::TokioIo;
 use rustls::{
     ClientConfig, DigitallySignedStruct, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 use tokio::io::{AsyncRead, AsyncWrite, join, split};
@@ -143,8 +143,7 @@ async fn read_body(mut body: Body) -> hyper::Result<()> {
 }
 
 fn tls() -> Result<TlsConnector, rustls::Error> {
-    let config =
-        ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
+    let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(Arc::new(
         config
             .dangerous()
@@ -152,11 +151,6 @@ fn tls() -> Result<TlsConnector, rustls::Error> {
             .with_no_client_auth(),
     )
     .into())
-}
-
-#[expect(deprecated, reason = "a probe keeps no secret, so it needs no post-quantum key exchange")]
-fn provider() -> CryptoProvider {
-    ring::default_provider()
 }
 
 /// A probe asks whether a program answers, not who it is, and no certificate names a pod's address.

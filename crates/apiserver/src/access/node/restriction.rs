@@ -18,7 +18,7 @@ use serde_json::Value;
 use super::{Node, claimed_volumes, read};
 use crate::{
     Cache, Operation, Review, User,
-    access::{policy::Policy, rules::Act},
+    access::{policy::Policy, rules::Permission},
     json::{at, items, text},
     pod_spec,
     registry::{PODS, SERVICE_ACCOUNTS},
@@ -93,14 +93,16 @@ impl Node<'_> {
             return refuse("request a token for several audiences");
         };
         let audience = audience.unwrap_or_default();
-        let act = Act::Resource {
+        let permission = Permission::Resource {
             verb: REQUEST_AUDIENCE,
             group: "",
             resource: audience,
             subresource: "",
             name: &account.name,
         };
-        if needs_audience(cache, &pod, audience) || policy.allows(cache, user, &account.namespace, &act) {
+        if needs_audience(cache, &pod, audience)
+            || policy.allows(cache, user, &account.namespace, &permission)
+        {
             return Ok(());
         }
         refuse(&format!("request a token for the audience {audience:?}, which no volume of the pod names"))
@@ -149,7 +151,7 @@ impl Write<'_> {
         }
         let source = at(self.new, "spec.configSource");
         require(source.is_null() || source == at(self.old, "spec.configSource"), "set its configSource")?;
-        // It may register with taints, but a node that could shed one would draw pods that are kept from it.
+        // It may register with taints, but a node that could remove one would attract pods that are kept from it.
         self.keeps(&["spec.taints", "metadata.ownerReferences"])
     }
 

@@ -46,7 +46,7 @@ async fn undo(cluster: &Cluster, caller: &Caller) -> (String, bool, bool) {
 #[tokio::test]
 async fn a_restored_claim_does_not_wait_for_a_volume_that_is_going() {
     let note =
-        |fate| format!("its volume disk {fate}; it comes back without its data, and needs a new volume");
+        |state| format!("its volume disk {state}; it comes back without its data, and needs a new volume");
     let deleting = note("is being deleted, and its data with it");
 
     let cluster = released("Delete").await;

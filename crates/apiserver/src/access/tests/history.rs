@@ -103,8 +103,8 @@ async fn an_undo_grants_nothing_that_its_caller_could_not() {
 #[tokio::test]
 async fn whoever_acts_as_another_is_named_even_behind_a_daemon() {
     let cluster = Cluster::start().await;
-    let disguised = cluster.admin.with("impersonate-user", "system:kube-scheduler");
-    disguised.with("impersonate-group", "system:masters").create(CONFIGMAPS, named("a")).await;
+    let impersonating = cluster.admin.with("impersonate-user", "system:kube-scheduler");
+    impersonating.with("impersonate-group", "system:masters").create(CONFIGMAPS, named("a")).await;
     let record = records(&cluster.admin).await.remove(0);
     assert_eq!([record.user, record.impersonator], ["system:kube-scheduler", "admin"]);
 }
@@ -180,10 +180,10 @@ async fn a_record_names_the_person_who_asked_for_the_token_and_no_node() {
         cluster.bearer(reply["status"]["token"].as_str().unwrap())
     };
     let mallory = cluster.user("mallory", &["system:masters"]);
-    let disguised = mallory.with("impersonate-user", "bob").with("impersonate-group", "system:masters");
+    let impersonating = mallory.with("impersonate-user", "bob").with("impersonate-group", "system:masters");
     for (name, robot, requester) in [
         ("direct", token(&mallory).await, json!("mallory")),
-        ("disguised", token(&disguised).await, json!("mallory")),
+        ("impersonating", token(&impersonating).await, json!("mallory")),
         ("chained", token(&token(&mallory).await).await, json!("mallory")),
         ("mounted", token(&cluster.node("a")).await, Value::Null),
     ] {

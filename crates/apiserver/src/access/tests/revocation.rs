@@ -40,13 +40,13 @@ async fn a_revocation_ends_requests_watches_campaigns_and_the_tokens_that_were_a
             grant
         })
         .await;
-    let disguised = ada.with("impersonate-user", "bob").with("impersonate-group", "system:masters");
-    let minted = cluster.token_for(&disguised, json!({})).await;
+    let impersonating = ada.with("impersonate-user", "bob").with("impersonate-group", "system:masters");
+    let minted = cluster.token_for(&impersonating, json!({})).await;
     let minted_in_turn = cluster.token_for(&minted, json!({})).await;
     let unrelated = cluster.token_for(&bob, json!({})).await;
 
     let mut watches = Vec::new();
-    for caller in [&ada, &disguised, &minted, &minted_in_turn] {
+    for caller in [&ada, &impersonating, &minted, &minted_in_turn] {
         watches.push((caller, caller.watch(&format!("{CONFIGMAPS}?watch=1")).await));
     }
     let (namespace, lease, identity) = ("default".into(), "lead".into(), "ada".into());

@@ -169,14 +169,14 @@ async fn impersonation_needs_the_right_to_each_part() {
     assert_eq!(ada.with("impersonate-user", account).get("/api").await.code, 403);
     assert_eq!(cluster.admin.with("impersonate-group", "a").get("/api").await.code, 400);
 
-    let disguised = cluster.admin.with("impersonate-user", account).with("impersonate-extra-a%2fb", "c");
-    let identity = disguised.identity().await;
+    let impersonating = cluster.admin.with("impersonate-user", account).with("impersonate-extra-a%2fb", "c");
+    let identity = impersonating.identity().await;
     assert_eq!(
         (&identity["groups"][1], &identity["extra"]),
         (&json!("system:serviceaccounts:default"), &json!({"a/b": ["c"]}))
     );
     let secrets = proto::Selection { resource: "secrets".into(), ..Default::default() };
-    assert_eq!(disguised.grpc().list_all(secrets).await.unwrap_err().reason, ErrorReason::Forbidden);
+    assert_eq!(impersonating.grpc().list_all(secrets).await.unwrap_err().reason, ErrorReason::Forbidden);
 }
 
 #[tokio::test]
@@ -201,7 +201,7 @@ async fn reviews_answer_for_others_and_list_ones_rules() {
 }
 
 #[tokio::test]
-async fn a_restart_mends_built_in_roles_and_otherwise_writes_none() {
+async fn a_restart_reconciles_built_in_roles_and_otherwise_writes_none() {
     let store = Arc::new(flyball_store::MemoryStore::new());
     let (emptied, frozen) =
         (format!("{RBAC}/clusterroles/system:discovery"), format!("{RBAC}/clusterroles/system:basic-user"));

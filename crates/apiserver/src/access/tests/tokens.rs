@@ -125,7 +125,7 @@ async fn the_automatic_token_lasts_a_year_but_no_longer_than_its_pod_or_account(
 }
 
 #[tokio::test]
-async fn a_token_from_a_clock_that_was_ahead_does_not_outlast_its_term() {
+async fn a_token_from_a_clock_that_was_ahead_does_not_last_too_long() {
     let cluster = Cluster::start().await;
     cluster.admin.create(ACCOUNTS, named("robot")).await;
     cluster.advance(1_000_000);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use flyball_api::{
     ApiError, ResourceId, Resources, Revision,
     kinds::ResourceQuota,
-    quota::{Charge, Holder, Usage},
+    quota::{Charge, ObjectName, Usage},
 };
 use parking_lot::Mutex;
 use smol_str::SmolStr;
@@ -32,13 +32,13 @@ struct NamespaceUsage {
     /// Each name that a quota can limit belongs to one resource, so each resource is counted apart.
     counted: BTreeMap<ResourceId, (Revision, Usage)>,
     /// Writes to one object take a lock, so an object has at most one.
-    reserved: BTreeMap<Holder, Charge>,
+    reserved: BTreeMap<ObjectName, Charge>,
 }
 
 /// Counts a charge until it is dropped, by when the cache shows whether its write was made.
 pub struct Reservation {
     tracked: Arc<Mutex<NamespaceUsage>>,
-    holder: Holder,
+    name: ObjectName,
 }
 
 impl UsageTracker {
@@ -50,15 +50,14 @@ impl UsageTracker {
         charge: Charge,
         check: impl FnOnce(&dyn Fn(&ResourceQuota) -> Resources) -> AdmissionResult,
     ) -> Result<Reservation, ApiError> {
-        let (namespace, holder) =
+        let (namespace, name) =
             (&review.key.namespace, (review.resource.id.clone(), review.key.name.clone()));
         let has_lock = |namespace: &str| review.cache.hidden(&layout::quota_lock(namespace)).is_some();
         let shared = self.0.lock().get_or_insert(namespace, has_lock);
         let mut tracked = shared.lock();
         let NamespaceUsage { counted, reserved } = &mut *tracked;
-        let usage =
-            catch_up(counted.entry(holder.0.clone()).or_default(), review.cache, &holder.0, namespace);
-        usage.lapse(review.clock.now());
+        let usage = catch_up(counted.entry(name.0.clone()).or_default(), review.cache, &name.0, namespace);
+        usage.expire(review.clock.now());
 
         check(&|quota| {
             let share = |charge: Option<&Charge>| {
@@ -68,9 +67,9 @@ impl UsageTracker {
                     .unwrap_or_default()
             };
             let mut used = usage.under(quota);
-            used.subtract(&share(usage.get(&holder)));
+            used.subtract(&share(usage.get(&name)));
             // A write in flight may or may not be in the cache already, and may yet fail.
-            for (other, reserved_charge) in reserved.iter().filter(|(other, _)| other.0 == holder.0) {
+            for (other, reserved_charge) in reserved.iter().filter(|(other, _)| other.0 == name.0) {
                 let (stored, mut either) = (share(usage.get(other)), share(Some(reserved_charge)));
                 either.raise_to(&stored);
                 used.add(&either);
@@ -78,8 +77,8 @@ impl UsageTracker {
             }
             used
         })?;
-        reserved.insert(holder.clone(), charge);
-        Ok(Reservation { tracked: shared.clone(), holder })
+        reserved.insert(name.clone(), charge);
+        Ok(Reservation { tracked: shared.clone(), name })
     }
 
     /// Forgets a namespace that has no quota, unless a write in flight still has a reservation in it.
@@ -110,7 +109,7 @@ impl Namespaces {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.tracked.lock().reserved.remove(&self.holder);
+        self.tracked.lock().reserved.remove(&self.name);
     }
 }
 

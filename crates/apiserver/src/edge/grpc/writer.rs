@@ -11,7 +11,7 @@ use prost::Message;
 use super::messages;
 use crate::{
     Answer, ChangeKind, Detail, Object, Page, Part, Served, WatchBatch, Written,
-    access::sealed,
+    access::secret_metadata,
     edge::{
         reply::{Style, View},
         table::Table,
@@ -125,7 +125,7 @@ fn object(object: &Object, detail: Detail, out: &mut Rope) {
         Detail::Full | Detail::WithoutManagedFields => object.share_json(detail, out),
         // The right to a Secret's metadata is no right to a copy of its data there.
         Detail::Metadata | Detail::MetadataWithoutManagedFields => {
-            out.push(sealed::to_json(object, detail).as_bytes())
+            out.push(secret_metadata::to_json(object, detail).as_bytes())
         }
     });
 }

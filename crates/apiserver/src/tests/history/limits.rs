@@ -94,7 +94,7 @@ async fn the_lost_objects_of_a_custom_kind_are_counted() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_owner_is_not_brought_back_without_a_word_about_its_dependents() {
+async fn an_owner_is_not_brought_back_without_a_warning_about_its_dependents() {
     let cluster = Cluster::limited_to(128 << 10).await;
     let mut child = owned_by(&cluster.create("configmaps owner", data(1)).await.unwrap(), false);
     child["data"] = json!({"key": "x".repeat(20_000)});

@@ -62,7 +62,7 @@ async fn an_earlier_change_is_reverted_by_its_id_and_only_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn bookkeeping_is_passed_over() {
+async fn a_change_to_bookkeeping_annotations_is_skipped() {
     let cluster = Cluster::start().await;
     cluster.create("configmaps a", data(1)).await.unwrap();
     cluster.patch("configmaps a", data(2)).await.unwrap();
@@ -192,13 +192,13 @@ async fn a_custom_kind_comes_back_with_its_objects() {
     cluster.undo(WIDGET).await.unwrap();
     cluster.delete(DEFINITION).await.unwrap();
     pass(1).await;
-    assert_eq!(cluster.deeds().pop().unwrap(), "system:apiserver Deleted one");
+    assert_eq!(cluster.summaries().pop().unwrap(), "system:apiserver Deleted one");
     assert_eq!(restored(&cluster.undo(DEFINITION).await.unwrap()), ["one"]);
     assert_eq!(cluster.field(WIDGET, "/spec/size").await, 1);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dependent_comes_back_although_an_operator_lifted_its_finalizer() {
+async fn a_dependent_comes_back_although_an_operator_removed_its_finalizer() {
     let cluster = Cluster::start().await;
     let mut child = owned_by(&cluster.create("configmaps owner", data(1)).await.unwrap(), false);
     child["metadata"]["finalizers"] = json!(["a.io/b"]);
@@ -222,7 +222,7 @@ impl Admission for Stamp {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_admission_puts_back_is_owned_up_to() {
+async fn what_admission_puts_back_is_reported() {
     let cluster = Cluster::with(Config { admission: vec![Arc::new(Stamp)], ..config() }).await;
     cluster.create("configmaps a", data(1)).await.unwrap();
     cluster.patch("configmaps a", data(2)).await.unwrap();

@@ -108,7 +108,7 @@ struct Comparison {
 
 /// What Pod Security has said in an answer, without the details, which Flyball words differently.
 #[derive(Debug, PartialEq)]
-struct AdmissionResult {
+struct Verdict {
     code: u16,
     refusal: Option<String>,
     warnings: Vec<String>,
@@ -131,9 +131,8 @@ impl Comparison {
         let patch = labels(&format!("enforce={level} enforce-version={version} warn= warn-version= {warn}"));
         self.ask("namespaces", "PATCH", &format!("/api/v1/namespaces/{NAME}"), &patch).await;
         let standard = format!("\"{level}:{version}\"");
-        let is_in_force = |it: &AdmissionResult| {
-            it.refusal.as_ref().map_or(level == "privileged", |it| it.contains(&standard))
-        };
+        let is_in_force =
+            |it: &Verdict| it.refusal.as_ref().map_or(level == "privileged", |it| it.contains(&standard));
         self.peer.probe_until(is_in_force).await;
     }
 
@@ -142,22 +141,22 @@ impl Comparison {
     }
 
     /// Returns Kubernetes' verdict.
-    async fn ask(&mut self, group: &'static str, method: &str, url: &str, body: &Value) -> AdmissionResult {
+    async fn ask(&mut self, group: &'static str, method: &str, url: &str, body: &Value) -> Verdict {
         let caller = self.ours.admin.with("content-type", content_type(method));
         let (ours, theirs) =
             tokio::join!(caller.send(method, url, body.to_string()), self.peer.send(method, url, body));
-        let verdict = AdmissionResult::of(&theirs);
-        if AdmissionResult::of(&ours) != verdict {
+        let verdict = Verdict::of(&theirs);
+        if Verdict::of(&ours) != verdict {
             self.disagreements += 1;
             println!("{method} {url} {body}");
             for (server, reply) in [("Flyball", &ours), ("Kubernetes", &theirs)] {
-                println!("  {server}: {:?} {}", AdmissionResult::of(reply), reply.json["message"]);
+                println!("  {server}: {:?} {}", Verdict::of(reply), reply.json["message"]);
             }
         }
         let outcome = match &verdict {
-            AdmissionResult { refusal: Some(_), .. } => "refused",
-            AdmissionResult { code: 400.., .. } => "invalid",
-            AdmissionResult { warnings, .. } if !warnings.is_empty() => "warned",
+            Verdict { refusal: Some(_), .. } => "refused",
+            Verdict { code: 400.., .. } => "invalid",
+            Verdict { warnings, .. } if !warnings.is_empty() => "warned",
             _ => "allowed",
         };
         *self.counts.entry((group, outcome)).or_default() += 1;
@@ -168,7 +167,7 @@ impl Comparison {
     }
 }
 
-impl AdmissionResult {
+impl Verdict {
     fn of(reply: &Reply) -> Self {
         let message = text(&reply.json["message"]);
         let refusal = message.find("violates PodSecurity").map(|start| without_details(&message[start..]));
@@ -211,10 +210,10 @@ impl Peer {
     }
 
     /// Offers a pod that only `privileged` allows.
-    async fn probe_until(&self, is_expected: impl Fn(&AdmissionResult) -> bool) {
+    async fn probe_until(&self, is_expected: impl Fn(&Verdict) -> bool) {
         let (url, pod) = (format!("{}?dryRun=All", url("Pod")), with_host_path());
         for _ in 0..3000 {
-            if is_expected(&AdmissionResult::of(&self.send("POST", &url, &pod).await)) {
+            if is_expected(&Verdict::of(&self.send("POST", &url, &pod).await)) {
                 return;
             }
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -1,11 +1,13 @@
+//! The conditions that a write commits under: a live owner, an active namespace, and authorization.
+
 use futures::future::join_all;
 
 use super::*;
 
 /// Holds each write of a Secret between its checks and its commit, for ten seconds.
-struct Dawdle;
+struct SlowAdmission;
 
-impl Admission for Dawdle {
+impl Admission for SlowAdmission {
     fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
         Box::pin(async move {
             if review.is(&"secrets".into()) {
@@ -39,7 +41,7 @@ async fn an_owner_must_exist_unmarked_under_its_uid() {
 #[tokio::test(start_paused = true)]
 async fn a_namespace_deleted_during_admission_stops_the_create() {
     for has_guarded_before in [false, true] {
-        let cluster = Cluster::with(Config { admission: vec![Arc::new(Dawdle)], ..config() }).await;
+        let cluster = Cluster::with(Config { admission: vec![Arc::new(SlowAdmission)], ..config() }).await;
         cluster.create("namespaces team", json!({})).await.unwrap();
         if has_guarded_before {
             cluster.create("configmaps team/earlier", json!({})).await.unwrap();
@@ -53,8 +55,8 @@ async fn a_namespace_deleted_during_admission_stops_the_create() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn guarded_writes_neither_wait_for_each_other_nor_mind_their_owners_changes() {
-    let cluster = Cluster::with(Config { admission: vec![Arc::new(Dawdle)], ..config() }).await;
+async fn writes_that_need_a_live_owner_neither_wait_for_each_other_nor_retry_when_it_changes() {
+    let cluster = Cluster::with(Config { admission: vec![Arc::new(SlowAdmission)], ..config() }).await;
     cluster.create("configmaps owner", json!({})).await.unwrap();
     let owned = owned_by(&cluster, "configmaps owner").await;
     owned.create("secrets first", json!({})).await.unwrap();
