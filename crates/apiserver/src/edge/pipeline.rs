@@ -195,6 +195,15 @@ impl Pipeline {
         let respond = async {
             let verb = request.verb.clone();
             let (reply, style) = self.perform(request, route, caller, &context, entry).await?;
+            if route.class == Class::Unary {
+                // Many requests can pass the queue before the first is encoded. A write is done, so is answered anyway.
+                caller
+                    .flow
+                    .answers
+                    .admit()
+                    .await
+                    .or_else(|full| if verb.is_read() { Err(full) } else { Ok(()) })?;
+            }
             let status = reply.status(verb == Verb::Create).as_u16();
             let response = match reply {
                 Reply::Http(response) => response,

@@ -58,6 +58,10 @@ impl Verb {
         }
     }
 
+    pub fn is_read(&self) -> bool {
+        matches!(self, Self::Get | Self::List | Self::History)
+    }
+
     pub fn takes_body(&self) -> bool {
         matches!(self, Self::Create | Self::Update | Self::Patch | Self::Delete | Self::DeleteCollection)
     }

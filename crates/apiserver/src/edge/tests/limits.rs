@@ -205,6 +205,23 @@ async fn a_caller_that_reads_no_answers_is_refused_until_it_does() {
     assert_eq!(ada.get(&url).await.code, 200);
 }
 
+#[tokio::test(start_paused = true)]
+async fn lists_that_pass_the_queue_together_are_not_all_encoded() {
+    let cluster = Cluster::start().await;
+    let create = |index: usize| {
+        let object = json!({"metadata": {"name": format!("n{index}")}, "data": {"a": "a".repeat(10_000)}});
+        cluster.admin.create(CONFIGMAPS, object)
+    };
+    futures::future::join_all((0..220).map(create)).await;
+    let selection = Some(proto::Selection { resource: "configmaps".into(), ..Default::default() });
+    let list = framed(&proto::ListRequest { selection, ..Default::default() }.encode_to_vec());
+    let calls = (0..100).map(|_| cluster.admin.call(Method::List.path(), list.clone()));
+    let unread = futures::future::join_all(calls).await;
+    // Each page is about 2 MiB.
+    let served = unread.iter().filter(|response| !is_too_many(response)).count();
+    assert!((30..=34).contains(&served), "{served}");
+}
+
 #[tokio::test]
 async fn one_caller_gets_half_of_the_streams_whoever_it_poses_as() {
     let cluster = with_limits(Limits { open_streams: 8, ..Limits::default() }).await;
