@@ -101,7 +101,7 @@ fn a_result_is_listed_then_released_then_counted() {
     exit(&mut sandbox, "work-2", 0);
     expect![[r#"
         patch Job work/status: Status
-        then patch Pod work-2: OnRecord"#]]
+        then patch Pod work-2: Recorded"#]]
     .assert_eq(&sandbox.step().unwrap());
     assert_eq!(
         summary(&mut sandbox),
