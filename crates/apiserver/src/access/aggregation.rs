@@ -10,15 +10,12 @@ use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    policy::{CLUSTER_ROLES, Rules},
-    rules::Rule,
-};
+use super::rules::{CLUSTER_ROLES, Rule, RuleSet};
 use crate::write::{Intent, Writer};
 use crate::{Detail, Object, Progress, Selection, Target, WatchStart, json::items, retry};
 
 /// The rules of each of the cluster's `roles`, by name.
-pub fn resolve(roles: &[Object]) -> HashMap<SmolStr, Rules> {
+pub fn resolve(roles: &[Object]) -> HashMap<SmolStr, RuleSet> {
     let roles = parse(roles);
     roles.iter().map(|role| (role.object.key().name.clone(), role.effective_rules(&roles).into())).collect()
 }

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::{
-    policy::{BINDINGS, CLUSTER_BINDINGS, CLUSTER_ROLES, Policy, ROLES},
-    rules::{ANY, Permission, Rule},
+    policy::Policy,
+    rules::{ANY, BINDINGS, CLUSTER_BINDINGS, CLUSTER_ROLES, Permission, ROLES, Rule},
 };
 use crate::{Operation, Review, json::text, users::MASTERS};
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     aggregation,
-    rules::{Permission, Rule},
+    rules::{BINDINGS, CLUSTER_BINDINGS, CLUSTER_ROLES, Permission, ROLES, Rule, RuleSet},
 };
 use crate::{
     Cache, Detail, Selection, User,
@@ -19,17 +19,9 @@ use crate::{
     users::{self, MASTERS},
 };
 
-pub const ROLES: ResourceId = ResourceId::from_static("roles.rbac.authorization.k8s.io");
-pub const BINDINGS: ResourceId = ResourceId::from_static("rolebindings.rbac.authorization.k8s.io");
-pub const CLUSTER_ROLES: ResourceId = ResourceId::from_static("clusterroles.rbac.authorization.k8s.io");
-pub const CLUSTER_BINDINGS: ResourceId =
-    ResourceId::from_static("clusterrolebindings.rbac.authorization.k8s.io");
-
-pub type Rules = Arc<[Rule]>;
-
 #[derive(Default)]
 pub struct Policy {
-    cluster_roles: Memo<1, Arc<HashMap<SmolStr, Rules>>>,
+    cluster_roles: Memo<1, Arc<HashMap<SmolStr, RuleSet>>>,
     cluster: Memo<2, Arc<Grants>>,
     /// Holds only namespaces that have bindings.
     namespaces: Memo<3, HashMap<SmolStr, Arc<Grants>>>,
@@ -46,13 +38,13 @@ impl Policy {
     }
 
     /// The rules of each role that is bound to `user`, in `namespace` or everywhere.
-    pub fn rules_of(&self, cache: &Cache, user: &User, namespace: &str) -> Vec<Rules> {
+    pub fn rules_of(&self, cache: &Cache, user: &User, namespace: &str) -> Vec<RuleSet> {
         let scopes = [Some(self.cluster_grants(cache)), self.namespace_grants(cache, namespace)];
         scopes.iter().flatten().flat_map(|grants| grants.of(user)).cloned().collect()
     }
 
     /// The rules of the role that a binding in `namespace` refers to.
-    pub fn role(&self, cache: &Cache, namespace: &str, reference: &Value) -> Option<Rules> {
+    pub fn role(&self, cache: &Cache, namespace: &str, reference: &Value) -> Option<RuleSet> {
         let name = text(&reference["name"]);
         if reference["kind"] == "ClusterRole" {
             let compile = || Arc::new(aggregation::resolve(&cache.select(&Selection::all(CLUSTER_ROLES))));
@@ -108,12 +100,12 @@ pub fn is_bound(cache: &Cache, user: &str) -> bool {
 
 #[derive(Default)]
 struct Grants {
-    by_user: HashMap<SmolStr, Vec<Rules>>,
-    by_group: HashMap<SmolStr, Vec<Rules>>,
+    by_user: HashMap<SmolStr, Vec<RuleSet>>,
+    by_group: HashMap<SmolStr, Vec<RuleSet>>,
 }
 
 impl Grants {
-    fn add(&mut self, subject: &Value, binding_namespace: &str, rules: Rules) {
+    fn add(&mut self, subject: &Value, binding_namespace: &str, rules: RuleSet) {
         let name = text(&subject["name"]);
         let entry = match (text(&subject["kind"]), text(&subject["namespace"])) {
             ("User", _) => self.by_user.entry(name.into()),
@@ -125,7 +117,7 @@ impl Grants {
         entry.or_default().push(rules);
     }
 
-    fn of<'a>(&'a self, user: &'a User) -> impl Iterator<Item = &'a Rules> {
+    fn of<'a>(&'a self, user: &'a User) -> impl Iterator<Item = &'a RuleSet> {
         let as_member = user.groups.iter().filter_map(|group| self.by_group.get(group));
         self.by_user.get(&user.name).into_iter().chain(as_member).flatten()
     }

@@ -1,14 +1,23 @@
 //! The rules of a role, and what they allow.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use flyball_api::{
-    SmolStr,
+    ResourceId, SmolStr,
     kinds::{is_default, null_as_default},
 };
 use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+pub const ROLES: ResourceId = ResourceId::from_static("roles.rbac.authorization.k8s.io");
+pub const BINDINGS: ResourceId = ResourceId::from_static("rolebindings.rbac.authorization.k8s.io");
+pub const CLUSTER_ROLES: ResourceId = ResourceId::from_static("clusterroles.rbac.authorization.k8s.io");
+pub const CLUSTER_BINDINGS: ResourceId =
+    ResourceId::from_static("clusterrolebindings.rbac.authorization.k8s.io");
+
+/// The rules of one role.
+pub type RuleSet = Arc<[Rule]>;
 
 pub const ANY: &str = "*";
 

@@ -1,3 +1,5 @@
+use flyball_api::ErrorCause;
+
 use super::*;
 use crate::json::items;
 
@@ -271,5 +273,30 @@ async fn a_cron_job_records_when_its_schedule_or_zone_was_last_changed() {
         let expected = if moves { crate::json::time(cluster.api.now()) } else { last };
         last = cluster.patch(PATH, edit).await.unwrap()["metadata"]["annotations"][SET].take();
         assert_eq!(last, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_names_its_cause() {
+    let cluster = Cluster::start().await;
+    let level = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}});
+    cluster.patch("namespaces default", level).await.unwrap();
+    let limits = json!([{"type": "Pod", "max": {"memory": "1Gi"}}]);
+    cluster.create("limitranges bounds", json!({"spec": {"limits": limits}})).await.unwrap();
+    cluster.create("resourcequotas team", json!({"spec": {"hard": {"limits.cpu": "1"}}})).await.unwrap();
+    let limited = |limits: Value| json!({"containers": [{"name": "main", "image": "app:1", "resources": {"limits": limits}}]});
+    let mut privileged = limited(json!({"memory": "1Gi"}));
+    privileged["hostPID"] = true.into();
+    for (spec, cause) in [
+        (json!({"serviceAccountName": "absent"}), ErrorCause::ServiceAccountNotFound),
+        (json!({"priorityClassName": "absent"}), ErrorCause::PriorityClassNotFound),
+        (json!({"runtimeClassName": "absent"}), ErrorCause::RuntimeClassNotFound),
+        (limited(json!({"memory": "2Gi"})), ErrorCause::LimitRange),
+        (privileged, ErrorCause::PodSecurity),
+        (limited(json!({"memory": "1Gi"})), ErrorCause::QuotaUnspecified),
+        (limited(json!({"memory": "1Gi", "cpu": "2"})), ErrorCause::QuotaExceeded),
+    ] {
+        let refused = admitted(&cluster, spec).await.unwrap_err();
+        assert_eq!(refused.cause, Some(cause), "{refused}");
     }
 }
