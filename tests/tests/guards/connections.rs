@@ -1,6 +1,6 @@
 //! Many connections, and slow ones.
 
-use flyball_tests::raw::{Answer, Caller, Protocol, raise_descriptor_limit, target};
+use flyball_tests::raw::{Answer, Caller, Connection, Protocol, raise_descriptor_limit, target};
 use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered};
 use rustix::process::Signal;
 use serde_json::json;
@@ -12,8 +12,7 @@ use crate::{megabyte, within_deadline};
 const SLOW_BODIES: usize = 66;
 
 /// Enough for the store to open new files.
-async fn write_large_objects(caller: &Caller) {
-    let connection = caller.connect().await.unwrap();
+async fn write_large_objects(connection: &Connection) {
     for protocol in [Protocol::BOTH; 3].concat() {
         let object = json!({"metadata": {"generateName": "large-"}, "data": {"key": megabyte()}});
         connection.succeed(&protocol.create(target("configmaps", "default", ""), object)).await.unwrap();
@@ -30,12 +29,11 @@ async fn idle_strangers_make_way_and_leave_the_store_its_descriptors() {
         for _ in 0..1100 {
             strangers.push(TcpStream::connect(server.administrator().address).await.unwrap());
         }
+        write_large_objects(&server.admin).await;
         // This connection is accepted after all of theirs.
-        write_large_objects(&server.administrator()).await;
+        read_and_write(&server.administrator().connect().await.unwrap()).await;
         assert!(server.open_descriptors() < DESCRIPTOR_LIMIT - 64);
         assert_eq!(strangers[0].read(&mut [0]).await.unwrap_or_default(), 0, "the oldest stranger is closed");
-        // This one is older than all of theirs.
-        read_and_write(&server.admin).await;
     })
     .await;
 }
@@ -84,7 +82,7 @@ async fn slow_bodies_cost_only_their_sender() {
             for _ in 0..SLOW_BODIES / 2 {
                 assert_eq!(stalled.next().await.unwrap().unwrap(), 429, "{protocol:?}");
             }
-            write_large_objects(&server.administrator()).await;
+            write_large_objects(&server.admin).await;
         }
     })
     .await;

@@ -28,7 +28,7 @@ async fn create_many(cluster: &Cluster, resource: &str, count: usize, body: Valu
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_crowd_hears_of_close_changes_together() {
+async fn close_changes_are_debounced_only_for_many_watchers() {
     for (watchers, sizes) in [(3, &[1, 1, 1][..]), (200, &[1, 2])] {
         let cluster = Cluster::start().await;
         let watch = |_| cluster.watch([Selection::all("configmaps")], WatchStart::Now);
@@ -156,7 +156,7 @@ async fn progress_is_paced_and_whole_objects_are_not() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn bookmarks_keep_a_watch_resumable_while_history_is_trimmed() {
+async fn bookmarks_keep_a_watch_resumable_while_the_watch_cache_is_trimmed() {
     let cluster = Cluster::start().await;
     let (start, selection) = (cluster.revision(), labelled("configmaps", "never"));
     let watch =
@@ -222,7 +222,7 @@ async fn the_wildcard_adds_the_metadata_of_all_else_but_events() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn pages_show_one_revision_until_history_forgets_it() {
+async fn pages_show_one_revision_until_it_expires() {
     let cluster = Cluster::start().await;
     create_many(&cluster, "configmaps", 5, json!({})).await;
     let list = async |continue_token: &str| {
