@@ -31,7 +31,7 @@ use crate::{
     own_certificates::OwnCertificates,
     pki::{ENCRYPTION_KEYS, Keys, Pki, PkiOptions},
     revisions::{self, HighWaterMark},
-    size_limit::default_size_limit,
+    size_limit::{default_size_limit, max_body_bytes},
     storage::StoreOptions,
     tls::Tls,
 };
@@ -99,7 +99,7 @@ pub struct Serve {
     #[arg(long, env = "FLYBALL_HISTORY_MIB", value_name = "N")]
     history_mib: Option<u16>,
 
-    /// The most memory that objects, the history and the watch cache take [default: a quarter of the machine's or the cgroup's]
+    /// The most memory that objects, the history and the watch cache take [default: about a quarter of the machine's or the cgroup's]
     #[arg(long, env = "FLYBALL_STORE_MIB", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     store_mib: Option<u32>,
 
@@ -215,6 +215,7 @@ impl Serve {
             requests_in_flight: self.requests_in_flight,
             open_streams: self.open_streams,
             connections: listener::max_connections(),
+            large_body_bytes: max_body_bytes().min(Limits::default().large_body_bytes),
             shares_cpu: true,
             ..Limits::default()
         };

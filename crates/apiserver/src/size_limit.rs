@@ -19,7 +19,7 @@ use flyball_store::{CommitError, Feed, Priority, Snapshot, Store, StoreError, Tr
 use futures::future::{self, BoxFuture, FutureExt};
 use parking_lot::Mutex;
 
-pub use self::machine::default_size_limit;
+pub use self::machine::{default_size_limit, max_body_bytes};
 use crate::cache::{Usage, memory_of};
 use crate::registry::{LEASES, NODES};
 use crate::{Cache, Stored, layout};

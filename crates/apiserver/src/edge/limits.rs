@@ -35,6 +35,8 @@ pub struct Limits {
     /// Watches, logs, sessions in pods, campaigns and nodes' tunnels.
     pub open_streams: usize,
     pub connections: usize,
+    /// The large request bodies that are held at one time.
+    pub large_body_bytes: usize,
     /// Whether callers' CPU time is measured and shared. That reads the real clock, and needs a multi-threaded
     /// runtime and a real HTTP server, so it is off in a simulation.
     pub shares_cpu: bool,
@@ -49,6 +51,7 @@ impl Default for Limits {
             // The same account can have 20 watches on each.
             open_streams: 200_000,
             connections: 100_000,
+            large_body_bytes: 128 << 20,
             shares_cpu: false,
         }
     }

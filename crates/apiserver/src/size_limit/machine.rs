@@ -1,4 +1,4 @@
-//! The size limit that fits the memory which this process may use.
+//! The limits that fit the memory which this process may use.
 
 use std::{fs, path::Path};
 
@@ -6,19 +6,31 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::SizeLimit;
 
-/// The rest is for requests and answers, for sled, for the allocator's slack and for the other daemons, which
-/// hold copies of many objects and often share the machine.
-const MEMORY_DIVISOR: u64 = 4;
+/// Set aside first, since sled's buffers and the allocator's slack hardly shrink with the store.
+const FIXED_BYTES: usize = 64 << 20;
+/// Enough for a small cluster, and for each of two callers to send a body of the largest size.
+const MIN_BYTES: usize = 16 << 20;
 
-/// A quarter of the machine's memory, or of what its cgroup or its resource limits allow.
+/// Three quarters are left for requests and answers, for sled, and for the other daemons, which hold copies of
+/// many objects and often share the machine.
 pub fn default_size_limit() -> SizeLimit {
+    SizeLimit((usable_memory().saturating_sub(FIXED_BYTES) / 4).max(MIN_BYTES))
+}
+
+/// For all the request bodies that are held at one time. A write holds about four copies of its body.
+pub fn max_body_bytes() -> usize {
+    (usable_memory() / 16).max(MIN_BYTES)
+}
+
+/// The machine's memory, or as much of it as the cgroup and the resource limits allow.
+fn usable_memory() -> usize {
     let system = rustix::system::sysinfo();
     let installed = (system.totalram as u64).saturating_mul(system.mem_unit.into());
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let cgroup = cgroup_limit(Path::new("/sys/fs/cgroup"), &membership);
     let rlimits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
     let memory = rlimits.into_iter().chain([cgroup]).flatten().fold(installed, u64::min);
-    usize::try_from(memory / MEMORY_DIVISOR).map(SizeLimit).unwrap_or_default()
+    usize::try_from(memory).unwrap_or(usize::MAX)
 }
 
 /// The lowest limit on the cgroups in `membership` and on their ancestors, in either version of the interface.

@@ -14,8 +14,6 @@ use parking_lot::Mutex;
 use super::{Limits, too_many, unread::UnreadAnswers};
 use crate::cpu::{CpuPool, CpuShare};
 
-/// For all the large request bodies that are held at one time.
-const LARGE_BODIES_BYTES: usize = 128 << 20;
 /// Idle flows are dropped once there are this many flows, or twice as many as were left the last time.
 const MIN_FLOWS_TO_SWEEP: usize = 1024;
 
@@ -68,7 +66,7 @@ impl Flows {
     pub fn new(limits: &Limits) -> Self {
         // The rest is kept for strangers, since every connection begins as one.
         let connections = limits.connections - limits.connections / 8;
-        let free = [connections, limits.open_requests, limits.open_streams, LARGE_BODIES_BYTES];
+        let free = [connections, limits.open_requests, limits.open_streams, limits.large_body_bytes];
         Self {
             free: Arc::new(free.map(AtomicUsize::new)),
             cpu: limits.shares_cpu.then(CpuPool::new),
