@@ -16,9 +16,10 @@ use hyper_util::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
+    task::consume_budget,
     time::{sleep, timeout},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
 use tower::ServiceExt;
 use tracing::{debug, warn};
 
@@ -140,6 +141,7 @@ impl Connection {
             }
             self.router.clone().oneshot(request)
         });
+        let stream = InspectReader::new(stream, spend_task_budget);
         let mut connection = pin!(protocol.serve_connection_with_upgrades(TokioIo::new(stream), service));
         tokio::select! {
             outcome = connection.as_mut() => outcome,
@@ -149,6 +151,14 @@ impl Connection {
                 connection.await
             }
         }
+    }
+}
+
+/// Decrypting and decoding what a peer sends is on no caller's share of the CPU. So it uses up tokio's budget of
+/// 128 operations, and a connection's task yields after about 32 KiB.
+fn spend_task_budget(received: &[u8]) {
+    for _ in 0..received.len() / 256 {
+        consume_budget().now_or_never();
     }
 }
 
