@@ -5,6 +5,7 @@
 //! compared. [`plan`] builds a proposal from manifests, and adds the fields that they change.
 //!
 //! Nothing here prints or writes to the real cluster. The copy calls no webhook, and every run ends.
+//! The tests are those of `flyball plan`, in the crate `flyball`.
 
 mod capture;
 mod comparison;

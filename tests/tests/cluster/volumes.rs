@@ -123,8 +123,13 @@ async fn a_lost_folder_is_reported_on_its_volume_while_no_pod_uses_it() {
         message.contains("kubectl annotate pv") && message.contains(folder.to_str().unwrap()),
         "{message}"
     );
+    let volume = format!("pv/{}", only_volume(&cluster).await.metadata.name);
+    for object in ["pvc/data", &volume] {
+        crate::why::says(&cluster, object, crate::why::UNHEALTHY, &["its folder is missing"]);
+    }
     fs::rename(&elsewhere, &folder).unwrap();
     until("the report is withdrawn", async || report().await.is_none()).await;
+    crate::why::says(&cluster, "pvc/data", 0, &["is healthy"]);
 }
 
 #[tokio::test]
