@@ -39,7 +39,8 @@ impl Etcd {
         let membership = ["--initial-advertise-peer-urls", &peer, "--initial-cluster", &cluster];
         if let Some(snapshot) = snapshot {
             let mut restore = Command::new("etcdutl");
-            restore.args(["snapshot", "restore"]).arg(snapshot).args(membership).current_dir(&folder);
+            restore.args(["snapshot", "restore", "--data-dir", "default.etcd"]).arg(snapshot);
+            restore.args(membership).current_dir(&folder);
             let restored = restore.output()?;
             assert!(restored.status.success(), "{restored:?}");
         }
