@@ -165,7 +165,7 @@ impl Pki {
         kubeconfig::render(
             servers,
             self.root_pem().as_bytes(),
-            &kubeconfig::Holder { user, certificate, key },
+            &kubeconfig::UserCredentials { user, certificate, key },
         )
     }
 

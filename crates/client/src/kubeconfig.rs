@@ -94,9 +94,10 @@ impl Kubeconfig {
     fn load_context(path: &Path, name: Option<&str>) -> Result<Self, KubeconfigError> {
         let malformed = |why: String| KubeconfigError::Malformed(path.into(), why);
         // The messages of both errors could quote a key or a token.
-        let yaml = document::read_yaml(&read(path)?);
-        let yaml = yaml.map_err(|error| malformed(format!("bad YAML at line {}", error.line)))?;
-        let file: File = serde_path_to_error::deserialize(yaml.value).map_err(|error| {
+        let documents = document::read_all(&read(path)?);
+        let documents = documents.map_err(|error| malformed(format!("bad YAML at line {}", error.line)))?;
+        let first = documents.into_iter().next().ok_or_else(|| malformed("it is empty".into()))?;
+        let file: File = serde_path_to_error::deserialize(first.value).map_err(|error| {
             malformed(format!("{} is missing a field or has the wrong type", error.path()))
         })?;
         let name = name.map_or(file.current_context, String::from);
@@ -253,6 +254,7 @@ users: [{name: u, user: {client-certificate-data: Y2VydA==, client-key-data: c2V
     fn errors_name_the_cause_and_quote_no_key() {
         let error = |from, to| load(&TWO_CONTEXTS.replace(from, to)).err().unwrap();
         assert!(error("context: b", "context: a").ends_with(r#"it has no cluster named "other""#));
+        assert!(error(TWO_CONTEXTS, "# Nothing yet\n").ends_with("it is empty"));
         assert!(error("c2VjcmV0}", "c2VjcmV0]").ends_with("bad YAML at line 7"));
         assert!(
             error("clusters: [", "clusters: [c2VjcmV0, ")

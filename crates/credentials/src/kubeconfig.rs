@@ -6,7 +6,7 @@ use serde_json::json;
 const CLUSTER: &str = "flyball";
 
 /// A user's name, with a certificate and its key as PEM.
-pub struct Holder<'a> {
+pub struct UserCredentials<'a> {
     pub user: &'a str,
     pub certificate: &'a str,
     pub key: &'a str,
@@ -15,7 +15,7 @@ pub struct Holder<'a> {
 /// A kubeconfig that needs no other file. It is JSON, which every reader of YAML accepts.
 ///
 /// Other clients use the first of `servers`, and Flyball's own fail over to the rest.
-pub fn render(servers: &[String], root_pem: &[u8], holder: &Holder) -> String {
+pub fn render(servers: &[String], root_pem: &[u8], credentials: &UserCredentials) -> String {
     let mut cluster =
         json!({"server": servers.first(), "certificate-authority-data": BASE64_STANDARD.encode(root_pem)});
     if let [_, others @ ..] = servers
@@ -27,11 +27,11 @@ pub fn render(servers: &[String], root_pem: &[u8], holder: &Holder) -> String {
         "apiVersion": "v1",
         "kind": "Config",
         "current-context": CLUSTER,
-        "contexts": [{"name": CLUSTER, "context": {"cluster": CLUSTER, "user": holder.user}}],
+        "contexts": [{"name": CLUSTER, "context": {"cluster": CLUSTER, "user": credentials.user}}],
         "clusters": [{"name": CLUSTER, "cluster": cluster}],
-        "users": [{"name": holder.user, "user": {
-            "client-certificate-data": BASE64_STANDARD.encode(holder.certificate),
-            "client-key-data": BASE64_STANDARD.encode(holder.key),
+        "users": [{"name": credentials.user, "user": {
+            "client-certificate-data": BASE64_STANDARD.encode(credentials.certificate),
+            "client-key-data": BASE64_STANDARD.encode(credentials.key),
         }}],
     });
     format!("{config:#}\n")

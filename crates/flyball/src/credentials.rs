@@ -10,7 +10,7 @@ use flyball_api::{
 };
 use flyball_credentials::{
     files::AtomicFile,
-    kubeconfig::{self, Holder},
+    kubeconfig::{self, UserCredentials},
 };
 use itertools::Itertools;
 use jiff::{Span, SpanRelativeTo};
@@ -58,7 +58,8 @@ impl Kubeconfig {
             seconds: self.valid_for.unwrap_or_default(),
         };
         let issued = client.cluster().issue(request).await.map_err(ApiError::from)?.into_inner();
-        let holder = Holder { user: &self.user, certificate: &issued.certificate, key: &key.serialize_pem() };
+        let holder =
+            UserCredentials { user: &self.user, certificate: &issued.certificate, key: &key.serialize_pem() };
         let servers = config.servers().into_iter().map(String::from).collect_vec();
         let text = kubeconfig::render(&servers, &config.authority, &holder);
         let Some(file) = self.out else { return terminal::print(&terminal::escape_json(&text)) };

@@ -24,7 +24,7 @@ pub fn core_definition() -> Definition {
 }
 
 pub fn definitions() -> Vec<Definition> {
-    vec![with_name_last(Definition::new(EVENTS_API, Event::Modern)).view(EventsApiView(CORE))]
+    vec![with_name_last(Definition::new(EVENTS_API, Event::EventsApi)).view(EventsApiView(CORE))]
 }
 
 fn with_name_last(mut definition: Definition) -> Definition {
@@ -36,14 +36,14 @@ fn with_name_last(mut definition: Definition) -> Definition {
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
     Core,
-    Modern,
+    EventsApi,
 }
 
 impl Event {
     /// This form's name for a field of the core kind.
     fn name(self, core: &'static str) -> &'static str {
-        let renamed = RENAMED.into_iter().find(|(name, _)| self == Self::Modern && *name == core);
-        renamed.map_or(core, |(_, modern)| modern)
+        let renamed = RENAMED.into_iter().find(|(name, _)| self == Self::EventsApi && *name == core);
+        renamed.map_or(core, |(_, new_name)| new_name)
     }
 
     fn get<'a>(self, event: Field<'a>, core: &'static str) -> Field<'a> {
@@ -101,14 +101,14 @@ impl Rules for Event {
             }
             self.get(event, "message").max_bytes(1024);
         }
-        if let Some(series) = event.get("series").present().filter(|_| *self == Self::Modern) {
+        if let Some(series) = event.get("series").present().filter(|_| *self == Self::EventsApi) {
             series.get("count").at_least(2);
             series.get("lastObservedTime").required();
         }
     }
 
     fn validate_create(&self, event: Field) {
-        if *self == Self::Modern {
+        if *self == Self::EventsApi {
             event.get("eventTime").required();
             event.get("type").required().one_of(&["Normal", "Warning"]);
             for name in ["source", "firstTimestamp", "lastTimestamp", "count"] {
@@ -118,8 +118,8 @@ impl Rules for Event {
     }
 
     fn validate_update(&self, new: Field, old: Field, _part: Part) {
-        if *self == Self::Modern {
-            new.immutable_fields(old, &RENAMED.map(|(_, modern)| modern));
+        if *self == Self::EventsApi {
+            new.immutable_fields(old, &RENAMED.map(|(_, new_name)| new_name));
             new.immutable_fields(
                 old,
                 &["reason", "type", "eventTime", "action", "related", "reportingInstance"],
@@ -182,7 +182,7 @@ impl Conversion for EventsApiView {
     }
 
     fn write(&self, event: &mut Value) {
-        rename(event, RENAMED.map(|(core, modern)| (modern, core)));
+        rename(event, RENAMED.map(|(core, new_name)| (new_name, core)));
         event.or_insert("reportingComponent", "").or_insert("reportingInstance", "").set("apiVersion", "v1");
     }
 }
@@ -205,16 +205,16 @@ mod tests {
 
     #[test]
     fn both_forms_show_the_same_event() {
-        let modern = stored(EVENTS_API);
-        let (view, mut event) = (definition_of(&modern).conversion.unwrap(), modern.clone());
+        let original = stored(EVENTS_API);
+        let (view, mut event) = (definition_of(&original).conversion.unwrap(), original.clone());
         view.write(&mut event);
         assert_eq!(stored(&event.to_string()), event);
         assert_eq!(
-            [row(&modern), row(&event)],
+            [row(&original), row(&event)],
             ["30m | Normal | Moved | pod/d |  | a.io/b, c | gone | 30m | 1 | one"; 2]
         );
         view.read(&mut event);
-        assert_eq!(event, modern);
+        assert_eq!(event, original);
     }
 
     #[test]

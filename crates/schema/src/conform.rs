@@ -50,9 +50,9 @@ impl Schema {
         if !object.is_object() {
             return Err(Path::Root.error(scalar::mismatch("an object", object)));
         }
-        let mut pass = Conformer::default();
-        pass.value(self.node(), object, &Path::Root)?;
-        Ok(pass.unknown)
+        let mut conformer = Conformer::default();
+        conformer.value(self.node(), object, &Path::Root)?;
+        Ok(conformer.unknown)
     }
 }
 

@@ -13,7 +13,7 @@ use flyball_client::{Client, Kubeconfig};
 use flyball_credentials::{
     files,
     join_token::JoinToken,
-    kubeconfig::{self, Holder},
+    kubeconfig::{self, UserCredentials},
 };
 use flyball_daemon::flags::https_url;
 use http::Uri;
@@ -90,7 +90,7 @@ impl Join {
         };
         if let Some(key) = key {
             let user = &format!("system:node:{name}");
-            let holder = Holder { user, certificate: &node_certificate, key: &key.serialize_pem() };
+            let holder = UserCredentials { user, certificate: &node_certificate, key: &key.serialize_pem() };
             let text = kubeconfig::render(&servers, &cluster.authority, &holder);
             files::replace(&machine.kubeconfig(Role::NodeAgent), &text)?;
         }

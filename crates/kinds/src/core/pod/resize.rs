@@ -26,8 +26,8 @@ pub fn copy_resources(spec: &mut Value, sent: &Value) {
 
 pub fn validate(pod: Field, old: Field) {
     let spec = pod.get("spec");
-    if let Some(why_not_resizable) = why_not_resizable(old) {
-        return spec.forbid(why_not_resizable);
+    if let Some(why) = why_not_resizable(old) {
+        return spec.forbid(why);
     }
     if qos_class(spec) != qos_class(old.get("spec")) {
         spec.forbid("Pod QOS Class may not change as a result of resizing");
