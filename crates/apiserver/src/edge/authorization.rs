@@ -28,6 +28,8 @@ impl Authorization {
         verb: &Verb,
         target: &RequestTarget,
     ) -> Result<(), ApiError> {
+        // A gRPC message can arrive long after the head that was authenticated.
+        user.lineage.check(self.api.cache())?;
         let forbidden =
             |why: &str| Err(ApiError::new(ErrorReason::Forbidden, format_args!("forbidden: {why}")));
         match (permission, target) {

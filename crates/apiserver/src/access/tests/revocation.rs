@@ -1,7 +1,8 @@
 //! What a revocation, or the loss of a right, does to requests and to streams that are open.
 
 use flyball_api::proto;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
+use tokio::sync::oneshot;
 use tonic::Code;
 
 use super::*;
@@ -65,6 +66,19 @@ async fn a_revocation_ends_requests_watches_campaigns_and_the_tokens_that_were_a
     }
     assert_eq!(terms.message().await.unwrap(), None);
     assert_eq!(unrelated.get(CONFIGMAPS).await.code, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revocation_ends_an_administrators_call_whose_message_is_still_on_its_way() {
+    let cluster = Cluster::start().await;
+    let ada = cluster.user("ada", &["system:masters"]).with("content-type", "application/grpc");
+    let (send, message) = oneshot::channel::<Vec<u8>>();
+    let body = axum::body::Body::from_stream(stream::once(message));
+    let mut call = ada.open("POST", "/flyball.v1.Cluster/Revoke", body).boxed();
+    assert!((&mut call).now_or_never().is_none());
+    cluster.revoke(Subject::User("ada".into())).await;
+    send.send(vec![0; 5]).unwrap();
+    assert_eq!(call.await.headers()["flyball-reason"], "Unauthorized");
 }
 
 #[tokio::test]
