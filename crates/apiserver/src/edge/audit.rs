@@ -55,6 +55,7 @@ const LOGGED_PARAMETERS: [&str; 28] = [
 ];
 /// Text that a client chooses is cut to this, so that a few requests cannot rotate the others out of the log.
 const MAX_TEXT_BYTES: usize = 1024;
+const RESOURCES_ANNOTATION: &str = "flyball/resources";
 /// nginx's code for a client that left before its answer began.
 const CLIENT_CLOSED_REQUEST: u16 = 499;
 
@@ -189,7 +190,7 @@ impl AuditEntry {
             && selections.len() > 1
         {
             let resources = selections.iter().map(|selection| selection.resource.as_str()).join(",");
-            event.annotations.insert("flyball/resources", abridge(&resources).into());
+            event.annotations.insert(RESOURCES_ANNOTATION, resources.into());
         }
     }
 
@@ -237,6 +238,12 @@ impl Drop for Pending {
     fn drop(&mut self) {
         let annotations = std::mem::take(&mut *self.annotations.lock());
         self.event.annotations.extend(annotations.into_iter().map(|(key, value)| (key, value.into())));
+        // A watch that began names only served resources, and cutting them would hide what it reads.
+        if self.event.response_status.code != 200
+            && let Some(resources) = self.event.annotations.get_mut(RESOURCES_ANNOTATION)
+        {
+            *resources = abridge(resources).into();
+        }
         self.event.stage_timestamp = now();
         self.log.append(&serde_json::to_vec(&self.event).expect("an event is plain data"));
     }

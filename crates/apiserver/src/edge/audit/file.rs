@@ -48,7 +48,7 @@ struct Backlog {
 impl AuditLog {
     /// Appends to `path`, which is rotated before it exceeds `max_bytes`.
     pub fn open(path: &Path, max_bytes: u64) -> io::Result<Self> {
-        let file = RotatingFile { file: open(path)?, path: path.to_owned(), max_bytes };
+        let file = RotatingFile::open(path, max_bytes)?;
         let log = Self(Arc::default());
         let shared = Arc::downgrade(&log.0);
         thread::Builder::new().name("audit-log".into()).spawn(move || keep_writing(&shared, file))?;
@@ -106,6 +106,12 @@ struct RotatingFile {
 }
 
 impl RotatingFile {
+    fn open(path: &Path, max_bytes: u64) -> io::Result<Self> {
+        let file = open(path)?;
+        // Rotation must rename the file, and not a link to it, such as `/dev/stdout`. A pipe has no real path.
+        Ok(Self { file, path: path.canonicalize().unwrap_or_else(|_| path.to_owned()), max_bytes })
+    }
+
     /// Advances `lines` past those that it has written. No line is split, between files or by a failure.
     fn write(&mut self, lines: &mut &[u8]) -> io::Result<()> {
         while !lines.is_empty() {
@@ -131,11 +137,10 @@ impl RotatingFile {
         let name = |age: u32| {
             if age == 0 { self.path.clone() } else { self.path.with_added_extension(age.to_string()) }
         };
-        for age in (0..ROTATED_FILES).rev() {
-            match fs::rename(name(age), name(age + 1)) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => {}
-            }
+        // Only as far as the first free name, so that trying again after a failure pushes no more files out.
+        let free = (0..ROTATED_FILES).find(|&age| !name(age).exists()).unwrap_or(ROTATED_FILES);
+        for age in (0..free).rev() {
+            fs::rename(name(age), name(age + 1))?;
         }
         self.file = open(&self.path)?;
         Ok(())
@@ -159,7 +164,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("audit.log");
         fs::write(&path, "").unwrap();
-        let mut file = RotatingFile { file: open(&path).unwrap(), path: path.clone(), max_bytes: 10 };
+        let mut file = RotatingFile::open(&path, 10).unwrap();
         let lines: String = (100..120).map(|number| format!("{number}\n")).collect();
         file.write(&mut lines.as_bytes()).unwrap();
         file.write(&mut &b"a line that is longer than a file\n"[..]).unwrap();
@@ -172,5 +177,20 @@ mod tests {
         assert_eq!([".5", ".4", ".3", ".2", ".1"].map(read).concat(), lines[lines.len() / 2..]);
         assert_eq!(read(""), "a line that is longer than a file\n");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 6);
+    }
+
+    #[test]
+    fn rotation_keeps_a_link_and_resumes_without_losing_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        std::os::unix::fs::symlink(at("log"), at("link")).unwrap();
+        let mut file = RotatingFile::open(&at("link"), 2).unwrap();
+        file.write(&mut &b"a\n"[..]).unwrap();
+        // What a rotation leaves if it cannot open the new file.
+        fs::rename(at("log"), at("log.1")).unwrap();
+        file.write(&mut &b"b\nc\n"[..]).unwrap();
+
+        let read = |name| fs::read_to_string(at(name)).unwrap();
+        assert_eq!(["log.2", "log.1", "log", "link"].map(read).concat(), "a\nb\nc\nc\n");
     }
 }

@@ -2,12 +2,19 @@ use std::convert::Infallible;
 
 use axum::body::Body;
 use expect_test::expect;
-use flyball_api::proto;
+use flyball_api::{ApiError, proto};
 use futures::{FutureExt, future::join_all, stream};
 use serde_json::{Value, json};
 
 use super::{AuditFile, CONFIGMAPS, Cluster, PODS, SECRETS, named};
-use crate::json::text;
+use crate::{
+    Selection,
+    edge::{
+        audit::AuditEntry,
+        request::{RequestTarget, Verb},
+    },
+    json::text,
+};
 
 fn summary(event: &Value) -> String {
     let fields = [
@@ -110,4 +117,20 @@ async fn an_event_carries_the_annotations_of_admission() {
         text(&annotations["pod-security.kubernetes.io/audit-violations"]).contains("hostPID"),
         "{annotations}"
     );
+}
+
+#[test]
+fn the_resources_of_a_watch_are_cut_only_if_it_is_refused() {
+    let (audit, head) = (AuditFile::new(), http::Request::new(()).into_parts().0);
+    let mut names: Vec<_> = (0..100).map(|number| format!("things{number}.example.com")).collect();
+    names.push("secrets".into());
+    let target = RequestTarget::Collections(names.iter().map(|name| Selection::all(name.as_str())).collect());
+    for outcome in [Ok(200), Err(&ApiError::bad_request("no"))] {
+        let mut entry = AuditEntry::begin(Some(&audit.log), &head);
+        entry.set_request(&Verb::Watch, &target);
+        entry.finish(outcome);
+    }
+    let (events, all) = (audit.events(), names.join(","));
+    let logged = [0, 1].map(|index| text(&events[index]["annotations"]["flyball/resources"]));
+    assert_eq!(logged, [&all[..], &all[..1024]]);
 }
