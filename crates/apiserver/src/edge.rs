@@ -39,7 +39,7 @@ use self::pipeline::Pipeline;
 pub use self::{
     audit::AuditLog,
     authentication::ClientCertificate,
-    limits::{Connections, Limits, Peer},
+    limits::{Connections, DiscardOnDrop, Limits, Peer},
 };
 use crate::{Api, access::Access, cluster::ClusterService};
 

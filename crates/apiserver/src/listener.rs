@@ -6,9 +6,12 @@ mod tests;
 
 use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use axum::Router;
+use axum::{
+    Router,
+    body::{Body, HttpBody},
+};
 use futures::FutureExt;
-use hyper::service::service_fn;
+use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
@@ -26,7 +29,7 @@ use tracing::{debug, warn};
 use crate::{
     ClientCertificate, Limits,
     cpu::{CpuPool, CpuShare},
-    edge::{Connections, Peer},
+    edge::{Connections, DiscardOnDrop, Peer},
     task::RequestContext,
     tls::Tls,
 };
@@ -139,7 +142,7 @@ impl Connection {
                 request.extensions_mut().insert(certificate.clone());
                 request.extensions_mut().insert(holder.clone());
             }
-            self.router.clone().oneshot(request)
+            self.router.clone().oneshot(guard_body(request))
         });
         let stream = InspectReader::new(stream, spend_task_budget);
         let mut connection = pin!(protocol.serve_connection_with_upgrades(TokioIo::new(stream), service));
@@ -152,6 +155,12 @@ impl Connection {
             }
         }
     }
+}
+
+/// HTTP/2 can reset one stream and keep the connection, so it needs no [`DiscardOnDrop`].
+fn guard_body(request: http::Request<Incoming>) -> http::Request<Body> {
+    let is_needed = request.version() < http::Version::HTTP_2 && !request.body().is_end_stream();
+    request.map(Body::new).map(|body| if is_needed { Body::new(DiscardOnDrop(body)) } else { body })
 }
 
 /// Decrypting and decoding what a peer sends is on no caller's share of the CPU. So it uses up tokio's budget of

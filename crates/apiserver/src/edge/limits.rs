@@ -15,7 +15,7 @@ use std::time::Duration;
 use flyball_api::{ApiError, ErrorReason};
 
 pub use self::{
-    body::{BodyReader, MAX_BODY_BYTES, SMALL_BODY_BYTES},
+    body::{BodyReader, DiscardOnDrop, MAX_BODY_BYTES, SMALL_BODY_BYTES},
     connections::{Connections, Peer},
     flow::{Charge, Flow, FlowKey, Flows, Quota},
     queue::FairQueue,

@@ -108,3 +108,17 @@ async fn an_http2_peer_is_told_the_limits_and_dropped_if_it_ignores_pings() {
         assert!(frames.windows(setting.len()).any(|bytes| bytes == setting), "setting {identifier}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_http1_connection_outlives_a_request_whose_body_is_not_read() {
+    const BODY_BYTES: usize = 1 << 20;
+    let (ours, theirs) = tokio::io::duplex(4096);
+    let router = Router::new().route("/", get(async || "next"));
+    let service = service_fn(move |request| router.clone().oneshot(guard_body(request)));
+    let refused =
+        format!("POST / HTTP/1.1\r\nContent-Length: {BODY_BYTES}\r\n\r\n{}", "a".repeat(BODY_BYTES));
+    let (protocol, requests) = (protocol(false), refused + "GET / HTTP/1.0\r\n\r\n");
+    let (_, answers) =
+        tokio::join!(protocol.serve_connection(TokioIo::new(theirs), service), exchange(ours, &requests));
+    assert!(answers.contains(" 405 ") && answers.ends_with("next"), "{answers}");
+}

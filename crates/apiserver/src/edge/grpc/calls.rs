@@ -29,6 +29,8 @@ use crate::{
 /// With the object that crosses it, a page stays near the 4 MiB that gRPC clients take by default.
 const PAGE_BYTES: usize = 2 << 20;
 const MAX_BATCH_WRITES: usize = 256;
+/// A watch selects each resource at most once, and large clusters serve some hundreds.
+const MAX_WATCH_SELECTIONS: usize = 4096;
 /// For a call that carries names and selectors, and no object.
 const MAX_QUERY_BYTES: usize = 512 << 10;
 
@@ -109,6 +111,15 @@ impl Method {
         }
         body.read_to_end(flow, max_bytes).await?;
         let call = self.call(framing::only_message(body.bytes())?, context(stream::empty().boxed()))?;
+        // These wait in memory, where each takes far more than it does in the message.
+        let target_bytes = match &call.target {
+            RequestTarget::Objects(targets) => size_of_val(&targets[..]),
+            RequestTarget::Collections(selections) => size_of_val(&selections[..]),
+            RequestTarget::Object(_) | RequestTarget::Path(_) => 0,
+        };
+        if target_bytes > SMALL_BODY_BYTES {
+            body.charge(flow, target_bytes)?;
+        }
         Ok(call.into_request(user, body))
     }
 
@@ -165,7 +176,7 @@ impl Method {
             }
             Self::Get => get(decode(message)?)?,
             Self::List => list(decode(message)?)?,
-            Self::Watch => watch(decode(message)?)?,
+            Self::Watch => watch(message)?,
             Self::Create | Self::Replace | Self::Patch | Self::Delete => self.write(message)?,
             Self::DeleteCollection => delete_collection(decode(message)?)?,
             Self::Batch => own_path(batch(message, context.user)?),
@@ -252,7 +263,13 @@ fn list(request: proto::ListRequest) -> Result<Call, ApiError> {
     Ok(Call::styled(Verb::List, target, Operation::List(selection, options), style))
 }
 
-fn watch(request: proto::WatchRequest) -> Result<Call, ApiError> {
+fn watch(message: &[u8]) -> Result<Call, ApiError> {
+    if count_items(message)? > MAX_WATCH_SELECTIONS {
+        return Err(ApiError::bad_request(format_args!(
+            "a watch has at most {MAX_WATCH_SELECTIONS} selections"
+        )));
+    }
+    let request: proto::WatchRequest = decode(message)?;
     let selections: Vec<_> =
         request.selections.into_iter().map(Some).map(messages::selection).collect::<Result<_, _>>()?;
     let start = match request.resume_after {
@@ -309,13 +326,7 @@ fn delete_collection(request: proto::DeleteCollectionRequest) -> Result<Call, Ap
 }
 
 fn batch(message: &[u8], user: &Arc<User>) -> Result<Operation, ApiError> {
-    /// Counts a `BatchRequest`'s writes without keeping them. Two bytes in the message can take hundreds in memory.
-    #[derive(Message)]
-    struct Writes {
-        #[prost(message, repeated, tag = "1")]
-        writes: Vec<()>,
-    }
-    if decode::<Writes>(message)?.writes.len() > MAX_BATCH_WRITES {
+    if count_items(message)? > MAX_BATCH_WRITES {
         return Err(ApiError::bad_request(format_args!("a batch holds at most {MAX_BATCH_WRITES} writes")));
     }
     let calls = decode::<proto::BatchRequest>(message)?.writes.into_iter().map(|write| {
@@ -365,6 +376,16 @@ fn node(name: &str) -> Target {
 
 fn read_json(json: &str) -> Result<crate::Body, ApiError> {
     Ok(document::read_json(json.as_bytes())?.into())
+}
+
+/// Counts the messages in field 1 without keeping them. Two bytes in the message can take hundreds in memory.
+fn count_items(message: &[u8]) -> Result<usize, ApiError> {
+    #[derive(Message)]
+    struct Items {
+        #[prost(message, repeated, tag = "1")]
+        items: Vec<()>,
+    }
+    Ok(decode::<Items>(message)?.items.len())
 }
 
 fn decode<M: Message + Default>(message: &[u8]) -> Result<M, ApiError> {

@@ -1,11 +1,18 @@
 //! Reading a request's body within the limits on its size, its time and its caller's memory.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    mem,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use axum::body::{Body, BodyDataStream};
+use axum::body::{Body, BodyDataStream, HttpBody};
 use bytes::{Bytes, BytesMut};
 use flyball_api::{ApiError, ErrorReason};
 use futures::{StreamExt, TryStreamExt};
+use hyper::body::Frame;
 use tokio::time::timeout;
 
 use super::{Charge, Flow, Quota};
@@ -42,10 +49,9 @@ impl BodyReader {
             outcome => outcome,
         };
         if outcome.is_err()
-            && let Some(mut unread) = std::mem::take(self).unread
+            && let Some(unread) = mem::take(self).unread
         {
-            let discard = async { while let Some(Ok(_)) = unread.next().await {} };
-            timeout(DISCARD_TIMEOUT, discard).await.ok();
+            discard(unread).await;
         }
         outcome
     }
@@ -59,12 +65,19 @@ impl BodyReader {
                 self.unread = None;
                 break;
             };
-            match &mut self.charge {
-                _ if self.buffer.len() + chunk.len() <= SMALL_BODY_BYTES => {}
-                Some(charge) => charge.grow(chunk.len())?,
-                None => self.charge = Some(flow.take(Quota::BodyBytes, chunk.len())?),
+            if self.buffer.len() + chunk.len() > SMALL_BODY_BYTES {
+                self.charge(flow, chunk.len())?;
             }
             self.buffer.extend_from_slice(&chunk);
+        }
+        Ok(())
+    }
+
+    /// Counts more `bytes` against the caller, for as long as the body does.
+    pub fn charge(&mut self, flow: &Arc<Flow>, bytes: usize) -> Result<(), ApiError> {
+        match &mut self.charge {
+            Some(charge) => charge.grow(bytes)?,
+            None => self.charge = Some(flow.take(Quota::BodyBytes, bytes)?),
         }
         Ok(())
     }
@@ -97,6 +110,34 @@ impl BodyReader {
         let message = format_args!("Request entity too large: limit is {max_bytes}");
         ApiError::new(ErrorReason::RequestEntityTooLarge, message)
     }
+}
+
+/// An HTTP/1.1 request's body. If it is dropped unread, as when the request is refused, the rest is discarded in the
+/// background. hyper would close the connection, and the client would lose this answer or its next request.
+pub struct DiscardOnDrop(pub Body);
+
+impl HttpBody for DiscardOnDrop {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        Pin::new(&mut self.0).poll_frame(context)
+    }
+}
+
+impl Drop for DiscardOnDrop {
+    fn drop(&mut self) {
+        if !self.0.is_end_stream() {
+            tokio::spawn(discard(mem::take(&mut self.0).into_data_stream()));
+        }
+    }
+}
+
+async fn discard(mut unread: BodyDataStream) {
+    timeout(DISCARD_TIMEOUT, async { while let Some(Ok(_)) = unread.next().await {} }).await.ok();
 }
 
 fn unreadable(error: axum::Error) -> ApiError {

@@ -163,6 +163,26 @@ async fn a_large_write_cannot_change_its_target_once_that_is_authorized() {
 }
 
 #[tokio::test]
+async fn a_small_message_cannot_hold_much_memory_through_its_targets() {
+    let cluster = with_limits(Limits { large_body_bytes: 100_000, ..Limits::default() }).await;
+    let nobody = cluster.user("nobody", &[]);
+    let watch = |count| {
+        proto::WatchRequest { selections: vec![Default::default(); count], ..Default::default() }
+            .encode_to_vec()
+    };
+    let attend = |count| proto::AttendRequest { nodes: vec![String::new(); count] }.encode_to_vec();
+    for (method, message, reason) in [
+        (Method::Watch, watch(50), "Forbidden"),
+        (Method::Watch, watch(4096), "TooManyRequests"),
+        (Method::Watch, watch(4097), "BadRequest"),
+        (Method::Attend, attend(50), "Forbidden"),
+        (Method::Attend, attend(4096), "TooManyRequests"),
+    ] {
+        assert_eq!(nobody.call(method.path(), framed(&message)).await.headers()["flyball-reason"], reason);
+    }
+}
+
+#[tokio::test]
 async fn unread_answers_share_the_stored_bytes() {
     let cluster = Cluster::start().await;
     create_large(&cluster.admin).await;
