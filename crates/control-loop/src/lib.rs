@@ -94,8 +94,8 @@ pub use custom::CustomKind;
 pub use effect::EffectResult;
 pub use events::{Note, Recorder, Subject};
 pub use flyball_api::{
-    ApiError, Condition, Conditions, ErrorCause, ErrorReason, Kind, Meta, Object, ObjectKey, Resource,
-    Selector, kinds, proto, time::after_seconds,
+    ApiError, Condition, ConditionStatus, Conditions, ErrorCause, ErrorReason, Kind, Meta, Object, ObjectKey,
+    Resource, Selector, kinds, proto, time::after_seconds,
 };
 pub use flyball_client::Client;
 /// Makes a kind out of its spec: for `WebsiteSpec`, a struct `Website` with `metadata`, `spec` and perhaps

@@ -36,20 +36,20 @@ pub struct Autoscalers {
 #[derive(Debug)]
 enum Why {
     Rescale { to: i32, because: String },
-    Stuck(Obstacle),
+    Stuck(ScalingError),
     Status,
     NextLook,
 }
 
 /// What keeps an autoscaler from deciding: a condition that is false, and why.
 #[derive(Clone, Debug)]
-struct Obstacle {
+struct ScalingError {
     condition: &'static str,
     reason: &'static str,
     message: String,
 }
 
-impl Obstacle {
+impl ScalingError {
     fn inactive(reason: &'static str, message: impl ToString) -> Self {
         Self { condition: SCALING_ACTIVE, reason, message: message.to_string() }
     }
@@ -71,7 +71,7 @@ impl Reason for Why {
 /// Why an evaluation ends before it has a size.
 enum EarlyExit {
     Asking(Box<Plan>),
-    Stuck(Obstacle),
+    Stuck(ScalingError),
 }
 
 impl From<Box<Plan>> for EarlyExit {
@@ -80,8 +80,8 @@ impl From<Box<Plan>> for EarlyExit {
     }
 }
 
-impl From<Obstacle> for EarlyExit {
-    fn from(obstacle: Obstacle) -> Self {
+impl From<ScalingError> for EarlyExit {
+    fn from(obstacle: ScalingError) -> Self {
         Self::Stuck(obstacle)
     }
 }
@@ -213,7 +213,7 @@ impl<'a> Evaluation<'a> {
 
     fn target(&self) -> Result<(&'a Resource, Scale), EarlyExit> {
         let reference = &self.autoscaler.spec.scale_target_ref;
-        let unreadable = |why: &str| Obstacle {
+        let unreadable = |why: &str| ScalingError {
             condition: ABLE_TO_SCALE,
             reason: "FailedGetScale",
             message: format!("Cannot read the scale of {} {}: {why}", reference.kind, reference.name),
@@ -240,7 +240,7 @@ impl<'a> Evaluation<'a> {
         let (cluster, namespace) = (self.cx.cluster, &self.autoscaler.metadata.namespace);
         let selector = scale.status.selector.parse().ok().filter(|selector: &Selector| !selector.is_empty());
         let selector = selector.ok_or_else(|| {
-            Obstacle::inactive("InvalidSelector", "The target's scale has no usable selector.")
+            ScalingError::inactive("InvalidSelector", "The target's scale has no usable selector.")
         })?;
         let pods = cluster.matching(namespace, &selector);
         self.require_unique_selector(&selector, &pods)?;
@@ -262,7 +262,11 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Two autoscalers that measure the same pods would undo each other's work.
-    fn require_unique_selector(&mut self, selector: &Selector, pods: &[&PodView]) -> Result<(), Obstacle> {
+    fn require_unique_selector(
+        &mut self,
+        selector: &Selector,
+        pods: &[&PodView],
+    ) -> Result<(), ScalingError> {
         let key = self.autoscaler.metadata.key();
         self.selectors.insert(key.clone(), selector.clone());
         let other_autoscaler = self
@@ -273,7 +277,7 @@ impl<'a> Evaluation<'a> {
                 **other != key && pods.iter().any(|pod| theirs.matches(&pod.metadata.labels))
             });
         other_autoscaler.map_or(Ok(()), |(other, _)| {
-            Err(Obstacle::inactive(
+            Err(ScalingError::inactive(
                 "AmbiguousSelector",
                 format_args!("The autoscaler {} measures the same pods.", other.name),
             ))

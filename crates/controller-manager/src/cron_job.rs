@@ -6,7 +6,7 @@
 
 #[cfg(test)]
 mod tests;
-mod timetable;
+mod zoned_schedule;
 
 use std::cmp::Reverse;
 
@@ -18,7 +18,7 @@ use flyball_control_loop::{Context, Controller, Note, Outcome, Plan, Reason, Wat
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use self::timetable::{MANY_MISSED, Timetable};
+use self::zoned_schedule::{MANY_MISSED, ZonedSchedule};
 use crate::workload::{MAX_PODS_PER_PLAN, template};
 
 const SCHEDULED_FOR: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
@@ -130,20 +130,20 @@ impl Controller for CronJobs {
 }
 
 fn keep_schedule(cron: &CronJob, jobs: &[&Job], cx: &Context, plan: &mut Plan) {
-    let timetable = match Timetable::of(cron) {
-        Ok(timetable) => timetable,
+    let schedule = match ZonedSchedule::of(cron) {
+        Ok(schedule) => schedule,
         Err(why) => return plan.wait(why),
     };
-    let Some(next) = timetable.next_after(cx.now) else { return plan.wait(Why::NeverDue) };
+    let Some(next) = schedule.next_after(cx.now) else { return plan.wait(Why::NeverDue) };
     plan.wake_at(next, Why::NextSlot);
 
     let last = cron.scheduled_until();
-    let Some(slot) = timetable.latest_by(cx.now).filter(|slot| *slot > last) else { return };
+    let Some(slot) = schedule.latest_by(cx.now).filter(|slot| *slot > last) else { return };
     let deadline = cron.spec.starting_deadline_seconds;
     if deadline.is_some_and(|seconds| cx.now.as_second() - slot.as_second() > seconds) {
         return plan.wait(Why::TooLate(slot));
     }
-    let job = new_job(cron, slot, &timetable);
+    let job = new_job(cron, slot, &schedule);
     if cx.cluster.get::<Job>(&job.metadata.key()).is_some() {
         return plan.wait(Why::NameTaken(job.metadata.name));
     }
@@ -159,7 +159,7 @@ fn keep_schedule(cron: &CronJob, jobs: &[&Job], cx: &Context, plan: &mut Plan) {
         }
         _ => {}
     }
-    if deadline.is_none() && timetable.has_many_between(last, slot) {
+    if deadline.is_none() && schedule.has_many_between(last, slot) {
         plan.wait(Why::ManyMissed);
     }
     plan.write(Write::create_for(cron, job), Why::Due);
@@ -169,10 +169,10 @@ fn keep_schedule(cron: &CronJob, jobs: &[&Job], cx: &Context, plan: &mut Plan) {
     plan.write(record.map(Write::at_any_revision), Why::Status);
 }
 
-fn new_job(cron: &CronJob, slot: Timestamp, timetable: &Timetable) -> Job {
+fn new_job(cron: &CronJob, slot: Timestamp, schedule: &ZonedSchedule) -> Job {
     let template = &cron.spec.job_template;
     let Meta { labels, mut annotations, .. } = template::metadata(template.metadata.as_ref());
-    annotations.insert(SCHEDULED_FOR.into(), timetable.write(slot));
+    annotations.insert(SCHEDULED_FOR.into(), schedule.write(slot));
     let key = cron.metadata.key().sibling(job_name(cron, slot));
     Job {
         metadata: Meta { labels, annotations, ..Meta::named(&key) },

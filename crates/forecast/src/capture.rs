@@ -25,7 +25,7 @@ use serde_json::{
 
 use crate::{
     Operation, Proposal,
-    coverage::{Coverage, DEFINITIONS, NAMESPACES, Reach, SECRETS, WORKLOADS},
+    coverage::{CopyScope, Coverage, DEFINITIONS, NAMESPACES, SECRETS, WORKLOADS},
     prerequisites,
 };
 
@@ -50,7 +50,7 @@ impl Capture {
     pub async fn read(client: &Client, proposal: &Proposal) -> Result<Self> {
         let served = client.discover(Default::default()).await?.resources;
         let mut coverage = Coverage::wanted(served.iter().map(Resource::from), proposal);
-        if !may_watch(client, selections(&coverage, Reach::Everywhere, "")).await? {
+        if !may_watch(client, selections(&coverage, CopyScope::Everywhere, "")).await? {
             let resources = coverage.resources.values();
             let reaches = try_join_all(resources.map(|(it, _)| reach(client, it, &coverage))).await?;
             coverage.narrow(reaches);
@@ -89,21 +89,21 @@ fn selection(resource: &Resource, namespace: &str) -> Selection {
     }
 }
 
-fn selections(coverage: &Coverage, wanted: Reach, namespace: &str) -> Vec<Selection> {
+fn selections(coverage: &Coverage, wanted: CopyScope, namespace: &str) -> Vec<Selection> {
     let resources = coverage.resources.values().filter(|(_, reach)| *reach == wanted);
     resources.map(|(resource, _)| selection(resource, namespace)).collect()
 }
 
-async fn reach(client: &Client, resource: &Resource, coverage: &Coverage) -> Result<Reach> {
+async fn reach(client: &Client, resource: &Resource, coverage: &Coverage) -> Result<CopyScope> {
     if may_watch(client, vec![selection(resource, "")]).await? {
-        return Ok(Reach::Everywhere);
+        return Ok(CopyScope::Everywhere);
     }
     for namespace in &coverage.namespaces {
         if !resource.is_namespaced() || !may_watch(client, vec![selection(resource, namespace)]).await? {
-            return Ok(Reach::Nowhere);
+            return Ok(CopyScope::Nowhere);
         }
     }
-    Ok(Reach::Namespaces)
+    Ok(CopyScope::Namespaces)
 }
 
 /// A watch that resumes has no snapshot to send, and is authorized as any other.
@@ -131,7 +131,9 @@ async fn read_managers<'a>(client: &Client, proposal: &'a Proposal) -> Result<Ap
 
 /// An editor may get their own namespace, whose labels decide which pods it admits, but not watch it.
 async fn unwatched_namespaces(client: &Client, coverage: &Coverage) -> Result<Vec<proto::Object>> {
-    let Some((resource, Reach::Nowhere)) = coverage.resources.get(NAMESPACES) else { return Ok(Vec::new()) };
+    let Some((resource, CopyScope::Nowhere)) = coverage.resources.get(NAMESPACES) else {
+        return Ok(Vec::new());
+    };
     let keys = coverage.namespaces.iter().cloned().map(ObjectKey::cluster_wide).collect_vec();
     let found = try_join_all(keys.iter().map(|key| read_whole(client, resource, key))).await?;
     Ok(found.into_iter().flatten().collect())
@@ -187,10 +189,10 @@ impl Loader<'_> {
     /// Each namespace needs its own watch. To get one revision, all are followed up to that of the latest snapshot.
     async fn read(&mut self, client: &Client) -> Result<u64> {
         let coverage = self.coverage;
-        let local = coverage.namespaces.iter().map(|name| selections(coverage, Reach::Namespaces, name));
+        let local = coverage.namespaces.iter().map(|name| selections(coverage, CopyScope::Namespaces, name));
         let mut streams = Vec::new();
         for selections in
-            local.chain([selections(coverage, Reach::Everywhere, "")]).filter(|it| !it.is_empty())
+            local.chain([selections(coverage, CopyScope::Everywhere, "")]).filter(|it| !it.is_empty())
         {
             let request = WatchRequest { selections, report_progress: true, ..Default::default() };
             let (index, watch) = (streams.len(), client.separate().watch(request).await?);

@@ -75,7 +75,7 @@ const CONTROLLER_INPUTS: [(&str, &[&str]); 8] = [
 
 /// How much of a resource is copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum CopyScope {
     Everywhere,
     /// In the namespaces that the proposal is about.
     Namespaces,
@@ -84,7 +84,7 @@ pub enum Reach {
 
 #[derive(Clone)]
 pub struct Coverage {
-    pub resources: BTreeMap<SmolStr, (Resource, Reach)>,
+    pub resources: BTreeMap<SmolStr, (Resource, CopyScope)>,
     pub namespaces: BTreeSet<SmolStr>,
 }
 
@@ -111,17 +111,18 @@ impl Coverage {
         if namespaces.is_empty() {
             namespaces.insert(proposal.namespace.clone());
         }
-        let everywhere = |resource: Resource| (resource.id.as_str().into(), (resource, Reach::Everywhere));
+        let everywhere =
+            |resource: Resource| (resource.id.as_str().into(), (resource, CopyScope::Everywhere));
         Self { resources: resources.map(everywhere).collect(), namespaces }
     }
 
     /// Sets each resource's reach, in order. No controller is copied without its pods.
-    pub fn narrow(&mut self, reaches: impl IntoIterator<Item = Reach>) {
+    pub fn narrow(&mut self, reaches: impl IntoIterator<Item = CopyScope>) {
         self.resources.values_mut().zip(reaches).for_each(|((_, reach), found)| *reach = found);
-        if self.reach(PODS) == Reach::Namespaces {
+        if self.reach(PODS) == CopyScope::Namespaces {
             let namespaced = self.resources.values_mut().filter(|(resource, _)| resource.is_namespaced());
-            for (_, reach) in namespaced.filter(|(_, reach)| *reach == Reach::Everywhere) {
-                *reach = Reach::Namespaces;
+            for (_, reach) in namespaced.filter(|(_, reach)| *reach == CopyScope::Everywhere) {
+                *reach = CopyScope::Namespaces;
             }
         }
     }
@@ -129,36 +130,36 @@ impl Coverage {
     /// Fails if the user may read too little for the forecast to mean anything.
     pub fn check(&self, proposal: &Proposal) -> Result<()> {
         let for_drain = [PODS, BUDGETS, REVISIONS].iter().chain(PLACEMENT).chain(&WORKLOADS);
-        let lacking = for_drain.filter(|need| self.reach(need) != Reach::Everywhere).join(", ");
+        let lacking = for_drain.filter(|need| self.reach(need) != CopyScope::Everywhere).join(", ");
         ensure!(
             proposal.drained.is_empty() || lacking.is_empty(),
             "a forecast of a drain needs the right to watch {lacking} in the whole cluster"
         );
         let namespaces = self.namespaces.iter().join(", ");
         ensure!(
-            self.reach(PODS) != Reach::Nowhere,
+            self.reach(PODS) != CopyScope::Nowhere,
             "a forecast needs the right to watch pods in {namespaces}"
         );
         let applied: BTreeSet<_> = proposal.operations.iter().map(|it| it.resource.id.as_str()).collect();
         for (_, needs) in CONTROLLER_INPUTS {
             if WORKLOADS.contains(&needs[0]) && applied.contains(needs[0]) && !self.has_all(needs) {
-                let lacking = needs.iter().filter(|need| self.reach(need) == Reach::Nowhere);
+                let lacking = needs.iter().filter(|need| self.reach(need) == CopyScope::Nowhere);
                 bail!("a forecast for {} needs the right to watch {}", needs[0], lacking.format(", "));
             }
         }
         Ok(())
     }
 
-    pub fn reach(&self, resource: &str) -> Reach {
-        self.resources.get(resource).map_or(Reach::Nowhere, |(_, reach)| *reach)
+    pub fn reach(&self, resource: &str) -> CopyScope {
+        self.resources.get(resource).map_or(CopyScope::Nowhere, |(_, reach)| *reach)
     }
 
     /// Whether an object of this namespace that the copy lacks does not exist.
     pub fn covers(&self, resource: &str, namespace: &str) -> bool {
         match self.reach(resource) {
-            Reach::Everywhere => true,
-            Reach::Namespaces => self.namespaces.contains(namespace),
-            Reach::Nowhere => false,
+            CopyScope::Everywhere => true,
+            CopyScope::Namespaces => self.namespaces.contains(namespace),
+            CopyScope::Nowhere => false,
         }
     }
 
@@ -187,8 +188,8 @@ impl Coverage {
 
     pub fn gaps(&self) -> Vec<CoverageGap> {
         let unread = |resource: &&str| match self.reach(resource) {
-            Reach::Nowhere => Some(resource.to_string()),
-            Reach::Namespaces if *resource == PODS || self.reach(PODS) == Reach::Everywhere => {
+            CopyScope::Nowhere => Some(resource.to_string()),
+            CopyScope::Namespaces if *resource == PODS || self.reach(PODS) == CopyScope::Everywhere => {
                 Some(format!("{resource} of other namespaces"))
             }
             _ => None,
@@ -201,6 +202,6 @@ impl Coverage {
     }
 
     fn has_all(&self, resources: &[&str]) -> bool {
-        resources.iter().all(|resource| self.reach(resource) != Reach::Nowhere)
+        resources.iter().all(|resource| self.reach(resource) != CopyScope::Nowhere)
     }
 }

@@ -10,13 +10,15 @@ use serde_json::{Value, json};
 use crate::{
     Proposal,
     copy::write_options,
-    coverage::{Coverage, NAMESPACES, PRIORITY_CLASSES, RUNTIME_CLASSES, Reach, SERVICE_ACCOUNTS, WORKLOADS},
+    coverage::{
+        CopyScope, Coverage, NAMESPACES, PRIORITY_CLASSES, RUNTIME_CLASSES, SERVICE_ACCOUNTS, WORKLOADS,
+    },
     prerequisites,
 };
 
 pub async fn create(api: &Api, coverage: &Coverage, proposal: &Proposal) -> Result<()> {
     let looked_up = [NAMESPACES, PRIORITY_CLASSES, RUNTIME_CLASSES, SERVICE_ACCOUNTS];
-    if looked_up.iter().all(|resource| coverage.reach(resource) == Reach::Everywhere) {
+    if looked_up.iter().all(|resource| coverage.reach(resource) == CopyScope::Everywhere) {
         return Ok(());
     }
     // Namespaces sort before what they hold.

@@ -1,24 +1,24 @@
 //! The daemons, each as its program starts it, and with the rights that it has there.
 
+#[cfg(feature = "node-agent")]
+mod node_agent;
+
 use std::{sync::Arc, time::Duration};
 
 use clap::{Args, Command, FromArgMatches};
 use flyball_api::{
     proto::Candidacy,
-    well_known::{groups, namespaces, users},
+    well_known::{namespaces, users},
 };
 use flyball_client::Client;
 use flyball_control_loop::{Clock, Manager};
 use flyball_controller_manager::{Options, add_controllers};
-use flyball_node_agent::{Agent, Nodes};
-use flyball_runtime::SimulatedRuntime;
 use flyball_scheduler::{DEFAULT_NAME, Scheduler};
 use futures::{FutureExt, future::BoxFuture};
 
 use super::Identity;
 
 const LEASE_SECONDS: u32 = 24;
-const NODE_HEARTBEAT: Duration = Duration::from_secs(20);
 
 type Main = dyn Fn(String, Client, Clock) -> BoxFuture<'static, ()> + Send + Sync;
 
@@ -67,28 +67,6 @@ impl Daemon {
         };
         let identity = Identity::administrator(lease);
         Self { name: lease.into(), identity, lease: Some(lease.into()), main: Arc::new(main) }
-    }
-
-    /// The agent of one node. What `runtime` runs outlives the agent.
-    pub fn node(name: &str, runtime: Arc<SimulatedRuntime>) -> Self {
-        let main = move |name: String, client, clock| {
-            let (runtime, nodes) = (runtime.clone(), Nodes { name: name.into(), count: None });
-            let (heartbeat, eviction) = (NODE_HEARTBEAT, Default::default());
-            let agent = Agent {
-                client,
-                runtime,
-                clock,
-                nodes,
-                heartbeat,
-                api_server: None,
-                csi: None,
-                network: None,
-                eviction,
-            };
-            agent.run(|| ()).map(|ended| ended.expect("a simulated node has nothing that can fail")).boxed()
-        };
-        let identity = Identity::new(format!("system:node:{name}"), &[groups::NODES]);
-        Self { name: name.into(), identity, lease: None, main: Arc::new(main) }
     }
 
     /// One of several that compete for the same Lease.

@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tracing::debug;
 
-use crate::{context::Context, usage::Meter};
+use crate::{context::Context, usage::UsageSampler};
 
 /// How long a call may go on once its caller has gone, to deliver the input that is on its way.
 const INPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,7 +33,7 @@ const INPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Keeps a stream open to every API server, since a caller may have asked any.
 pub async fn serve(context: Arc<Context>, nodes: Vec<SmolStr>) {
     let request = AttendRequest { nodes: nodes.iter().map(SmolStr::to_string).collect() };
-    let meter = Arc::new(Meter::default());
+    let meter = Arc::new(UsageSampler::default());
     let tunnels = context.client.api.each_server().into_iter().map(|server| Tunnel {
         context: context.clone(),
         meter: meter.clone(),
@@ -45,7 +45,7 @@ pub async fn serve(context: Arc<Context>, nodes: Vec<SmolStr>) {
 #[derive(Clone)]
 struct Tunnel {
     context: Arc<Context>,
-    meter: Arc<Meter>,
+    meter: Arc<UsageSampler>,
     server: Client,
 }
 

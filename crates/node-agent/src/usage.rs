@@ -26,7 +26,7 @@ const MIN_WINDOW: Duration = Duration::from_secs(1);
 const MAX_WINDOW: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Meter(Mutex<Option<Reading>>);
+pub struct UsageSampler(Mutex<Option<Reading>>);
 
 struct Reading {
     taken: Instant,
@@ -34,7 +34,7 @@ struct Reading {
     usage: Usage,
 }
 
-impl Meter {
+impl UsageSampler {
     pub async fn measure(&self, context: &Context) -> io::Result<Usage> {
         if !context.runtime.machine().runs_programs() {
             let window_millis = millis(MIN_WINDOW);

@@ -24,7 +24,7 @@ pub use self::{
     topology::{DomainCounts, TermEffects},
 };
 use crate::{
-    pod_info::{Namespaces, PodInfo, Term},
+    pod_info::{AffinityTerm, Namespaces, PodInfo},
     spread::{EligibleNodes, Spread},
 };
 
@@ -110,7 +110,7 @@ impl NodeCache {
     /// and terminating pods do not.
     pub fn counts(
         &self,
-        term: &Arc<Term>,
+        term: &Arc<AffinityTerm>,
         eligible: Option<&Arc<EligibleNodes>>,
         cluster: &Snapshot,
     ) -> Arc<DomainCounts> {
@@ -133,16 +133,16 @@ impl NodeCache {
     pub fn effects_on<'a>(
         &'a self,
         pod: &'a PodInfo,
-    ) -> impl Iterator<Item = (&'a Arc<Term>, &'a TermEffects)> {
+    ) -> impl Iterator<Item = (&'a Arc<AffinityTerm>, &'a TermEffects)> {
         self.topology.effects().including(pod, self.namespaces())
     }
 
-    pub fn effects(&self, term: &Term) -> Option<&TermEffects> {
+    pub fn effects(&self, term: &AffinityTerm) -> Option<&TermEffects> {
         self.topology.effects().get(term)
     }
 
     /// The required anti-affinity terms, of placed and of nominated pods, that include this one.
-    pub fn terms_against(&self, pod: &PodInfo) -> Vec<Arc<Term>> {
+    pub fn terms_against(&self, pod: &PodInfo) -> Vec<Arc<AffinityTerm>> {
         self.effects_on(pod)
             .filter(|(_, effects)| effects.anti_affinity_pods > 0)
             .map(|(term, _)| term.clone())

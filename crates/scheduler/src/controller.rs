@@ -27,10 +27,10 @@ use crate::{
     cache::{self, CacheEvent, NodeCache, Placement, Until},
     decision::{self, Decision},
     diagnosis::Diagnosis,
-    needs::{Needs, Nomination},
     plans::{self, Why},
     pod_info::PodInfo,
     preemption::{Budgets, PendingDisruptions},
+    requirements::{Nomination, PodRequirements},
     state::{AssumedClaim, AssumedClaims, State},
     storage::ClaimBinding,
     unschedulable::{Report, UnschedulablePods},
@@ -150,7 +150,7 @@ impl Scheduler {
 
     fn schedule(&mut self, pod: &PodView, kept: Option<&str>, cluster: &Snapshot, now: Timestamp) -> Plan {
         let pod_info = Arc::new(PodInfo::of(pod));
-        let needs = Needs::of(pod, &pod_info, &self.cache);
+        let needs = PodRequirements::of(pod, &pod_info, &self.cache);
         if let Some(diagnosis) = self.unschedulable.cached_diagnosis(&needs, self.cache.generation()) {
             return self.mark_unschedulable(pod, &pod_info, needs, diagnosis, None, now);
         }
@@ -211,7 +211,7 @@ impl Scheduler {
         &mut self,
         pod: &PodView,
         pod_info: &Arc<PodInfo>,
-        mut needs: Needs,
+        mut needs: PodRequirements,
         diagnosis: Arc<Diagnosis>,
         nominated: Option<&SmolStr>,
         now: Timestamp,

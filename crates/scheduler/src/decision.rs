@@ -8,11 +8,11 @@ use itertools::Either;
 
 use crate::{
     cache::{NodeCache, NodeInfo},
-    diagnosis::{Diagnosis, FilterFailure, Obstacle},
+    diagnosis::{Diagnosis, FilterFailure, UnschedulableReason},
     filter::{self, Filters},
-    needs::Needs,
     pod_info::PodInfo,
     preemption::{self, Budgets, PreemptionCandidate},
+    requirements::PodRequirements,
     score::{self, Scoring},
     state::{AssumedClaims, State},
     storage::ClaimBinding,
@@ -35,7 +35,7 @@ pub enum Decision<'a> {
 pub fn decide<'a>(
     pod: &PodView,
     pod_info: &PodInfo,
-    needs: &'a Needs,
+    needs: &'a PodRequirements,
     kept: Option<&str>,
     state: State<'a>,
     budgets: Budgets,
@@ -66,7 +66,7 @@ pub fn decide<'a>(
 }
 
 /// Whether a pod with these needs could run on this node, with preemption if necessary.
-pub fn could_fit(needs: &Needs, info: &NodeInfo, state: State) -> bool {
+pub fn could_fit(needs: &PodRequirements, info: &NodeInfo, state: State) -> bool {
     let lower_priority: Vec<_> = info.pods_below(needs.priority).take_while(|_| needs.may_preempt).collect();
     filter::admit_locally(needs, info, &lower_priority) && {
         let filters = Filters::new(needs, state);
@@ -82,14 +82,14 @@ pub fn explain(cluster: &Snapshot, pod: &PodView) -> BTreeMap<SmolStr, Vec<Filte
     let mut cache = NodeCache::of(cluster);
     // If the pod is already bound, it must not count against itself.
     cache.track_pod(&Change { old: Some(pod), new: None });
-    let needs = Needs::of(pod, &PodInfo::of(pod), &cache);
+    let needs = PodRequirements::of(pod, &PodInfo::of(pod), &cache);
     let assumed_claims = AssumedClaims::new();
     let filters = Filters::new(&needs, State { cluster, cache: &cache, assumed_claims: &assumed_claims });
     cache.nodes().map(|info| (info.name().clone(), filters.failures(info))).collect()
 }
 
 /// Every node, unless the pod names some, as those of a DaemonSet do.
-fn candidates<'a>(needs: &'a Needs, cache: &'a NodeCache) -> impl Iterator<Item = &'a NodeInfo> {
+fn candidates<'a>(needs: &'a PodRequirements, cache: &'a NodeCache) -> impl Iterator<Item = &'a NodeInfo> {
     match needs.nodes.names() {
         Some(names) => Either::Left(names.into_iter().filter_map(|name| cache.node_info(name))),
         None => Either::Right(cache.nodes()),
@@ -99,6 +99,6 @@ fn candidates<'a>(needs: &'a Needs, cache: &'a NodeCache) -> impl Iterator<Item 
 fn diagnose(filters: &Filters, cache: &NodeCache) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
     candidates(filters.needs, cache).for_each(|info| diagnosis.add(1, filters.failures(info)));
-    diagnosis.add(cache.node_count() - diagnosis.node_count, [Obstacle::NotSelected.into()]);
+    diagnosis.add(cache.node_count() - diagnosis.node_count, [UnschedulableReason::NotSelected.into()]);
     diagnosis
 }

@@ -8,7 +8,7 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{amounts::PODS, pod_info::Term};
+use crate::{amounts::PODS, pod_info::AffinityTerm};
 
 /// Limits the message, which is stored with every pending pod. Each node can add a reason, such as a taint of
 /// its own.
@@ -17,7 +17,7 @@ const MAX_REASONS_SHOWN: usize = 24;
 /// One reason why one node is unfit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FilterFailure {
-    pub obstacle: Obstacle,
+    pub obstacle: UnschedulableReason,
     /// How much of a resource is lacking, or by how many pods a skew is exceeded. Otherwise zero.
     pub shortfall: Quantity,
 }
@@ -25,7 +25,7 @@ pub struct FilterFailure {
 /// The kind of reason. It holds no number that changes as other pods come and go, so equal obstacles mean an
 /// unchanged diagnosis.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Obstacle {
+pub enum UnschedulableReason {
     /// Holds for every node alike.
     Claim {
         claim: SmolStr,
@@ -39,12 +39,12 @@ pub enum Obstacle {
     NotSelected,
     Cordoned,
     NotReady,
-    PodAffinity(Arc<Term>),
-    PodAntiAffinity(Arc<Term>),
-    ExistingAntiAffinity(Arc<Term>),
+    PodAffinity(Arc<AffinityTerm>),
+    PodAntiAffinity(Arc<AffinityTerm>),
+    ExistingAntiAffinity(Arc<AffinityTerm>),
     MissingTopology(SmolStr),
     Skew {
-        term: Arc<Term>,
+        term: Arc<AffinityTerm>,
         max_skew: i64,
     },
     VolumeOutOfReach {
@@ -79,7 +79,7 @@ pub enum ClaimProblem {
     InUse,
 }
 
-impl Obstacle {
+impl UnschedulableReason {
     /// Whether a healthy cluster shows it for a moment, while a node starts or a claim is made and bound.
     fn is_transient(&self) -> bool {
         use ClaimProblem::{NotCreated, NotFound, Unbound};
@@ -87,8 +87,8 @@ impl Obstacle {
     }
 }
 
-impl From<Obstacle> for FilterFailure {
-    fn from(obstacle: Obstacle) -> Self {
+impl From<UnschedulableReason> for FilterFailure {
+    fn from(obstacle: UnschedulableReason) -> Self {
         Self { obstacle, shortfall: Quantity::ZERO }
     }
 }
@@ -97,22 +97,22 @@ impl FilterFailure {
     /// The numbers that go with the obstacle.
     fn figures(&self) -> Option<String> {
         match &self.obstacle {
-            Obstacle::Insufficient { resource, .. } if resource == PODS => None,
-            Obstacle::Insufficient { requested, .. } => Some(format!(
+            UnschedulableReason::Insufficient { resource, .. } if resource == PODS => None,
+            UnschedulableReason::Insufficient { requested, .. } => Some(format!(
                 "needs {requested}, at most {} free",
                 (*requested - self.shortfall).max(Quantity::ZERO)
             )),
-            Obstacle::PortTaken(port) => Some(port.to_string()),
-            Obstacle::PodAffinity(term)
-            | Obstacle::PodAntiAffinity(term)
-            | Obstacle::ExistingAntiAffinity(term) => Some(term.to_string()),
-            Obstacle::MissingTopology(label) => Some(format!("missing required label {label}")),
-            Obstacle::Skew { term, max_skew } => {
+            UnschedulableReason::PortTaken(port) => Some(port.to_string()),
+            UnschedulableReason::PodAffinity(term)
+            | UnschedulableReason::PodAntiAffinity(term)
+            | UnschedulableReason::ExistingAntiAffinity(term) => Some(term.to_string()),
+            UnschedulableReason::MissingTopology(label) => Some(format!("missing required label {label}")),
+            UnschedulableReason::Skew { term, max_skew } => {
                 Some(format!("{term}: skew {} exceeds {max_skew}", max_skew + self.shortfall.units()))
             }
-            Obstacle::VolumeOutOfReach { claim } => Some(format!("claim {claim}")),
-            Obstacle::NoVolume { claim, size } => Some(format!("claim {claim}, {size}")),
-            Obstacle::TooManyVolumes { driver } => Some(format!("driver {driver}")),
+            UnschedulableReason::VolumeOutOfReach { claim } => Some(format!("claim {claim}")),
+            UnschedulableReason::NoVolume { claim, size } => Some(format!("claim {claim}, {size}")),
+            UnschedulableReason::TooManyVolumes { driver } => Some(format!("driver {driver}")),
             _ => None,
         }
     }
@@ -122,29 +122,35 @@ impl FilterFailure {
 impl fmt::Display for FilterFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.obstacle {
-            Obstacle::Claim { claim, problem } => problem.describe(claim, f),
-            Obstacle::Insufficient { resource, .. } if resource == PODS => write!(f, "Too many pods"),
-            Obstacle::Insufficient { resource, .. } => write!(f, "Insufficient {resource}"),
-            Obstacle::PortTaken(_) => write!(f, "node(s) didn't have free ports"),
-            Obstacle::NotSelected => write!(f, "node(s) didn't match Pod's node affinity/selector"),
-            Obstacle::Cordoned => write!(f, "node(s) were unschedulable"),
-            Obstacle::NotReady => write!(f, "node(s) were not ready"),
-            Obstacle::PodAffinity(_) => write!(f, "node(s) didn't match pod affinity rules"),
-            Obstacle::PodAntiAffinity(_) => write!(f, "node(s) didn't match pod anti-affinity rules"),
-            Obstacle::ExistingAntiAffinity(_) => {
+            UnschedulableReason::Claim { claim, problem } => problem.describe(claim, f),
+            UnschedulableReason::Insufficient { resource, .. } if resource == PODS => {
+                write!(f, "Too many pods")
+            }
+            UnschedulableReason::Insufficient { resource, .. } => write!(f, "Insufficient {resource}"),
+            UnschedulableReason::PortTaken(_) => write!(f, "node(s) didn't have free ports"),
+            UnschedulableReason::NotSelected => {
+                write!(f, "node(s) didn't match Pod's node affinity/selector")
+            }
+            UnschedulableReason::Cordoned => write!(f, "node(s) were unschedulable"),
+            UnschedulableReason::NotReady => write!(f, "node(s) were not ready"),
+            UnschedulableReason::PodAffinity(_) => write!(f, "node(s) didn't match pod affinity rules"),
+            UnschedulableReason::PodAntiAffinity(_) => {
+                write!(f, "node(s) didn't match pod anti-affinity rules")
+            }
+            UnschedulableReason::ExistingAntiAffinity(_) => {
                 write!(f, "node(s) didn't satisfy existing pods anti-affinity rules")
             }
-            Obstacle::MissingTopology(_) | Obstacle::Skew { .. } => {
+            UnschedulableReason::MissingTopology(_) | UnschedulableReason::Skew { .. } => {
                 write!(f, "node(s) didn't match pod topology spread constraints")
             }
-            Obstacle::VolumeOutOfReach { .. } => {
+            UnschedulableReason::VolumeOutOfReach { .. } => {
                 write!(f, "node(s) didn't match PersistentVolume's node affinity")
             }
-            Obstacle::NoVolume { .. } => {
+            UnschedulableReason::NoVolume { .. } => {
                 write!(f, "node(s) didn't find available persistent volumes to bind")
             }
-            Obstacle::TooManyVolumes { .. } => write!(f, "node(s) exceed max volume count"),
-            Obstacle::Taint { key, value, effect } => {
+            UnschedulableReason::TooManyVolumes { .. } => write!(f, "node(s) exceed max volume count"),
+            UnschedulableReason::Taint { key, value, effect } => {
                 write!(
                     f,
                     "node(s) had untolerated taint {}",
@@ -176,7 +182,7 @@ impl ClaimProblem {
 pub struct Diagnosis {
     pub node_count: usize,
     /// How many nodes have it, and the least shortfall among them.
-    obstacles: BTreeMap<Obstacle, (usize, Quantity)>,
+    obstacles: BTreeMap<UnschedulableReason, (usize, Quantity)>,
     /// Whether a node has only transient obstacles.
     has_transient_node: bool,
 }
@@ -212,7 +218,7 @@ impl fmt::Display for Diagnosis {
         }
         let shown = self.obstacles.iter().take(MAX_REASONS_SHOWN).map(|(obstacle, &(nodes, shortfall))| {
             let failure = FilterFailure { obstacle: obstacle.clone(), shortfall };
-            if let Obstacle::Claim { .. } = obstacle {
+            if let UnschedulableReason::Claim { .. } = obstacle {
                 failure.to_string()
             } else {
                 format!("{nodes} {failure}")

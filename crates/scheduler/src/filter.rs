@@ -19,8 +19,8 @@ use self::{
     volumes::{AttachLimits, ReadWriteOncePod},
 };
 use crate::{
-    cache::NodeInfo, diagnosis::FilterFailure, needs::Needs, pod_info::PodInfo, state::State,
-    storage::Storage,
+    cache::NodeInfo, diagnosis::FilterFailure, pod_info::PodInfo, requirements::PodRequirements,
+    state::State, storage::Storage,
 };
 
 trait Filter {
@@ -30,14 +30,14 @@ trait Filter {
 
 /// All the filters for one pod.
 pub struct Filters<'a> {
-    pub needs: &'a Needs,
+    pub needs: &'a PodRequirements,
     pub storage: Storage<'a>,
     /// The filters that depend on the pods of other nodes.
     cross_node: Vec<Box<dyn Filter + 'a>>,
 }
 
 impl<'a> Filters<'a> {
-    pub fn new(needs: &'a Needs, state: State<'a>) -> Self {
+    pub fn new(needs: &'a PodRequirements, state: State<'a>) -> Self {
         fn boxed<'a>(filter: impl Filter + 'a) -> Box<dyn Filter + 'a> {
             Box::new(filter)
         }
@@ -79,11 +79,11 @@ impl<'a> Filters<'a> {
 }
 
 /// The part of [`Filters::admit`] that needs no preparation.
-pub fn admit_locally(needs: &Needs, info: &NodeInfo, without: &[&PodInfo]) -> bool {
+pub fn admit_locally(needs: &PodRequirements, info: &NodeInfo, without: &[&PodInfo]) -> bool {
     passes(local(needs), &NodeView::new(info, needs, without))
 }
 
-fn local<'a, 'b>(needs: &'a Needs) -> [&'a (dyn Filter + 'b); 4] {
+fn local<'a, 'b>(needs: &'a PodRequirements) -> [&'a (dyn Filter + 'b); 4] {
     [&needs.nodes, &needs.tolerations, &needs.requests, &needs.ports]
 }
 
@@ -105,7 +105,7 @@ struct NodeView<'a> {
 }
 
 impl<'a> NodeView<'a> {
-    fn new(info: &'a NodeInfo, needs: &Needs, removed: &'a [&'a PodInfo]) -> Self {
+    fn new(info: &'a NodeInfo, needs: &PodRequirements, removed: &'a [&'a PodInfo]) -> Self {
         let is_self = |pod: &PodInfo| needs.nomination.as_ref().is_some_and(|own| own.pod == pod.uid);
         let nominated =
             info.nominated_pods().filter(|pod| pod.priority >= needs.priority && !is_self(pod)).collect();

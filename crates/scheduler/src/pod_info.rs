@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Affinity, PodAffinityTerm, WeightedPodAffinityTerm};
 
 pub use self::{
-    term::{Namespaces, Term},
+    term::{AffinityTerm, Namespaces},
     term_index::TermIndex,
 };
 use crate::amounts::{Amounts, PODS};
@@ -28,7 +28,7 @@ pub struct PodInfo {
     pub requests: Amounts,
     pub ports: Vec<HostPort>,
     pub claims: Vec<ObjectKey>,
-    pub affinity_terms: Vec<(AffinityKind, Arc<Term>)>,
+    pub affinity_terms: Vec<(AffinityKind, Arc<AffinityTerm>)>,
 }
 
 /// Whether a pod must, must not or would rather share a domain with the pods of a term.
@@ -64,12 +64,12 @@ impl PodInfo {
         }
     }
 
-    pub fn terms(&self, kind: AffinityKind) -> impl Iterator<Item = &Arc<Term>> {
+    pub fn terms(&self, kind: AffinityKind) -> impl Iterator<Item = &Arc<AffinityTerm>> {
         self.affinity_terms.iter().filter(move |(held, _)| *held == kind).map(|(_, term)| term)
     }
 }
 
-fn affinity_terms(affinity: &Affinity, pod: &Meta) -> Vec<(AffinityKind, Arc<Term>)> {
+fn affinity_terms(affinity: &Affinity, pod: &Meta) -> Vec<(AffinityKind, Arc<AffinityTerm>)> {
     let mut affinity_terms = Vec::new();
     let mut add = |kind,
                    required: &Option<Vec<PodAffinityTerm>>,
@@ -79,8 +79,9 @@ fn affinity_terms(affinity: &Affinity, pod: &Meta) -> Vec<(AffinityKind, Arc<Ter
         let preferred = preferred.iter().flatten();
         let preferred =
             preferred.map(|it| (AffinityKind::Preferred(sign * i64::from(it.weight)), &it.pod_affinity_term));
-        affinity_terms
-            .extend(required.chain(preferred).map(|(kind, term)| (kind, Term::of_affinity(term, pod))));
+        affinity_terms.extend(
+            required.chain(preferred).map(|(kind, term)| (kind, AffinityTerm::of_affinity(term, pod))),
+        );
     };
     if let Some(near) = &affinity.pod_affinity {
         let required = &near.required_during_scheduling_ignored_during_execution;

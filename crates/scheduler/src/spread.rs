@@ -9,14 +9,14 @@ use flyball_api::{
 };
 use k8s_openapi::api::core::v1::TopologySpreadConstraint;
 
-use crate::pod_info::{Namespaces, PodInfo, Term};
+use crate::pod_info::{AffinityTerm, Namespaces, PodInfo};
 
 /// The taints that keep a new pod off a node.
 pub const BLOCKING_EFFECTS: &[TaintEffect] = &[TaintEffect::NoSchedule, TaintEffect::NoExecute];
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Spread {
-    pub term: Arc<Term>,
+    pub term: Arc<AffinityTerm>,
     pub eligible: Arc<EligibleNodes>,
     pub includes_self: bool,
     pub max_skew: i64,
@@ -50,7 +50,7 @@ impl Spread {
                 tolerations: honors_taints.then(|| pod.spec.tolerations.to_vec()),
                 labels: specs.clone().map(|spec| spec.topology_key.as_str().into()).collect(),
             };
-            let term = Term::of_spread(spec, &pod.metadata);
+            let term = AffinityTerm::of_spread(spec, &pod.metadata);
             Self {
                 includes_self: term.includes(pod_info, namespaces),
                 term,

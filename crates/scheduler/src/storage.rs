@@ -16,8 +16,8 @@ use k8s_openapi::api::core::v1::TopologySelectorTerm;
 use smol_str::format_smolstr;
 
 use crate::{
-    diagnosis::{ClaimProblem, Obstacle},
-    needs::ClaimUse,
+    diagnosis::{ClaimProblem, UnschedulableReason},
+    requirements::ClaimUse,
     state::State,
 };
 
@@ -98,11 +98,14 @@ impl<'a> Storage<'a> {
     }
 
     /// For each claim: what stands in the way on this node, or what has yet to be arranged there.
-    pub fn on(&self, node: &Node) -> impl Iterator<Item = Result<Option<ClaimBinding<'a>>, Obstacle>> {
+    pub fn on(
+        &self,
+        node: &Node,
+    ) -> impl Iterator<Item = Result<Option<ClaimBinding<'a>>, UnschedulableReason>> {
         let mut taken = Vec::new();
         self.claims.iter().map(move |&(name, ref state)| match state {
             ClaimState::Unusable(problem) => {
-                Err(Obstacle::Claim { claim: name.clone(), problem: problem.clone() })
+                Err(UnschedulableReason::Claim { claim: name.clone(), problem: problem.clone() })
             }
             ClaimState::Bound(candidate) | ClaimState::Reserved(candidate)
                 if candidate.is_accessible_from(node) =>
@@ -114,11 +117,11 @@ impl<'a> Storage<'a> {
                 let volume = self.best_volume(open_claim, node, &taken);
                 taken.extend(volume.map(|volume| &volume.metadata.name));
                 if volume.is_none() && !provisions_for(class, claim, node) {
-                    return Err(Obstacle::NoVolume { claim: name.clone(), size: claim.request() });
+                    return Err(UnschedulableReason::NoVolume { claim: name.clone(), size: claim.request() });
                 }
                 Ok(Some(ClaimBinding { claim, volume }))
             }
-            _ => Err(Obstacle::VolumeOutOfReach { claim: name.clone() }),
+            _ => Err(UnschedulableReason::VolumeOutOfReach { claim: name.clone() }),
         })
     }
 

@@ -21,8 +21,8 @@ use crate::{
     cache::{CacheEvent, NodeCache, Placement},
     decision,
     diagnosis::Diagnosis,
-    needs::Needs,
     pod_info::{AffinityKind, PodInfo, TermIndex},
+    requirements::PodRequirements,
     state::State,
 };
 
@@ -33,7 +33,7 @@ const NODES_PER_CHANGE: usize = 10;
 #[derive(Clone, Default)]
 pub struct UnschedulablePods {
     groups: BTreeMap<Rank, Group>,
-    ranks: BTreeMap<Arc<Needs>, Rank>,
+    ranks: BTreeMap<Arc<PodRequirements>, Rank>,
     members: BTreeMap<ObjectKey, Member>,
     by_term: TermIndex<BTreeSet<Rank>>,
     changed_nodes: ChangedNodes,
@@ -50,7 +50,7 @@ const FIRST: Rank = (Reverse(i32::MAX), 0);
 
 #[derive(Clone)]
 struct Group {
-    needs: Arc<Needs>,
+    needs: Arc<PodRequirements>,
     members: BTreeSet<(Timestamp, ObjectKey)>,
     diagnosis: Arc<Diagnosis>,
     /// The cache's generation when the diagnosis was made.
@@ -82,7 +82,7 @@ impl UnschedulablePods {
     pub fn enter(
         &mut self,
         pod: &PodInfo,
-        needs: Needs,
+        needs: PodRequirements,
         diagnosis: Arc<Diagnosis>,
         report: Report,
         generation: u64,
@@ -126,7 +126,7 @@ impl UnschedulablePods {
     /// The diagnosis of a recent pod with these needs, if nothing since could have changed it. It is not reused
     /// for a pod with claims, which the generation does not cover, nor for a nominated pod, which may have
     /// victims to evict.
-    pub fn cached_diagnosis(&self, needs: &Needs, generation: u64) -> Option<Arc<Diagnosis>> {
+    pub fn cached_diagnosis(&self, needs: &PodRequirements, generation: u64) -> Option<Arc<Diagnosis>> {
         let group = self.groups.get(self.ranks.get(needs)?)?;
         let changes = generation - group.generation;
         let is_unaffected = !group.needs_retry
@@ -156,7 +156,7 @@ impl UnschedulablePods {
             CacheEvent::NodeAdded(node) => self.on_node_change(node),
             CacheEvent::NodeChanged(node) => {
                 self.on_node_change(node);
-                self.retry_where(Needs::is_topological);
+                self.retry_where(PodRequirements::is_topological);
             }
             CacheEvent::NamespaceChanged => {
                 self.retry_where(|needs| {
@@ -167,7 +167,7 @@ impl UnschedulablePods {
     }
 
     /// Retries the groups whose needs `concerns` accepts.
-    pub fn retry_where(&mut self, concerns: impl Fn(&Needs) -> bool) {
+    pub fn retry_where(&mut self, concerns: impl Fn(&PodRequirements) -> bool) {
         for group in self.groups.values_mut().filter(|group| concerns(&group.needs)) {
             (group.needs_retry, self.cursor) = (true, Some(FIRST));
         }
@@ -192,7 +192,7 @@ impl UnschedulablePods {
         None
     }
 
-    fn add_group(&mut self, needs: Needs, diagnosis: &Arc<Diagnosis>, generation: u64) -> Rank {
+    fn add_group(&mut self, needs: PodRequirements, diagnosis: &Arc<Diagnosis>, generation: u64) -> Rank {
         self.arrivals += 1;
         let (rank, needs) = ((Reverse(needs.priority), self.arrivals), Arc::new(needs));
         needs.terms().for_each(|term| self.by_term.update(term, |ranks| _ = ranks.insert(rank)));

@@ -9,7 +9,7 @@ use flyball_api::{
     placement::NodeRule,
 };
 use flyball_control_loop::Snapshot;
-use flyball_scheduler::{ClaimProblem, DEFAULT_NAME, FilterFailure, Obstacle};
+use flyball_scheduler::{ClaimProblem, DEFAULT_NAME, FilterFailure, UnschedulableReason};
 use itertools::Itertools;
 
 use crate::{Evidence, Finding, daemons, evidence::SnapshotScope, node, wording};
@@ -90,7 +90,7 @@ fn missing_scheduler(evidence: &Evidence, pod: &PodView) -> Option<Finding> {
 
 /// The faults of a claim that depend on this pod. The claim's own diagnosis finds the others.
 fn claim_fault(failure: &FilterFailure) -> Option<Finding> {
-    let Obstacle::Claim { claim, problem } = &failure.obstacle else { return None };
+    let UnschedulableReason::Claim { claim, problem } = &failure.obstacle else { return None };
     let (summary, fix) = match problem {
         ClaimProblem::InUse => ("it is ReadWriteOncePod, and another pod uses it", "delete that pod"),
         ClaimProblem::NotOwned => {
@@ -112,10 +112,11 @@ fn unfit(
     cluster: &Snapshot,
     nodes: &BTreeMap<SmolStr, Vec<FilterFailure>>,
 ) -> Vec<Finding> {
-    let mut groups: BTreeMap<Vec<&Obstacle>, Vec<(&SmolStr, Vec<&FilterFailure>)>> = BTreeMap::new();
+    let mut groups: BTreeMap<Vec<&UnschedulableReason>, Vec<(&SmolStr, Vec<&FilterFailure>)>> =
+        BTreeMap::new();
     for (name, failures) in nodes {
         let own: Vec<&FilterFailure> =
-            failures.iter().filter(|it| !matches!(it.obstacle, Obstacle::Claim { .. })).collect();
+            failures.iter().filter(|it| !matches!(it.obstacle, UnschedulableReason::Claim { .. })).collect();
         if !own.is_empty() {
             groups
                 .entry(own.iter().map(|&failure| &failure.obstacle).collect())
@@ -154,26 +155,28 @@ fn describe(
 ) -> Finding {
     let fault = |reason, summary: String, fix: &str| Finding::fault(reason, summary).fix(fix);
     match &failure.obstacle {
-        Obstacle::Insufficient { resource, requested } => {
+        UnschedulableReason::Insufficient { resource, requested } => {
             let free = (*requested - failure.shortfall).max(Quantity::ZERO);
             shortage(resource, *requested, free, node.status.allocatable.amount(resource), is_of_several)
         }
-        Obstacle::PortTaken(port) => fault(
+        UnschedulableReason::PortTaken(port) => fault(
             "PortTaken",
             format!("host port {port} is taken"),
             "use another hostPort, or a Service in its place",
         ),
-        Obstacle::NotSelected => fault(
+        UnschedulableReason::NotSelected => fault(
             "NotSelected",
             format!("not matched by the pod's {}", selection(pod)),
             "label a node to match, or change what the pod selects",
         ),
-        Obstacle::Cordoned => fault("Cordoned", "cordoned".into(), &node::uncordon(node)),
-        Obstacle::NotReady => node::unready(evidence, node).filter(|_| !is_of_several).unwrap_or_else(|| {
-            let fix = format!("see `flyball why {}`", Node::resource().kubectl_name(&node.metadata.name));
-            fault("NodeNotReady", "not ready".into(), &fix)
-        }),
-        Obstacle::Taint { key, value, effect } => {
+        UnschedulableReason::Cordoned => fault("Cordoned", "cordoned".into(), &node::uncordon(node)),
+        UnschedulableReason::NotReady => {
+            node::unready(evidence, node).filter(|_| !is_of_several).unwrap_or_else(|| {
+                let fix = format!("see `flyball why {}`", Node::resource().kubectl_name(&node.metadata.name));
+                fault("NodeNotReady", "not ready".into(), &fix)
+            })
+        }
+        UnschedulableReason::Taint { key, value, effect } => {
             let taint = Taint { value: value.clone(), ..Taint::new(key, *effect) };
             fault(
                 "Taint",
@@ -181,27 +184,27 @@ fn describe(
                 "add a toleration, or remove the taint",
             )
         }
-        Obstacle::PodAffinity(term) => fault(
+        UnschedulableReason::PodAffinity(term) => fault(
             "PodAffinity",
             format!("the pod's affinity finds no pod here with {term}"),
             "start such a pod, or make the affinity a preference",
         ),
-        Obstacle::PodAntiAffinity(term) => fault(
+        UnschedulableReason::PodAntiAffinity(term) => fault(
             "PodAntiAffinity",
             format!("the pod's anti-affinity finds a pod here with {term}"),
             "add nodes, or make the anti-affinity a preference",
         ),
-        Obstacle::ExistingAntiAffinity(term) => fault(
+        UnschedulableReason::ExistingAntiAffinity(term) => fault(
             "PodAntiAffinity",
             format!("the anti-affinity of a pod here excludes {term}"),
             "add nodes, or make that pod's anti-affinity a preference",
         ),
-        Obstacle::MissingTopology(label) => fault(
+        UnschedulableReason::MissingTopology(label) => fault(
             "TopologySpread",
             format!("no label {label}, by which the pod is spread"),
             "label the nodes, or correct topologyKey",
         ),
-        Obstacle::Skew { term, max_skew } => fault(
+        UnschedulableReason::Skew { term, max_skew } => fault(
             "TopologySpread",
             format!(
                 "the skew of {term} would be {}, and maxSkew is {max_skew}",
@@ -209,20 +212,20 @@ fn describe(
             ),
             "make room in the emptier domains, or raise maxSkew",
         ),
-        Obstacle::VolumeOutOfReach { claim } => fault(
+        UnschedulableReason::VolumeOutOfReach { claim } => fault(
             "VolumeOutOfReach",
             format!("the volume of claim {claim} is out of reach"),
             "make room on a node that reaches the volume",
         ),
-        Obstacle::NoVolume { claim, size } => fault(
+        UnschedulableReason::NoVolume { claim, size } => fault(
             "NoVolume",
             format!("no volume of {size} can be had for claim {claim}"),
             "create a PersistentVolume that fits, or use a class that provisions",
         ),
-        Obstacle::TooManyVolumes { driver } => {
+        UnschedulableReason::TooManyVolumes { driver } => {
             fault("TooManyVolumes", format!("no more volumes of {driver} can be attached"), "add a node")
         }
-        Obstacle::Claim { .. } => Finding::fault("Claim", failure.to_string()),
+        UnschedulableReason::Claim { .. } => Finding::fault("Claim", failure.to_string()),
     }
 }
 

@@ -15,7 +15,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource,
 };
 
-use super::Obstacle;
+use super::ScalingError;
 
 /// A ratio of usage to target this close to one changes nothing.
 const TOLERANCE: f64 = 0.1;
@@ -36,7 +36,7 @@ pub struct Recommendation {
     /// One for each metric, empty where it cannot be measured.
     pub statuses: Vec<MetricStatus>,
     /// The size, and the name of the metric that asks for it.
-    pub verdict: Result<(i32, String), Obstacle>,
+    pub verdict: Result<(i32, String), ScalingError>,
 }
 
 /// A metric of type Resource or ContainerResource.
@@ -95,7 +95,7 @@ impl<'a> PodUsage<'a> {
         let verdict = match (largest, obstacle) {
             (Some(largest), obstacle) if obstacle.is_none() || largest.0 >= self.replicas => Ok(largest),
             (_, obstacle) => Err(obstacle
-                .unwrap_or_else(|| Obstacle::inactive("InvalidMetricSourceType", "There is no metric."))),
+                .unwrap_or_else(|| ScalingError::inactive("InvalidMetricSourceType", "There is no metric."))),
         };
         Recommendation { statuses, verdict }
     }
@@ -190,13 +190,13 @@ impl Load {
 }
 
 impl<'a> ResourceMetric<'a> {
-    fn of(metric: &'a MetricSpec) -> Result<Self, Obstacle> {
+    fn of(metric: &'a MetricSpec) -> Result<Self, ScalingError> {
         let unsupported = |reason| {
             let message = format!(
                 "Metrics of type {} are not supported; use Resource or ContainerResource.",
                 metric.type_
             );
-            Err(Obstacle::inactive(reason, message))
+            Err(ScalingError::inactive(reason, message))
         };
         match (metric.type_.as_str(), &metric.resource, &metric.container_resource) {
             ("Resource", Some(pod), _) => {
@@ -218,13 +218,13 @@ impl<'a> ResourceMetric<'a> {
         format!("{} {measure}{}", self.resource, part.unwrap_or_default())
     }
 
-    fn failure(&self, why: &str) -> Obstacle {
+    fn failure(&self, why: &str) -> ScalingError {
         let reason = if self.container.is_some() {
             "FailedGetContainerResourceMetric"
         } else {
             "FailedGetResourceMetric"
         };
-        Obstacle::inactive(reason, format_args!("Cannot measure {}: {why}", self.name()))
+        ScalingError::inactive(reason, format_args!("Cannot measure {}: {why}", self.name()))
     }
 
     fn covers(&self, container: &str) -> bool {

@@ -209,8 +209,8 @@ impl Trial {
     /// `None` if the rollout waits for nothing. Only a new best is progress, so a pod that flaps buys no time.
     fn progress(&mut self, pods: &[&PodView], awaited: i32, cx: &Context) -> Option<Since<(i32, i32)>> {
         let (made, ready) = (count(pods), count(pods.iter().filter(|pod| pod.is_ready())));
-        let (most_made, most_ready) = self.progress.map(|since| since.0).unwrap_or_default();
-        let best = (made.max(most_made), ready.max(most_ready));
+        let (max_created, max_ready) = self.progress.map(|since| since.0).unwrap_or_default();
+        let best = (made.max(max_created), ready.max(max_ready));
         self.progress = (ready < awaited).then(|| Since::of(best, self.progress, cx));
         self.progress
     }

@@ -12,7 +12,7 @@ use super::availability::Availability;
 /// The `count` most expendable of `pods`, in that order.
 pub fn choose<'a>(pods: &[&'a PodView], count: usize, availability: Availability) -> Vec<&'a PodView> {
     let mut pods = pods.to_vec();
-    pods.sort_by_cached_key(|pod| Reverse((usefulness(pod, availability), seniority(pod))));
+    pods.sort_by_cached_key(|pod| Reverse((usefulness(pod, availability), stability_rank(pod))));
 
     // The best pod on a node has no pod ahead of it, the second best has one, and so on.
     let mut on_node = BTreeMap::new();
@@ -20,7 +20,9 @@ pub fn choose<'a>(pods: &[&'a PodView], count: usize, availability: Availability
         |pod: &'a PodView| *on_node.entry(pod.node()).and_modify(|seen| *seen += 1).or_insert(0);
     let mut ranked: Vec<(_, &PodView)> = pods
         .into_iter()
-        .map(|pod| ((usefulness(pod, availability), Reverse(pods_ahead_on_node(pod)), seniority(pod)), pod))
+        .map(|pod| {
+            ((usefulness(pod, availability), Reverse(pods_ahead_on_node(pod)), stability_rank(pod)), pod)
+        })
         .collect();
     ranked.sort_by_key(|(rank, _)| *rank);
     ranked.into_iter().take(count).map(|(_, pod)| pod).collect()
@@ -41,7 +43,7 @@ fn usefulness(pod: &PodView, availability: Availability) -> impl Ord + Copy + us
 }
 
 /// Ready for longer, restarted less, created earlier.
-fn seniority(pod: &PodView) -> impl Ord + Copy + use<> {
+fn stability_rank(pod: &PodView) -> impl Ord + Copy + use<> {
     let restarts = pod.status.container_statuses.iter().map(|container| container.restart_count).max();
     Reverse((pod.ready_since(), restarts.unwrap_or_default(), pod.metadata.creation_timestamp))
 }

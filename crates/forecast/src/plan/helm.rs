@@ -22,7 +22,7 @@ const RELEASE_NAMESPACE: &str = "meta.helm.sh/release-namespace";
 const MAX_RECORD_BYTES: u64 = 64 << 20;
 
 /// The revision of a release that an upgrade starts from.
-pub struct Revision {
+pub struct ReleaseRevision {
     pub number: u64,
     /// Helm 3 applies client-side, and Helm 4 goes on as the release began.
     pub is_server_side: bool,
@@ -31,7 +31,7 @@ pub struct Revision {
 }
 
 pub enum Release {
-    Installed(Revision),
+    Installed(ReleaseRevision),
     Uninstalled,
     /// There is no Secret that the user may read. Helm can also keep its records elsewhere.
     Unrecorded,
@@ -80,7 +80,7 @@ impl Release {
         let documents =
             document::read_all(record.manifest.as_bytes()).ok().context("its manifest is not YAML")?;
         let manifests = documents.into_iter().map(|document| document.value).collect();
-        Ok(Self::Installed(Revision { number, is_server_side: method == "ssa", manifests }))
+        Ok(Self::Installed(ReleaseRevision { number, is_server_side: method == "ssa", manifests }))
     }
 }
 

@@ -19,7 +19,7 @@ use serde_json::{Map, Value};
 
 use super::{
     MAX_CONCURRENT_READS, Method, Step,
-    helm::{self, Release, Revision},
+    helm::{self, Release, ReleaseRevision},
 };
 
 const HOOK: &str = "helm.sh/hook";
@@ -160,7 +160,7 @@ pub fn is_part_of_install(manifest: &Manifest) -> bool {
 async fn find_release(
     session: &Session,
     manifests: &[Manifest],
-) -> Result<Option<(ObjectKey, Option<Revision>)>> {
+) -> Result<Option<(ObjectKey, Option<ReleaseRevision>)>> {
     let resource_of = |manifest: &Manifest| {
         let [api_version, kind] = ["apiVersion", "kind"].map(|field| manifest.object[field].as_str());
         session.catalog.by_kind(api_version?, kind?).ok()

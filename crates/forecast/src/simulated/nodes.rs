@@ -14,7 +14,7 @@ use flyball_node::admission::Allocations;
 use flyball_scheduler::DEFAULT_NAME;
 
 use crate::{
-    coverage::{CLAIMS, CONFIG_MAPS, NODES, Reach, SECRETS},
+    coverage::{CLAIMS, CONFIG_MAPS, CopyScope, NODES, SECRETS},
     prerequisites::Prerequisites,
 };
 
@@ -108,7 +108,7 @@ impl Agents {
     fn has_agent(&self, pod: &PodView, cx: &Context) -> bool {
         let coverage = &self.prerequisites.coverage;
         match pod.node() {
-            Some(_) if coverage.reach(NODES) == Reach::Nowhere => true,
+            Some(_) if coverage.reach(NODES) == CopyScope::Nowhere => true,
             Some(name) => cx.cluster.get(&ObjectKey::cluster_wide(name.clone())).is_some_and(Node::is_ready),
             None if pod.status.conditions.get("PodScheduled").is_some() => false,
             None => !coverage.can_schedule() || pod.spec.scheduler_name != DEFAULT_NAME,

@@ -45,7 +45,7 @@ pub struct Level {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Shortage {
+pub struct ResourcePressure {
     pub signal: Signal,
     pub free: u64,
     pub threshold: u64,
@@ -65,7 +65,7 @@ impl Thresholds {
     pub fn shortages(
         &self,
         level: impl Fn(Signal) -> io::Result<Option<Level>>,
-    ) -> io::Result<Vec<Shortage>> {
+    ) -> io::Result<Vec<ResourcePressure>> {
         let mut shortages = Vec::new();
         for (&signal, &threshold) in &self.0 {
             let Some(Level { free, total }) = level(signal)? else { continue };
@@ -73,7 +73,7 @@ impl Thresholds {
                 Threshold::Amount(amount) => amount,
                 Threshold::Percent(percent) => (total as f64 * percent / 100.0) as u64,
             };
-            shortages.extend((free < threshold).then_some(Shortage { signal, free, threshold }));
+            shortages.extend((free < threshold).then_some(ResourcePressure { signal, free, threshold }));
         }
         Ok(shortages)
     }

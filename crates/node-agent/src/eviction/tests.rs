@@ -2,7 +2,7 @@ use flyball_api::Kind;
 use flyball_files::DiskUsage;
 use serde_json::{Value, json};
 
-use super::{signal::Shortage, *};
+use super::{signal::ResourcePressure, *};
 
 const MEBIBYTE: u64 = 1 << 20;
 
@@ -28,7 +28,8 @@ fn pods_go_by_excess_then_priority_then_use_and_critical_ones_stay() {
         pod("large", 0, "300Mi", 310),
         pod("greedy", 0, "10Mi", 100),
     ];
-    let (shortage, mut order) = (Shortage { signal: Signal::Memory, free: 0, threshold: 1 }, Vec::new());
+    let (shortage, mut order) =
+        (ResourcePressure { signal: Signal::Memory, free: 0, threshold: 1 }, Vec::new());
     while let Some((pod, _)) = victim::choose(&shortage, &usages) {
         order.push(pod.metadata.name.clone());
         usages.retain(|used| !order.contains(&used.pod.metadata.name));

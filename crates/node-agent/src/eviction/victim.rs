@@ -6,7 +6,7 @@ use flyball_api::{Quantity, Resources, SmolStr};
 use flyball_files::DiskUsage;
 use flyball_node::pod::{EmptyDir, Pod, VolumeSource};
 
-use super::signal::Shortage;
+use super::signal::ResourcePressure;
 
 const STORAGE: &str = "ephemeral-storage";
 /// The priority of `system-cluster-critical`. Such a pod is never evicted.
@@ -22,7 +22,7 @@ pub struct PodUsage {
 
 /// A pod that uses more than it requests goes first, then one of lower priority, then the one that is
 /// further over.
-pub fn choose<'a>(shortage: &Shortage, usages: &'a [PodUsage]) -> Option<(&'a Pod, String)> {
+pub fn choose<'a>(shortage: &ResourcePressure, usages: &'a [PodUsage]) -> Option<(&'a Pod, String)> {
     let (resource, counts_files) = (shortage.signal.resource(), shortage.signal.counts_files());
     let candidates = usages.iter().filter(|used| used.pod.spec.priority < CRITICAL_PRIORITY).map(|used| {
         let amount =

@@ -10,7 +10,7 @@ use fnv::FnvHashMap;
 use itertools::Itertools;
 
 use crate::{
-    pod_info::{AffinityKind, Namespaces, PodInfo, Term, TermIndex},
+    pod_info::{AffinityKind, AffinityTerm, Namespaces, PodInfo, TermIndex},
     spread::{EligibleNodes, Spread},
 };
 
@@ -62,7 +62,7 @@ impl TopologyCounts {
     /// `placed` gives the term's pods with their nodes. It is called only if the counts are not memoized.
     pub fn counts<'a>(
         &self,
-        term: &Arc<Term>,
+        term: &Arc<AffinityTerm>,
         eligible: Option<&Arc<EligibleNodes>>,
         placed: impl FnOnce() -> Vec<(&'a PodInfo, &'a Node)>,
     ) -> Arc<DomainCounts> {
@@ -149,7 +149,7 @@ impl DomainCounts {
 
     fn count(
         &mut self,
-        term: &Term,
+        term: &AffinityTerm,
         eligible: Option<&EligibleNodes>,
         pod: &PodInfo,
         node: &Node,

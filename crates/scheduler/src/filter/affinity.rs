@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::{Filter, NodeView};
 use crate::{
     cache::DomainCounts,
-    diagnosis::{FilterFailure, Obstacle},
-    needs::RequiredAffinity,
-    pod_info::{AffinityKind, Namespaces, Term},
+    diagnosis::{FilterFailure, UnschedulableReason},
+    pod_info::{AffinityKind, AffinityTerm, Namespaces},
+    requirements::RequiredAffinity,
     state::State,
 };
 
@@ -42,20 +42,20 @@ impl Filter for PodAffinity<'_> {
             here > removed || (*includes_self && !are_elsewhere)
         });
         if !is_met {
-            failures.push(Obstacle::PodAffinity(term.clone()).into());
+            failures.push(UnschedulableReason::PodAffinity(term.clone()).into());
         }
     }
 }
 
 /// The node's domain must have none of the term's pods.
 pub struct PodAntiAffinity<'a> {
-    term: &'a Arc<Term>,
+    term: &'a Arc<AffinityTerm>,
     peers: Arc<DomainCounts>,
     namespaces: &'a Namespaces,
 }
 
 impl<'a> PodAntiAffinity<'a> {
-    pub fn new(term: &'a Arc<Term>, State { cache, cluster, .. }: State<'a>) -> Self {
+    pub fn new(term: &'a Arc<AffinityTerm>, State { cache, cluster, .. }: State<'a>) -> Self {
         Self { term, peers: cache.counts(term, None, cluster), namespaces: cache.namespaces() }
     }
 }
@@ -66,20 +66,20 @@ impl Filter for PodAntiAffinity<'_> {
             && self.peers.of(domain) + view.delta(|pod| i64::from(self.term.includes(pod, self.namespaces)))
                 > 0
         {
-            failures.push(Obstacle::PodAntiAffinity(self.term.clone()).into());
+            failures.push(UnschedulableReason::PodAntiAffinity(self.term.clone()).into());
         }
     }
 }
 
 /// The node's domain must have no pod whose own anti-affinity matches this one.
 pub struct ExistingAntiAffinity<'a> {
-    term: &'a Arc<Term>,
+    term: &'a Arc<AffinityTerm>,
     anti_affinity: &'a DomainCounts,
 }
 
 impl<'a> ExistingAntiAffinity<'a> {
     /// `None` once no pod holds the term.
-    pub fn new(term: &'a Arc<Term>, state: State<'a>) -> Option<Self> {
+    pub fn new(term: &'a Arc<AffinityTerm>, state: State<'a>) -> Option<Self> {
         Some(Self { term, anti_affinity: &state.cache.effects(term)?.anti_affinity })
     }
 }
@@ -89,7 +89,7 @@ impl Filter for ExistingAntiAffinity<'_> {
         let delta: i64 = view
             .delta(|pod| pod.terms(AffinityKind::RequiredAnti).map(|it| i64::from(it == self.term)).sum());
         if self.term.domain(view.node).is_some_and(|domain| self.anti_affinity.of(domain) + delta > 0) {
-            failures.push(Obstacle::ExistingAntiAffinity(self.term.clone()).into());
+            failures.push(UnschedulableReason::ExistingAntiAffinity(self.term.clone()).into());
         }
     }
 }

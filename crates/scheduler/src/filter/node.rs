@@ -7,14 +7,14 @@ use flyball_api::{
 
 use super::{Filter, NodeView};
 use crate::{
-    diagnosis::{FilterFailure, Obstacle},
+    diagnosis::{FilterFailure, UnschedulableReason},
     spread::BLOCKING_EFFECTS,
 };
 
 impl Filter for NodeRule {
     fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         if !self.admits(view.node) {
-            failures.push(Obstacle::NotSelected.into());
+            failures.push(UnschedulableReason::NotSelected.into());
         }
     }
 }
@@ -22,9 +22,9 @@ impl Filter for NodeRule {
 impl Filter for Vec<Toleration> {
     fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let obstacle = |Taint { key, value, effect, .. }: &Taint| match key.as_str() {
-            Taint::UNSCHEDULABLE => Obstacle::Cordoned,
-            Taint::NOT_READY | Taint::UNREACHABLE => Obstacle::NotReady,
-            _ => Obstacle::Taint { key: key.clone(), value: value.clone(), effect: *effect },
+            Taint::UNSCHEDULABLE => UnschedulableReason::Cordoned,
+            Taint::NOT_READY | Taint::UNREACHABLE => UnschedulableReason::NotReady,
+            _ => UnschedulableReason::Taint { key: key.clone(), value: value.clone(), effect: *effect },
         };
         failures.extend(
             placement::untolerated(self, view.node, BLOCKING_EFFECTS).map(obstacle).map(FilterFailure::from),

@@ -5,7 +5,7 @@ use flyball_api::HostPort;
 use super::{Filter, NodeView};
 use crate::{
     amounts::Amounts,
-    diagnosis::{FilterFailure, Obstacle},
+    diagnosis::{FilterFailure, UnschedulableReason},
 };
 
 impl Filter for Amounts {
@@ -13,7 +13,7 @@ impl Filter for Amounts {
         for (resource, requested) in self.iter() {
             let free = view.info.free.get(resource) - view.delta(|pod| pod.requests.get(resource));
             if requested > free {
-                let obstacle = Obstacle::Insufficient { resource: resource.name(), requested };
+                let obstacle = UnschedulableReason::Insufficient { resource: resource.name(), requested };
                 failures.push(FilterFailure { obstacle, shortfall: requested - free });
             }
         }
@@ -26,7 +26,7 @@ impl Filter for Vec<HostPort> {
             let clashes =
                 |taken: &[HostPort]| taken.iter().map(|it| i64::from(it.clashes_with(port))).sum::<i64>();
             if clashes(&view.info.ports) + view.delta(|pod| clashes(&pod.ports)) > 0 {
-                failures.push(Obstacle::PortTaken(port.clone()).into());
+                failures.push(UnschedulableReason::PortTaken(port.clone()).into());
             }
         }
     }

@@ -7,7 +7,7 @@ use flyball_api::Quantity;
 use super::{Filter, NodeView};
 use crate::{
     cache::DomainCounts,
-    diagnosis::{FilterFailure, Obstacle},
+    diagnosis::{FilterFailure, UnschedulableReason},
     pod_info::Namespaces,
     spread::Spread,
     state::State,
@@ -34,13 +34,13 @@ impl Filter for TopologySpread<'_> {
     fn check(&self, view: &NodeView, failures: &mut Vec<FilterFailure>) {
         let Spread { term, includes_self, max_skew, .. } = self.spread;
         let Some(domain) = term.domain(view.node) else {
-            return failures.push(Obstacle::MissingTopology(term.topology.clone()).into());
+            return failures.push(UnschedulableReason::MissingTopology(term.topology.clone()).into());
         };
         let delta = view.delta(|pod| i64::from(!pod.is_terminating && term.includes(pod, self.namespaces)));
         let here = self.peers.of(domain) + delta;
         let excess = here + i64::from(*includes_self) - self.fewest.min(here) - max_skew;
         if excess > 0 {
-            let obstacle = Obstacle::Skew { term: term.clone(), max_skew: *max_skew };
+            let obstacle = UnschedulableReason::Skew { term: term.clone(), max_skew: *max_skew };
             failures.push(FilterFailure { obstacle, shortfall: Quantity::from_units(excess) });
         }
     }

@@ -10,9 +10,9 @@ use flyball_control_loop::Snapshot;
 
 use super::{Filter, NodeView};
 use crate::{
-    diagnosis::{ClaimProblem, FilterFailure, Obstacle},
-    needs::ClaimUse,
+    diagnosis::{ClaimProblem, FilterFailure, UnschedulableReason},
     pod_info::PodInfo,
+    requirements::ClaimUse,
     state::State,
     storage::Storage,
 };
@@ -44,7 +44,8 @@ impl Filter for ReadWriteOncePod<'_> {
         };
         if self.users + uses(&view.nominated) > uses(view.removed) {
             failures.push(
-                Obstacle::Claim { claim: self.claim.name.clone(), problem: ClaimProblem::InUse }.into(),
+                UnschedulableReason::Claim { claim: self.claim.name.clone(), problem: ClaimProblem::InUse }
+                    .into(),
             );
         }
     }
@@ -85,7 +86,8 @@ impl Filter for AttachLimits<'_> {
             let held = claims.len();
             claims.extend(own);
             if claims.len() > limit.max(held) {
-                failures.push(Obstacle::TooManyVolumes { driver: driver.name.as_str().into() }.into());
+                failures
+                    .push(UnschedulableReason::TooManyVolumes { driver: driver.name.as_str().into() }.into());
             }
         }
     }

@@ -23,7 +23,7 @@ pub type Namespaces = BTreeMap<SmolStr, Labels>;
 
 /// Some pods, and the node label whose values are the domains in which they are counted.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Term {
+pub struct AffinityTerm {
     pub(super) peers: Peers,
     pub(super) namespaces: BTreeSet<SmolStr>,
     more_namespaces: Option<Selector>,
@@ -37,7 +37,7 @@ pub(super) enum Peers {
     Nobody,
 }
 
-impl Term {
+impl AffinityTerm {
     /// The API server has already merged `matchLabelKeys` and `mismatchLabelKeys` into the selector.
     pub(crate) fn of_affinity(spec: &PodAffinityTerm, pod: &Meta) -> Arc<Self> {
         let mut namespaces: BTreeSet<_> = spec.namespaces.iter().flatten().map(SmolStr::from).collect();
@@ -125,7 +125,7 @@ fn parse(selector: &Option<LabelSelector>) -> Option<Selector> {
 }
 
 /// Such as `app=db by topology.kubernetes.io/zone`.
-impl fmt::Display for Term {
+impl fmt::Display for AffinityTerm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.peers {
             Peers::Labelled(selector) if selector.is_empty() => write!(f, "any pod"),

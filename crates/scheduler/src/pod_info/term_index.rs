@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use flyball_api::{SmolStr, Uid};
 
-use super::{Namespaces, PodInfo, Term, term::Peers};
+use super::{AffinityTerm, Namespaces, PodInfo, term::Peers};
 
 /// A namespace, or `None` for any, and an attribute of a pod.
 type Bucket = (Option<SmolStr>, Attribute);
@@ -25,16 +25,16 @@ impl Attribute {
 /// A map whose keys are terms.
 #[derive(Clone, Default)]
 pub struct TermIndex<V> {
-    buckets: BTreeMap<Bucket, BTreeMap<Arc<Term>, V>>,
+    buckets: BTreeMap<Bucket, BTreeMap<Arc<AffinityTerm>, V>>,
 }
 
 impl<V: Default> TermIndex<V> {
-    pub fn get(&self, term: &Term) -> Option<&V> {
+    pub fn get(&self, term: &AffinityTerm) -> Option<&V> {
         term.buckets().iter().find_map(|bucket| self.buckets.get(bucket)?.get(term))
     }
 
     /// Lets `edit` change the term's value, and forgets the term if that is left at its default.
-    pub fn update(&mut self, term: &Arc<Term>, edit: impl FnOnce(&mut V))
+    pub fn update(&mut self, term: &Arc<AffinityTerm>, edit: impl FnOnce(&mut V))
     where
         V: PartialEq,
     {
@@ -54,7 +54,7 @@ impl<V: Default> TermIndex<V> {
         &'a self,
         pod: &'a PodInfo,
         namespaces: &'a Namespaces,
-    ) -> impl Iterator<Item = (&'a Arc<Term>, &'a V)> {
+    ) -> impl Iterator<Item = (&'a Arc<AffinityTerm>, &'a V)> {
         let terms = self.buckets_of(pod).into_iter().filter_map(|bucket| self.buckets.get(&bucket)).flatten();
         terms.filter(|(term, _)| term.includes(pod, namespaces))
     }
@@ -63,7 +63,7 @@ impl<V: Default> TermIndex<V> {
         &mut self,
         pod: &PodInfo,
         namespaces: &Namespaces,
-        mut visit: impl FnMut(&Arc<Term>, &mut V),
+        mut visit: impl FnMut(&Arc<AffinityTerm>, &mut V),
     ) {
         for bucket in self.buckets_of(pod) {
             let terms = self.buckets.get_mut(&bucket).into_iter().flatten();
@@ -89,7 +89,7 @@ impl<V: Default> TermIndex<V> {
     }
 }
 
-impl Term {
+impl AffinityTerm {
     /// The buckets that the term can be stored in. Every pod that it matches is looked up in each of them.
     fn buckets(&self) -> Vec<Bucket> {
         let is_local = self.namespaces.len() == 1 && !self.selects_namespaces();

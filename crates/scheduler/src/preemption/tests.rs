@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     cache::NodeCache,
-    needs::Needs,
+    requirements::PodRequirements,
     state::{AssumedClaims, State},
     testing::*,
 };
@@ -19,7 +19,7 @@ fn candidate(pods: Vec<Value>, pod: Value) -> String {
     let (cache, assumed_claims, pending_disruptions) =
         (NodeCache::of(&cluster), AssumedClaims::new(), PendingDisruptions::new());
     let pod: PodView = object("new", pod.priority(100));
-    let needs = Needs::of(&pod, &PodInfo::of(&pod), &cache);
+    let needs = PodRequirements::of(&pod, &PodInfo::of(&pod), &cache);
     let filters =
         Filters::new(&needs, State { cluster: &cluster, cache: &cache, assumed_claims: &assumed_claims });
     let found = cheapest(

@@ -3,7 +3,7 @@
 use super::{Scoring, normalized};
 use crate::{
     cache::DomainCounts,
-    pod_info::{AffinityKind, Term},
+    pod_info::{AffinityKind, AffinityTerm},
     state::State,
 };
 
@@ -11,7 +11,7 @@ use crate::{
 pub fn pod_affinity(scoring: &Scoring) -> Vec<f64> {
     let State { cache, cluster, .. } = scoring.state;
     let mut totals = vec![0; scoring.nodes.len()];
-    let mut weigh = |term: &Term, counts: &DomainCounts, weight: i64| {
+    let mut weigh = |term: &AffinityTerm, counts: &DomainCounts, weight: i64| {
         for (totals, info) in totals.iter_mut().zip(scoring.nodes) {
             *totals += term.domain(&info.node).map_or(0, |domain| weight * counts.of(domain));
         }

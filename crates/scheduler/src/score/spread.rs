@@ -6,7 +6,7 @@ use std::sync::Arc;
 use flyball_api::placement::{HOSTNAME_LABEL, ZONE_LABEL};
 
 use super::Scoring;
-use crate::{pod_info::Term, spread::Spread, state::State};
+use crate::{pod_info::AffinityTerm, spread::Spread, state::State};
 
 /// Each with its `maxSkew`.
 const DEFAULT_TOPOLOGIES: [(&str, i64); 2] = [(HOSTNAME_LABEL, 3), (ZONE_LABEL, 5)];
@@ -42,7 +42,7 @@ fn spreads(&Scoring { pod, pod_info, state, .. }: &Scoring) -> Vec<Spread> {
         return Spread::all("ScheduleAnyway", pod, pod_info, state.cache.namespaces());
     }
     let spread = |(topology, max_skew)| {
-        let term = Term::of_siblings(pod_info, topology)?;
+        let term = AffinityTerm::of_siblings(pod_info, topology)?;
         Some(Spread { term, eligible: Arc::default(), includes_self: true, max_skew, min_domains: 1 })
     };
     DEFAULT_TOPOLOGIES.into_iter().filter_map(spread).filter(|it| state.cache.domain_count(it) > 0).collect()

@@ -64,7 +64,7 @@ struct Allowance {
     /// Unset until the first count.
     evictions_left: Option<i64>,
     /// Since the budget was last written, which is as far back as the next count can look.
-    most_healthy: i64,
+    max_healthy: i64,
 }
 
 impl Budgets {
@@ -87,9 +87,9 @@ impl Budgets {
             }
             let is_written = budget.meta.revision.0 == commit.revision;
             if is_written && commit.lease().is_some() {
-                allowance.evictions_left = Some(allowance.most_healthy - minimum);
+                allowance.evictions_left = Some(allowance.max_healthy - minimum);
             }
-            allowance.most_healthy = if is_written { healthy } else { allowance.most_healthy.max(healthy) };
+            allowance.max_healthy = if is_written { healthy } else { allowance.max_healthy.max(healthy) };
         }
         Ok(())
     }

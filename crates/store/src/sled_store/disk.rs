@@ -11,7 +11,7 @@ use super::compaction::Compactor;
 use super::database::{Contents, Database};
 use super::folder::Folder;
 use super::journal::Journal;
-use super::space::{Demand, Space};
+use super::space::{Space, SpaceChange};
 use crate::table::Table;
 use crate::{Commit, CommitError, Key, Priority, Revision};
 
@@ -57,7 +57,7 @@ impl Disk {
         };
         let mut table = Table::from(snapshot);
         for commit in commits {
-            disk.add_to_backlog(&commit, &Demand::of(&commit, &table));
+            disk.add_to_backlog(&commit, &SpaceChange::of(&commit, &table));
             table.apply(&commit);
         }
         Ok((disk, table))
@@ -81,7 +81,7 @@ impl Disk {
         table: &Table,
         space: &mut Space,
     ) -> Result<(), CommitError> {
-        let demand = Demand::of(commit, table);
+        let demand = SpaceChange::of(commit, table);
         space.take(&demand, priority)?;
         self.add_to_backlog(commit, &demand);
         Ok(())
@@ -130,7 +130,7 @@ impl Disk {
         self.journal.remove_through(revision)
     }
 
-    fn add_to_backlog(&mut self, commit: &Commit, demand: &Demand) {
+    fn add_to_backlog(&mut self, commit: &Commit, demand: &SpaceChange) {
         let keys = commit.writes.iter().map(|write| write.key().clone()).collect();
         // A deletion that is replayed may find its key gone, and still has to move the head.
         let chunks = demand.touched_chunks.max(1);

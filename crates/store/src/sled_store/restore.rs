@@ -6,7 +6,7 @@ use super::database::Database;
 use super::disk::Disk;
 use super::folder::Folder;
 use super::record;
-use super::space::Demand;
+use super::space::SpaceChange;
 use crate::table::{FIRST_REVISION, Row};
 use crate::{Existing, Image, OpenError, Priority, RestoreError, Revision};
 
@@ -29,7 +29,7 @@ pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision
         let (mut space, mut rows) = (database.space().map_err(failed)?, Vec::new());
         while let Some((key, value)) = entries.next_if(|_| !space.is_flush_due()) {
             space.take(
-                &Demand::default().and((0, record::chunk_count(key.len(), value.len()))),
+                &SpaceChange::default().and((0, record::chunk_count(key.len(), value.len()))),
                 Priority::Normal,
             )?;
             rows.push((key, Row { value, revision }));

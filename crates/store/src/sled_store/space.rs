@@ -27,13 +27,13 @@ const BYTES_PER_COMMIT: u64 = (MAX_TRANSACTION_BYTES / CHUNK_BYTES) as u64 * BYT
 
 /// What a commit does to the database.
 #[derive(Default)]
-pub struct Demand {
+pub struct SpaceChange {
     pub touched_chunks: u64,
     added_chunks: i64,
     added_keys: i64,
 }
 
-impl Demand {
+impl SpaceChange {
     /// That of the commit that follows `table`.
     pub fn of(commit: &Commit, table: &Table) -> Self {
         let chunks = commit.writes.iter().map(|write| {
@@ -101,7 +101,7 @@ impl Space {
         bytes + chunks * BYTES_PER_CHUNK + 2 * MIN_FREE_BYTES <= self.available
     }
 
-    pub fn take(&mut self, demand: &Demand, priority: Priority) -> Result<(), CommitError> {
+    pub fn take(&mut self, demand: &SpaceChange, priority: Priority) -> Result<(), CommitError> {
         let taken = self.taken + demand.touched_chunks * BYTES_PER_COMMITTED_CHUNK;
         let reserve = match priority {
             Priority::Normal if demand.adds_data() => {
@@ -130,8 +130,8 @@ mod tests {
 
     use super::*;
 
-    fn demand(writes: &[(u16, u16)]) -> Demand {
-        writes.iter().copied().fold(Demand::default(), Demand::and)
+    fn demand(writes: &[(u16, u16)]) -> SpaceChange {
+        writes.iter().copied().fold(SpaceChange::default(), SpaceChange::and)
     }
 
     #[test]

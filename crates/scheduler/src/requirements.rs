@@ -11,12 +11,12 @@ use flyball_api::{
 use crate::{
     amounts::Amounts,
     cache::NodeCache,
-    pod_info::{AffinityKind, PodInfo, Term},
+    pod_info::{AffinityKind, AffinityTerm, PodInfo},
     spread::Spread,
 };
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Needs {
+pub struct PodRequirements {
     pub priority: i32,
     pub may_preempt: bool,
     pub nomination: Option<Nomination>,
@@ -25,9 +25,9 @@ pub struct Needs {
     pub nodes: NodeRule,
     pub tolerations: Vec<Toleration>,
     pub affinity: Vec<RequiredAffinity>,
-    pub anti_affinity: Vec<Arc<Term>>,
+    pub anti_affinity: Vec<Arc<AffinityTerm>>,
     /// The anti-affinity terms of other pods that include this one.
-    pub existing_anti_affinity: Vec<Arc<Term>>,
+    pub existing_anti_affinity: Vec<Arc<AffinityTerm>>,
     pub spreads: Vec<Spread>,
     pub claims: Vec<ClaimUse>,
 }
@@ -41,7 +41,7 @@ pub struct Nomination {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequiredAffinity {
-    pub term: Arc<Term>,
+    pub term: Arc<AffinityTerm>,
     pub includes_self: bool,
 }
 
@@ -52,9 +52,9 @@ pub struct ClaimUse {
     pub owner: Option<Uid>,
 }
 
-impl Needs {
+impl PodRequirements {
     pub fn of(pod: &PodView, pod_info: &PodInfo, cache: &NodeCache) -> Self {
-        let affinity_term = |term: &Arc<Term>| RequiredAffinity {
+        let affinity_term = |term: &Arc<AffinityTerm>| RequiredAffinity {
             term: term.clone(),
             includes_self: term.includes(pod_info, cache.namespaces()),
         };
@@ -83,7 +83,7 @@ impl Needs {
     }
 
     /// The terms whose pods decide where this one can go.
-    pub fn terms(&self) -> impl Iterator<Item = &Arc<Term>> {
+    pub fn terms(&self) -> impl Iterator<Item = &Arc<AffinityTerm>> {
         let affinity = self.affinity.iter().map(|affinity_term| &affinity_term.term);
         affinity.chain(&self.anti_affinity).chain(self.spreads.iter().map(|spread| &spread.term))
     }

@@ -11,12 +11,12 @@ use super::Why;
 /// Missed slots are counted no further than this.
 pub const MANY_MISSED: usize = 100;
 
-pub struct Timetable {
+pub struct ZonedSchedule {
     schedule: Schedule,
     zone: TimeZone,
 }
 
-impl Timetable {
+impl ZonedSchedule {
     pub(super) fn of(cron: &CronJob) -> Result<Self, Why> {
         let zone = cron.spec.time_zone.as_deref().map_or(Ok(TimeZone::UTC), schedule::time_zone);
         Ok(Self {
