@@ -8,7 +8,11 @@ use crate::{Cache, Selection, Served, Target};
 
 pub fn target(cache: &Cache, verb: &str, target: &Target) -> Result<Arc<Served>, ApiError> {
     let served = find(cache, &target.resource, &target.version)?;
-    served.check_verb(verb, &target.subresource)?;
+    served.check_verb(verb, &target.subresource).map_err(|refusal| {
+        // An action's route exists, though `served` does not list it. It takes only `create`.
+        let is_action = cache.registry().actions().any(|route| route.leads_to(target));
+        if is_action { served.method_not_allowed(verb, &target.subresource) } else { refusal }
+    })?;
     served.check_namespace(&target.key.namespace)?;
     if served.resource().is_namespaced() && target.key.namespace.is_empty() {
         return Err(ApiError::bad_request(format_args!("a namespace is required for {}", target.resource)));

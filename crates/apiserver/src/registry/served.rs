@@ -137,12 +137,13 @@ impl Served {
             "" => self.definition.verbs,
             name => self.subresource(name).ok_or_else(super::no_such_resource)?.verbs,
         };
-        if verbs.contains(&verb) {
-            return Ok(());
-        }
+        if verbs.contains(&verb) { Ok(()) } else { Err(self.method_not_allowed(verb, subresource)) }
+    }
+
+    pub(crate) fn method_not_allowed(&self, verb: &str, subresource: &str) -> ApiError {
         let slash = if subresource.is_empty() { "" } else { "/" };
         let message = format_args!("{verb} is not supported on {}{slash}{subresource}", self.resource().id);
-        Err(ApiError::new(ErrorReason::MethodNotAllowed, message))
+        ApiError::new(ErrorReason::MethodNotAllowed, message)
     }
 
     pub(crate) fn check_namespace(&self, namespace: &str) -> Result<(), ApiError> {

@@ -27,6 +27,18 @@ async fn a_pod_is_bound_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_binding_or_an_eviction_can_only_be_created() {
+    let cluster = Cluster::start().await;
+    cluster.create("pods one", pod(json!({}))).await.unwrap();
+    for path in ["pods one binding", "pods one eviction"] {
+        assert_eq!(refusal(cluster.get(path).await), ErrorReason::MethodNotAllowed);
+        assert_eq!(refusal(cluster.patch(path, json!({})).await), ErrorReason::MethodNotAllowed);
+        assert_eq!(refusal(cluster.delete(path).await), ErrorReason::MethodNotAllowed);
+    }
+    assert_eq!(refusal(cluster.get("pods one unknown").await), ErrorReason::NotFound);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_binding_a_graceful_delete_and_an_eviction_keep_the_managed_fields() {
     let cluster = Cluster::start().await;
     let owners = |pod: Outcome| pod.unwrap()["metadata"]["managedFields"].take();
