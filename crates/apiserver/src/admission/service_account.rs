@@ -97,7 +97,10 @@ fn check_mirror_pod(review: &Review) -> AdmissionResult {
     let spec = &review.object["spec"];
     let has_account = !text(&spec["serviceAccountName"]).is_empty();
     let pod = pod_spec::decode(review.object)?;
-    let has_secret = references::all(&pod.spec).iter().any(|it| it.source.kind == SourceKind::Secret);
+    // A template may leave an entry without a name in `imagePullSecrets`.
+    let has_secret = references::all(&pod.spec)
+        .iter()
+        .any(|it| it.source.kind == SourceKind::Secret && !it.source.name.is_empty());
     if has_account || has_secret || pod_spec::token_audiences(spec).next().is_some() {
         return Err(review.forbid("a mirror pod may not refer to a ServiceAccount, its token or a Secret"));
     }

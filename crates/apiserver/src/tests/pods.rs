@@ -64,6 +64,19 @@ async fn a_binding_a_graceful_delete_and_an_eviction_keep_the_managed_fields() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pull_secret_without_a_name_does_not_count_against_a_mirror_pod() {
+    let cluster = Cluster::start().await;
+    let mirror_pod = |pull_secret: Value| {
+        let mut mirror = pod(json!({"nodeName": "a", "imagePullSecrets": [pull_secret]}));
+        mirror["metadata"] = json!({"annotations": {"kubernetes.io/config.mirror": "hash"}});
+        mirror
+    };
+    cluster.create("pods blank", mirror_pod(json!({}))).await.unwrap();
+    let named = cluster.create("pods named", mirror_pod(json!({"name": "registry"}))).await;
+    assert_eq!(refusal(named), ErrorReason::Forbidden);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_sees_its_own_pods_come_and_go() {
     let cluster = Cluster::start().await;
     cluster.create("pods earlier", pod(json!({"nodeName": "a"}))).await.unwrap();
