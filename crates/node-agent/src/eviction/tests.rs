@@ -60,6 +60,17 @@ fn a_volume_a_container_and_a_pod_each_have_their_limit() {
 }
 
 #[test]
+fn a_memory_volume_counts_only_against_its_own_limit() {
+    let container = json!({"name": "main", "resources": {"limits": {"ephemeral-storage": "10Mi"}}});
+    let volume = json!({"name": "v", "emptyDir": {"medium": "Memory", "sizeLimit": "50Mi"}});
+    let mut used = using("p", json!({"containers": [container], "volumes": [volume]}), 1);
+    for (in_volume, is_evicted) in [(50, false), (51, true)] {
+        used.volumes.insert("v".into(), DiskUsage { bytes: in_volume * MEBIBYTE, files: 1 });
+        assert_eq!(used.exceeded_limit().is_some(), is_evicted, "{in_volume}");
+    }
+}
+
+#[test]
 fn a_threshold_is_an_amount_or_a_share() {
     let level = |_| Ok(Some(Level { free: 120 * MEBIBYTE, total: 1000 * MEBIBYTE }));
     let short = |list: &str| {

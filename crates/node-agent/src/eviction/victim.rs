@@ -67,7 +67,11 @@ impl PodUsage {
             let limit = exceeded(self.volumes.get(name)?.bytes, volume.limit())?;
             Some(format!("Usage of EmptyDir volume {name:?} exceeds the limit \"{limit}\"."))
         });
-        let of_pod = exceeded(self.bytes(), bytes(&self.pod.spec.view().limits(), STORAGE)).map(|limit| {
+        // A `Memory` volume is no ephemeral storage, even on a node that keeps it on disk.
+        let in_volumes = volumes_on_disk(&self.pod, true).filter_map(|(name, _)| self.volumes.get(name));
+        let in_volumes = in_volumes.map(|size| size.bytes);
+        let total = self.containers.values().copied().chain(in_volumes).fold(0, u64::saturating_add);
+        let of_pod = exceeded(total, bytes(&self.pod.spec.view().limits(), STORAGE)).map(|limit| {
             format!("Pod ephemeral local storage usage exceeds the total limit of containers {limit}.")
         });
         let of_container = self.pod.containers().find_map(|container| {
