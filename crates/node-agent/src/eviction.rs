@@ -183,8 +183,9 @@ async fn memory_use(context: &Context) -> io::Result<Vec<PodUsage>> {
 
 /// A measurement that fails is left out, so that it does not keep a full node from evicting.
 async fn disk_use(context: &Context, pods: Vec<Arc<Pod>>) -> Vec<PodUsage> {
-    let runs =
-        context.runtime.disk_usage().await.inspect_err(|error| warn!(%error, "cannot measure containers"));
+    let uids: Vec<Uid> = pods.iter().map(|pod| pod.metadata.uid.clone()).collect();
+    let runs = context.runtime.disk_usage(&uids).await;
+    let runs = runs.inspect_err(|error| warn!(%error, "cannot measure containers"));
     let mut usages = sum_by_pod(pods, runs.iter().flatten().map(|(run, bytes)| (run, *bytes)));
     for PodUsage { pod, volumes, .. } in &mut usages {
         let folder = context.runtime.machine().volumes_of(&pod.metadata.uid).unwrap_or_default();

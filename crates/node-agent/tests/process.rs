@@ -139,6 +139,15 @@ async fn a_program_gets_its_arguments_as_they_are_and_a_clean_environment() {
 }
 
 #[tokio::test]
+async fn only_the_pods_that_are_asked_for_are_measured() {
+    let node = Node::new(json!({})).await;
+    node.finish(shell("head -c 1000000 /dev/urandom > data")).await;
+    let used = node.runtime.disk_usage(std::slice::from_ref(&node.pod.metadata.uid)).await.unwrap();
+    assert!(matches!(used[..], [(_, 1_000_000..)]), "{used:?}");
+    assert_eq!(node.runtime.disk_usage(&["other".into()]).await.unwrap(), []);
+}
+
+#[tokio::test]
 async fn an_exit_keeps_its_code_and_message() {
     let node = Node::new(json!({"terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "FallbackToLogsOnError"})).await;
     let missing = Launch { command: vec!["no-such-program".into()], ..Launch::default() };

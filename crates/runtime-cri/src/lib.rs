@@ -368,8 +368,8 @@ impl Runtime for CriRuntime {
         Ok(Sample { runs: self.counters().await?, machine: host::counters()? })
     }
 
-    async fn disk_usage(&self) -> io::Result<Vec<(RunId, u64)>> {
-        self.bytes_on_disk().await
+    async fn disk_usage(&self, pods: &[Uid]) -> io::Result<Vec<(RunId, u64)>> {
+        self.bytes_on_disk(pods).await
     }
 
     async fn reclaim_disk(&self) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, fs, io, time::Duration};
 
+use flyball_api::Uid;
 use flyball_runtime::{Counters, Run, RunId, log};
 use tokio::time::sleep;
 use tracing::warn;
@@ -55,13 +56,13 @@ impl CriRuntime {
         Ok(self.stats().await?.into_iter().filter_map(counters).collect())
     }
 
-    pub(super) async fn bytes_on_disk(&self) -> io::Result<Vec<(RunId, u64)>> {
+    pub(super) async fn bytes_on_disk(&self, pods: &[Uid]) -> io::Result<Vec<(RunId, u64)>> {
         let bytes = |(run, stats): (Run, api::ContainerStats)| {
             let layer = stats.writable_layer.and_then(|layer| layer.used_bytes).unwrap_or_default().value;
             let log = log::bytes_on_disk(&self.log_path(&run.id));
             (run.id, layer + log)
         };
-        Ok(self.stats().await?.into_iter().map(bytes).collect())
+        Ok(self.stats().await?.into_iter().filter(|(run, _)| pods.contains(&run.id.pod)).map(bytes).collect())
     }
 
     /// Removes the containers of pods that have no sandbox. Their logs and their `run.json` stay.

@@ -279,11 +279,12 @@ impl Runtime for ProcessRuntime {
     }
 
     /// A container's working folder stands in for a writable layer, and is counted with its latest run.
-    async fn disk_usage(&self) -> io::Result<Vec<(RunId, u64)>> {
-        let pods = self.pods.clone();
+    async fn disk_usage(&self, pods: &[Uid]) -> io::Result<Vec<(RunId, u64)>> {
+        let pods: Vec<PathBuf> = pods.iter().map(|pod| self.pod_folder(pod)).collect();
         blocking(move || {
+            let runs: io::Result<Vec<_>> = pods.iter().map(|pod| RunFolder::of_pod(pod)).collect();
             let mut by_container = HashMap::<PathBuf, (RunId, u64)>::new();
-            for folder in RunFolder::of_pods(&pods)? {
+            for folder in runs?.into_iter().flatten() {
                 let Some(Run { id, .. }) = folder.run() else { continue };
                 let work = folder.0.ancestors().nth(2).unwrap_or(&folder.0).join("work");
                 let (latest, bytes) = by_container.entry(work).or_insert((id.clone(), 0));

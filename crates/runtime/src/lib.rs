@@ -128,8 +128,8 @@ pub trait Runtime: Send + Sync {
 
     async fn sample(&self) -> io::Result<Sample>;
 
-    /// The bytes that each run's writable layer and log take.
-    async fn disk_usage(&self) -> io::Result<Vec<(RunId, u64)>> {
+    /// The bytes that the writable layer and the log take, for each run of these pods.
+    async fn disk_usage(&self, _pods: &[Uid]) -> io::Result<Vec<(RunId, u64)>> {
         Ok(Vec::new())
     }
 
