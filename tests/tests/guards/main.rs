@@ -17,6 +17,8 @@ use std::time::Duration;
 const DEADLINE: Duration = Duration::from_secs(300);
 
 async fn within_deadline(test: impl Future<Output = ()>) {
+    // This builds the programs, which can take longer than the deadline.
+    flyball_tests::program("flyball");
     tokio::time::timeout(DEADLINE, test).await.expect("the test hangs");
 }
 
