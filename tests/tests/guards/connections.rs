@@ -24,7 +24,7 @@ async fn write_large_objects(connection: &Connection) {
 async fn idle_strangers_make_way_and_leave_the_store_its_descriptors() {
     within_deadline(async {
         raise_descriptor_limit().unwrap();
-        let server = Server::start("").await;
+        let server = Server::start().await;
         let mut strangers = Vec::new();
         for _ in 0..1100 {
             strangers.push(TcpStream::connect(server.administrator().address).await.unwrap());
@@ -43,7 +43,7 @@ async fn idle_strangers_make_way_and_leave_the_store_its_descriptors() {
 async fn a_thousand_connections_at_once_fit_the_backlog() {
     within_deadline(async {
         raise_descriptor_limit().unwrap();
-        let server = Server::start("").await;
+        let server = Server::start().await;
         let administrator = server.administrator();
         // A server that accepts nothing leaves a connection only the backlog. One that does not fit never connects.
         server.cluster.freeze("apiserver-0").await;
@@ -59,7 +59,7 @@ async fn a_thousand_connections_at_once_fit_the_backlog() {
 #[ignore = "slow: cargo xtask e2e guards"]
 async fn slow_bodies_cost_only_their_sender() {
     within_deadline(async {
-        let server = Server::start("").await;
+        let server = Server::start().await;
         let (nobody, editor) = (server.user_without_role("nobody"), server.user("editor", "edit").await);
         for protocol in Protocol::BOTH {
             let object = json!({"data": {"key": megabyte().repeat(2) + &megabyte()[..900_000]}});

@@ -13,7 +13,7 @@ use crate::{megabyte, within_deadline};
 #[ignore = "slow: cargo xtask e2e guards"]
 async fn a_thousand_unread_answers_of_a_megabyte_are_not_a_gigabyte() {
     within_deadline(async {
-        let (server, value) = (Server::start("").await, megabyte());
+        let (server, value) = (Server::start().await, megabyte());
         server.create("configmaps", "default", "large", json!({"data": {"key": value}})).await;
         let viewer = server.user("viewer", "view").await;
         for protocol in Protocol::BOTH {

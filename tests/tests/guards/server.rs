@@ -6,8 +6,10 @@ use flyball_client::Kubeconfig;
 use flyball_tests::{
     Cluster, Run,
     raw::{Caller, Connection, Protocol, target},
+    state, until,
 };
 use futures::{StreamExt, stream};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -23,9 +25,19 @@ pub struct Server {
 }
 
 impl Server {
-    /// `flags` are for `flyball up`.
-    pub async fn start(flags: &str) -> Self {
-        let server = Self::up(Cluster::unstarted(), flags, &[]).await;
+    pub async fn start() -> Self {
+        Self::start_in(Cluster::unstarted()).await
+    }
+
+    /// etcd is started first, so that the limits are the API server's alone.
+    pub async fn on_etcd() -> Self {
+        let cluster = Cluster::up(&format!("{SERVER_ONLY} --store etcd"));
+        stop_api_server(&cluster).await;
+        Self::start_in(cluster).await
+    }
+
+    async fn start_in(cluster: Cluster) -> Self {
+        let server = Self::up(cluster, &[]).await;
         server.create("serviceaccounts", "default", "default", json!({})).await;
         server.create("configmaps", "default", "small", json!({})).await;
         server
@@ -37,17 +49,17 @@ impl Server {
         let cluster = Cluster::unstarted();
         fs::write(cluster.scratch().join("backup"), BACKUP.get_or_init(backup_with_pods).await).unwrap();
         cluster.flyball("restore backup").succeeds();
-        Self::up(cluster, "", &[]).await
+        Self::up(cluster, &[]).await
     }
 
     pub async fn restart(self, environment: &[(&str, &str)]) -> Self {
-        self.cluster.flyball("down").succeeds();
-        Self::up(self.cluster, "", environment).await
+        stop_api_server(&self.cluster).await;
+        Self::up(self.cluster, environment).await
     }
 
-    /// The daemons inherit the limits from `flyball up`.
-    async fn up(cluster: Cluster, flags: &str, environment: &[(&str, &str)]) -> Self {
-        let up = cluster.flyball(&format!("up --port 0 {SERVER_ONLY} {flags}"));
+    /// The API server inherits the limits from `flyball up`.
+    async fn up(cluster: Cluster, environment: &[(&str, &str)]) -> Self {
+        let up = cluster.flyball(&format!("up --port 0 {SERVER_ONLY}"));
         let limits = [format!("--data={}", MEMORY_LIMIT_MIB << 20), format!("--nofile={DESCRIPTOR_LIMIT}")];
         let mut limited = Command::new("prlimit");
         limited.args(limits).arg(up.get_program()).args(up.get_args()).current_dir(cluster.scratch());
@@ -107,6 +119,12 @@ impl Server {
     }
 }
 
+async fn stop_api_server(cluster: &Cluster) {
+    let pid = cluster.pid("apiserver-0");
+    cluster.signal("apiserver-0", Signal::TERM);
+    until("the API server has stopped", async || state(pid).is_none()).await;
+}
+
 /// Reads and patches a small object, over both protocols.
 pub async fn read_and_write(connection: &Connection) {
     let small = || target("configmaps", "default", "small");
@@ -126,7 +144,7 @@ pub fn pod() -> Value {
 }
 
 async fn backup_with_pods() -> Vec<u8> {
-    let server = Server::start("").await;
+    let server = Server::start().await;
     let create = async |number| server.create("pods", "default", &format!("web-{number}"), pod()).await;
     stream::iter(0..PODS).for_each_concurrent(32, create).await;
     server.cluster.flyball("backup backup").succeeds();

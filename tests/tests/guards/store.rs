@@ -55,8 +55,7 @@ async fn assert_cluster_goes_on(server: &Server, protocol: Protocol, name: &str)
     server.cluster.flyball(&format!("revoke user {name}")).succeeds();
 }
 
-async fn growth_is_refused_and_the_cluster_goes_on(flags: &str) {
-    let server = Server::start(flags).await;
+async fn growth_is_refused_and_the_cluster_goes_on(server: Server) {
     for name in ["http", "grpc", "restarted"] {
         server.create("nodes", "", name, json!({})).await;
         server.create(LEASES, "default", name, json!({})).await;
@@ -89,11 +88,11 @@ async fn growth_is_refused_and_the_cluster_goes_on(flags: &str) {
 #[tokio::test]
 #[ignore = "slow: cargo xtask e2e guards"]
 async fn a_full_store_on_sled() {
-    within_deadline(growth_is_refused_and_the_cluster_goes_on("")).await;
+    within_deadline(async { growth_is_refused_and_the_cluster_goes_on(Server::start().await).await }).await;
 }
 
 #[tokio::test]
 #[ignore = "needs etcd: cargo xtask e2e guards"]
 async fn a_full_store_on_etcd() {
-    within_deadline(growth_is_refused_and_the_cluster_goes_on("--store etcd")).await;
+    within_deadline(async { growth_is_refused_and_the_cluster_goes_on(Server::on_etcd().await).await }).await;
 }

@@ -34,7 +34,7 @@ async fn page(connection: &Connection, protocol: Protocol, namespace: &str, toke
 #[ignore = "slow: cargo xtask e2e guards"]
 async fn patches_of_a_large_secret_expire_no_pager_and_no_watch() {
     within_deadline(async {
-        let server = Server::start("").await;
+        let server = Server::start().await;
         for namespace in ["default", "kube-public"] {
             server.create("secrets", namespace, "a", json!({})).await;
             server.create("secrets", namespace, "b", json!({})).await;
