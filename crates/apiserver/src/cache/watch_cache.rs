@@ -17,6 +17,7 @@ use std::{sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, ErrorReason, Revision};
 use smol_str::SmolStr;
+use tokio::time::Instant;
 
 use self::log::Log;
 use self::pagers::Pagers;
@@ -149,8 +150,9 @@ impl WatchCache {
     }
 
     pub fn drop_old(&mut self) {
-        let age = self.retention.age;
-        let is_old = |log: &Log| log.oldest().is_some_and(|change| change.at.elapsed() >= age);
+        // Both logs are judged at one instant, so `overflow` is empty before `recent` raises its floor.
+        let (age, now) = (self.retention.age, Instant::now());
+        let is_old = |log: &Log| log.oldest().is_some_and(|change| now - change.at >= age);
         while is_old(&self.overflow) {
             self.overflow.pop();
         }
