@@ -148,7 +148,7 @@ impl Group {
     fn run(self) -> Result<()> {
         let (programs, selections): (&[_], &[_]) = match self {
             Self::Store => (
-                &["etcd", "etcdutl"],
+                &["etcd", "etcdctl", "etcdutl"],
                 &["--lib tests::formats -- --ignored", "--test power_cut --test contract -- --ignored"],
             ),
             Self::Containers => (&["kubectl"], &["--test containers -- --ignored"]),
