@@ -111,6 +111,9 @@ fn main() -> Result<()> {
         Task::Bench(forwarded) => forwarded.to("flyball-bench", &[]),
         Task::Check => {
             run_cargo("fmt --all --check")?;
+            for outside_workspace in ["fuzz", "tests/tests/operators/kube-rs"] {
+                run_cargo(&format!("fmt --check --manifest-path {outside_workspace}/Cargo.toml"))?;
+            }
             run_cargo("clippy --workspace --all-targets -- --deny warnings")?;
             run(cargo(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))
         }
