@@ -17,7 +17,7 @@ use futures::{StreamExt, stream::BoxStream};
 
 pub use self::interests::Interests;
 pub(crate) use self::interests::log_unreadable;
-use self::updates::{Content, Update, Updates};
+use self::updates::{Update, Updates};
 use crate::{AnyChange, Snapshot};
 
 /// Keeps a [`Snapshot`] current from one watch, which it resumes or replaces when it breaks.
@@ -41,8 +41,6 @@ pub struct Informer {
     interests: Interests,
     updates: BoxStream<'static, Update>,
     snapshot: Snapshot,
-    /// The first revision that the current watch delivered.
-    watch_start: Revision,
     has_relisted: bool,
 }
 
@@ -57,7 +55,6 @@ impl Informer {
             interests,
             updates,
             snapshot,
-            watch_start: Revision::ZERO,
             has_relisted: false,
         }
     }
@@ -83,33 +80,28 @@ impl Informer {
 
     /// Waits until the snapshot shows the commit at `revision`, which is recent. The changes are not reported.
     ///
-    /// A higher revision alone does not prove that: the snapshot may be from before the store was restored to an
-    /// earlier state. No revision is used twice, so there is no doubt if one watch has passed through `revision`.
-    /// Otherwise the watch is resumed on a new call, which the server refuses for such a snapshot.
+    /// A higher revision does not prove that: the snapshot may be from before the store was restored to an earlier
+    /// state. So the watch is then resumed on a new call, which the server refuses for such a snapshot.
     pub(crate) async fn catch_up(&mut self, revision: Revision) -> Result<(), ApiError> {
         while self.snapshot.revision < revision {
             self.next().await;
         }
-        if self.watch_start > revision {
+        if self.snapshot.revision > revision {
             let updates = Updates::new(self.client.clone(), self.interests.clone());
             self.updates = updates.resumed_after(self.snapshot.revision).await?.into_stream();
         }
         Ok(())
     }
 
-    fn apply(&mut self, Update { content, starts_watch }: Update) -> Vec<AnyChange> {
-        self.has_relisted = matches!(content, Content::Relist(_));
-        let changes = match content {
-            Content::Relist(snapshot) => {
+    fn apply(&mut self, update: Update) -> Vec<AnyChange> {
+        self.has_relisted = matches!(update, Update::Relist(_));
+        match update {
+            Update::Relist(snapshot) => {
                 let earlier = mem::replace(&mut self.snapshot, snapshot);
                 self.snapshot.declare(earlier.declare(None));
                 self.snapshot.changes_since(&earlier, self.interests.resyncs)
             }
-            Content::Delta(delta) => delta.apply_to(&mut self.snapshot),
-        };
-        if starts_watch {
-            self.watch_start = self.snapshot.revision;
+            Update::Delta(delta) => delta.apply_to(&mut self.snapshot),
         }
-        changes
     }
 }

@@ -130,15 +130,15 @@ async fn a_resync_reports_each_object_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn catching_up_needs_no_call_if_the_watch_passes_through_the_revision() {
+async fn catching_up_needs_no_call_if_the_watch_stops_at_the_revision() {
     let (mut informer, requests) =
         informer(vec![vec![message(Part::SnapshotEnd, 5, &[]), message(Part::Changes, 9, &[])]]);
-    informer.catch_up(Revision(7)).await.unwrap();
+    informer.catch_up(Revision(9)).await.unwrap();
     assert_eq!((informer.snapshot().revision().0, requests.lock().len()), (9, 1));
 }
 
 #[tokio::test(start_paused = true)]
-async fn catching_up_resumes_a_watch_that_began_after_the_revision_and_keeps_the_new_one() {
+async fn catching_up_resumes_a_watch_that_is_past_the_revision_and_keeps_the_new_one() {
     let (mut informer, requests) = informer(vec![
         vec![message(Part::SnapshotEnd, 5, &[])],
         vec![message(Part::Changes, 9, &[])],

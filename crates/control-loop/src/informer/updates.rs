@@ -1,6 +1,6 @@
 //! One endless, decoded stream out of as many watches as it takes.
 
-use std::{mem, sync::Arc};
+use std::sync::Arc;
 
 use flyball_api::{
     ApiError, ErrorReason, Object, ObjectKey, Resource, ResourceId, Revision,
@@ -14,13 +14,7 @@ use tracing::{info, warn};
 use super::Interests;
 use crate::{AnyChange, Snapshot};
 
-pub(super) struct Update {
-    pub content: Content,
-    /// This is the first update of its watch.
-    pub starts_watch: bool,
-}
-
-pub(super) enum Content {
+pub(super) enum Update {
     Relist(Snapshot),
     Delta(Delta),
 }
@@ -39,8 +33,6 @@ pub(super) struct Updates {
     client: Client,
     interests: Interests,
     watch: Option<Streaming<proto::WatchResponse>>,
-    /// No update of `watch` has been returned yet.
-    is_new_watch: bool,
     /// The revision of the last update that was returned.
     revision: Revision,
     can_resume: bool,
@@ -53,7 +45,6 @@ impl Updates {
             client,
             interests,
             watch: None,
-            is_new_watch: true,
             revision: Revision::ZERO,
             can_resume: false,
             failures: 0,
@@ -74,9 +65,9 @@ impl Updates {
     async fn next(&mut self) -> Update {
         loop {
             match self.try_next().await {
-                Ok(content) => {
+                Ok(update) => {
                     self.failures = 0;
-                    return Update { content, starts_watch: mem::take(&mut self.is_new_watch) };
+                    return update;
                 }
                 Err(error) => self.recover_from(&error).await,
             }
@@ -84,7 +75,7 @@ impl Updates {
     }
 
     /// If the watch breaks partway through a list, the partial snapshot is dropped.
-    async fn try_next(&mut self) -> Result<Content, ApiError> {
+    async fn try_next(&mut self) -> Result<Update, ApiError> {
         let mut snapshot = Snapshot::default();
         loop {
             let message = self.message().await?;
@@ -93,11 +84,11 @@ impl Updates {
                 (self.revision, self.can_resume) = (delta.revision, true);
             }
             if part == Part::Changes {
-                return Ok(Content::Delta(delta));
+                return Ok(Update::Delta(delta));
             }
             delta.apply_to(&mut snapshot);
             if part == Part::SnapshotEnd {
-                return Ok(Content::Relist(snapshot));
+                return Ok(Update::Relist(snapshot));
             }
         }
     }
@@ -125,7 +116,7 @@ impl Updates {
     }
 
     async fn recover_from(&mut self, error: &ApiError) {
-        (self.watch, self.is_new_watch) = (None, true);
+        self.watch = None;
         self.can_resume &= !self.interests.resyncs;
         self.failures = self.failures.saturating_add(1);
         if error.reason == ErrorReason::Expired {
