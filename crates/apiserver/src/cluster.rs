@@ -23,7 +23,7 @@ use crate::{
     Api, Lineage, User,
     backup::Backup,
     own_certificates::OwnCertificates,
-    pki::{self, Holder, Keys, Pki},
+    pki::{self, CertificateIdentity, Keys, Pki},
     revocation::{Revocations, Subject},
 };
 
@@ -114,8 +114,8 @@ impl ClusterService {
     }
 
     /// For a daemon or a node.
-    pub fn renew(&self, holder: &Holder) -> Result<proto::RenewResponse, ApiError> {
-        let Holder { user, groups, public_key, expiry, lineage, .. } = holder;
+    pub fn renew(&self, holder: &CertificateIdentity) -> Result<proto::RenewResponse, ApiError> {
+        let CertificateIdentity { user, groups, public_key, expiry, lineage, .. } = holder;
         let (certificate, expiry) = if self.pki.due_in(*expiry).is_zero() {
             info!(?user, "renewing a certificate");
             (self.certify(user, groups, public_key, None, lineage)?, self.pki.next_expiry())

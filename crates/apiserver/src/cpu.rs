@@ -116,12 +116,12 @@ impl CpuShare {
 ///
 /// Once it has returned `Pending`, it must be polled again when woken, or be dropped. Otherwise it keeps its place
 /// in line, and the caller's other tasks wait behind it.
-pub struct Meter {
+pub struct CpuMeter {
     share: Arc<CpuShare>,
     waiting: Option<BoxFuture<'static, Option<ThreadPermits>>>,
 }
 
-impl Meter {
+impl CpuMeter {
     pub fn new(share: Arc<CpuShare>) -> Self {
         Self { share, waiting: None }
     }
@@ -156,7 +156,7 @@ mod tests {
     use super::*;
 
     async fn run_once<T>(share: Arc<CpuShare>, mut work: impl FnMut() -> T) -> T {
-        let mut meter = Meter::new(share);
+        let mut meter = CpuMeter::new(share);
         poll_fn(|context| meter.poll(context, &mut |_| Poll::Ready(work()))).await
     }
 
@@ -178,7 +178,7 @@ mod tests {
         let (busy, quiet) = (pool.share(), pool.share());
         busy.charge_for_sending(SLICE_NANOS as usize);
         let tasks = [("busy", &busy), ("busy", &busy), ("quiet", &quiet)].map(|(name, share)| {
-            let (order, mut meter) = (order.clone(), Meter::new(share.clone()));
+            let (order, mut meter) = (order.clone(), CpuMeter::new(share.clone()));
             tokio::spawn(async move {
                 poll_fn(|context| meter.poll_turn(context)).await;
                 order.send(name).unwrap();

@@ -34,7 +34,7 @@ use crate::{
     tls::Tls,
 };
 
-/// For the TLS handshake, and again for a stranger's first request.
+/// For the TLS handshake, and again for the first request of a client without a certificate.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the head of each HTTP/1.1 request, idle time before it included.
 const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(90);

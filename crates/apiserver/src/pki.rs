@@ -23,7 +23,7 @@ use rcgen::{Issuer, KeyPair, PublicKeyData};
 use rustls::pki_types::CertificateDer;
 
 pub use self::{
-    certificate::{Credentials, Holder, new_key, to_pem},
+    certificate::{CertificateIdentity, Credentials, new_key, to_pem},
     join_token::VerifiedToken,
     keys::{ENCRYPTION_KEYS, Keys},
 };

@@ -9,7 +9,7 @@ use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::cpu::{CpuShare, Meter};
+use crate::cpu::{CpuMeter, CpuShare};
 
 tokio::task_local! {
     static CURRENT: Arc<RequestContext>;
@@ -35,7 +35,7 @@ impl RequestContext {
     }
 
     pub async fn run<T>(self: Arc<Self>, mut work: BoxFuture<'_, T>) -> T {
-        let mut meter = self.cpu.clone().map(Meter::new);
+        let mut meter = self.cpu.clone().map(CpuMeter::new);
         let metered = poll_fn(|context| match &mut meter {
             Some(meter) => meter.poll(context, &mut |context| work.poll_unpin(context)),
             None => work.poll_unpin(context),

@@ -20,7 +20,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use crate::pki::{Credentials, Holder};
+use crate::pki::{CertificateIdentity, Credentials};
 
 #[derive(Clone)]
 pub struct Tls {
@@ -57,16 +57,19 @@ impl Tls {
     }
 
     /// Also returns whom the cluster's authority says the client is.
-    pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<Holder>)> {
+    pub async fn accept(
+        &self,
+        socket: TcpStream,
+    ) -> io::Result<(TlsStream<TcpStream>, Option<CertificateIdentity>)> {
         let stream = self.acceptor.accept(socket).await?;
         let holder = stream.get_ref().1.peer_certificates().and_then(|chain| self.verify(chain));
         Ok((stream, holder))
     }
 
     /// Leaves the certificate's own dates for each request to check, since the clock may be wrong just now.
-    fn verify(&self, chain: &[CertificateDer]) -> Option<Holder> {
+    fn verify(&self, chain: &[CertificateDer]) -> Option<CertificateIdentity> {
         let (leaf, intermediates) = chain.split_first()?;
-        let holder = Holder::of(leaf)?;
+        let holder = CertificateIdentity::of(leaf)?;
         let second = Timestamp::now().min(holder.expiry).max(holder.not_before).as_second();
         let time = UnixTime::since_unix_epoch(Duration::from_secs(second.try_into().ok()?));
         self.verifier.verify_client_cert(leaf, intermediates, time).ok().map(|_| holder)
@@ -93,7 +96,8 @@ impl ResolvesServerCert for ServerCertificate {
 
 /// The root is sent too, for a machine that is joining and has only its fingerprint.
 fn chain(root: &CertificateDer<'static>, server: Credentials) -> anyhow::Result<Chain> {
-    let expiry = Holder::of(&server.certificate).context("cannot read the server's certificate")?.expiry;
+    let expiry =
+        CertificateIdentity::of(&server.certificate).context("cannot read the server's certificate")?.expiry;
     let key = CertifiedKey::from_der(vec![server.certificate, root.clone()], server.key.into(), &provider())?;
     Ok(Chain { key: Arc::new(key), expiry })
 }

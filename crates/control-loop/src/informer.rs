@@ -50,13 +50,7 @@ impl Informer {
         let snapshot = Snapshot::default();
         snapshot.declare(Some(interests.declared()));
         let updates = Updates::new(client.clone(), interests.clone()).into_stream();
-        Self {
-            client: client.clone(),
-            interests,
-            updates,
-            snapshot,
-            has_relisted: false,
-        }
+        Self { client: client.clone(), interests, updates, snapshot, has_relisted: false }
     }
 
     /// Empty, and at revision zero, until [`next`](Self::next) has returned once.

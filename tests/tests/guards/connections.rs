@@ -21,19 +21,19 @@ async fn write_large_objects(connection: &Connection) {
 
 #[tokio::test]
 #[ignore = "slow: cargo xtask e2e guards"]
-async fn idle_strangers_make_way_and_leave_the_store_its_descriptors() {
+async fn idle_anonymous_connections_make_way_and_leave_the_store_its_descriptors() {
     within_deadline(async {
         raise_descriptor_limit().unwrap();
         let server = Server::start().await;
-        let mut strangers = Vec::new();
+        let mut anonymous = Vec::new();
         for _ in 0..1100 {
-            strangers.push(TcpStream::connect(server.administrator().address).await.unwrap());
+            anonymous.push(TcpStream::connect(server.administrator().address).await.unwrap());
         }
         write_large_objects(&server.admin).await;
         // This connection is accepted after all of theirs.
         read_and_write(&server.administrator().connect().await.unwrap()).await;
         assert!(server.open_descriptors() < DESCRIPTOR_LIMIT - 64);
-        assert_eq!(strangers[0].read(&mut [0]).await.unwrap_or_default(), 0, "the oldest stranger is closed");
+        assert_eq!(anonymous[0].read(&mut [0]).await.unwrap_or_default(), 0, "the oldest one is closed");
     })
     .await;
 }

@@ -1,4 +1,4 @@
-//! Lists and their pages. A past revision is read from a pager's snapshot, or else by undoing the later
+//! Lists and their pages. A past revision is read from a paged list's snapshot, or else by undoing the later
 //! changes on a copy of the present.
 
 use std::{ops::ControlFlow, sync::Arc};
@@ -68,7 +68,7 @@ impl Cache {
         let resource = filter.served.storage();
         let Some(last) = objects.last().filter(|_| has_more) else {
             if resumed.is_some() {
-                self.0.state.write().collection(resource).watch_cache.remove_pager(revision);
+                self.0.state.write().collection(resource).watch_cache.close_paged_list(revision);
             }
             return Ok(Page { revision, objects, continue_token: String::new(), remaining: None });
         };
@@ -79,7 +79,7 @@ impl Cache {
         };
         // The contents of a past revision may be right only for this list's topic.
         if !matches!(revision_match, RevisionMatch::Exactly(_)) {
-            self.0.state.write().collection(resource).watch_cache.add_pager(revision, contents);
+            self.0.state.write().collection(resource).watch_cache.open_paged_list(revision, contents);
         }
         let ObjectKey { namespace, name } = last.key().clone();
         let continue_token = Continuation { revision, namespace, name, remaining }.to_token();

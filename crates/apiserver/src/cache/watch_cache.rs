@@ -9,7 +9,7 @@
 //! - A paged list keeps a snapshot, which holds one state of each object however often that changes.
 
 mod log;
-mod pagers;
+mod paged_lists;
 mod transition;
 
 use std::collections::BTreeMap;
@@ -20,9 +20,9 @@ use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use self::log::Log;
-use self::pagers::Pagers;
+use self::paged_lists::PagedLists;
+use self::transition::MemoryUse;
 pub use self::transition::Transition;
-use self::transition::Weight;
 use super::contents::{Contents, Topic};
 
 /// The most that a large resource gets on top of [`Retention::bytes`].
@@ -52,9 +52,9 @@ impl Retention {
         (self.age / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
     }
 
-    fn budget(self, extra_bytes: usize) -> Weight {
+    fn budget(self, extra_bytes: usize) -> MemoryUse {
         let capped = self.bytes + extra_bytes;
-        Weight { capped, bytes: capped + self.bytes * LARGE_OBJECT_FACTOR }
+        MemoryUse { capped, bytes: capped + self.bytes * LARGE_OBJECT_FACTOR }
     }
 }
 
@@ -67,7 +67,7 @@ pub struct WatchCache {
     overflow: Log,
     /// For a namespace that has filled the cache, the latest of its changes that was dropped.
     namespace_floors: BTreeMap<SmolStr, Revision>,
-    pagers: Pagers,
+    paged_lists: PagedLists,
     /// What the resource has shrunk by. The watch cache may take that memory over, so that a mass deletion,
     /// which is quicker than any client, ends no watch.
     freed_bytes: usize,
@@ -79,10 +79,10 @@ impl WatchCache {
             retention,
             last_change: floor,
             // An object's later state is alive anyway, or else it is the earlier state of a later change.
-            recent: Log::new(floor, |change| Weight::of([&change.before])),
-            overflow: Log::new(floor, |change| Weight::of([&change.before, &change.after])),
+            recent: Log::new(floor, |change| MemoryUse::of([&change.before])),
+            overflow: Log::new(floor, |change| MemoryUse::of([&change.before, &change.after])),
             namespace_floors: BTreeMap::new(),
-            pagers: Pagers::default(),
+            paged_lists: PagedLists::default(),
             freed_bytes: 0,
         }
     }
@@ -97,7 +97,7 @@ impl WatchCache {
     }
 
     pub fn bytes(&self) -> usize {
-        self.recent.weight().bytes + self.overflow.weight().bytes + self.pagers.weight().bytes
+        self.recent.memory().bytes + self.overflow.memory().bytes + self.paged_lists.memory().bytes
     }
 
     /// The changes of `topic` after `revision`, oldest first.
@@ -118,35 +118,35 @@ impl WatchCache {
     /// `contents` already shows the change.
     pub fn record(&mut self, change: &Arc<Transition>, contents: &Contents) {
         let [before, after] = [&change.before, &change.after]
-            .map(|side| if side.is_some() { Weight::of([side]).bytes } else { 0 });
+            .map(|side| if side.is_some() { MemoryUse::of([side]).bytes } else { 0 });
         self.freed_bytes = (self.freed_bytes + before).saturating_sub(after);
         // The more there is to list again, the further a watcher may fall behind before it has to.
         let budget = self.retention.budget((contents.bytes() / 8).min(MAX_EXTRA_BYTES) + self.freed_bytes);
         // Trimming first keeps even a change that is larger than the budget, until the next one.
-        while self.recent.weight().exceeds(budget) {
+        while self.recent.memory().exceeds(budget) {
             self.push_out_oldest();
         }
         self.last_change = change.revision;
         self.recent.push(change.clone());
-        self.pagers.charge(change);
-        while self.pagers.weight().exceeds(budget) {
-            self.pagers.drop_oldest();
+        self.paged_lists.charge(change);
+        while self.paged_lists.memory().exceeds(budget) {
+            self.paged_lists.drop_oldest();
         }
     }
 
     /// Keeps `contents`, the state at `revision`, for the further pages of a list.
-    pub fn add_pager(&mut self, revision: Revision, contents: Contents) {
+    pub fn open_paged_list(&mut self, revision: Revision, contents: Contents) {
         if revision >= self.recent.floor {
-            self.pagers.add(revision, contents, self.recent.after(&Topic::All, revision));
+            self.paged_lists.add(revision, contents, self.recent.after(&Topic::All, revision));
         }
     }
 
-    pub fn remove_pager(&mut self, revision: Revision) {
-        self.pagers.remove(revision);
+    pub fn close_paged_list(&mut self, revision: Revision) {
+        self.paged_lists.remove(revision);
     }
 
     pub fn snapshot(&self, revision: Revision) -> Option<&Contents> {
-        self.pagers.snapshot(revision)
+        self.paged_lists.snapshot(revision)
     }
 
     pub fn drop_old(&mut self) {
@@ -161,41 +161,42 @@ impl WatchCache {
             self.overflow.floor = self.recent.floor;
         }
         self.namespace_floors.retain(|_, floor| *floor > self.overflow.floor);
-        self.pagers.drop_older_than(age);
-        self.freed_bytes = self.freed_bytes.min(self.recent.weight().bytes);
+        self.paged_lists.drop_older_than(age);
+        self.freed_bytes = self.freed_bytes.min(self.recent.memory().bytes);
         self.recent.shrink_to_fit();
         self.overflow.shrink_to_fit();
     }
 
     /// Gives up the oldest entry of the part that holds the most.
     pub fn shrink(&mut self) {
-        let [recent, overflow, pagers] =
-            [self.recent.weight(), self.overflow.weight(), self.pagers.weight()].map(|weight| weight.bytes);
-        if recent >= overflow.max(pagers) {
+        let [recent, overflow, paged_lists] =
+            [self.recent.memory(), self.overflow.memory(), self.paged_lists.memory()]
+                .map(|memory| memory.bytes);
+        if recent >= overflow.max(paged_lists) {
             self.push_out_oldest();
-        } else if overflow >= pagers {
+        } else if overflow >= paged_lists {
             self.overflow.pop();
         } else {
-            self.pagers.drop_oldest();
+            self.paged_lists.drop_oldest();
         }
     }
 
     fn push_out_oldest(&mut self) {
         // Under the size limit, the cache may be far smaller than its budget.
-        let full = Weight { bytes: self.recent.weight().bytes, ..self.retention.budget(0) };
+        let full = MemoryUse { bytes: self.recent.memory().bytes, ..self.retention.budget(0) };
         let Some(change) = self.recent.pop() else { return };
         let namespace = change.key().namespace.clone();
         if namespace.is_empty() {
             return;
         }
         let topic = Topic::Namespace(namespace.clone());
-        let held = self.recent.weight_of(&topic) + self.overflow.weight_of(&topic);
+        let held = self.recent.memory_of(&topic) + self.overflow.memory_of(&topic);
         if (held * NAMESPACE_SHARE_DIVISOR).exceeds(full) {
             self.namespace_floors.insert(namespace, change.revision);
             return;
         }
         self.overflow.push(change);
-        while self.overflow.weight().exceeds(self.retention.budget(0)) {
+        while self.overflow.memory().exceeds(self.retention.budget(0)) {
             self.overflow.pop();
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     Cache, Lineage, User,
     access::Access,
     clock::Clock,
-    pki::Holder,
+    pki::CertificateIdentity,
     revocation::Subject,
     users::{self, AUTHENTICATED},
 };
@@ -30,7 +30,7 @@ impl ClientCertificate {
         Self::with(name, groups, Timestamp::MIN..expiry, Lineage::assumed(Subject::User(name.into())))
     }
 
-    pub(crate) fn of(holder: &Holder) -> Self {
+    pub(crate) fn of(holder: &CertificateIdentity) -> Self {
         let groups = holder.groups.iter().map(String::as_str);
         Self::with(&holder.user, groups, holder.not_before..holder.expiry, holder.lineage.clone())
     }

@@ -146,7 +146,7 @@ impl Pipeline {
         {
             peer.assign_to(&flow)?;
         }
-        // All strangers are one flow, so one of them could use up the others' health checks.
+        // All anonymous callers are one flow, so one of them could use up the others' health checks.
         let is_counted = !(is_probe && credentials == Credentials::None);
         let open = is_counted.then(|| flow.take(Quota::Requests, 1)).transpose()?;
         Ok(Caller { user, flow, open })

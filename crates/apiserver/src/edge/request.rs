@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 use super::{head::Head, limits::BodyReader, reply::Style};
 use crate::{
     Candidacy, ChangeId, Deletion, ListOptions, PatchType, Progress, Selection, Target, User, WatchStart,
-    WriteOptions, pki::Holder,
+    WriteOptions, pki::CertificateIdentity,
 };
 
 /// Enough to authorize it, audit it and find its route. The costly part of decoding waits until it has its turn.
@@ -141,7 +141,7 @@ pub enum ClusterCall {
     Invite(proto::InviteRequest),
     Join(proto::JoinRequest),
     /// With the certificate of the connection.
-    Renew(Option<Arc<Holder>>),
+    Renew(Option<Arc<CertificateIdentity>>),
     Revoke(proto::RevokeRequest),
     ListCredentials,
 }

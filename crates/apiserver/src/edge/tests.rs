@@ -85,12 +85,12 @@ impl Cluster {
         self.user(&format!("system:node:{name}"), &["system:nodes"])
     }
 
-    pub fn stranger(&self) -> Caller {
+    pub fn anonymous(&self) -> Caller {
         Caller { router: self.server.router(), headers: HeaderMap::new() }
     }
 
     pub fn bearer(&self, token: &str) -> Caller {
-        self.stranger().with("authorization", &format!("Bearer {token}"))
+        self.anonymous().with("authorization", &format!("Bearer {token}"))
     }
 
     pub fn advance(&self, seconds: i64) {
@@ -218,7 +218,7 @@ impl Caller {
 async fn only_health_and_version_need_no_credentials() {
     let cluster = Cluster::start().await;
     let expired = certified(&cluster.server, "admin", &["system:masters"], Timestamp::UNIX_EPOCH);
-    for caller in [cluster.stranger(), cluster.bearer("not-a-token"), expired] {
+    for caller in [cluster.anonymous(), cluster.bearer("not-a-token"), expired] {
         for path in ["/healthz", "/livez", "/readyz", "/version"] {
             assert_eq!(caller.get(path).await.code, 200, "{path}");
         }

@@ -73,11 +73,11 @@ async fn only_a_client_certificate_of_this_cluster_names_anybody() {
 async fn a_peer_that_stalls_is_dropped() {
     let pki = new_authority();
     let silent = TcpStream::connect(listen(&pki).await).await.unwrap();
-    let stranger = connect(&pki, None).await;
+    let anonymous = connect(&pki, None).await;
     let member = connect(&pki, pki.issue_client("ada", &[]).ok()).await;
     tokio::time::pause();
     assert_eq!(exchange(silent, "").await, "");
-    assert_eq!(exchange(stranger, "").await, "");
+    assert_eq!(exchange(anonymous, "").await, "");
     assert!(!exchange(member, "GET / HTTP/1.1\r\nHost:").await.contains("200"));
 }
 

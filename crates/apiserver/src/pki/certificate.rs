@@ -38,7 +38,7 @@ impl Credentials {
 }
 
 /// What a client's certificate says.
-pub struct Holder {
+pub struct CertificateIdentity {
     pub user: String,
     pub groups: Vec<String>,
     /// A SubjectPublicKeyInfo, as DER.
@@ -48,7 +48,7 @@ pub struct Holder {
     pub lineage: Lineage,
 }
 
-impl Holder {
+impl CertificateIdentity {
     /// Does not ask who signed it.
     pub fn of(certificate: &CertificateDer) -> Option<Self> {
         let (_, certificate) = X509Certificate::from_der(certificate).ok()?;

@@ -26,7 +26,7 @@ async fn rewrite(cluster: &Cluster, path: &str, times: usize, bytes: usize) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_flood_in_one_namespace_expires_no_pager_and_no_watch_of_another() {
+async fn a_flood_in_one_namespace_expires_no_paged_list_and_no_watch_of_another() {
     for (times, bytes) in [(300, 10), (60, 5_000), (30, 100_000)] {
         let cluster = cluster().await;
         for path in ["default/a", "default/busy", "kube-public/a", "kube-public/b"] {
@@ -70,7 +70,7 @@ async fn a_few_changes_of_a_large_object_expire_nobody() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn abandoned_pagers_keep_a_bounded_amount_and_only_for_a_while() {
+async fn abandoned_paged_lists_keep_a_bounded_amount_and_only_for_a_while() {
     let cluster = cluster().await;
     for name in ["a", "b"] {
         cluster.create(&format!("configmaps {name}"), json!({})).await.unwrap();

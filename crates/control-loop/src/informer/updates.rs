@@ -41,14 +41,7 @@ pub(super) struct Updates {
 
 impl Updates {
     pub fn new(client: Client, interests: Interests) -> Self {
-        Self {
-            client,
-            interests,
-            watch: None,
-            revision: Revision::ZERO,
-            can_resume: false,
-            failures: 0,
-        }
+        Self { client, interests, watch: None, revision: Revision::ZERO, can_resume: false, failures: 0 }
     }
 
     /// Opens the watch at once. It is an error if the server refuses to resume after `revision`.

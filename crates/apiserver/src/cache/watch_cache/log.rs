@@ -5,33 +5,33 @@ use std::sync::Arc;
 
 use flyball_api::Revision;
 
-use super::transition::{Transition, Weight};
+use super::transition::{MemoryUse, Transition};
 use crate::cache::contents::Topic;
 
 pub struct Log {
     /// The revision of the last change that has left.
     pub floor: Revision,
     by_topic: HashMap<Topic, Queue>,
-    weigh: fn(&Transition) -> Weight,
+    measure: fn(&Transition) -> MemoryUse,
 }
 
 #[derive(Default)]
 struct Queue {
     changes: VecDeque<Arc<Transition>>,
-    weight: Weight,
+    memory: MemoryUse,
 }
 
 impl Log {
-    pub fn new(floor: Revision, weigh: fn(&Transition) -> Weight) -> Self {
-        Self { floor, by_topic: HashMap::new(), weigh }
+    pub fn new(floor: Revision, measure: fn(&Transition) -> MemoryUse) -> Self {
+        Self { floor, by_topic: HashMap::new(), measure }
     }
 
-    pub fn weight(&self) -> Weight {
-        self.weight_of(&Topic::All)
+    pub fn memory(&self) -> MemoryUse {
+        self.memory_of(&Topic::All)
     }
 
-    pub fn weight_of(&self, topic: &Topic) -> Weight {
-        self.by_topic.get(topic).map(|queue| queue.weight).unwrap_or_default()
+    pub fn memory_of(&self, topic: &Topic) -> MemoryUse {
+        self.by_topic.get(topic).map(|queue| queue.memory).unwrap_or_default()
     }
 
     pub fn after(
@@ -49,22 +49,22 @@ impl Log {
     }
 
     pub fn push(&mut self, change: Arc<Transition>) {
-        let weight = (self.weigh)(&change);
+        let memory = (self.measure)(&change);
         for topic in change.topics() {
             let queue = self.by_topic.entry(topic).or_default();
             queue.changes.push_back(change.clone());
-            queue.weight = queue.weight + weight;
+            queue.memory = queue.memory + memory;
         }
     }
 
     pub fn pop(&mut self) -> Option<Arc<Transition>> {
         let change = self.oldest()?.clone();
-        let weight = (self.weigh)(&change);
+        let memory = (self.measure)(&change);
         for topic in change.topics() {
             if let Entry::Occupied(mut entry) = self.by_topic.entry(topic) {
                 let queue = entry.get_mut();
                 queue.changes.pop_front();
-                queue.weight = queue.weight - weight;
+                queue.memory = queue.memory - memory;
                 if queue.changes.is_empty() {
                     entry.remove();
                 }

@@ -51,13 +51,13 @@ impl Transition {
 
 /// Memory, measured for the two budgets: that of ordinary objects, and the total.
 #[derive(Clone, Copy, Default)]
-pub struct Weight {
+pub struct MemoryUse {
     /// With each change counted as no larger than an ordinary one.
     pub capped: usize,
     pub bytes: usize,
 }
 
-impl Weight {
+impl MemoryUse {
     /// That of a change which alone keeps these states alive.
     pub fn of<const N: usize>(states: [&Option<Arc<Stored>>; N]) -> Self {
         let objects: usize = states.into_iter().flatten().map(|it| it.size() + it.label_bytes()).sum();
@@ -70,7 +70,7 @@ impl Weight {
     }
 }
 
-impl Add for Weight {
+impl Add for MemoryUse {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -78,7 +78,7 @@ impl Add for Weight {
     }
 }
 
-impl Sub for Weight {
+impl Sub for MemoryUse {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
@@ -86,7 +86,7 @@ impl Sub for Weight {
     }
 }
 
-impl Mul<usize> for Weight {
+impl Mul<usize> for MemoryUse {
     type Output = Self;
 
     fn mul(self, factor: usize) -> Self {

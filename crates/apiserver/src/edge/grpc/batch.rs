@@ -11,7 +11,7 @@ use tokio::task::{JoinSet, yield_now};
 
 use super::{
     framing,
-    writer::{self, Field},
+    writer::{self, FieldTag},
 };
 use crate::{
     edge::{
@@ -58,11 +58,11 @@ impl Reporter {
 }
 
 fn write_outcome(position: u32, outcome: Outcome, failure: &mut Option<ApiError>, out: &mut Rope) {
-    Field::BATCH_OUTCOMES.append(out, |out| {
+    FieldTag::BATCH_OUTCOMES.append(out, |out| {
         let error = match outcome {
             Ok((Reply::Written(resource, written), style)) => {
                 writer::fields(&proto::WriteOutcome { position, result: None }, out);
-                return Field::OUTCOME_DONE
+                return FieldTag::OUTCOME_DONE
                     .append(out, |out| writer::written(&resource, written, style, out));
             }
             other => other.err().unwrap_or_else(no_such_method),

@@ -22,7 +22,7 @@ use crate::{
         table::Include,
         tunnel::Tunnel,
     },
-    pki::Holder,
+    pki::CertificateIdentity,
     registry::{LEASES, NODES},
 };
 
@@ -126,7 +126,7 @@ impl Method {
     fn max_message_bytes(self) -> usize {
         match self {
             Self::Create | Self::Replace | Self::Patch | Self::Batch | Self::Answer => MAX_BODY_BYTES,
-            // A stranger may send it.
+            // It needs no credentials.
             Self::Join => SMALL_BODY_BYTES,
             _ => MAX_QUERY_BYTES,
         }
@@ -198,7 +198,9 @@ impl Method {
             Self::Issue => cluster(ClusterCall::Issue(decode(message)?)),
             Self::Invite => cluster(ClusterCall::Invite(decode(message)?)),
             Self::Join => cluster(ClusterCall::Join(decode(message)?)),
-            Self::Renew => cluster(ClusterCall::Renew(context.head.extensions.get::<Arc<Holder>>().cloned())),
+            Self::Renew => cluster(ClusterCall::Renew(
+                context.head.extensions.get::<Arc<CertificateIdentity>>().cloned(),
+            )),
             Self::Revoke => cluster(ClusterCall::Revoke(decode(message)?)),
             Self::ListCredentials => cluster(ClusterCall::ListCredentials),
         })

@@ -21,9 +21,9 @@ use crate::{
 
 /// The numbers of the fields that are appended, as in `objects.proto`.
 #[derive(Clone, Copy)]
-pub struct Field(u8);
+pub struct FieldTag(u8);
 
-impl Field {
+impl FieldTag {
     const OBJECT_JSON: Self = Self(5);
     const LIST_OBJECTS: Self = Self(2);
     const WATCH_CHANGES: Self = Self(3);
@@ -70,7 +70,7 @@ pub fn page(served: Arc<Served>, page: Page, style: Style, now: Timestamp, out: 
     fields(&list, out);
     let detail = detail(style.view == View::Metadata, style);
     for stored in &objects {
-        Field::LIST_OBJECTS.append(out, |out| object(stored, detail, out));
+        FieldTag::LIST_OBJECTS.append(out, |out| object(stored, detail, out));
     }
 }
 
@@ -93,9 +93,9 @@ pub fn changes(batch: &WatchBatch, style: Style, out: &mut Rope) {
             ChangeKind::Modified => Type::Modified,
             ChangeKind::Deleted => Type::Deleted,
         };
-        Field::WATCH_CHANGES.append(out, |out| {
+        FieldTag::WATCH_CHANGES.append(out, |out| {
             fields(&proto::Change { r#type: kind as i32, object: None }, out);
-            Field::CHANGE_OBJECT
+            FieldTag::CHANGE_OBJECT
                 .append(out, |out| object(&change.object, detail(change.metadata_only, style), out));
         });
     }
@@ -108,7 +108,7 @@ pub fn written(resource: &ResourceId, written: Written, style: Style, out: &mut 
         out,
     );
     if !style.is_quiet {
-        Field::WRITE_OBJECT.append(out, |out| plain_answer(resource, &written.answer, style, out));
+        FieldTag::WRITE_OBJECT.append(out, |out| plain_answer(resource, &written.answer, style, out));
     }
 }
 
@@ -121,7 +121,7 @@ fn plain_answer(resource: &ResourceId, answer: &Answer, style: Style, out: &mut 
 
 fn object(object: &Object, detail: Detail, out: &mut Rope) {
     fields(&header(object), out);
-    Field::OBJECT_JSON.append(out, |out| match detail {
+    FieldTag::OBJECT_JSON.append(out, |out| match detail {
         Detail::Full | Detail::WithoutManagedFields => object.share_json(detail, out),
         // The right to a Secret's metadata is no right to a copy of its data there.
         Detail::Metadata | Detail::MetadataWithoutManagedFields => {

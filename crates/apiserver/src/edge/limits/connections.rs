@@ -1,6 +1,6 @@
-//! Keeps the connections below a limit. To make room, the stranger that has been connected longest is dropped.
+//! Keeps the connections below a limit. To make room, the oldest unauthenticated one is closed.
 //!
-//! A connection is a stranger's until a request on it is authenticated. From then on it counts against that user.
+//! Once a request on a connection is authenticated, the connection counts against that user.
 
 use std::{
     collections::BTreeMap,
@@ -15,15 +15,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Charge, Flow, Quota};
 
-/// Bounds the memory that strangers take. Two clients on each of 5,000 nodes can still connect at the same moment.
-const MAX_STRANGERS: usize = 10_000;
+/// Bounds their memory. Two clients on each of 5,000 nodes can still connect at the same moment.
+const MAX_UNAUTHENTICATED: usize = 10_000;
 
-/// What evicts each stranger, in the order of their arrival.
-type Strangers = Arc<Mutex<BTreeMap<u64, CancellationToken>>>;
+/// What evicts each unauthenticated connection, in the order of their arrival.
+type Unauthenticated = Arc<Mutex<BTreeMap<u64, CancellationToken>>>;
 
 pub struct Connections {
     slots: Arc<Semaphore>,
-    strangers: Strangers,
+    unauthenticated: Unauthenticated,
     accepted: u64,
 }
 
@@ -33,40 +33,44 @@ pub struct Peer {
     /// Cancelled when the connection must be closed to make room.
     pub evicted: CancellationToken,
     number: u64,
-    strangers: Strangers,
+    unauthenticated: Unauthenticated,
     owner: OnceLock<Charge>,
     _slot: OwnedSemaphorePermit,
 }
 
 impl Connections {
     pub fn new(limit: usize) -> Self {
-        Self { slots: Arc::new(Semaphore::new(limit)), strangers: Strangers::default(), accepted: 0 }
+        Self {
+            slots: Arc::new(Semaphore::new(limit)),
+            unauthenticated: Unauthenticated::default(),
+            accepted: 0,
+        }
     }
 
     /// Returns once there is room for one more.
     pub async fn admit(&mut self, address: SocketAddr) -> Arc<Peer> {
         let evicted = CancellationToken::new();
         {
-            let mut strangers = self.strangers.lock();
-            if (self.slots.available_permits() == 0 || strangers.len() >= MAX_STRANGERS)
-                && let Some((_, oldest)) = strangers.pop_first()
+            let mut unauthenticated = self.unauthenticated.lock();
+            if (self.slots.available_permits() == 0 || unauthenticated.len() >= MAX_UNAUTHENTICATED)
+                && let Some((_, oldest)) = unauthenticated.pop_first()
             {
                 oldest.cancel();
             }
         }
         let slot = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
         self.accepted += 1;
-        let (number, strangers) = (self.accepted, self.strangers.clone());
-        strangers.lock().insert(number, evicted.clone());
-        Arc::new(Peer { address, evicted, number, strangers, owner: OnceLock::new(), _slot: slot })
+        let (number, unauthenticated) = (self.accepted, self.unauthenticated.clone());
+        unauthenticated.lock().insert(number, evicted.clone());
+        Arc::new(Peer { address, evicted, number, unauthenticated, owner: OnceLock::new(), _slot: slot })
     }
 }
 
 impl Peer {
-    /// Refuses a flow that has its share of the connections, and this one then stays a stranger's.
+    /// Refuses a flow that has its share of the connections, and this one then stays unauthenticated.
     pub fn assign_to(&self, flow: &Arc<Flow>) -> Result<(), ApiError> {
         if self.owner.get().is_none() && self.owner.set(flow.take(Quota::Connections, 1)?).is_ok() {
-            self.strangers.lock().remove(&self.number);
+            self.unauthenticated.lock().remove(&self.number);
         }
         Ok(())
     }
@@ -74,7 +78,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        self.strangers.lock().remove(&self.number);
+        self.unauthenticated.lock().remove(&self.number);
     }
 }
 
@@ -89,7 +93,7 @@ mod tests {
     };
 
     #[tokio::test]
-    async fn the_oldest_stranger_makes_room_and_a_user_keeps_only_its_share() {
+    async fn the_oldest_unauthenticated_connection_makes_room_and_a_user_keeps_only_its_share() {
         let (mut connections, address) = (Connections::new(8), SocketAddr::from(([127, 0, 0, 1], 1)));
         let flows = Flows::new(&Limits { connections: 8, ..Limits::default() });
         let flow = |user: &str| flows.get(FlowKey { user: user.into(), is_for_leases: false });

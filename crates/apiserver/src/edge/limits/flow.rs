@@ -54,31 +54,31 @@ pub struct Charge {
 pub struct Flows {
     free: Arc<Amounts>,
     cpu: Option<CpuPool>,
-    known: Mutex<Known>,
+    table: Mutex<FlowTable>,
 }
 
-struct Known {
+struct FlowTable {
     flows: HashMap<FlowKey, Arc<Flow>>,
     sweep_at: usize,
 }
 
 impl Flows {
     pub fn new(limits: &Limits) -> Self {
-        // The rest is kept for strangers, since every connection begins as one.
+        // The rest is kept for unauthenticated connections, since every connection begins as one.
         let connections = limits.connections - limits.connections / 8;
         let free = [connections, limits.open_requests, limits.open_streams, limits.large_body_bytes];
         Self {
             free: Arc::new(free.map(AtomicUsize::new)),
             cpu: limits.shares_cpu.then(CpuPool::new),
-            known: Mutex::new(Known { flows: HashMap::new(), sweep_at: MIN_FLOWS_TO_SWEEP }),
+            table: Mutex::new(FlowTable { flows: HashMap::new(), sweep_at: MIN_FLOWS_TO_SWEEP }),
         }
     }
 
     pub fn get(&self, key: FlowKey) -> Arc<Flow> {
-        let mut known = self.known.lock();
-        if known.flows.len() >= known.sweep_at {
-            known.flows.retain(|_, flow| Arc::strong_count(flow) > 1);
-            known.sweep_at = MIN_FLOWS_TO_SWEEP.max(2 * known.flows.len());
+        let mut table = self.table.lock();
+        if table.flows.len() >= table.sweep_at {
+            table.flows.retain(|_, flow| Arc::strong_count(flow) > 1);
+            table.sweep_at = MIN_FLOWS_TO_SWEEP.max(2 * table.flows.len());
         }
         let new = |key: &FlowKey| {
             Arc::new(Flow {
@@ -89,7 +89,7 @@ impl Flows {
                 free: self.free.clone(),
             })
         };
-        known.flows.entry(key).or_insert_with_key(new).clone()
+        table.flows.entry(key).or_insert_with_key(new).clone()
     }
 }
 

@@ -15,7 +15,7 @@ use http_body_util::BodyStream;
 use hyper::body::{Frame, SizeHint};
 
 use super::{Charge, Flow};
-use crate::{cpu::Meter, rope::Rope};
+use crate::{cpu::CpuMeter, rope::Rope};
 
 /// The body of an answer, in the order of its fields.
 #[derive(Default)]
@@ -50,7 +50,7 @@ pub struct ResponseBody {
     pieces: Vec<Bytes>,
     stream: Option<BoxStream<'static, Result<Frame<Rope>, ApiError>>>,
     trailers: Option<HeaderMap>,
-    meter: Option<Meter>,
+    meter: Option<CpuMeter>,
     waiting_for_room: Option<BoxFuture<'static, ()>>,
 }
 
@@ -60,7 +60,7 @@ impl ResponseBody {
         flow: Arc<Flow>,
         open: Option<Charge>,
     ) -> Self {
-        let meter = flow.cpu.clone().map(Meter::new);
+        let meter = flow.cpu.clone().map(CpuMeter::new);
         let mut body =
             Self { flow, _open: open, pieces: Vec::new(), stream, trailers, meter, waiting_for_room: None };
         body.load(encoded);

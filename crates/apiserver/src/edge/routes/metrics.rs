@@ -84,9 +84,9 @@ fn find(resource: &ResourceId) -> Result<&'static Resource, ApiError> {
 
 /// The answers of the current round, by node, with those that are still awaited.
 #[derive(Default)]
-struct Samples(Mutex<Option<(Instant, Round)>>);
+struct Samples(Mutex<Option<(Instant, NodeSamples)>>);
 
-type Round = HashMap<SmolStr, Arc<Slot>>;
+type NodeSamples = HashMap<SmolStr, Arc<Slot>>;
 
 type Slot = OnceCell<Option<Arc<Sample>>>;
 

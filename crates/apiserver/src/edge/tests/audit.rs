@@ -53,7 +53,7 @@ async fn an_event_says_who_did_what_and_how_it_ended() {
     assert_eq!(event, wanted);
 
     let url = format!("{CONFIGMAPS}/one");
-    cluster.stranger().get(&url).await;
+    cluster.anonymous().get(&url).await;
     admin.with("impersonate-user", "ada").get(&url).await;
     cluster.user("ada", &[]).with("impersonate-user", "admin").delete(&url).await;
     let _watch = admin.watch(&format!("{CONFIGMAPS}?watch=1")).await;

@@ -260,7 +260,7 @@ async fn every_route_is_authenticated_authorized_and_audited() {
 
     let mut sent = Vec::new();
     for (route, sample) in walk.samples(&call_id) {
-        let (reason, id) = sample.send(&cluster.stranger()).await;
+        let (reason, id) = sample.send(&cluster.anonymous()).await;
         let is_needed = route.permission.credentials() != Credentials::None;
         assert_eq!(reason.as_deref() == Some("Unauthorized"), is_needed, "{sample:?}: {reason:?}");
         sent.push((id, None, reason, sample.clone()));

@@ -55,7 +55,7 @@ impl Catalog {
             let versions = grouped(entries, |entry| entry.resource.api_version.clone());
             let mut versions: Vec<_> =
                 versions.into_iter().map(|version| Version::new(version, earlier)).collect();
-            versions.sort_by_key(|version| (Reverse(maturity(&version.name)), version.name.clone()));
+            versions.sort_by_key(|version| (Reverse(version_priority(&version.name)), version.name.clone()));
             Group { name, versions }
         });
         Self { groups: groups.collect(), registry }
@@ -128,7 +128,7 @@ fn grouped(entries: Vec<Entry>, key: fn(&Entry) -> SmolStr) -> Vec<(SmolStr, Vec
 }
 
 /// Orders `v2` above `v1`, that above `v3beta1`, that above `v4alpha1`, and all above any other name.
-fn maturity(version: &str) -> Option<(u8, u64, u64)> {
+fn version_priority(version: &str) -> Option<(u8, u64, u64)> {
     let numbers = version.strip_prefix('v')?;
     let (stage, (major, minor)) = match (numbers.split_once("alpha"), numbers.split_once("beta")) {
         (Some(parts), _) => (0, parts),

@@ -9,30 +9,30 @@ use std::{sync::Arc, time::Duration};
 use flyball_api::Revision;
 use tokio::time::Instant;
 
-use super::transition::{Transition, Weight};
+use super::transition::{MemoryUse, Transition};
 use crate::cache::contents::Contents;
 
 /// For the nodes of the maps that the first change copies.
-const SNAPSHOT_OVERHEAD: Weight = Weight { capped: 2 << 10, bytes: 8 << 10 };
+const SNAPSHOT_OVERHEAD: MemoryUse = MemoryUse { capped: 2 << 10, bytes: 8 << 10 };
 
 #[derive(Default)]
-pub struct Pagers {
+pub struct PagedLists {
     snapshots: BTreeMap<Revision, Snapshot>,
     /// The sum over `snapshots`.
-    weight: Weight,
+    memory: MemoryUse,
 }
 
 struct Snapshot {
     contents: Contents,
     taken: Instant,
     /// How many lists have yet to ask for their last page.
-    pagers: usize,
-    weight: Weight,
+    open_lists: usize,
+    memory: MemoryUse,
 }
 
-impl Pagers {
-    pub fn weight(&self) -> Weight {
-        self.weight
+impl PagedLists {
+    pub fn memory(&self) -> MemoryUse {
+        self.memory
     }
 
     pub fn snapshot(&self, revision: Revision) -> Option<&Contents> {
@@ -47,26 +47,26 @@ impl Pagers {
         missed: impl Iterator<Item = &'a Arc<Transition>>,
     ) {
         let snapshot = self.snapshots.entry(revision).or_insert_with(|| {
-            let weight = missed.fold(SNAPSHOT_OVERHEAD, |sum, change| sum + Weight::of([&change.before]));
-            self.weight = self.weight + weight;
-            Snapshot { contents, taken: Instant::now(), pagers: 0, weight }
+            let memory = missed.fold(SNAPSHOT_OVERHEAD, |sum, change| sum + MemoryUse::of([&change.before]));
+            self.memory = self.memory + memory;
+            Snapshot { contents, taken: Instant::now(), open_lists: 0, memory }
         });
-        snapshot.pagers += 1;
+        snapshot.open_lists += 1;
         snapshot.taken = Instant::now();
     }
 
     pub fn remove(&mut self, revision: Revision) {
         let Entry::Occupied(mut entry) = self.snapshots.entry(revision) else { return };
-        entry.get_mut().pagers -= 1;
-        if entry.get().pagers == 0 {
-            let weight = entry.remove().weight;
+        entry.get_mut().open_lists -= 1;
+        if entry.get().open_lists == 0 {
+            let memory = entry.remove().memory;
             // An older snapshot may hold the same objects.
             match self.snapshots.range_mut(..revision).next_back() {
                 Some((_, older)) => {
-                    older.weight = older.weight + weight - SNAPSHOT_OVERHEAD;
-                    self.weight = self.weight - SNAPSHOT_OVERHEAD;
+                    older.memory = older.memory + memory - SNAPSHOT_OVERHEAD;
+                    self.memory = self.memory - SNAPSHOT_OVERHEAD;
                 }
-                None => self.weight = self.weight - weight,
+                None => self.memory = self.memory - memory,
             }
         }
     }
@@ -75,15 +75,15 @@ impl Pagers {
         if let Some((revision, newest)) = self.snapshots.iter_mut().next_back()
             && change.before.as_ref().is_none_or(|before| before.revision <= *revision)
         {
-            let weight = Weight::of([&change.before]);
-            newest.weight = newest.weight + weight;
-            self.weight = self.weight + weight;
+            let memory = MemoryUse::of([&change.before]);
+            newest.memory = newest.memory + memory;
+            self.memory = self.memory + memory;
         }
     }
 
     pub fn drop_oldest(&mut self) {
         if let Some((_, oldest)) = self.snapshots.pop_first() {
-            self.weight = self.weight - oldest.weight;
+            self.memory = self.memory - oldest.memory;
         }
     }
 
