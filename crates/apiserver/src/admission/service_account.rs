@@ -56,7 +56,7 @@ pub fn limit_secrets(review: &mut Review) -> AdmissionResult {
     }
     let spec = pod_spec::decode(review.object)?.spec;
     let mut used = if is_new { references::all(&spec) } else { references::of_ephemeral_containers(&spec) };
-    used.retain(|reference| reference.source.kind == SourceKind::Secret);
+    used.retain(names_secret);
     if used.is_empty() {
         return Ok(());
     }
@@ -73,6 +73,11 @@ pub fn limit_secrets(review: &mut Review) -> AdmissionResult {
         }
     }
     Ok(())
+}
+
+/// A template may leave an entry without a name in `imagePullSecrets`, which refers to nothing.
+fn names_secret(reference: &references::Reference) -> bool {
+    reference.source.kind == SourceKind::Secret && !reference.source.name.is_empty()
 }
 
 fn enforces_mountable_secrets(account: &Value) -> bool {
@@ -97,10 +102,7 @@ fn check_mirror_pod(review: &Review) -> AdmissionResult {
     let spec = &review.object["spec"];
     let has_account = !text(&spec["serviceAccountName"]).is_empty();
     let pod = pod_spec::decode(review.object)?;
-    // A template may leave an entry without a name in `imagePullSecrets`.
-    let has_secret = references::all(&pod.spec)
-        .iter()
-        .any(|it| it.source.kind == SourceKind::Secret && !it.source.name.is_empty());
+    let has_secret = references::all(&pod.spec).iter().any(names_secret);
     if has_account || has_secret || pod_spec::token_audiences(spec).next().is_some() {
         return Err(review.forbid("a mirror pod may not refer to a ServiceAccount, its token or a Secret"));
     }
