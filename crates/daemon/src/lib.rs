@@ -73,8 +73,12 @@ pub fn run_beside_a_thread<F>(
 where
     F: Future<Output = anyhow::Result<()>>,
 {
+    /// Besides two for each worker. On a busy machine, each `block_in_place` starts a thread before the last one has
+    /// had time to become idle, and tokio would let that go on up to 512.
+    const BLOCKING_THREADS: usize = 24;
+    let workers = thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
     let mut threads = Builder::new_multi_thread();
-    threads.worker_threads(thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1)));
+    threads.worker_threads(workers).max_blocking_threads(BLOCKING_THREADS + 2 * workers);
     run_on(threads, options, daemon)
 }
 

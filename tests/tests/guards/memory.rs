@@ -22,6 +22,8 @@ async fn a_thousand_unread_answers_of_a_megabyte_are_not_a_gigabyte() {
             let mut unread = try_join_all((0..1000).map(|_| connection.send(&call))).await.unwrap();
             read_and_write(&server.admin).await;
             assert!(growth() < 128, "{protocol:?}: {} MiB", growth());
+            let cores = std::thread::available_parallelism().unwrap().get();
+            assert!(server.threads() < 48 + 4 * cores, "{} threads", server.threads());
 
             let first = Answer::read(unread.swap_remove(0)).await.unwrap();
             assert_eq!(first.code, 200, "{}", first.message);

@@ -110,6 +110,10 @@ impl Server {
         times.map(|ticks| ticks.parse::<u64>().unwrap()).sum()
     }
 
+    pub fn threads(&self) -> usize {
+        fs::read_dir(self.proc("task")).unwrap().count()
+    }
+
     pub fn open_descriptors(&self) -> usize {
         fs::read_dir(self.proc("fd")).unwrap().count()
     }
