@@ -152,6 +152,9 @@ pub struct Details {
     /// Replaces the reason's own HTTP code, for a refusal that a webhook has worded.
     #[serde(skip)]
     pub http_code: Option<u16>,
+    /// For a page that has expired: goes on with the list, as it is by now.
+    #[serde(skip)]
+    pub continue_token: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -273,6 +276,9 @@ impl ApiError {
             }
         }
         if let Some(details) = details {
+            if let Some(token) = &details.continue_token {
+                status["metadata"]["continue"] = token.as_str().into();
+            }
             status["details"] = json!(details);
         }
         status

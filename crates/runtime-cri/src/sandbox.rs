@@ -223,14 +223,15 @@ fn port_mapping(port: &PortView) -> api::PortMapping {
     }
 }
 
-/// The pod's `/etc/hosts`.
+/// The pod's `/etc/hosts`. Programs tell it from an image's own by its first line.
 pub fn hosts(pod: &SandboxSpec, address: IpAddr) -> io::Result<Vec<u8>> {
     let mut text = if pod.namespaces.host_network {
-        [files::ignore_error(io::ErrorKind::NotFound, fs::read("/etc/hosts"))?, b"\n".into()].concat()
+        let machine = files::ignore_error(io::ErrorKind::NotFound, fs::read("/etc/hosts"))?;
+        [b"# Kubernetes-managed hosts file (host network).\n", &machine[..], b"\n"].concat()
     } else {
         let names = pod.own_names.join("\t");
-        format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{address}\t{names}\n")
-            .into()
+        let loopback = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback";
+        format!("# Kubernetes-managed hosts file.\n{loopback}\n{address}\t{names}\n").into()
     };
     for alias in &pod.host_aliases {
         writeln!(text, "{}\t{}", alias.ip, alias.hostnames.join("\t"))?;

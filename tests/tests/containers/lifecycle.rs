@@ -238,14 +238,14 @@ async fn a_pod_gets_the_names_namespaces_and_limits_that_it_asks_for() {
     apply(
         &rig,
         &[
-            pod("named", "hostname; tail -n 1 /etc/hosts", json!({}), named),
+            pod("named", "hostname; sed -n '1p;$p' /etc/hosts", json!({}), named),
             pod("sharing", "ps | grep -c '[m]arker'", json!({}), sharing),
             pod("on-host", namespaces, json!({}), on_host),
             pod("server", "exec httpd -f -h /etc", server, json!({})),
             pod("talker", flood, json!({}), json!({})),
         ],
     );
-    assert_eq!(output(&rig, "named").await, "db.set.default.svc.cluster.local\n192.0.2.7\talias\n");
+    assert_eq!(output(&rig, "named").await, "db.set.default.svc.cluster.local\n# Kubernetes-managed hosts file.\n192.0.2.7\talias\n");
     assert_ne!(output(&rig, "sharing").await, "0\n");
     assert_eq!(output(&rig, "on-host").await, node.sh(namespaces).succeeds());
 

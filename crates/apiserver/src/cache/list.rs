@@ -4,7 +4,7 @@
 use std::{ops::ControlFlow, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use flyball_api::{ApiError, ObjectKey, Revision};
+use flyball_api::{ApiError, ErrorReason, ObjectKey, Revision};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use tokio::task::yield_now;
@@ -22,6 +22,7 @@ const UNDO_SLICE: usize = 256;
 /// Where the next page starts.
 #[derive(Serialize, Deserialize)]
 struct Continuation {
+    /// Zero for the latest.
     revision: Revision,
     namespace: SmolStr,
     name: SmolStr,
@@ -32,9 +33,25 @@ struct Continuation {
 impl Cache {
     pub(crate) async fn list(&self, selection: &Selection, options: &ListOptions) -> Result<Page, ApiError> {
         let resumed = Continuation::parse(&options.continue_token)?;
-        let revision_match = resumed
-            .as_ref()
-            .map_or(options.revision_match, |resumed| RevisionMatch::Exactly(resumed.revision));
+        self.page(selection, options, resumed.as_ref()).await.map_err(|mut error| {
+            if let Some(resumed) = resumed.filter(|_| error.reason == ErrorReason::Expired) {
+                let latest = Continuation { revision: Revision::ZERO, remaining: None, ..resumed };
+                error.details.get_or_insert_default().continue_token = Some(latest.to_token());
+            }
+            error
+        })
+    }
+
+    async fn page(
+        &self,
+        selection: &Selection,
+        options: &ListOptions,
+        resumed: Option<&Continuation>,
+    ) -> Result<Page, ApiError> {
+        let after = resumed.map(|at| ObjectKey::new(at.namespace.clone(), at.name.clone()));
+        let resumed = resumed.filter(|resumed| !resumed.revision.is_zero());
+        let revision_match =
+            resumed.map_or(options.revision_match, |resumed| RevisionMatch::Exactly(resumed.revision));
         if let RevisionMatch::Exactly(revision) = revision_match {
             self.check_not_skipped(revision)?;
         }
@@ -45,7 +62,6 @@ impl Cache {
         let filter = Arc::new(Filter::new(served, selection)?);
         let (revision, contents) = self.contents_at(&filter, revision_match).await?;
 
-        let after = resumed.as_ref().map(|at| ObjectKey::new(at.namespace.clone(), at.name.clone()));
         let mut scan = Scan { filter, contents, after: after.unwrap_or_default() };
         let (mut objects, mut bytes) = (Vec::new(), 0);
         let has_room = |used, limit| limit == 0 || used < limit;

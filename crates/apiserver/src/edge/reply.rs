@@ -72,6 +72,8 @@ pub struct Style {
     pub view: View,
     /// Over HTTP.
     pub format: Format,
+    /// Over HTTP: the client accepts nothing but a table.
+    pub needs_table: bool,
     pub watch: WatchStyle,
     /// Over gRPC. HTTP always shows them.
     pub with_managed_fields: bool,

@@ -120,6 +120,12 @@ pub fn encode(reply: Reply, style: Style, verb: &Verb, clock: &Clock) -> Result<
                 {
                     Answer::Document(removal_status(&object))
                 }
+                // A review, which is not stored and so has no row.
+                Answer::Document(document)
+                    if style.needs_table && *verb == Verb::Create && document["kind"] != "Status" =>
+                {
+                    return Err(media::not_acceptable(&[JSON, YAML]));
+                }
                 answer => answer,
             };
             let mut response = respond_with_answer(style, answer, clock.now())?;

@@ -247,5 +247,11 @@ async fn pages_show_one_revision_until_it_expires() {
     );
     assert_eq!(refusal(list("rubbish").await), ErrorReason::BadRequest);
     pass(600).await;
-    assert_eq!(refusal(list(&first.continue_token).await), ErrorReason::Expired);
+    let expired = list(&first.continue_token).await.unwrap_err();
+    assert_eq!(expired.reason, ErrorReason::Expired);
+
+    let latest = list(expired.to_status()["metadata"]["continue"].as_str().unwrap()).await.unwrap();
+    let names: Vec<_> = latest.objects.iter().map(|object| object.key().name.as_str()).collect();
+    assert_eq!(names, ["n0002", "n0002-later"]);
+    assert!(latest.revision > first.revision && latest.remaining.is_some());
 }

@@ -76,6 +76,10 @@ impl Endpoint {
             timeout,
         }
     }
+
+    fn url(&self) -> String {
+        format!("{}?timeout={}s", self.destination.url, self.timeout.as_secs())
+    }
 }
 
 impl WebhookClient {
@@ -96,9 +100,9 @@ impl WebhookClient {
         let mut review = json!({"apiVersion": format!("{group}/{}", endpoint.version), "kind": kind});
         review["request"] = request;
         let exchange = timeout(endpoint.timeout, self.post(endpoint, review.to_string().into())).await;
-        let answer = exchange.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", endpoint.timeout)));
+        let answer = exchange.unwrap_or_else(|_| Err(anyhow!("no answer before the deadline")));
         let response = answer
-            .map_err(|error| format!("{}: {error:#}", endpoint.destination.url))?
+            .map_err(|error| format!("{}: {error:#}", endpoint.url()))?
             .get_mut("response")
             .map(Value::take);
         match response.filter(Value::is_object) {
@@ -113,7 +117,7 @@ impl WebhookClient {
     async fn post(&self, endpoint: &Endpoint, review: Bytes) -> anyhow::Result<Value> {
         let pool = self.pool(&endpoint.destination)?;
         let request =
-            Request::post(format!("{}?timeout={}s", endpoint.destination.url, endpoint.timeout.as_secs()))
+            Request::post(endpoint.url())
                 .header(header::CONTENT_TYPE, "application/json")
                 .header(header::ACCEPT, "application/json")
                 .body(Full::new(review))?;

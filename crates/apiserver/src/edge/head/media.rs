@@ -23,7 +23,9 @@ impl Head {
             "Object" => Ok(Include::Object),
             _ => Err(ApiError::bad_request("includeObject must be None, Metadata or Object")),
         };
-        for range in self.accepted() {
+        let accepted = self.accepted();
+        let is_plain = |range: &MediaRange| range.format(false).is_some() && range.conversion().0.is_empty();
+        for range in &accepted {
             let Some(format) = range.format(self.query.flag("pretty")) else { continue };
             let view = match range.conversion() {
                 ("", _, _) => View::Whole,
@@ -33,7 +35,8 @@ impl Head {
                 }
                 _ => continue,
             };
-            return Ok(Style { format, view, ..Style::default() });
+            let needs_table = matches!(view, View::Table(_)) && !accepted.iter().any(is_plain);
+            return Ok(Style { format, view, needs_table, ..Style::default() });
         }
         Err(not_acceptable(&[JSON, YAML]))
     }
