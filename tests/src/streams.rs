@@ -156,6 +156,16 @@ impl Checks<'_> {
         assert!(stderr.contains("onnection refused"), "{stderr}");
     }
 
+    pub fn proxy(&self) {
+        let get = |port: u16, file: &str| {
+            (self.kubectl)(&format!("get --raw /api/v1/namespaces/default/pods/web:{port}/proxy/{file}"))
+        };
+        assert_eq!(get(8080, "small").succeeds(), "hello\n");
+        assert!(get(8080, "large").succeeds().lines().eq((1..=500_000).map(|number| number.to_string())));
+        let refusal = String::from_utf8(get(9, "").output().unwrap().stderr).unwrap();
+        assert!(refusal.contains("onnection refused"), "{refusal}");
+    }
+
     fn sh(&self, flags: &str, script: &str) -> Command {
         let mut command = (self.kubectl)(&format!("exec {flags} web -- sh -c"));
         command.arg(script);

@@ -10,6 +10,7 @@ mod admission;
 mod api;
 mod audit;
 mod authorization;
+mod backends;
 mod backup;
 mod cache;
 mod clock;

@@ -18,6 +18,8 @@ use flyball_api::{Resource, Scope::Namespaced};
 
 use crate::Definition;
 
+const PROXY_VERBS: &[&str] = &["create", "delete", "get", "patch", "update"];
+
 pub fn definitions() -> Vec<Definition> {
     let namespaced = |kind, id| Resource::new("v1", kind, id, Namespaced);
     let cluster_wide = |kind, id| Resource::new("v1", kind, id, flyball_api::Scope::Cluster);
@@ -33,7 +35,7 @@ pub fn definitions() -> Vec<Definition> {
             .with_status()
             // Kubernetes takes no patch here, but daemons write only with patches.
             .subresource("finalize", &["patch", "update"]),
-        Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status(),
+        Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status().action("proxy", PROXY_VERBS, ("v1", "NodeProxyOptions")),
         Definition::new(namespaced("PersistentVolumeClaim", "persistentvolumeclaims"), crate::storage::Claim)
             .short_name("pvc")
             .with_status(),
@@ -50,7 +52,8 @@ pub fn definitions() -> Vec<Definition> {
         Definition::new(namespaced("Service", "services"), service::Service)
             .short_name("svc")
             .category("all")
-            .with_status(),
+            .with_status()
+            .action("proxy", PROXY_VERBS, ("v1", "ServiceProxyOptions")),
         Definition::new(namespaced("Pod", "pods"), pod::Pod)
             .short_name("po")
             .category("all")
@@ -62,6 +65,7 @@ pub fn definitions() -> Vec<Definition> {
             .action("exec", &["create", "get"], ("v1", "PodExecOptions"))
             .subresource("log", &["get"])
             .action("portforward", &["create", "get"], ("v1", "PodPortForwardOptions"))
+            .action("proxy", PROXY_VERBS, ("v1", "PodProxyOptions"))
             .subresource("resize", &["get", "patch", "update"]),
         Definition::new(namespaced("PodTemplate", "podtemplates"), pod_template::PodTemplate),
         Definition::new(

@@ -1,6 +1,6 @@
 //! What the agent's tasks share.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use flyball_api::{Condition, ObjectKey, Uid, kinds::Service};
 use flyball_control_loop::Clock;
@@ -48,6 +48,11 @@ impl Context {
 
     pub fn pod(&self, uid: &Uid) -> Option<Arc<Pod>> {
         self.pods.lock().get(uid).map(WorkerHandle::pod)
+    }
+
+    pub async fn pod_address(&self, uid: &Uid) -> Option<IpAddr> {
+        let address = self.pods.lock().get(uid).map(WorkerHandle::address);
+        address?.await
     }
 
     pub fn all_pods(&self) -> Vec<Arc<Pod>> {

@@ -84,7 +84,7 @@ impl Tunnel {
     async fn answer(&self, call_id: String, request: Option<Request>, hung_up: CancellationToken) {
         let (frames, outgoing) = mpsc::channel(2);
         let (mut inbox, caller) = streams::inbox();
-        let is_connection = matches!(request, Some(Request::Connect(_)));
+        let is_connection = matches!(request, Some(Request::Connect(_) | Request::Dial(_)));
         // Input that nothing reads stalls the connection that it comes on, which must not be the watch's.
         let takes_input =
             is_connection || matches!(&request, Some(Request::Session(session)) if session.stdin);
@@ -101,6 +101,7 @@ impl Tunnel {
                 Some(Request::Connect(request)) => {
                     streams::connect(context, request, caller, &mut reply).await
                 }
+                Some(Request::Dial(request)) => streams::dial(context, request, caller, &mut reply).await,
                 Some(Request::HangUp(_)) | None => Err(anyhow!("this node agent does not know the call")),
             };
             if let Err(error) = served {

@@ -4,7 +4,7 @@
 mod operations;
 mod report;
 
-use std::{cmp::Ordering, sync::Arc};
+use std::{cmp::Ordering, net::IpAddr, sync::Arc};
 
 use flyball_api::{ApiError, SmolStr};
 use flyball_client::Backoff;
@@ -24,7 +24,7 @@ use futures::{
     stream::FuturesUnordered,
 };
 use tokio::{
-    sync::{Mutex, watch},
+    sync::{Mutex, oneshot, watch},
     time::{Duration, Instant},
 };
 use tokio_util::sync::CancellationToken;
@@ -81,6 +81,13 @@ impl WorkerHandle {
         let _ = self.outbox.unbounded_send(Outcome::Relisted);
     }
 
+    /// The address of the pod's sandbox, if one runs. The pod's status may be stale, and others can write it.
+    pub fn address(&self) -> impl Future<Output = Option<IpAddr>> + use<> {
+        let (answer, address) = oneshot::channel();
+        let _ = self.outbox.unbounded_send(Outcome::AddressWanted(answer));
+        address.map(Result::ok)
+    }
+
     /// Fails the pod, with no grace period.
     pub fn force_failure(&self, forced_failure: ForcedFailure) {
         // The worker outlives its handle.
@@ -91,6 +98,7 @@ impl WorkerHandle {
 /// A `usize` is a container's index.
 enum Outcome {
     Relisted,
+    AddressWanted(oneshot::Sender<IpAddr>),
     ForcedToFail(ForcedFailure),
     SandboxRun(Result<Sandbox, Failure>),
     SandboxDied,
@@ -209,6 +217,11 @@ impl Worker {
             Outcome::Relisted => {
                 let listed = self.updates.borrow_and_update().clone();
                 self.accept_from_watch(listed);
+            }
+            Outcome::AddressWanted(answer) => {
+                if let Some(sandbox) = self.observed.sandbox.as_ref().filter(|_| !self.observed.sandbox_is_dead) {
+                    let _ = answer.send(sandbox.address);
+                }
             }
             Outcome::ForcedToFail(forced_failure) => {
                 self.note(None, Note::warning(forced_failure.event_reason(), &forced_failure.message));

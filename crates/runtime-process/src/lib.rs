@@ -40,14 +40,14 @@ use flyball_runtime::{
     Sandbox, SandboxSpec, Signal,
     addresses::AddressPool,
     host, log,
-    streams::{Channel, Input, Output, Streams, with_background},
+    streams::{Input, Output, Streams, relay_socket},
 };
 use futures::future::join_all;
 use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, time::timeout};
 
 use self::{
     program::Program, root_folder::RootFolder, run_folder::RunFolder, shim::ShimCommand,
@@ -250,14 +250,7 @@ impl Runtime for ProcessRuntime {
         let record = files::read_json::<SandboxRecord>(&self.pod_folder(pod).join(SANDBOX_FILE)).ok();
         let address = record.and_then(|record| record.address);
         let address = address.ok_or_else(|| io::Error::other("the pod is not running"))?;
-        let mut socket = TcpStream::connect((address, port)).await?;
-        socket.set_nodelay(true)?;
-        let (reader, mut writer) = socket.split();
-        let upload = async {
-            input.copy_to(&mut writer).await;
-            writer.shutdown().await
-        };
-        with_background(output.copy_from(Channel::Stdout, Some(reader)), upload).await
+        relay_socket(TcpStream::connect((address, port)).await?, input, output).await
     }
 
     fn log_file(&self, run: &RunId) -> Option<PathBuf> {

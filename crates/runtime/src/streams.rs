@@ -6,6 +6,7 @@ use std::io;
 use bytes::{Bytes, BytesMut};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
     sync::{mpsc, watch},
 };
 
@@ -87,6 +88,17 @@ impl TerminalSizes {
     pub async fn next(&mut self) -> Option<TerminalSize> {
         self.0.changed().await.ok().map(|()| *self.0.borrow_and_update())
     }
+}
+
+/// Relays a connection in both directions, until its other end has closed it.
+pub async fn relay_socket(mut socket: TcpStream, input: Input, output: Output) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let (reader, mut writer) = socket.split();
+    let upload = async {
+        input.copy_to(&mut writer).await;
+        writer.shutdown().await
+    };
+    with_background(output.copy_from(Channel::Stdout, Some(reader)), upload).await
 }
 
 /// Runs `main` to its end. `side` runs concurrently, and is dropped when `main` ends.

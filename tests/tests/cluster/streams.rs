@@ -25,9 +25,10 @@ fn exec_and_cp_work_on_processes() {
 
 #[test]
 #[ignore = "needs kubectl and busybox: cargo xtask e2e clients"]
-fn attach_and_port_forward_work_on_processes() {
+fn attach_port_forward_and_proxy_work_on_processes() {
     with_pods(|checks| {
         checks.attach();
         checks.port_forward();
+        checks.proxy();
     });
 }

@@ -47,6 +47,7 @@ async fn attach_port_forward_and_debug() {
     with_pods(&rig, |checks| {
         checks.attach();
         checks.port_forward();
+        checks.proxy();
     })
     .await;
 

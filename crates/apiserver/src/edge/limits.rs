@@ -34,6 +34,8 @@ pub struct Limits {
     pub open_requests: usize,
     /// Watches, logs, sessions in pods, campaigns and nodes' tunnels.
     pub open_streams: usize,
+    /// Requests that are passed on to a pod, a Service or a node. They count as streams too.
+    pub proxied_requests: usize,
     pub connections: usize,
     /// The large request bodies that are held at one time.
     pub large_body_bytes: usize,
@@ -50,6 +52,8 @@ impl Default for Limits {
             open_requests: 20_000,
             // The same account can have 20 watches on each.
             open_streams: 200_000,
+            // Each takes two sockets of a node's agent, and buffers on both sides.
+            proxied_requests: 500,
             connections: 100_000,
             large_body_bytes: 128 << 20,
             shares_cpu: false,

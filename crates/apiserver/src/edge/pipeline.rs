@@ -255,24 +255,32 @@ impl Pipeline {
             permit = Some(self.queue.enter(flow).await?);
             flow.answers.admit().await?;
         }
+        let mut proxied = None;
+        if route.class == Class::Proxy {
+            (permit, proxied) = (None, Some(flow.take(Quota::ProxiedRequests, 1)?));
+        }
         if let Some(cpu) = flow.cpu.as_ref().filter(|_| body.bytes().len() > LONG_BODY_BYTES) {
             cpu.expect_long_poll().await;
         }
 
         let (mut operation, style) = match (options, &route.handler) {
-            (Options::Http(head), Handler::Http(_)) => {
+            (Options::Http(mut head), Handler::Http(_)) => {
+                head.parts.extensions.insert(flow.clone());
                 (Operation::Http(head, std::mem::take(&mut body).into_unread()), Style::default())
             }
             (Options::Grpc(_), Handler::Http(_)) => return Err(no_such_resource()),
             (Options::Http(head), _) => rest::decode(&head, &verb, target, body.bytes())?,
             (Options::Grpc(decode), _) => decode(body.bytes())?,
         };
-        context.hold(Box::new((permit, body.into_charge())));
+        context.hold(Box::new((permit, proxied, body.into_charge())));
 
         secrets.iter().try_for_each(|secrets| secrets.check(&operation))?;
         guard.iter().for_each(|guard| guard.guard_input(&mut operation));
         let mut reply = match &route.handler {
-            Handler::Api(handler) | Handler::Http(handler) => handler.handle(user, operation).await?,
+            Handler::Api(handler) | Handler::Http(handler) => match guard.as_mut() {
+                Some(guard) if route.class == Class::Proxy => guard.watch(handler.handle(user, operation)).await?,
+                _ => handler.handle(user, operation).await?,
+            },
             Handler::Batch => self.start_batch(operation, flow, context, entry)?,
         };
         secrets.iter().try_for_each(|secrets| secrets.apply(&mut reply))?;
@@ -331,7 +339,7 @@ impl Pipeline {
         let (authorization, permission) = (self.authorization.clone(), route.permission);
         let (verb, target) = (request.verb.clone(), request.target.clone());
         let review = Arc::new(move |user: &User| authorization.check(permission, user, &verb, &target));
-        let reviews_while_idle = route.class == Class::Session;
+        let reviews_while_idle = matches!(route.class, Class::Session | Class::Proxy);
         StreamGuard::new(self.api.cache(), self.api.clock(), request.user.clone(), review, reviews_while_idle)
     }
 }

@@ -1,6 +1,6 @@
 //! What a handler returns, and how its client wants that shown.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use axum::response::Response;
 use flyball_api::{ApiError, ErrorReason, Resource, ResourceId};
@@ -45,6 +45,12 @@ pub struct Session {
     /// Resolves, with the reason, when the session must end.
     pub interruption: Interruption,
     pub run: Box<dyn FnOnce(Interruption) -> BoxFuture<'static, ()> + Send>,
+}
+
+impl Session {
+    pub fn new(run: impl FnOnce(Interruption) -> BoxFuture<'static, ()> + Send + 'static) -> Self {
+        Self { interruption: Box::pin(pending()), run: Box::new(run) }
+    }
 }
 
 pub type Interruption = BoxFuture<'static, ApiError>;

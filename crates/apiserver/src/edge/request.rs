@@ -36,7 +36,7 @@ pub enum Verb {
     Attend,
     History,
     Undo,
-    /// On a path that names no resource: the HTTP method, in lower case.
+    /// On a path that names no resource, or for a proxy where no other verb fits: the HTTP method, in lower case.
     Method(SmolStr),
 }
 
@@ -128,7 +128,7 @@ pub enum Operation {
     /// The first frame, and the others.
     Answer(proto::AnswerFrame, Incoming<proto::AnswerFrame>),
     Cluster(ClusterCall),
-    /// For a route that speaks HTTP itself.
+    /// For a route that speaks HTTP itself. The caller's `Flow` is among the head's extensions.
     Http(Box<Head>, Body),
 }
 

@@ -10,6 +10,7 @@ mod health;
 mod logs;
 mod metrics;
 mod nodes;
+mod proxy;
 mod sessions;
 mod stored;
 mod streams;
@@ -57,6 +58,7 @@ impl Routes {
         let discovery = Handler::Http(Arc::new(discovery::Discovery::new(api.cache())));
         let logs = Handler::Http(Arc::new(logs::Logs { cache: api.cache().clone(), clock: api.clock().clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let sessions = Handler::Http(Arc::new(sessions::Sessions { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
+        let proxy = Handler::Http(Arc::new(proxy::Proxy { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let health = Handler::Http(Arc::new(health::Health { api: api.clone() }));
         let standard_services = Handler::Http(Arc::new(health::StandardServices::new()));
 
@@ -91,7 +93,10 @@ impl Routes {
             (usage("nodes.metrics.k8s.io"),      RoleForWholeObjects,                  Unary,   &metrics),
             (usage("pods.metrics.k8s.io"),       RoleForWholeObjects,                  Unary,   &metrics),
 
-            // A proxied resource belongs here, with a `Handler::Http`, which gets the request's body unread.
+            // Proxied resources.
+            (pods("proxy"),                      Role,                                 Proxy,   &proxy),
+            (resource("services", "v1", "proxy"), Role,                                Proxy,   &proxy),
+            (resource("nodes", "v1", "proxy"),   Role,                                 Proxy,   &proxy),
 
             // What the registry serves: stored resources with their subresources, and the reviews.
             (AnyWatch,                           Role,                                 Stream,  &stored),
@@ -199,6 +204,8 @@ pub enum Class {
     Stream,
     /// A stream into a pod. Its caller's rights are reviewed even while it is idle.
     Session,
+    /// A session whose answer another server may hold back. So it leaves its place in the queue at once.
+    Proxy,
     /// A stream that skips the queue, because requests in flight wait for it.
     Tunnel,
     /// Skips the queue, in which each of its calls waits.
@@ -209,11 +216,11 @@ pub enum Class {
 
 impl Class {
     pub fn is_stream(self) -> bool {
-        matches!(self, Self::Stream | Self::Session | Self::Tunnel)
+        matches!(self, Self::Stream | Self::Session | Self::Proxy | Self::Tunnel)
     }
 
     pub fn is_queued(self) -> bool {
-        matches!(self, Self::Unary | Self::Stream | Self::Session)
+        matches!(self, Self::Unary | Self::Stream | Self::Session | Self::Proxy)
     }
 }
 

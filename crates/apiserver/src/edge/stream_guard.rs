@@ -8,6 +8,7 @@ use std::{future::pending, mem, sync::Arc, time::Duration};
 use flyball_api::{ApiError, ErrorReason};
 use futures::{
     FutureExt, StreamExt, TryStreamExt,
+    future::BoxFuture,
     stream::{self, BoxStream},
 };
 use tokio::time::{Instant, sleep};
@@ -54,6 +55,15 @@ impl StreamGuard {
             Operation::Campaign(_, heartbeats) => self.clone().guard(heartbeats),
             Operation::Answer(_, frames) => self.clone().guard(frames),
             _ => {}
+        }
+    }
+
+    /// Guards the wait for a reply that may be long in coming.
+    pub async fn watch(&mut self, reply: BoxFuture<'_, Result<Reply, ApiError>>) -> Result<Reply, ApiError> {
+        tokio::select! {
+            biased;
+            refusal = self.refusal() => Err(refusal),
+            reply = reply => reply,
         }
     }
 

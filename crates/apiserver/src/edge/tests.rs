@@ -4,6 +4,7 @@ mod audit;
 mod grpc;
 mod limits;
 mod nodes;
+mod proxy;
 mod rest;
 mod routes;
 

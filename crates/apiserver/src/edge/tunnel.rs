@@ -2,6 +2,8 @@
 //!
 //! A call leaves nothing behind, whichever side gives up and whenever it does.
 
+mod socket;
+
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
@@ -19,6 +21,9 @@ use tokio_stream::wrappers::ReceiverStream;
 
 /// How long an agent may take to accept or refuse a call.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The most data in one frame to an agent.
+pub const MAX_FRAME_BYTES: usize = 32 << 10;
 
 pub type Frames = BoxStream<'static, Result<AnswerFrame, ApiError>>;
 
@@ -77,7 +82,7 @@ impl Tunnel {
     }
 
     pub async fn open(&self, node: &str, request: Request) -> Result<NodeCall, ApiError> {
-        let takes_input = matches!(request, Request::Session(_) | Request::Connect(_));
+        let takes_input = matches!(request, Request::Session(_) | Request::Connect(_) | Request::Dial(_));
         let unavailable = |why| {
             ApiError::new(ErrorReason::ServiceUnavailable, format_args!("the agent of node {node:?} {why}"))
         };

@@ -4,7 +4,7 @@ use std::{error::Error, io, iter, num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use flyball_api::{ObjectKey, Selector, document, kinds::EndpointSlice};
+use flyball_api::{ObjectKey, document};
 use http::{Request, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -12,7 +12,6 @@ use hyper_util::{
     client::legacy,
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
-use itertools::Itertools;
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -22,8 +21,8 @@ use tower::{service_fn, util::BoxCloneSyncService};
 use super::trust;
 use crate::json::{items, text};
 use crate::random::Random;
-use crate::registry::{ENDPOINT_SLICES, SERVICES};
-use crate::{Cache, Detail, Selection};
+use crate::registry::SERVICES;
+use crate::{Cache, Detail, backends};
 
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
 const MAX_DESTINATIONS: NonZeroUsize = NonZeroUsize::new(256).expect("it is not zero");
@@ -147,7 +146,7 @@ impl WebhookClient {
 async fn dial(cache: Cache, service: Option<ObjectKey>, url: Uri) -> io::Result<TokioIo<TcpStream>> {
     let port = url.port_u16().unwrap_or(443);
     let mut hosts = match service {
-        Some(service) => backends(&cache, &service, port).map_err(io::Error::other)?,
+        Some(service) => hosts_of(&cache, &service, port).map_err(io::Error::other)?,
         None => vec![(url.host().unwrap_or_default().trim_matches(['[', ']']).into(), port)],
     };
     fastrand::shuffle(&mut hosts);
@@ -164,27 +163,14 @@ async fn dial(cache: Cache, service: Option<ObjectKey>, url: Uri) -> io::Result<
     connect(last).await
 }
 
-/// The ready hosts behind a port of a Service. Going to them directly needs no proxy on this machine.
-fn backends(cache: &Cache, key: &ObjectKey, port: u16) -> Result<Vec<(String, u16)>, String> {
+fn hosts_of(cache: &Cache, key: &ObjectKey, port: u16) -> Result<Vec<(String, u16)>, String> {
     let service = cache.get(&SERVICES, key).ok_or_else(|| format!("the Service {key} does not exist"))?;
     let spec = &service.to_value(Detail::WithoutManagedFields)["spec"];
     if spec["type"] == "ExternalName" {
         return Ok(vec![(text(&spec["externalName"]).into(), port)]);
     }
-    let offered = items(&spec["ports"]).iter().find(|it| it["port"] == port && it["protocol"] == "TCP");
-    let name = text(&offered.ok_or_else(|| format!("the Service {key} has no port {port}"))?["name"]);
-    let slices = cache.select(&Selection {
-        namespace: key.namespace.clone(),
-        labels: Selector::exactly([(EndpointSlice::SERVICE_NAME, key.name.clone())]),
-        ..Selection::all(ENDPOINT_SLICES)
-    });
-    let in_slice = |slice: Value| {
-        let port = items(&slice["ports"]).iter().find(|it| text(&it["name"]) == name)?["port"].as_u64()?;
-        let port = u16::try_from(port).ok()?;
-        let ready = items(&slice["endpoints"]).iter().filter(|it| it["conditions"]["ready"] != false);
-        Some(ready.map(|endpoint| (text(&endpoint["addresses"][0]).to_owned(), port)).collect_vec())
-    };
-    Ok(slices.iter().filter_map(|slice| in_slice(slice.to_value(Detail::WithoutManagedFields))).concat())
+    let name = backends::port_name(spec, port).ok_or_else(|| format!("the Service {key} has no port {port}"))?;
+    Ok(backends::ready(cache, key, name).into_iter().map(|backend| (backend.address, backend.port)).collect())
 }
 
 /// The layers above it say only that the client failed.

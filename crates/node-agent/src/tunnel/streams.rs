@@ -1,16 +1,17 @@
-//! Joins a caller to a command, to a container's own program or to a pod's port.
+//! Joins a caller to a command, to a container's own program or to a port of a pod or of the node.
 
-use std::{io, num::NonZeroU16, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
-use anyhow::{Context as _, bail};
+use anyhow::{Context as _, bail, ensure};
 use bytes::Bytes;
-use flyball_api::proto::{self, AnswerFrame, CallerFrame, ConnectRequest, SessionRequest};
+use flyball_api::proto::{self, AnswerFrame, CallerFrame, ConnectRequest, DialRequest, SessionRequest};
 use flyball_node::pod::State;
 use flyball_runtime::{
     RunId,
-    streams::{Channel, Input, Output, Streams, TerminalSize, TerminalSizes},
+    streams::{Channel, Input, Output, Streams, TerminalSize, TerminalSizes, relay_socket},
 };
 use tokio::{
+    net::TcpStream,
     sync::{mpsc, watch},
     time::timeout,
 };
@@ -20,6 +21,8 @@ use crate::context::Context;
 
 /// How long a command waits for the size of its terminal, which a client sends first if at all.
 const TERMINAL_SIZE_TIMEOUT: Duration = Duration::from_millis(300);
+/// Half of what the API server waits for an answer, so that its caller learns the cause.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where a caller's frames go.
 pub struct Inbox {
@@ -98,12 +101,37 @@ pub async fn connect(
     caller: CallerInput,
     reply: &mut Reply,
 ) -> anyhow::Result<()> {
-    let port = u16::try_from(request.port).ok().and_then(NonZeroU16::new).context("that is no port")?;
+    let port = port(request.port)?;
     let pod = known_pod(context, &request.pod_uid)?;
     reply.accept().await?;
     let (output, outputs) = mpsc::channel(1);
-    let connection = context.runtime.connect(&pod.metadata.uid, port.get(), caller.input, Output(output));
+    let connection = context.runtime.connect(&pod.metadata.uid, port, caller.input, Output(output));
     relay(connection, outputs, |_| true, reply).await
+}
+
+pub async fn dial(
+    context: &Context,
+    request: &DialRequest,
+    caller: CallerInput,
+    reply: &mut Reply,
+) -> anyhow::Result<()> {
+    let machine = context.runtime.machine();
+    ensure!(machine.runs_programs(), "the node is simulated, so nothing listens on it");
+    let host = match request.pod_uid.as_str() {
+        "" => machine.address,
+        uid => context.pod_address(&uid.into()).await.context("the pod is not running")?,
+    };
+    let address = SocketAddr::new(host, port(request.port)?);
+    let socket = timeout(DIAL_TIMEOUT, TcpStream::connect(address)).await;
+    let socket = socket.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    let socket = socket.with_context(|| format!("cannot connect to {address}"))?;
+    reply.accept().await?;
+    let (output, outputs) = mpsc::channel(1);
+    relay(relay_socket(socket, caller.input, Output(output)), outputs, |_| true, reply).await
+}
+
+fn port(number: u32) -> anyhow::Result<u16> {
+    number.try_into().ok().filter(|&port| port > 0).context("that is no port")
 }
 
 /// Returns what `session` does, once all its output has been sent.

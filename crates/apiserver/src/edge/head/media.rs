@@ -3,7 +3,7 @@
 use flyball_api::{ApiError, ErrorReason};
 use http::header::ACCEPT;
 
-use super::Head;
+use super::{Head, list};
 use crate::edge::{
     reply::{Format, Style, View},
     table::Include,
@@ -43,9 +43,7 @@ impl Head {
 
     /// The best first.
     pub fn accepted(&self) -> Vec<MediaRange<'_>> {
-        let headers = self.parts.headers.get_all(ACCEPT).iter().filter_map(|header| header.to_str().ok());
-        let ranges = headers.flat_map(|header| header.split(',')).filter(|range| !range.trim().is_empty());
-        let mut ranges: Vec<_> = ranges.map(MediaRange).collect();
+        let mut ranges: Vec<_> = list(&self.parts.headers, ACCEPT).map(MediaRange).collect();
         if ranges.is_empty() {
             ranges.push(MediaRange(JSON));
         }

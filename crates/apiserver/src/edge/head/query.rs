@@ -10,6 +10,7 @@ use crate::{FieldValidation, ListOptions, RevisionMatch, Selection, Target, Watc
 
 const MATCH: &str = "resourceVersionMatch";
 
+#[derive(Default)]
 pub struct Query(Vec<(String, String)>);
 
 impl Query {

@@ -93,9 +93,9 @@ impl BodyReader {
         self.charge
     }
 
-    /// For a body of which nothing has been read.
+    /// The rest of the body.
     pub fn into_unread(self) -> Body {
-        self.unread.map(Body::from_stream).unwrap_or_default()
+        self.unread.map(Body::new).unwrap_or_default()
     }
 
     /// Holds `reading` to the time limit for a body.

@@ -38,11 +38,12 @@ pub enum Quota {
     Connections,
     Requests,
     Streams,
+    ProxiedRequests,
     BodyBytes,
 }
 
 /// One for each [`Quota`].
-type Amounts = [AtomicUsize; 4];
+type Amounts = [AtomicUsize; 5];
 
 /// Part of a quota, which is given back when this is dropped.
 pub struct Charge {
@@ -66,7 +67,7 @@ impl Flows {
     pub fn new(limits: &Limits) -> Self {
         // The rest is kept for unauthenticated connections, since every connection begins as one.
         let connections = limits.connections - limits.connections / 8;
-        let free = [connections, limits.open_requests, limits.open_streams, limits.large_body_bytes];
+        let free = [connections, limits.open_requests, limits.open_streams, limits.proxied_requests, limits.large_body_bytes];
         Self {
             free: Arc::new(free.map(AtomicUsize::new)),
             cpu: limits.shares_cpu.then(CpuPool::new),
@@ -109,6 +110,7 @@ impl Charge {
                 Quota::Connections => "connections",
                 Quota::Requests => "open requests",
                 Quota::Streams => "watches and open streams",
+                Quota::ProxiedRequests => "proxied requests",
                 Quota::BodyBytes => "large request bodies",
             }));
         }

@@ -46,9 +46,23 @@ pub fn parse(method: &Method, path: &str, query: &Query) -> Result<(Verb, Option
         ("PATCH", true) => Verb::Patch,
         ("DELETE", true) => Verb::Delete,
         ("DELETE", false) => Verb::DeleteCollection,
+        ("OPTIONS", true) if target.subresource == "proxy" => Verb::Method("options".into()),
         _ => return Err(no_such_method()),
     };
     Ok((verb, Some(target)))
+}
+
+/// Splits the path of a `proxy` subresource from the path that it passes on, which is empty or starts with a slash.
+pub fn split_proxied(path: &str) -> Option<(&str, &str)> {
+    fn skip_name(path: &str) -> Option<&str> {
+        path.split_once('/').map(|(_, rest)| rest)
+    }
+    let named = match path.strip_prefix("/api/v1/namespaces/").and_then(skip_name) {
+        Some(resource) => resource.strip_prefix("pods/").or_else(|| resource.strip_prefix("services/"))?,
+        None => path.strip_prefix("/api/v1/nodes/")?,
+    };
+    let passed_on = skip_name(named)?.strip_prefix("proxy")?;
+    (passed_on.is_empty() || passed_on.starts_with('/')).then(|| path.split_at(path.len() - passed_on.len()))
 }
 
 fn target(group: &str, version: &str, segments: &[&str]) -> Result<Target, ApiError> {

@@ -10,7 +10,7 @@ use flyball_api::{ApiError, SmolStr};
 use flyball_kinds::Subresource;
 use http::{
     HeaderValue, StatusCode,
-    header::{ACCEPT, CONTENT_TYPE, ETAG, HOST, IF_NONE_MATCH, VARY},
+    header::{ACCEPT, CONTENT_TYPE, ETAG, IF_NONE_MATCH, VARY},
 };
 use serde_json::{Map, Value, json};
 
@@ -78,9 +78,7 @@ fn serve_discovery(head: &Head, catalog: &Catalog, path: &str) -> Result<Respons
         ["apis"] if wants_aggregated(head) => return aggregated(&named),
         [""] => Some(root(catalog)),
         ["api"] => {
-            // HTTP/2 carries the host in the URL.
-            let host = head.parts.uri.authority().map_or(head.header(HOST), |host| host.as_str());
-            let addresses = json!([{"clientCIDR": "0.0.0.0/0", "serverAddress": host}]);
+            let addresses = json!([{"clientCIDR": "0.0.0.0/0", "serverAddress": head.host()}]);
             Some(json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": addresses}))
         }
         ["apis"] => {

@@ -1,25 +1,29 @@
 //! `pods/log`, fetched from the pod's node through the tunnel.
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
+use bytes::Bytes;
 use flyball_api::{
     ApiError, Problem,
     proto::{LogRequest, call::Request},
 };
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::Handle;
+use super::{
+    Handle,
+    streams::{ClientStream, Upgrade},
+};
 use crate::{
     Cache, Detail, Target, User,
     clock::Clock,
     edge::{
         head::{Head, Query},
         limits::Content,
-        reply::Reply,
+        reply::{Interruption, Outgoing, Reply, Session},
         request::{Operation, no_such_method},
         rest::respond,
         tunnel::Tunnel,
@@ -30,6 +34,8 @@ use crate::{
 };
 
 const OPTIONS: &str = "PodLogOptions";
+/// The subprotocol of a WebSocket whose messages are the bytes of the log.
+const BINARY: &str = "binary.k8s.io";
 
 pub struct Logs {
     pub cache: Cache,
@@ -41,7 +47,7 @@ pub struct Logs {
 #[tonic::async_trait]
 impl Handle for Logs {
     async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
-        let head = match operation {
+        let mut head = match operation {
             Operation::Http(head, _) if head.is_read() => head,
             _ => return Err(no_such_method()),
         };
@@ -61,12 +67,38 @@ impl Handle for Logs {
             *response.status_mut() = StatusCode::NO_CONTENT;
             return Ok(Reply::Http(response));
         };
-        let text = self.tunnel.call(node, Request::Logs(request)).await?.map_ok(Rope::from);
-        Ok(Reply::Http(respond(
-            "text/plain",
-            Content::streamed(text.take_until(self.stopping.clone().cancelled_owned())),
-        )))
+        let text = self.tunnel.call(node, Request::Logs(request)).await?;
+        let text = text.take_until(self.stopping.clone().cancelled_owned()).boxed();
+        Ok(match Upgrade::to_websocket(&mut head, &[BINARY]).await {
+            Some(upgrade) => over_websocket(upgrade, text),
+            None => Reply::Http(respond("text/plain", Content::streamed(text.map_ok(Rope::from)))),
+        })
     }
+}
+
+fn over_websocket(upgrade: Upgrade, mut text: Outgoing<Bytes>) -> Reply {
+    let (response, upgraded) = upgrade.accept();
+    let run = |interruption: Interruption| {
+        async move {
+            let Some(mut client) = upgraded.await else { return };
+            let ClientStream { incoming, outgoing } = &mut client;
+            let send = async {
+                while let Ok(Some(chunk)) = text.try_next().await
+                    && outgoing.send(chunk).await.is_ok()
+                {}
+            };
+            tokio::select! {
+                biased;
+                _ = interruption => {}
+                _ = incoming.try_for_each(|_| ready(Ok(()))) => {}
+                () = send => {}
+            }
+            drop(text);
+            client.close().await;
+        }
+        .boxed()
+    };
+    Reply::Upgrade(response, Session::new(run))
 }
 
 /// The pod that a path names.

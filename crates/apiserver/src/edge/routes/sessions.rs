@@ -1,23 +1,13 @@
 //! `pods/exec`, `attach` and `portforward`, up to the upgrade of the connection.
 
-use std::{future::pending, io, num::NonZeroU16, pin::pin, sync::Arc, time::Duration};
+use std::{io, num::NonZeroU16, pin::pin, sync::Arc, time::Duration};
 
-use axum::{
-    extract::{FromRequestParts, WebSocketUpgrade},
-    response::{IntoResponse, Response},
-};
 use flyball_api::{
     ApiError, ErrorReason,
     proto::{SessionRequest, call::Request},
 };
 use flyball_kinds::Edit;
-use flyball_spdy as spdy;
-use futures::{FutureExt, future::BoxFuture};
-use http::{
-    HeaderValue, StatusCode,
-    header::{CONNECTION, UPGRADE},
-};
-use hyper::upgrade::OnUpgrade;
+use futures::FutureExt;
 use serde_json::json;
 use tokio::{sync::oneshot, time::timeout};
 use tokio_util::sync::CancellationToken;
@@ -27,9 +17,9 @@ use super::{
     Handle,
     logs::{Pod, container},
     streams::{
-        ClientStream,
+        ClientStream, Upgrade,
         forward::{self, Destination, MAX_PORTS},
-        terminal,
+        terminal::{self, StatusForm},
     },
 };
 use crate::{
@@ -42,12 +32,12 @@ use crate::{
     },
 };
 
+const CHANNELS_V1: &str = "channel.k8s.io";
 const CHANNELS_V4: &str = "v4.channel.k8s.io";
 const CHANNELS_V5: &str = "v5.channel.k8s.io";
 const PORTS: &str = "portforward.k8s.io";
 const PORTS_IN_WEBSOCKET: &str = "SPDY/3.1+portforward.k8s.io";
-const MAX_MESSAGE_BYTES: usize = 8 << 20;
-/// How long an interrupted session waits for room to report its client why.
+/// How long an interrupted session waits for room to tell its client why.
 const LAST_STATUS_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct Sessions {
@@ -58,7 +48,7 @@ pub struct Sessions {
 
 /// What is relayed over the upgraded connection, and in which protocol.
 enum Relay {
-    ChannelTerminal(NodeCall),
+    ChannelTerminal(NodeCall, StatusForm),
     SpdyTerminal(NodeCall, SessionRequest),
     ChannelPorts(Destination, Vec<NonZeroU16>),
     SpdyPorts(Destination),
@@ -84,22 +74,21 @@ impl Handle for Sessions {
 
         let (upgrade, relay) = if target.subresource == "portforward" {
             let pod = Destination { tunnel: self.tunnel.clone(), node: node.into(), pod_uid };
-            let upgrade = choose_protocol(&mut head, [PORTS_IN_WEBSOCKET, CHANNELS_V4], PORTS).await?;
-            match &upgrade {
-                Upgrade::WebSocket(socket)
-                    if socket.selected_protocol().is_some_and(|it| it == CHANNELS_V4) =>
-                {
-                    (upgrade, Relay::ChannelPorts(pod, ports(&head.query)?))
-                }
+            let upgrade = choose_protocol(&mut head, &[PORTS_IN_WEBSOCKET, CHANNELS_V4], PORTS).await?;
+            match upgrade.protocol() {
+                Some(CHANNELS_V4) => (upgrade, Relay::ChannelPorts(pod, ports(&head.query)?)),
                 _ => (upgrade, Relay::SpdyPorts(pod)),
             }
         } else {
             let container = container(&spec, name, head.query.text("container"))?;
             let request = session_request(&head.query, pod_uid, container, target.subresource == "exec")?;
-            let upgrade = choose_protocol(&mut head, [CHANNELS_V5, CHANNELS_V4], CHANNELS_V4).await?;
+            let upgrade = choose_protocol(&mut head, &[CHANNELS_V5, CHANNELS_V4, CHANNELS_V1], CHANNELS_V4).await?;
             let call = self.tunnel.open(node, Request::Session(request.clone())).await?;
             match upgrade {
-                Upgrade::WebSocket(_) => (upgrade, Relay::ChannelTerminal(call)),
+                Upgrade::WebSocket(_) if upgrade.protocol() == Some(CHANNELS_V1) => {
+                    (upgrade, Relay::ChannelTerminal(call, StatusForm::FailureMessage))
+                }
+                Upgrade::WebSocket(_) => (upgrade, Relay::ChannelTerminal(call, StatusForm::Json)),
                 Upgrade::Spdy(..) => (upgrade, Relay::SpdyTerminal(call, request)),
             }
         };
@@ -118,7 +107,7 @@ impl Handle for Sessions {
             }
             .boxed()
         };
-        Ok(Reply::Upgrade(response, Session { interruption: pending().boxed(), run: Box::new(run) }))
+        Ok(Reply::Upgrade(response, Session::new(run)))
     }
 }
 
@@ -169,54 +158,19 @@ fn ports(query: &Query) -> Result<Vec<NonZeroU16>, ApiError> {
 /// The first of `in_websocket` that the client offers, or else `in_spdy`.
 async fn choose_protocol(
     head: &mut Head,
-    in_websocket: [&'static str; 2],
+    in_websocket: &[&'static str],
     in_spdy: &'static str,
 ) -> Result<Upgrade, ApiError> {
-    let upgrade = if head.header(UPGRADE).eq_ignore_ascii_case(spdy::UPGRADE) {
-        let lists =
-            head.parts.headers.get_all(spdy::PROTOCOL_HEADER).iter().filter_map(|list| list.to_str().ok());
-        let is_offered = lists.flat_map(|list| list.split(',')).any(|offer| offer.trim() == in_spdy);
-        head.parts.extensions.remove().filter(|_| is_offered).map(|upgrade| Upgrade::Spdy(upgrade, in_spdy))
-    } else {
-        let socket = WebSocketUpgrade::from_request_parts(&mut head.parts, &()).await.ok();
-        let socket = socket.map(|socket| socket.protocols(in_websocket));
-        socket
-            .filter(|socket| socket.selected_protocol().is_some())
-            .map(|socket| Upgrade::WebSocket(socket.into()))
+    let upgrade = match Upgrade::to_spdy(head, in_spdy) {
+        None => Upgrade::to_websocket(head, in_websocket).await.filter(|socket| socket.protocol().is_some()),
+        spdy => spdy,
     };
     upgrade.ok_or_else(|| {
-            let [first, second] = in_websocket;
-            ApiError::bad_request(format_args!(
-                "Upgrade request required: over HTTP/1.1, to a WebSocket with {first} or {second}, or to SPDY/3.1 with {in_spdy}"
-            ))
-        })
-}
-
-enum Upgrade {
-    WebSocket(Box<WebSocketUpgrade>),
-    /// With the protocol of its streams.
-    Spdy(OnUpgrade, &'static str),
-}
-
-impl Upgrade {
-    /// Returns the response, and the connection once the client has switched protocols.
-    fn accept(self) -> (Response, BoxFuture<'static, Option<ClientStream>>) {
-        match self {
-            Self::WebSocket(socket) => {
-                let (sender, upgraded) = oneshot::channel();
-                let socket = socket.max_message_size(MAX_MESSAGE_BYTES).max_frame_size(MAX_MESSAGE_BYTES);
-                let response =
-                    socket.on_upgrade(async |socket| drop(sender.send(ClientStream::websocket(socket))));
-                (response, upgraded.map(Result::ok).boxed())
-            }
-            Self::Spdy(upgrade, protocol) => {
-                let headers = [(CONNECTION, "Upgrade"), (UPGRADE, spdy::UPGRADE)];
-                let protocol = [(spdy::PROTOCOL_HEADER, HeaderValue::from_static(protocol))];
-                let response = (StatusCode::SWITCHING_PROTOCOLS, headers, protocol).into_response();
-                (response, upgrade.map(|upgraded| upgraded.ok().map(ClientStream::bare_spdy)).boxed())
-            }
-        }
-    }
+        let in_websocket = in_websocket.join(" or ");
+        ApiError::bad_request(format_args!(
+            "Upgrade request required: over HTTP/1.1, to a WebSocket with {in_websocket}, or to SPDY/3.1 with {in_spdy}"
+        ))
+    })
 }
 
 impl Relay {
@@ -228,7 +182,7 @@ impl Relay {
     ) -> io::Result<()> {
         let (report, reported) = oneshot::channel();
         match &mut self {
-            Self::ChannelTerminal(call) | Self::SpdyTerminal(call, _) => call.fail_with(reported),
+            Self::ChannelTerminal(call, _) | Self::SpdyTerminal(call, _) => call.fail_with(reported),
             Self::ChannelPorts(..) | Self::SpdyPorts(_) => drop(reported),
         }
         let mut running = pin!(self.run(upgraded));
@@ -246,7 +200,7 @@ impl Relay {
 
     async fn run(self, upgraded: &mut ClientStream) -> io::Result<()> {
         match self {
-            Self::ChannelTerminal(call) => terminal::over_channels(upgraded, call).await,
+            Self::ChannelTerminal(call, form) => terminal::over_channels(upgraded, call, form).await,
             Self::SpdyTerminal(call, request) => terminal::over_spdy(upgraded, call, &request).await,
             Self::ChannelPorts(pod, ports) => forward::over_channels(upgraded, pod, &ports).await,
             Self::SpdyPorts(pod) => forward::over_spdy(upgraded, pod).await,

@@ -9,15 +9,14 @@ pub mod forward;
 pub mod terminal;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 
 use bytes::Bytes;
 use flyball_api::proto::CallerFrame;
 use tokio::sync::mpsc;
 
-pub use self::client::ClientStream;
-
-/// The most data in one frame to an agent.
-const MAX_FRAME_BYTES: usize = 32 << 10;
+pub use self::{client::ClientStream, upgrade::Upgrade};
+use crate::edge::tunnel::MAX_FRAME_BYTES;
 
 /// Input that the other end no longer wants is dropped.
 async fn send_input(input: &mpsc::Sender<CallerFrame>, mut data: Bytes) {

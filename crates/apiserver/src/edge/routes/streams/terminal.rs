@@ -30,10 +30,19 @@ const STREAM_TYPES: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"]
 const OPEN_STREAMS_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_RESIZE_BYTES: usize = 1024;
 
-/// Versions 4 and 5 of the channel protocol, which differ only in that 5 can close stdin.
+/// How a client is told of the program's end.
+#[derive(Clone, Copy)]
+pub enum StatusForm {
+    Json,
+    /// In version 1 of the protocol. Success is silent.
+    FailureMessage,
+}
+
+/// The channel protocol. Its versions differ in the status, and in that 5 can close stdin.
 pub async fn over_channels(
     upgraded: &mut ClientStream,
     NodeCall { input, output }: NodeCall,
+    form: StatusForm,
 ) -> io::Result<()> {
     let ClientStream { incoming, outgoing } = upgraded;
     let receive = async {
@@ -51,7 +60,7 @@ pub async fn over_channels(
     let _ = outgoing.send(on_channel(STDOUT, &[])).await;
     tokio::select! {
         ended = receive => ended,
-        () = send_output(output, outgoing, on_channel) => Ok(()),
+        () = send_output(output, outgoing, form, on_channel) => Ok(()),
         () = outgoing.closed() => Ok(()),
     }
 }
@@ -83,7 +92,7 @@ pub async fn over_spdy(
     let send = async {
         let wrap =
             |channel, data: &[u8]| streams.get(&channel).map(|&id| spdy::data(id, data)).unwrap_or_default();
-        send_output(output, &outgoing, wrap).await;
+        send_output(output, &outgoing, StatusForm::Json, wrap).await;
         for &stream in streams.values() {
             let _ = outgoing.send(spdy::end(stream)).await;
         }
@@ -115,7 +124,7 @@ async fn accept_streams(
 }
 
 /// Sends the program's output, and then how it ended.
-async fn send_output(mut output: Frames, outgoing: &Outgoing, wrap: impl Fn(u8, &[u8]) -> Bytes) {
+async fn send_output(mut output: Frames, outgoing: &Outgoing, form: StatusForm, wrap: impl Fn(u8, &[u8]) -> Bytes) {
     let send = |channel, data: &[u8]| outgoing.send(wrap(channel, data));
     let status = loop {
         let frame = match output.try_next().await {
@@ -136,7 +145,13 @@ async fn send_output(mut output: Frames, outgoing: &Outgoing, wrap: impl Fn(u8, 
             None => break ApiError::internal(frame.refusal).to_status(),
         }
     };
-    let _ = send(STATUS, status.to_string().as_bytes()).await;
+    let status = match form {
+        StatusForm::Json => Some(status.to_string()),
+        StatusForm::FailureMessage => status["message"].as_str().map(String::from),
+    };
+    if let Some(status) = status {
+        let _ = send(STATUS, status.as_bytes()).await;
+    }
 }
 
 fn exit_status(code: i32) -> Value {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{forward::Destination, *};
+use super::{forward::Destination, terminal::StatusForm, *};
 use crate::edge::tunnel::Tunnel;
 
 /// An agent's end of one call.
@@ -59,7 +59,7 @@ async fn session() -> (Client, AgentCall, impl Stream<Item = Call>) {
     let open = tunnel.open("a", Request::Session(SessionRequest::default()));
     let (call, agent) = tokio::join!(open, AgentCall::accept(&tunnel, &mut calls));
     let (mut client, mut upgraded) = Client::connect();
-    tokio::spawn(async move { terminal::over_channels(&mut upgraded, call.unwrap()).await });
+    tokio::spawn(async move { terminal::over_channels(&mut upgraded, call.unwrap(), StatusForm::Json).await });
     assert_eq!(client.next().await, "\x01");
     (client, agent, calls)
 }
