@@ -37,7 +37,7 @@ impl Kind {
             plural: "objects",
             namespaced: false,
             verbs: &["get"],
-            subresources: &[],
+            subresources: Vec::new(),
             custom_schema: None,
         };
         let types = openapi::document(&resource.api_version, &[served])["components"]["schemas"].take();

@@ -35,7 +35,8 @@ pub fn ready(cache: &Cache, service: &ObjectKey, port_name: &str) -> Vec<Backend
             .then(|| ObjectKey::new(service.namespace.clone(), text(&reference["name"])))
     };
     let in_slice = |slice: Value| {
-        let port = items(&slice["ports"]).iter().find(|it| text(&it["name"]) == port_name)?["port"].as_u64()?;
+        let port =
+            items(&slice["ports"]).iter().find(|it| text(&it["name"]) == port_name)?["port"].as_u64()?;
         let port = u16::try_from(port).ok()?;
         let ready = items(&slice["endpoints"]).iter().filter(|it| it["conditions"]["ready"] != false);
         let backend = |endpoint: &Value| Backend {

@@ -35,7 +35,11 @@ pub fn definitions() -> Vec<Definition> {
             .with_status()
             // Kubernetes takes no patch here, but daemons write only with patches.
             .subresource("finalize", &["patch", "update"]),
-        Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status().action("proxy", PROXY_VERBS, ("v1", "NodeProxyOptions")),
+        Definition::new(cluster_wide("Node", "nodes"), node::Node).short_name("no").with_status().action(
+            "proxy",
+            PROXY_VERBS,
+            ("v1", "NodeProxyOptions"),
+        ),
         Definition::new(namespaced("PersistentVolumeClaim", "persistentvolumeclaims"), crate::storage::Claim)
             .short_name("pvc")
             .with_status(),

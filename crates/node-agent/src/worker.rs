@@ -219,7 +219,9 @@ impl Worker {
                 self.accept_from_watch(listed);
             }
             Outcome::AddressWanted(answer) => {
-                if let Some(sandbox) = self.observed.sandbox.as_ref().filter(|_| !self.observed.sandbox_is_dead) {
+                if let Some(sandbox) =
+                    self.observed.sandbox.as_ref().filter(|_| !self.observed.sandbox_is_dead)
+                {
                     let _ = answer.send(sandbox.address);
                 }
             }

@@ -1,4 +1,4 @@
-//! OpenAPI v3 documents, one for each group and version.
+//! OpenAPI documents: in v3, one for each group and version; in v2, one for everything.
 //!
 //! kubectl reads them to learn that the server validates fields, to compute patches and for `explain`. A
 //! document is built anew on each call, from nothing that stays in memory; the caller may cache it.
@@ -7,6 +7,7 @@ mod components;
 mod descriptions;
 #[cfg(test)]
 mod tests;
+pub mod v2;
 
 use serde_json::{Map, Value, json};
 
@@ -14,33 +15,48 @@ use self::components::Components;
 use crate::schema::Schema;
 use crate::table;
 
+const KINDS: &str = "x-kubernetes-group-version-kind";
+
 /// A resource, as discovery lists it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Served<'a> {
     pub kind: &'a str,
     pub plural: &'a str,
     pub namespaced: bool,
     pub verbs: &'a [&'a str],
-    pub subresources: &'a [&'a str],
+    pub subresources: Vec<&'a str>,
     /// The `openAPIV3Schema` of a custom kind.
     pub custom_schema: Option<&'a Value>,
 }
 
 /// The document for `api_version`. A kind that is neither built in nor custom is left out.
 pub fn document(api_version: &str, resources: &[Served]) -> Value {
-    let mut document = Document { api_version, paths: Map::new(), components: Components::default() };
-    for resource in resources {
-        document.add_resource(resource);
-    }
-    json!({
-        "openapi": "3.0.0",
-        "info": { "title": "Flyball", "version": "1.34" },
-        "paths": document.paths,
-        "components": { "schemas": document.components.finish() },
-    })
+    let (paths, schemas) = describe(&[(api_version, resources)]);
+    let mut document = json!({ "openapi": "3.0.0", "info": info() });
+    document["paths"] = paths.into();
+    document["components"]["schemas"] = schemas.into();
+    document
 }
 
+/// The paths and the schemas of the resources of each group and version, in the form of v3.
+fn describe(versions: &[(&str, &[Served])]) -> (Map<String, Value>, Map<String, Value>) {
+    let mut document = Document::default();
+    for &(api_version, resources) in versions {
+        document.api_version = api_version;
+        for resource in resources {
+            document.add_resource(resource);
+        }
+    }
+    (document.paths, document.components.finish())
+}
+
+fn info() -> Value {
+    json!({ "title": "Flyball", "version": "1.34" })
+}
+
+#[derive(Default)]
 struct Document<'a> {
+    /// Of the resources that are being added.
     api_version: &'a str,
     paths: Map<String, Value>,
     components: Components,
@@ -58,7 +74,7 @@ struct Subject {
 
 impl Document<'_> {
     fn add_resource(&mut self, resource: &Served) -> Option<()> {
-        let Served { kind, plural, namespaced, verbs, subresources, custom_schema } = *resource;
+        let Served { kind, plural, namespaced, verbs, ref subresources, custom_schema } = *resource;
         let subject = match custom_schema {
             Some(schema) => Subject {
                 kind: group_version_kind(self.api_version, kind),
@@ -94,7 +110,7 @@ impl Document<'_> {
             "binding" => (self.builtin("v1", "Binding")?, &["create"]),
             "eviction" => (self.builtin("policy/v1", "Eviction")?, &["create"]),
             "token" => (self.builtin("authentication.k8s.io/v1", "TokenRequest")?, &["create"]),
-            // A log or a stream.
+            // A log, a stream or a proxy.
             _ => (Subject { schema: json!({ "type": "string" }), ..parent.clone() }, &["get"]),
         };
         for verb in verbs {

@@ -245,7 +245,10 @@ async fn a_pod_gets_the_names_namespaces_and_limits_that_it_asks_for() {
             pod("talker", flood, json!({}), json!({})),
         ],
     );
-    assert_eq!(output(&rig, "named").await, "db.set.default.svc.cluster.local\n# Kubernetes-managed hosts file.\n192.0.2.7\talias\n");
+    assert_eq!(
+        output(&rig, "named").await,
+        "db.set.default.svc.cluster.local\n# Kubernetes-managed hosts file.\n192.0.2.7\talias\n"
+    );
     assert_ne!(output(&rig, "sharing").await, "0\n");
     assert_eq!(output(&rig, "on-host").await, node.sh(namespaces).succeeds());
 

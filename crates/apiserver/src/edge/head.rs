@@ -3,7 +3,11 @@
 pub mod media;
 mod query;
 
-use http::{HeaderMap, HeaderName, Method, header::{AsHeaderName, HOST}, request::Parts};
+use http::{
+    HeaderMap, HeaderName, Method,
+    header::{AsHeaderName, HOST},
+    request::Parts,
+};
 
 pub use self::query::Query;
 use crate::Target;

@@ -278,7 +278,9 @@ impl Pipeline {
         guard.iter().for_each(|guard| guard.guard_input(&mut operation));
         let mut reply = match &route.handler {
             Handler::Api(handler) | Handler::Http(handler) => match guard.as_mut() {
-                Some(guard) if route.class == Class::Proxy => guard.watch(handler.handle(user, operation)).await?,
+                Some(guard) if route.class == Class::Proxy => {
+                    guard.watch(handler.handle(user, operation)).await?
+                }
                 _ => handler.handle(user, operation).await?,
             },
             Handler::Batch => self.start_batch(operation, flow, context, entry)?,

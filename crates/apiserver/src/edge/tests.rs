@@ -18,8 +18,11 @@ use flyball_client::{Client, Transport};
 use flyball_store::MemoryStore;
 use futures::{StreamExt, stream::BoxStream};
 use http::{HeaderMap, HeaderName, Request};
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
 use tower::ServiceExt;
 
 use crate::{AuditLog, ClientCertificate, Config, EdgeConfig, Server, ServerConfig};
@@ -154,6 +157,20 @@ impl Caller {
         let mut request = Request::builder().method(method).uri(url).body(body.into()).unwrap();
         *request.headers_mut() = self.headers.clone();
         self.router.clone().oneshot(request).await.unwrap()
+    }
+
+    /// Asks over HTTP/1.1 to switch protocols, and returns the connection after the head of the answer.
+    async fn upgrade(&self, url: &str, headers: &str) -> BufReader<DuplexStream> {
+        let ((client, server), service) = (duplex(1 << 16), TowerToHyperService::new(self.router.clone()));
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(server), service).with_upgrades());
+        let (mut client, mut head) = (BufReader::new(client), String::new());
+        let request = format!("GET {url} HTTP/1.1\r\nConnection: Upgrade\r\n{headers}\r\n\r\n");
+        client.write_all(request.as_bytes()).await.unwrap();
+        while !head.ends_with("\r\n\r\n") {
+            assert_ne!(client.read_line(&mut head).await.unwrap(), 0);
+        }
+        assert!(head.starts_with("HTTP/1.1 101"), "{head}");
+        client
     }
 
     /// A gRPC call, with a body that is [`framed`] already.

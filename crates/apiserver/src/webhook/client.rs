@@ -115,11 +115,10 @@ impl WebhookClient {
 
     async fn post(&self, endpoint: &Endpoint, review: Bytes) -> anyhow::Result<Value> {
         let pool = self.pool(&endpoint.destination)?;
-        let request =
-            Request::post(endpoint.url())
-                .header(header::CONTENT_TYPE, "application/json")
-                .header(header::ACCEPT, "application/json")
-                .body(Full::new(review))?;
+        let request = Request::post(endpoint.url())
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::ACCEPT, "application/json")
+            .body(Full::new(review))?;
         let response = pool.request(request).await.map_err(|error| anyhow!(root_cause(&error)))?;
         ensure!(response.status().is_success(), "it answered {}", response.status());
         let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
@@ -169,7 +168,8 @@ fn hosts_of(cache: &Cache, key: &ObjectKey, port: u16) -> Result<Vec<(String, u1
     if spec["type"] == "ExternalName" {
         return Ok(vec![(text(&spec["externalName"]).into(), port)]);
     }
-    let name = backends::port_name(spec, port).ok_or_else(|| format!("the Service {key} has no port {port}"))?;
+    let name =
+        backends::port_name(spec, port).ok_or_else(|| format!("the Service {key} has no port {port}"))?;
     Ok(backends::ready(cache, key, name).into_iter().map(|backend| (backend.address, backend.port)).collect())
 }
 

@@ -2,12 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Subject, descriptions, group_version_kind};
+use super::{KINDS, Subject, descriptions, group_version_kind};
 use crate::schema::{Field, Form, Node, Parts, Schema};
 use crate::table;
 
-const REFERENCE_PREFIX: &str = "#/components/schemas/";
-const KINDS: &str = "x-kubernetes-group-version-kind";
+pub const REFERENCE_PREFIX: &str = "#/components/schemas/";
 
 #[derive(Default)]
 pub struct Components(Map<String, Value>);
@@ -50,10 +49,8 @@ impl Components {
         kind: Value,
     ) -> Value {
         if let Value::Object(properties) = schema.entry("properties").or_insert(json!({})) {
-            properties.insert("apiVersion".to_owned(), json!({ "type": "string" }));
-            properties.insert("kind".to_owned(), json!({ "type": "string" }));
-            properties
-                .insert("metadata".to_owned(), json!({ "allOf": [self.builtin(&table::meta(metadata))] }));
+            let metadata = self.builtin(&table::meta(metadata));
+            properties.extend(standard_properties(metadata));
         }
         schema.insert("type".to_owned(), "object".into());
         schema.insert(KINDS.to_owned(), json!([kind]));
@@ -148,7 +145,16 @@ impl Components {
     }
 }
 
-fn reference(name: &str) -> Value {
+/// What every resource has. `metadata` is a reference.
+pub fn standard_properties(metadata: Value) -> [(String, Value); 3] {
+    [
+        ("apiVersion".into(), json!({ "type": "string" })),
+        ("kind".into(), json!({ "type": "string" })),
+        ("metadata".into(), json!({ "allOf": [metadata] })),
+    ]
+}
+
+pub fn reference(name: &str) -> Value {
     json!({ "$ref": format!("{REFERENCE_PREFIX}{name}") })
 }
 

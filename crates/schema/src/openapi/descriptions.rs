@@ -12,6 +12,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
 
+use super::KINDS;
+
 /// Describes those of `schemas` that `k8s-openapi` knows, and their properties.
 pub fn add_to(schemas: &mut Map<String, Value>) {
     let mut generator = SchemaGenerator::default();
@@ -25,6 +27,20 @@ pub fn add_to(schemas: &mut Map<String, Value>) {
             schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten()
         {
             copy_description(&described["properties"][field], property);
+        }
+    }
+
+    // Custom kinds and lists take the descriptions of what every resource has from a built-in kind.
+    let object = core::v1::ConfigMap::json_schema(&mut generator).to_value();
+    let list = meta::v1::Status::json_schema(&mut generator).to_value();
+    let is_unknown = |name: &str| !generator.definitions().contains_key(name);
+    for (_, schema) in
+        schemas.iter_mut().filter(|(name, schema)| is_unknown(name) && !schema[KINDS].is_null())
+    {
+        let metadata = schema["properties"]["metadata"]["allOf"][0]["$ref"].as_str().unwrap_or_default();
+        let model = if metadata.ends_with("ListMeta") { &list } else { &object };
+        for field in ["apiVersion", "kind", "metadata"] {
+            copy_description(&model["properties"][field], &mut schema["properties"][field]);
         }
     }
 }

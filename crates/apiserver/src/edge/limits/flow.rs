@@ -67,7 +67,13 @@ impl Flows {
     pub fn new(limits: &Limits) -> Self {
         // The rest is kept for unauthenticated connections, since every connection begins as one.
         let connections = limits.connections - limits.connections / 8;
-        let free = [connections, limits.open_requests, limits.open_streams, limits.proxied_requests, limits.large_body_bytes];
+        let free = [
+            connections,
+            limits.open_requests,
+            limits.open_streams,
+            limits.proxied_requests,
+            limits.large_body_bytes,
+        ];
         Self {
             free: Arc::new(free.map(AtomicUsize::new)),
             cpu: limits.shares_cpu.then(CpuPool::new),

@@ -63,10 +63,10 @@ impl Handle for Discovery {
         };
         let catalog = self.catalogs.of(self.cache.registry());
         let path = head.parts.uri.path().trim_matches('/');
-        Ok(Reply::Http(match path.strip_prefix("openapi/") {
+        Ok(Reply::Http(vary_by_accept(match path.strip_prefix("openapi/") {
             Some(path) => serve_openapi(&head, &catalog, path).await?,
-            None => vary_by_accept(serve_discovery(&head, &catalog, path)?),
-        }))
+            None => serve_discovery(&head, &catalog, path)?,
+        })))
     }
 }
 
@@ -94,41 +94,33 @@ fn serve_discovery(head: &Head, catalog: &Catalog, path: &str) -> Result<Respons
     respond_with_value(head.negotiate()?.format, &document)
 }
 
-/// OpenAPI v3, and the empty v2 that kubectl needs.
 async fn serve_openapi(head: &Head, catalog: &Catalog, path: &str) -> Result<Response, ApiError> {
-    match path {
-        // No bytes are a valid protobuf message, which sends clients on to v3.
+    let (media_type, document) = match path {
         "v2" if head.header(ACCEPT).contains("protobuf") => {
-            Ok(respond(OPENAPI_V2_PROTOBUF, Content::default()))
+            (OPENAPI_V2_PROTOBUF, catalog.openapi_v2.protobuf().await?)
         }
-        "v2" => {
-            let info = json!({"title": "Flyball", "version": "1.34"});
-            respond_with_value(
-                Format::Json,
-                &json!({"swagger": "2.0", "info": info, "paths": {}, "definitions": {}}),
-            )
-        }
+        "v2" => (JSON, catalog.openapi_v2.json().await?),
         "v3" => {
             let paths = catalog.versions().map(|version| {
                 let url = format!("/openapi/v3/{}?hash={}", version.path(), version.openapi.hash());
                 (version.path(), json!({"serverRelativeURL": url}))
             });
-            respond_with_value(Format::Json, &json!({"paths": paths.collect::<Map<_, _>>()}))
+            return respond_with_value(Format::Json, &json!({"paths": paths.collect::<Map<_, _>>()}));
         }
         _ => {
             let version =
                 catalog.versions().find(|version| path.strip_prefix("v3/") == Some(&version.path()));
-            let (document, tag) = version.ok_or_else(no_such_resource)?.openapi.document().await?;
-            let mut response = Response::default();
-            if head.header(IF_NONE_MATCH) == tag {
-                *response.status_mut() = StatusCode::NOT_MODIFIED;
-            } else {
-                response = respond(JSON, Content::whole(document));
-            }
-            response.headers_mut().insert(ETAG, tag.parse().map_err(ApiError::internal)?);
-            Ok(response)
+            (JSON, version.ok_or_else(no_such_resource)?.openapi.json().await?)
         }
+    };
+    let mut response = Response::default();
+    if head.header(IF_NONE_MATCH) == document.entity_tag {
+        *response.status_mut() = StatusCode::NOT_MODIFIED;
+    } else {
+        response = respond(media_type, Content::whole(document.bytes));
     }
+    response.headers_mut().insert(ETAG, document.entity_tag.parse().map_err(ApiError::internal)?);
+    Ok(response)
 }
 
 fn wants_aggregated(head: &Head) -> bool {

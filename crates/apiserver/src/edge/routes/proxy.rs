@@ -112,7 +112,12 @@ impl Proxy {
     }
 
     /// Copies bytes both ways, once both connections have switched protocols.
-    fn join(&self, client: OnUpgrade, mut response: http::Response<Incoming>, connection: ConnectionTask) -> Reply {
+    fn join(
+        &self,
+        client: OnUpgrade,
+        mut response: http::Response<Incoming>,
+        connection: ConnectionTask,
+    ) -> Reply {
         let (server, stopping) = (upgrade::on(&mut response), self.stopping.clone());
         let copy = async move {
             let _held = connection;

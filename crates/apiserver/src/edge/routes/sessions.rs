@@ -82,7 +82,8 @@ impl Handle for Sessions {
         } else {
             let container = container(&spec, name, head.query.text("container"))?;
             let request = session_request(&head.query, pod_uid, container, target.subresource == "exec")?;
-            let upgrade = choose_protocol(&mut head, &[CHANNELS_V5, CHANNELS_V4, CHANNELS_V1], CHANNELS_V4).await?;
+            let upgrade =
+                choose_protocol(&mut head, &[CHANNELS_V5, CHANNELS_V4, CHANNELS_V1], CHANNELS_V4).await?;
             let call = self.tunnel.open(node, Request::Session(request.clone())).await?;
             match upgrade {
                 Upgrade::WebSocket(_) if upgrade.protocol() == Some(CHANNELS_V1) => {

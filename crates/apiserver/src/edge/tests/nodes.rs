@@ -2,6 +2,7 @@ use flyball_api::proto::{self, call::Request, usage};
 use futures::{StreamExt, stream};
 use prost::Message;
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 use tonic::{Code, Streaming};
 
 use super::{Caller, Cluster, PODS, named};
@@ -63,6 +64,49 @@ async fn logs_come_from_the_pods_own_node() {
         .await
     };
     assert_eq!(tokio::join!(refuse, cluster.admin.get(&url)).1.json["message"], "not started");
+}
+
+#[tokio::test]
+async fn logs_and_the_first_channel_protocol_run_over_websockets() {
+    let cluster = Cluster::start().await;
+    cluster.add_pod("one", "a", json!({})).await;
+    let agent = cluster.node("a");
+    let mut calls = attend(&agent, "a").await.unwrap();
+    let failure = "\x03command terminated with non-zero exit code: 2";
+    for (path, protocol, exit_code, wanted) in [
+        ("log", "binary.k8s.io", None, &["text"][..]),
+        ("exec?stdout=1&command=sh", "channel.k8s.io", Some(0), &["\x01", "\x01text"]),
+        ("exec?stdout=1&command=sh", "channel.k8s.io", Some(2), &["\x01", "\x01text", failure]),
+    ] {
+        let serve = async {
+            let call = loop {
+                let call = calls.message().await.unwrap().unwrap();
+                if !matches!(call.request, Some(Request::HangUp(_))) {
+                    break call;
+                }
+            };
+            answer(&agent, stream::iter([proto::AnswerFrame { exit_code, ..frame(&call, "text") }])).await
+        };
+        let read = async {
+            let headers = format!(
+                "Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: a\r\nSec-WebSocket-Protocol: {protocol}"
+            );
+            let (mut socket, mut messages) =
+                (cluster.admin.upgrade(&format!("{PODS}/one/{path}"), &headers).await, Vec::new());
+            // Each frame is short: a byte for its type, one for its length, and the data.
+            const BINARY: u8 = 0x82;
+            const CLOSE: u8 = 0x88;
+            while let [form, length] = socket.read_u16().await.unwrap().to_be_bytes()
+                && form != CLOSE
+            {
+                let mut data = vec![0; length.into()];
+                socket.read_exact(&mut data).await.unwrap();
+                messages.extend((form == BINARY).then(|| String::from_utf8(data).unwrap()));
+            }
+            messages
+        };
+        assert_eq!(tokio::join!(serve, read).1, wanted);
+    }
 }
 
 #[tokio::test]

@@ -3,7 +3,10 @@
 use expect_test::expect;
 use flyball_api::proto::{self, AnswerFrame, CallerFrame, DialRequest, call::Request};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::mpsc,
+};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
@@ -40,7 +43,9 @@ impl Rig {
 
     async fn accept(&mut self) -> Connection {
         let (call_id, dial) = loop {
-            if let proto::Call { id, request: Some(Request::Dial(dial)), .. } = self.calls.message().await.unwrap().unwrap() {
+            if let proto::Call { id, request: Some(Request::Dial(dial)), .. } =
+                self.calls.message().await.unwrap().unwrap()
+            {
                 break (id, dial);
             }
         };
@@ -51,12 +56,20 @@ impl Rig {
     }
 
     /// Returns where the request went, what arrived there, and what came back.
-    async fn exchange(&mut self, caller: &Caller, request: &str, answer: &str) -> (DialRequest, String, Reply) {
+    async fn exchange(
+        &mut self,
+        caller: &Caller,
+        request: &str,
+        answer: &str,
+    ) -> (DialRequest, String, Reply) {
         let (method, url) = request.split_once(' ').unwrap();
         let serve = async {
             let Connection { dial, mut input, output } = self.accept().await;
             let arrived = input.message().await.unwrap().unwrap().data;
-            output.send(AnswerFrame { data: answer.to_owned().into(), ..AnswerFrame::default() }).await.unwrap();
+            output
+                .send(AnswerFrame { data: answer.to_owned().into(), ..AnswerFrame::default() })
+                .await
+                .unwrap();
             (dial, String::from_utf8(arrived.into()).unwrap(), input)
         };
         let ((dial, arrived, _input), reply) = tokio::join!(serve, caller.send(method, url, ()));
@@ -78,7 +91,8 @@ impl Rig {
 async fn a_name_leads_to_a_port_of_its_pod_or_node() {
     let mut rig = Rig::start(Limits::default()).await;
     let (admin, uid) = (rig.cluster.admin.clone(), text(&rig.pod["metadata"]["uid"]).to_owned());
-    rig.add_service("web", json!({"addresses": ["10.0.0.9"], "targetRef": {"kind": "Pod", "name": "web"}})).await;
+    rig.add_service("web", json!({"addresses": ["10.0.0.9"], "targetRef": {"kind": "Pod", "name": "web"}}))
+        .await;
     for (path, pod_uid, port) in [
         (format!("{PODS}/web"), &*uid, 8080),
         (format!("{PODS}/web:81"), &uid, 81),
@@ -98,10 +112,15 @@ async fn a_name_that_leads_nowhere_is_explained() {
     let rig = Rig::start(Limits::default()).await;
     rig.cluster.add_pod("unbound", "", json!({})).await;
     rig.cluster.add_pod("away", "b", json!({})).await;
-    let (web, elsewhere) = (json!({"kind": "Pod", "name": "web"}), json!({"kind": "Pod", "name": "web", "namespace": "other"}));
+    let (web, elsewhere) =
+        (json!({"kind": "Pod", "name": "web"}), json!({"kind": "Pod", "name": "web", "namespace": "other"}));
     rig.add_service("bare", json!({"addresses": ["10.0.0.9"]})).await;
     rig.add_service("foreign", json!({"addresses": ["10.0.0.9"], "targetRef": elsewhere})).await;
-    rig.add_service("unready", json!({"addresses": ["10.0.0.9"], "targetRef": web, "conditions": {"ready": false}})).await;
+    rig.add_service(
+        "unready",
+        json!({"addresses": ["10.0.0.9"], "targetRef": web, "conditions": {"ready": false}}),
+    )
+    .await;
     for (path, code, words) in [
         (format!("{PODS}/absent:80"), 404, "\"absent\" not found"),
         (format!("{PODS}/ftp:web:21"), 400, "NAME:PORT"),
@@ -132,12 +151,16 @@ async fn the_url_and_method_pass_unchanged_and_credentials_stay_behind() {
         ("cookie", "b=2"),
         ("host", "cluster"),
     ];
-    let caller = headers.iter().fold(rig.cluster.admin.clone(), |caller, (name, value)| caller.with(name, value));
+    let caller =
+        headers.iter().fold(rig.cluster.admin.clone(), |caller, (name, value)| caller.with(name, value));
     for method in ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] {
         let request = format!("{method} {PODS}/web/proxy/a%2Fb//../caf%E9/?watch=1&x=%E9");
         let (_, arrived, reply) = rig.exchange(&caller, &request, NO_CONTENT).await;
         let mut lines: Vec<_> = arrived.trim_end().lines().collect();
-        assert_eq!((reply.code, lines.remove(0)), (204, &*format!("{method} /a%2Fb//../caf%E9/?watch=1&x=%E9 HTTP/1.1")));
+        assert_eq!(
+            (reply.code, lines.remove(0)),
+            (204, &*format!("{method} /a%2Fb//../caf%E9/?watch=1&x=%E9 HTTP/1.1"))
+        );
         lines.sort();
         expect![[r#"
             cookie: a=1; b=2
@@ -146,7 +169,10 @@ async fn the_url_and_method_pass_unchanged_and_credentials_stay_behind() {
         .assert_eq(&lines.join("\n"));
     }
     let moved = caller.get(&format!("{PODS}/web/proxy?a=b")).await;
-    assert_eq!((moved.code, moved.headers["location"].to_str().unwrap()), (301, &*format!("{PODS}/web/proxy/?a=b")));
+    assert_eq!(
+        (moved.code, moved.headers["location"].to_str().unwrap()),
+        (301, &*format!("{PODS}/web/proxy/?a=b"))
+    );
 }
 
 #[tokio::test]
@@ -155,14 +181,19 @@ async fn links_to_the_root_lead_through_the_proxy() {
     let (caller, proxy) = (rig.cluster.admin.with("host", "cluster"), format!("{PODS}/web/proxy"));
     let large = format!("<a href=/>{}", " ".repeat(3 << 20));
     for (media_type, page, wanted) in [
-        ("text/html; charset=utf-8", r#"<A HREF="/é?a&amp;b">x</a><img src=/b alt=/c>"#, r#"<A HREF="@/é?a&amp;b">x</a><img src=@/b alt=/c>"#),
+        (
+            "text/html; charset=utf-8",
+            r#"<A HREF="/é?a&amp;b">x</a><img src=/b alt=/c>"#,
+            r#"<A HREF="@/é?a&amp;b">x</a><img src=@/b alt=/c>"#,
+        ),
         ("text/html", "<form action = 'http://cluster/a'><a href=''>", "<form action = '@/a'><a href=''>"),
         ("text/html", "<a href=b><a href=//other/><a href=http://cluster2/><a href=@/a>", ""),
         ("text/html", "<!-- <a href=/a> --><script>'<a href=/a>'</script> href=/a", ""),
         ("text/plain", "<a href=/a>", ""),
         ("text/html", &large, ""),
     ] {
-        let [page, wanted] = [page, if wanted.is_empty() { page } else { wanted }].map(|text| text.replace('@', &proxy));
+        let [page, wanted] =
+            [page, if wanted.is_empty() { page } else { wanted }].map(|text| text.replace('@', &proxy));
         let head = format!("Location: /next\r\nContent-Type: {media_type}\r\nContent-Length: {}", page.len());
         let answer = format!("HTTP/1.1 302 Found\r\n{head}\r\n\r\n{page}");
         let (.., reply) = rig.exchange(&caller, &format!("GET {proxy}/"), &answer).await;
@@ -173,10 +204,16 @@ async fn links_to_the_root_lead_through_the_proxy() {
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_server_holds_no_place_in_the_queue_and_is_left_when_the_right_goes() {
-    let mut rig = Rig::start(Limits { requests_in_flight: 2, proxied_requests: 2, ..Limits::default() }).await;
-    let (bindings, url) = ("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", format!("{PODS}/web/proxy/"));
-    let (role, user) = (json!({"kind": "ClusterRole", "name": "cluster-admin"}), json!({"kind": "User", "name": "ada"}));
-    rig.cluster.admin.create(bindings, json!({"metadata": {"name": "ada"}, "roleRef": role, "subjects": [user]})).await;
+    let mut rig =
+        Rig::start(Limits { requests_in_flight: 2, proxied_requests: 2, ..Limits::default() }).await;
+    let (bindings, url) =
+        ("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", format!("{PODS}/web/proxy/"));
+    let (role, user) =
+        (json!({"kind": "ClusterRole", "name": "cluster-admin"}), json!({"kind": "User", "name": "ada"}));
+    rig.cluster
+        .admin
+        .create(bindings, json!({"metadata": {"name": "ada"}, "roleRef": role, "subjects": [user]}))
+        .await;
     let ada = rig.cluster.user("ada", &[]);
     let meanwhile = async {
         let mut connection = rig.accept().await;
@@ -187,4 +224,28 @@ async fn a_silent_server_holds_no_place_in_the_queue_and_is_left_when_the_right_
         drop(connection.output);
     };
     assert_eq!(tokio::join!(meanwhile, ada.get(&url)).1.code, 403);
+}
+
+#[tokio::test]
+async fn an_upgraded_connection_carries_bytes_both_ways() {
+    let mut rig = Rig::start(Limits::default()).await;
+    let (admin, url) = (rig.cluster.admin.clone(), format!("{PODS}/web/proxy"));
+    let serve = async {
+        let mut server = rig.accept().await;
+        let head = server.input.message().await.unwrap().unwrap().data;
+        assert!(str::from_utf8(&head).unwrap().contains("upgrade: chat"));
+        let data =
+            "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: chat\r\n\r\nhello".into();
+        server.output.send(AnswerFrame { data, ..AnswerFrame::default() }).await.unwrap();
+        server
+    };
+    let (mut server, mut client) = tokio::join!(serve, admin.upgrade(&url, "Upgrade: chat"));
+    client.write_all(b"bye").await.unwrap();
+    client.shutdown().await.unwrap();
+    assert_eq!(server.input.message().await.unwrap().unwrap().data, "bye");
+    assert!(server.input.message().await.unwrap().unwrap().ends_input);
+    drop(server.output);
+    let mut received = String::new();
+    client.read_to_string(&mut received).await.unwrap();
+    assert_eq!(received, "hello");
 }

@@ -29,7 +29,11 @@ struct Input(PollSender<CallerFrame>);
 
 impl Input {
     /// Input that the other end no longer wants is dropped, since its answer may still be on the way.
-    fn poll_send(&mut self, context: &mut Context, frame: impl FnOnce() -> CallerFrame) -> Poll<io::Result<()>> {
+    fn poll_send(
+        &mut self,
+        context: &mut Context,
+        frame: impl FnOnce() -> CallerFrame,
+    ) -> Poll<io::Result<()>> {
         if ready!(self.0.poll_reserve(context)).is_ok() {
             let _ = self.0.send_item(frame());
         }

@@ -6,7 +6,10 @@ use flyball_api::{Resource, Scope, SmolStr};
 use flyball_kinds::Subresource;
 use parking_lot::Mutex;
 
-use super::{Entry, openapi::OpenApi};
+use super::{
+    Entry,
+    openapi::{OpenApi, OpenApiV2},
+};
 use crate::{Registry, edge::routes::metrics};
 
 const READ_WRITE: &[&str] = &["get", "patch", "update"];
@@ -19,6 +22,7 @@ pub struct Catalog {
     registry: Arc<Registry>,
     /// The core group, whose name is empty, comes first.
     pub groups: Vec<Group>,
+    pub openapi_v2: Arc<OpenApiV2>,
 }
 
 pub struct Group {
@@ -58,7 +62,11 @@ impl Catalog {
             versions.sort_by_key(|version| (Reverse(version_priority(&version.name)), version.name.clone()));
             Group { name, versions }
         });
-        Self { groups: groups.collect(), registry }
+        let groups: Vec<_> = groups.collect();
+        let versions = groups.iter().flat_map(|group| &group.versions);
+        let fresh = OpenApiV2::new(versions.map(|version| version.openapi.clone()).collect());
+        let kept = earlier.map(|catalog| &catalog.openapi_v2).filter(|kept| kept.has_versions_of(&fresh));
+        Self { openapi_v2: kept.cloned().unwrap_or_else(|| fresh.into()), groups, registry }
     }
 
     pub fn versions(&self) -> impl Iterator<Item = &Version> {

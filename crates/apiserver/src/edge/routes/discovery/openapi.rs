@@ -1,29 +1,47 @@
-//! OpenAPI v3. Each document is made when it is first asked for, off the async threads.
+//! The OpenAPI documents. Each is made when it is first asked for, off the async threads.
 
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
 use flyball_api::{ApiError, SmolStr};
-use flyball_schema::openapi::{self, Served};
+use flyball_schema::openapi::{self, Served, v2};
+use itertools::Itertools;
 use ring::digest::{SHA256, digest};
-use tokio::{sync::OnceCell, task::spawn_blocking};
+use serde_json::Value;
+use tokio::sync::Mutex;
 
 use super::Entry;
 
-/// The document of one group and version.
+/// Holds a document once it is made.
+#[derive(Default)]
+struct Slot(Arc<Mutex<Option<Document>>>);
+
+#[derive(Clone)]
+pub struct Document {
+    pub bytes: Bytes,
+    pub entity_tag: String,
+}
+
+/// The v3 document of one group and version.
 pub struct OpenApi {
     api_version: SmolStr,
     entries: Vec<Entry>,
     hash: String,
-    /// With its entity tag.
-    document: OnceCell<(Bytes, String)>,
+    json: Slot,
+}
+
+/// The v2 document, which has every group and version.
+pub struct OpenApiV2 {
+    versions: Vec<Arc<OpenApi>>,
+    json: Slot,
+    protobuf: Slot,
 }
 
 impl OpenApi {
     pub fn new(api_version: SmolStr, entries: Vec<Entry>) -> Self {
-        let inputs = with_served(&entries, |served| format!("{} {served:?}", env!("CARGO_PKG_VERSION")));
-        Self { api_version, entries, hash: fingerprint(inputs.as_bytes()), document: OnceCell::new() }
+        let inputs = format!("{} {:?}", env!("CARGO_PKG_VERSION"), served(&entries));
+        Self { api_version, entries, hash: fingerprint(inputs.as_bytes()), json: Slot::default() }
     }
 
     /// Changes with what the document is made from.
@@ -31,33 +49,66 @@ impl OpenApi {
         &self.hash
     }
 
-    /// With its entity tag.
-    pub async fn document(self: &Arc<Self>) -> Result<(Bytes, String), ApiError> {
-        let openapi = self.clone();
-        let made = self.document.get_or_try_init(|| spawn_blocking(move || openapi.make())).await;
-        made.cloned().map_err(ApiError::internal)
-    }
-
-    fn make(&self) -> (Bytes, String) {
-        let text =
-            with_served(&self.entries, |served| openapi::document(&self.api_version, served).to_string());
-        let tag = format!("\"{}\"", fingerprint(text.as_bytes()));
-        (text.into(), tag)
+    pub async fn json(self: &Arc<Self>) -> Result<Document, ApiError> {
+        let this = self.clone();
+        let make = move || openapi::document(&this.api_version, &served(&this.entries)).to_string().into();
+        self.json.get_or_make(Box::new(make)).await
     }
 }
 
-fn with_served(entries: &[Entry], describe: impl FnOnce(&[Served]) -> String) -> String {
-    let names = |entry: &Entry| entry.subresources.iter().map(|subresource| subresource.name).collect();
-    let subresources: Vec<Vec<&str>> = entries.iter().map(names).collect();
-    let served = entries.iter().zip(&subresources).map(|(entry, subresources)| Served {
+impl OpenApiV2 {
+    pub fn new(versions: Vec<Arc<OpenApi>>) -> Self {
+        Self { versions, json: Slot::default(), protobuf: Slot::default() }
+    }
+
+    pub fn has_versions_of(&self, other: &Self) -> bool {
+        self.versions.iter().map(Arc::as_ptr).eq(other.versions.iter().map(Arc::as_ptr))
+    }
+
+    pub async fn json(self: &Arc<Self>) -> Result<Document, ApiError> {
+        let this = self.clone();
+        self.json.get_or_make(Box::new(move || this.make().to_string().into())).await
+    }
+
+    pub async fn protobuf(self: &Arc<Self>) -> Result<Document, ApiError> {
+        let this = self.clone();
+        self.protobuf.get_or_make(Box::new(move || v2::encode(&this.make()))).await
+    }
+
+    fn make(&self) -> Value {
+        let served = self.versions.iter().map(|version| served(&version.entries)).collect_vec();
+        let versions =
+            self.versions.iter().zip(&served).map(|(version, served)| (&*version.api_version, &**served));
+        v2::document(&versions.collect_vec())
+    }
+}
+
+impl Slot {
+    /// The work holds the lock, so that callers who hang up cannot start it again and again.
+    async fn get_or_make(&self, make: Box<dyn FnOnce() -> Vec<u8> + Send>) -> Result<Document, ApiError> {
+        let mut slot = self.0.clone().lock_owned().await;
+        if let Some(document) = &*slot {
+            return Ok(document.clone());
+        }
+        let made = tokio::task::spawn_blocking(move || {
+            let bytes = make().into_boxed_slice();
+            slot.insert(Document { entity_tag: format!("\"{}\"", fingerprint(&bytes)), bytes: bytes.into() })
+                .clone()
+        });
+        made.await.map_err(ApiError::internal)
+    }
+}
+
+fn served(entries: &[Entry]) -> Vec<Served<'_>> {
+    let served = entries.iter().map(|entry| Served {
         kind: &entry.resource.kind,
         plural: entry.resource.id.plural(),
         namespaced: entry.resource.is_namespaced(),
         verbs: entry.verbs,
-        subresources,
+        subresources: entry.subresources.iter().map(|subresource| subresource.name).collect(),
         custom_schema: entry.served.as_ref().and_then(|served| served.custom_schema()),
     });
-    describe(&served.collect::<Vec<_>>())
+    served.collect()
 }
 
 fn fingerprint(bytes: &[u8]) -> String {

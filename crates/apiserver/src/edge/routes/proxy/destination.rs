@@ -23,7 +23,11 @@ impl Destination {
             [name] => (false, name, ""),
             [name, port] | ["" | "http", name, port] => (false, name, port),
             ["https", name, port] => (true, name, port),
-            _ => return Err(ApiError::bad_request("a proxy takes NAME, NAME:PORT, http:NAME:PORT or https:NAME:PORT")),
+            _ => {
+                return Err(ApiError::bad_request(
+                    "a proxy takes NAME, NAME:PORT, http:NAME:PORT or https:NAME:PORT",
+                ));
+            }
         };
         let key = ObjectKey::new(target.key.namespace.clone(), name);
         let object = get(cache, &target.resource, &key)?;
@@ -46,13 +50,16 @@ fn get(cache: &Cache, resource: &ResourceId, key: &ObjectKey) -> Result<Value, A
 
 fn node_port(asked: &str) -> Result<u16, ApiError> {
     number(asked).ok_or_else(|| {
-        ApiError::bad_request("a node's agent serves no HTTP API, so name a port of the node: nodes/NAME:PORT/proxy")
+        ApiError::bad_request(
+            "a node's agent serves no HTTP API, so name a port of the node: nodes/NAME:PORT/proxy",
+        )
     })
 }
 
 /// By default the first that the pod declares, or else the scheme's.
 fn pod_port(pod: &Value, asked: &str, is_tls: bool) -> Result<u16, ApiError> {
-    let mut declared = items(&pod["spec"]["containers"]).iter().flat_map(|container| items(&container["ports"]));
+    let mut declared =
+        items(&pod["spec"]["containers"]).iter().flat_map(|container| items(&container["ports"]));
     let named = declared.find(|port| asked.is_empty() || port["name"] == asked);
     let named = named.and_then(|port| port["containerPort"].as_u64()?.try_into().ok());
     let default = asked.is_empty().then_some(if is_tls { 443 } else { 80 });
@@ -89,7 +96,9 @@ fn behind_service(
     })?;
     let mut ready = backends::ready(cache, key, port_name);
     fastrand::shuffle(&mut ready);
-    let chosen = ready.into_iter().find_map(|backend| in_pod(&get(cache, &PODS, &backend.pod?).ok()?, backend.port).ok());
+    let chosen = ready
+        .into_iter()
+        .find_map(|backend| in_pod(&get(cache, &PODS, &backend.pod?).ok()?, backend.port).ok());
     chosen.ok_or_else(|| unavailable(format!("no endpoints available for service {:?}", key.name)))
 }
 

@@ -39,7 +39,8 @@ pub struct Links {
 
 impl Links {
     pub fn new(Target { resource, key, .. }: &Target, host: &str) -> Self {
-        let scope = if key.namespace.is_empty() { String::new() } else { format!("namespaces/{}/", key.namespace) };
+        let scope =
+            if key.namespace.is_empty() { String::new() } else { format!("namespaces/{}/", key.namespace) };
         Self {
             prefix: format!("/api/v1/{scope}{resource}/{}/proxy", key.name),
             origins: ["http", "https"].map(|scheme| format!("{scheme}://{host}")),
@@ -47,7 +48,11 @@ impl Links {
     }
 
     /// A page that is larger or slower than a request's body may be is passed on as it is.
-    pub async fn rewrite(self, response: Response<Body>, flow: &Arc<Flow>) -> Result<Response<Content>, ApiError> {
+    pub async fn rewrite(
+        self,
+        response: Response<Body>,
+        flow: &Arc<Flow>,
+    ) -> Result<Response<Content>, ApiError> {
         let (mut head, body) = response.into_parts();
         if let Some(location) = head.headers.get_mut(LOCATION)
             && let Some(root) = self.root_of(location.as_bytes())
@@ -56,7 +61,8 @@ impl Links {
             *location = HeaderValue::from_bytes(&moved).map_err(ApiError::internal)?;
         }
         let media_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).map(essence);
-        let is_whole_text = ![CONTENT_ENCODING, CONTENT_RANGE].iter().any(|name| head.headers.contains_key(name));
+        let is_whole_text =
+            ![CONTENT_ENCODING, CONTENT_RANGE].iter().any(|name| head.headers.contains_key(name));
         if media_type.as_deref() != Some("text/html") || !is_whole_text {
             return Ok(Response::from_parts(head, Content::relayed(body)));
         }
@@ -73,7 +79,10 @@ impl Links {
         } else {
             let start = Frame::data(Rope::from(page.take(page.bytes().len())));
             let rest = Content::relayed(page.into_unread()).stream;
-            Content { stream: rest.map(|rest| stream::iter([Ok(start)]).chain(rest).boxed()), ..Content::default() }
+            Content {
+                stream: rest.map(|rest| stream::iter([Ok(start)]).chain(rest).boxed()),
+                ..Content::default()
+            }
         };
         Ok(Response::from_parts(head, content))
     }
@@ -112,7 +121,8 @@ impl Links {
 
     /// Where the path begins, in a link that starts at the server's root and does not yet lead through the proxy.
     fn root_of(&self, link: &[u8]) -> Option<usize> {
-        let origin = self.origins.iter().find(|origin| link.starts_with(origin.as_bytes())).map_or(0, String::len);
+        let origin =
+            self.origins.iter().find(|origin| link.starts_with(origin.as_bytes())).map_or(0, String::len);
         match &link[origin..] {
             [b'/', b'/', ..] if origin == 0 => None,
             path @ [b'/', ..] if !path.starts_with(self.prefix.as_bytes()) => Some(origin),

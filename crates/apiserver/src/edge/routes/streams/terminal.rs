@@ -124,7 +124,12 @@ async fn accept_streams(
 }
 
 /// Sends the program's output, and then how it ended.
-async fn send_output(mut output: Frames, outgoing: &Outgoing, form: StatusForm, wrap: impl Fn(u8, &[u8]) -> Bytes) {
+async fn send_output(
+    mut output: Frames,
+    outgoing: &Outgoing,
+    form: StatusForm,
+    wrap: impl Fn(u8, &[u8]) -> Bytes,
+) {
     let send = |channel, data: &[u8]| outgoing.send(wrap(channel, data));
     let status = loop {
         let frame = match output.try_next().await {

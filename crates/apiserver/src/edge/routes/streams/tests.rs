@@ -59,7 +59,9 @@ async fn session() -> (Client, AgentCall, impl Stream<Item = Call>) {
     let open = tunnel.open("a", Request::Session(SessionRequest::default()));
     let (call, agent) = tokio::join!(open, AgentCall::accept(&tunnel, &mut calls));
     let (mut client, mut upgraded) = Client::connect();
-    tokio::spawn(async move { terminal::over_channels(&mut upgraded, call.unwrap(), StatusForm::Json).await });
+    tokio::spawn(
+        async move { terminal::over_channels(&mut upgraded, call.unwrap(), StatusForm::Json).await },
+    );
     assert_eq!(client.next().await, "\x01");
     (client, agent, calls)
 }
