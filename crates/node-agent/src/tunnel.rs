@@ -84,10 +84,12 @@ impl Tunnel {
     async fn answer(&self, call_id: String, request: Option<Request>, hung_up: CancellationToken) {
         let (frames, outgoing) = mpsc::channel(2);
         let (mut inbox, caller) = streams::inbox();
-        let is_connection = matches!(request, Some(Request::Connect(_) | Request::Dial(_)));
+        let is_connection = matches!(request, Some(Request::Connect(_)));
         // Input that nothing reads stalls the connection that it comes on, which must not be the watch's.
-        let takes_input =
-            is_connection || matches!(&request, Some(Request::Session(session)) if session.stdin);
+        let takes_input = match &request {
+            Some(Request::Session(session)) => session.stdin,
+            other => matches!(other, Some(Request::Connect(_) | Request::Dial(_))),
+        };
         let server = if takes_input { self.server.separate() } else { self.server.clone() };
 
         let mut serve = pin!(async {

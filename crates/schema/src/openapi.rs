@@ -41,10 +41,13 @@ pub fn document(api_version: &str, resources: &[Served]) -> Value {
 /// The paths and the schemas of the resources of each group and version, in the form of v3.
 fn describe(versions: &[(&str, &[Served])]) -> (Map<String, Value>, Map<String, Value>) {
     let mut document = Document::default();
-    for &(api_version, resources) in versions {
-        document.api_version = api_version;
-        for resource in resources {
-            document.add_resource(resource);
+    for is_custom in [false, true] {
+        for &(api_version, resources) in versions {
+            document.api_version = api_version;
+            for resource in resources.iter().filter(|resource| resource.custom_schema.is_some() == is_custom)
+            {
+                document.add_resource(resource);
+            }
         }
     }
     (document.paths, document.components.finish())

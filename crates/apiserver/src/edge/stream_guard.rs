@@ -5,6 +5,7 @@
 
 use std::{future::pending, mem, sync::Arc, time::Duration};
 
+use axum::body::{Body, HttpBody};
 use flyball_api::{ApiError, ErrorReason};
 use futures::{
     FutureExt, StreamExt, TryStreamExt,
@@ -54,6 +55,11 @@ impl StreamGuard {
         match operation {
             Operation::Campaign(_, heartbeats) => self.clone().guard(heartbeats),
             Operation::Answer(_, frames) => self.clone().guard(frames),
+            Operation::Http(_, body) if !body.is_end_stream() => {
+                let mut chunks = mem::take(body).into_data_stream().map_err(ApiError::bad_request).boxed();
+                self.clone().guard(&mut chunks);
+                *body = Body::from_stream(chunks);
+            }
             _ => {}
         }
     }

@@ -54,7 +54,8 @@ impl Components {
         }
         schema.insert("type".to_owned(), "object".into());
         schema.insert(KINDS.to_owned(), json!([kind]));
-        self.0.insert(name.to_owned(), schema.into());
+        // A custom kind can be given the name of a built-in type, which it must not replace.
+        self.0.entry(name).or_insert(schema.into());
         reference(name)
     }
 

@@ -129,6 +129,11 @@ fn v2_loosens_what_it_cannot_say_of_a_custom_kind() {
     let (text, open) = (json!({ "type": "string" }), "x-kubernetes-preserve-unknown-fields");
     for (spec, wanted) in [
         (json!({ "type": "string", "default": "a", "oneOf": [{ "pattern": "a" }], "not": {} }), text.clone()),
+        (
+            json!({ "type": "array", "x-kubernetes-int-or-string": true }),
+            json!({ "x-kubernetes-int-or-string": true }),
+        ),
+        (json!({ "items": text, "additionalProperties": { "$ref": "#/x" } }), json!({ "items": text })),
         (json!({ "type": "array", "items": text, "nullable": true, "title": "T" }), json!({ "title": "T" })),
         (json!({ "type": "object", "properties": { "a": text }, open: true }), json!({ open: true })),
         (

@@ -89,6 +89,12 @@ fn convert_schema(schema: &mut Value) {
     if is_set(schema, "nullable") || is_set(schema, PRESERVES_UNKNOWN) {
         schema.retain(|keyword, _| !["items", "properties", "type"].contains(&keyword.as_str()));
     }
+    // One list without items, or one reference that leads nowhere, and Go's clients refuse the whole document.
+    if schema.contains_key("items") {
+        schema.remove("additionalProperties");
+    } else if schema.get("type").is_some_and(|form| form == "array") {
+        schema.remove("type");
+    }
     // A client would put a default in the object, and so come to own that field.
     schema.retain(|keyword, _| {
         !["allOf", "anyOf", "default", "not", "nullable", "oneOf"].contains(&keyword.as_str())

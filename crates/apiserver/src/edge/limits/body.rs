@@ -65,10 +65,10 @@ impl BodyReader {
                 self.unread = None;
                 break;
             };
-            if self.buffer.len() + chunk.len() > SMALL_BODY_BYTES {
+            self.buffer.extend_from_slice(&chunk);
+            if self.buffer.len() > SMALL_BODY_BYTES {
                 self.charge(flow, chunk.len())?;
             }
-            self.buffer.extend_from_slice(&chunk);
         }
         Ok(())
     }

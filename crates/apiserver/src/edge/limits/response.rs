@@ -35,6 +35,14 @@ impl Content {
         Self { stream: Some(chunks.map_ok(Frame::data).boxed()), ..Self::default() }
     }
 
+    /// Keeps `held` until the stream has been sent or dropped.
+    pub fn holding(self, held: impl Send + 'static) -> Self {
+        let hold = move |_: &_| {
+            let _held = &held;
+        };
+        Self { stream: self.stream.map(|frames| frames.inspect(hold).boxed()), ..self }
+    }
+
     /// Passes on another service's body, trailers included.
     pub fn relayed(body: Body) -> Self {
         let frames = BodyStream::new(body).map_ok(|frame| frame.map_data(Rope::from));

@@ -8,7 +8,7 @@ use flyball_api::{
     proto::{LogRequest, call::Request},
 };
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use http::StatusCode;
+use http::{StatusCode, header::SEC_WEBSOCKET_PROTOCOL};
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -67,9 +67,16 @@ impl Handle for Logs {
             *response.status_mut() = StatusCode::NO_CONTENT;
             return Ok(Reply::Http(response));
         };
+        let upgrade = Upgrade::to_websocket(&mut head, &[BINARY]).await;
+        let has_offers = head.parts.headers.contains_key(SEC_WEBSOCKET_PROTOCOL);
+        if upgrade.as_ref().is_some_and(|upgrade| has_offers && upgrade.protocol().is_none()) {
+            return Err(ApiError::bad_request(format_args!(
+                "a log's only WebSocket subprotocol is {BINARY}"
+            )));
+        }
         let text = self.tunnel.call(node, Request::Logs(request)).await?;
         let text = text.take_until(self.stopping.clone().cancelled_owned()).boxed();
-        Ok(match Upgrade::to_websocket(&mut head, &[BINARY]).await {
+        Ok(match upgrade {
             Some(upgrade) => over_websocket(upgrade, text),
             None => Reply::Http(respond("text/plain", Content::streamed(text.map_ok(Rope::from)))),
         })

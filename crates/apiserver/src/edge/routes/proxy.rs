@@ -10,7 +10,7 @@ use std::{error::Error, sync::Arc};
 
 use axum::body::Body;
 use flyball_api::{ApiError, ErrorReason, proto::call::Request};
-use futures::{FutureExt, StreamExt};
+use futures::FutureExt;
 use http::{
     StatusCode,
     header::{LOCATION, UPGRADE},
@@ -86,20 +86,17 @@ impl Handle for Proxy {
             return Ok(self.join(client_upgrade.ok_or_else(unasked)?, response, connection));
         }
         let flow = head.parts.extensions.get::<Arc<Flow>>().ok_or_else(no_such_resource)?;
-        let mut response = links.rewrite(response.map(Body::new), flow).await?;
-        let frames = response.body_mut().stream.take().map(|frames| {
-            frames.inspect(move |_| {
-                let _held = &connection;
-            })
-        });
-        response.body_mut().stream = frames.map(StreamExt::boxed);
-        Ok(Reply::Http(response))
+        let response = links.rewrite(response.map(Body::new), flow).await?;
+        Ok(Reply::Http(response.map(|content| content.holding(connection))))
     }
 }
 
 impl Proxy {
     async fn connect(&self, to: Destination) -> Result<(SendRequest<Body>, ConnectionTask), ApiError> {
-        let call = self.tunnel.open(&to.node, Request::Dial(to.dial)).await;
+        // The agent goes on dialling if the caller hangs up, so the request must go on counting too.
+        let tunnel = self.tunnel.clone();
+        let call = task::spawn(async move { tunnel.open(&to.node, Request::Dial(to.dial)).await }.boxed());
+        let call = call.await.map_err(ApiError::internal)?;
         let socket = call.map_err(|error| unavailable(&error.message))?.into_socket();
         let socket = if to.is_tls {
             Either::Left(Box::new(tls::connect(socket).await.map_err(|error| failure(&error))?))

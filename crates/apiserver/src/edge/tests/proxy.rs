@@ -1,7 +1,11 @@
 //! The proxies, with the test in the place of the node's agent and of the server behind it.
 
+use std::convert::Infallible;
+
+use axum::body::Body;
 use expect_test::expect;
 use flyball_api::proto::{self, AnswerFrame, CallerFrame, DialRequest, call::Request};
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -14,6 +18,7 @@ use super::{Caller, Cluster, PODS, Reply, named};
 use crate::{EdgeConfig, Limits, json::text};
 
 const SERVICES: &str = "/api/v1/namespaces/default/services";
+const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
 const NO_CONTENT: &str = "HTTP/1.1 204 No Content\r\n\r\n";
 
 struct Rig {
@@ -74,6 +79,17 @@ impl Rig {
         };
         let ((dial, arrived, _input), reply) = tokio::join!(serve, caller.send(method, url, ()));
         (dial, arrived, reply)
+    }
+
+    /// A user who may do anything, by a binding of the same name.
+    async fn add_ada(&self) -> Caller {
+        let (role, user) =
+            (json!({"kind": "ClusterRole", "name": "cluster-admin"}), json!({"kind": "User", "name": "ada"}));
+        self.cluster
+            .admin
+            .create(BINDINGS, json!({"metadata": {"name": "ada"}, "roleRef": role, "subjects": [user]}))
+            .await;
+        self.cluster.user("ada", &[])
     }
 
     async fn add_service(&self, name: &str, endpoint: Value) {
@@ -150,6 +166,7 @@ async fn the_url_and_method_pass_unchanged_and_credentials_stay_behind() {
         ("cookie", "a=1"),
         ("cookie", "b=2"),
         ("host", "cluster"),
+        ("sec-websocket-protocol", "base64url.bearer.authorization.k8s.io.c2VjcmV0, chat"),
     ];
     let caller =
         headers.iter().fold(rig.cluster.admin.clone(), |caller, (name, value)| caller.with(name, value));
@@ -165,6 +182,7 @@ async fn the_url_and_method_pass_unchanged_and_credentials_stay_behind() {
         expect![[r#"
             cookie: a=1; b=2
             host: cluster
+            sec-websocket-protocol: chat
             x-forwarded-uri: /api/v1/namespaces/default/pods/web/proxy/a%2Fb//../caf%E9/"#]]
         .assert_eq(&lines.join("\n"));
     }
@@ -206,20 +224,12 @@ async fn links_to_the_root_lead_through_the_proxy() {
 async fn a_silent_server_holds_no_place_in_the_queue_and_is_left_when_the_right_goes() {
     let mut rig =
         Rig::start(Limits { requests_in_flight: 2, proxied_requests: 2, ..Limits::default() }).await;
-    let (bindings, url) =
-        ("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", format!("{PODS}/web/proxy/"));
-    let (role, user) =
-        (json!({"kind": "ClusterRole", "name": "cluster-admin"}), json!({"kind": "User", "name": "ada"}));
-    rig.cluster
-        .admin
-        .create(bindings, json!({"metadata": {"name": "ada"}, "roleRef": role, "subjects": [user]}))
-        .await;
-    let ada = rig.cluster.user("ada", &[]);
+    let (ada, url) = (rig.add_ada().await, format!("{PODS}/web/proxy/"));
     let meanwhile = async {
         let mut connection = rig.accept().await;
         assert_eq!(ada.get(PODS).await.code, 200);
         assert!(ada.get(&url).await.text.contains("too many proxied requests"));
-        rig.cluster.admin.delete(&format!("{bindings}/ada")).await;
+        rig.cluster.admin.delete(&format!("{BINDINGS}/ada")).await;
         while connection.input.message().await.unwrap().is_some() {}
         drop(connection.output);
     };
@@ -248,4 +258,31 @@ async fn an_upgraded_connection_carries_bytes_both_ways() {
     let mut received = String::new();
     client.read_to_string(&mut received).await.unwrap();
     assert_eq!(received, "hello");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_ends_with_the_right_even_if_nobody_reads_the_answer() {
+    let mut rig = Rig::start(Limits::default()).await;
+    let (ada, url) = (rig.add_ada().await, format!("{PODS}/web/proxy/"));
+    let upload = stream::iter([Ok::<_, Infallible>("start")]).chain(stream::pending());
+    let serve = async {
+        let mut server = rig.accept().await;
+        server.input.message().await.unwrap();
+        let data = "HTTP/1.1 200 OK\r\n\r\n".into();
+        server.output.send(AnswerFrame { data, ..AnswerFrame::default() }).await.unwrap();
+        server
+    };
+    let (mut server, unread) = tokio::join!(serve, ada.open("POST", &url, Body::from_stream(upload)));
+    assert_eq!(unread.status(), 200);
+    rig.cluster.admin.delete(&format!("{BINDINGS}/ada")).await;
+    while server.input.message().await.unwrap().is_some() {}
+}
+
+#[tokio::test]
+async fn a_page_for_which_the_caller_has_no_room_passes_unchanged() {
+    let mut rig = Rig::start(Limits { large_body_bytes: 0, ..Limits::default() }).await;
+    let (admin, page) = (rig.cluster.admin.clone(), "<a href=/>".repeat(10_000));
+    let answer = format!("HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n{page}");
+    let (.., reply) = rig.exchange(&admin, &format!("POST {PODS}/web/proxy/"), &answer).await;
+    assert!(reply.code == 200 && reply.text == page);
 }

@@ -103,5 +103,5 @@ fn behind_service(
 }
 
 fn number(port: &str) -> Option<u16> {
-    port.parse().ok().filter(|&port| port > 0)
+    port.parse().ok().filter(|_| !port.starts_with(['0', '+']))
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{
-        ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TRANSFER_ENCODING,
-        UPGRADE,
+        ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST,
+        SEC_WEBSOCKET_PROTOCOL, TRANSFER_ENCODING, UPGRADE,
     },
 };
 
@@ -26,6 +26,8 @@ const HOP_BY_HOP: [&str; 9] = [
     "transfer-encoding",
     "upgrade",
 ];
+/// How a browser, which cannot set a WebSocket's headers, sends a bearer token.
+const TOKEN_AS_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 
@@ -42,10 +44,14 @@ pub fn of_request(head: &Head, is_upgrade: bool) -> HeaderMap {
 
     // HTTP/2 may send each cookie by itself, and HTTP/1.1 takes only one line.
     let cookies: Vec<_> = head.parts.headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    let protocols = list(&head.parts.headers, SEC_WEBSOCKET_PROTOCOL);
+    let protocols: Vec<_> = protocols.filter(|protocol| !protocol.starts_with(TOKEN_AS_PROTOCOL)).collect();
+    headers.remove(SEC_WEBSOCKET_PROTOCOL);
     let peer = head.parts.extensions.get::<Arc<Peer>>().map(|peer| peer.address.ip().to_string());
     let senders: Vec<_> = list(&head.parts.headers, FORWARDED_FOR).chain(peer.as_deref()).collect();
     for (name, value) in [
         (COOKIE, &*cookies.join(&b"; "[..])),
+        (SEC_WEBSOCKET_PROTOCOL, protocols.join(", ").as_bytes()),
         (HOST, head.host().as_bytes()),
         (FORWARDED_FOR, senders.join(", ").as_bytes()),
         (FORWARDED_URI, head.parts.uri.path().as_bytes()),

@@ -4,7 +4,7 @@ use std::{iter, ops::Range, sync::Arc};
 
 use axum::body::Body;
 use flyball_api::{ApiError, ErrorReason};
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use html5gum::{
     Span, Tokenizer,
     emitters::callback::{CallbackEmitter, CallbackEvent},
@@ -13,7 +13,6 @@ use http::{
     HeaderValue, Response,
     header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION},
 };
-use hyper::body::Frame;
 
 use super::unavailable;
 use crate::{
@@ -47,7 +46,7 @@ impl Links {
         }
     }
 
-    /// A page that is larger or slower than a request's body may be is passed on as it is.
+    /// A page is held to the limits on a request's body. Past them it is passed on as it is, since the server has acted.
     pub async fn rewrite(
         self,
         response: Response<Body>,
@@ -68,28 +67,26 @@ impl Links {
         }
 
         let mut page = BodyReader::new(body);
-        let outcome = BodyReader::in_time(page.read_at_least(flow, MAX_BODY_BYTES + 1)).await.ok();
-        let has_ended = outcome.transpose().map_err(|error| match error.reason {
-            ErrorReason::BadRequest => unavailable("its answer broke off"),
-            _ => error,
-        })?;
-        let content = if has_ended.is_some() && page.bytes().len() <= MAX_BODY_BYTES {
-            head.headers.remove(CONTENT_LENGTH);
-            Content::streamed(stream::iter(self.rewritten(page).map(Ok)))
-        } else {
-            let start = Frame::data(Rope::from(page.take(page.bytes().len())));
-            let rest = Content::relayed(page.into_unread()).stream;
-            Content {
-                stream: rest.map(|rest| stream::iter([Ok(start)]).chain(rest).boxed()),
-                ..Content::default()
+        let roots = match BodyReader::in_time(page.read_at_least(flow, MAX_BODY_BYTES + 1)).await {
+            Ok(Ok(())) if page.bytes().len() <= MAX_BODY_BYTES => Some(self.roots_in(page.bytes())),
+            Ok(Err(error)) if error.reason == ErrorReason::BadRequest => {
+                return Err(unavailable("its answer broke off"));
             }
+            _ => None,
+        };
+        let content = match roots.filter(|roots| page.charge(flow, size_of_val(&roots[..])).is_ok()) {
+            Some(roots) => {
+                head.headers.remove(CONTENT_LENGTH);
+                Content::streamed(stream::iter(self.rewritten(page, roots).map(Ok)))
+            }
+            None => unchanged(page),
         };
         Ok(Response::from_parts(head, content))
     }
 
     /// The page in pieces. It counts against its caller until the last one is sent.
-    fn rewritten(self, page: BodyReader) -> impl Iterator<Item = Rope> {
-        let (mut roots, mut position) = (self.roots_in(page.bytes()).into_iter(), 0);
+    fn rewritten(self, page: BodyReader, roots: Vec<Range<usize>>) -> impl Iterator<Item = Rope> {
+        let (mut roots, mut position) = (roots.into_iter(), 0);
         iter::from_fn(move || {
             let (text, mut piece) = (page.bytes(), Rope::default());
             while piece.len() < PIECE_BYTES && position < text.len() {
@@ -129,4 +126,13 @@ impl Links {
             _ => None,
         }
     }
+}
+
+/// What has been read counts against the caller until there is room to send it.
+fn unchanged(mut page: BodyReader) -> Content {
+    let chunks = async move {
+        let start = page.take(page.bytes().len());
+        stream::iter([Ok(start)]).chain(page.into_unread().into_data_stream())
+    };
+    Content::streamed(chunks.flatten_stream().map_ok(Rope::from).map_err(ApiError::internal))
 }
