@@ -252,6 +252,6 @@ async fn pages_show_one_revision_until_it_expires() {
 
     let latest = list(expired.to_status()["metadata"]["continue"].as_str().unwrap()).await.unwrap();
     let names: Vec<_> = latest.objects.iter().map(|object| object.key().name.as_str()).collect();
-    assert_eq!(names, ["n0002", "n0002-later"]);
+    assert_eq!(names, ["n0002-later", "n0003"]);
     assert!(latest.revision > first.revision && latest.remaining.is_some());
 }

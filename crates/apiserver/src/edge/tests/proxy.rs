@@ -71,10 +71,12 @@ impl Rig {
         let serve = async {
             let Connection { dial, mut input, output } = self.accept().await;
             let arrived = input.message().await.unwrap().unwrap().data;
-            output
-                .send(AnswerFrame { data: answer.to_owned().into(), ..AnswerFrame::default() })
-                .await
-                .unwrap();
+            for piece in answer.as_bytes().chunks(8 << 10) {
+                output
+                    .send(AnswerFrame { data: piece.to_vec().into(), ..AnswerFrame::default() })
+                    .await
+                    .unwrap();
+            }
             (dial, String::from_utf8(arrived.into()).unwrap(), input)
         };
         let ((dial, arrived, _input), reply) = tokio::join!(serve, caller.send(method, url, ()));
@@ -280,8 +282,8 @@ async fn an_upload_ends_with_the_right_even_if_nobody_reads_the_answer() {
 
 #[tokio::test]
 async fn a_page_for_which_the_caller_has_no_room_passes_unchanged() {
-    let mut rig = Rig::start(Limits { large_body_bytes: 0, ..Limits::default() }).await;
-    let (admin, page) = (rig.cluster.admin.clone(), "<a href=/>".repeat(10_000));
+    let mut rig = Rig::start(Limits { large_body_bytes: 512 << 10, ..Limits::default() }).await;
+    let (admin, page) = (rig.cluster.admin.clone(), "<a href=/>".repeat(100_000));
     let answer = format!("HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n{page}");
     let (.., reply) = rig.exchange(&admin, &format!("POST {PODS}/web/proxy/"), &answer).await;
     assert!(reply.code == 200 && reply.text == page);
