@@ -1,10 +1,10 @@
 //! An HTTP probe or hook.
 
-use std::{fmt, io::ErrorKind, sync::Arc};
+use std::fmt;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
-use flyball_daemon::tls::provider;
+use flyball_daemon::tls::connect_unverified;
 use flyball_node::pod::{HttpGet, Scheme};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
@@ -13,18 +13,8 @@ use http::{
 use http_body_util::{BodyExt, Empty};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
-use rustls::{
-    ClientConfig, DigitallySignedStruct, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
-use tokio::io::{AsyncRead, AsyncWrite, join, split};
-use tokio_rustls::TlsConnector;
-use tokio_stream::StreamExt;
-use tokio_util::{
-    io::{ReaderStream, StreamReader},
-    task::AbortOnDropHandle,
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::task::AbortOnDropHandle;
 use url::{Position, Url};
 
 use super::action::connect;
@@ -111,12 +101,7 @@ async fn send(url: &Url, headers: HeaderMap) -> anyhow::Result<Response<Body>> {
     let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
     let stream = connect(&format!("{host}:{port}")).await?;
     Ok(if url.scheme() == "https" {
-        let (reader, writer) = split(tls()?.connect(stream.peer_addr()?.ip().into(), stream).await?);
-        // Many servers end a body by closing the socket, without the alert that rustls insists on. hyper
-        // still notices a body that is shorter than it was said to be.
-        let data = ReaderStream::new(reader)
-            .take_while(|read| !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof));
-        exchange(join(StreamReader::new(data), writer), request).await?
+        exchange(connect_unverified(stream).await?, request).await?
     } else {
         exchange(stream, request).await?
     })
@@ -140,56 +125,4 @@ async fn read_body(mut body: Body) -> hyper::Result<()> {
         bytes += frame?.data_ref().map_or(0, Bytes::len);
     }
     Ok(())
-}
-
-fn tls() -> Result<TlsConnector, rustls::Error> {
-    let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(
-        config
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(NoCertificateCheck))
-            .with_no_client_auth(),
-    )
-    .into())
-}
-
-/// A probe asks whether a program answers, not who it is, and no certificate names a pod's address.
-#[derive(Debug)]
-struct NoCertificateCheck;
-
-type SignatureResult = Result<HandshakeSignatureValid, rustls::Error>;
-
-impl ServerCertVerifier for NoCertificateCheck {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> SignatureResult {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> SignatureResult {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        provider().signature_verification_algorithms.supported_schemes()
-    }
 }

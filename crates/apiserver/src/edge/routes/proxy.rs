@@ -4,12 +4,12 @@
 mod destination;
 mod headers;
 mod links;
-mod tls;
 
 use std::{error::Error, sync::Arc};
 
 use axum::body::Body;
 use flyball_api::{ApiError, ErrorReason, proto::call::Request};
+use flyball_daemon::tls::connect_unverified;
 use futures::FutureExt;
 use http::{
     StatusCode,
@@ -99,7 +99,7 @@ impl Proxy {
         let call = call.await.map_err(ApiError::internal)?;
         let socket = call.map_err(|error| unavailable(&error.message))?.into_socket();
         let socket = if to.is_tls {
-            Either::Left(Box::new(tls::connect(socket).await.map_err(|error| failure(&error))?))
+            Either::Left(connect_unverified(socket).await.map_err(|error| failure(&error))?)
         } else {
             Either::Right(socket)
         };
