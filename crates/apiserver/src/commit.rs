@@ -12,7 +12,7 @@ use flyball_api::{ApiError, ErrorReason, Revision};
 use flyball_store::{CommitError, Condition, Expected, Store, Transaction, Write};
 use tokio::{sync::Semaphore, time::timeout};
 
-use crate::{Cache, Object, layout, telemetry};
+use crate::{Cache, Object, layout, task, telemetry};
 
 /// How long a commit waits for the cache to show it. It takes that long only if the store's feed is cut off.
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
@@ -131,6 +131,7 @@ impl Committer {
 
     async fn send_in_turn(&self, transaction: Transaction) -> Result<flyball_store::Revision, CommitError> {
         let bytes: usize = transaction.writes.iter().filter_map(Write::value).map(Bytes::len).sum();
+        let _turn = task::turn_to_commit(bytes).await;
         let _permits = match bytes {
             ..LARGE_COMMIT_BYTES => None,
             _ => self.large_bytes.acquire_many(bytes.min(MAX_LARGE_BYTES_IN_FLIGHT) as u32).await.ok(),

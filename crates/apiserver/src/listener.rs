@@ -28,9 +28,9 @@ use tracing::{debug, warn};
 
 use crate::{
     ClientCertificate, Limits,
-    cpu::{CpuPool, CpuShare},
+    cpu::CpuPool,
     edge::{Connections, DiscardOnDrop, Peer},
-    task::RequestContext,
+    task::{RequestContext, Share},
     tls::Tls,
 };
 
@@ -80,7 +80,7 @@ pub async fn serve(
 ) {
     let (connections, mut open) = (TaskTracker::new(), Connections::new(limits.connections));
     // Nobody is known before a handshake, so together they get the share of one caller.
-    let handshakes = limits.shares_cpu.then(|| CpuPool::new().share());
+    let handshakes = Share::new(limits.shares_cpu.then(|| CpuPool::new().share()));
     while let Some(accepted) = stopping.run_until_cancelled(accept(&listener, &mut open)).await {
         match accepted {
             Ok((socket, peer)) => {
@@ -109,7 +109,7 @@ async fn accept(listener: &TcpListener, open: &mut Connections) -> io::Result<(T
 struct Connection {
     tls: Tls,
     router: Router,
-    handshakes: Option<Arc<CpuShare>>,
+    handshakes: Share,
     peer: Arc<Peer>,
 }
 
@@ -125,8 +125,7 @@ impl Connection {
         socket.set_nodelay(true)?;
         #[cfg(target_os = "linux")]
         rustix::net::sockopt::set_tcp_user_timeout(&socket, PEER_TIMEOUT.as_millis() as u32)?;
-        let handshake =
-            RequestContext::new(self.handshakes.clone(), None).run(self.tls.accept(socket).boxed());
+        let handshake = RequestContext::new(&self.handshakes, None).run(self.tls.accept(socket).boxed());
         let (stream, holder) = timeout(HANDSHAKE_TIMEOUT, handshake).await??;
         let certificate = holder.map(|holder| (ClientCertificate::of(&holder), Arc::new(holder)));
         let protocol = protocol(stream.get_ref().1.alpn_protocol() == Some(b"h2"));

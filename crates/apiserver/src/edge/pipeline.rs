@@ -186,12 +186,12 @@ impl Pipeline {
                 None => rest::parse(caller.user.clone(), head, body),
             }
         };
-        let request = RequestContext::new(caller.flow.cpu.clone(), None).run(parse.boxed()).await?;
+        let request = RequestContext::new(&caller.flow.share, None).run(parse.boxed()).await?;
         entry.set_request(&request.verb, &request.target);
 
         let route = route.unwrap_or_else(|| self.routes.of(&request));
         caller.flow = self.flow_of(&request, &caller.flow);
-        let context = RequestContext::new(caller.flow.cpu.clone(), entry.annotation_sink());
+        let context = RequestContext::new(&caller.flow.share, entry.annotation_sink());
         let respond = async {
             let verb = request.verb.clone();
             let (reply, style) = self.perform(request, route, caller, &context, entry).await?;
@@ -259,7 +259,7 @@ impl Pipeline {
         if route.class == Class::Proxy {
             (permit, proxied) = (None, Some(flow.take(Quota::ProxiedRequests, 1)?));
         }
-        if let Some(cpu) = flow.cpu.as_ref().filter(|_| body.bytes().len() > LONG_BODY_BYTES) {
+        if let Some(cpu) = flow.share.cpu.as_ref().filter(|_| body.bytes().len() > LONG_BODY_BYTES) {
             cpu.expect_long_poll().await;
         }
 
@@ -306,7 +306,7 @@ impl Pipeline {
             request.iter().for_each(|request| entry.set_request(&request.verb, &request.target));
             let flow = request.as_ref().map_or_else(|_| flow.clone(), |request| self.flow_of(request, flow));
             let (pipeline, batch_context) = (self.clone(), context.clone());
-            let context = RequestContext::new(flow.cpu.clone(), entry.annotation_sink());
+            let context = RequestContext::new(&flow.share, entry.annotation_sink());
             let metered = context.clone();
             let call = async move {
                 // It holds the charge for the batch's body, of which this call's is a part.

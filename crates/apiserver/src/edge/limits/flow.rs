@@ -12,7 +12,7 @@ use flyball_api::{ApiError, SmolStr};
 use parking_lot::Mutex;
 
 use super::{Limits, too_many, unread::UnreadAnswers};
-use crate::cpu::{CpuPool, CpuShare};
+use crate::{cpu::CpuPool, task::Share};
 
 /// Idle flows are dropped once there are this many flows, or twice as many as were left the last time.
 const MIN_FLOWS_TO_SWEEP: usize = 1024;
@@ -26,7 +26,7 @@ pub struct FlowKey {
 
 pub struct Flow {
     pub key: FlowKey,
-    pub cpu: Option<Arc<CpuShare>>,
+    pub share: Share,
     pub answers: Arc<UnreadAnswers>,
     held: Amounts,
     /// Shared by all flows.
@@ -90,7 +90,7 @@ impl Flows {
         let new = |key: &FlowKey| {
             Arc::new(Flow {
                 key: key.clone(),
-                cpu: self.cpu.as_ref().map(CpuPool::share),
+                share: Share::new(self.cpu.as_ref().map(CpuPool::share)),
                 answers: Arc::default(),
                 held: Amounts::default(),
                 free: self.free.clone(),

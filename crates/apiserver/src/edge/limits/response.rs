@@ -68,7 +68,7 @@ impl ResponseBody {
         flow: Arc<Flow>,
         open: Option<Charge>,
     ) -> Self {
-        let meter = flow.cpu.clone().map(CpuMeter::new);
+        let meter = flow.share.cpu.clone().map(CpuMeter::new);
         let mut body =
             Self { flow, _open: open, pieces: Vec::new(), stream, trailers, meter, waiting_for_room: None };
         body.load(encoded);
@@ -76,7 +76,7 @@ impl ResponseBody {
     }
 
     fn load(&mut self, rope: Rope) {
-        if let Some(cpu) = &self.flow.cpu {
+        if let Some(cpu) = &self.flow.share.cpu {
             cpu.charge_for_sending(rope.len());
         }
         self.pieces = self.flow.answers.charge(rope);
