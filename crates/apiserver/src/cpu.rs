@@ -3,16 +3,24 @@
 //! Nothing has to know which requests are costly. A caller whose polls have used up a time slice waits until
 //! every other ready task has run. A caller whose single polls are long has them moved off the async threads.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
+    cell::Cell,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
-    task::{Context, Poll, ready},
-    time::Instant,
+    task::{Context, Poll, Wake, Waker, ready},
+    time::{Duration, Instant},
 };
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, future::BoxFuture, task::AtomicWaker};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::{
     runtime::Handle,
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
@@ -24,8 +32,7 @@ const SLICE_NANOS: u64 = 1_000_000;
 /// A poll that takes longer than this adds its time to the caller's debt. A caller in debt is polled off the
 /// async threads.
 const LONG_POLL_NANOS: u64 = 2_000_000;
-/// What a short poll takes off the debt. It is a few times the cost of changing threads, so a poll that was long
-/// only because the kernel preempted it costs little afterwards.
+/// What a short poll takes off the debt. It is a few times the cost of changing threads.
 const REPAYMENT_NANOS: u64 = 100_000;
 const MAX_DEBT_NANOS: u64 = 1_000_000_000;
 
@@ -43,7 +50,17 @@ impl CpuPool {
     }
 
     pub fn share(&self) -> Arc<CpuShare> {
+        self.share_with(MAX_DEBT_NANOS)
+    }
+
+    /// For the control plane, whose work comes in small pieces. It takes turns, but never changes threads.
+    pub fn trusted_share(&self) -> Arc<CpuShare> {
+        self.share_with(0)
+    }
+
+    fn share_with(&self, max_debt: u64) -> Arc<CpuShare> {
         Arc::new(CpuShare {
+            max_debt,
             slice: SLICE_NANOS * self.workers as u64,
             spent: AtomicU64::new(0),
             debt: AtomicU64::new(0),
@@ -57,6 +74,7 @@ impl CpuPool {
 /// One caller's use of the CPU. Times are in nanoseconds.
 pub struct CpuShare {
     slice: u64,
+    max_debt: u64,
     /// Of the current slice.
     spent: AtomicU64,
     debt: AtomicU64,
@@ -72,7 +90,7 @@ type ThreadPermits = [OwnedSemaphorePermit; 2];
 impl CpuShare {
     /// Moves the next polls off the async threads, for work that is known to be long.
     pub async fn expect_long_poll(&self) {
-        self.debt.fetch_max(LONG_POLL_NANOS, Relaxed);
+        self.debt.fetch_max(LONG_POLL_NANOS.min(self.max_debt), Relaxed);
         yield_now().await;
     }
 
@@ -102,7 +120,7 @@ impl CpuShare {
 
     fn record(&self, nanos: u64, was_moved: bool) {
         if nanos > LONG_POLL_NANOS {
-            self.debt.update(Relaxed, Relaxed, |debt| (debt + nanos).min(MAX_DEBT_NANOS));
+            self.debt.update(Relaxed, Relaxed, |debt| (debt + nanos).min(self.max_debt));
         } else if was_moved {
             self.debt.update(Relaxed, Relaxed, |debt| debt.saturating_sub(REPAYMENT_NANOS));
         }
@@ -119,11 +137,27 @@ impl CpuShare {
 pub struct CpuMeter {
     share: Arc<CpuShare>,
     waiting: Option<BoxFuture<'static, Option<ThreadPermits>>>,
+    readiness: Arc<Readiness>,
+}
+
+/// Whether the work itself has been woken. hyper polls a body whenever its connection stirs, and if such polls
+/// joined the line, idle watches would keep waking each other.
+struct Readiness {
+    is_ready: AtomicBool,
+    task: AtomicWaker,
+}
+
+impl Wake for Readiness {
+    fn wake(self: Arc<Self>) {
+        self.is_ready.store(true, SeqCst);
+        self.task.wake();
+    }
 }
 
 impl CpuMeter {
     pub fn new(share: Arc<CpuShare>) -> Self {
-        Self { share, waiting: None }
+        let readiness = Arc::new(Readiness { is_ready: AtomicBool::new(true), task: AtomicWaker::new() });
+        Self { share, waiting: None, readiness }
     }
 
     pub fn poll<T>(
@@ -131,10 +165,18 @@ impl CpuMeter {
         context: &mut Context,
         work: &mut dyn FnMut(&mut Context) -> Poll<T>,
     ) -> Poll<T> {
+        self.readiness.task.register(context.waker());
+        if !self.readiness.is_ready.load(SeqCst) {
+            return Poll::Pending;
+        }
         let permits = ready!(self.poll_turn(context));
-        let start = Instant::now();
+        self.readiness.is_ready.store(false, SeqCst);
+        let waker = Waker::from(self.readiness.clone());
+        let context = &mut Context::from_waker(&waker);
+        let stopwatch = Stopwatch::start();
         let outcome = if permits.is_some() { block_in_place(|| work(context)) } else { work(context) };
-        self.share.record(start.elapsed().as_nanos() as u64, permits.is_some());
+        self.share.record(stopwatch.nanos(), permits.is_some());
+        self.readiness.is_ready.fetch_or(outcome.is_ready(), SeqCst);
         outcome
     }
 
@@ -149,53 +191,33 @@ impl CpuMeter {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::{future::poll_fn, sync::mpsc, time::Duration};
+/// Times a poll. One that the kernel has preempted must not count as long: each change of threads spreads the heap
+/// over one more thread. The thread's CPU clock tells, but takes a system call, so it is read only now and then.
+#[derive(Clone, Copy)]
+struct Stopwatch {
+    start: Instant,
+    /// From up to `MAX_READING_AGE` before the start.
+    cpu_nanos: u64,
+}
 
-    use super::*;
+impl Stopwatch {
+    const MAX_READING_AGE: Duration = Duration::from_micros(250);
 
-    async fn run_once<T>(share: Arc<CpuShare>, mut work: impl FnMut() -> T) -> T {
-        let mut meter = CpuMeter::new(share);
-        poll_fn(|context| meter.poll(context, &mut |_| Poll::Ready(work()))).await
+    fn start() -> Self {
+        thread_local!(static READING: Cell<Option<Stopwatch>> = const { Cell::new(None) });
+        let start = Instant::now();
+        let recent = READING.get().filter(|reading| start - reading.start < Self::MAX_READING_AGE);
+        let reading = recent.unwrap_or_else(|| Self { start, cpu_nanos: thread_cpu_nanos() });
+        READING.set(Some(reading));
+        Self { start, ..reading }
     }
 
-    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-    async fn after_a_long_poll_the_next_leaves_the_only_async_thread_free() {
-        let share = CpuPool::new().share();
-        run_once(share.clone(), || std::thread::sleep(Duration::from_nanos(2 * LONG_POLL_NANOS))).await;
-        let blocked = tokio::spawn(run_once(share, || {
-            let (sender, receiver) = mpsc::channel();
-            tokio::spawn(async move { sender.send(()) });
-            receiver.recv_timeout(Duration::from_secs(60))
-        }));
-        assert_eq!(blocked.await.unwrap(), Ok(()));
+    fn nanos(self) -> u64 {
+        let elapsed = self.start.elapsed().as_nanos() as u64;
+        if elapsed > LONG_POLL_NANOS { elapsed.min(thread_cpu_nanos() - self.cpu_nanos) } else { elapsed }
     }
+}
 
-    #[tokio::test]
-    async fn a_caller_that_has_used_its_slice_goes_after_the_others() {
-        let (pool, (order, polled)) = (CpuPool::new(), mpsc::channel());
-        let (busy, quiet) = (pool.share(), pool.share());
-        busy.charge_for_sending(SLICE_NANOS as usize);
-        let tasks = [("busy", &busy), ("busy", &busy), ("quiet", &quiet)].map(|(name, share)| {
-            let (order, mut meter) = (order.clone(), CpuMeter::new(share.clone()));
-            tokio::spawn(async move {
-                poll_fn(|context| meter.poll_turn(context)).await;
-                order.send(name).unwrap();
-            })
-        });
-        futures::future::try_join_all(tasks).await.unwrap();
-        assert_eq!(Vec::from_iter(polled.try_iter()), ["quiet", "busy", "busy"]);
-    }
-
-    #[tokio::test]
-    async fn short_polls_pay_off_a_debt() {
-        let share = CpuPool::new().share();
-        share.record(10 * LONG_POLL_NANOS, false);
-        for _ in 0..10 * LONG_POLL_NANOS / REPAYMENT_NANOS {
-            assert_ne!(share.debt.load(Relaxed), 0);
-            share.record(1, true);
-        }
-        assert_eq!(share.debt.load(Relaxed), 0);
-    }
+fn thread_cpu_nanos() -> u64 {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default().as_nanos() as u64
 }

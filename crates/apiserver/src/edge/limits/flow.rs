@@ -12,7 +12,7 @@ use flyball_api::{ApiError, SmolStr};
 use parking_lot::Mutex;
 
 use super::{Limits, too_many, unread::UnreadAnswers};
-use crate::{cpu::CpuPool, task::Share};
+use crate::{cpu::CpuPool, task::Share, users};
 
 /// Idle flows are dropped once there are this many flows, or twice as many as were left the last time.
 const MIN_FLOWS_TO_SWEEP: usize = 1024;
@@ -88,9 +88,11 @@ impl Flows {
             table.sweep_at = MIN_FLOWS_TO_SWEEP.max(2 * table.flows.len());
         }
         let new = |key: &FlowKey| {
+            let is_trusted = users::DAEMONS.contains(&key.user.as_str());
+            let cpu = self.cpu.as_ref().map(if is_trusted { CpuPool::trusted_share } else { CpuPool::share });
             Arc::new(Flow {
                 key: key.clone(),
-                share: Share::new(self.cpu.as_ref().map(CpuPool::share)),
+                share: Share::new(cpu),
                 answers: Arc::default(),
                 held: Amounts::default(),
                 free: self.free.clone(),
