@@ -25,6 +25,7 @@ use tokio::{
     runtime::Handle,
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
     task::{block_in_place, yield_now},
+    time::sleep,
 };
 
 /// For each async thread. A request is polled about ten times, and each time may wait a slice for each busy caller.
@@ -35,9 +36,14 @@ const LONG_POLL_NANOS: u64 = 2_000_000;
 /// What a short poll takes off the debt. It is a few times the cost of changing threads.
 const REPAYMENT_NANOS: u64 = 100_000;
 const MAX_DEBT_NANOS: u64 = 1_000_000_000;
+/// With one async thread there are at most two cores, and the store needs the other. So while others are being
+/// served, a caller that has had this long off the async threads pauses for as long.
+const OFF_THREAD_PERIOD: Duration = Duration::from_millis(20);
 
 pub struct CpuPool {
     workers: usize,
+    /// Those of all callers.
+    polls: Arc<AtomicU64>,
     /// One permit for each long poll that may run at a time.
     threads: Arc<Semaphore>,
 }
@@ -46,7 +52,7 @@ impl CpuPool {
     /// Must be made on a multi-threaded runtime, and used there.
     pub fn new() -> Self {
         let workers = Handle::current().metrics().num_workers();
-        Self { workers, threads: Arc::new(Semaphore::new(2 * workers + 2)) }
+        Self { workers, polls: Arc::default(), threads: Arc::new(Semaphore::new(2 * workers + 2)) }
     }
 
     pub fn share(&self) -> Arc<CpuShare> {
@@ -61,6 +67,7 @@ impl CpuPool {
     fn share_with(&self, max_debt: u64) -> Arc<CpuShare> {
         Arc::new(CpuShare {
             max_debt,
+            throttle: (self.workers == 1 && max_debt > 0).then(|| Throttle::new(self.polls.clone())),
             slice: SLICE_NANOS * self.workers as u64,
             spent: AtomicU64::new(0),
             debt: AtomicU64::new(0),
@@ -75,6 +82,7 @@ impl CpuPool {
 pub struct CpuShare {
     slice: u64,
     max_debt: u64,
+    throttle: Option<Throttle>,
     /// Of the current slice.
     spent: AtomicU64,
     debt: AtomicU64,
@@ -114,6 +122,9 @@ impl CpuShare {
         if self.debt.load(Relaxed) == 0 {
             return None;
         }
+        if self.throttle.as_ref().is_some_and(Throttle::is_due) {
+            sleep(OFF_THREAD_PERIOD).await;
+        }
         let own = self.own_threads.clone().acquire_owned().await.ok()?;
         Some([own, self.all_threads.clone().acquire_owned().await.ok()?])
     }
@@ -124,9 +135,43 @@ impl CpuShare {
         } else if was_moved {
             self.debt.update(Relaxed, Relaxed, |debt| debt.saturating_sub(REPAYMENT_NANOS));
         }
+        if let Some(throttle) = &self.throttle {
+            throttle.record(if was_moved { nanos } else { 0 });
+        }
         if !was_moved {
             self.spent.fetch_add(nanos, Relaxed);
         }
+    }
+}
+
+/// Tells when a caller must pause. See [`OFF_THREAD_PERIOD`].
+#[derive(Default)]
+struct Throttle {
+    all_polls: Arc<AtomicU64>,
+    own_polls: AtomicU64,
+    /// How many polls the other callers had made when this period began.
+    other_polls: AtomicU64,
+    off_thread_nanos: AtomicU64,
+}
+
+impl Throttle {
+    fn new(all_polls: Arc<AtomicU64>) -> Self {
+        Self { all_polls, ..Self::default() }
+    }
+
+    fn record(&self, off_thread_nanos: u64) {
+        self.all_polls.fetch_add(1, Relaxed);
+        self.own_polls.fetch_add(1, Relaxed);
+        self.off_thread_nanos.fetch_add(off_thread_nanos, Relaxed);
+    }
+
+    fn is_due(&self) -> bool {
+        if Duration::from_nanos(self.off_thread_nanos.load(Relaxed)) < OFF_THREAD_PERIOD {
+            return false;
+        }
+        self.off_thread_nanos.store(0, Relaxed);
+        let others = self.all_polls.load(Relaxed).saturating_sub(self.own_polls.load(Relaxed));
+        self.other_polls.swap(others, Relaxed) != others
     }
 }
 

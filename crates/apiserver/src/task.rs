@@ -22,8 +22,8 @@ tokio::task_local! {
 pub type AnnotationSink = Arc<Mutex<Vec<(&'static str, String)>>>;
 
 /// A store takes commits in order, so this much of each other caller's is what a commit may find ahead of it. It is
-/// also enough for a hundred pods to share a flush.
-const MAX_COMMIT_BYTES_IN_FLIGHT: usize = 512 << 10;
+/// also enough for fifty pods to share a flush.
+const MAX_COMMIT_BYTES_IN_FLIGHT: usize = 256 << 10;
 
 /// What all the requests of one caller take turns at.
 #[derive(Clone)]
