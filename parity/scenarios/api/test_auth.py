@@ -205,5 +205,8 @@ def test_impersonation_swaps_the_identity_and_needs_permission(api):
 def test_a_review_is_no_table(api):
     path, table = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", "as=Table;v=v1;g=meta.k8s.io"
     review = {"spec": {"nonResourceAttributes": {"path": "/", "verb": "get"}}}
-    for accepted, code in [(f"application/json;{table}", 406), (f"application/json;{table},application/json", 201)]:
+    for accepted, code in [
+        (f"application/json;{table}", 406),
+        (f"application/json;{table},application/json", 201),
+    ]:
         assert api.raw("POST", path, json=review, headers={"Accept": accepted}).status_code == code
