@@ -118,6 +118,8 @@ impl Progress {
         let held: BTreeMap<_, _> =
             snapshot.entries.into_iter().map(|entry| (entry.key, entry.value)).collect();
         assert!(held == found.contents(), "the contents are not those of {found:?}");
+        // An open store may be compacting, and has no `sled` between the two renames.
+        drop(store);
         assert_eq!(folder.join("sled/blobs").read_dir()?.count(), 0);
         *self = found;
         Ok(start_up)
