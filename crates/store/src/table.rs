@@ -17,7 +17,6 @@ pub(crate) struct Table {
     bytes: usize,
 }
 
-#[derive(Clone)]
 pub(crate) struct Row {
     pub value: Bytes,
     pub revision: Revision,
@@ -88,17 +87,17 @@ impl Table {
     }
 
     /// In no order. The values are shared.
-    pub fn rows(&self) -> Vec<(Key, Row)> {
-        self.rows.iter().map(|(key, row)| (key.clone(), row.clone())).collect()
-    }
-
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn entries(&self) -> Vec<Entry> {
         let entry = |(key, row): (&Key, &Row)| Entry {
             key: key.clone(),
             value: row.value.clone(),
             revision: row.revision,
         };
-        let mut entries: Vec<_> = self.rows.iter().map(entry).collect();
+        self.rows.iter().map(entry).collect()
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let mut entries = self.entries();
         entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Snapshot { revision: self.revision, entries }
     }

@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[tokio::test]
 async fn churn_does_not_add_up() -> Outcome {
-    // Each large value lives long enough to reach sled, and leaves a small one behind.
+    // Each large value lives for a while, and leaves a small one behind.
     const LIFETIME: u32 = 300;
     let folder = tempdir()?;
     let store = SledStore::open(folder.path())?;
@@ -92,8 +92,8 @@ async fn a_leftover_is_neither_served_in_place_of_a_lost_database_nor_removed() 
 async fn assert_shrinks(store: SledStore, folder: &Path) -> Outcome {
     let ((written, _), began) = (store.subscribe().await?, Instant::now());
     while !is_compact(folder, &written) {
-        let (used, live) = (bytes_in(&folder.join("sled")) / MIB, live_bytes(&written) / MIB);
-        assert!(began.elapsed() < TIMEOUT, "sled takes {used} MiB for {live} MiB of live data");
+        let (used, live) = (used_bytes(folder) / MIB, live_bytes(&written) / MIB);
+        assert!(began.elapsed() < TIMEOUT, "the store takes {used} MiB for {live} MiB of live data");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     drop(store);
@@ -103,8 +103,7 @@ async fn assert_shrinks(store: SledStore, folder: &Path) -> Outcome {
 
 /// The bounds are those of docs/architecture.md.
 fn is_compact(folder: &Path, contents: &Snapshot) -> bool {
-    bytes_in(&folder.join("sled")) <= 3 * live_bytes(contents) + 17 * MIB
-        && bytes_in(&folder.join("journal")) <= 32 * MIB
+    used_bytes(folder) <= 3 * live_bytes(contents) + 17 * MIB
         && !["sled.new", "sled.old"].iter().any(|leftover| folder.join(leftover).exists())
 }
 
@@ -112,7 +111,8 @@ fn live_bytes(contents: &Snapshot) -> u64 {
     contents.entries.iter().map(|entry| (entry.key.len() + entry.value.len()) as u64).sum()
 }
 
-fn bytes_in(folder: &Path) -> u64 {
-    let files = folder.read_dir().into_iter().flatten().flatten();
+fn used_bytes(folder: &Path) -> u64 {
+    let files =
+        ["sled", "journal"].into_iter().flat_map(|part| folder.join(part).read_dir()).flatten().flatten();
     files.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
 }

@@ -44,7 +44,10 @@ async fn power_cuts_lose_nothing_acknowledged() -> Outcome {
     }
     let written: usize = progress.writes().filter_map(|write| write.value().map(|value| value.len())).sum();
     let log = disk.store().join("sled/db").metadata()?.len();
-    assert!(log < written as u64, "a log of {log} bytes for {written} written has reused no segment");
+    assert!(
+        log > 1 << 20 && log < written as u64,
+        "a log of {log} bytes for {written} written was never compacted"
+    );
     Ok(())
 }
 
@@ -88,7 +91,7 @@ async fn a_full_disk_refuses_additions_allows_deletions_and_recovers() -> Outcom
 
 #[tokio::test]
 #[ignore = "needs root: cargo xtask e2e store"]
-async fn a_disk_that_fills_before_sled_has_caught_up_loses_nothing() -> Outcome {
+async fn a_store_on_a_disk_that_others_fill_opens_and_loses_nothing() -> Outcome {
     for free in [1 << 20, 16 << 20] {
         let disk = Disk::new()?;
         let store = SledStore::open(&disk.store())?;
@@ -114,6 +117,29 @@ async fn a_disk_that_fills_before_sled_has_caught_up_loses_nothing() -> Outcome 
 
 #[tokio::test]
 #[ignore = "needs root: cargo xtask e2e store"]
+async fn a_store_that_has_filled_its_disk_goes_on_taking_updates() -> Outcome {
+    let disk = Disk::new()?;
+    let store = SledStore::open(&disk.store())?;
+    let put =
+        |key: u64| store.commit(Transaction::new().put(key.to_string(), noise(1 << 20, &mut Rng::new())));
+    let mut keys = 0;
+    while put(keys).await.is_ok() {
+        keys += 1;
+    }
+    assert!(keys > 40, "only {keys} MiB fit");
+    for update in 0..2 * (DISK_BYTES >> 20) {
+        let began = Instant::now();
+        // A writer that outruns a compaction is refused until that has ended.
+        while let Err(refusal) = put(update % keys).await {
+            assert!(began.elapsed() < Duration::from_secs(120), "update {update}: {refusal}");
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs root: cargo xtask e2e store"]
 async fn a_compaction_waits_for_room_and_gives_it_back() -> Outcome {
     let disk = Disk::new()?;
     let store = SledStore::open(&disk.store())?;
@@ -129,15 +155,16 @@ async fn a_compaction_waits_for_room_and_gives_it_back() -> Outcome {
     for key in 0..50 {
         delete(key).await?;
     }
-    let log_bytes = || disk.store().join("sled/db").metadata().map(|log| log.len());
-    assert!(log_bytes()? > 60 << 20 && !disk.store().join("sled.new").exists());
+    assert!(
+        disk.store().join("journal").read_dir()?.count() >= 30 && !disk.store().join("sled.new").exists()
+    );
 
     drop(filler);
     delete(50).await?;
     let (written, _) = store.subscribe().await?;
     let began = Instant::now();
     while statvfs(disk.root()).map(|space| (space.f_blocks - space.f_bfree) * space.f_frsize)? > 30 << 20 {
-        assert!(began.elapsed() < Duration::from_secs(120), "sled still takes {:?} bytes", log_bytes());
+        assert!(began.elapsed() < Duration::from_secs(120), "the store has not shrunk");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let disk = disk.after_power_cut()?;

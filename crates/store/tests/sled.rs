@@ -8,22 +8,12 @@ use std::path::Path;
 use std::process::Command;
 
 use flyball_store::{MAX_KEY_BYTES, MAX_VALUE_BYTES, OpenError, SledStore, Snapshot, Store, Transaction};
-use futures::future::try_join_all;
 use tempfile::{TempDir, tempdir};
 
-use self::fixtures::{Outcome, incompressible, used_folder};
+use self::fixtures::{Outcome, folder_with, incompressible, used_folder};
 
 async fn contents(folder: &Path) -> Outcome<Snapshot> {
     Ok(SledStore::open(folder)?.subscribe().await?.0)
-}
-
-/// Closing the store moves every commit from the journal into sled.
-async fn commit_to_sled(folder: &Path, transactions: impl IntoIterator<Item = Transaction>) -> Outcome {
-    let store = SledStore::open(folder)?;
-    try_join_all(transactions.into_iter().map(|transaction| store.commit(transaction))).await?;
-    drop(store);
-    assert_eq!(folder.join("journal").read_dir()?.count(), 0);
-    Ok(())
 }
 
 /// What a kill would leave of a store that is at rest.
@@ -58,6 +48,37 @@ async fn values_of_every_size_survive_reopening_as_they_grow_and_shrink() -> Out
 }
 
 #[tokio::test]
+async fn values_of_every_size_come_back_from_sled() -> Outcome {
+    let mut entries = Vec::new();
+    for size in (4070..4090).chain([0, 1, 8192, 300_000, MAX_VALUE_BYTES]) {
+        for halves_blank in 0..=2 {
+            let mut value = incompressible(size);
+            value[..size * halves_blank / 2].fill(0);
+            entries.push((format!("{size}/{halves_blank}"), value));
+        }
+    }
+    entries.push((String::new(), "no name".into()));
+    entries.sort();
+    let read = contents(folder_with(entries.clone()).await?.path()).await?.entries;
+    assert!(read.into_iter().map(|entry| (entry.key.to_string(), entry.value.to_vec())).eq(entries));
+    Ok(())
+}
+
+/// sled does not always recover from a power cut that finds it writing.
+#[tokio::test]
+async fn neither_commits_nor_restarts_change_a_database() -> Outcome {
+    let (folder, _) = used_folder().await?;
+    let log = || fs::read(folder.path().join("sled/db"));
+    let before = log()?;
+    for key in 0..6 {
+        let transaction = Transaction::new().put(key.to_string(), incompressible(MAX_VALUE_BYTES));
+        SledStore::open(folder.path())?.commit(transaction.delete("small")).await?;
+    }
+    assert!(log()? == before);
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_revision_outlives_the_keys() -> Outcome {
     let (folder, _) = used_folder().await?;
     drop(SledStore::open(folder.path())?.commit(Transaction::new().delete("small").delete("large")));
@@ -68,23 +89,13 @@ async fn the_revision_outlives_the_keys() -> Outcome {
 
 #[tokio::test]
 async fn no_page_is_large_enough_to_become_a_blob() -> Outcome {
-    let folder = tempdir()?;
-    drop(SledStore::open(folder.path())?);
-    // A blob may be gone again by the end, but it would have changed this time. A compaction may replace the
-    // database, whose `conf` is written once, just after `blobs` is made.
-    let first_blobs = fs::File::open(folder.path().join("sled/blobs"))?;
-    let last_blob = || first_blobs.metadata()?.modified();
-    let modified = |name| folder.path().join("sled").join(name).metadata()?.modified();
-    let untouched = last_blob()?;
     // Long keys that differ only at their ends are the worst for inner pages.
-    let mut keys: Vec<_> = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).collect();
-    keys.push("k".repeat(MAX_KEY_BYTES));
-    let puts = keys.iter().map(|key| Transaction::new().put(&**key, incompressible(14_000)));
-    let large = Transaction::new().put("large", incompressible(MAX_VALUE_BYTES));
-    commit_to_sled(folder.path(), puts.chain([large])).await?;
-    fastrand::shuffle(&mut keys);
-    commit_to_sled(folder.path(), keys.into_iter().map(|key| Transaction::new().delete(key))).await?;
-    assert_eq!(last_blob()?, untouched);
+    let keys = (0..800).map(|n| format!("{}{n:0>2000}", n / 40)).chain(["k".repeat(MAX_KEY_BYTES)]);
+    let entries = keys.map(|key| (key, incompressible(14_000)));
+    let folder = folder_with(entries.chain([("large".into(), incompressible(MAX_VALUE_BYTES))])).await?;
+    // A blob may be gone again by the end, but it would have changed this time. `conf` is written once, just after
+    // `blobs` is made.
+    let modified = |name| folder.path().join("sled").join(name).metadata()?.modified();
     assert!(modified("blobs")? <= modified("conf")?);
     Ok(())
 }
@@ -150,7 +161,6 @@ async fn a_lost_database_is_not_taken_for_an_empty_one() -> Outcome {
 #[tokio::test]
 async fn a_lost_journal_is_not_taken_for_an_empty_one() -> Outcome {
     let (folder, _) = used_folder().await?;
-    // Closing has left everything in sled.
     fs::remove_dir(folder.path().join("journal"))?;
     assert!(refusal(folder.path()).to_string().contains("is damaged: `journal` is missing"));
     Ok(())
@@ -160,8 +170,8 @@ async fn a_lost_journal_is_not_taken_for_an_empty_one() -> Outcome {
 async fn sled_is_not_served_without_the_journal_files_that_complete_it() -> Outcome {
     let folder = tempdir()?;
     let store = SledStore::open(folder.path())?;
-    // Enough for sled to take the first commits, but none of the values, which are all replaced.
-    for round in 0..6 {
+    // A file for each, and too few for a compaction.
+    for round in 0..4 {
         store.commit(Transaction::new().put("large", vec![round; MAX_VALUE_BYTES])).await?;
     }
     let (copy, written) = copy_of(&store, folder.path()).await?;
@@ -170,7 +180,7 @@ async fn sled_is_not_served_without_the_journal_files_that_complete_it() -> Outc
     let (copy, _) = copy_of(&store, folder.path()).await?;
     fs::remove_file(copy.path().join(format!("journal/{:020}", written.revision)))?;
     let refusal = refusal(copy.path()).to_string();
-    assert!(refusal.contains("is damaged: `journal` has lost the commits from 7 to 7"), "{refusal}");
+    assert!(refusal.contains("is damaged: `journal` has lost the commits from 5 to 5"), "{refusal}");
     Ok(())
 }
 
@@ -178,7 +188,7 @@ async fn sled_is_not_served_without_the_journal_files_that_complete_it() -> Outc
 async fn the_loss_of_the_newest_journal_files_is_not_taken_for_a_torn_write() -> Outcome {
     let (folder, _) = used_folder().await?;
     let store = SledStore::open(folder.path())?;
-    // Three files, and too little for sled to take any of it.
+    // Three files.
     for key in 0..5 {
         store.commit(Transaction::new().put(key.to_string(), incompressible(1 << 20))).await?;
     }

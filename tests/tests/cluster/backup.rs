@@ -42,8 +42,9 @@ fn assert_holds_the_secret(cluster: &Cluster) {
     assert!(cluster.flyball("get secret door -o json").succeeds().contains(PASSWORD[1]));
 }
 
-fn assert_hides_the_secret(file: PathBuf) {
-    let text = String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned();
+fn assert_hides_the_secret(files: impl IntoIterator<Item = PathBuf>) {
+    let bytes: Vec<_> = files.into_iter().flat_map(|file| fs::read(file).unwrap()).collect();
+    let text = String::from_utf8_lossy(&bytes);
     assert!(text.contains("objects/secrets/default/door") && !PASSWORD.iter().any(|it| text.contains(it)));
 }
 
@@ -55,7 +56,7 @@ async fn move_a_cluster(flags: &str) {
     let (service, credentials) = (old.find::<Service>("hello").await.unwrap(), old.kubeconfig());
     let file = back_up(&old, "");
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
-    assert_hides_the_secret(file.clone());
+    assert_hides_the_secret([file.clone()]);
     old.flyball("down").succeeds();
 
     let new = Cluster::unstarted();
@@ -123,7 +124,9 @@ async fn secrets_open_only_with_their_key() {
     cluster.apply(SECRET);
     let file = back_up(&cluster, "--without-encryption-keys");
     cluster.flyball("down").succeeds();
-    assert_hides_the_secret(cluster.dir().join("data/store/sled/db"));
+    let store = cluster.dir().join("data/store");
+    let journal = store.join("journal").read_dir().unwrap().map(|file| file.unwrap().path());
+    assert_hides_the_secret(journal.chain([store.join("sled/db")]));
 
     let key_file = cluster.dir().join("pki/encryption.key");
     let key = fs::read_to_string(&key_file).unwrap();

@@ -1,184 +1,92 @@
-//! All the use of sled: reading everything once, then writing batches that are atomic and durable.
+//! All the use of sled. A database is written once, from start to end, and afterwards only read.
+//!
+//! sled 0.34 does not always recover from a power cut that finds it writing. So no database is relied on until it
+//! has been closed, synced and read back, and none is ever updated. Later commits are in the journal.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
-use std::sync::Arc;
-use std::{io, iter};
 
 use super::damaged;
-use super::folder::{self, Folder};
-use super::record::{self, Extent, Head};
-use super::space::Space;
-use crate::table::{FIRST_REVISION, Row};
-use crate::{Key, Revision, Snapshot};
+use super::folder;
+use super::record::{self, Head};
+use crate::{Entry, Revision};
 
-/// Only writes go through sled's cache, to find the pages that they change.
-const CACHE_BYTES: u64 = 4 << 20;
+/// Pages are written and read in order, so a cache saves nothing.
+const CACHE_BYTES: u64 = 1 << 20;
+/// How much sled is given between two flushes. It holds that in memory.
+pub const STEP_BYTES: usize = 512 << 10;
+/// More levels than sled's tree can have.
+const MAX_DEPTH: usize = 8;
 
-pub struct Database {
-    sled: sled::Db,
-    log: File,
-    extents: HashMap<Key, Extent>,
-    /// Sums over `extents`.
-    chunks: u64,
-    record_bytes: u64,
-    /// That of the head.
-    revision: Revision,
-    next_slot: u64,
-    /// The descriptor through which a replacement reaches its files.
-    _directory: Option<File>,
-    // Last, so that the folder stays locked until sled has stopped writing.
-    folder: Arc<Folder>,
-}
-
-pub struct Contents {
-    pub snapshot: Snapshot,
-    /// See [`Head::journaled`].
-    pub journaled: Revision,
-}
-
-impl Database {
-    pub fn open(folder: Folder) -> io::Result<(Self, Contents)> {
-        catch_panic(|| {
-            let mut database = Self::at(&folder.sled(), None, Arc::new(folder))?;
-            if database.folder.is_new() {
-                database.note_journaled(FIRST_REVISION)?;
-            }
-            let contents = database.read()?;
-            // Even reading writes to the log, when sled comes across a page that is due to be split.
-            database.sync()?;
-            database.folder.finish_opening()?;
-            Ok((database, contents))
-        })
-    }
-
-    /// An empty database beside the one in use, which is whole once it has been written to.
-    pub fn create_replacement(folder: Arc<Folder>) -> io::Result<Self> {
-        let directory = folder.create_replacement()?;
-        // sled keeps the path that it is given, and this one stays true when the directory is renamed.
-        let path = format!("/proc/self/fd/{}", directory.as_raw_fd());
-        let database = catch_panic(|| Self::at(path.as_ref(), Some(directory), folder))?;
-        folder::sync_new_files(path.as_ref())?;
-        Ok(database)
-    }
-
-    fn at(path: &Path, directory: Option<File>, folder: Arc<Folder>) -> io::Result<Self> {
-        Ok(Self {
-            sled: sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?,
-            log: folder::open_log(path)?,
-            extents: HashMap::new(),
-            chunks: 0,
-            record_bytes: 0,
-            revision: FIRST_REVISION,
-            next_slot: 0,
-            _directory: directory,
-            folder,
-        })
-    }
-
-    pub fn folder(&self) -> &Arc<Folder> {
-        &self.folder
-    }
-
-    /// The length of sled's file.
-    pub fn log_bytes(&self) -> io::Result<u64> {
-        Ok(self.log.metadata()?.len())
-    }
-
-    /// What the entries take after compression.
-    pub fn record_bytes(&self) -> u64 {
-        self.record_bytes
-    }
-
-    pub fn space(&self) -> io::Result<Space> {
-        Ok(Space::new(self.folder.available()?).with_log(self.log_bytes()?, self.chunks))
-    }
-
-    /// Stores or removes each row, as it is at `journaled`, and moves the head to `revision`.
-    ///
-    /// After an error the database must not be used again: sled would serve what it failed to write.
-    pub fn write<'a>(
-        &mut self,
-        rows: impl Iterator<Item = (&'a Key, Option<&'a Row>)>,
-        revision: Revision,
-        journaled: Revision,
-    ) -> io::Result<()> {
-        let mut batch = sled::Batch::default();
-        rows.for_each(|(key, row)| self.stage(key, row, &mut batch));
-        batch.insert(Head::KEY, Head { revision, entries: self.extents.len() as u64, journaled }.encode());
-        self.revision = revision;
-        catch_panic(|| {
-            self.sled.apply_batch(batch)?;
-            self.sync()
-        })
-    }
-
-    /// From now on the folder is refused unless its journal reaches `journaled`.
-    pub fn note_journaled(&mut self, journaled: Revision) -> io::Result<()> {
-        self.write(iter::empty(), self.revision, journaled)
-    }
-
-    /// sled's flush ends in `sync_file_range`, which saves neither the file's size nor the drive's cache.
-    fn sync(&self) -> io::Result<()> {
-        self.sled.flush()?;
-        self.log.sync_data()
-    }
-
-    fn read(&mut self) -> io::Result<Contents> {
-        let sled = self.sled.clone();
-        let mut pairs = scan(&sled);
+/// Passes each entry to `visit`, in no order.
+pub fn read(path: &Path, mut visit: impl FnMut(Entry)) -> io::Result<Head> {
+    with_sled(path, |sled| {
+        let mut pairs = scan(sled);
         let head = pairs.next().transpose()?.filter(|(key, _)| key == Head::KEY);
         let head = head.and_then(|(_, head)| Head::decode(&head));
         let head = head.ok_or_else(|| damaged("the database has lost its revision"))?;
-        let mut entries = Vec::new();
-        while let Some((extent, entry)) = record::read(&mut pairs)? {
-            self.next_slot = extent.slot.saturating_add(1);
-            self.add_extent(entry.key.clone(), extent);
-            entries.push(entry);
+        let mut entries = 0;
+        while let Some(entry) = record::read(&mut pairs)? {
+            visit(entry);
+            entries += 1;
         }
-        if entries.len() as u64 != head.entries {
-            return Err(damaged(format!("the database holds {} of {} entries", entries.len(), head.entries)));
+        if entries != head.entries {
+            return Err(damaged(format!("the database holds {entries} of {} entries", head.entries)));
         }
-        self.revision = head.revision;
-        entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        Ok(Contents { snapshot: Snapshot { revision: head.revision, entries }, journaled: head.journaled })
-    }
+        Ok(head)
+    })
+}
 
-    fn stage(&mut self, key: &Key, row: Option<&Row>, batch: &mut sled::Batch) {
-        let old = self.remove_extent(key).unwrap_or_else(|| self.new_extent());
-        let mut new = Extent { bytes: 0, ..old };
-        if let Some(Row { value, revision }) = row {
-            for (number, chunk) in (0..).zip(record::encode(key, value, *revision)) {
-                new.bytes += chunk.len() as u32;
-                batch.insert(record::chunk_key(new.slot, number), chunk);
+/// Makes a database at `path`, which is durable once the folder above it has been synced.
+///
+/// `before_step` is called before each [`STEP_BYTES`], and can stop the work with an error.
+pub fn write(
+    path: &Path,
+    revision: Revision,
+    entries: impl ExactSizeIterator<Item = Entry>,
+    mut before_step: impl FnMut() -> io::Result<()>,
+) -> io::Result<()> {
+    let head = Head { revision, entries: entries.len() as u64, journaled: revision };
+    with_sled(path, |sled| {
+        sled.insert(Head::KEY, head.encode())?;
+        let mut unflushed = STEP_BYTES;
+        for (key, chunk) in (0..).zip(entries).flat_map(|(slot, entry)| record::encode(slot, &entry)) {
+            if unflushed >= STEP_BYTES {
+                sled.flush()?;
+                before_step()?;
+                unflushed = 0;
             }
-            self.add_extent(key.clone(), new);
+            unflushed += key.len() + chunk.len();
+            sled.insert(key, chunk)?;
         }
-        for surplus in new.chunks()..old.chunks() {
-            batch.remove(record::chunk_key(old.slot, surplus));
-        }
-    }
+        // sled splits a full page when it next comes across it, which must not be left to a reader.
+        (0..MAX_DEPTH).try_for_each(|_| sled.last().map(drop))?;
+        Ok(())
+    })?;
+    // sled's threads let go of its lock a moment after it is dropped.
+    folder::open_log(path)?.lock()?;
+    // The first reading also writes sled's index. Later ones change nothing.
+    read(path, drop).map(drop)
+}
 
-    fn add_extent(&mut self, key: Key, extent: Extent) {
-        self.chunks += u64::from(extent.chunks());
-        self.record_bytes += u64::from(extent.bytes);
-        self.extents.insert(key, extent);
-    }
+/// The length of sled's file.
+pub fn bytes(path: &Path) -> io::Result<u64> {
+    Ok(folder::open_log(path)?.metadata()?.len())
+}
 
-    fn remove_extent(&mut self, key: &Key) -> Option<Extent> {
-        let extent = self.extents.remove(key)?;
-        self.chunks -= u64::from(extent.chunks());
-        self.record_bytes -= u64::from(extent.bytes);
-        Some(extent)
-    }
-
-    fn new_extent(&mut self) -> Extent {
-        self.next_slot += 1;
-        Extent { slot: self.next_slot - 1, bytes: 0 }
-    }
+/// Opens sled for `work`, and leaves whatever it has written on the disk.
+fn with_sled<T>(path: &Path, work: impl FnOnce(&sled::Db) -> io::Result<T>) -> io::Result<T> {
+    let outcome = catch_panic(|| {
+        let sled = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
+        let outcome = work(&sled)?;
+        sled.flush()?;
+        Ok(outcome)
+    })?;
+    // sled's flush ends in `sync_file_range`, which saves neither the file's size nor the drive's cache. Nor does it
+    // sync the files that it creates and renames as it opens.
+    [&path.join("db"), &path.join("conf"), path].into_iter().try_for_each(folder::sync)?;
+    Ok(outcome)
 }
 
 /// Yields every pair without leaving the whole database in sled's cache.
@@ -198,4 +106,53 @@ fn scan(sled: &sled::Db) -> impl Iterator<Item = sled::Result<(sled::IVec, sled:
 fn catch_panic<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work))
         .unwrap_or_else(|_| Err(damaged("sled found its pages inconsistent")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use tempfile::{TempDir, tempdir};
+
+    use super::*;
+    use crate::sled_store::space::{ENTRY_BYTES, max_database_bytes};
+
+    /// How long the values are, which do not compress, and how many.
+    const SHAPES: [(usize, usize); 6] =
+        [(0, 0), (0, 60_000), (200, 30_000), (1500, 8000), (4100, 3000), (60_000, 200)];
+
+    fn written(value_bytes: usize, entries: usize) -> TempDir {
+        let entry = |number: usize| {
+            let mut value = vec![0; value_bytes];
+            fastrand::Rng::with_seed(number as u64).fill(&mut value);
+            Entry { key: format!("{number:05}").into(), value: value.into(), revision: 1 }
+        };
+        let path = tempdir().unwrap();
+        write(path.path(), 1, (0..entries).map(entry), || Ok(())).unwrap();
+        path
+    }
+
+    /// Otherwise a compaction could run out of the room that was kept for it, or be due again at once.
+    #[test]
+    fn a_database_takes_no_more_than_is_expected_and_reading_leaves_it_as_it_is() {
+        for (value_bytes, entries) in SHAPES.into_iter().chain((1..40).map(|entries| (10, entries))) {
+            let path = written(value_bytes, entries);
+            let (taken, live) =
+                (bytes(path.path()).unwrap(), entries as u64 * (value_bytes as u64 + 5 + ENTRY_BYTES));
+            assert!(
+                taken <= max_database_bytes(live),
+                "{taken} bytes for {live}, in values of {value_bytes}"
+            );
+
+            let files = || {
+                folder::open_log(path.path()).unwrap().lock().unwrap();
+                let paths = path.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+                let files = paths.filter(|path| path.is_file()).map(|path| (fs::read(&path).unwrap(), path));
+                std::collections::BTreeSet::from_iter(files)
+            };
+            let before = files();
+            assert_eq!(read(path.path(), drop).unwrap().entries, entries as u64);
+            assert!(files() == before, "reading changed a database of {entries} values of {value_bytes}");
+        }
+    }
 }

@@ -7,7 +7,8 @@
 //! | `sled/` | The database |
 //! | `sled.new/` | Its replacement, while a compaction writes that |
 //! | `sled.old/` | The database that was replaced, until it is removed. The replacement is whole by then |
-//! | `journal/` | The latest commits, which the database may lack |
+//! | `journal/` | The commits that came after the database was written |
+//! | `journaled` | A revision from the journal's newest file, as 8 big-endian bytes. Absent or empty until the first commit |
 //! | `restoring` | A restore is unfinished. Holds the revision that it gives the store |
 //!
 //! Only a restore removes the last copy of an acknowledged commit.
@@ -24,11 +25,12 @@ use crate::{OpenError, Revision};
 
 /// The version of this layout and of the records in the database.
 const FORMAT: u32 = 3;
-/// Its journal never skips a revision. That is all the difference, so such a folder only needs a new label.
+/// Its journal never skips a revision, and it has no `journaled`. So such a folder only needs a new label.
 const FORMAT_WITHOUT_SKIPS: u32 = 2;
 
 const FORMAT_FILE: &str = "format";
 const UNFINISHED_FORMAT_FILE: &str = "format.new";
+const JOURNALED_FILE: &str = "journaled";
 const RESTORE_FILE: &str = "restoring";
 const REPLACEMENT: &str = "sled.new";
 const REPLACED: &str = "sled.old";
@@ -80,6 +82,8 @@ impl Folder {
         for part in [path.join(REPLACEMENT), path.join(REPLACED), folder.sled(), folder.journal()] {
             remove_if_there(&part)?;
         }
+        fs::write(path.join(JOURNALED_FILE), "")?;
+        sync(&path.join(JOURNALED_FILE))?;
         folder.begin_creation()?;
         Ok((folder, revision))
     }
@@ -102,12 +106,32 @@ impl Folder {
         self.path.join("journal")
     }
 
+    /// The revision that the journal must reach.
+    pub fn journaled(&self) -> io::Result<Revision> {
+        match fs::read(self.path.join(JOURNALED_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+            // A crash can leave the file empty.
+            bytes => Ok(bytes?.try_into().map_or(0, Revision::from_be_bytes)),
+        }
+    }
+
+    /// The bytes change in place and lie within a sector, so they cannot tear.
+    pub fn note_journaled(&self, revision: Revision) -> io::Result<()> {
+        let file =
+            File::options().write(true).create(true).truncate(false).open(self.path.join(JOURNALED_FILE))?;
+        let is_new = file.metadata()?.len() == 0;
+        file.write_all_at(&revision.to_be_bytes(), 0)?;
+        file.sync_data()?;
+        if is_new { self.handle.sync_all() } else { Ok(()) }
+    }
+
     /// Returns the empty directory for a database that is to replace the one in use.
-    pub fn create_replacement(&self) -> io::Result<File> {
+    pub fn create_replacement(&self) -> io::Result<PathBuf> {
+        let replacement = self.path.join(REPLACEMENT);
         self.clean_up_replacement()?;
-        fs::create_dir(self.path.join(REPLACEMENT))?;
+        fs::create_dir(&replacement)?;
         self.handle.sync_all()?;
-        File::open(self.path.join(REPLACEMENT))
+        Ok(replacement)
     }
 
     /// Not every file system can exchange two names at once, so a crash may come between these two steps.
@@ -142,13 +166,10 @@ impl Folder {
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
     }
 
-    pub fn finish_opening(&self) -> io::Result<()> {
-        sync_new_files(&self.sled())?;
-        if self.is_new {
-            sync_with_ancestors(&self.path)?;
-            fs::rename(self.path.join(UNFINISHED_FORMAT_FILE), self.path.join(FORMAT_FILE))?;
-        }
-        self.handle.sync_all()
+    /// For a new folder, once its database has been written.
+    pub fn finish_creation(&self) -> io::Result<()> {
+        sync_with_ancestors(&self.path)?;
+        self.rename(&self.path.join(UNFINISHED_FORMAT_FILE), &self.path.join(FORMAT_FILE))
     }
 
     fn begin_creation(&self) -> io::Result<()> {
@@ -169,6 +190,8 @@ impl Folder {
         if !self.journal().try_exists()? {
             return Err(damaged("`journal` is missing"));
         }
+        // A rename may have been killed before its flush.
+        self.handle.sync_all()?;
         self.clean_up_replacement()?;
         let log = open_log(&self.sled()).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => damaged("`sled/db` is missing"),
@@ -192,12 +215,6 @@ impl Folder {
 /// Opens the file to which a database writes all its pages.
 pub fn open_log(database: &Path) -> io::Result<File> {
     File::open(database.join("db"))
-}
-
-/// Makes durable the files that sled created or renamed as it opened, which it does not do itself.
-pub fn sync_new_files(database: &Path) -> io::Result<()> {
-    sync(&database.join("conf"))?;
-    sync(database)
 }
 
 fn remove_if_there(folder: &Path) -> io::Result<()> {
@@ -238,7 +255,7 @@ fn read_format(folder: &Path) -> io::Result<Option<u32>> {
     }
 }
 
-fn sync(path: &Path) -> io::Result<()> {
+pub fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 

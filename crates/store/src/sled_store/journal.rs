@@ -1,4 +1,4 @@
-//! The commits that sled may not have yet. A flush is one write to a file here, and one `fdatasync`.
+//! The commits that sled does not have. A flush is one write to a file here, and one `fdatasync`.
 //!
 //! Each file is named after the revision that follows the commit before it, and holds a frame for each
 //! flush. Revisions rise, and may skip. Every number is big-endian.
@@ -16,11 +16,10 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -37,8 +36,8 @@ const DELETION: u32 = u32::MAX;
 
 pub struct Journal {
     folder: PathBuf,
-    /// The first revision of each file, in order.
-    files: VecDeque<Revision>,
+    /// The length of all its files.
+    bytes: u64,
     tail: Option<Tail>,
     last: Revision,
 }
@@ -57,25 +56,42 @@ impl Tail {
 }
 
 impl Journal {
-    /// Returns the commits that follow `after`. They are durable from now on, even if they were not before.
-    pub fn open(folder: PathBuf, after: Revision) -> io::Result<(Self, Vec<Commit>)> {
-        let mut files = Vec::new();
-        for entry in fs::read_dir(&folder)? {
-            files.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Revision>().ok()));
+    /// Replays the commits that follow `after`. They are durable from now on, even if they were not before.
+    pub fn open(folder: PathBuf, after: Revision, mut replay: impl FnMut(Commit)) -> io::Result<Self> {
+        let files = files_in(&folder)?;
+        // Every other file was durable before the next was begun.
+        if let Some(&newest) = files.last() {
+            File::open(path_of(&folder, newest))?.sync_data()?;
         }
-        files.sort_unstable();
-        let mut journal = Self { folder, files: files.into(), tail: None, last: after };
-        let mut commits = Vec::new();
-        for &first in &journal.files {
+        File::open(&folder)?.sync_all()?;
+        let (mut journal, mut bytes) = (Self { folder, bytes: 0, tail: None, last: after }, Vec::new());
+        for first in files {
             journal.require_through(first.saturating_sub(1))?;
-            if first <= journal.last && !commits.is_empty() {
+            if first <= journal.last && journal.last > after {
                 return Err(corrupt(first));
             }
-            commits.extend(journal.read(first)?.into_iter().filter(|commit| commit.revision > after));
-            journal.last = commits.last().map_or(after, |commit| commit.revision);
+            bytes.clear();
+            journal.bytes += File::open(journal.path(first))?.read_to_end(&mut bytes)? as u64;
+            for commit in decode_file(first, &bytes)?.into_iter().filter(|commit| commit.revision > after) {
+                journal.last = commit.revision;
+                replay(commit);
+            }
         }
-        File::open(&journal.folder)?.sync_all()?;
-        Ok((journal, commits))
+        Ok(journal)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Takes the outcome of [`remove_through`].
+    pub fn note_removed(&mut self, bytes: u64) {
+        self.bytes = self.bytes.saturating_sub(bytes);
+    }
+
+    /// Makes the next frame begin a file.
+    pub fn end_file(&mut self) {
+        self.tail = None;
     }
 
     pub fn require_through(&self, revision: Revision) -> io::Result<()> {
@@ -104,8 +120,11 @@ impl Journal {
         let start = tail.used;
         tail.used += frame.len() as u64;
         if tail.used > tail.length {
+            frame.reserve_exact(PADDING_BYTES);
             frame.put_bytes(0, PADDING_BYTES);
-            tail.length = start + frame.len() as u64;
+            let length = start + frame.len() as u64;
+            self.bytes += length - tail.length;
+            tail.length = length;
         }
         if let Err(error) = tail.file.write_all_at(&frame, start).and_then(|()| tail.file.sync_data()) {
             // Linux keeps serving pages that it failed to write, and the next start would build on them.
@@ -116,59 +135,66 @@ impl Journal {
         Ok(())
     }
 
-    /// Removes the files that hold nothing later than `revision`.
-    pub fn remove_through(&mut self, revision: Revision) -> io::Result<()> {
-        while let Some(&oldest) = self.files.front()
-            && self.files.get(1).map_or(self.last, |next| next - 1) <= revision
-        {
-            fs::remove_file(self.path(oldest))?;
-            self.files.pop_front();
-        }
-        self.tail.take_if(|_| self.files.is_empty());
-        Ok(())
-    }
-
     /// If a file has that name already, it holds no whole frame.
     fn begin_file(&mut self) -> io::Result<Tail> {
-        let first = self.last + 1;
-        let file = File::create(self.path(first))?;
+        let path = self.path(self.last + 1);
+        self.note_removed(path.metadata().map_or(0, |torn| torn.len()));
+        let file = File::create(path)?;
         File::open(&self.folder)?.sync_all()?;
-        if self.files.back() != Some(&first) {
-            self.files.push_back(first);
-        }
         Ok(Tail { file, used: 0, length: 0 })
     }
 
-    fn read(&self, first: Revision) -> io::Result<Vec<Commit>> {
-        let (mut file, mut bytes) = (File::open(self.path(first))?, Vec::new());
-        file.sync_data()?;
-        file.read_to_end(&mut bytes)?;
-        let (mut unread, mut commits) = (&bytes[..], Vec::new());
-        let (mut due, mut padded_length) = (first, 0);
-        while let Some((mut payload, rest)) = split_frame(unread) {
-            while !payload.is_empty() {
-                let commit = decode(&mut payload).filter(|commit| commit.revision >= due);
-                let commit = commit.ok_or_else(|| corrupt(first))?;
-                due = commit.revision.saturating_add(1);
-                commits.push(commit);
-            }
-            unread = rest;
-            let used = bytes.len() - unread.len();
-            if used > padded_length {
-                padded_length = used + PADDING_BYTES;
-            }
-        }
-        // A frame is begun only once those before it are durable, and their padding with them.
-        let is_cut_short = bytes.len() < padded_length && !is_blank(unread);
-        let is_damaged = is_cut_short
-            || is_written_in_full(&bytes, bytes.len() - unread.len())
-            || has_frame_after(unread, due);
-        if is_damaged { Err(corrupt(first)) } else { Ok(commits) }
-    }
-
     fn path(&self, first: Revision) -> PathBuf {
-        self.folder.join(format!("{first:020}"))
+        path_of(&self.folder, first)
     }
+}
+
+/// Removes the files up to the one that ends with `revision`, and returns their length. The journal may be in use.
+pub fn remove_through(folder: &Path, revision: Revision) -> io::Result<u64> {
+    let remove = |first| {
+        let path = path_of(folder, first);
+        let bytes = path.metadata()?.len();
+        fs::remove_file(path).map(|()| bytes)
+    };
+    files_in(folder)?.into_iter().filter(|first| *first <= revision).map(remove).sum()
+}
+
+/// The first revision of each file, in order.
+fn files_in(folder: &Path) -> io::Result<Vec<Revision>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        files.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Revision>().ok()));
+    }
+    files.sort_unstable();
+    Ok(files)
+}
+
+fn path_of(folder: &Path, first: Revision) -> PathBuf {
+    folder.join(format!("{first:020}"))
+}
+
+fn decode_file(first: Revision, bytes: &[u8]) -> io::Result<Vec<Commit>> {
+    let (mut unread, mut commits) = (bytes, Vec::new());
+    let (mut due, mut padded_length) = (first, 0);
+    while let Some((mut payload, rest)) = split_frame(unread) {
+        while !payload.is_empty() {
+            let commit = decode(&mut payload).filter(|commit| commit.revision >= due);
+            let commit = commit.ok_or_else(|| corrupt(first))?;
+            due = commit.revision.saturating_add(1);
+            commits.push(commit);
+        }
+        unread = rest;
+        let used = bytes.len() - unread.len();
+        if used > padded_length {
+            padded_length = used + PADDING_BYTES;
+        }
+    }
+    // A frame is begun only once those before it are durable, and their padding with them.
+    let is_damaged = !is_blank(unread)
+        && (bytes.len() < padded_length
+            || is_written_in_full(bytes, bytes.len() - unread.len())
+            || has_frame_after(unread, due));
+    if is_damaged { Err(corrupt(first)) } else { Ok(commits) }
 }
 
 fn corrupt(file: Revision) -> io::Error {
@@ -205,9 +231,16 @@ fn has_frame_after(bytes: &[u8], revision: Revision) -> bool {
     })
 }
 
+/// What a commit takes of a frame.
+pub fn encoded_len(commit: &Commit) -> usize {
+    let write_len = |write: &Write| 2 + 4 + write.key().len() + write.value().map_or(0, Bytes::len);
+    8 + 4 + commit.writes.iter().map(write_len).sum::<usize>()
+}
+
 /// The limits on keys, values and flushes keep the narrowing casts exact.
-fn encode<'a>(commits: impl Iterator<Item = &'a Commit>) -> Vec<u8> {
-    let mut frame = vec![0; FRAME_HEADER_BYTES];
+fn encode<'a>(commits: impl Iterator<Item = &'a Commit> + Clone) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(FRAME_HEADER_BYTES + commits.clone().map(encoded_len).sum::<usize>());
+    frame.put_bytes(0, FRAME_HEADER_BYTES);
     for Commit { revision, writes } in commits {
         frame.put_u64(*revision);
         frame.put_u32(writes.len() as u32);

@@ -10,9 +10,8 @@
 //! | empty | The head: the revision (8 bytes), the number of entries (8), the journal's revision (8) |
 //! | slot (8), chunk number (2) | The next 4 KiB of: revision (8), key length (2), value length (4), key, value |
 //!
-//! sled keeps hundreds of pages in memory however small its cache, so a value is compressed if that makes it
-//! shorter. Its length then has the top bit set, and it is an LZ4 block after the
-//! value's own length (4).
+//! A value is compressed if that makes it shorter. Its length then has the top bit set, and it is an LZ4 block
+//! after the value's own length (4).
 
 use std::io;
 
@@ -22,7 +21,7 @@ use sled::IVec;
 use super::damaged;
 use crate::{Entry, MAX_KEY_BYTES, MAX_VALUE_BYTES, Revision};
 
-pub const CHUNK_BYTES: usize = 4 << 10;
+const CHUNK_BYTES: usize = 4 << 10;
 const HEADER_BYTES: usize = 8 + 2 + 4;
 const COMPRESSED: u32 = 1 << 31;
 
@@ -30,26 +29,12 @@ const COMPRESSED: u32 = 1 << 31;
 const _: () = assert!(HEADER_BYTES + MAX_KEY_BYTES <= CHUNK_BYTES);
 const _: () = assert!(HEADER_BYTES + MAX_KEY_BYTES + MAX_VALUE_BYTES <= CHUNK_BYTES * u16::MAX as usize);
 
-/// Rewritten with every flush, so that the revision outlives the entries that carried it.
+/// What a database says of itself. Its revision outlives the entries that carried it.
 pub struct Head {
     pub revision: Revision,
     pub entries: u64,
-    /// How far the journal had come. The entries are whole only once it has been replayed that far.
+    /// The entries are whole once the journal has been replayed this far. Format 2 may have it above `revision`.
     pub journaled: Revision,
-}
-
-/// Where an entry's record is.
-#[derive(Clone, Copy)]
-pub struct Extent {
-    pub slot: u64,
-    /// The length of the record.
-    pub bytes: u32,
-}
-
-impl Extent {
-    pub fn chunks(self) -> u16 {
-        self.bytes.div_ceil(CHUNK_BYTES as u32) as u16
-    }
 }
 
 impl Head {
@@ -65,32 +50,33 @@ impl Head {
     }
 }
 
-pub fn chunk_key(slot: u64, number: u16) -> IVec {
+fn chunk_key(slot: u64, number: u16) -> IVec {
     [&slot.to_be_bytes()[..], &number.to_be_bytes()].concat().into()
 }
 
-/// Also the most that a value of that length takes after compression.
-pub fn chunk_count(key_bytes: usize, value_bytes: usize) -> u16 {
+fn chunk_count(key_bytes: usize, value_bytes: usize) -> u16 {
     (HEADER_BYTES + key_bytes + value_bytes).div_ceil(CHUNK_BYTES) as u16
 }
 
-pub fn encode(key: &str, value: &[u8], revision: Revision) -> Vec<IVec> {
+/// The pairs that hold an entry in sled.
+pub fn encode(slot: u64, Entry { key, value, revision }: &Entry) -> Vec<(IVec, IVec)> {
     let compressed = compress(value);
     let (value, mark) =
-        if compressed.len() < value.len() { (&compressed[..], COMPRESSED) } else { (value, 0) };
+        if compressed.len() < value.len() { (&compressed[..], COMPRESSED) } else { (&value[..], 0) };
     let mut record = Vec::with_capacity(HEADER_BYTES + key.len() + value.len());
-    record.put_u64(revision);
+    record.put_u64(*revision);
     record.put_u16(key.len() as u16);
     record.put_u32(value.len() as u32 | mark);
     record.put_slice(key.as_bytes());
     record.put_slice(value);
-    record.chunks(CHUNK_BYTES).map(IVec::from).collect()
+    (0..)
+        .zip(record.chunks(CHUNK_BYTES))
+        .map(|(number, chunk)| (chunk_key(slot, number), chunk.into()))
+        .collect()
 }
 
 /// Reads the next record from sled's pairs, if there is one.
-pub fn read(
-    pairs: &mut impl Iterator<Item = sled::Result<(IVec, IVec)>>,
-) -> io::Result<Option<(Extent, Entry)>> {
+pub fn read(pairs: &mut impl Iterator<Item = sled::Result<(IVec, IVec)>>) -> io::Result<Option<Entry>> {
     let Some((first_key, first)) = pairs.next().transpose()? else { return Ok(None) };
     let broken = || damaged(format!("the record at {first_key:?} is incomplete"));
     let slot = (&first_key[..]).try_get_u64().ok().filter(|&slot| first_key == chunk_key(slot, 0));
@@ -108,9 +94,7 @@ pub fn read(
     if start.is_compressed {
         value = decompress(&value).ok_or_else(broken)?;
     }
-    let entry = Entry { key: start.key.into(), value: value.into(), revision: start.revision };
-    let bytes = (HEADER_BYTES + start.key.len() + start.value_bytes) as u32;
-    Ok(Some((Extent { slot, bytes }, entry)))
+    Ok(Some(Entry { key: start.key.into(), value: value.into(), revision: start.revision }))
 }
 
 fn compress(value: &[u8]) -> Vec<u8> {

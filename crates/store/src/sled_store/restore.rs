@@ -2,13 +2,11 @@
 
 use std::path::Path;
 
-use super::database::Database;
 use super::disk::Disk;
 use super::folder::Folder;
-use super::record;
-use super::space::SpaceChange;
-use crate::table::{FIRST_REVISION, Row};
-use crate::{Existing, Image, OpenError, Priority, RestoreError, Revision};
+use super::{database, space};
+use crate::table::FIRST_REVISION;
+use crate::{Entry, Existing, Image, OpenError, RestoreError, Revision};
 
 pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision, RestoreError> {
     let failed = |cause| OpenError::from_io(path, cause);
@@ -22,23 +20,10 @@ pub fn restore(path: &Path, image: Image, existing: Existing) -> Result<Revision
         Err(error) => return Err(error.into()),
     };
     let (folder, revision) = Folder::clear(path, used.max(image.beyond) + 1).map_err(failed)?;
-    let (mut database, _) = Database::open(folder).map_err(failed)?;
-    let mut entries = image.entries.into_iter().peekable();
-    // At least once, since an image without entries moves the revision too.
-    loop {
-        let (mut space, mut rows) = (database.space().map_err(failed)?, Vec::new());
-        while let Some((key, value)) = entries.next_if(|_| !space.is_flush_due()) {
-            space.take(
-                &SpaceChange::default().and((0, record::chunk_count(key.len(), value.len()))),
-                Priority::Normal,
-            )?;
-            rows.push((key, Row { value, revision }));
-        }
-        database.write(rows.iter().map(|(key, row)| (key, Some(row))), revision, revision).map_err(failed)?;
-        if entries.peek().is_none() {
-            break;
-        }
-    }
-    database.folder().finish_restore().map_err(failed)?;
+    let entries = image.entries.into_iter().map(|(key, value)| Entry { key, value, revision });
+    database::write(&folder.sled(), revision, entries, || space::require_room_for_step(folder.available()?))
+        .and_then(|()| folder.finish_creation())
+        .and_then(|()| folder.finish_restore())
+        .map_err(failed)?;
     Ok(revision)
 }

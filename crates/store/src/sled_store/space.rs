@@ -1,114 +1,141 @@
-//! Refuses writes before the disk fills, because sled cannot go on after a write has failed.
+//! The disk's budget: when a compaction is due, and which commits are refused so that the disk does not fill.
 //!
-//! Commits that add data are refused first. That leaves room for those that keep a cluster alive and
-//! let its users clean up: deletions, and updates of about the same size. Commits of a higher
-//! [`Priority`] go on longer.
+//! Only a compaction gives room back, and it needs room for a copy first. So commits that add data are refused while
+//! that is still there. Those that keep a cluster alive and let its users clean up go on: deletions, and updates of
+//! about the same size. Commits of a higher [`Priority`] go on longer.
 
-use super::record::{CHUNK_BYTES, chunk_count};
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+use super::{database, journal};
 use crate::table::Table;
-use crate::{Commit, CommitError, MAX_TRANSACTION_BYTES, Priority};
+use crate::{Commit, CommitError, Priority};
 
-/// What must stay free after a commit that adds data.
+/// What must stay free after a commit that adds data, besides the room for compactions.
 const RESERVE_BYTES: u64 = 64 << 20;
 /// What must stay free after any commit but a critical one.
 const MIN_FREE_BYTES: u64 = 8 << 20;
-/// Room for a new file of the journal, and for noting it in sled.
+/// Room for a new file of the journal.
 const CRITICAL_MIN_FREE_BYTES: u64 = 1 << 20;
-/// What changing a chunk may append to sled's log, with the pages that it splits, merges and moves.
-const BYTES_PER_CHUNK: u64 = 32 << 10;
-/// That, and what the chunk takes in the journal meanwhile.
-const BYTES_PER_COMMITTED_CHUNK: u64 = BYTES_PER_CHUNK + CHUNK_BYTES as u64;
-/// How many times larger than its live chunks sled's log grows under steady updates.
-const LOG_AMPLIFICATION: u64 = 4;
+/// What an update may add and still count as one, such as a mark of deletion or a pod's status.
+const MAX_UPDATE_GROWTH_BYTES: i64 = 8 << 10;
 /// Bounds the memory that one flush takes, and how long its first commit waits for its last.
-const BYTES_PER_FLUSH: u64 = 32 << 20;
-/// What a commit of the largest size takes, by which the last of a flush may exceed that bound.
-const BYTES_PER_COMMIT: u64 = (MAX_TRANSACTION_BYTES / CHUNK_BYTES) as u64 * BYTES_PER_COMMITTED_CHUNK;
+const BYTES_PER_FLUSH: u64 = 4 << 20;
 
-/// What a commit does to the database.
-#[derive(Default)]
-pub struct SpaceChange {
-    pub touched_chunks: u64,
-    added_chunks: i64,
-    added_keys: i64,
+/// How many times its live data a store may take.
+const MAX_AMPLIFICATION: u64 = 3;
+/// What it may take besides, so that a small store is not copied every few seconds.
+const SLACK_BYTES: u64 = 16 << 20;
+/// About what sled spends on an entry besides its key and its value.
+pub const ENTRY_BYTES: u64 = 96;
+
+/// The most that a new database takes, which is when its values do not compress.
+pub fn max_database_bytes(live: u64) -> u64 {
+    2 * live + (4 << 20)
 }
 
-impl SpaceChange {
+/// Keeps a database that is being written from taking the room of critical commits.
+pub fn require_room_for_step(available: u64) -> io::Result<()> {
+    if available < max_database_bytes(database::STEP_BYTES as u64) + CRITICAL_MIN_FREE_BYTES {
+        return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is nearly full"));
+    }
+    Ok(())
+}
+
+/// What a store holds, and what that takes on the disk, in bytes.
+#[derive(Default)]
+pub struct Usage {
+    live: u64,
+    database: u64,
+    journal: u64,
+}
+
+impl Usage {
+    pub fn new(table: &Table, database: u64, journal: u64) -> Self {
+        Self { live: table.bytes() + table.len() as u64 * ENTRY_BYTES, database, journal }
+    }
+
+    pub fn on_disk(&self) -> u64 {
+        self.database + self.journal
+    }
+
+    /// It comes early on a disk that is running short, before any commit is refused for what is dead.
+    pub fn is_compaction_due(&self, available: u64) -> bool {
+        let is_bloated = self.on_disk() > self.live * MAX_AMPLIFICATION + SLACK_BYTES;
+        let is_short = available < self.room_for_compactions(None) + RESERVE_BYTES + SLACK_BYTES;
+        (is_bloated || is_short && self.journal > SLACK_BYTES) && available >= self.copy() + MIN_FREE_BYTES
+    }
+
+    /// The most that the next compaction writes. What the database holds already will compress as well again.
+    fn copy(&self) -> u64 {
+        max_database_bytes(self.live).min(self.database * 5 / 4 + max_database_bytes(self.journal))
+    }
+
+    /// For the next copy, or the rest of the one under way. It may be larger than what it replaces, and the one
+    /// after it must fit too.
+    fn room_for_compactions(&self, under_way: Option<Copying>) -> u64 {
+        let Copying { written, replaces } =
+            under_way.unwrap_or(Copying { written: 0, replaces: self.on_disk() });
+        self.copy().saturating_sub(written) + self.copy().saturating_sub(replaces)
+    }
+}
+
+/// A compaction that is under way, in bytes.
+#[derive(Clone, Copy)]
+pub struct Copying {
+    pub written: u64,
+    /// What it gives back when it ends.
+    pub replaces: u64,
+}
+
+/// What a commit asks of the disk.
+pub struct Demand {
+    journal_bytes: u64,
+    adds_data: bool,
+}
+
+impl Demand {
     /// That of the commit that follows `table`.
     pub fn of(commit: &Commit, table: &Table) -> Self {
-        let chunks = commit.writes.iter().map(|write| {
-            let sides = [table.get(write.key()).map(|row| &row.value), write.value()];
-            sides.map(|value| value.map_or(0, |value| chunk_count(write.key().len(), value.len()))).into()
-        });
-        chunks.fold(Self::default(), Self::and)
-    }
-
-    /// Counts a write by the chunks of its record before and after; an absent key has none.
-    pub fn and(self, (before, after): (u16, u16)) -> Self {
-        Self {
-            touched_chunks: self.touched_chunks + u64::from(before.max(after)),
-            added_chunks: self.added_chunks + i64::from(after) - i64::from(before),
-            added_keys: self.added_keys + i64::from(after > 0) - i64::from(before > 0),
+        let (mut added_keys, mut added_bytes) = (0, 0);
+        for write in &commit.writes {
+            for (sign, value) in [(-1, table.get(write.key()).map(|row| &row.value)), (1, write.value())] {
+                added_keys += sign * i64::from(value.is_some());
+                added_bytes += sign * value.map_or(0, |value| value.len() as i64);
+            }
         }
-    }
-
-    /// A few more bytes, such as a mark of deletion, may spill into one more chunk.
-    fn adds_data(&self) -> bool {
-        self.added_keys > 0 || self.added_chunks > 1
+        Self {
+            journal_bytes: journal::encoded_len(commit) as u64,
+            adds_data: added_keys > 0 || added_bytes > MAX_UPDATE_GROWTH_BYTES,
+        }
     }
 }
 
 /// The disk space for one flush.
-#[derive(Default)]
 pub struct Space {
     available: u64,
-    /// An estimate, so it never counts towards [`MIN_FREE_BYTES`].
-    reusable: u64,
-    backlog: u64,
+    room_for_compactions: u64,
+    is_compacting: bool,
     taken: u64,
 }
 
 impl Space {
-    pub fn new(available: u64) -> Self {
-        Self { available, ..Self::default() }
+    pub fn new(available: u64, usage: &Usage, under_way: Option<Copying>) -> Self {
+        let room_for_compactions = usage.room_for_compactions(under_way);
+        Self { available, room_for_compactions, is_compacting: under_way.is_some(), taken: 0 }
     }
 
-    /// Deleting makes room inside the log, which sled reuses until a compaction gives it back to the disk.
-    pub fn with_log(self, log_bytes: u64, live_chunks: u64) -> Self {
-        Self {
-            reusable: log_bytes.saturating_sub(live_chunks * CHUNK_BYTES as u64 * LOG_AMPLIFICATION),
-            ..self
-        }
-    }
-
-    /// Sets aside what sled will need for chunks that are only in the journal so far.
-    pub fn with_backlog(self, chunks: u64) -> Self {
-        Self { backlog: chunks * BYTES_PER_CHUNK, ..self }
-    }
-
-    /// How many chunks can be set aside without any flush being refused for it.
-    pub fn spare_chunks(&self) -> u64 {
-        self.available.saturating_sub(RESERVE_BYTES + BYTES_PER_FLUSH + BYTES_PER_COMMIT) / BYTES_PER_CHUNK
-    }
-
-    /// Whether sled can safely be given that many chunks.
-    pub fn holds(&self, chunks: u64) -> bool {
-        chunks * BYTES_PER_CHUNK + MIN_FREE_BYTES / 2 <= self.available
-    }
-
-    /// Whether a compaction can write `bytes` and then that many chunks, while commits go on beside it.
-    pub fn holds_copy(&self, bytes: u64, chunks: u64) -> bool {
-        bytes + chunks * BYTES_PER_CHUNK + 2 * MIN_FREE_BYTES <= self.available
-    }
-
-    pub fn take(&mut self, demand: &SpaceChange, priority: Priority) -> Result<(), CommitError> {
-        let taken = self.taken + demand.touched_chunks * BYTES_PER_COMMITTED_CHUNK;
+    /// A refusal changes nothing.
+    pub fn take(&mut self, demand: &Demand, priority: Priority) -> Result<(), CommitError> {
+        let taken = self.taken + demand.journal_bytes;
         let reserve = match priority {
-            Priority::Normal if demand.adds_data() => {
-                self.backlog + RESERVE_BYTES.saturating_sub(self.reusable).max(MIN_FREE_BYTES)
-            }
-            Priority::Normal | Priority::High => self.backlog + MIN_FREE_BYTES,
-            // It stays in the journal until there is room for sled to take it.
+            Priority::Normal if demand.adds_data => self.room_for_compactions + RESERVE_BYTES,
+            // Updates can outrun a compaction. Without one, they must go on even if there is no room for any, since
+            // deleting is what makes a copy fit.
+            Priority::Normal if self.is_compacting => self.room_for_compactions + 2 * MIN_FREE_BYTES,
+            Priority::Normal | Priority::High => MIN_FREE_BYTES,
             Priority::Critical => CRITICAL_MIN_FREE_BYTES,
         };
         let needed = taken + reserve;
@@ -121,82 +148,5 @@ impl Space {
 
     pub fn is_flush_due(&self) -> bool {
         self.taken >= BYTES_PER_FLUSH
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use Priority::{Critical, High, Normal};
-
-    use super::*;
-
-    fn demand(writes: &[(u16, u16)]) -> SpaceChange {
-        writes.iter().copied().fold(SpaceChange::default(), SpaceChange::and)
-    }
-
-    #[test]
-    fn additions_are_refused_before_deletions_and_updates() {
-        for (what, writes, fits_in_reserve) in [
-            ("create", &[(0, 1)][..], false),
-            ("enlarge", &[(1, 3)], false),
-            ("update", &[(1, 2)], true),
-            ("delete", &[(250, 0)], true),
-            ("delete and update another key", &[(1, 0), (1, 1)], true),
-        ] {
-            let fits = |available| Space::new(available).take(&demand(writes), Normal).is_ok();
-            assert_eq!(
-                [2 * RESERVE_BYTES, RESERVE_BYTES, MIN_FREE_BYTES].map(fits),
-                [true, fits_in_reserve, false],
-                "{what}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_higher_priority_is_refused_later() {
-        let fits = |available| {
-            [Normal, High, Critical]
-                .map(|priority| Space::new(available).take(&demand(&[(0, 1)]), priority).is_ok())
-        };
-        assert_eq!(fits(RESERVE_BYTES), [false, true, true]);
-        assert_eq!(fits(MIN_FREE_BYTES), [false, false, true]);
-        assert_eq!(fits(CRITICAL_MIN_FREE_BYTES), [false, false, false]);
-    }
-
-    #[test]
-    fn deleting_makes_room_though_the_log_stays_as_large() {
-        let fits = |available, live_chunks| {
-            Space::new(available).with_log(1 << 30, live_chunks).take(&demand(&[(0, 1)]), Normal).is_ok()
-        };
-        assert!(!fits(RESERVE_BYTES, 100_000));
-        assert!(fits(RESERVE_BYTES, 50_000));
-        assert!(!fits(MIN_FREE_BYTES, 0));
-    }
-
-    #[test]
-    fn sled_has_room_for_whatever_the_journal_took() {
-        let update = demand(&[(1024, 1024), (1024, 1024)]);
-        let Err(CommitError::DiskFull { needed, .. }) = Space::new(0).take(&update, Normal) else {
-            panic!("it fits")
-        };
-        assert!(Space::new(needed - MAX_TRANSACTION_BYTES as u64).holds(update.touched_chunks));
-    }
-
-    #[test]
-    fn a_refusal_for_the_sake_of_the_backlog_names_what_is_really_free() {
-        let refusal = Space::new(RESERVE_BYTES).with_backlog(4096).take(&demand(&[(1, 0)]), Normal);
-        assert!(
-            matches!(refusal, Err(CommitError::DiskFull { available: RESERVE_BYTES, .. })),
-            "{refusal:?}"
-        );
-    }
-
-    #[test]
-    fn the_commits_of_a_flush_share_its_room() {
-        let mut space = Space::new(RESERVE_BYTES + 3 * BYTES_PER_COMMITTED_CHUNK);
-        assert_eq!(
-            [2, 2, 1, 1].map(|chunks| space.take(&demand(&[(0, chunks)]), Normal).is_ok()),
-            [true, false, true, false]
-        );
     }
 }

@@ -7,19 +7,18 @@ use std::time::{Duration, Instant};
 use std::{io, iter, thread};
 
 use futures::channel::oneshot;
-use tracing::warn;
 
 use super::disk::Disk;
 use super::group_commit::GroupCommit;
-use super::space::Space;
+use super::space::{Demand, Space};
 use crate::feed::Subscribers;
 use crate::table::Table;
 use crate::{Commit, CommitError, Feed, Revision, Snapshot, StoreError, Transaction};
 
 /// Refusals take no room in a batch, so a flood of them must not hold up its flush.
 const MAX_GROUP_SIZE: usize = 1024;
-/// How often a compaction is attended to while no request comes.
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How often a compaction is looked at while no request comes, since the next may be due as it ends.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 type CommitReply = oneshot::Sender<Result<Revision, CommitError>>;
 type SubscribeReply = oneshot::Sender<Result<(Snapshot, Feed), StoreError>>;
@@ -64,7 +63,7 @@ impl Writer {
             let first = match next {
                 Ok(first) => first,
                 Err(RecvTimeoutError::Timeout) => continue,
-                Err(RecvTimeoutError::Disconnected) => break,
+                Err(RecvTimeoutError::Disconnected) => return,
             };
             group_commit.delay(Instant::now()).into_iter().for_each(thread::sleep);
             let mut answers = Vec::new();
@@ -75,9 +74,6 @@ impl Writer {
             group_commit.flushed(answers.len(), Instant::now());
             answers.into_iter().for_each(|answer| self.deliver(answer));
         }
-        if let Err(error) = self.disk.close(&self.table) {
-            warn!(%error, "the latest commits stay in the journal");
-        }
     }
 
     fn write_group(
@@ -85,7 +81,7 @@ impl Writer {
         mut waiting: impl Iterator<Item = Request>,
         answers: &mut Vec<Answer>,
     ) -> io::Result<()> {
-        let mut space = self.disk.begin(&self.table)?;
+        let mut space = self.disk.space(&self.table)?;
         while !space.is_flush_due()
             && let Some(request) = waiting.next()
         {
@@ -112,7 +108,7 @@ impl Writer {
         let priority = transaction.priority;
         let commit = self.table.prepare(transaction)?;
         if let Some(commit) = &commit {
-            self.disk.stage(commit, priority, &self.table, space)?;
+            space.take(&Demand::of(commit, &self.table), priority)?;
             self.table.apply(commit);
         }
         Ok(commit)

@@ -69,7 +69,7 @@ impl Writer {
 
     /// Kills the writer at a random moment after it has made some progress.
     pub fn kill_while_writing(mut self, progress: &mut Progress) -> Outcome {
-        // After about 150 commits, sled begins to take over from the journal.
+        // A few hundred commits make a compaction due.
         for _ in 0..fastrand::u32(1..400) {
             progress.note(&self.lines.next().ok_or("the writer stopped by itself")??)?;
         }

@@ -11,14 +11,15 @@ fn commit(revision: Revision, value_bytes: usize) -> Commit {
 
 /// Opens the journal of a store whose sled has revision 1, and flushes each of `revisions` by itself.
 fn extend(folder: &Path, revisions: RangeInclusive<Revision>, value_bytes: usize) -> Journal {
-    let (mut journal, _) = Journal::open(folder.into(), 1).unwrap();
+    let mut journal = Journal::open(folder.into(), 1, drop).unwrap();
     revisions.for_each(|revision| journal.append(iter::once(&commit(revision, value_bytes))).unwrap());
     journal
 }
 
 fn replayed(folder: &TempDir, after: Revision) -> Result<Vec<Revision>, String> {
-    let (_, commits) = Journal::open(folder.path().into(), after).map_err(|error| error.to_string())?;
-    Ok(commits.iter().map(|commit| commit.revision).collect())
+    let mut revisions = Vec::new();
+    let opened = Journal::open(folder.path().into(), after, |commit| revisions.push(commit.revision));
+    opened.map(|_| revisions).map_err(|error| error.to_string())
 }
 
 fn flip(file: &Path, position: usize) {
@@ -31,8 +32,14 @@ fn flip(file: &Path, position: usize) {
 fn commits_come_back_as_they_were_written() {
     let folder = tempdir().unwrap();
     let commits = [commit(2, 0), commit(3, 1), commit(4, 300_000)];
-    Journal::open(folder.path().into(), 1).unwrap().0.append(commits.iter()).unwrap();
-    assert!(Journal::open(folder.path().into(), 1).unwrap().1 == commits);
+    Journal::open(folder.path().into(), 1, drop).unwrap().append(commits.iter()).unwrap();
+    let mut read = Vec::new();
+    Journal::open(folder.path().into(), 1, |commit| read.push(commit)).unwrap();
+    assert!(read == commits);
+    assert_eq!(
+        encode(commits.iter()).len(),
+        FRAME_HEADER_BYTES + commits.iter().map(encoded_len).sum::<usize>()
+    );
     assert_eq!(replayed(&folder, 3), Ok(vec![4]));
 }
 
@@ -125,15 +132,18 @@ fn files_that_overlap_are_refused() {
 fn files_go_once_sled_has_all_of_their_commits() {
     let folder = tempdir().unwrap();
     let mut journal = extend(folder.path(), 2..=7, FILE_BYTES as usize / 2);
-    assert_eq!(journal.files, [2, 4, 6]);
-    journal.remove_through(4).unwrap();
+    assert_eq!(files_in(folder.path()).unwrap(), [2, 4, 6]);
+    journal.note_removed(remove_through(folder.path(), 3).unwrap());
+    assert_eq!(journal.bytes(), Journal::open(folder.path().into(), 3, drop).unwrap().bytes());
     assert_eq!(replayed(&folder, 4), Ok(vec![5, 6, 7]));
     assert_eq!(replayed(&folder, 1), Err("`journal` has lost the commits from 2 to 3".into()));
 
-    journal.remove_through(7).unwrap();
-    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     journal.append(iter::once(&commit(8, 1))).unwrap();
-    assert_eq!(replayed(&folder, 7), Ok(vec![8]));
+    journal.end_file();
+    journal.append(iter::once(&commit(9, 1))).unwrap();
+    remove_through(folder.path(), 8).unwrap();
+    assert_eq!(files_in(folder.path()).unwrap(), [9]);
+    assert_eq!(replayed(&folder, 8), Ok(vec![9]));
 }
 
 #[test]
