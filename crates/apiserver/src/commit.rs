@@ -10,11 +10,7 @@ use std::{fmt::Display, time::Duration};
 use bytes::Bytes;
 use flyball_api::{ApiError, ErrorReason, Revision};
 use flyball_store::{CommitError, Condition, Expected, Store, Transaction, Write};
-use futures::FutureExt;
-use tokio::{
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{Cache, Object, layout, task, telemetry};
 
@@ -22,18 +18,13 @@ use crate::{Cache, Object, layout, task, telemetry};
 const FEED_TIMEOUT: Duration = Duration::from_secs(30);
 /// A store takes commits in order, so large ones wait here, where small ones can pass them.
 const LARGE_COMMIT_BYTES: usize = 32 << 10;
-/// What a small commit may find ahead of it. sled writes that much in a few tens of milliseconds.
+/// What a small commit may find ahead of it. A disk takes that much in a few milliseconds.
 const MAX_LARGE_BYTES_IN_FLIGHT: usize = 2 << 20;
-/// While small commits are being made too, large ones get those bytes only this often. That leaves the store free
-/// for half of the time, in which writes that queue for one object can catch up.
-const LARGE_COMMIT_PERIOD: Duration = Duration::from_millis(60);
 
 pub struct Committer {
     store: Arc<dyn Store>,
     cache: Cache,
-    large_bytes: Arc<Semaphore>,
-    /// Since the last large one ended.
-    small_commits: AtomicU64,
+    large_bytes: Semaphore,
     unknown_outcomes: AtomicU64,
 }
 
@@ -65,8 +56,7 @@ impl Committer {
         Self {
             store,
             cache,
-            large_bytes: Semaphore::new(MAX_LARGE_BYTES_IN_FLIGHT).into(),
-            small_commits: AtomicU64::new(0),
+            large_bytes: Semaphore::new(MAX_LARGE_BYTES_IN_FLIGHT),
             unknown_outcomes: AtomicU64::new(0),
         }
     }
@@ -143,17 +133,10 @@ impl Committer {
         let bytes: usize = transaction.writes.iter().filter_map(Write::value).map(Bytes::len).sum();
         let _turn = task::turn_to_commit(bytes).await;
         if bytes < LARGE_COMMIT_BYTES {
-            self.small_commits.fetch_add((bytes > 0).into(), SeqCst);
             return self.store.commit(transaction).await;
         }
-        let permits = bytes.min(MAX_LARGE_BYTES_IN_FLIGHT) as u32;
-        let permits = self.large_bytes.clone().acquire_many_owned(permits).await;
-        let pause = sleep(LARGE_COMMIT_PERIOD);
-        let outcome = self.store.commit(transaction).await;
-        if self.small_commits.swap(0, SeqCst) > 0 {
-            tokio::spawn(pause.map(|()| drop(permits)));
-        }
-        outcome
+        let _permits = self.large_bytes.acquire_many(bytes.min(MAX_LARGE_BYTES_IN_FLIGHT) as u32).await;
+        self.store.commit(transaction).await
     }
 
     fn outcome_unknown(&self, why: impl Display) -> ApiError {

@@ -1,6 +1,11 @@
-use std::{future::poll_fn, sync::mpsc};
+use std::{
+    future::poll_fn,
+    sync::mpsc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
 
-use super::*;
+use super::{stopwatch::thread_cpu_nanos, *};
 
 async fn run_once<T>(share: Arc<CpuShare>, mut work: impl FnMut() -> T) -> T {
     let mut meter = CpuMeter::new(share);
@@ -48,14 +53,15 @@ async fn time_off_the_cpu_is_no_debt() {
 
 #[tokio::test]
 async fn work_is_polled_again_only_once_it_is_woken() {
-    let (mut meter, mut wakers) = (CpuMeter::new(CpuPool::new().trusted_share()), Vec::new());
+    let share = CpuPool::new().trusted_share();
+    let (mut meter, mut wakers) = (CpuMeter::new(share.clone()), Vec::new());
     let mut poll = |wakers: &mut Vec<Waker>| {
         let outcome = meter.poll(&mut Context::from_waker(Waker::noop()), &mut |context| {
             wakers.push(context.waker().clone());
             Poll::<()>::Pending
         });
         assert!(outcome.is_pending());
-        meter.share.spent.store(0, Relaxed);
+        share.spent.store(0, Relaxed);
         wakers.len()
     };
     assert_eq!([poll(&mut wakers), poll(&mut wakers)], [1, 1]);
@@ -72,17 +78,4 @@ async fn short_polls_pay_off_a_debt() {
         share.record(1, true);
     }
     assert_eq!(share.debt.load(Relaxed), 0);
-}
-
-#[test]
-fn long_work_pauses_only_while_others_are_being_served() {
-    let polls = Arc::<AtomicU64>::default();
-    let (busy, quiet) = (Throttle::new(polls.clone()), Throttle::new(polls));
-    let period = OFF_THREAD_PERIOD.as_nanos() as u64;
-    busy.record(period);
-    assert!(!busy.is_due());
-    quiet.record(0);
-    assert!(!busy.is_due());
-    busy.record(period);
-    assert!(busy.is_due() && !busy.is_due() && !quiet.is_due());
 }

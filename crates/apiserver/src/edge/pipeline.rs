@@ -264,9 +264,9 @@ impl Pipeline {
         }
 
         let (mut operation, style) = match (options, &route.handler) {
-            (Options::Http(mut head), Handler::Http(_)) => {
-                head.parts.extensions.insert(flow.clone());
-                (Operation::Http(head, std::mem::take(&mut body).into_unread()), Style::default())
+            (Options::Http(head), Handler::Http(_)) => {
+                let body = std::mem::take(&mut body).into_unread();
+                (Operation::Http { head, body, flow: flow.clone() }, Style::default())
             }
             (Options::Grpc(_), Handler::Http(_)) => return Err(no_such_resource()),
             (Options::Http(head), _) => rest::decode(&head, &verb, target, body.bytes())?,
@@ -278,7 +278,7 @@ impl Pipeline {
         guard.iter().for_each(|guard| guard.guard_input(&mut operation));
         let mut reply = match &route.handler {
             Handler::Api(handler) | Handler::Http(handler) => match guard.as_mut() {
-                Some(guard) if route.class == Class::Proxy => {
+                Some(guard) if route.class.reviews_while_idle() => {
                     guard.watch(handler.handle(user, operation)).await?
                 }
                 _ => handler.handle(user, operation).await?,
@@ -341,7 +341,7 @@ impl Pipeline {
         let (authorization, permission) = (self.authorization.clone(), route.permission);
         let (verb, target) = (request.verb.clone(), request.target.clone());
         let review = Arc::new(move |user: &User| authorization.check(permission, user, &verb, &target));
-        let reviews_while_idle = matches!(route.class, Class::Session | Class::Proxy);
+        let reviews_while_idle = route.class.reviews_while_idle();
         StreamGuard::new(self.api.cache(), self.api.clock(), request.user.clone(), review, reviews_while_idle)
     }
 }

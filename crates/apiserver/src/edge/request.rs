@@ -6,7 +6,11 @@ use axum::body::Body;
 use flyball_api::{ApiError, ErrorReason, ResourceId, Revision, SmolStr, document::Document, proto};
 use futures::stream::BoxStream;
 
-use super::{head::Head, limits::BodyReader, reply::Style};
+use super::{
+    head::Head,
+    limits::{BodyReader, Flow},
+    reply::Style,
+};
 use crate::{
     Candidacy, ChangeId, Deletion, ListOptions, PatchType, Progress, Selection, Target, User, WatchStart,
     WriteOptions, pki::CertificateIdentity,
@@ -128,8 +132,12 @@ pub enum Operation {
     /// The first frame, and the others.
     Answer(proto::AnswerFrame, Incoming<proto::AnswerFrame>),
     Cluster(ClusterCall),
-    /// For a route that speaks HTTP itself. The caller's `Flow` is among the head's extensions.
-    Http(Box<Head>, Body),
+    /// For a route that speaks HTTP itself.
+    Http {
+        head: Box<Head>,
+        body: Body,
+        flow: Arc<Flow>,
+    },
 }
 
 /// What a client goes on sending after its first message.

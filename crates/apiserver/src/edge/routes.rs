@@ -10,6 +10,7 @@ mod health;
 mod logs;
 mod metrics;
 mod nodes;
+mod pod;
 mod proxy;
 mod sessions;
 mod stored;
@@ -221,6 +222,10 @@ impl Class {
 
     pub fn is_queued(self) -> bool {
         matches!(self, Self::Unary | Self::Stream | Self::Session | Self::Proxy)
+    }
+
+    pub fn reviews_while_idle(self) -> bool {
+        matches!(self, Self::Session | Self::Proxy)
     }
 }
 

@@ -55,7 +55,7 @@ impl StreamGuard {
         match operation {
             Operation::Campaign(_, heartbeats) => self.clone().guard(heartbeats),
             Operation::Answer(_, frames) => self.clone().guard(frames),
-            Operation::Http(_, body) if !body.is_end_stream() => {
+            Operation::Http { body, .. } if !body.is_end_stream() => {
                 let mut chunks = mem::take(body).into_data_stream().map_err(ApiError::bad_request).boxed();
                 self.clone().guard(&mut chunks);
                 *body = Body::from_stream(chunks);

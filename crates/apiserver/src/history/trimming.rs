@@ -14,8 +14,6 @@ use super::{History, age::Ages, record::Entry};
 const BACKLOG_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// Below the 128 operations that etcd allows in a transaction by default.
 const MAX_DELETIONS_PER_COMMIT: usize = 100;
-/// A larger record gets a commit of its own, since other commits wait while the store frees its room.
-const MAX_SMALL_RECORD_BYTES: usize = 64 << 10;
 
 pub async fn keep_trimmed(history: &History) -> Result<(), ApiError> {
     let (committer, running_since) = (&history.committer, Instant::now());
@@ -39,9 +37,7 @@ async fn trim(history: &History) -> Result<(), ApiError> {
     let (mut removed, unexpired): (Vec<_>, Vec<_>) =
         Entry::all(history.cache()).into_iter().rev().partition(|entry| ages.of(entry) >= limits.age);
     removed.extend(surplus::among(unexpired, limits));
-    let is_small = |entry: &Entry| entry.value.len() < MAX_SMALL_RECORD_BYTES;
-    let runs = removed.chunk_by(|first, second| is_small(first) && is_small(second));
-    for batch in runs.flat_map(|run| run.chunks(MAX_DELETIONS_PER_COMMIT)) {
+    for batch in removed.chunks(MAX_DELETIONS_PER_COMMIT) {
         let deletions = batch.iter().fold(Transaction::new(), |all, entry| all.delete(entry.key.clone()));
         history.committer.commit(deletions).await?;
     }

@@ -1,6 +1,6 @@
 //! Reaching a webhook: by its URL or through the endpoints of its Service, over connections that are kept.
 
-use std::{error::Error, io, iter, num::NonZeroUsize, time::Duration};
+use std::{io, num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
@@ -119,7 +119,9 @@ impl WebhookClient {
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT, "application/json")
             .body(Full::new(review))?;
-        let response = pool.request(request).await.map_err(|error| anyhow!(root_cause(&error)))?;
+        // The layers above the root cause say only that the client failed.
+        let response =
+            pool.request(request).await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
         ensure!(response.status().is_success(), "it answered {}", response.status());
         let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
         let body = body.map_err(|error| anyhow!(error)).context("cannot read its answer")?.to_bytes();
@@ -171,9 +173,4 @@ fn hosts_of(cache: &Cache, key: &ObjectKey, port: u16) -> Result<Vec<(String, u1
     let name =
         backends::port_name(spec, port).ok_or_else(|| format!("the Service {key} has no port {port}"))?;
     Ok(backends::ready(cache, key, name).into_iter().map(|backend| (backend.address, backend.port)).collect())
-}
-
-/// The layers above it say only that the client failed.
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

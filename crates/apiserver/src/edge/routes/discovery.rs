@@ -58,7 +58,7 @@ impl Discovery {
 impl Handle for Discovery {
     async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
         let head = match operation {
-            Operation::Http(head, _) if head.is_read() => head,
+            Operation::Http { head, .. } if head.is_read() => head,
             _ => return Err(no_such_method()),
         };
         let catalog = self.catalogs.of(self.cache.registry());

@@ -48,7 +48,7 @@ pub struct Health {
 #[tonic::async_trait]
 impl Handle for Health {
     async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
-        let Operation::Http(head, _) = operation else { return Err(no_such_method()) };
+        let Operation::Http { head, .. } = operation else { return Err(no_such_method()) };
         if !head.is_read() {
             return Err(no_such_method());
         }
@@ -105,7 +105,7 @@ impl StandardServices {
 #[tonic::async_trait]
 impl Handle for StandardServices {
     async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
-        let Operation::Http(head, body) = operation else { return Err(no_such_method()) };
+        let Operation::Http { head, body, .. } = operation else { return Err(no_such_method()) };
         let Ok(response) = self.0.clone().oneshot(http::Request::from_parts(head.parts, body)).await;
         Ok(Reply::Http(response.map(Content::relayed)))
     }

@@ -10,18 +10,18 @@ use flyball_api::{
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use http::{StatusCode, header::SEC_WEBSOCKET_PROTOCOL};
 use jiff::Timestamp;
-use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Handle,
+    pod::Pod,
     streams::{ClientStream, Upgrade},
 };
 use crate::{
-    Cache, Detail, Target, User,
+    Cache, User,
     clock::Clock,
     edge::{
-        head::{Head, Query},
+        head::Query,
         limits::Content,
         reply::{Interruption, Outgoing, Reply, Session},
         request::{Operation, no_such_method},
@@ -48,13 +48,14 @@ pub struct Logs {
 impl Handle for Logs {
     async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
         let mut head = match operation {
-            Operation::Http(head, _) if head.is_read() => head,
+            Operation::Http { head, .. } if head.is_read() => head,
             _ => return Err(no_such_method()),
         };
-        let (Pod { target, uid, spec }, query) = (Pod::find(&self.cache, &head)?, &head.query);
+        let target = head.target.as_ref().ok_or_else(no_such_resource)?;
+        let (pod, query) = (Pod::find(&self.cache, &target.key)?, &head.query);
         let request = LogRequest {
-            pod_uid: uid,
-            container: container(&spec, &target.key.name, query.text("container"))?.into(),
+            pod_uid: pod.uid.clone(),
+            container: pod.container(query.text("container"))?.into(),
             follow: query.flag("follow"),
             previous: query.flag("previous"),
             timestamps: query.flag("timestamps"),
@@ -62,7 +63,7 @@ impl Handle for Logs {
             limit_bytes: count(query, "limitBytes", 1)?.map(i64::unsigned_abs),
             since_unix_seconds: since(query, self.clock.now())?,
         };
-        let Some(node) = spec["nodeName"].as_str().filter(|node| !node.is_empty()) else {
+        let Ok(node) = pod.node() else {
             let mut response = http::Response::default();
             *response.status_mut() = StatusCode::NO_CONTENT;
             return Ok(Reply::Http(response));
@@ -108,26 +109,6 @@ fn over_websocket(upgrade: Upgrade, mut text: Outgoing<Bytes>) -> Reply {
     Reply::Upgrade(response, Session::new(run))
 }
 
-/// The pod that a path names.
-pub struct Pod {
-    pub target: Target,
-    pub uid: String,
-    pub spec: Value,
-}
-
-impl Pod {
-    pub fn find(cache: &Cache, head: &Head) -> Result<Self, ApiError> {
-        let target = head.target.clone().ok_or_else(no_such_resource)?;
-        let pod = cache.get(&target.resource, &target.key);
-        let pod = pod.ok_or_else(|| ApiError::not_found(&target.resource, &target.key.name))?;
-        Ok(Self {
-            target,
-            uid: pod.uid().to_string(),
-            spec: pod.to_value(Detail::WithoutManagedFields)["spec"].take(),
-        })
-    }
-}
-
 fn count(query: &Query, name: &str, min: i64) -> Result<Option<i64>, ApiError> {
     match query.value(name)? {
         Some(count) if count < min => {
@@ -144,24 +125,5 @@ fn since(query: &Query, now: Timestamp) -> Result<Option<i64>, ApiError> {
         }
         (Some(seconds), None) => Ok(Some(now.as_second().saturating_sub(seconds).max(0))),
         (None, time) => Ok(time.map(Timestamp::as_second)),
-    }
-}
-
-/// The container that was asked for, or else the only one.
-pub fn container<'a>(spec: &'a Value, pod: &str, asked: &str) -> Result<&'a str, ApiError> {
-    let names =
-        |list: &str| spec[list].as_array().into_iter().flatten().filter_map(|item| item["name"].as_str());
-    let all: Vec<&str> =
-        ["initContainers", "containers", "ephemeralContainers"].into_iter().flat_map(names).collect();
-    if !asked.is_empty() {
-        let unknown = || ApiError::bad_request(format_args!("container {asked} is not valid for pod {pod}"));
-        return all.into_iter().find(|&name| name == asked).ok_or_else(unknown);
-    }
-    match names("containers").collect::<Vec<_>>()[..] {
-        [only] => Ok(only),
-        _ => Err(ApiError::bad_request(format_args!(
-            "a container name must be specified for pod {pod}, choose one of: [{}]",
-            all.join(" ")
-        ))),
     }
 }

@@ -5,7 +5,7 @@ mod destination;
 mod headers;
 mod links;
 
-use std::{error::Error, sync::Arc};
+use std::sync::Arc;
 
 use axum::body::Body;
 use flyball_api::{ApiError, ErrorReason, proto::call::Request};
@@ -32,7 +32,7 @@ use crate::{
     Api, User,
     edge::{
         head::Head,
-        limits::{Content, Flow},
+        limits::Content,
         reply::{Interruption, Reply, Session},
         request::{Operation, no_such_method},
         rest::split_proxied,
@@ -54,7 +54,7 @@ type ConnectionTask = AbortOnDropHandle<()>;
 #[tonic::async_trait]
 impl Handle for Proxy {
     async fn handle(&self, user: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
-        let Operation::Http(mut head, body) = operation else { return Err(no_such_method()) };
+        let Operation::Http { mut head, body, flow } = operation else { return Err(no_such_method()) };
         let (uri, target) = (head.parts.uri.clone(), head.target.take().ok_or_else(no_such_resource)?);
         let (_, path) = split_proxied(uri.path()).ok_or_else(no_such_resource)?;
         let destination = Destination::find(self.api.cache(), &target)?;
@@ -76,7 +76,7 @@ impl Handle for Proxy {
         let mut request = request.map_err(ApiError::bad_request)?;
         *request.headers_mut() = headers::of_request(&head, client_upgrade.is_some());
         let (mut sender, connection) = self.connect(destination).await?;
-        let mut response = sender.send_request(request).await.map_err(|error| failure(&error))?;
+        let mut response = sender.send_request(request).await.map_err(failure)?;
 
         let is_switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         headers::remove_hop_by_hop(response.headers_mut(), is_switching);
@@ -85,8 +85,7 @@ impl Handle for Proxy {
             let unasked = || unavailable("it has switched protocols unasked");
             return Ok(self.join(client_upgrade.ok_or_else(unasked)?, response, connection));
         }
-        let flow = head.parts.extensions.get::<Arc<Flow>>().ok_or_else(no_such_resource)?;
-        let response = links.rewrite(response.map(Body::new), flow).await?;
+        let response = links.rewrite(response.map(Body::new), &flow).await?;
         Ok(Reply::Http(response.map(|content| content.holding(connection))))
     }
 }
@@ -99,11 +98,11 @@ impl Proxy {
         let call = call.await.map_err(ApiError::internal)?;
         let socket = call.map_err(|error| unavailable(&error.message))?.into_socket();
         let socket = if to.is_tls {
-            Either::Left(connect_unverified(socket).await.map_err(|error| failure(&error))?)
+            Either::Left(connect_unverified(socket).await.map_err(failure)?)
         } else {
             Either::Right(socket)
         };
-        let (sender, connection) = handshake(TokioIo::new(socket)).await.map_err(|error| failure(&error))?;
+        let (sender, connection) = handshake(TokioIo::new(socket)).await.map_err(failure)?;
         // Its errors also reach the request or the body that they end.
         Ok((sender, AbortOnDropHandle::new(task::spawn(connection.with_upgrades().map(drop).boxed()))))
     }
@@ -141,8 +140,8 @@ fn take_upgrade(head: &mut Head) -> Option<OnUpgrade> {
     head.parts.extensions.remove().filter(|_| head.parts.headers.contains_key(UPGRADE))
 }
 
-fn failure(error: &(dyn Error + 'static)) -> ApiError {
-    unavailable(&anyhow::Chain::new(error).last().unwrap_or(error).to_string())
+fn failure(error: impl Into<anyhow::Error>) -> ApiError {
+    unavailable(&error.into().root_cause().to_string())
 }
 
 /// Clients match on the first words.

@@ -15,7 +15,7 @@ use tracing::{debug, info};
 
 use super::{
     Handle,
-    logs::{Pod, container},
+    pod::Pod,
     streams::{
         ClientStream, Upgrade,
         forward::{self, Destination, MAX_PORTS},
@@ -30,6 +30,7 @@ use crate::{
         request::{Operation, Verb, no_such_method},
         tunnel::{NodeCall, Tunnel},
     },
+    registry::no_such_resource,
 };
 
 const CHANNELS_V1: &str = "channel.k8s.io";
@@ -63,12 +64,10 @@ impl Handle for Sessions {
     /// A client whose WebSocket is refused tries SPDY, and shows that refusal. So the protocol is checked
     /// after the request, and both get the same answer.
     async fn handle(&self, user: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
-        let Operation::Http(mut head, _) = operation else { return Err(no_such_method()) };
-        let Pod { target, uid: pod_uid, spec } = Pod::find(self.api.cache(), &head)?;
-        let name = &target.key.name;
-        let node = spec["nodeName"].as_str().filter(|node| !node.is_empty());
-        let node = node
-            .ok_or_else(|| ApiError::bad_request(format_args!("pod {name} does not have a host assigned")))?;
+        let Operation::Http { mut head, .. } = operation else { return Err(no_such_method()) };
+        let target = head.target.clone().ok_or_else(no_such_resource)?;
+        let pod = Pod::find(self.api.cache(), &target.key)?;
+        let (node, pod_uid) = (pod.node()?, pod.uid.clone());
 
         self.ask_webhooks(&user, &target, &head.query).await?;
 
@@ -80,7 +79,7 @@ impl Handle for Sessions {
                 _ => (upgrade, Relay::SpdyPorts(pod)),
             }
         } else {
-            let container = container(&spec, name, head.query.text("container"))?;
+            let container = pod.container(head.query.text("container"))?;
             let request = session_request(&head.query, pod_uid, container, target.subresource == "exec")?;
             let upgrade =
                 choose_protocol(&mut head, &[CHANNELS_V5, CHANNELS_V4, CHANNELS_V1], CHANNELS_V4).await?;

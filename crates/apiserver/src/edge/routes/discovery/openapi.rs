@@ -1,6 +1,6 @@
 //! The OpenAPI documents. Each is made when it is first asked for, off the async threads.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
@@ -15,7 +15,11 @@ use super::Entry;
 
 /// Holds a document once it is made.
 #[derive(Default)]
-struct Slot(Arc<Mutex<Option<Document>>>);
+struct Slot {
+    document: Arc<OnceLock<Document>>,
+    /// Held by the work itself, so that callers who hang up cannot each take up a thread.
+    making: Arc<Mutex<()>>,
+}
 
 #[derive(Clone)]
 pub struct Document {
@@ -84,18 +88,22 @@ impl OpenApiV2 {
 }
 
 impl Slot {
-    /// The work holds the lock, so that callers who hang up cannot start it again and again.
     async fn get_or_make(&self, make: Box<dyn FnOnce() -> Vec<u8> + Send>) -> Result<Document, ApiError> {
-        let mut slot = self.0.clone().lock_owned().await;
-        if let Some(document) = &*slot {
+        if let Some(document) = self.document.get() {
             return Ok(document.clone());
         }
+        let (document, making) = (self.document.clone(), self.making.clone().lock_owned().await);
         let made = tokio::task::spawn_blocking(move || {
-            let bytes = make().into_boxed_slice();
-            slot.insert(Document { entity_tag: format!("\"{}\"", fingerprint(&bytes)), bytes: bytes.into() })
-                .clone()
+            let _held = making;
+            document.get_or_init(|| Document::new(make())).clone()
         });
         made.await.map_err(ApiError::internal)
+    }
+}
+
+impl Document {
+    fn new(bytes: Vec<u8>) -> Self {
+        Self { entity_tag: format!("\"{}\"", fingerprint(&bytes)), bytes: bytes.into_boxed_slice().into() }
     }
 }
 

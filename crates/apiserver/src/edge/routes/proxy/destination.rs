@@ -1,10 +1,11 @@
 //! From the name in a proxy's path, `[scheme:]name[:port]`, to a port of a pod or of a node.
 
-use flyball_api::{ApiError, ErrorReason, ObjectKey, ResourceId, proto::DialRequest};
+use flyball_api::{ApiError, ErrorReason, ObjectKey, proto::DialRequest};
 use serde_json::Value;
 
 use crate::{
     Cache, Detail, Target, backends,
+    edge::routes::pod::Pod,
     json::{items, text},
     registry::{NODES, PODS},
 };
@@ -30,22 +31,21 @@ impl Destination {
             }
         };
         let key = ObjectKey::new(target.key.namespace.clone(), name);
-        let object = get(cache, &target.resource, &key)?;
+        let find =
+            || cache.get(&target.resource, &key).ok_or_else(|| ApiError::not_found(&target.resource, name));
         let (options_kind, (node, dial)) = if target.resource == NODES {
+            find()?;
             let dial = DialRequest { pod_uid: String::new(), port: node_port(port)?.into() };
             ("NodeProxyOptions", (name.into(), dial))
         } else if target.resource == PODS {
-            ("PodProxyOptions", in_pod(&object, pod_port(&object, port, is_tls)?)?)
+            let pod = Pod::find(cache, &key)?;
+            ("PodProxyOptions", in_pod(&pod, pod_port(&pod, port, is_tls)?)?)
         } else {
-            ("ServiceProxyOptions", behind_service(cache, &key, &object["spec"], port)?)
+            let service = find()?.to_value(Detail::WithoutManagedFields);
+            ("ServiceProxyOptions", behind_service(cache, &key, &service["spec"], port)?)
         };
         Ok(Self { node, dial, is_tls, options_kind })
     }
-}
-
-fn get(cache: &Cache, resource: &ResourceId, key: &ObjectKey) -> Result<Value, ApiError> {
-    let object = cache.get(resource, key).ok_or_else(|| ApiError::not_found(resource, &key.name))?;
-    Ok(object.to_value(Detail::WithoutManagedFields))
 }
 
 fn node_port(asked: &str) -> Result<u16, ApiError> {
@@ -57,9 +57,8 @@ fn node_port(asked: &str) -> Result<u16, ApiError> {
 }
 
 /// By default the first that the pod declares, or else the scheme's.
-fn pod_port(pod: &Value, asked: &str, is_tls: bool) -> Result<u16, ApiError> {
-    let mut declared =
-        items(&pod["spec"]["containers"]).iter().flat_map(|container| items(&container["ports"]));
+fn pod_port(pod: &Pod, asked: &str, is_tls: bool) -> Result<u16, ApiError> {
+    let mut declared = items(&pod.spec["containers"]).iter().flat_map(|container| items(&container["ports"]));
     let named = declared.find(|port| asked.is_empty() || port["name"] == asked);
     let named = named.and_then(|port| port["containerPort"].as_u64()?.try_into().ok());
     let default = asked.is_empty().then_some(if is_tls { 443 } else { 80 });
@@ -67,12 +66,8 @@ fn pod_port(pod: &Value, asked: &str, is_tls: bool) -> Result<u16, ApiError> {
     port.ok_or_else(|| ApiError::bad_request(format_args!("the pod has no port {asked:?}")))
 }
 
-fn in_pod(pod: &Value, port: u16) -> Result<(String, DialRequest), ApiError> {
-    let (name, uid) = (text(&pod["metadata"]["name"]), text(&pod["metadata"]["uid"]));
-    match text(&pod["spec"]["nodeName"]) {
-        "" => Err(ApiError::bad_request(format_args!("pod {name} does not have a host assigned"))),
-        node => Ok((node.into(), DialRequest { pod_uid: uid.into(), port: port.into() })),
-    }
+fn in_pod(pod: &Pod, port: u16) -> Result<(String, DialRequest), ApiError> {
+    Ok((pod.node()?.into(), DialRequest { pod_uid: pod.uid.clone(), port: port.into() }))
 }
 
 /// Picks a ready endpoint at random. One that is no pod could be any address, so it is left out.
@@ -98,7 +93,7 @@ fn behind_service(
     fastrand::shuffle(&mut ready);
     let chosen = ready
         .into_iter()
-        .find_map(|backend| in_pod(&get(cache, &PODS, &backend.pod?).ok()?, backend.port).ok());
+        .find_map(|backend| in_pod(&Pod::find(cache, &backend.pod?).ok()?, backend.port).ok());
     chosen.ok_or_else(|| unavailable(format!("no endpoints available for service {:?}", key.name)))
 }
 
