@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
+pub const STORE_DISK: &str = "store disk";
 const MEBIBYTE: f64 = (1 << 20) as f64;
 /// The unit of the times in `/proc/PID/stat`, on every architecture that Flyball runs on.
 const TICKS_PER_SECOND: f64 = 100.0;
@@ -32,7 +33,7 @@ impl Sample {
             sample.mebibytes.insert(name.to_string(), memory);
             sample.cpu_seconds += seconds;
         }
-        for (name, folder) in [("store disk", "data"), ("nodes' disk", "nodes")] {
+        for (name, folder) in [(STORE_DISK, "data"), ("nodes' disk", "nodes")] {
             sample.mebibytes.insert(name.into(), bytes_under(&dir.join(folder)) as f64 / MEBIBYTE);
         }
         Ok(sample)
