@@ -17,15 +17,18 @@ const DOCUMENTS: &[&str] = &[
     "api/v1",
     "apis/admissionregistration.k8s.io/v1",
     "apis/apiextensions.k8s.io/v1",
+    "apis/apiregistration.k8s.io/v1",
     "apis/apps/v1",
     "apis/authentication.k8s.io/v1",
     "apis/authorization.k8s.io/v1",
     "apis/autoscaling/v1",
     "apis/autoscaling/v2",
     "apis/batch/v1",
+    "apis/certificates.k8s.io/v1",
     "apis/coordination.k8s.io/v1",
     "apis/discovery.k8s.io/v1",
     "apis/events.k8s.io/v1",
+    "apis/flowcontrol.apiserver.k8s.io/v1",
     "apis/networking.k8s.io/v1",
     "apis/node.k8s.io/v1",
     "apis/policy/v1",
@@ -35,7 +38,7 @@ const DOCUMENTS: &[&str] = &[
 ];
 
 /// Kinds of those documents that Flyball never reads.
-const UNUSED_KINDS: &[&str] = &["ComponentStatus", "IPAddress", "ServiceCIDR", "WatchEvent"];
+const UNUSED_KINDS: &[&str] = &["ComponentStatus", "WatchEvent"];
 
 const PRIMITIVES: &[&str] = &["bool", "bytes", "double", "int32", "int64", "string"];
 

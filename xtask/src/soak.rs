@@ -17,7 +17,10 @@ use clap::value_parser;
 use xshell::{Shell, cmd};
 use xtask::Programs;
 
-use self::{churn::Churn, usage::{STORE_DISK, Sample}};
+use self::{
+    churn::Churn,
+    usage::{STORE_DISK, Sample},
+};
 
 const EVENT_SECONDS: &str = "120";
 /// Small enough to fill early, so that its growth is not taken for a leak.
@@ -131,8 +134,9 @@ mod tests {
 
     #[test]
     fn warming_up_and_sweeps_are_flat_and_a_leak_is_not() {
-        let is_flat =
-            |at: fn(f64) -> f64| Trend::of(&(0..60).map(|n| at(n.into())).collect::<Vec<_>>()).is_flat(TOLERATED_MIB);
+        let is_flat = |at: fn(f64) -> f64| {
+            Trend::of(&(0..60).map(|n| at(n.into())).collect::<Vec<_>>()).is_flat(TOLERATED_MIB)
+        };
         assert!(is_flat(|time| 10.0 + time.min(15.0)));
         assert!(is_flat(|time| 30.0 + time % 4.0 * 3.0));
         assert!(!is_flat(|time| 30.0 + time / 10.0));

@@ -9,7 +9,7 @@
 //!
 //! A TYPE is a NAME, whose package is left out when it is the block's own, after any of `*` (pointer), `[]`
 //! (list) and `{}` (map). The flags `atomic`, `granular`, `set` and `keys=` become [`Parts`], and the others
-//! [`Tags`].
+//! [`Tags`]. `enum=` comes last, since its choices may have spaces.
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -97,11 +97,14 @@ fn parse_form(word: &str) -> Option<Form> {
 }
 
 fn parse_field(package: &str, line: &'static str) -> Option<Field> {
+    let (line, choices) =
+        line.split_once(" enum=").map_or((line, None), |(line, choices)| (line, Some(choices)));
     let mut words = line.split_whitespace();
     let (name, type_text, numbers) = (words.next()?, words.next()?, words.next()?);
     let mut tags = Tags {
         pointer: type_text.starts_with('*'),
         numbers: numbers.split('.').filter_map(|number| number.parse().ok()).collect(),
+        choices,
         ..Tags::default()
     };
     let mut parts = None;
@@ -116,7 +119,6 @@ fn parse_field(package: &str, line: &'static str) -> Option<Field> {
             ("patch", strategy) => tags.patch_strategy = Some(strategy),
             ("merge-key", key) => tags.merge_key = Some(key),
             ("default", json) => tags.default = Some(serde_json::from_str(json).ok()?),
-            ("enum", choices) => tags.choices = Some(choices),
             _ => return None,
         }
     }

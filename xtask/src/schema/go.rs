@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// Debian does not package the Go types of apiextensions, so their facts are kept here.
-const APIEXTENSIONS: &str = include_str!("apiextensions.txt");
+/// Debian does not package the Go types of CRDs and APIServices, so their facts are kept here.
+const UNPACKAGED: &str = include_str!("unpackaged.txt");
 
 pub struct GoField {
     pub pointer: bool,
@@ -35,8 +35,8 @@ impl Sources {
 
     /// The fields of a struct by their JSON names, with those of inlined structs.
     pub fn fields(&mut self, package: &str, name: &str) -> Result<BTreeMap<String, GoField>> {
-        if package.starts_with("apiextensions") {
-            return apiextensions_fields(name);
+        if let Some((_, types)) = UNPACKAGED.split_once(&format!("[{package}]")) {
+            return unpackaged_fields(types, name);
         }
         if !self.packages.contains_key(package) {
             let folder = self.root.join(package.replace('.', "/"));
@@ -88,9 +88,9 @@ fn tag<'a>(line: &'a str, name: &str) -> Option<Vec<&'a str>> {
     Some(rest.split_once('"')?.0.split(',').collect())
 }
 
-fn apiextensions_fields(name: &str) -> Result<BTreeMap<String, GoField>> {
-    let (_, rest) = APIEXTENSIONS.split_once(&format!("\n{name}:")).context("not in apiextensions.txt")?;
-    let words = rest.split_whitespace().take_while(|word| !word.ends_with(':'));
+fn unpackaged_fields(types: &str, name: &str) -> Result<BTreeMap<String, GoField>> {
+    let (_, rest) = types.split_once(&format!("\n{name}:")).context("not in unpackaged.txt")?;
+    let words = rest.split_whitespace().take_while(|word| !word.ends_with([':', ']']));
     let fields = words.zip(1..).map(|(word, number)| {
         let (pointer, omit_empty) = (word.starts_with('*'), !word.ends_with('!'));
         let field = GoField { pointer, omit_empty, omit_zero: false, numbers: vec![number] };

@@ -4,11 +4,12 @@
 use std::borrow::Cow;
 
 use k8s_openapi::api::{
-    admissionregistration, apps, authentication, authorization, autoscaling, batch, coordination, core,
-    discovery, events, networking, node, policy, rbac, scheduling, storage,
+    admissionregistration, apps, authentication, authorization, autoscaling, batch, certificates,
+    coordination, core, discovery, events, flowcontrol, networking, node, policy, rbac, scheduling, storage,
 };
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions;
 use k8s_openapi::apimachinery::pkg::apis::meta;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
 
@@ -66,6 +67,7 @@ const SOURCES: &[Source] = &[
     source::<admissionregistration::v1::ValidatingAdmissionPolicy>(),
     source::<admissionregistration::v1::ValidatingAdmissionPolicyBinding>(),
     source::<admissionregistration::v1::ValidatingWebhookConfiguration>(),
+    source::<apiregistration::v1::APIService>(),
     source::<apps::v1::ControllerRevision>(),
     source::<apps::v1::DaemonSet>(),
     source::<apps::v1::Deployment>(),
@@ -83,6 +85,7 @@ const SOURCES: &[Source] = &[
     source::<autoscaling::v2::HorizontalPodAutoscaler>(),
     source::<batch::v1::CronJob>(),
     source::<batch::v1::Job>(),
+    source::<certificates::v1::CertificateSigningRequest>(),
     source::<coordination::v1::Lease>(),
     source::<core::v1::Binding>(),
     source::<core::v1::ConfigMap>(),
@@ -102,9 +105,13 @@ const SOURCES: &[Source] = &[
     source::<core::v1::ServiceAccount>(),
     source::<discovery::v1::EndpointSlice>(),
     source::<events::v1::Event>(),
+    source::<flowcontrol::v1::FlowSchema>(),
+    source::<flowcontrol::v1::PriorityLevelConfiguration>(),
+    source::<networking::v1::IPAddress>(),
     source::<networking::v1::Ingress>(),
     source::<networking::v1::IngressClass>(),
     source::<networking::v1::NetworkPolicy>(),
+    source::<networking::v1::ServiceCIDR>(),
     source::<node::v1::RuntimeClass>(),
     source::<policy::v1::Eviction>(),
     source::<policy::v1::PodDisruptionBudget>(),
