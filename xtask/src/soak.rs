@@ -17,10 +17,7 @@ use clap::value_parser;
 use xshell::{Shell, cmd};
 use xtask::Programs;
 
-use self::{
-    churn::Churn,
-    usage::{STORE_DISK, Sample},
-};
+use self::{churn::Churn, usage::Sample};
 
 const EVENT_SECONDS: &str = "120";
 /// Small enough to fill early, so that its growth is not taken for a leak.
@@ -31,9 +28,6 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(30);
 /// Growth is tolerated up to the larger of these.
 const TOLERATED_SHARE: f64 = 0.05;
 const TOLERATED_MIB: f64 = 1.0;
-/// The store's disk grows by more than this between two compactions. All its live data is in memory too, where a
-/// smaller leak shows.
-const TOLERATED_STORE_MIB: f64 = 16.0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -97,10 +91,9 @@ fn judge(samples: &[Sample]) -> Result<()> {
         let series: Vec<_> =
             samples.iter().filter_map(|sample| sample.mebibytes.get(name).copied()).collect();
         let trend = Trend::of(&series);
-        let is_flat = trend.is_flat(if name == STORE_DISK { TOLERATED_STORE_MIB } else { TOLERATED_MIB });
-        let verdict = if is_flat { "flat" } else { "GROWS" };
+        let verdict = if trend.is_flat() { "flat" } else { "GROWS" };
         println!("{name:<22}{:>14.1}{:>14.1}   {verdict}", trend.earlier, trend.later);
-        growing.extend((!is_flat).then_some(name.as_str()));
+        growing.extend((!trend.is_flat()).then_some(name.as_str()));
     }
     ensure!(growing.is_empty(), "not flat: {}", growing.join(", "));
     println!("\nMemory and disk use are flat.");
@@ -123,8 +116,8 @@ impl Trend {
         Self { earlier: median(1), later: median(2) }
     }
 
-    fn is_flat(&self, tolerated_mib: f64) -> bool {
-        self.later - self.earlier <= tolerated_mib.max(self.earlier * TOLERATED_SHARE)
+    fn is_flat(&self) -> bool {
+        self.later - self.earlier <= TOLERATED_MIB.max(self.earlier * TOLERATED_SHARE)
     }
 }
 
@@ -134,12 +127,11 @@ mod tests {
 
     #[test]
     fn warming_up_and_sweeps_are_flat_and_a_leak_is_not() {
-        let is_flat = |at: fn(f64) -> f64| {
-            Trend::of(&(0..60).map(|n| at(n.into())).collect::<Vec<_>>()).is_flat(TOLERATED_MIB)
-        };
+        let is_flat =
+            |at: fn(f64) -> f64| Trend::of(&(0..60).map(|n| at(n.into())).collect::<Vec<_>>()).is_flat();
         assert!(is_flat(|time| 10.0 + time.min(15.0)));
         assert!(is_flat(|time| 30.0 + time % 4.0 * 3.0));
         assert!(!is_flat(|time| 30.0 + time / 10.0));
-        assert!(!Trend::of(&[1.0]).is_flat(TOLERATED_MIB));
+        assert!(!Trend::of(&[1.0]).is_flat());
     }
 }

@@ -172,6 +172,25 @@ async fn a_compaction_waits_for_room_and_gives_it_back() -> Outcome {
     Ok(())
 }
 
+#[tokio::test]
+#[ignore = "needs root: cargo xtask e2e store"]
+async fn a_copy_that_fits_only_because_it_compresses_is_made() -> Outcome {
+    let disk = Disk::new()?;
+    let store = SledStore::open(&disk.store())?;
+    let put = |key: u8| store.commit(Transaction::new().put(key.to_string(), vec![key; 1 << 20]));
+    for key in 0..40 {
+        put(key).await?;
+    }
+    let _filler = disk.fill_up_to(30 << 20)?;
+    put(0).await?;
+    let began = Instant::now();
+    while disk.store().join("journal").read_dir()?.count() > 0 {
+        assert!(began.elapsed() < Duration::from_secs(120), "the journal has not gone");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
+}
+
 /// A mounted image. Dropping it unmounts it, which also detaches its loop device.
 struct Disk(TempDir);
 

@@ -201,6 +201,17 @@ async fn the_loss_of_the_newest_journal_files_is_not_taken_for_a_torn_write() ->
     Ok(())
 }
 
+/// In format 2, sled's own head says how far the journal had come.
+#[tokio::test]
+async fn a_head_that_is_ahead_of_the_journal_is_refused() -> Outcome {
+    let (folder, _) = used_folder().await?;
+    fs::File::open(folder.path().join("sled/db"))?.lock()?;
+    sled::open(folder.path().join("sled"))?.insert("", [2, 2, 5].map(u64::to_be_bytes).concat())?;
+    let refusal = refusal(folder.path()).to_string();
+    assert!(refusal.contains("`journal` has lost the commits from 3 to 5"), "{refusal}");
+    Ok(())
+}
+
 #[tokio::test]
 async fn missing_chunks_are_noticed() -> Outcome {
     // Slot 0 holds the three chunks of "large", and slot 1 the only one of "small".

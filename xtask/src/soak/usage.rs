@@ -10,7 +10,6 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub const STORE_DISK: &str = "store disk";
 const MEBIBYTE: f64 = (1 << 20) as f64;
 /// The unit of the times in `/proc/PID/stat`, on every architecture that Flyball runs on.
 const TICKS_PER_SECOND: f64 = 100.0;
@@ -18,7 +17,8 @@ const BLOCK_BYTES: u64 = 512;
 
 pub struct Sample {
     pub at: Duration,
-    /// Each daemon's own memory, and each folder's disk. Logs are left out, since they grow until they are rotated.
+    /// Each daemon's own memory, and each folder's disk. Logs are left out, since they grow until they are rotated,
+    /// and so is the store's journal, which grows until each compaction.
     pub mebibytes: BTreeMap<String, f64>,
     cpu_seconds: f64,
 }
@@ -33,7 +33,7 @@ impl Sample {
             sample.mebibytes.insert(name.to_string(), memory);
             sample.cpu_seconds += seconds;
         }
-        for (name, folder) in [(STORE_DISK, "data"), ("nodes' disk", "nodes")] {
+        for (name, folder) in [("store disk", "data"), ("nodes' disk", "nodes")] {
             sample.mebibytes.insert(name.into(), bytes_under(&dir.join(folder)) as f64 / MEBIBYTE);
         }
         Ok(sample)
@@ -65,6 +65,11 @@ fn process(pid: &str) -> Option<(f64, f64)> {
 /// Files that are deleted during the walk count as empty.
 fn bytes_under(path: &Path) -> u64 {
     let Ok(metadata) = path.symlink_metadata() else { return 0 };
-    let entries = metadata.is_dir().then(|| fs::read_dir(path)).into_iter().flatten().flatten().flatten();
+    let entries = (metadata.is_dir() && !path.ends_with("store/journal"))
+        .then(|| fs::read_dir(path))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flatten();
     metadata.blocks() * BLOCK_BYTES + entries.map(|entry| bytes_under(&entry.path())).sum::<u64>()
 }

@@ -65,8 +65,8 @@ pub fn write(
         Ok(())
     })?;
     // sled's threads let go of its lock a moment after it is dropped.
-    folder::open_log(path)?.lock()?;
-    // The first reading also writes sled's index. Later ones change nothing.
+    folder::lock(&folder::open_log(path)?)?;
+    // The first reading also writes sled's index. Later ones only clear what is clear already.
     read(path, drop).map(drop)
 }
 

@@ -34,8 +34,8 @@ impl Disk {
             table = Table::from(Snapshot { revision: head.revision, entries });
             journaled = journaled.max(head.journaled);
         }
-        let journal = Journal::open(folder.journal(), table.revision(), |commit| table.apply(&commit))?;
-        journal.require_through(journaled)?;
+        let journal =
+            Journal::open(folder.journal(), table.revision(), journaled, |commit| table.apply(&commit))?;
         let (database_bytes, folder) = (database::bytes(&folder.sled())?, Arc::new(folder));
         Ok((Self { journal, database_bytes, compactor: Compactor::new(folder.clone()), folder }, table))
     }
@@ -57,21 +57,23 @@ impl Disk {
 
     /// To follow each flush, and to be repeated while [`Self::is_busy`]. All of `table` is flushed.
     pub fn maintain(&mut self, table: &Table) -> io::Result<()> {
-        if let Some(compacted) = self.compactor.take_finished() {
-            self.database_bytes = compacted.database_bytes;
-            self.journal.note_removed(compacted.removed_journal_bytes);
+        if self.compactor.take_ended() {
+            self.database_bytes = database::bytes(&self.folder.sled())?;
+            self.journal.measure()?;
         }
-        let usage = self.usage(table);
-        if self.compactor.is_ready() && usage.is_compaction_due(self.folder.available()?) {
-            self.journal.end_file();
-            self.compactor.start(table, usage.on_disk());
+        if self.compactor.is_ready() {
+            let (usage, available) = (self.usage(table), self.folder.available()?);
+            if usage.is_compaction_due(available) {
+                self.journal.end_file();
+                self.compactor.start(table, usage.on_disk(), usage.copy_if_sure_to_fit(available));
+            }
         }
         Ok(())
     }
 
     /// Whether there is work to do even if no commit comes.
     pub fn is_busy(&self) -> bool {
-        self.compactor.under_way().is_some()
+        !self.compactor.is_ready()
     }
 
     fn usage(&self, table: &Table) -> Usage {

@@ -229,7 +229,7 @@ fn create_and_lock(path: &Path) -> io::Result<File> {
     Ok(handle)
 }
 
-fn lock(file: &File) -> io::Result<()> {
+pub fn lock(file: &File) -> io::Result<()> {
     let started = Instant::now();
     loop {
         match file.try_lock() {

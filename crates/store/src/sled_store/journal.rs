@@ -56,8 +56,14 @@ impl Tail {
 }
 
 impl Journal {
-    /// Replays the commits that follow `after`. They are durable from now on, even if they were not before.
-    pub fn open(folder: PathBuf, after: Revision, mut replay: impl FnMut(Commit)) -> io::Result<Self> {
+    /// Replays the commits that follow `after`, which must reach `through`. They are durable from now on, even if they
+    /// were not before. Files without any such commit are left from a compaction, and are removed.
+    pub fn open(
+        folder: PathBuf,
+        after: Revision,
+        through: Revision,
+        mut replay: impl FnMut(Commit),
+    ) -> io::Result<Self> {
         let files = files_in(&folder)?;
         // Every other file was durable before the next was begun.
         if let Some(&newest) = files.last() {
@@ -65,18 +71,25 @@ impl Journal {
         }
         File::open(&folder)?.sync_all()?;
         let (mut journal, mut bytes) = (Self { folder, bytes: 0, tail: None, last: after }, Vec::new());
+        let mut replaced = 0;
         for first in files {
             journal.require_through(first.saturating_sub(1))?;
             if first <= journal.last && journal.last > after {
                 return Err(corrupt(first));
             }
             bytes.clear();
-            journal.bytes += File::open(journal.path(first))?.read_to_end(&mut bytes)? as u64;
+            File::open(journal.path(first))?.read_to_end(&mut bytes)?;
             for commit in decode_file(first, &bytes)?.into_iter().filter(|commit| commit.revision > after) {
                 journal.last = commit.revision;
                 replay(commit);
             }
+            if journal.last == after {
+                replaced = first;
+            }
         }
+        journal.require_through(through)?;
+        remove_through(&journal.folder, replaced)?;
+        journal.measure()?;
         Ok(journal)
     }
 
@@ -84,9 +97,11 @@ impl Journal {
         self.bytes
     }
 
-    /// Takes the outcome of [`remove_through`].
-    pub fn note_removed(&mut self, bytes: u64) {
-        self.bytes = self.bytes.saturating_sub(bytes);
+    /// To follow [`remove_through`].
+    pub fn measure(&mut self) -> io::Result<()> {
+        let lengths = files_in(&self.folder)?.into_iter().map(|first| Ok(self.path(first).metadata()?.len()));
+        self.bytes = lengths.sum::<io::Result<_>>()?;
+        Ok(())
     }
 
     /// Makes the next frame begin a file.
@@ -94,7 +109,7 @@ impl Journal {
         self.tail = None;
     }
 
-    pub fn require_through(&self, revision: Revision) -> io::Result<()> {
+    fn require_through(&self, revision: Revision) -> io::Result<()> {
         if self.last < revision {
             return Err(damaged(format!(
                 "`journal` has lost the commits from {} to {revision}",
@@ -137,9 +152,7 @@ impl Journal {
 
     /// If a file has that name already, it holds no whole frame.
     fn begin_file(&mut self) -> io::Result<Tail> {
-        let path = self.path(self.last + 1);
-        self.note_removed(path.metadata().map_or(0, |torn| torn.len()));
-        let file = File::create(path)?;
+        let file = File::create(self.path(self.last + 1))?;
         File::open(&self.folder)?.sync_all()?;
         Ok(Tail { file, used: 0, length: 0 })
     }
@@ -149,14 +162,10 @@ impl Journal {
     }
 }
 
-/// Removes the files up to the one that ends with `revision`, and returns their length. The journal may be in use.
-pub fn remove_through(folder: &Path, revision: Revision) -> io::Result<u64> {
-    let remove = |first| {
-        let path = path_of(folder, first);
-        let bytes = path.metadata()?.len();
-        fs::remove_file(path).map(|()| bytes)
-    };
-    files_in(folder)?.into_iter().filter(|first| *first <= revision).map(remove).sum()
+/// Removes the files that begin no later than `revision`. The journal may be in use.
+pub fn remove_through(folder: &Path, revision: Revision) -> io::Result<()> {
+    let mut earlier = files_in(folder)?.into_iter().filter(|first| *first <= revision);
+    earlier.try_for_each(|first| fs::remove_file(path_of(folder, first)))
 }
 
 /// The first revision of each file, in order.

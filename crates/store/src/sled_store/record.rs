@@ -58,6 +58,11 @@ fn chunk_count(key_bytes: usize, value_bytes: usize) -> u16 {
     (HEADER_BYTES + key_bytes + value_bytes).div_ceil(CHUNK_BYTES) as u16
 }
 
+/// What an entry's key and value take in sled.
+pub fn stored_len(Entry { key, value, .. }: &Entry) -> usize {
+    key.len() + compress(value).len().min(value.len())
+}
+
 /// The pairs that hold an entry in sled.
 pub fn encode(slot: u64, Entry { key, value, revision }: &Entry) -> Vec<(IVec, IVec)> {
     let compressed = compress(value);

@@ -9,11 +9,11 @@ mod tests;
 
 use std::io;
 
-use super::{database, journal};
+use super::{database, journal, record};
 use crate::table::Table;
-use crate::{Commit, CommitError, Priority};
+use crate::{Commit, CommitError, Entry, Priority};
 
-/// What must stay free after a commit that adds data, besides the room for compactions.
+/// The least that must stay free after a commit that adds data, besides the room for compactions.
 const RESERVE_BYTES: u64 = 64 << 20;
 /// What must stay free after any commit but a critical one.
 const MIN_FREE_BYTES: u64 = 8 << 20;
@@ -34,6 +34,19 @@ pub const ENTRY_BYTES: u64 = 96;
 /// The most that a new database takes, which is when its values do not compress.
 pub fn max_database_bytes(live: u64) -> u64 {
     2 * live + (4 << 20)
+}
+
+/// Returns the most that a database of `entries` takes. It compresses each of them to find out.
+pub fn require_room_for_copy(entries: &[Entry], available: u64) -> io::Result<u64> {
+    let size =
+        max_database_bytes(entries.iter().map(|entry| record::stored_len(entry) as u64 + ENTRY_BYTES).sum());
+    let needed = size + MIN_FREE_BYTES;
+    if needed > available {
+        let why =
+            format!("{available} bytes are free, and a copy needs {needed}; free some disk before it fills");
+        return Err(io::Error::new(io::ErrorKind::StorageFull, why));
+    }
+    Ok(size)
 }
 
 /// Keeps a database that is being written from taking the room of critical commits.
@@ -64,11 +77,16 @@ impl Usage {
     /// It comes early on a disk that is running short, before any commit is refused for what is dead.
     pub fn is_compaction_due(&self, available: u64) -> bool {
         let is_bloated = self.on_disk() > self.live * MAX_AMPLIFICATION + SLACK_BYTES;
-        let is_short = available < self.room_for_compactions(None) + RESERVE_BYTES + SLACK_BYTES;
-        (is_bloated || is_short && self.journal > SLACK_BYTES) && available >= self.copy() + MIN_FREE_BYTES
+        let is_short = available < self.room_for_compactions(None) + self.reserve() + self.short_journal();
+        is_bloated || is_short && self.journal > self.short_journal()
     }
 
-    /// The most that the next compaction writes. What the database holds already will compress as well again.
+    /// The most that the next compaction writes, unless that might be too much.
+    pub fn copy_if_sure_to_fit(&self, available: u64) -> Option<u64> {
+        Some(self.copy()).filter(|copy| copy + MIN_FREE_BYTES <= available)
+    }
+
+    /// What the database holds already will compress as well again.
     fn copy(&self) -> u64 {
         max_database_bytes(self.live).min(self.database * 5 / 4 + max_database_bytes(self.journal))
     }
@@ -76,15 +94,29 @@ impl Usage {
     /// For the next copy, or the rest of the one under way. It may be larger than what it replaces, and the one
     /// after it must fit too.
     fn room_for_compactions(&self, under_way: Option<Copying>) -> u64 {
-        let Copying { written, replaces } =
-            under_way.unwrap_or(Copying { written: 0, replaces: self.on_disk() });
-        self.copy().saturating_sub(written) + self.copy().saturating_sub(replaces)
+        let next = Copying { size: self.copy(), written: 0, replaces: self.on_disk() };
+        let Copying { size, written, replaces } = under_way.unwrap_or(next);
+        let afterwards =
+            Self { live: self.live, database: size, journal: self.on_disk().saturating_sub(replaces) };
+        size.saturating_sub(written) + afterwards.copy().saturating_sub(replaces)
+    }
+
+    /// How far the journal grows on a disk that is running short. It bounds how often each byte is copied.
+    fn short_journal(&self) -> u64 {
+        SLACK_BYTES.max(self.copy() / 16)
+    }
+
+    /// Room for that journal, each byte of which may also add three to the room for compactions.
+    fn reserve(&self) -> u64 {
+        RESERVE_BYTES + 4 * (self.short_journal() - SLACK_BYTES)
     }
 }
 
 /// A compaction that is under way, in bytes.
 #[derive(Clone, Copy)]
 pub struct Copying {
+    /// The most that it writes.
+    pub size: u64,
     pub written: u64,
     /// What it gives back when it ends.
     pub replaces: u64,
@@ -117,6 +149,7 @@ impl Demand {
 pub struct Space {
     available: u64,
     room_for_compactions: u64,
+    reserve: u64,
     is_compacting: bool,
     taken: u64,
 }
@@ -124,14 +157,20 @@ pub struct Space {
 impl Space {
     pub fn new(available: u64, usage: &Usage, under_way: Option<Copying>) -> Self {
         let room_for_compactions = usage.room_for_compactions(under_way);
-        Self { available, room_for_compactions, is_compacting: under_way.is_some(), taken: 0 }
+        Self {
+            available,
+            room_for_compactions,
+            reserve: usage.reserve(),
+            is_compacting: under_way.is_some(),
+            taken: 0,
+        }
     }
 
     /// A refusal changes nothing.
     pub fn take(&mut self, demand: &Demand, priority: Priority) -> Result<(), CommitError> {
         let taken = self.taken + demand.journal_bytes;
         let reserve = match priority {
-            Priority::Normal if demand.adds_data => self.room_for_compactions + RESERVE_BYTES,
+            Priority::Normal if demand.adds_data => self.room_for_compactions + self.reserve,
             // Updates can outrun a compaction. Without one, they must go on even if there is no room for any, since
             // deleting is what makes a copy fit.
             Priority::Normal if self.is_compacting => self.room_for_compactions + 2 * MIN_FREE_BYTES,

@@ -17,7 +17,7 @@ use crate::{Commit, CommitError, Feed, Revision, Snapshot, StoreError, Transacti
 
 /// Refusals take no room in a batch, so a flood of them must not hold up its flush.
 const MAX_GROUP_SIZE: usize = 1024;
-/// How often a compaction is looked at while no request comes, since the next may be due as it ends.
+/// How often a compaction is looked at while no request comes, since the next may be due as it ends or fails.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 type CommitReply = oneshot::Sender<Result<Revision, CommitError>>;

@@ -11,14 +11,14 @@ fn commit(revision: Revision, value_bytes: usize) -> Commit {
 
 /// Opens the journal of a store whose sled has revision 1, and flushes each of `revisions` by itself.
 fn extend(folder: &Path, revisions: RangeInclusive<Revision>, value_bytes: usize) -> Journal {
-    let mut journal = Journal::open(folder.into(), 1, drop).unwrap();
+    let mut journal = Journal::open(folder.into(), 1, 0, drop).unwrap();
     revisions.for_each(|revision| journal.append(iter::once(&commit(revision, value_bytes))).unwrap());
     journal
 }
 
 fn replayed(folder: &TempDir, after: Revision) -> Result<Vec<Revision>, String> {
     let mut revisions = Vec::new();
-    let opened = Journal::open(folder.path().into(), after, |commit| revisions.push(commit.revision));
+    let opened = Journal::open(folder.path().into(), after, 0, |commit| revisions.push(commit.revision));
     opened.map(|_| revisions).map_err(|error| error.to_string())
 }
 
@@ -32,9 +32,9 @@ fn flip(file: &Path, position: usize) {
 fn commits_come_back_as_they_were_written() {
     let folder = tempdir().unwrap();
     let commits = [commit(2, 0), commit(3, 1), commit(4, 300_000)];
-    Journal::open(folder.path().into(), 1, drop).unwrap().append(commits.iter()).unwrap();
+    Journal::open(folder.path().into(), 1, 0, drop).unwrap().append(commits.iter()).unwrap();
     let mut read = Vec::new();
-    Journal::open(folder.path().into(), 1, |commit| read.push(commit)).unwrap();
+    Journal::open(folder.path().into(), 1, 0, |commit| read.push(commit)).unwrap();
     assert!(read == commits);
     assert_eq!(
         encode(commits.iter()).len(),
@@ -133,9 +133,11 @@ fn files_go_once_sled_has_all_of_their_commits() {
     let folder = tempdir().unwrap();
     let mut journal = extend(folder.path(), 2..=7, FILE_BYTES as usize / 2);
     assert_eq!(files_in(folder.path()).unwrap(), [2, 4, 6]);
-    journal.note_removed(remove_through(folder.path(), 3).unwrap());
-    assert_eq!(journal.bytes(), Journal::open(folder.path().into(), 3, drop).unwrap().bytes());
+    assert_eq!(journal.bytes(), Journal::open(folder.path().into(), 1, 0, drop).unwrap().bytes());
+    assert!(Journal::open(folder.path().into(), 4, 8, drop).is_err());
+    assert_eq!(files_in(folder.path()).unwrap(), [2, 4, 6]);
     assert_eq!(replayed(&folder, 4), Ok(vec![5, 6, 7]));
+    assert_eq!(files_in(folder.path()).unwrap(), [4, 6]);
     assert_eq!(replayed(&folder, 1), Err("`journal` has lost the commits from 2 to 3".into()));
 
     journal.append(iter::once(&commit(8, 1))).unwrap();
@@ -154,7 +156,8 @@ fn revisions_may_skip_and_damage_at_the_skip_is_refused() {
     let file = extend(folder.path(), FAR..=FAR + 1, 10).path(3);
     extend(folder.path(), FAR + 2..=FAR + 2, 10);
     assert_eq!(replayed(&folder, 1), Ok(vec![2, FAR, FAR + 1, FAR + 2]));
-    assert_eq!(replayed(&folder, FAR), Ok(vec![FAR + 1, FAR + 2]));
     flip(&file, 20);
     assert_eq!(replayed(&folder, 1), Err("`journal/00000000000000000003` is corrupt".into()));
+    flip(&file, 20);
+    assert_eq!(replayed(&folder, FAR), Ok(vec![FAR + 1, FAR + 2]));
 }

@@ -51,7 +51,7 @@ fn the_commits_of_a_flush_share_its_room() {
 fn deleting_makes_room_before_any_compaction() {
     let fits = |live| {
         let usage = Usage { live, database: 1024 * MIB, journal: 0 };
-        Space::new(2 * RESERVE_BYTES, &usage, None).take(&ADDITION, Normal).is_ok()
+        Space::new(1000 * MIB, &usage, None).take(&ADDITION, Normal).is_ok()
     };
     assert_eq!([500 * MIB, 20 * MIB].map(fits), [false, true]);
 }
@@ -59,14 +59,15 @@ fn deleting_makes_room_before_any_compaction() {
 #[test]
 fn data_that_compresses_needs_less_room_for_its_copy() {
     let usage = Usage { live: 1000 * MIB, database: 200 * MIB, journal: 10 * MIB };
-    assert!(Space::new(500 * MIB, &usage, None).take(&ADDITION, Normal).is_ok());
+    assert!(Space::new(600 * MIB, &usage, None).take(&ADDITION, Normal).is_ok());
 }
 
 #[test]
 fn updates_leave_a_compaction_the_room_that_it_still_needs() {
     let usage = Usage { live: 100 * MIB, database: 170 * MIB, journal: 200 * MIB };
     let fits = |written: Option<u64>, priority| {
-        let under_way = written.map(|written| Copying { written, replaces: usage.on_disk() });
+        let under_way =
+            written.map(|written| Copying { size: usage.copy(), written, replaces: usage.on_disk() });
         Space::new(100 * MIB, &usage, under_way).take(&UPDATE, priority).is_ok()
     };
     assert_eq!([None, Some(0), Some(150 * MIB)].map(|written| fits(written, Normal)), [true, false, true]);
@@ -82,8 +83,11 @@ fn a_store_that_has_filled_its_disk_takes_updates_for_ever() {
             for _ in 0..100 * disk / MIB {
                 let available = disk - usage.on_disk() - under_way.map_or(0, |copying| copying.written);
                 if under_way.is_none() && usage.is_compaction_due(available) {
-                    (under_way, copy) =
-                        (Some(Copying { written: 0, replaces: usage.on_disk() }), usage.copy());
+                    assert!(usage.copy_if_sure_to_fit(available).is_some(), "no room on a disk of {disk}");
+                    (under_way, copy) = (
+                        Some(Copying { size: usage.copy(), written: 0, replaces: usage.on_disk() }),
+                        usage.copy(),
+                    );
                 }
                 let mut space = Space::new(available, &usage, under_way);
                 if space.take(&ADDITION, Normal).is_ok() {
@@ -100,7 +104,7 @@ fn a_store_that_has_filled_its_disk_takes_updates_for_ever() {
                     (usage.database, usage.journal) = (copy, usage.on_disk() - ended.replaces);
                 }
             }
-            assert!(usage.live > (disk - RESERVE_BYTES) / 6, "{} bytes on a disk of {disk}", usage.live);
+            assert!(usage.live > (disk - 100 * MIB) / 6, "{} bytes on a disk of {disk}", usage.live);
         }
     }
 }
