@@ -113,7 +113,7 @@ impl Api {
         options: &ListOptions,
     ) -> Result<Page, ApiError> {
         self.check_selection(user, "list", selection)?;
-        let mut page = self.cache().list(selection, options).await?;
+        let mut page = self.cache().list(selection, options, self.now()).await?;
         if !selection.metadata_only {
             self.show(&mut page.objects).await?;
         }
@@ -200,7 +200,7 @@ impl Api {
             let message = "delete a collection in one namespace at a time";
             return Err(ApiError::new(ErrorReason::MethodNotAllowed, message));
         }
-        let selected = self.cache().list(selection, &ListOptions::default()).await?.objects;
+        let selected = self.cache().list(selection, &ListOptions::default(), self.now()).await?.objects;
         let objects =
             detach(self.0.writer.clone().delete_each(user.clone(), selected, deletion, options)).await?;
         Ok(Page {

@@ -29,7 +29,7 @@ use crate::{
     encryption::Encrypted,
     listener,
     own_certificates::OwnCertificates,
-    pki::{ENCRYPTION_KEYS, Keys, Pki, PkiOptions},
+    pki::{ENCRYPTION_KEYS, FrontProxy, Keys, Pki, PkiOptions},
     revisions::{self, HighWaterMark},
     size_limit::{default_size_limit, max_body_bytes},
     storage::StoreOptions,
@@ -133,6 +133,7 @@ impl Serve {
         let store = tokio::spawn(revisions::open_store(self.store.location()?, mark.at_start));
         let pki = Arc::new(self.pki.open()?);
         let token_key = pki.token_key()?;
+        let front_proxy = FrontProxy::derive(token_key.serialized_der())?;
         let certificates = Arc::new(self.certificates(pki.clone(), address));
         let tls = Tls::new(pki.root(), certificates.issue_server()?)?;
         let size_limit =
@@ -172,6 +173,7 @@ impl Serve {
             .context("cannot put the revocations back in the store")?;
         api.cache().set_size_limit(size_limit);
         certificates.write_files(api.cache())?;
+        server.serve_api_services(front_proxy, pki.root_pem());
         let replication = self.store.replication();
         server.serve_cluster_calls(ClusterService {
             api,

@@ -41,7 +41,7 @@ pub use self::{
     authentication::ClientCertificate,
     limits::{Connections, DiscardOnDrop, Limits, Peer},
 };
-use crate::{Api, access::Access, cluster::ClusterService};
+use crate::{Api, access::Access, aggregator::Aggregator, cluster::ClusterService};
 
 #[derive(Clone, Default)]
 pub struct EdgeConfig {
@@ -57,10 +57,11 @@ pub fn router(
     api: &Api,
     access: &Arc<Access>,
     cluster: &ClusterSlot,
+    aggregator: &Arc<Aggregator>,
     config: EdgeConfig,
     stopping: &CancellationToken,
 ) -> Router {
-    let pipeline = Arc::new(Pipeline::new(api, access, cluster, config, stopping));
+    let pipeline = Arc::new(Pipeline::new(api, access, cluster, aggregator, config, stopping));
     let service = service_fn(move |request| pipeline.clone().serve(request).map(Ok::<_, Infallible>).boxed());
     // `any_service` takes the body out of the answer to a HEAD request.
     Router::new().fallback_service(any_service(service))

@@ -7,6 +7,7 @@
 mod access;
 mod action;
 mod admission;
+mod aggregator;
 mod api;
 mod audit;
 mod authorization;
@@ -29,6 +30,7 @@ mod layout;
 mod listener;
 mod object;
 mod options;
+mod outbound;
 mod own_certificates;
 mod pki;
 mod pod_spec;

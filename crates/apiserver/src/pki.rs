@@ -4,6 +4,7 @@
 //! processes that start together agree on them. Every other certificate is issued afresh from those.
 
 mod certificate;
+mod front_proxy;
 mod join_token;
 mod keys;
 mod revocations;
@@ -24,6 +25,7 @@ use rustls::pki_types::CertificateDer;
 
 pub use self::{
     certificate::{CertificateIdentity, Credentials, new_key, to_pem},
+    front_proxy::FrontProxy,
     join_token::VerifiedToken,
     keys::{ENCRYPTION_KEYS, Keys},
 };

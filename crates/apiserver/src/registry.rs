@@ -15,6 +15,7 @@ use serde_json::Value;
 pub use self::served::Served;
 pub use self::subresource::Projection;
 
+pub const API_SERVICES: ResourceId = ResourceId::from_static("apiservices.apiregistration.k8s.io");
 pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
 pub const ENDPOINT_SLICES: ResourceId = ResourceId::from_static("endpointslices.discovery.k8s.io");
 pub const EVENTS: ResourceId = ResourceId::from_static("events");
@@ -105,6 +106,12 @@ impl Registry {
 
     pub fn actions(&self) -> impl Iterator<Item = &ActionRoute> {
         self.actions.iter()
+    }
+
+    /// Whether Flyball itself has kinds in this group and version.
+    pub(crate) fn is_builtin(&self, api_version: &str) -> bool {
+        let stored = self.iter().filter(|served| !served.is_custom()).map(|served| served.resource());
+        stored.chain(self.actions().map(|action| &action.resource)).any(|it| it.api_version == api_version)
     }
 
     pub(crate) fn serves(&self, served: &Arc<Served>) -> bool {

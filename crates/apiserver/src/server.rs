@@ -11,8 +11,10 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Api, Config,
     access::{self, Access},
+    aggregator::Aggregator,
     cluster::ClusterService,
     edge::{self, ClusterSlot, EdgeConfig},
+    pki::FrontProxy,
 };
 
 pub struct ServerConfig {
@@ -29,6 +31,7 @@ pub struct Server {
     api: Api,
     router: Router,
     cluster: ClusterSlot,
+    aggregator: Arc<Aggregator>,
     stopping: CancellationToken,
 }
 
@@ -45,9 +48,16 @@ impl Server {
         tokio::spawn(
             stopping.clone().run_until_cancelled_owned(access.clone().run_controllers(api.clone(), root_pem)),
         );
-        let cluster = ClusterSlot::default();
-        let router = edge::router(&api, &access, &cluster, edge, &stopping);
-        Ok(Self { api, router, cluster, stopping })
+        let (cluster, aggregator) = (ClusterSlot::default(), Arc::default());
+        let router = edge::router(&api, &access, &cluster, &aggregator, edge, &stopping);
+        Ok(Self { api, router, cluster, aggregator, stopping })
+    }
+
+    /// Without this, APIServices are only stored. So a copy of a cluster calls none of that cluster's servers.
+    pub(crate) fn serve_api_services(&self, front_proxy: FrontProxy, root_pem: String) {
+        let (api, aggregator) = (self.api.clone(), self.aggregator.clone());
+        let run = async move { aggregator.run(api.writer(), api.clock(), &front_proxy, &root_pem).await };
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(run));
     }
 
     /// Serves the calls that involve the cluster's keys too.

@@ -6,7 +6,6 @@ mod conversion;
 mod hook;
 mod request;
 mod review;
-mod trust;
 
 use flyball_api::ResourceId;
 

@@ -12,8 +12,8 @@
 mod backoff;
 mod batch;
 mod failover;
+mod http_get;
 mod kubeconfig;
-mod logs;
 pub mod renewal;
 mod retry;
 mod transport;
@@ -33,8 +33,8 @@ use tower::{ServiceBuilder, ServiceExt};
 
 pub use self::{
     backoff::{Backoff, is_worth_warning},
+    http_get::{ApiPath, LogTail},
     kubeconfig::{Kubeconfig, KubeconfigError, Origin},
-    logs::LogTail,
     transport::{Dial, Transport},
 };
 use self::{batch::Batcher, retry::Retry};

@@ -97,7 +97,7 @@ pub use flyball_api::{
     ApiError, Condition, ConditionStatus, Conditions, ErrorCause, ErrorReason, Kind, Meta, Object, ObjectKey,
     Resource, Selector, kinds, proto, time::after_seconds,
 };
-pub use flyball_client::Client;
+pub use flyball_client::{ApiPath, Client};
 /// Makes a kind out of its spec: for `WebsiteSpec`, a struct `Website` with `metadata`, `spec` and perhaps
 /// `status`, which has a [definition](CustomKind::definition) and works wherever a [`Kind`] does.
 ///

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use flyball_api::{ApiError, proto};
-use flyball_client::Client;
+use flyball_client::{ApiPath, Client};
 
 /// A read for [`Context::ask`](crate::Context::ask), of what no watch can deliver.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +14,8 @@ pub enum Query {
     Get(proto::Target),
     /// Some objects of one resource.
     List(proto::Selection),
+    /// One document over HTTP, as an aggregated API offers it.
+    Path(ApiPath),
 }
 
 /// The JSON of each object that was found.
@@ -26,6 +28,7 @@ impl Query {
                 vec![client.get(proto::GetRequest { target: Some(target), ..Default::default() }).await?]
             }
             Self::List(selection) => client.list_all(selection).await?,
+            Self::Path(path) => return Ok(vec![client.get_path(&path).await?]),
         };
         Ok(objects.into_iter().map(|object| object.json).collect())
     }
@@ -36,6 +39,7 @@ impl fmt::Display for Query {
         match self {
             Self::Get(target) => write!(f, "get {} {}/{}", target.resource, target.name, target.subresource),
             Self::List(selection) => write!(f, "list {} {}", selection.resource, selection.label_selector),
+            Self::Path(path) => write!(f, "get {path}"),
         }
     }
 }

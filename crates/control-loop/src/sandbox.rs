@@ -89,6 +89,11 @@ impl Sandbox {
         uid
     }
 
+    /// Answers a [`Query::Path`](crate::Query::Path) for exactly this path and query.
+    pub fn serve(&mut self, path: &str, json: Value) {
+        self.objects.documents.insert(path.into(), json);
+    }
+
     /// Deletes as a user would: finalizers hold the object, and so does a pod's node.
     pub fn delete<K: Kind>(&mut self, name: &str) {
         self.objects.send(Write::delete(&self.get::<K>(name)), self.now).expect("the object was just read");

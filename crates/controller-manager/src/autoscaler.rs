@@ -1,4 +1,4 @@
-//! Sizes anything that has a `scale` subresource to the CPU and memory that its pods use.
+//! Sizes anything that has a `scale` subresource to its metrics: the CPU and memory that its pods use, or others.
 //!
 //! Metrics cannot be watched, so each autoscaler is evaluated once every period. In a new term its history
 //! starts with the current size, so a failover never scales anything down.
@@ -11,16 +11,16 @@ mod tests;
 use std::collections::BTreeMap;
 
 use flyball_api::{
-    ApiError, Condition, Kind, ObjectKey, Resource, Selector,
-    kinds::{AutoscalerStatus, HorizontalPodAutoscaler as Autoscaler, PodMetrics, PodView, Scale},
-    proto::{Selection, Target},
+    Condition, ObjectKey, Resource, Selector,
+    kinds::{AutoscalerStatus, HorizontalPodAutoscaler as Autoscaler, PodView, Scale},
+    proto::Target,
 };
 use flyball_control_loop::{
     Context, Controller, Note, Outcome, Plan, Query, Reason, Watches, Write, after_seconds,
 };
 use serde_json::json;
 
-use self::{behavior::History, metrics::PodUsage};
+use self::{behavior::History, metrics::Measurer};
 
 const ABLE_TO_SCALE: &str = "AbleToScale";
 const SCALING_ACTIVE: &str = "ScalingActive";
@@ -242,18 +242,13 @@ impl<'a> Evaluation<'a> {
         let selector = selector.ok_or_else(|| {
             ScalingError::inactive("InvalidSelector", "The target's scale has no usable selector.")
         })?;
-        let pods = cluster.matching(namespace, &selector);
+        let mut pods = cluster.matching(namespace, &selector);
         self.require_unique_selector(&selector, &pods)?;
 
-        let answer = self.cx.ask(Query::List(
-            Selection::all(PodMetrics::resource()).namespace(namespace).labels(&selector),
-        ))?;
-        let measured = answer.as_ref().map_err(ApiError::to_string);
-        let measured =
-            measured.map(|list| list.iter().filter_map(|json| PodMetrics::decode(json).ok()).collect());
-        let usage = PodUsage::new(pods, measured, scale.spec.replicas, self.cx);
-
-        let recommendation = usage.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default());
+        pods.retain(|pod| pod.is_active());
+        let measurer = Measurer { cx: self.cx, namespace, selector: &selector, pods, scale };
+        let recommendation =
+            measurer.recommend(self.autoscaler.spec.metrics.as_deref().unwrap_or_default())?;
         self.status.current_metrics = recommendation.statuses;
         let (replicas, metric) = recommendation.verdict?;
         self.set(SCALING_ACTIVE, true, "ValidMetricFound", &format!("The size follows {metric}."));

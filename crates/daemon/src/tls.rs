@@ -37,7 +37,7 @@ where
 }
 
 #[derive(Debug)]
-struct NoCertificateCheck;
+pub struct NoCertificateCheck;
 
 type SignatureResult = Result<HandshakeSignatureValid, rustls::Error>;
 

@@ -87,17 +87,6 @@ impl Rules for Autoscaler {
         new.at("status.desiredReplicas").non_negative();
     }
 
-    fn warn(&self, autoscaler: Field) {
-        for kind in autoscaler.at("spec.metrics").items().map(|metric| metric.get("type")) {
-            if !kind.str().ends_with("Resource") {
-                kind.warn(format_args!(
-                    "stored, but Flyball measures only CPU and memory, not {} metrics",
-                    kind.str()
-                ));
-            }
-        }
-    }
-
     fn columns(&self) -> Vec<Column> {
         columns(targets::summary)
     }

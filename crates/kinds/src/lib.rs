@@ -5,6 +5,7 @@
 
 mod address;
 mod admission_registration;
+mod api_registration;
 mod apps;
 mod autoscaling;
 mod batch;
@@ -53,6 +54,7 @@ pub fn builtin() -> Vec<Definition> {
     let groups = [
         // One list for each API group.
         core::definitions(),
+        api_registration::definitions(),
         apps::definitions(),
         events::definitions(),
         autoscaling::definitions(),

@@ -7,7 +7,7 @@ use flyball_api::{
 };
 use itertools::Itertools;
 
-use crate::{Evidence, Finding, ReadError, daemons, finding::or_unknown, references, wording};
+use crate::{Evidence, Finding, ReadError, api_service, daemons, finding::or_unknown, references, wording};
 
 pub fn diagnose(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
     let (spec, status) = (&autoscaler.spec, &autoscaler.status);
@@ -21,7 +21,7 @@ pub fn diagnose(evidence: &Evidence, autoscaler: &Autoscaler) -> Finding {
             if !causes.iter().any(Finding::is_fault) {
                 causes.insert(0, quote_condition(stuck));
             }
-            let has_no_metrics = lacks_metrics(stuck) || is_unsupported(stuck);
+            let has_no_metrics = lacks_metrics(stuck) || lacking_group(stuck).is_some();
             let summary = if has_no_metrics { "it has no metrics to scale by" } else { "it cannot scale" };
             Finding::state(false, summary).because(causes)
         }
@@ -50,11 +50,13 @@ fn lacks_metrics(stuck: &Condition) -> bool {
     matches!(stuck.reason.as_str(), "FailedGetResourceMetric" | "FailedGetContainerResourceMetric")
 }
 
-fn is_unsupported(stuck: &Condition) -> bool {
-    matches!(
-        stuck.reason.as_str(),
-        "FailedGetPodsMetric" | "FailedGetObjectMetric" | "FailedGetExternalMetric"
-    )
+/// The aggregated group whose metrics are lacking.
+fn lacking_group(stuck: &Condition) -> Option<&'static str> {
+    match stuck.reason.as_str() {
+        "FailedGetPodsMetric" | "FailedGetObjectMetric" => Some("custom.metrics.k8s.io"),
+        "FailedGetExternalMetric" => Some("external.metrics.k8s.io"),
+        _ => None,
+    }
 }
 
 fn quote_condition(stuck: &Condition) -> Finding {
@@ -62,7 +64,9 @@ fn quote_condition(stuck: &Condition) -> Finding {
         _ if lacks_metrics(stuck) => {
             ("NoMetrics", "give new pods half a minute to be measured; simulated nodes measure none")
         }
-        _ if is_unsupported(stuck) => ("NoMetrics", "scale by cpu or memory"),
+        _ if lacking_group(stuck).is_some() => {
+            ("NoMetrics", "install an adapter that serves the metric, or scale by cpu or memory")
+        }
         "AmbiguousSelector" => ("Condition", "delete one of the two autoscalers"),
         "FailedGetScale" | "InvalidSelector" => {
             ("Condition", "point scaleTargetRef at something that has a scale with a selector")
@@ -84,6 +88,9 @@ fn obstacles(
     let key = autoscaler.metadata.key().sibling(reference.name.as_str());
     if let Some(absence) = references::absence(evidence, resource, &key, "scaleTargetRef")? {
         return Ok(vec![absence]);
+    }
+    if let Some(group) = lacking_group(stuck) {
+        return api_service::troubled(evidence, group);
     }
     if !lacks_metrics(stuck) {
         return Ok(Vec::new());

@@ -9,6 +9,7 @@
 //! describe a fault that the state shows, but never counts as one. An object is healthy only if something shows it.
 
 mod admission;
+mod api_service;
 mod autoscaler;
 mod batch;
 mod claim;
@@ -169,6 +170,7 @@ fn diagnose(evidence: &Evidence, resource: &Resource, key: &ObjectKey) -> Result
         | "validatingwebhookconfigurations.admissionregistration.k8s.io" => evidence
             .get_as(resource, key)?
             .map(|configuration| webhook::configuration(evidence, configuration)),
+        "apiservices.apiregistration.k8s.io" => Some(api_service::diagnose(evidence, object)),
         "customresourcedefinitions.apiextensions.k8s.io" => {
             Some(custom::by_status(object).because(webhook::conversion(evidence, object)))
         }

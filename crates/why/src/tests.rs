@@ -241,6 +241,12 @@ fn resources() -> impl Iterator<Item = Resource> {
     let rbac = "rbac.authorization.k8s.io/v1";
     let untyped = [
         WEBSITE,
+        Resource::new(
+            "apiregistration.k8s.io/v1",
+            "APIService",
+            "apiservices.apiregistration.k8s.io",
+            Scope::Cluster,
+        ),
         Resource::new(rbac, "Role", "roles.rbac.authorization.k8s.io", Scope::Namespaced),
         Resource::new(rbac, "RoleBinding", "rolebindings.rbac.authorization.k8s.io", Scope::Namespaced),
         Resource::new(

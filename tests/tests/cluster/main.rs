@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod aggregation;
 mod backup;
 mod clients;
 mod command_line;

@@ -347,7 +347,12 @@ fn autoscalers_with_no_metrics() {
         UNHEALTHY,
         &[none, "> Cannot measure cpu", "simulated nodes measure none"],
     );
-    says(&cluster, "hpa/queue", UNHEALTHY, &[none, "type External", "fix: scale by cpu or memory"]);
+    says(
+        &cluster,
+        "hpa/queue",
+        UNHEALTHY,
+        &[none, "no APIService serves external.metrics.k8s.io", "fix: install an adapter"],
+    );
     says(&cluster, "hpa/nothing", UNHEALTHY, &["deployment.apps/nothing: it does not exist"]);
 }
 

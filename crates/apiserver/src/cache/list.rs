@@ -5,6 +5,7 @@ use std::{ops::ControlFlow, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use flyball_api::{ApiError, ErrorReason, ObjectKey, Revision};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use tokio::task::yield_now;
@@ -18,6 +19,8 @@ use crate::{ListOptions, Page, RevisionMatch, Selection};
 
 /// How many changes are undone before other tasks get a turn.
 const UNDO_SLICE: usize = 256;
+/// As on Kubernetes, a list's pages must be read within this time, even if nothing has changed.
+const MAX_LIST_SECONDS: i64 = 300;
 
 /// Where the next page starts.
 #[derive(Serialize, Deserialize)]
@@ -28,12 +31,19 @@ struct Continuation {
     name: SmolStr,
     /// Carried along, so that only the first page has to count.
     remaining: Option<usize>,
+    /// When the first page was read, in seconds since 1970.
+    began: i64,
 }
 
 impl Cache {
-    pub(crate) async fn list(&self, selection: &Selection, options: &ListOptions) -> Result<Page, ApiError> {
+    pub(crate) async fn list(
+        &self,
+        selection: &Selection,
+        options: &ListOptions,
+        now: Timestamp,
+    ) -> Result<Page, ApiError> {
         let resumed = Continuation::parse(&options.continue_token)?;
-        self.page(selection, options, resumed.as_ref()).await.map_err(|mut error| {
+        self.page(selection, options, resumed.as_ref(), now).await.map_err(|mut error| {
             if let Some(resumed) = resumed.filter(|_| error.reason == ErrorReason::Expired) {
                 let latest = Continuation { revision: Revision::ZERO, remaining: None, ..resumed };
                 error.details.get_or_insert_default().continue_token = Some(latest.to_token());
@@ -47,9 +57,15 @@ impl Cache {
         selection: &Selection,
         options: &ListOptions,
         resumed: Option<&Continuation>,
+        now: Timestamp,
     ) -> Result<Page, ApiError> {
         let after = resumed.map(|at| ObjectKey::new(at.namespace.clone(), at.name.clone()));
         let resumed = resumed.filter(|resumed| !resumed.revision.is_zero());
+        let began = resumed.map_or(now.as_second(), |resumed| resumed.began);
+        if now.as_second().saturating_sub(began) > MAX_LIST_SECONDS {
+            let message = format_args!("the continue token is over {MAX_LIST_SECONDS} seconds old");
+            return Err(ApiError::new(ErrorReason::Expired, message));
+        }
         let revision_match =
             resumed.map_or(options.revision_match, |resumed| RevisionMatch::Exactly(resumed.revision));
         if let RevisionMatch::Exactly(revision) = revision_match {
@@ -98,7 +114,7 @@ impl Cache {
             self.0.state.write().collection(resource).watch_cache.open_paged_list(revision, contents);
         }
         let ObjectKey { namespace, name } = last.key().clone();
-        let continue_token = Continuation { revision, namespace, name, remaining }.to_token();
+        let continue_token = Continuation { revision, namespace, name, remaining, began }.to_token();
         Ok(Page { revision, objects, continue_token, remaining })
     }
 

@@ -28,8 +28,8 @@ use super::{
     limits::{Charge, Content, FairQueue, Flow, FlowKey, Flows, MAX_BODY_BYTES, Peer, Quota, ResponseBody},
     reply::{Outcome, Reply, Style},
     request::{Operation, Options, Request, Verb},
-    rest,
-    routes::{Class, Credentials, Handler, Route, Routes},
+    rest::{self, PathStyle},
+    routes::{Class, Credentials, Handler, Pattern, Route, Routes},
     secrets::SecretFilter,
     stream_guard::StreamGuard,
     tunnel::Tunnel,
@@ -37,6 +37,7 @@ use super::{
 use crate::{
     Api, User,
     access::Access,
+    aggregator::Aggregator,
     registry::{LEASES, no_such_resource},
     task::RequestContext,
     telemetry::RequestTimer,
@@ -69,6 +70,7 @@ impl Pipeline {
         api: &Api,
         access: &Arc<Access>,
         cluster: &ClusterSlot,
+        aggregator: &Arc<Aggregator>,
         EdgeConfig { limits, audit_log }: EdgeConfig,
         stopping: &CancellationToken,
     ) -> Self {
@@ -80,7 +82,7 @@ impl Pipeline {
             authorization: Authorization { api: api.clone(), access: access.clone() },
             flows: Flows::new(&limits),
             queue: FairQueue::new(limits.requests_in_flight),
-            routes: Routes::new(api, &tunnel, cluster, stopping),
+            routes: Routes::new(api, &tunnel, cluster, aggregator, stopping),
             tunnel,
         }
     }
@@ -98,7 +100,7 @@ impl Pipeline {
                 let outcome = self.answer(&mut caller, method, route, head, body, &mut entry).await;
                 (caller, outcome)
             }
-            Err(error) => (self.unadmitted(head, &mut entry), Err(error)),
+            Err(error) => (self.unadmitted(head, route, &mut entry), Err(error)),
         };
 
         let (status, mut response) = match outcome {
@@ -153,10 +155,10 @@ impl Pipeline {
     }
 
     /// For a request that was not admitted. The audit log still says what it asked for, if its head tells.
-    fn unadmitted(&self, head: Parts, entry: &mut AuditEntry) -> Caller {
+    fn unadmitted(&self, head: Parts, route: Option<&Route>, entry: &mut AuditEntry) -> Caller {
         let user = self.authentication.anonymous.clone();
         if entry.is_logged()
-            && let Ok(request) = rest::parse(user.clone(), head, Body::empty())
+            && let Ok(request) = rest::parse(user.clone(), head, Body::empty(), path_style(route))
         {
             entry.set_request(&request.verb, &request.target);
         }
@@ -183,7 +185,7 @@ impl Pipeline {
                 Some(method) => {
                     method.parse(caller.user.clone(), head, body, &caller.flow, &self.tunnel).await
                 }
-                None => rest::parse(caller.user.clone(), head, body),
+                None => rest::parse(caller.user.clone(), head, body, path_style(route)),
             }
         };
         let request = RequestContext::new(&caller.flow.share, None).run(parse.boxed()).await?;
@@ -343,6 +345,13 @@ impl Pipeline {
         let review = Arc::new(move |user: &User| authorization.check(permission, user, &verb, &target));
         let reviews_while_idle = route.class.reviews_while_idle();
         StreamGuard::new(self.api.cache(), self.api.clock(), request.user.clone(), review, reviews_while_idle)
+    }
+}
+
+fn path_style(route: Option<&Route>) -> PathStyle {
+    match route.map(|route| route.pattern) {
+        Some(Pattern::Aggregated) => PathStyle::Aggregated,
+        _ => PathStyle::Own,
     }
 }
 

@@ -17,7 +17,7 @@ use http::{
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-pub use self::path::split_proxied;
+pub use self::path::{PathStyle, split_proxied};
 use super::{
     head::{
         Head, Query,
@@ -41,13 +41,13 @@ const MAX_UNCUT_WARNINGS_BYTES: usize = 8192;
 
 type Response = http::Response<Content>;
 
-pub fn parse(user: Arc<User>, parts: Parts, body: Body) -> Result<Request, ApiError> {
+pub fn parse(user: Arc<User>, parts: Parts, body: Body, style: PathStyle) -> Result<Request, ApiError> {
     let (path, query) = match split_proxied(parts.uri.path()) {
         // The rest of the URL is for another server to read.
         Some((proxy, _)) => (proxy, Query::default()),
         None => (parts.uri.path(), Query::parse(parts.uri.query().unwrap_or_default())?),
     };
-    let (verb, named) = path::parse(&parts.method, path, &query)?;
+    let (verb, named) = path::parse(&parts.method, path, &query, style)?;
     let target = match (&verb, &named) {
         (_, None) => RequestTarget::Path(parts.uri.path().into()),
         (Verb::List | Verb::Watch | Verb::DeleteCollection, Some(target)) => {

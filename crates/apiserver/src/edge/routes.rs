@@ -29,9 +29,12 @@ use super::{
     request::{Operation, Request, RequestTarget, Verb, no_such_method},
     tunnel::Tunnel,
 };
-use crate::{Api, Target, User, registry::no_such_resource};
+use crate::{Api, Target, User, aggregator::Aggregator, registry::no_such_resource};
 
-pub struct Routes(Vec<Route>);
+pub struct Routes {
+    table: Vec<Route>,
+    aggregator: Arc<Aggregator>,
+}
 
 pub struct Route {
     pub pattern: Pattern,
@@ -41,10 +44,10 @@ pub struct Route {
 }
 
 impl Routes {
-    /// The first route that matches serves a request.
+    /// The first route that matches serves a request. Those that the path alone decides come before the others.
     #[rustfmt::skip]
-    pub fn new(api: &Api, tunnel: &Arc<Tunnel>, cluster: &ClusterSlot, stopping: &CancellationToken) -> Self {
-        use {Class::*, Pattern::{AnyPath, AnyResource, AnyWatch, Call, Paths}, Permission::*};
+    pub fn new(api: &Api, tunnel: &Arc<Tunnel>, cluster: &ClusterSlot, aggregator: &Arc<Aggregator>, stopping: &CancellationToken) -> Self {
+        use {Class::*, Pattern::{Aggregated, AnyPath, AnyResource, AnyWatch, Call, Paths}, Permission::*};
         let resource = |resource, version, subresource| Pattern::Resource { resource, version, subresource };
         let pods = |subresource| resource("pods", "v1", subresource);
         let usage = |name| resource(name, "v1beta1", "");
@@ -52,14 +55,15 @@ impl Routes {
 
         let stored = Handler::Api(Arc::new(stored::Stored { api: api.clone() }));
         let bindings = Handler::Api(Arc::new(stored::Bindings { api: api.clone() }));
-        let metrics = Handler::Api(Arc::new(metrics::Metrics::new(api.cache(), api.clock(), tunnel)));
+        let metrics = Handler::Api(Arc::new(metrics::Metrics::new(api.cache(), api.clock(), tunnel, aggregator)));
         let elections = Handler::Api(Arc::new(elections::Elections { api: api.clone() }));
         let nodes = Handler::Api(Arc::new(nodes::Nodes { tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let cluster = Handler::Api(Arc::new(cluster::Cluster(cluster.clone())));
-        let discovery = Handler::Http(Arc::new(discovery::Discovery::new(api.cache())));
+        let discovery = Handler::Http(Arc::new(discovery::Discovery::new(api.cache(), aggregator)));
         let logs = Handler::Http(Arc::new(logs::Logs { cache: api.cache().clone(), clock: api.clock().clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let sessions = Handler::Http(Arc::new(sessions::Sessions { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let proxy = Handler::Http(Arc::new(proxy::Proxy { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
+        let aggregated = Handler::Http(Arc::new(proxy::Aggregated { aggregator: aggregator.clone(), stopping: stopping.clone() }));
         let health = Handler::Http(Arc::new(health::Health { api: api.clone() }));
         let standard_services = Handler::Http(Arc::new(health::StandardServices::new()));
 
@@ -98,6 +102,7 @@ impl Routes {
             (pods("proxy"),                      Role,                                 Proxy,   &proxy),
             (resource("services", "v1", "proxy"), Role,                                Proxy,   &proxy),
             (resource("nodes", "v1", "proxy"),   Role,                                 Proxy,   &proxy),
+            (Aggregated,                         RoleForWholeObjects,                  Proxy,   &aggregated),
 
             // What the registry serves: stored resources with their subresources, and the reviews.
             (AnyWatch,                           Role,                                 Stream,  &stored),
@@ -107,7 +112,7 @@ impl Routes {
         let route = |(pattern, permission, class, handler): (_, _, _, &Handler)| {
             Route { pattern, permission, class, handler: handler.clone() }
         };
-        Self(table.map(route).into())
+        Self { table: table.map(route).into(), aggregator: aggregator.clone() }
     }
 
     /// The route that a path decides by itself, before anything is parsed.
@@ -115,6 +120,9 @@ impl Routes {
         self.iter().find(|route| match route.pattern {
             Pattern::Paths(paths) => paths.contains(&path),
             Pattern::Call(method) => method.path() == path,
+            Pattern::Aggregated => {
+                self.aggregator.at_path(path).is_some_and(|it| !metrics::stands_in_for(&it))
+            }
             _ => false,
         })
     }
@@ -123,7 +131,7 @@ impl Routes {
     pub fn of(&self, request: &Request) -> &Route {
         let asked = request.target.resource();
         let found = self.iter().find(|route| match route.pattern {
-            Pattern::Paths(_) | Pattern::Call(_) => false,
+            Pattern::Paths(_) | Pattern::Call(_) | Pattern::Aggregated => false,
             Pattern::Resource { resource, version, subresource } => asked.is_some_and(|asked| {
                 (asked.0.as_str(), asked.2) == (resource, subresource) && ["", version].contains(&asked.1)
             }),
@@ -135,7 +143,7 @@ impl Routes {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Route> {
-        self.0.iter()
+        self.table.iter()
     }
 }
 
@@ -143,7 +151,13 @@ impl Routes {
 pub enum Pattern {
     Paths(&'static [&'static str]),
     Call(Method),
-    Resource { resource: &'static str, version: &'static str, subresource: &'static str },
+    Resource {
+        resource: &'static str,
+        version: &'static str,
+        subresource: &'static str,
+    },
+    /// Whatever an APIService hands to another server.
+    Aggregated,
     AnyWatch,
     AnyResource,
     AnyPath,

@@ -1,5 +1,6 @@
 //! Both protocols against a whole server in memory, with no socket between.
 
+mod aggregation;
 mod audit;
 mod grpc;
 mod limits;

@@ -87,11 +87,14 @@ pub fn new_key() -> Result<KeyPair, rcgen::Error> {
 }
 
 pub fn new_authority() -> anyhow::Result<Credentials> {
-    let mut params = params("flyball-ca", Vec::new(), Duration::ZERO)?;
+    authority("flyball-ca", new_key()?)
+}
+
+pub fn authority(name: &str, key: KeyPair) -> anyhow::Result<Credentials> {
+    let mut params = params(name, Vec::new(), Duration::ZERO)?;
     params.not_after = date_time_ymd(9999, 1, 1);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages.extend([KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign]);
-    let key = new_key()?;
     Ok(Credentials { certificate: params.self_signed(&key)?.into(), key })
 }
 
@@ -119,7 +122,7 @@ pub fn new_client(
     with_subject(&leaf, subject(user, groups), issuer.key())
 }
 
-fn new_leaf(
+pub fn new_leaf(
     issuer: &Issuer<KeyPair>,
     mut params: CertificateParams,
     key: &impl PublicKeyData,
@@ -133,7 +136,7 @@ fn new_leaf(
     Ok(params.signed_by(key, issuer)?.into())
 }
 
-fn params(
+pub fn params(
     common_name: &str,
     alternative_names: Vec<String>,
     lifetime: Duration,

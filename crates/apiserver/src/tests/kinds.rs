@@ -34,6 +34,10 @@ pub fn sample(resource: &str) -> Value {
         "volumeattachments" => {
             json!({"spec": {"attacher": "a", "nodeName": "a", "source": {"persistentVolumeName": "a"}}})
         }
+        "apiservices" => json!({
+            "metadata": {"name": "v1.a.io"},
+            "spec": {"group": "a.io", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1},
+        }),
         "runtimeclasses" => json!({"handler": "a"}),
         "horizontalpodautoscalers" => json!({"spec": {
             "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "a"}, "maxReplicas": 2,

@@ -255,3 +255,22 @@ async fn pages_show_one_revision_until_it_expires() {
     assert_eq!(names, ["n0002-later", "n0003"]);
     assert!(latest.revision > first.revision && latest.remaining.is_some());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_continue_token_expires_after_five_minutes_though_nothing_has_changed() {
+    let cluster = Cluster::start().await;
+    create_many(&cluster, "configmaps", 3, json!({})).await;
+    let list = async |continue_token: &str| {
+        let options =
+            ListOptions { limit: 1, continue_token: continue_token.into(), ..ListOptions::default() };
+        cluster.api.list(&user(), &Selection::all("configmaps"), &options).await
+    };
+    let first = list("").await.unwrap();
+    pass(299).await;
+    let second = list(&first.continue_token).await.unwrap();
+    pass(3).await;
+    let expired = list(&second.continue_token).await.err().unwrap();
+    assert_eq!(expired.reason, ErrorReason::Expired);
+    let rest = list(&expired.details.unwrap().continue_token.unwrap()).await.unwrap();
+    assert_eq!(rest.objects[0].key().name, "n0002");
+}

@@ -1,37 +1,24 @@
 //! Reaching a webhook: by its URL or through the endpoints of its Service, over connections that are kept.
 
-use std::{io, num::NonZeroUsize, time::Duration};
+use std::{num::NonZeroUsize, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use flyball_api::{ObjectKey, document};
-use http::{Request, Uri, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy,
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-};
+use http::{Request, header};
+use http_body_util::{BodyExt, Limited};
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::{net::TcpStream, time::timeout};
-use tower::{service_fn, util::BoxCloneSyncService};
+use tokio::time::timeout;
 
-use super::trust;
+use crate::Cache;
 use crate::json::{items, text};
+use crate::outbound::{self, Pool, trust};
 use crate::random::Random;
-use crate::registry::SERVICES;
-use crate::{Cache, Detail, backends};
 
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
 const MAX_DESTINATIONS: NonZeroUsize = NonZeroUsize::new(256).expect("it is not zero");
-/// After this long, the next address of a Service is tried.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-
-type Dialer = BoxCloneSyncService<Uri, TokioIo<TcpStream>, io::Error>;
-type Pool = legacy::Client<HttpsConnector<Dialer>, Full<Bytes>>;
 
 pub struct Endpoint {
     destination: Destination,
@@ -63,9 +50,7 @@ impl Endpoint {
         let key =
             service.is_object().then(|| ObjectKey::new(text(&service["namespace"]), text(&service["name"])));
         let url = match &key {
-            Some(ObjectKey { namespace, name }) => {
-                format!("https://{name}.{namespace}.svc:{}{}", service["port"], text(&service["path"]))
-            }
+            Some(key) => outbound::service_url(key, &service["port"]) + text(&service["path"]),
             None => text(&config["url"]).into(),
         };
         let version = items(&webhook[versions]).iter().map(text).find(|it| matches!(*it, "v1" | "v1beta1"));
@@ -118,10 +103,8 @@ impl WebhookClient {
         let request = Request::post(endpoint.url())
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT, "application/json")
-            .body(Full::new(review))?;
-        // The layers above the root cause say only that the client failed.
-        let response =
-            pool.request(request).await.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
+            .body(review.into())?;
+        let response = pool.request(request).await.map_err(outbound::failure)?;
         ensure!(response.status().is_success(), "it answered {}", response.status());
         let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
         let body = body.map_err(|error| anyhow!(error)).context("cannot read its answer")?.to_bytes();
@@ -132,45 +115,9 @@ impl WebhookClient {
         if let Some(pool) = self.pools.lock().get(destination) {
             return Ok(pool.clone());
         }
-        let (cache, service) = (self.cache.clone(), destination.service.clone());
-        let dialer = Dialer::new(service_fn(move |url| dial(cache.clone(), service.clone(), url)));
-        let tls = HttpsConnectorBuilder::new().with_tls_config(trust::config(&destination.ca_bundle)?);
-        let pool = legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .build(tls.https_only().enable_http1().wrap_connector(dialer));
+        let tls = trust::config(&destination.ca_bundle)?;
+        let pool = outbound::pool(self.cache.clone(), destination.service.clone(), tls);
         self.pools.lock().put(destination.clone(), pool.clone());
         Ok(pool)
     }
-}
-
-async fn dial(cache: Cache, service: Option<ObjectKey>, url: Uri) -> io::Result<TokioIo<TcpStream>> {
-    let port = url.port_u16().unwrap_or(443);
-    let mut hosts = match service {
-        Some(service) => hosts_of(&cache, &service, port).map_err(io::Error::other)?,
-        None => vec![(url.host().unwrap_or_default().trim_matches(['[', ']']).into(), port)],
-    };
-    fastrand::shuffle(&mut hosts);
-    let last = hosts.pop().ok_or_else(|| io::Error::other("no endpoints available for its Service"))?;
-    let connect = async |host| {
-        let stream = TcpStream::connect(host).await?;
-        stream.set_nodelay(true).map(|()| TokioIo::new(stream))
-    };
-    for host in hosts {
-        if let Ok(Ok(stream)) = timeout(CONNECT_TIMEOUT, connect(host)).await {
-            return Ok(stream);
-        }
-    }
-    connect(last).await
-}
-
-fn hosts_of(cache: &Cache, key: &ObjectKey, port: u16) -> Result<Vec<(String, u16)>, String> {
-    let service = cache.get(&SERVICES, key).ok_or_else(|| format!("the Service {key} does not exist"))?;
-    let spec = &service.to_value(Detail::WithoutManagedFields)["spec"];
-    if spec["type"] == "ExternalName" {
-        return Ok(vec![(text(&spec["externalName"]).into(), port)]);
-    }
-    let name =
-        backends::port_name(spec, port).ok_or_else(|| format!("the Service {key} has no port {port}"))?;
-    Ok(backends::ready(cache, key, name).into_iter().map(|backend| (backend.address, backend.port)).collect())
 }

@@ -17,6 +17,8 @@ use crate::{Answer, Query, Verb, Write, executor::Written};
 pub(super) struct Objects {
     stored: BTreeMap<(ResourceId, ObjectKey), Value>,
     served: BTreeSet<Resource>,
+    /// By their paths.
+    pub documents: BTreeMap<String, Value>,
     /// The JSON is empty for an object that is gone.
     changes: Vec<(ResourceId, proto::Object)>,
     revision: u64,
@@ -123,6 +125,12 @@ impl Objects {
     /// A `scale` is the object itself, with its selector as text. A list takes no account of selectors.
     pub fn answer(&self, query: &Query) -> Answer {
         match query {
+            Query::Path(path) => {
+                let missing = || {
+                    ApiError::new(flyball_api::ErrorReason::NotFound, format_args!("nothing is at {path}"))
+                };
+                Ok(vec![self.documents.get(&path.to_string()).ok_or_else(missing)?.to_string()])
+            }
             Query::List(selection) => {
                 Ok(self.list(&selection.resource.as_str().into()).map(Value::to_string).collect())
             }

@@ -1,5 +1,5 @@
 use expect_test::expect;
-use flyball_api::kinds::Deployment;
+use flyball_api::kinds::{Deployment, PodMetrics};
 use flyball_control_loop::Sandbox;
 use serde_json::Value;
 
@@ -109,7 +109,7 @@ fn the_size_follows_usage_with_caution() {
 fn the_most_demanding_metric_wins_and_an_unknown_one_forbids_shrinking() {
     let value = json!({"type": "AverageValue", "averageValue": "20m"});
     let container = json!({"type": "ContainerResource", "containerResource": {"name": "cpu", "container": "main", "target": value}});
-    let external = json!({"type": "External"});
+    let external = json!({"type": "External", "external": {"metric": {"name": "jobs"}, "target": value}});
     for (metrics, expected, reason) in [
         (json!([utilization("cpu", 80), utilization("memory", 20)]), 8, "ValidMetricFound"),
         (json!([container]), 4, "ValidMetricFound"),
@@ -123,6 +123,46 @@ fn the_most_demanding_metric_wins_and_an_unknown_one_forbids_shrinking() {
             (look(&mut sandbox), condition(&sandbox, SCALING_ACTIVE).reason.as_str()),
             (expected, reason)
         );
+    }
+}
+
+#[test]
+fn custom_and_external_metrics_come_from_the_preferred_version_of_their_group() {
+    let (custom, external) = ("/apis/custom.metrics.k8s.io", "/apis/external.metrics.k8s.io");
+    let metric = json!({"name": "Queue_length", "selector": {"matchLabels": {"a": "b"}}});
+    let (each, all) =
+        (json!({"type": "AverageValue", "averageValue": "10"}), json!({"type": "Value", "value": "20"}));
+    let of_object = |api_version, kind, target: &Value| {
+        let object = json!({"apiVersion": api_version, "kind": kind, "name": "web"});
+        json!({"type": "Object", "object": {"describedObject": object, "metric": metric, "target": target}})
+    };
+    let outside =
+        |target: &Value| json!({"type": "External", "external": {"metric": metric, "target": target}});
+    let of_pods = json!({"type": "Pods", "pods": {"metric": metric, "target": each}});
+    let pods_path = "pods/%2A/Queue_length?labelSelector=app%3Dweb&metricLabelSelector=a%3Db";
+    let object_path = "deployments.apps/web/Queue_length?metricLabelSelector=a%3Db";
+    let external_path = "queue_length?labelSelector=a%3Db";
+    for (spec, group, path, values, expected) in [
+        (&of_pods, custom, pods_path, &["30", "10"][..], Ok(4)),
+        (&of_pods, custom, pods_path, &["1"], Ok(2)),
+        (&of_object("apps/v1", "Deployment", &all), custom, object_path, &["50"], Ok(5)),
+        (&of_object("apps/v1", "Deployment", &each), custom, object_path, &["21"], Ok(2)),
+        (&of_object("a.io/v1", "Unheard", &each), custom, object_path, &["50"], Err("FailedGetObjectMetric")),
+        (&outside(&each), external, external_path, &["40", "21500m"], Ok(7)),
+        (&outside(&each), external, external_path, &["0"], Ok(1)),
+        (&outside(&all), external, external_path, &["60"], Ok(6)),
+        (&outside(&all), external, external_path, &[], Err("FailedGetExternalMetric")),
+        (&outside(&all), external, external_path, &["many"], Err("FailedGetExternalMetric")),
+    ] {
+        let mut sandbox = autoscaled(2, merged(at_once(), json!({"metrics": [spec]})));
+        set_pods(&mut sandbox, "? ?");
+        let item = |(n, value)| json!({"describedObject": {"name": format!("web-{n}")}, "value": value});
+        let items: Value = values.iter().enumerate().map(item).collect();
+        sandbox.serve(group, json!({"preferredVersion": {"version": "v9"}}));
+        sandbox.serve(&format!("{group}/v9/namespaces/default/{path}"), json!({"items": items}));
+        let (size, active) = (look(&mut sandbox), condition(&sandbox, SCALING_ACTIVE));
+        let outcome = if active.is_true() { Ok(size) } else { Err(active.reason.as_str()) };
+        assert_eq!(outcome, expected, "{spec} {values:?}: {}", active.message);
     }
 }
 

@@ -1,4 +1,4 @@
-use crate::testing::{assert_invalid_fields, definition_of, patched, row, stored, warnings, yaml};
+use crate::testing::{assert_invalid_fields, definition_of, patched, row, stored, yaml};
 
 const V2: &str = "{apiVersion: autoscaling/v2, kind: HorizontalPodAutoscaler,
     spec: {scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: a}, maxReplicas: 4}}";
@@ -50,9 +50,4 @@ fn a_round_trip_through_v1_loses_nothing() {
         view.write(&mut object);
         assert_eq!(object, original);
     }
-}
-
-#[test]
-fn metrics_that_are_not_measured_are_warned_of() {
-    assert_eq!(warnings(&patched(&yaml(V2), &format!("spec: {{metrics: [{CPU}, {OTHERS}]}}"))).len(), 3);
 }

@@ -73,11 +73,19 @@ fn no_built_in_kind_is_healthy_without_evidence() {
     let established = "status: {conditions: [{type: Established, status: 'True'}]}";
     let converting =
         format!("{{{established}, spec: {{conversion: {{webhook: {{clientConfig: {}}}}}}}}}", calling("api"));
+    let aggregated = |name: &str, available: &str| {
+        format!(
+            "{{spec: {}, status: {{conditions: [{{type: Available, status: '{available}'}}]}}}}",
+            calling(name)
+        )
+    };
     let (hooks, crd) = ("ValidatingWebhookConfiguration", "CustomResourceDefinition");
     let cases: &[(&str, &str, _, &str)] = &[
         (hooks, &hook(&calling("web")), Healthy, "1 of 1 webhook"),
         (hooks, &hook(&calling("api")), Unhealthy, "the writes that it should judge are refused"),
         (hooks, &hook("{url: 'https://example.test'}"), Unknown, "at a URL"),
+        ("APIService", &aggregated("web", "True"), Healthy, "Available is True"),
+        ("APIService", &aggregated("api", "False"), Unhealthy, "service/api: it does not exist"),
         (crd, established, Healthy, "Established is True"),
         (crd, "{}", Unknown, "no status"),
         (crd, &converting, Unhealthy, "service/api: it does not exist"),

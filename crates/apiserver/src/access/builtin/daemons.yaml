@@ -17,6 +17,7 @@ rules:
   - {verbs: *read, apiGroups: [autoscaling], resources: [horizontalpodautoscalers]}
   - {verbs: [get], apiGroups: ["*"], resources: ["*/scale"]}
   - {verbs: [get, list], apiGroups: [metrics.k8s.io], resources: [pods]}
+  - {verbs: [get, list], apiGroups: [custom.metrics.k8s.io, external.metrics.k8s.io], resources: ["*"]}
   - {verbs: *read, apiGroups: [batch], resources: [cronjobs, jobs]}
   - {verbs: [create], apiGroups: [batch], resources: [jobs]}
   - {verbs: *read, apiGroups: [coordination.k8s.io], resources: [leases]}

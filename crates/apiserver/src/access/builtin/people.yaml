@@ -82,6 +82,11 @@ rules:
   - {verbs: [create], apiGroups: [authentication.k8s.io], resources: [tokenreviews]}
   - {verbs: [create], apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews]}
 ---
+kind: Role
+metadata: {namespace: kube-system, name: extension-apiserver-authentication-reader}
+rules:
+  - {verbs: [get, list, watch], apiGroups: [""], resources: [configmaps], resourceNames: [extension-apiserver-authentication]}
+---
 kind: ClusterRole
 metadata: {name: "system:persistent-volume-provisioner"}
 rules:

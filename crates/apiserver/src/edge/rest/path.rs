@@ -15,8 +15,21 @@ use crate::{
     registry::no_such_resource,
 };
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum PathStyle {
+    Own,
+    /// For an aggregated server, whose paths may go on below a subresource, and whose resources may have dots, as
+    /// the names of metrics do.
+    Aggregated,
+}
+
 /// The target is absent for a path that names no resource.
-pub fn parse(method: &Method, path: &str, query: &Query) -> Result<(Verb, Option<Target>), ApiError> {
+pub fn parse(
+    method: &Method,
+    path: &str,
+    query: &Query,
+    style: PathStyle,
+) -> Result<(Verb, Option<Target>), ApiError> {
     let segments = path.trim_matches('/').split('/').map(|segment| percent_decode_str(segment).decode_utf8());
     let segments: Result<Vec<Cow<str>>, _> = segments.collect();
     let segments = segments.map_err(|_| ApiError::bad_request("the path is not valid UTF-8"))?;
@@ -33,7 +46,7 @@ pub fn parse(method: &Method, path: &str, query: &Query) -> Result<(Verb, Option
         ["watch", rest @ ..] => (true, rest),
         _ => (false, rest),
     };
-    let target = target(group, version, rest)?;
+    let target = target(group, version, rest, style)?;
     let (is_named, is_whole) = (!target.key.name.is_empty(), target.subresource.is_empty());
     let verb = match (method.as_str(), is_named) {
         ("GET", _) if is_watch_path && is_whole => Verb::Watch,
@@ -41,7 +54,7 @@ pub fn parse(method: &Method, path: &str, query: &Query) -> Result<(Verb, Option
         ("GET", false) if query.flag("watch") => Verb::Watch,
         ("GET" | "HEAD", false) => Verb::List,
         ("GET" | "HEAD", true) => Verb::Get,
-        ("POST", _) if !is_named || !is_whole => Verb::Create,
+        ("POST", _) if !is_named || !is_whole || style == PathStyle::Aggregated => Verb::Create,
         ("PUT", true) => Verb::Update,
         ("PATCH", true) => Verb::Patch,
         ("DELETE", true) => Verb::Delete,
@@ -65,7 +78,7 @@ pub fn split_proxied(path: &str) -> Option<(&str, &str)> {
     (passed_on.is_empty() || passed_on.starts_with('/')).then(|| path.split_at(path.len() - passed_on.len()))
 }
 
-fn target(group: &str, version: &str, segments: &[&str]) -> Result<Target, ApiError> {
+fn target(group: &str, version: &str, segments: &[&str], style: PathStyle) -> Result<Target, ApiError> {
     let (namespace, segments) = match segments {
         ["namespaces", _, "status" | "finalize"] => ("", segments),
         ["namespaces", namespace, _, ..] => (*namespace, &segments[2..]),
@@ -73,16 +86,20 @@ fn target(group: &str, version: &str, segments: &[&str]) -> Result<Target, ApiEr
     };
     let part = |index: usize| segments.get(index).copied().unwrap_or_default();
     let (plural, name, subresource) = (part(0), part(1), part(2));
-    // A dot would let the plural smuggle in a group.
-    if !(1..=3).contains(&segments.len()) || plural.contains(['.', '*']) {
+    let is_ordinary = segments.len() <= 3 && !plural.contains('.');
+    if plural.is_empty() || plural.contains('*') || !is_ordinary && style == PathStyle::Own {
         return Err(no_such_resource());
     }
-    for name in [namespace, name].into_iter().filter(|name| !name.is_empty()) {
+    // A dot would let the plural smuggle in a group.
+    let plural = if is_ordinary { Cow::Borrowed(plural) } else { plural.replace('.', "%2E").into() };
+    // The other server may resolve a `..` anywhere, and so reach what was not authorized.
+    let names = if style == PathStyle::Own { &[name] } else { segments };
+    for name in names.iter().chain([&namespace]).filter(|name| !name.is_empty()) {
         names::path_segment(name)
             .map_err(|why| ApiError::bad_request(format_args!("invalid name {name:?}: {why}")))?;
     }
     Ok(Target {
-        resource: ResourceId::new(group, plural),
+        resource: ResourceId::new(group, &plural),
         version: version.into(),
         key: ObjectKey::new(namespace, name),
         subresource: subresource.into(),
@@ -119,14 +136,15 @@ mod tests {
         ] {
             let (method, url) = request.split_once(' ').unwrap();
             let (path, query) = url.split_once('?').unwrap_or((url, ""));
-            let found =
-                match Query::parse(query).and_then(|query| parse(&method.parse().unwrap(), path, &query)) {
-                    Ok((verb, Some(target))) => {
-                        format!("{verb:?} {} {} {}", target.resource, target.key, target.subresource)
-                    }
-                    Ok((_, None)) => "no resource".into(),
-                    Err(error) => error.reason.as_str().into(),
-                };
+            let found = match Query::parse(query)
+                .and_then(|query| parse(&method.parse().unwrap(), path, &query, PathStyle::Own))
+            {
+                Ok((verb, Some(target))) => {
+                    format!("{verb:?} {} {} {}", target.resource, target.key, target.subresource)
+                }
+                Ok((_, None)) => "no resource".into(),
+                Err(error) => error.reason.as_str().into(),
+            };
             assert_eq!(found.trim_end(), wanted, "{request}");
         }
     }

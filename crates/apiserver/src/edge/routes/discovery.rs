@@ -1,6 +1,7 @@
 //! Describes what is served: as OpenAPI, and in the two forms of Kubernetes' discovery, which are a document for
 //! each group and version, and all in one.
 
+mod aggregated;
 mod catalog;
 mod openapi;
 
@@ -14,10 +15,12 @@ use http::{
 };
 use serde_json::{Map, Value, json};
 
-use self::catalog::{Catalog, Catalogs, Group, Version};
+use self::catalog::{Catalog, Catalogs, Group, Source, Version};
+use self::openapi::{Document, fingerprint};
 use super::Handle;
 use crate::{
     Cache, Served, User,
+    aggregator::Aggregator,
     edge::{
         head::{Head, media::JSON},
         limits::Content,
@@ -35,6 +38,7 @@ type Response = http::Response<Content>;
 
 pub struct Discovery {
     cache: Cache,
+    aggregator: Arc<Aggregator>,
     catalogs: Catalogs,
 }
 
@@ -49,8 +53,8 @@ struct Entry {
 }
 
 impl Discovery {
-    pub fn new(cache: &Cache) -> Self {
-        Self { cache: cache.clone(), catalogs: Catalogs::default() }
+    pub fn new(cache: &Cache, aggregator: &Arc<Aggregator>) -> Self {
+        Self { cache: cache.clone(), aggregator: aggregator.clone(), catalogs: Catalogs::default() }
     }
 }
 
@@ -61,7 +65,7 @@ impl Handle for Discovery {
             Operation::Http { head, .. } if head.is_read() => head,
             _ => return Err(no_such_method()),
         };
-        let catalog = self.catalogs.of(self.cache.registry());
+        let catalog = self.catalogs.of(self.cache.registry(), self.aggregator.extensions());
         let path = head.parts.uri.path().trim_matches('/');
         Ok(Reply::Http(vary_by_accept(match path.strip_prefix("openapi/") {
             Some(path) => serve_openapi(&head, &catalog, path).await?,
@@ -86,8 +90,8 @@ fn serve_discovery(head: &Head, catalog: &Catalog, path: &str) -> Result<Respons
             Some(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": groups}))
         }
         ["apis", name] => named.into_iter().find(|group| group.name == name).map(group),
-        ["api", version] => catalog.version(version).map(resource_list),
-        ["apis", name, version] => catalog.version(&format!("{name}/{version}")).map(resource_list),
+        ["api", version] => catalog.version(version).and_then(resource_list),
+        ["apis", name, version] => catalog.version(&format!("{name}/{version}")).and_then(resource_list),
         _ => None,
     };
     let document = document.ok_or_else(no_such_resource)?;
@@ -101,16 +105,16 @@ async fn serve_openapi(head: &Head, catalog: &Catalog, path: &str) -> Result<Res
         }
         "v2" => (JSON, catalog.openapi_v2.json().await?),
         "v3" => {
-            let paths = catalog.versions().map(|version| {
-                let url = format!("/openapi/v3/{}?hash={}", version.path(), version.openapi.hash());
-                (version.path(), json!({"serverRelativeURL": url}))
+            let paths = catalog.versions().filter_map(|version| {
+                let url = format!("/openapi/v3/{}?hash={}", version.path(), version.openapi_hash()?);
+                Some((version.path(), json!({"serverRelativeURL": url})))
             });
             return respond_with_value(Format::Json, &json!({"paths": paths.collect::<Map<_, _>>()}));
         }
         _ => {
             let version =
                 catalog.versions().find(|version| path.strip_prefix("v3/") == Some(&version.path()));
-            (JSON, version.ok_or_else(no_such_resource)?.openapi.json().await?)
+            (JSON, version.ok_or_else(no_such_resource)?.openapi().await?)
         }
     };
     let mut response = Response::default();
@@ -139,6 +143,28 @@ impl Version {
     fn path(&self) -> String {
         format!("{}/{}", if self.api_version.contains('/') { "apis" } else { "api" }, self.api_version)
     }
+
+    /// Absent if there is no document.
+    fn openapi_hash(&self) -> Option<String> {
+        match &self.source {
+            Source::Own { openapi, .. } => Some(openapi.hash().into()),
+            // A server's own URL changes with its document.
+            Source::Aggregated(it) => {
+                it.state.as_ref().ok()?.openapi_v3.as_ref().map(|url| fingerprint(url.as_bytes()))
+            }
+        }
+    }
+
+    async fn openapi(&self) -> Result<Document, ApiError> {
+        match &self.source {
+            Source::Own { openapi, .. } => openapi.json().await,
+            Source::Aggregated(extension) => {
+                let document =
+                    extension.available()?.client.fetch(&format!("/openapi/v3/{}", self.path())).await;
+                Ok(Document::new(document.map_err(|error| extension.unavailable(error))?.into()))
+            }
+        }
+    }
 }
 
 fn root(catalog: &Catalog) -> Value {
@@ -155,9 +181,11 @@ fn group(group: &Group) -> Value {
     json!({"apiVersion": "v1", "kind": "APIGroup", "name": group.name, "preferredVersion": versions[0], "versions": versions})
 }
 
-fn resource_list(version: &Version) -> Value {
+/// An aggregated server gives its own.
+fn resource_list(version: &Version) -> Option<Value> {
+    let Source::Own { entries, .. } = &version.source else { return None };
     let mut resources = Vec::new();
-    for entry in &version.entries {
+    for entry in entries {
         let (plural, namespaced) = (entry.resource.id.plural(), entry.resource.is_namespaced());
         let whole = json!({"name": plural, "namespaced": namespaced, "kind": entry.resource.kind, "verbs": entry.verbs});
         resources.push(with_names(whole, "singularName", entry));
@@ -175,13 +203,21 @@ fn resource_list(version: &Version) -> Value {
             listed
         }));
     }
-    json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": version.api_version, "resources": resources})
+    Some(
+        json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": version.api_version, "resources": resources}),
+    )
 }
 
 fn aggregated(groups: &[&Group]) -> Result<Response, ApiError> {
     let version = |version: &Version| {
-        let resources: Value = version.entries.iter().map(aggregated_resource).collect();
-        json!({"version": version.name, "freshness": "Current", "resources": resources})
+        let resources = match &version.source {
+            Source::Own { entries, .. } => Some(entries.iter().map(aggregated_resource).collect()),
+            Source::Aggregated(it) => {
+                it.state.as_ref().ok().map(|it| aggregated::resources(&version.api_version, &it.resources))
+            }
+        };
+        let freshness = if resources.is_some() { "Current" } else { "Stale" };
+        json!({"version": version.name, "freshness": freshness, "resources": resources.unwrap_or_default()})
     };
     let items = groups.iter().map(|group| {
         json!({"metadata": {"name": group.name}, "versions": group.versions.iter().map(version).collect::<Value>()})

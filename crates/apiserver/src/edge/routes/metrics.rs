@@ -1,6 +1,9 @@
 //! `metrics.k8s.io`: what nodes and pods use, asked of their agents when somebody wants to know.
 //!
 //! An agent is asked at most once in a few seconds. One that does not answer in time is left out.
+//! An APIService takes over while it is available.
+
+mod aggregated;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,6 +28,7 @@ use tokio::{
 use super::{Handle, check_scope};
 use crate::{
     Answer, Cache, Detail, Object, Selection, Target, User,
+    aggregator::{Aggregator, Extension},
     clock::Clock,
     edge::{
         limits::MAX_BODY_BYTES,
@@ -44,7 +48,13 @@ const SAMPLE_TTL: Duration = Duration::from_secs(2);
 const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_CONCURRENT_AGENTS: usize = 256;
 
+/// Whether the built-in metrics are served in place of an extension's.
+pub fn stands_in_for(extension: &Extension) -> bool {
+    extension.state.is_err() && extension.name == "v1beta1.metrics.k8s.io"
+}
+
 pub struct Metrics {
+    aggregator: Arc<Aggregator>,
     cache: Cache,
     clock: Clock,
     tunnel: Arc<Tunnel>,
@@ -57,7 +67,10 @@ impl Handle for Metrics {
         check_scope(find(&target.resource)?, verb, target)
     }
 
-    async fn handle(&self, _: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
+    async fn handle(&self, user: Arc<User>, operation: Operation) -> Result<Reply, ApiError> {
+        if let Some(extension) = self.aggregator.get(API_VERSION).filter(|it| !stands_in_for(it)) {
+            return aggregated::ask(&extension, &user, operation).await;
+        }
         match operation {
             Operation::Get { target, .. } => {
                 let measured = find(&target.resource)?;
@@ -107,8 +120,9 @@ impl Samples {
 }
 
 impl Metrics {
-    pub fn new(cache: &Cache, clock: &Clock, tunnel: &Arc<Tunnel>) -> Self {
+    pub fn new(cache: &Cache, clock: &Clock, tunnel: &Arc<Tunnel>, aggregator: &Arc<Aggregator>) -> Self {
         Self {
+            aggregator: aggregator.clone(),
             cache: cache.clone(),
             clock: clock.clone(),
             tunnel: tunnel.clone(),

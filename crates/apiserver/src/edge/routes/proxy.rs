@@ -1,6 +1,7 @@
 //! `pods/proxy`, `services/proxy` and `nodes/proxy`: a request is passed on through the tunnel, on a connection of
 //! its own. The API server names a pod or a node and never an address, so no object can point it elsewhere.
 
+mod aggregated;
 mod destination;
 mod headers;
 mod links;
@@ -26,6 +27,7 @@ use tokio::io::copy_bidirectional;
 use tokio_util::{either::Either, sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::debug;
 
+pub use self::aggregated::Aggregated;
 use self::{destination::Destination, links::Links};
 use super::Handle;
 use crate::{
@@ -83,7 +85,12 @@ impl Handle for Proxy {
         *response.version_mut() = head.parts.version;
         if is_switching {
             let unasked = || unavailable("it has switched protocols unasked");
-            return Ok(self.join(client_upgrade.ok_or_else(unasked)?, response, connection));
+            return Ok(join(
+                client_upgrade.ok_or_else(unasked)?,
+                response,
+                connection,
+                self.stopping.clone(),
+            ));
         }
         let response = links.rewrite(response.map(Body::new), &flow).await?;
         Ok(Reply::Http(response.map(|content| content.holding(connection))))
@@ -106,33 +113,33 @@ impl Proxy {
         // Its errors also reach the request or the body that they end.
         Ok((sender, AbortOnDropHandle::new(task::spawn(connection.with_upgrades().map(drop).boxed()))))
     }
+}
 
-    /// Copies bytes both ways, once both connections have switched protocols.
-    fn join(
-        &self,
-        client: OnUpgrade,
-        mut response: http::Response<Incoming>,
-        connection: ConnectionTask,
-    ) -> Reply {
-        let (server, stopping) = (upgrade::on(&mut response), self.stopping.clone());
-        let copy = async move {
-            let _held = connection;
-            let (client, server) = tokio::try_join!(client, server)?;
-            anyhow::Ok(copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await?)
+/// Copies bytes both ways, once both connections have switched protocols. `held` lasts for as long.
+fn join(
+    client: OnUpgrade,
+    mut response: http::Response<Incoming>,
+    held: impl Send + 'static,
+    stopping: CancellationToken,
+) -> Reply {
+    let server = upgrade::on(&mut response);
+    let copy = async move {
+        let _held = held;
+        let (client, server) = tokio::try_join!(client, server)?;
+        anyhow::Ok(copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await?)
+    };
+    let run = move |interruption: Interruption| {
+        let session = async move {
+            tokio::select! {
+                biased;
+                cause = interruption => debug!(%cause, "ended a proxied connection"),
+                () = stopping.cancelled() => {}
+                outcome = copy => debug!(?outcome, "a proxied connection has ended"),
+            }
         };
-        let run = move |interruption: Interruption| {
-            let session = async move {
-                tokio::select! {
-                    biased;
-                    cause = interruption => debug!(%cause, "ended a proxied connection"),
-                    () = stopping.cancelled() => {}
-                    outcome = copy => debug!(?outcome, "a proxied connection has ended"),
-                }
-            };
-            task::spawn(session.boxed()).map(drop).boxed()
-        };
-        Reply::Upgrade(response.map(|_| Body::empty()), Session::new(run))
-    }
+        task::spawn(session.boxed()).map(drop).boxed()
+    };
+    Reply::Upgrade(response.map(|_| Body::empty()), Session::new(run))
 }
 
 /// Set if the client asks for another protocol.

@@ -43,7 +43,13 @@ struct Walk {
 impl Walk {
     async fn new() -> Self {
         let cluster = Cluster::start().await;
-        let routes = Routes::new(cluster.server.api(), &Arc::default(), &Arc::default(), &Default::default());
+        let routes = Routes::new(
+            cluster.server.api(),
+            &Arc::default(),
+            &Arc::default(),
+            &Arc::default(),
+            &Default::default(),
+        );
         let mut listed = Vec::new();
         for path in cluster.admin.get("/openapi/v3").await.json["paths"].as_object().unwrap().keys() {
             let list = cluster.admin.get(&format!("/{path}")).await.json;
@@ -94,6 +100,12 @@ impl Walk {
                     .collect(),
                 Pattern::Call(method) => vec![Sample::Grpc(method.path(), message(method, call_id))],
                 Pattern::Resource { .. } => listed(&|it, _| is_for(route, &it.target)),
+                Pattern::Aggregated => {
+                    ["/apis/a.io/v1", "/apis/a.io/v1/things", "/apis/a.io/v1/things/b/c/d"]
+                        .into_iter()
+                        .flat_map(|path| ["GET", "POST"].map(|method| Sample::Http(method, path.into())))
+                        .collect()
+                }
                 Pattern::AnyWatch => listed(&|_, verb| verb == "watch"),
                 Pattern::AnyResource => {
                     let others: Vec<_> =
@@ -251,6 +263,7 @@ fn is_open_to_any_user(permission: Permission) -> bool {
 async fn every_route_is_authenticated_authorized_and_audited() {
     let (walk, audit) = (Walk::new().await, AuditFile::new());
     let cluster = Cluster::start_with(audit.config()).await;
+    cluster.add_absent_extension().await;
     let (_pending, call_id) = pending_call(&cluster).await;
     // Without these, a user may not even read discovery or ask about its own rights.
     assert_eq!(
@@ -298,6 +311,7 @@ async fn every_route_is_limited() {
     ];
     for (limits, is_limited) in cases {
         let cluster = Cluster::start_with(EdgeConfig { limits, audit_log: None }).await;
+        cluster.add_absent_extension().await;
         let pending = if limits.open_streams == 1 { Some(pending_call(&cluster).await) } else { None };
         let allowed_everything = cluster.user("system:kube-scheduler", &["system:masters"]);
         for (route, sample) in walk.samples(pending.as_ref().map_or("", |(_, id)| id)) {

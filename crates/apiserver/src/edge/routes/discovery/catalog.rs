@@ -4,22 +4,30 @@ use std::{cmp::Reverse, sync::Arc};
 
 use flyball_api::{Resource, Scope, SmolStr};
 use flyball_kinds::Subresource;
+use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::{
     Entry,
     openapi::{OpenApi, OpenApiV2},
 };
-use crate::{Registry, edge::routes::metrics};
+use crate::{
+    Registry,
+    aggregator::{Extension, Extensions},
+    edge::routes::metrics,
+};
 
 const READ_WRITE: &[&str] = &["get", "patch", "update"];
+/// What Kubernetes gives the versions of custom kinds.
+const OWN_VERSION_PRIORITY: i64 = 100;
 
-/// Keeps the catalog of the latest registry.
+/// Keeps the catalog of the latest registry and extensions.
 #[derive(Default)]
 pub struct Catalogs(Mutex<Option<Arc<Catalog>>>);
 
 pub struct Catalog {
     registry: Arc<Registry>,
+    extensions: Arc<Extensions>,
     /// The core group, whose name is empty, comes first.
     pub groups: Vec<Group>,
     pub openapi_v2: Arc<OpenApiV2>,
@@ -34,17 +42,26 @@ pub struct Group {
 pub struct Version {
     pub name: SmolStr,
     pub api_version: SmolStr,
-    pub entries: Vec<Entry>,
-    pub openapi: Arc<OpenApi>,
+    pub source: Source,
+}
+
+pub enum Source {
+    Own { entries: Vec<Entry>, openapi: Arc<OpenApi> },
+    Aggregated(Arc<Extension>),
 }
 
 impl Catalogs {
-    pub fn of(&self, registry: Arc<Registry>) -> Arc<Catalog> {
+    pub fn of(&self, registry: Arc<Registry>, extensions: Arc<Extensions>) -> Arc<Catalog> {
         let mut latest = self.0.lock();
         match &*latest {
-            Some(catalog) if Arc::ptr_eq(&catalog.registry, &registry) => catalog.clone(),
+            Some(catalog)
+                if Arc::ptr_eq(&catalog.registry, &registry)
+                    && Arc::ptr_eq(&catalog.extensions, &extensions) =>
+            {
+                catalog.clone()
+            }
             earlier => {
-                let catalog = Arc::new(Catalog::new(registry, earlier.as_deref()));
+                let catalog = Arc::new(Catalog::new(registry, extensions, earlier.as_deref()));
                 latest.insert(catalog).clone()
             }
         }
@@ -53,20 +70,35 @@ impl Catalogs {
 
 impl Catalog {
     /// Takes over the OpenAPI documents of `earlier` that still hold.
-    fn new(registry: Arc<Registry>, earlier: Option<&Self>) -> Self {
+    fn new(registry: Arc<Registry>, extensions: Arc<Extensions>, earlier: Option<&Self>) -> Self {
         let groups = grouped(entries(&registry), |entry| entry.resource.group().into());
         let groups = groups.into_iter().map(|(name, entries)| {
             let versions = grouped(entries, |entry| entry.resource.api_version.clone());
-            let mut versions: Vec<_> =
-                versions.into_iter().map(|version| Version::new(version, earlier)).collect();
-            versions.sort_by_key(|version| (Reverse(version_priority(&version.name)), version.name.clone()));
-            Group { name, versions }
+            Group {
+                name,
+                versions: versions.into_iter().map(|version| Version::new(version, earlier)).collect(),
+            }
         });
-        let groups: Vec<_> = groups.collect();
-        let versions = groups.iter().flat_map(|group| &group.versions);
-        let fresh = OpenApiV2::new(versions.map(|version| version.openapi.clone()).collect());
+        let mut groups: Vec<_> = groups.collect();
+        add_extensions(&mut groups, &extensions);
+        for group in &mut groups {
+            group.versions.sort_by_key(|it| {
+                (Reverse((it.stated_priority(), version_priority(&it.name))), it.name.clone())
+            });
+        }
+
+        let mut fresh = OpenApiV2::default();
+        for Version { api_version, source, .. } in groups.iter().flat_map(|group| &group.versions) {
+            match source {
+                Source::Own { openapi, .. } => fresh.versions.push(openapi.clone()),
+                Source::Aggregated(extension) => {
+                    let document = extension.state.as_ref().ok().and_then(|server| server.openapi_v2.clone());
+                    fresh.aggregated.extend(document.map(|document| (api_version.clone(), document)));
+                }
+            }
+        }
         let kept = earlier.map(|catalog| &catalog.openapi_v2).filter(|kept| kept.has_versions_of(&fresh));
-        Self { openapi_v2: kept.cloned().unwrap_or_else(|| fresh.into()), groups, registry }
+        Self { openapi_v2: kept.cloned().unwrap_or_else(|| fresh.into()), groups, registry, extensions }
     }
 
     pub fn versions(&self) -> impl Iterator<Item = &Version> {
@@ -81,10 +113,38 @@ impl Catalog {
 impl Version {
     fn new((api_version, entries): (SmolStr, Vec<Entry>), earlier: Option<&Catalog>) -> Self {
         let fresh = OpenApi::new(api_version.clone(), entries.clone());
-        let kept = earlier.and_then(|catalog| catalog.version(&api_version)).map(|version| &version.openapi);
-        let openapi =
-            kept.filter(|kept| kept.hash() == fresh.hash()).cloned().unwrap_or_else(|| fresh.into());
-        Self { name: entries[0].resource.version().into(), api_version, entries, openapi }
+        let openapi = match earlier.and_then(|catalog| catalog.version(&api_version)).map(|it| &it.source) {
+            Some(Source::Own { openapi, .. }) if openapi.hash() == fresh.hash() => openapi.clone(),
+            _ => fresh.into(),
+        };
+        Self {
+            name: entries[0].resource.version().into(),
+            api_version,
+            source: Source::Own { entries, openapi },
+        }
+    }
+
+    fn stated_priority(&self) -> i64 {
+        match &self.source {
+            Source::Own { .. } => OWN_VERSION_PRIORITY,
+            Source::Aggregated(extension) => extension.version_priority,
+        }
+    }
+}
+
+/// An extension replaces the custom kinds of its group and version. New groups follow the others, by priority.
+fn add_extensions(groups: &mut Vec<Group>, extensions: &Extensions) {
+    let serving = extensions.iter().filter(|(_, extension)| !metrics::stands_in_for(extension));
+    for (api_version, extension) in serving.sorted_by_key(|(_, extension)| Reverse(extension.group_priority))
+    {
+        let Some((group, name)) = api_version.split_once('/') else { continue };
+        let position = groups.iter().position(|known| known.name == group).unwrap_or_else(|| {
+            groups.push(Group { name: group.into(), versions: Vec::new() });
+            groups.len() - 1
+        });
+        let (versions, source) = (&mut groups[position].versions, Source::Aggregated(extension.clone()));
+        versions.retain(|version| version.name != name);
+        versions.push(Version { name: name.into(), api_version: api_version.clone(), source });
     }
 }
 

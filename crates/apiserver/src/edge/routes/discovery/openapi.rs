@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
-use flyball_api::{ApiError, SmolStr};
+use flyball_api::{ApiError, SmolStr, document};
 use flyball_schema::openapi::{self, Served, v2};
 use itertools::Itertools;
 use ring::digest::{SHA256, digest};
@@ -36,8 +36,11 @@ pub struct OpenApi {
 }
 
 /// The v2 document, which has every group and version.
+#[derive(Default)]
 pub struct OpenApiV2 {
-    versions: Vec<Arc<OpenApi>>,
+    pub versions: Vec<Arc<OpenApi>>,
+    /// Each aggregated group and version, with its server's own document.
+    pub aggregated: Vec<(SmolStr, Bytes)>,
     json: Slot,
     protobuf: Slot,
 }
@@ -61,12 +64,9 @@ impl OpenApi {
 }
 
 impl OpenApiV2 {
-    pub fn new(versions: Vec<Arc<OpenApi>>) -> Self {
-        Self { versions, json: Slot::default(), protobuf: Slot::default() }
-    }
-
     pub fn has_versions_of(&self, other: &Self) -> bool {
         self.versions.iter().map(Arc::as_ptr).eq(other.versions.iter().map(Arc::as_ptr))
+            && self.aggregated == other.aggregated
     }
 
     pub async fn json(self: &Arc<Self>) -> Result<Document, ApiError> {
@@ -83,7 +83,15 @@ impl OpenApiV2 {
         let served = self.versions.iter().map(|version| served(&version.entries)).collect_vec();
         let versions =
             self.versions.iter().zip(&served).map(|(version, served)| (&*version.api_version, &**served));
-        v2::document(&versions.collect_vec())
+        let mut whole = v2::document(&versions.collect_vec());
+        for (api_version, part) in &self.aggregated {
+            v2::merge(
+                &mut whole,
+                api_version,
+                document::read_json(part).map(|it| it.value).unwrap_or_default(),
+            );
+        }
+        whole
     }
 }
 
@@ -102,7 +110,7 @@ impl Slot {
 }
 
 impl Document {
-    fn new(bytes: Vec<u8>) -> Self {
+    pub fn new(bytes: Vec<u8>) -> Self {
         Self { entity_tag: format!("\"{}\"", fingerprint(&bytes)), bytes: bytes.into_boxed_slice().into() }
     }
 }
@@ -119,6 +127,6 @@ fn served(entries: &[Entry]) -> Vec<Served<'_>> {
     served.collect()
 }
 
-fn fingerprint(bytes: &[u8]) -> String {
+pub fn fingerprint(bytes: &[u8]) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, bytes))
 }

@@ -1,10 +1,10 @@
-//! Whose certificates a webhook may show.
+//! Whose certificates another server may show.
 
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flyball_daemon::tls::provider;
+use flyball_daemon::tls::{NoCertificateCheck, provider};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
@@ -29,10 +29,19 @@ pub fn config(bundle: &str) -> anyhow::Result<ClientConfig> {
     roots.add_parsable_certificates(trusted.iter().cloned());
     ensure!(!roots.is_empty(), "its caBundle holds no certificate");
     let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
+    config_with(Arc::new(Verifier { chains, trusted }))
+}
+
+/// Takes any certificate.
+pub fn unverified() -> anyhow::Result<ClientConfig> {
+    config_with(Arc::new(NoCertificateCheck))
+}
+
+fn config_with(verifier: Arc<dyn ServerCertVerifier>) -> anyhow::Result<ClientConfig> {
     Ok(ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier { chains, trusted }))
+        .with_custom_certificate_verifier(verifier)
         .with_no_client_auth())
 }
 

@@ -1,0 +1,194 @@
+//! Follows the APIServices, and keeps the table and their `Available` conditions true.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use flyball_api::{ApiError, FieldSelector, ObjectKey, Selector, SmolStr, kinds::EndpointSlice};
+use futures::{
+    StreamExt,
+    future::{AbortHandle, abortable},
+    stream::FuturesUnordered,
+};
+use serde_json::{Value, json};
+use smol_str::format_smolstr;
+use tokio::time::sleep;
+
+use super::{Aggregator, Available, Extension, Unavailable, namespaces::DeletedNamespaces, probe::Probe};
+use crate::{
+    Detail, Progress, Selection, Target, WatchStart,
+    clock::Clock,
+    json::{set_condition, text},
+    pki::FrontProxy,
+    registry::{API_SERVICES, ENDPOINT_SLICES, SERVICES},
+    retry,
+    write::{Intent, Writer},
+};
+
+/// A server is also checked whenever its Service or its endpoints change.
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
+/// After a first failure, as when the server is still starting. It doubles up to [`CHECK_INTERVAL`].
+const FIRST_RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Monitor<'a> {
+    pub aggregator: &'a Aggregator,
+    pub writer: &'a Arc<Writer>,
+    pub clock: &'a Clock,
+    pub front_proxy: &'a FrontProxy,
+}
+
+/// One state of an APIService's spec.
+#[derive(Clone, PartialEq)]
+struct Registration {
+    key: ObjectKey,
+    uid: String,
+    api_version: SmolStr,
+    spec: Value,
+}
+
+impl Monitor<'_> {
+    /// Every check is polled by this one task, so one that has been aborted can no longer change the table.
+    pub async fn run(&self) -> Result<(), ApiError> {
+        let cache = self.writer.cache();
+        let mut changes =
+            cache.watch(vec![Selection::all(API_SERVICES)], WatchStart::Now, Progress::Never).await?;
+        let mut running = BTreeMap::<SmolStr, (Registration, AbortHandle)>::new();
+        let mut checks = FuturesUnordered::new();
+        loop {
+            let wanted = cache.select(&Selection::all(API_SERVICES));
+            let wanted: Vec<_> =
+                wanted.iter().map(|it| Registration::of(it.to_value(Detail::WithoutManagedFields))).collect();
+            running
+                .extract_if(.., |_, (known, _)| !wanted.contains(known))
+                .for_each(|(_, (_, check))| check.abort());
+            for api_version in self.aggregator.extensions().keys() {
+                if !wanted.iter().any(|it| it.api_version == *api_version) {
+                    self.aggregator.set(api_version, None);
+                }
+            }
+            for registration in wanted {
+                running.entry(registration.api_version.clone()).or_insert_with(|| {
+                    let own = registration.clone();
+                    let (check, handle) = abortable(async move {
+                        retry::until_ok("check an aggregated server", || self.follow(&own)).await;
+                    });
+                    checks.push(check);
+                    (registration, handle)
+                });
+            }
+            let batch = loop {
+                tokio::select! {
+                    batch = changes.next() => break batch,
+                    Some(_) = checks.next() => {}
+                }
+            };
+            if batch.transpose()?.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn follow(&self, registration: &Registration) -> Result<(), ApiError> {
+        let Registration { api_version, spec, .. } = registration;
+        let cache = self.writer.cache();
+        if !spec["service"].is_object() {
+            self.aggregator.set(api_version, None);
+            return self.report(registration, Ok(("Local", "Local APIServices are always available"))).await;
+        }
+        if cache.registry().is_builtin(api_version) {
+            let message = format!("the API server serves {api_version} itself");
+            return self.report(registration, Err(&Unavailable { reason: "BuiltIn", message })).await;
+        }
+        if self.aggregator.get(api_version).is_none() {
+            let unchecked = Unavailable { reason: "Unchecked", message: "it has yet to be checked".into() };
+            self.aggregator.set(api_version, Some(registration.extension(Err(unchecked))));
+        }
+
+        let service = ObjectKey::new(text(&spec["service"]["namespace"]), text(&spec["service"]["name"]));
+        let mut changes = cache.watch(selections_of(&service), WatchStart::Now, Progress::Never).await?;
+        let mut deleted = DeletedNamespaces::watch(cache).await?;
+        let (probe, mut retry_interval) =
+            (Probe::new(cache, spec, service, self.front_proxy), FIRST_RETRY_INTERVAL);
+        loop {
+            let state = probe.check(api_version).await;
+            self.aggregator.set(api_version, Some(registration.extension(state)));
+            let Some(extension) = self.aggregator.get(api_version) else { return Ok(()) };
+            self.report(registration, extension.state.as_ref().map(|_| ("Passed", "all checks passed")))
+                .await?;
+            let is_done = match &extension.state {
+                Ok(server) => deleted.clear(server, api_version).await,
+                Err(_) => false,
+            };
+            let interval = if is_done { CHECK_INTERVAL } else { retry_interval };
+            retry_interval =
+                if is_done { FIRST_RETRY_INTERVAL } else { CHECK_INTERVAL.min(2 * retry_interval) };
+            tokio::select! {
+                () = sleep(interval) => {}
+                outcome = deleted.next() => outcome?,
+                batch = changes.next() => {
+                    let Some(_) = batch.transpose()? else { return Ok(()) };
+                    retry_interval = FIRST_RETRY_INTERVAL;
+                }
+            }
+        }
+    }
+
+    /// Sets the `Available` condition, if it is not so already.
+    async fn report(
+        &self,
+        registration: &Registration,
+        state: Result<(&str, &str), &Unavailable>,
+    ) -> Result<(), ApiError> {
+        let (status, (reason, message)) = match state {
+            Ok(why) => ("True", why),
+            Err(Unavailable { reason, message }) => ("False", (*reason, message.as_str())),
+        };
+        let condition = json!({"type": "Available", "status": status, "reason": reason, "message": message});
+        while let Some(stored) = self.writer.cache().get(&API_SERVICES, &registration.key) {
+            let before = stored.to_value(Detail::Full);
+            let mut after = before.clone();
+            set_condition(&mut after, condition.clone(), self.clock.now());
+            if after == before || Registration::of(before) != *registration {
+                break;
+            }
+            let target = Target::new(API_SERVICES, registration.key.clone()).subresource("status");
+            match self.writer.write_as_server(target, Intent::Replace(after.into())).await {
+                Err(error) if error.is_stale_view() => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Registration {
+    fn of(mut object: Value) -> Self {
+        let (spec, metadata) = (object["spec"].take(), &object["metadata"]);
+        let api_version = match (text(&spec["group"]), text(&spec["version"])) {
+            ("", version) => version.into(),
+            (group, version) => format_smolstr!("{group}/{version}"),
+        };
+        Self {
+            key: ObjectKey::cluster_wide(text(&metadata["name"])),
+            uid: text(&metadata["uid"]).into(),
+            api_version,
+            spec,
+        }
+    }
+
+    fn extension(&self, state: Result<Available, Unavailable>) -> Extension {
+        let [group_priority, version_priority] = ["groupPriorityMinimum", "versionPriority"]
+            .map(|field| self.spec[field].as_i64().unwrap_or_default());
+        Extension { name: self.key.name.clone(), group_priority, version_priority, state }
+    }
+}
+
+/// A Service and its endpoints.
+fn selections_of(ObjectKey { namespace, name }: &ObjectKey) -> Vec<Selection> {
+    let within = |resource| Selection { namespace: namespace.clone(), ..Selection::all(resource) };
+    vec![
+        Selection { fields: FieldSelector::equal("metadata.name", name), ..within(SERVICES) },
+        Selection {
+            labels: Selector::exactly([(EndpointSlice::SERVICE_NAME, name.clone())]),
+            ..within(ENDPOINT_SLICES)
+        },
+    ]
+}
