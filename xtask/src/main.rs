@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod conformance;
 mod parity;
 mod schema;
 mod soak;
@@ -14,10 +15,14 @@ use xtask::{
     repository, run, tools,
 };
 
-const SHELL_SCRIPTS: [&str; 7] = [
+const SHELL_SCRIPTS: [&str; 11] = [
     ".ci/full",
     ".ci/install",
     ".ci/run",
+    "conformance/adapt",
+    "conformance/install",
+    "conformance/rig",
+    "conformance/run",
     "deploy/debian/postinst",
     "deploy/debian/postrm",
     "deploy/debian/prerm",
@@ -58,6 +63,8 @@ enum Task {
     },
     /// Start a cluster, run the black-box scenarios that also pass on Kubernetes, and stop it.
     Parity(parity::Args),
+    /// Run Kubernetes' own conformance suite on two nodes with real containers. Needs root and Debian 12.
+    Conformance(conformance::Args),
     /// Send manifests to Kubernetes and to Flyball, and list where their defaults or verdicts differ.
     Differ(parity::DifferArgs),
     /// Start or stop a control plane of Kubernetes 1.34 with no nodes: `up --dir DIR`, `down --dir DIR`.
@@ -128,6 +135,7 @@ fn main() -> Result<()> {
             groups.try_for_each(|group| group.run())
         }
         Task::Parity(args) => parity::run(args),
+        Task::Conformance(args) => conformance::run(args),
         Task::Differ(args) => parity::differ(args),
         Task::Kubernetes(forwarded) => parity::kubernetes(forwarded.flags),
         Task::Package => {

@@ -31,6 +31,7 @@ async fn start_adapter(cluster: &Cluster, jobs: Arc<AtomicU32>) -> u16 {
     let pem = cluster.dir().join("pki/admin.pem");
     let (certificate, key) =
         (CertificateDer::from_pem_file(&pem).unwrap(), PrivateKeyDer::from_pem_file(&pem).unwrap());
+    #[expect(deprecated, reason = "ring is the only provider that is linked")]
     let tls = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key).unwrap();
     let resources = json!({"resources": [{"name": "jobs", "kind": "ExternalMetricValueList", "namespaced": true, "verbs": ["get"]}]});
     let values = async move |headers: HeaderMap| {
