@@ -5,6 +5,7 @@ mod bootstrap;
 mod definitions;
 mod endpoints;
 mod events;
+mod flow_schemas;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -12,6 +13,7 @@ use flyball_api::ApiError;
 
 use self::bootstrap::ApiService;
 pub use self::endpoints::advertisable;
+use crate::clock::Clock;
 use crate::write::{Intent, Write, Writer};
 use crate::{Config, Deletion, Object, User, WriteOptions, retry};
 
@@ -22,7 +24,7 @@ pub async fn start(
 ) -> Result<impl Future<Output = ()> + use<>, ApiError> {
     let service = ApiService { range: config.service_range, port: config.secure_port };
     let address = config.advertise_address.map(|address| SocketAddr::new(address, config.secure_port));
-    let event_ttl = config.event_ttl;
+    let (event_ttl, clock) = (config.event_ttl, Clock::new(config.clock.clone()));
     bootstrap::create_missing(&writer, service).await?;
     Ok(async move {
         futures::join!(
@@ -30,6 +32,7 @@ pub async fn start(
             retry::until_ok("reconcile the custom resource definitions", || definitions::run(&writer)),
             retry::until_ok("list the API servers as endpoints", || endpoints::run(&writer, address)),
             retry::until_ok("expire events", || events::run(&writer, event_ttl)),
+            retry::until_ok("report on the flow schemas", || flow_schemas::run(&writer, &clock)),
         );
     })
 }

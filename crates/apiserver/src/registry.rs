@@ -19,11 +19,14 @@ pub const API_SERVICES: ResourceId = ResourceId::from_static("apiservices.apireg
 pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
 pub const ENDPOINT_SLICES: ResourceId = ResourceId::from_static("endpointslices.discovery.k8s.io");
 pub const EVENTS: ResourceId = ResourceId::from_static("events");
+pub const FLOW_SCHEMAS: ResourceId = ResourceId::from_static("flowschemas.flowcontrol.apiserver.k8s.io");
 pub const LEASES: ResourceId = ResourceId::from_static("leases.coordination.k8s.io");
 pub const NAMESPACES: ResourceId = ResourceId::from_static("namespaces");
 pub const NODES: ResourceId = ResourceId::from_static("nodes");
 pub const PODS: ResourceId = ResourceId::from_static("pods");
 pub const PRIORITY_CLASSES: ResourceId = ResourceId::from_static("priorityclasses.scheduling.k8s.io");
+pub const PRIORITY_LEVELS: ResourceId =
+    ResourceId::from_static("prioritylevelconfigurations.flowcontrol.apiserver.k8s.io");
 pub const SECRETS: ResourceId = ResourceId::from_static("secrets");
 pub const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
 pub const SERVICES: ResourceId = ResourceId::from_static("services");

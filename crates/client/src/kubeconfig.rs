@@ -10,6 +10,8 @@
 //!     extension: {servers: ["https://two.example:6443", "https://three.example:6443"]}
 //! ```
 
+mod plugin;
+
 use std::{
     collections::HashSet,
     fs, io,
@@ -19,6 +21,8 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flyball_api::document;
 use serde::{Deserialize, de::IgnoredAny};
+
+use self::plugin::Plugin;
 
 const EXTENSION: &str = "flyball";
 
@@ -52,6 +56,8 @@ pub enum KubeconfigError {
     Unreadable(PathBuf, #[source] io::Error),
     #[error("{} is not a usable kubeconfig: {}", .0.display(), .1)]
     Malformed(PathBuf, String),
+    #[error("the kubeconfig's credential plugin {0:?} has failed: {1}")]
+    Plugin(String, String),
     #[error("the kubeconfig's token has characters that a header cannot carry")]
     Token,
     #[error("the kubeconfig's server address or certificates are unusable")]
@@ -60,7 +66,15 @@ pub enum KubeconfigError {
 
 impl Kubeconfig {
     pub fn load(path: &Path) -> Result<Self, KubeconfigError> {
-        Self::load_context(path, None)
+        Ok(Self::load_context(path, None)?.0)
+    }
+
+    /// Also runs the user's `exec` plugin, if it has no other credentials, and waits for that.
+    pub fn load_and_sign_in(path: &Path) -> Result<Self, KubeconfigError> {
+        match Self::load_context(path, None)? {
+            (config @ Self { token: None, identity: None, .. }, Some(plugin)) => plugin.run(config, path),
+            (config, _) => Ok(config),
+        }
     }
 
     /// The credentials that a pod is given: `folder` holds `token`, `ca.crt` and `namespace`.
@@ -86,12 +100,12 @@ impl Kubeconfig {
     /// Reads the same context again, even if the file's current context has changed.
     pub(crate) fn reload(&self) -> Option<Self> {
         match self.origin.as_ref()? {
-            Origin::File { path, context } => Self::load_context(path, Some(context)).ok(),
+            Origin::File { path, context } => Some(Self::load_context(path, Some(context)).ok()?.0),
             Origin::ServiceAccount { folder } => Self::in_cluster(folder, self.server.clone()).ok(),
         }
     }
 
-    fn load_context(path: &Path, name: Option<&str>) -> Result<Self, KubeconfigError> {
+    fn load_context(path: &Path, name: Option<&str>) -> Result<(Self, Option<Plugin>), KubeconfigError> {
         let malformed = |why: String| KubeconfigError::Malformed(path.into(), why);
         // The messages of both errors could quote a key or a token.
         let documents = document::read_all(&read(path)?);
@@ -117,7 +131,7 @@ impl Kubeconfig {
             }
             Err(_) => Vec::new(),
         };
-        Ok(Self {
+        let config = Self {
             server: cluster.server,
             other_servers,
             namespace: context.namespace,
@@ -127,7 +141,8 @@ impl Kubeconfig {
                 .zip(pem(user.client_key_data, user.client_key)?),
             token: user.token_file.map(|file| read_trimmed(&resolve(file))).transpose()?.or(user.token),
             origin: Some(Origin::File { path: path.into(), context: name }),
-        })
+        };
+        Ok((config, user.exec))
     }
 }
 
@@ -194,6 +209,7 @@ struct User {
     token: Option<String>,
     #[serde(rename = "tokenFile")]
     token_file: Option<PathBuf>,
+    exec: Option<Plugin>,
 }
 
 #[cfg(test)]

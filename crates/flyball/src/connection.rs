@@ -25,7 +25,7 @@ pub struct ClusterArgs {
 
 impl ClusterArgs {
     pub fn connect(&self) -> Result<(Kubeconfig, Client)> {
-        let config = Kubeconfig::load(&self.kubeconfig()?)?;
+        let config = Kubeconfig::load_and_sign_in(&self.kubeconfig()?)?;
         let client = Client::new(&config)?;
         Ok((config, client))
     }

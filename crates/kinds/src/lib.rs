@@ -20,6 +20,7 @@ mod discovery;
 mod edit;
 mod events;
 mod field;
+mod flow_control;
 mod formats;
 pub mod json;
 mod metadata;
@@ -68,6 +69,7 @@ pub fn builtin() -> Vec<Definition> {
         classes::definitions(),
         coordination::definitions(),
         discovery::definitions(),
+        flow_control::definitions(),
     ];
     groups.into_iter().flatten().collect()
 }

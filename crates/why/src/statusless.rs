@@ -5,7 +5,7 @@ use flyball_api::Resource;
 use crate::Finding;
 
 /// Whatever reads one of these works as soon as it exists.
-const DATA: [&str; 14] = [
+const DATA: [&str; 15] = [
     "clusterroles.rbac.authorization.k8s.io",
     "configmaps",
     "controllerrevisions.apps",
@@ -16,6 +16,7 @@ const DATA: [&str; 14] = [
     "limitranges",
     "podtemplates",
     "priorityclasses.scheduling.k8s.io",
+    "prioritylevelconfigurations.flowcontrol.apiserver.k8s.io",
     "roles.rbac.authorization.k8s.io",
     "secrets",
     "serviceaccounts",

@@ -6,6 +6,7 @@
 mod body;
 mod connections;
 mod flow;
+mod flow_control;
 mod queue;
 mod response;
 mod unread;
@@ -18,6 +19,7 @@ pub use self::{
     body::{BodyReader, DiscardOnDrop, MAX_BODY_BYTES, SMALL_BODY_BYTES},
     connections::{Connections, Peer},
     flow::{Charge, Flow, FlowKey, Flows, Quota},
+    flow_control::{Asked, FlowControl, Placement},
     queue::FairQueue,
     response::{Content, ResponseBody},
 };

@@ -25,7 +25,10 @@ use super::{
     authentication::{Authentication, impersonation},
     authorization::Authorization,
     grpc,
-    limits::{Charge, Content, FairQueue, Flow, FlowKey, Flows, MAX_BODY_BYTES, Peer, Quota, ResponseBody},
+    limits::{
+        Charge, Content, FairQueue, Flow, FlowControl, FlowKey, Flows, MAX_BODY_BYTES, Peer, Placement,
+        Quota, ResponseBody,
+    },
     reply::{Outcome, Reply, Style},
     request::{Operation, Options, Request, Verb},
     rest::{self, PathStyle},
@@ -53,6 +56,7 @@ pub struct Pipeline {
     authentication: Authentication,
     authorization: Authorization,
     flows: Flows,
+    flow_control: FlowControl,
     queue: FairQueue,
     routes: Routes,
     tunnel: Arc<Tunnel>,
@@ -63,6 +67,14 @@ struct Caller {
     user: Arc<User>,
     flow: Arc<Flow>,
     open: Option<Charge>,
+    /// Set once a FlowSchema has matched the request.
+    placement: Option<Placement>,
+}
+
+impl Caller {
+    fn new(user: Arc<User>, flow: Arc<Flow>, open: Option<Charge>) -> Self {
+        Self { user, flow, open, placement: None }
+    }
 }
 
 impl Pipeline {
@@ -81,6 +93,7 @@ impl Pipeline {
             authentication: Authentication::new(api.cache(), api.clock(), access, cluster),
             authorization: Authorization { api: api.clone(), access: access.clone() },
             flows: Flows::new(&limits),
+            flow_control: FlowControl::new(api.cache(), limits.requests_in_flight),
             queue: FairQueue::new(limits.requests_in_flight),
             routes: Routes::new(api, &tunnel, cluster, aggregator, stopping),
             tunnel,
@@ -108,6 +121,7 @@ impl Pipeline {
             Err(error) => (Err(error.clone()), refuse(error)),
         };
         entry.add_id_to(response.headers_mut());
+        caller.placement.iter().for_each(|placement| placement.add_to(response.headers_mut()));
         finish(timer, entry, status.as_ref().copied());
         response.map(|content| Body::new(ResponseBody::new(content, caller.flow, caller.open)))
     }
@@ -151,7 +165,7 @@ impl Pipeline {
         // All anonymous callers are one flow, so one of them could use up the others' health checks.
         let is_counted = !(is_probe && credentials == Credentials::None);
         let open = is_counted.then(|| flow.take(Quota::Requests, 1)).transpose()?;
-        Ok(Caller { user, flow, open })
+        Ok(Caller::new(user, flow, open))
     }
 
     /// For a request that was not admitted. The audit log still says what it asked for, if its head tells.
@@ -162,11 +176,8 @@ impl Pipeline {
         {
             entry.set_request(&request.verb, &request.target);
         }
-        Caller {
-            flow: self.flows.get(FlowKey { user: user.name.clone(), is_for_leases: false }),
-            user,
-            open: None,
-        }
+        let flow = self.flows.get(FlowKey { user: user.name.clone(), is_for_leases: false });
+        Caller::new(user, flow, None)
     }
 
     /// Returns the response with its status as HTTP would give it.
@@ -227,7 +238,7 @@ impl Pipeline {
         self: &Arc<Self>,
         request: Request,
         route: &Route,
-        Caller { flow, open, .. }: &mut Caller,
+        Caller { flow, open, placement, .. }: &mut Caller,
         context: &Arc<RequestContext>,
         entry: &mut AuditEntry,
     ) -> Outcome {
@@ -254,7 +265,11 @@ impl Pipeline {
 
         let mut permit = None;
         if route.class.is_queued() {
-            permit = Some(self.queue.enter(flow).await?);
+            *placement = self.flow_control.place(&user, verb.as_str(), || target.asked());
+            permit = match placement {
+                Some(placement) => placement.enter().await?,
+                None => Some(self.queue.enter(flow).await?),
+            };
             flow.answers.admit().await?;
         }
         let mut proxied = None;
@@ -317,7 +332,7 @@ impl Pipeline {
                 let outcome = match request {
                     Ok(request) => {
                         let route = pipeline.routes.of(&request);
-                        let mut caller = Caller { user: request.user.clone(), flow, open: None };
+                        let mut caller = Caller::new(request.user.clone(), flow, None);
                         pipeline.perform(request, route, &mut caller, &context, &mut entry).await
                     }
                     Err(error) => Err(error),

@@ -8,7 +8,7 @@ use futures::stream::BoxStream;
 
 use super::{
     head::Head,
-    limits::{BodyReader, Flow},
+    limits::{Asked, BodyReader, Flow},
     reply::Style,
 };
 use crate::{
@@ -92,6 +92,19 @@ impl RequestTarget {
             Self::Path(_) => return None,
         };
         Some((&object.resource, &object.version, &object.subresource))
+    }
+
+    /// In the terms of a FlowSchema.
+    pub fn asked(&self) -> Asked<'_> {
+        let namespace = match self {
+            Self::Object(target) => &target.key.namespace,
+            Self::Collections(all) => all.first().map_or("", |first| &first.namespace),
+            Self::Objects(_) => "",
+            Self::Path(path) => return Asked::Path(path),
+        };
+        let (group, resource, subresource) =
+            self.resource().map(|(id, _, part)| (id.group(), id.plural(), part)).unwrap_or_default();
+        Asked::Resource { group, resource, subresource, namespace }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod aggregation;
 mod audit;
+mod flow_control;
 mod grpc;
 mod limits;
 mod nodes;

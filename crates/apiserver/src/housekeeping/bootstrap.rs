@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::admission::service::pool;
-use crate::registry::{NAMESPACES, PRIORITY_CLASSES, SERVICES};
+use crate::registry::{NAMESPACES, PRIORITY_CLASSES, PRIORITY_LEVELS, SERVICES};
 use crate::write::{Intent, Writer};
 use crate::{Progress, Selection, Target, WatchStart};
 
@@ -47,7 +47,8 @@ pub async fn create_missing(
         "volumeBindingMode": "WaitForFirstConsumer",
     });
     let local_class = (StorageClass::resource().id.clone(), "local", local_class);
-    let cluster_wide = namespaces.into_iter().chain(priorities).chain([local_class]);
+    let exempt = (PRIORITY_LEVELS, "exempt", json!({"spec": {"type": "Exempt", "exempt": {}}}));
+    let cluster_wide = namespaces.into_iter().chain(priorities).chain([local_class, exempt]);
     try_join_all(
         cluster_wide
             .map(|(resource, name, body)| ensure(writer, resource, ObjectKey::cluster_wide(name), body)),
@@ -77,7 +78,12 @@ pub async fn create_missing(
 pub async fn run(writer: &Arc<Writer>, api_service: ApiService) -> Result<(), ApiError> {
     let fields = FieldSelector::equal("metadata.name", SERVICE);
     let service = Selection { namespace: "default".into(), fields, ..Selection::all(SERVICES) };
-    let selections = vec![Selection::all(NAMESPACES), Selection::all(PRIORITY_CLASSES), service];
+    let selections = vec![
+        Selection::all(NAMESPACES),
+        Selection::all(PRIORITY_CLASSES),
+        Selection::all(PRIORITY_LEVELS),
+        service,
+    ];
     let mut changes = writer.cache().watch(selections, WatchStart::Now, Progress::Never).await?;
     loop {
         create_missing(writer, api_service).await?;

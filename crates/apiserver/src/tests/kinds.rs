@@ -34,6 +34,10 @@ pub fn sample(resource: &str) -> Value {
         "volumeattachments" => {
             json!({"spec": {"attacher": "a", "nodeName": "a", "source": {"persistentVolumeName": "a"}}})
         }
+        "flowschemas" => json!({"spec": {"priorityLevelConfiguration": {"name": "exempt"}}}),
+        "prioritylevelconfigurations" => {
+            json!({"spec": {"type": "Limited", "limited": {"limitResponse": {"type": "Reject"}}}})
+        }
         "apiservices" => json!({
             "metadata": {"name": "v1.a.io"},
             "spec": {"group": "a.io", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1},

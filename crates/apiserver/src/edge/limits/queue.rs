@@ -40,15 +40,17 @@ pub struct Permit {
 }
 
 /// What Kubernetes calls a priority level: some capacity, and the flows that share it.
-struct Level {
-    /// Also the most requests of one flow that may wait.
-    capacity: usize,
+pub struct Level {
+    /// The most requests of one flow that may wait.
+    max_waiting: usize,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     free: usize,
+    /// Whether one flow may take all of the capacity, and not only as much as it leaves.
+    allows_all: bool,
     /// The flows that have requests in flight or waiting.
     flows: HashMap<SmolStr, FlowState>,
     /// The flows that have requests waiting, in the order of their turns: the daemons, and the others.
@@ -61,29 +63,46 @@ struct FlowState {
     waiting: VecDeque<oneshot::Sender<Permit>>,
 }
 
+impl FlowState {
+    fn may_start(&self, free: usize, allows_all: bool) -> bool {
+        free > if allows_all { 0 } else { self.in_flight }
+    }
+}
+
 impl Level {
     fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { capacity, state: Mutex::new(State { free: capacity, ..State::default() }) })
+        Arc::new(Self {
+            max_waiting: capacity,
+            state: Mutex::new(State { free: capacity, ..State::default() }),
+        })
     }
 
-    async fn enter(self: &Arc<Self>, user: &SmolStr) -> Option<Permit> {
+    /// That of a PriorityLevelConfiguration.
+    pub fn configured(capacity: usize, max_waiting: usize) -> Arc<Self> {
+        let state = Mutex::new(State { free: capacity, allows_all: true, ..State::default() });
+        Arc::new(Self { max_waiting: if capacity == 0 { 0 } else { max_waiting }, state })
+    }
+
+    pub async fn enter(self: &Arc<Self>, user: &SmolStr) -> Option<Permit> {
         let granted = {
-            let State { free, flows, turns } = &mut *self.state.lock();
+            let State { free, allows_all, flows, turns } = &mut *self.state.lock();
             let flow = flows.entry(user.clone()).or_default();
             if flow.waiting.is_empty() {
-                if flow.in_flight < *free {
+                if flow.may_start(*free, *allows_all) {
                     flow.in_flight += 1;
                     *free -= 1;
                     return Some(Permit { level: self.clone(), user: user.clone() });
                 }
-                if self.capacity == 0 {
-                    flows.remove(user);
+                if self.max_waiting == 0 {
+                    if flow.in_flight == 0 {
+                        flows.remove(user);
+                    }
                     return None;
                 }
                 turns[usize::from(!users::is_daemon(user))].push_back(user.clone());
             }
             while flow.waiting.pop_front_if(|first| first.is_closed()).is_some() {}
-            if flow.waiting.len() >= self.capacity {
+            if flow.waiting.len() >= self.max_waiting {
                 return None;
             }
             let (grant, granted) = oneshot::channel();
@@ -106,7 +125,7 @@ impl State {
     /// Counts the next waiting request as in flight, if one may start.
     fn start_next(&mut self) -> Option<(SmolStr, oneshot::Sender<Permit>)> {
         loop {
-            let may_start = |user: &SmolStr| self.flows[user].in_flight < self.free;
+            let may_start = |user: &SmolStr| self.flows[user].may_start(self.free, self.allows_all);
             let (priority, position) = (0..self.turns.len())
                 .filter(|_| self.free > 0)
                 .find_map(|priority| Some((priority, self.turns[priority].iter().position(may_start)?)))?;
@@ -167,6 +186,18 @@ mod tests {
         drop(held);
         let state = level.state.lock();
         assert_eq!((state.free, state.flows.len(), state.turns[1].len()), (8, 0, 0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_flow_may_fill_a_configured_level_and_then_waits_or_is_refused() {
+        for (max_waiting, further) in [(0, Some(false)), (1, None)] {
+            let level = Level::configured(4, max_waiting);
+            let held = [(); 4].map(|()| enter(&level, "a").now_or_never().unwrap().unwrap());
+            assert_eq!(enter(&level, "a").now_or_never().map(|permit| permit.is_some()), further);
+            drop(held);
+            let state = level.state.lock();
+            assert_eq!((state.free, state.flows.len()), (4, 0));
+        }
     }
 
     #[tokio::test(start_paused = true)]
