@@ -14,7 +14,7 @@ from harness.clusters import FLYBALL, KUBERNETES, log_tail, running
 CLUSTERS: dict[str, tuple[list[str], list[str]]] = {
     "sled": (FLYBALL, []),
     "etcd": (FLYBALL, ["--store=etcd", "--apiservers=3"]),
-    "kubernetes": (KUBERNETES, []),
+    "kubernetes": (KUBERNETES, ["--sign-certificates"]),
 }
 TESTS_FAILED = 1
 

@@ -39,16 +39,17 @@ def main() -> None:
     parser.add_argument("action", choices=["up", "down"])
     parser.add_argument("--dir", type=Path, required=True)
     parser.add_argument("--managers", type=int, default=1, help="replicas of the controller manager")
+    parser.add_argument("--sign-certificates", action="store_true", help="run the built-in signers too")
     parser.add_argument("--nodes", type=int, choices=[0], help="there are none")
     parser.add_argument("--port", type=int, choices=[0], help="any free one")
     args = parser.parse_args()
     if args.action == "up":
-        up(args.dir.resolve(), args.managers)
+        up(args.dir.resolve(), args.managers, args.sign_certificates)
     else:
         down(args.dir.resolve())
 
 
-def up(home: Path, managers: int) -> None:
+def up(home: Path, managers: int, signs_certificates: bool) -> None:
     settings = provision(home)
     etcd, etcd_peer = (f"http://127.0.0.1:{port}" for port in (settings.etcd_port, settings.etcd_peer_port))
     key, certificate = home / "tls.key", home / "tls.crt"
@@ -78,6 +79,9 @@ def up(home: Path, managers: int) -> None:
     }
     client_flags = {"kubeconfig": home / "kubeconfig", "secure-port": 0, **NO_RATE_LIMITS}
     manager_flags = client_flags | {"root-ca-file": certificate, "service-account-private-key-file": key}
+    if signs_certificates:
+        server_flags |= {"client-ca-file": certificate}
+        manager_flags |= {"cluster-signing-cert-file": certificate, "cluster-signing-key-file": key}
 
     start(home, "etcd-0", "etcd", etcd_flags)
     start(home, "apiserver-0", "kube-apiserver", server_flags)

@@ -23,6 +23,7 @@ static SERVER: LazyLock<(Runtime, Server)> = LazyLock::new(|| {
         api: Config::default(),
         root_pem: String::new(),
         token_key: new_key().expect("the system has randomness"),
+        tokens: Default::default(),
         edge: Default::default(),
     };
     let server = runtime.block_on(Server::start(Arc::new(MemoryStore::new()), config));

@@ -5,14 +5,17 @@
 //! every write that was acknowledged before the request.
 
 mod aggregation;
+mod bearers;
 mod builtin;
 mod escalation;
 mod impersonation;
 mod node;
+mod oidc;
 mod policy;
 mod reviews;
 mod rules;
 pub mod secret_metadata;
+mod signers;
 #[cfg(test)]
 mod tests;
 mod token_secrets;
@@ -21,12 +24,15 @@ mod tokens;
 use std::sync::Arc;
 
 use flyball_api::{ApiError, ErrorReason, proto::EVERY_OTHER_RESOURCE};
-use futures::future::{BoxFuture, join, ready};
+use futures::future::{BoxFuture, OptionFuture, join3, ready};
 use rcgen::KeyPair;
 
+pub use self::bearers::TokenConfig;
+pub use self::oidc::OidcOptions;
 pub use self::policy::is_bound;
-pub use self::tokens::is_bearer_gone;
-use self::{node::Node, policy::Policy, rules::Permission, tokens::Tokens};
+pub use self::signers::{CLIENT_SIGNER, Sponsors};
+pub use self::tokens::{CONFIGURATION_PATH, Issuer, KEYS_PATH, is_bearer_gone};
+use self::{node::Node, oidc::Provider, policy::Policy, rules::Permission, tokens::Tokens};
 use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User, retry};
 
 /// Creates the built-in roles and bindings, or gives them back what they lack.
@@ -37,11 +43,12 @@ pub async fn bootstrap(api: &Api) -> Result<(), ApiError> {
 pub struct Access {
     policy: Policy,
     tokens: Tokens,
+    provider: Option<Provider>,
 }
 
 impl Access {
-    pub fn new(token_key: &KeyPair) -> Self {
-        Self { policy: Policy::default(), tokens: Tokens::new(token_key) }
+    pub fn new(token_key: &KeyPair, TokenConfig { issuer, provider }: TokenConfig) -> Self {
+        Self { policy: Policy::default(), tokens: Tokens::new(token_key, issuer), provider }
     }
 
     pub fn install(self: &Arc<Self>, config: &mut Config) {
@@ -50,18 +57,18 @@ impl Access {
         config.actions.extend(reviews::actions(self));
     }
 
-    /// Keeps aggregated roles and token Secrets filled in.
+    /// Keeps aggregated roles and token Secrets filled in, and the OIDC provider's keys fresh.
     pub async fn run_controllers(self: Arc<Self>, api: Api, root_pem: String) {
         let roles = retry::until_ok("aggregate roles", || aggregation::run(api.writer()));
         let secrets = retry::until_ok("fill in token Secrets", || {
             token_secrets::run(api.writer(), &self.tokens, &root_pem)
         });
-        join(roles, secrets).await;
+        let keys = OptionFuture::from(self.provider.as_ref().map(|it| Box::pin(it.keep_keys_fresh())));
+        join3(roles, secrets, keys).await;
     }
 
-    /// The bearer of a ServiceAccount token that is meant for this server.
-    pub fn authenticate(&self, cache: &Cache, now: jiff::Timestamp, token: &str) -> Option<User> {
-        Some(self.tokens.verify(cache, now, token, &[]).ok()?.user)
+    pub fn tokens(&self) -> &Tokens {
+        &self.tokens
     }
 
     /// For a path that names no resource.
@@ -110,7 +117,8 @@ impl Admission for Access {
     }
 
     fn validate<'a>(&'a self, review: &'a mut Review<'_>) -> BoxFuture<'a, Result<(), ApiError>> {
-        Box::pin(ready(escalation::check(&self.policy, review).map_err(|why| review.forbid(why))))
+        let checked = escalation::check(&self.policy, review).map_err(|why| review.forbid(why));
+        Box::pin(ready(checked.and_then(|()| signers::admit(&self.policy, review))))
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use flyball_api::ApiError;
 use flyball_schema::Schema;
+use futures::future::{BoxFuture, ready};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -31,6 +32,11 @@ pub trait Action: Send + Sync {
         warnings: &mut Vec<String>,
     ) -> Result<Value, ApiError> {
         input.read(body, warnings)
+    }
+
+    /// Waits for whatever deciding on `document` needs besides the cache.
+    fn prepare<'a>(&'a self, _document: &'a Value) -> BoxFuture<'a, ()> {
+        Box::pin(ready(()))
     }
 
     fn decide(&self, call: &Call, document: Value) -> Result<Decision, ApiError>;
@@ -100,6 +106,7 @@ impl ActionHandler {
             self.webhooks.admit_document(&user, Operation::Create, &target, &mut document, dry_run).await?,
         );
 
+        self.action.prepare(&document).await;
         let call = Call { user: &user, target: &target, dry_run, cache, now: self.writer.clock().now() };
         let (revision, answer) = match self.action.decide(&call, document)? {
             Decision::Answer(answer) => (cache.revision(), answer),

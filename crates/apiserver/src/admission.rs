@@ -5,6 +5,7 @@
 //! cluster but not write to it: what must be atomic with the write, it adds to the write's transaction.
 
 mod allocations;
+mod certificates;
 mod classes;
 mod cron_job;
 pub(crate) mod definitions;
@@ -186,6 +187,8 @@ const SERVER_FIELDS: &[Step] = &[
     classes::protect_storage,
     classes::set_phase_transition_time,
     cron_job::record_schedule_change,
+    certificates::record_requester,
+    certificates::date_conditions,
 ];
 
 const VALIDATIONS: &[Step] = &[

@@ -19,7 +19,7 @@ pub struct User {
     pub impersonator: Option<SmolStr>,
     /// The lineage of the caller's own credentials, also while it impersonates.
     pub lineage: Lineage,
-    /// When the caller's certificate expires, which ends its streams. Only people's certificates have one.
+    /// When the caller's credentials expire, which ends its streams. Only people's certificates and ID tokens have one.
     pub expiry: Option<Timestamp>,
 }
 

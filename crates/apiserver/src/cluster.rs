@@ -6,6 +6,7 @@
 mod issued;
 mod join;
 mod revoke;
+mod signer;
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +19,7 @@ use rcgen::SubjectPublicKeyInfo;
 use tracing::info;
 
 use self::issued::{Credential, Issued};
-pub use self::join::Replication;
+pub use self::{join::Replication, signer::Signer};
 use crate::{
     Api, Lineage, User,
     backup::Backup,
@@ -88,9 +89,15 @@ impl ClusterService {
         let certificate = self.certify(user, groups, public_key, lifetime, &lineage)?;
         let expiry = lifetime.map_or_else(|| self.pki.next_expiry(), |lifetime| self.api.now() + lifetime);
         let credential = Credential::Certificate { groups: groups.clone(), expiry };
-        Issued { subject, issuer: Some(Subject::User(by.name.clone())), lineage, credential }
-            .save(self.api.committer(), self.api.now())
-            .await?;
+        Issued {
+            subject,
+            issuer: Some(Subject::User(by.name.clone())),
+            requester: None,
+            lineage,
+            credential,
+        }
+        .save(self.api.committer(), self.api.now())
+        .await?;
         info!(by = ?by.name, ?user, ?groups, "certificate issued");
         Ok(proto::IssueResponse { certificate })
     }

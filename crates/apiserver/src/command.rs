@@ -25,6 +25,7 @@ pub use self::{
 };
 use crate::{
     AuditLog, Config, EdgeConfig, HistoryLimits, Limits, Server, ServerConfig, SizeLimit,
+    access::{Issuer, OidcOptions, TokenConfig},
     cluster::ClusterService,
     encryption::Encrypted,
     listener,
@@ -118,6 +119,12 @@ pub struct Serve {
     /// The size at which the audit log is rotated; five full files are kept
     #[arg(long, env = "FLYBALL_AUDIT_LOG_MIB", default_value_t = 100, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     audit_log_mib: u32,
+
+    #[command(flatten)]
+    issuer: Issuer,
+
+    #[command(flatten)]
+    oidc: OidcOptions,
 }
 
 impl Serve {
@@ -128,6 +135,7 @@ impl Serve {
         let address = reachable(port.local_addr()?);
 
         let edge = self.edge_config()?;
+        let tokens = TokenConfig::new(self.issuer.clone(), self.oidc.clone())?;
         let mark = HighWaterMark::read(&self.pki.pki_dir)?;
         // Each of the two waits for the disk on a first start, so they wait side by side.
         let store = tokio::spawn(revisions::open_store(self.store.location()?, mark.at_start));
@@ -159,6 +167,7 @@ impl Serve {
             },
             root_pem: pki.root_pem(),
             token_key,
+            tokens,
             edge: edge.clone(),
         };
         let store = store.await??;

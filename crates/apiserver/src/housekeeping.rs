@@ -5,6 +5,7 @@ mod bootstrap;
 mod definitions;
 mod endpoints;
 mod events;
+mod signing_requests;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -30,6 +31,7 @@ pub async fn start(
             retry::until_ok("reconcile the custom resource definitions", || definitions::run(&writer)),
             retry::until_ok("list the API servers as endpoints", || endpoints::run(&writer, address)),
             retry::until_ok("expire events", || events::run(&writer, event_ttl)),
+            retry::until_ok("delete old signing requests", || signing_requests::run(&writer)),
         );
     })
 }

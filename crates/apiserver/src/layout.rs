@@ -11,6 +11,7 @@
 //! | `history-age` | For how long API servers have run since each of some revisions, as JSON |
 //! | `revoked/KIND/NAME` | The latest revocation of a user, a node or a join token, as JSON |
 //! | `issued/KIND/NAME/SOURCE` | That one was given credentials, as JSON |
+//! | `sponsors/NAME` | The credentials of those who made and approved a CertificateSigningRequest, as JSON |
 //! | `encryption` | Nothing, encrypted as Secrets are. It shows that the cluster has a key, and which |
 //!
 //! Only objects are visible to clients. Keys with other prefixes are kept and otherwise ignored.
@@ -121,6 +122,10 @@ pub fn revocation(subject: &str) -> String {
 
 pub fn issued(subject: &str, source: &str) -> String {
     format!("{ISSUED}{subject}/{source}")
+}
+
+pub fn sponsors(request: &str) -> Key {
+    format!("sponsors/{request}").into()
 }
 
 fn parse_name(text: &str) -> Option<ObjectKey> {

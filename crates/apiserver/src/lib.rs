@@ -53,6 +53,7 @@ mod users;
 mod webhook;
 mod write;
 
+pub use access::TokenConfig;
 pub use action::Action;
 pub use admission::{Admission, Operation, Review};
 pub use api::Api;

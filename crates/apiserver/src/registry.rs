@@ -26,6 +26,8 @@ pub const PRIORITY_CLASSES: ResourceId = ResourceId::from_static("priorityclasse
 pub const SECRETS: ResourceId = ResourceId::from_static("secrets");
 pub const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
 pub const SERVICES: ResourceId = ResourceId::from_static("services");
+pub const SIGNING_REQUESTS: ResourceId =
+    ResourceId::from_static("certificatesigningrequests.certificates.k8s.io");
 pub const VOLUMES: ResourceId = ResourceId::from_static("persistentvolumes");
 pub const VOLUME_CLAIMS: ResourceId = ResourceId::from_static("persistentvolumeclaims");
 

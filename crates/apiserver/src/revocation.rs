@@ -3,7 +3,8 @@
 //! Each subject has a generation, which a revocation replaces with a random one. A credential carries its
 //! [`Lineage`]: the generations, when it was issued, of its holder and of every credential that led to it. It is
 //! good while none of those has been replaced. So a check is one lookup for each, and nothing depends on the
-//! order of generations, which a restore could upset.
+//! order of generations, which a restore could upset. Only an OIDC provider's token, which cannot carry a lineage,
+//! is given one by its time of issue.
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
@@ -96,6 +97,18 @@ impl Lineage {
         }
     }
 
+    /// For a credential from outside the cluster, which is known to be later than its holder's last revocation.
+    pub(crate) fn after(holder: Subject, last: Option<&Revocation>) -> Self {
+        let generation = last.map(|revocation| revocation.generation).unwrap_or_default();
+        Self { holder: Some((holder, generation)), ..Self::default() }
+    }
+
+    /// For a credential that also took the holder of `issuer` to obtain.
+    pub(crate) fn and_issuer(self, issuer: &Self) -> Self {
+        let issuers = self.issuers.iter().chain(&*issuer.as_issuers()).unique().cloned().collect();
+        Self { issuers, ..self }
+    }
+
     /// For a ServiceAccount token that the holder of this lineage asks for.
     pub(crate) fn for_token(&self, requester: Option<&SmolStr>) -> Self {
         Self {
@@ -119,8 +132,8 @@ impl Lineage {
             return Ok(());
         }
         let mut subjects = self.holder.iter().chain(&*self.issuers).map(|(subject, _)| subject);
-        subjects.try_for_each(|subject| match cache.hidden(&subject.revocation_key()) {
-            Some(stored) if Revocation::decode(&stored.value)?.ends(self) => {
+        subjects.try_for_each(|subject| match Revocation::of(cache, subject)? {
+            Some(revocation) if revocation.ends(self) => {
                 let message =
                     format_args!("Unauthorized: the credentials were revoked, with those of {subject}");
                 Err(ApiError::new(ErrorReason::Unauthorized, message))
@@ -141,12 +154,17 @@ pub struct Revocation {
     pub sequence: u64,
     /// For a node, the fingerprints of the keys that it had.
     pub keys: Vec<String>,
-    /// These two are for people to read.
+    /// Only the tokens of an OIDC provider are judged by this, since they carry no lineage.
     pub time: Timestamp,
+    /// For people to read.
     pub by: SmolStr,
 }
 
 impl Revocation {
+    pub fn of(cache: &Cache, subject: &Subject) -> Result<Option<Self>, ApiError> {
+        cache.hidden(&subject.revocation_key()).map(|stored| Self::decode(&stored.value)).transpose()
+    }
+
     pub fn decode(value: &[u8]) -> Result<Self, ApiError> {
         serde_json::from_slice(value).map_err(|_| ApiError::internal("a stored revocation is damaged"))
     }

@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Api, Config,
-    access::{self, Access},
-    cluster::ClusterService,
+    access::{self, Access, TokenConfig},
+    cluster::{ClusterService, Signer},
     edge::{self, ClusterSlot, EdgeConfig},
 };
 
@@ -22,6 +22,7 @@ pub struct ServerConfig {
     pub root_pem: String,
     /// Signs ServiceAccount tokens. [`new_key`](crate::new_key) makes one of the right kind.
     pub token_key: KeyPair,
+    pub tokens: TokenConfig,
     pub edge: EdgeConfig,
 }
 
@@ -35,8 +36,8 @@ pub struct Server {
 impl Server {
     /// Returns once requests can be served.
     pub async fn start(store: Arc<dyn Store>, config: ServerConfig) -> Result<Self, ApiError> {
-        let ServerConfig { api: mut config, root_pem, token_key, edge } = config;
-        let access = Arc::new(Access::new(&token_key));
+        let ServerConfig { api: mut config, root_pem, token_key, tokens, edge } = config;
+        let access = Arc::new(Access::new(&token_key, tokens));
         access.install(&mut config);
         let api = Api::start(store, config).await?;
         access::bootstrap(&api).await?;
@@ -50,8 +51,10 @@ impl Server {
         Ok(Self { api, router, cluster, stopping })
     }
 
-    /// Serves the calls that involve the cluster's keys too.
+    /// Serves the calls that involve the cluster's keys too, and signs certificates with them.
     pub(crate) fn serve_cluster_calls(&self, service: ClusterService) {
+        let signer = Signer { api: self.api.clone(), pki: service.pki.clone() };
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(signer.run()));
         self.cluster.get_or_init(|| service);
     }
 

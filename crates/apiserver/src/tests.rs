@@ -8,6 +8,7 @@ mod elections;
 mod formats;
 mod history;
 mod housekeeping;
+pub mod https;
 mod kinds;
 mod modules;
 mod pods;

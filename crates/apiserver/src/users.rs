@@ -21,6 +21,11 @@ pub fn is_daemon(name: &str) -> bool {
     DAEMONS.contains(&name) || name.starts_with(NODE_PREFIX)
 }
 
+/// Whether only the cluster itself gives out credentials under this name.
+pub fn is_reserved(name: &str) -> bool {
+    is_daemon(name) || [API_SERVER, ADMINISTRATOR].contains(&name)
+}
+
 /// The user name of a ServiceAccount.
 pub fn of_service_account(namespace: &str, account: &str) -> SmolStr {
     format_smolstr!("{SERVICE_ACCOUNT_PREFIX}{namespace}:{account}")

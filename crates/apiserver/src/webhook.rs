@@ -6,7 +6,7 @@ mod conversion;
 mod hook;
 mod request;
 mod review;
-mod trust;
+pub mod trust;
 
 use flyball_api::ResourceId;
 

@@ -9,6 +9,7 @@ mod apps;
 mod autoscaling;
 mod batch;
 mod cells;
+pub mod certificates;
 mod classes;
 mod column;
 mod coordination;
@@ -57,6 +58,7 @@ pub fn builtin() -> Vec<Definition> {
         events::definitions(),
         autoscaling::definitions(),
         batch::definitions(),
+        certificates::definitions(),
         networking::definitions(),
         policy::definitions(),
         rbac::definitions(),

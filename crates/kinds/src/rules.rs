@@ -41,6 +41,11 @@ pub trait Rules: Send + Sync {
     /// [`Part::Object`]) or `spec` (for [`Part::Status`]) is in place already.
     fn prepare_update(&self, _new: &mut Value, _old: &Value, _part: Part) {}
 
+    /// Whether an update of this part is one of the status, whose fields its writer then comes to own.
+    fn writes_status(&self, part: Part) -> bool {
+        part == Part::Status
+    }
+
     fn name_format(&self) -> Format {
         names::dns_subdomain
     }

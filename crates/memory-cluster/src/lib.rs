@@ -69,6 +69,7 @@ impl Cluster {
             api: config,
             root_pem: String::new(),
             token_key: flyball_apiserver::new_key().map_err(ApiError::internal)?,
+            tokens: Default::default(),
             edge: Default::default(),
         };
         let server = Server::start(store, config).await?;

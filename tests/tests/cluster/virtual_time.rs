@@ -34,6 +34,7 @@ async fn serve(clock: Clock) -> (Server, Client) {
         api: Config { clock: Arc::new(move || clock.now()), ..Config::default() },
         root_pem: String::new(),
         token_key: flyball_apiserver::new_key().unwrap(),
+        tokens: Default::default(),
         edge: Default::default(),
     };
     let server = Server::start(Arc::new(MemoryStore::new()), config).await.unwrap();

@@ -7,6 +7,7 @@ mod authorization;
 use std::sync::Arc;
 
 use flyball_api::{ApiError, FieldError, Problem, Resource, Scope};
+use futures::future::BoxFuture;
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -73,6 +74,10 @@ struct ReviewCall<'a> {
 impl Action for ReviewAction {
     fn route(&self) -> ActionRoute {
         self.route.clone()
+    }
+
+    fn prepare<'a>(&'a self, document: &'a Value) -> BoxFuture<'a, ()> {
+        Box::pin(authentication::await_key(&self.access, self.route.kind, &document["spec"]))
     }
 
     fn decide(&self, call: &Call, mut document: Value) -> Result<Decision, ApiError> {

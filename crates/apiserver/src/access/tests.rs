@@ -4,8 +4,10 @@ mod claims;
 mod daemons;
 mod history;
 mod node_restriction;
+mod oidc;
 mod revocation;
 mod roles;
+mod signing_requests;
 mod tokens;
 
 use serde_json::{Value, json};

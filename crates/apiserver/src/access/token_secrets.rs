@@ -10,7 +10,7 @@ use flyball_api::well_known::annotations::{SERVICE_ACCOUNT_NAME, SERVICE_ACCOUNT
 use flyball_api::{ApiError, FieldSelector, Revision, Uid, well_known::secret_types::SERVICE_ACCOUNT_TOKEN};
 use serde_json::json;
 
-use super::tokens::{Binding, ISSUER, Tokens};
+use super::tokens::{Binding, Tokens};
 use crate::registry::{SECRETS, SERVICE_ACCOUNTS};
 use crate::write::{Intent, Writer};
 use crate::{
@@ -93,7 +93,7 @@ async fn fill_in(
         let mut binding = Binding::to(&account);
         binding.secret = Some(secret.into());
         data["token"] = BASE64_STANDARD
-            .encode(tokens.issue(binding, vec![ISSUER.into()], writer.clock().now(), None)?)
+            .encode(tokens.issue(binding, vec![tokens.issuer().url.clone()], writer.clock().now(), None)?)
             .into();
     }
     // A patch that changes nothing is not committed, so this does not loop.

@@ -3,22 +3,26 @@
 //! A token is good only while its account, and whatever else it is bound to, is the very object that it
 //! was issued for. One that never expires is good only while its Secret holds it.
 
+mod issuer;
+mod keys;
+
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flyball_api::{ObjectKey, ResourceId, SmolStr, Uid};
 use jiff::{SignedDuration, Timestamp};
-use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use jsonwebtoken::Algorithm;
 use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 
+pub use self::issuer::{CONFIGURATION_PATH, Issuer, KEYS_PATH, issuer_url, under};
+use self::keys::Keys;
+pub use self::keys::signature_only;
 use crate::admission::service_account::AUTOMATIC_TOKEN_SECONDS;
 use crate::registry::{NODES, PODS, SECRETS, SERVICE_ACCOUNTS};
 use crate::users::{self, AUTHENTICATED};
 use crate::{Cache, Detail, Lineage, Object, User, json::text, revocation::Subject};
 
-/// Also the audience that means this server.
-pub const ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
 /// How long a token outlives the moment at which its object should have gone.
 const DELETION_LEEWAY: SignedDuration = SignedDuration::from_secs(60);
 /// How far apart the clocks of two API servers may be.
@@ -27,9 +31,8 @@ const CLOCK_LEEWAY_SECONDS: i64 = 60;
 const EXTENDED_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 pub struct Tokens {
-    signing: EncodingKey,
-    verifying: DecodingKey,
-    validation: Validation,
+    issuer: Issuer,
+    keys: Keys,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,16 +83,40 @@ pub struct Bearer {
 }
 
 impl Tokens {
-    pub fn new(key: &KeyPair) -> Self {
-        // The library would judge times by its own clock, so it checks only the signature and the issuer.
-        let mut validation = Validation::new(Algorithm::ES256);
-        (validation.validate_exp, validation.validate_aud) = (false, false);
-        validation.set_required_spec_claims(&["iss"]);
-        validation.set_issuer(&[ISSUER]);
-        Self {
-            signing: EncodingKey::from_ec_der(key.serialized_der()),
-            verifying: DecodingKey::from_ec_der(key.public_key_raw()),
-            validation,
+    pub fn new(key: &KeyPair, issuer: Issuer) -> Self {
+        Self { issuer, keys: Keys::new(key) }
+    }
+
+    pub fn issuer(&self) -> &Issuer {
+        &self.issuer
+    }
+
+    /// A JSON Web Key Set.
+    pub async fn public_keys(&self) -> serde_json::Value {
+        self.keys.publish().await
+    }
+
+    /// Must come before a token for these audiences is issued.
+    pub async fn await_key_for(&self, audiences: impl Iterator<Item = &str>) {
+        if self.algorithm_for(audiences) == Algorithm::RS256 {
+            self.keys.derive_rsa().await;
+        }
+    }
+
+    /// Returns whether the key that checks `token` had to be waited for.
+    pub async fn await_key_of(&self, token: &str) -> bool {
+        let is_lacking = self.keys.lack_key_of(token);
+        if is_lacking {
+            self.keys.derive_rsa().await;
+        }
+        is_lacking
+    }
+
+    fn algorithm_for<'a>(&self, mut audiences: impl Iterator<Item = &'a str>) -> Algorithm {
+        if audiences.all(|audience| self.issuer.is_own(audience)) {
+            Algorithm::ES256
+        } else {
+            Algorithm::RS256
         }
     }
 
@@ -103,13 +130,13 @@ impl Tokens {
         let is_automatic = expiry
             .is_some_and(|it| it.duration_since(now).as_secs() == AUTOMATIC_TOKEN_SECONDS)
             && binding.pod.is_some()
-            && audiences.iter().all(|audience| audience == ISSUER);
+            && audiences.iter().all(|audience| self.issuer.is_own(audience));
         if is_automatic {
             let extended = now.checked_add(EXTENDED_LIFETIME).unwrap_or(Timestamp::MAX);
             binding.warnafter = expiry.replace(extended).map(Timestamp::as_second);
         }
         let claims = Claims {
-            iss: ISSUER.into(),
+            iss: self.issuer.url.clone(),
             sub: users::of_service_account(&binding.namespace, &binding.serviceaccount.name),
             aud: audiences,
             iat: now.as_second(),
@@ -118,8 +145,7 @@ impl Tokens {
             jti: uuid::Uuid::new_v4().to_string(),
             binding,
         };
-        jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &self.signing)
-            .map_err(flyball_api::ApiError::internal)
+        self.keys.sign(self.algorithm_for(claims.aud.iter().map(String::as_str)), &claims)
     }
 
     /// No `audiences` means this server.
@@ -130,9 +156,9 @@ impl Tokens {
         token: &str,
         audiences: &[&str],
     ) -> Result<Bearer, &'static str> {
-        let decoded = jsonwebtoken::decode::<Claims>(token, &self.verifying, &self.validation);
-        let Claims { sub, mut aud, nbf, exp, jti, binding, .. } =
-            decoded.map_err(|_| "invalid bearer token")?.claims;
+        // The key is what proves a token, so it may name any issuer that the cluster has had.
+        let Claims { iss, sub, mut aud, nbf, exp, jti, binding, .. } =
+            self.keys.open(token).ok_or("invalid bearer token")?;
         if exp.is_some_and(|expiry| expiry <= now.as_second()) {
             return Err("the token has expired");
         }
@@ -141,8 +167,10 @@ impl Tokens {
         if exp.is_some() && binding.pod.is_none() && nbf > now.as_second() + CLOCK_LEEWAY_SECONDS {
             return Err("the token is not valid yet");
         }
-        let audiences = if audiences.is_empty() { &[ISSUER] } else { audiences };
-        aud.retain(|audience| audiences.contains(&audience.as_str()));
+        aud.retain(|audience| match audiences {
+            [] => *audience == iss || self.issuer.is_own(audience),
+            _ => audiences.contains(&audience.as_str()),
+        });
         if aud.is_empty() {
             return Err("the token is meant for another audience");
         }

@@ -3,6 +3,7 @@
 
 use flyball_api::{ApiError, proto};
 use flyball_store::{Key, Transaction};
+use itertools::Itertools;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,9 @@ const MAX_DELETIONS: usize = 100;
 pub struct Issued {
     pub subject: Subject,
     pub issuer: Option<Subject>,
+    /// Who made the CertificateSigningRequest, which the issuer approved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requester: Option<Subject>,
     pub lineage: Lineage,
     #[serde(rename = "terms")]
     pub credential: Credential,
@@ -50,7 +54,13 @@ impl Issued {
     pub fn token(token: &VerifiedToken, issuer: Option<Subject>) -> Self {
         let control_plane = token.role == flyball_credentials::join_token::Role::ControlPlane;
         let credential = Credential::Token { control_plane, expiry: token.expiry };
-        Self { subject: token.subject.clone(), issuer, lineage: token.lineage.clone(), credential }
+        Self {
+            subject: token.subject.clone(),
+            issuer,
+            requester: None,
+            lineage: token.lineage.clone(),
+            credential,
+        }
     }
 
     pub fn all(cache: &Cache) -> Vec<Self> {
@@ -68,10 +78,18 @@ impl Issued {
         stored.iter().filter_map(|(_, stored)| serde_json::from_slice(&stored.value).ok()).collect()
     }
 
+    pub async fn save(self, committer: &Committer, now: Timestamp) -> Result<(), ApiError> {
+        let transaction = self.into_transaction(committer.cache(), now)?;
+        if !transaction.writes.is_empty() {
+            committer.commit(transaction).await?;
+        }
+        Ok(())
+    }
+
     /// One entry stands for all the certificates that one issuer has given to one user. Tokens have new
     /// ids each time, so those that have expired make room.
-    pub async fn save(mut self, committer: &Committer, now: Timestamp) -> Result<(), ApiError> {
-        let (cache, mut transaction) = (committer.cache(), Transaction::new());
+    pub fn into_transaction(mut self, cache: &Cache, now: Timestamp) -> Result<Transaction, ApiError> {
+        let mut transaction = Transaction::new();
         let earlier = Self::to(cache, &self.subject).into_iter().find(|earlier| earlier.key() == self.key());
         match (&mut self.credential, earlier) {
             (Credential::Certificate { groups, expiry }, Some(earlier))
@@ -84,7 +102,7 @@ impl Issued {
                     groups.dedup();
                 }
             }
-            (Credential::Token { .. }, Some(_)) => return Ok(()),
+            (Credential::Token { .. }, Some(_)) => return Ok(transaction),
             (Credential::Token { .. }, None) => {
                 let tokens = Self::all(cache)
                     .into_iter()
@@ -96,7 +114,7 @@ impl Issued {
             _ => {}
         }
         let value = serde_json::to_vec(&self).map_err(ApiError::internal)?;
-        committer.commit(transaction.put(self.key(), value)).await.map(drop)
+        Ok(transaction.put(self.key(), value))
     }
 
     pub fn is_valid(&self, now: Timestamp, revocations: &Revocations) -> bool {
@@ -135,7 +153,8 @@ impl Issued {
         match (&self.credential, &self.issuer) {
             (Credential::Node { key, .. }, _) => layout::issued(&self.subject.path(), key),
             (Credential::Certificate { .. }, Some(issuer)) => {
-                layout::issued(&self.subject.path(), &issuer.path())
+                let source = [issuer].into_iter().chain(&self.requester).map(Subject::path).join("/");
+                layout::issued(&self.subject.path(), &source)
             }
             _ => layout::issued(&self.subject.path(), ""),
         }

@@ -101,7 +101,7 @@ impl ClusterService {
         let certificate = self.certify(&user, &[NODES_GROUP.into()], key, None, &lineage)?;
         self.take_name(name, &key_id, pod_range(range)?, revocation).await?;
         let credential = Credential::Node { key: key_id, token: token.lineage };
-        Issued { subject, issuer: Some(token.subject), lineage, credential }
+        Issued { subject, issuer: Some(token.subject), requester: None, lineage, credential }
             .save(self.api.committer(), self.api.now())
             .await?;
         Ok(certificate)

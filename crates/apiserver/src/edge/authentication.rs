@@ -73,16 +73,19 @@ impl Authentication {
     }
 
     /// Whose credentials the request shows.
-    pub fn identify(&self, head: &Parts, wanted: Credentials) -> Result<Arc<User>, ApiError> {
+    pub async fn identify(&self, head: &Parts, wanted: Credentials) -> Result<Arc<User>, ApiError> {
         let certified_at = |time: Timestamp| {
             let certificate = head.extensions.get::<ClientCertificate>()?;
             certificate.validity.contains(&time).then(|| certificate.user.clone())
         };
-        let by_token =
-            || self.access.authenticate(&self.cache, self.clock.now(), bearer(&head.headers)?).map(Arc::new);
         let user = match wanted {
             Credentials::None => return Ok(self.anonymous.clone()),
-            Credentials::Any => certified_at(self.clock.now()).or_else(by_token),
+            Credentials::Any => match (certified_at(self.clock.now()), bearer(&head.headers)) {
+                (None, Some(token)) => {
+                    self.access.authenticate(&self.cache, &self.clock, token).await.map(Arc::new)
+                }
+                (certified, _) => certified,
+            },
             Credentials::Certificate => certified_at(self.clock.now()),
             Credentials::RenewableCertificate => certified_at(self.clock.now())
                 .or_else(|| certified_at(self.cluster.get()?.pki.earliest_now())),

@@ -80,7 +80,7 @@ impl Pipeline {
             authorization: Authorization { api: api.clone(), access: access.clone() },
             flows: Flows::new(&limits),
             queue: FairQueue::new(limits.requests_in_flight),
-            routes: Routes::new(api, &tunnel, cluster, stopping),
+            routes: Routes::new(api, access, &tunnel, cluster, stopping),
             tunnel,
         }
     }
@@ -124,7 +124,7 @@ impl Pipeline {
             self.api.refresh().await?;
         }
 
-        let mut user = self.authentication.identify(head, credentials)?;
+        let mut user = self.authentication.identify(head, credentials).await?;
         entry.set_caller(&user);
         let mut flow_name = user.name.clone();
         if credentials == Credentials::Any

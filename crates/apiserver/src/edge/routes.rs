@@ -7,6 +7,7 @@ mod cluster;
 mod discovery;
 mod elections;
 mod health;
+mod issuer;
 mod logs;
 mod metrics;
 mod nodes;
@@ -29,7 +30,7 @@ use super::{
     request::{Operation, Request, RequestTarget, Verb, no_such_method},
     tunnel::Tunnel,
 };
-use crate::{Api, Target, User, registry::no_such_resource};
+use crate::{Api, Target, User, access::Access, registry::no_such_resource};
 
 pub struct Routes(Vec<Route>);
 
@@ -43,7 +44,7 @@ pub struct Route {
 impl Routes {
     /// The first route that matches serves a request.
     #[rustfmt::skip]
-    pub fn new(api: &Api, tunnel: &Arc<Tunnel>, cluster: &ClusterSlot, stopping: &CancellationToken) -> Self {
+    pub fn new(api: &Api, access: &Arc<Access>, tunnel: &Arc<Tunnel>, cluster: &ClusterSlot, stopping: &CancellationToken) -> Self {
         use {Class::*, Pattern::{AnyPath, AnyResource, AnyWatch, Call, Paths}, Permission::*};
         let resource = |resource, version, subresource| Pattern::Resource { resource, version, subresource };
         let pods = |subresource| resource("pods", "v1", subresource);
@@ -61,6 +62,7 @@ impl Routes {
         let sessions = Handler::Http(Arc::new(sessions::Sessions { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let proxy = Handler::Http(Arc::new(proxy::Proxy { api: api.clone(), tunnel: tunnel.clone(), stopping: stopping.clone() }));
         let health = Handler::Http(Arc::new(health::Health { api: api.clone() }));
+        let issuer = Handler::Http(Arc::new(issuer::IssuerDiscovery(access.clone())));
         let standard_services = Handler::Http(Arc::new(health::StandardServices::new()));
 
         let table = [
@@ -68,6 +70,7 @@ impl Routes {
             (Paths(&health::PUBLIC_PATHS),       Public,                               Probe,   &health),
             (Paths(&[health::METRICS_PATH]),     Role,                                 Probe,   &health),
             (Paths(&health::SERVICE_PATHS),      Authenticated,                        Stream,  &standard_services),
+            (Paths(&issuer::PATHS),              Role,                                 Unary,   &issuer),
 
             // Calls that only gRPC has. Its other calls name a resource, and take that resource's route.
             (Call(Method::Discover),             Role,                                 Unary,   &stored),

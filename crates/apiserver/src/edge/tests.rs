@@ -25,7 +25,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
 use tower::ServiceExt;
 
-use crate::{AuditLog, ClientCertificate, Config, EdgeConfig, Server, ServerConfig};
+use crate::{AuditLog, ClientCertificate, Config, EdgeConfig, Server, ServerConfig, TokenConfig};
 
 pub const CONFIGMAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -70,12 +70,21 @@ impl Cluster {
     }
 
     pub async fn start_on(store: Arc<MemoryStore>, edge: EdgeConfig) -> Self {
+        Self::start_with_tokens(store, edge, crate::new_key().unwrap(), TokenConfig::default()).await
+    }
+
+    pub async fn start_with_tokens(
+        store: Arc<MemoryStore>,
+        edge: EdgeConfig,
+        token_key: rcgen::KeyPair,
+        tokens: TokenConfig,
+    ) -> Self {
         let seconds_ahead = Arc::new(AtomicI64::new(0));
         let ahead = seconds_ahead.clone();
         let clock =
             Arc::new(move || Timestamp::now() + SignedDuration::from_secs(ahead.load(Ordering::Relaxed)));
-        let (api, token_key) = (Config { clock, ..Config::default() }, crate::new_key().unwrap());
-        let config = ServerConfig { api, root_pem: "root".into(), token_key, edge };
+        let api = Config { clock, ..Config::default() };
+        let config = ServerConfig { api, root_pem: "root".into(), token_key, tokens, edge };
         let server = Server::start(store, config).await.unwrap();
         let admin = certified(&server, "admin", &["system:masters"], Timestamp::MAX);
         Self { server, admin, seconds_ahead }
@@ -83,6 +92,10 @@ impl Cluster {
 
     pub fn user(&self, name: &str, groups: &[&str]) -> Caller {
         certified(&self.server, name, groups, Timestamp::MAX)
+    }
+
+    pub fn presenting(&self, certificate: ClientCertificate) -> Caller {
+        Caller { router: self.server.router().layer(Extension(certificate)), headers: HeaderMap::new() }
     }
 
     pub fn node(&self, name: &str) -> Caller {

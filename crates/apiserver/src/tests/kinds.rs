@@ -1,5 +1,7 @@
 //! One suite for every served version of every kind. A new kind fails here until it has a sample.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use super::watches::changes_seen;
 use super::*;
 
@@ -33,6 +35,11 @@ pub fn sample(resource: &str) -> Value {
         "volumeattributesclasses" => json!({"driverName": "a", "parameters": {"a": "b"}}),
         "volumeattachments" => {
             json!({"spec": {"attacher": "a", "nodeName": "a", "source": {"persistentVolumeName": "a"}}})
+        }
+        "certificatesigningrequests" => {
+            let request = rcgen::CertificateParams::default().serialize_request(&new_key().unwrap()).unwrap();
+            let request = BASE64_STANDARD.encode(request.pem().unwrap());
+            json!({"spec": {"request": request, "signerName": "example.com/a", "usages": ["any"]}})
         }
         "runtimeclasses" => json!({"handler": "a"}),
         "horizontalpodautoscalers" => json!({"spec": {

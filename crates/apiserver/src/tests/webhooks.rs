@@ -2,10 +2,7 @@
 
 use axum::{Router, body::Bytes, extract::Path, routing::post};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use rcgen::{BasicConstraints, CertificateParams, IsCa};
 use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
 
 use super::*;
 use crate::json::items;
@@ -20,16 +17,7 @@ struct Hooks {
 
 impl Hooks {
     async fn start(answer: fn(&str, &Value) -> Value) -> Self {
-        let key = new_key().unwrap();
-        let mut params = CertificateParams::new(["127.0.0.1".into(), "hooks.default.svc".into()]).unwrap();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let certificate = params.self_signed(&key).unwrap();
-        let tls = rustls::ServerConfig::builder_with_provider(flyball_daemon::tls::provider())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(vec![certificate.der().clone()], key.into());
-        let (acceptor, asked) = (TlsAcceptor::from(Arc::new(tls.unwrap())), Arc::<Mutex<Vec<_>>>::default());
+        let asked = Arc::<Mutex<Vec<_>>>::default();
         let log = asked.clone();
         let handle = move |Path(path): Path<String>, body: Bytes| {
             let request = serde_json::from_slice::<Value>(&body).unwrap()["request"].take();
@@ -38,17 +26,10 @@ impl Hooks {
             log.lock().push((path, request));
             std::future::ready(json!({"response": response}).to_string())
         };
-        let routes = TowerToHyperService::new(Router::new().route("/{path}", post(handle)));
+        let routes = Router::new().route("/{path}", post(handle));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
-        tokio::spawn(async move {
-            while let Ok((socket, _)) = listener.accept().await {
-                let Ok(stream) = acceptor.accept(socket).await else { continue };
-                let http = hyper::server::conn::http1::Builder::new();
-                tokio::spawn(http.serve_connection(TokioIo::new(stream), routes.clone()));
-            }
-        });
-        Self { port, bundle: BASE64_STANDARD.encode(certificate.pem()), asked }
+        Self { port, bundle: BASE64_STANDARD.encode(https::serve(listener, routes)), asked }
     }
 
     fn client_config(&self, path: &str) -> Value {

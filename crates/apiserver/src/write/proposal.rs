@@ -268,7 +268,7 @@ impl Write {
             api_version: &self.served.resource().api_version,
             subresource: Some(subresource).filter(|name| !name.is_empty()),
             scope: match self.part() {
-                Part::Status => Scope::Status,
+                part if self.served.definition.rules.writes_status(part) => Scope::Status,
                 _ if self.served.definition.has_status => Scope::AllButStatus,
                 _ => Scope::Everything,
             },

@@ -26,7 +26,6 @@ const QUALIFIED_GROUPS: &[&str] = &[
 /// The kinds of Kubernetes 1.34 that Flyball lacks.
 const ABSENT: &[&str] = &[
     "APIService",
-    "CertificateSigningRequest",
     "ClusterTrustBundle",
     "ComponentStatus",
     "DeviceClass",
@@ -89,6 +88,7 @@ pub fn removed_in(api_version: &str, kind: &str) -> Option<&'static str> {
             "networking/v1beta1" | "rbac.authorization/v1beta1" | "scheduling/v1beta1" | "storage/v1beta1",
             _,
         ) => "1.22",
+        ("certificates/v1beta1", "CertificateSigningRequest") => "1.22",
         ("autoscaling/v2beta1" | "batch/v1beta1" | "policy/v1beta1", _) => "1.25",
         ("discovery/v1beta1" | "events/v1beta1" | "node/v1beta1", _) => "1.25",
         ("autoscaling/v2beta2", _) => "1.26",

@@ -111,3 +111,19 @@ kind: ClusterRoleBinding
 metadata: {name: "system:discovery"}
 roleRef: {kind: ClusterRole, name: "system:discovery"}
 subjects: [{kind: Group, name: "system:authenticated"}]
+---
+kind: ClusterRole
+metadata: {name: "system:service-account-issuer-discovery"}
+rules:
+  - verbs: [get]
+    nonResourceURLs: [/.well-known/openid-configuration, /.well-known/openid-configuration/, /openid/v1/jwks, /openid/v1/jwks/]
+---
+kind: ClusterRoleBinding
+metadata: {name: "system:service-account-issuer-discovery"}
+roleRef: {kind: ClusterRole, name: "system:service-account-issuer-discovery"}
+subjects: [{kind: Group, name: "system:serviceaccounts"}]
+---
+kind: ClusterRole
+metadata: {name: "system:certificates.k8s.io:kube-apiserver-client-approver"}
+rules:
+  - {verbs: [approve], apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kube-apiserver-client]}

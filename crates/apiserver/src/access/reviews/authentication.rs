@@ -11,8 +11,9 @@ use super::ReviewCall;
 use crate::{
     Detail, User,
     access::{
+        Access,
         node::Node,
-        tokens::{Bearer, Binding, ISSUER, Reference},
+        tokens::{Bearer, Binding, Reference},
     },
     json::{items, text, time},
     registry::{NODES, PODS, SECRETS, SERVICE_ACCOUNTS},
@@ -21,6 +22,15 @@ use crate::{
 
 const DEFAULT_SECONDS: i64 = 3600;
 const SECONDS: RangeInclusive<i64> = 600..=1 << 32;
+
+/// Waits for the key that answering a TokenReview or a TokenRequest takes, if it is not at hand.
+pub async fn await_key(access: &Access, kind: &str, spec: &Value) {
+    match kind {
+        "TokenReview" => _ = access.await_key_of(text(&spec["token"])).await,
+        "TokenRequest" => access.tokens.await_key_for(items(&spec["audiences"]).iter().map(text)).await,
+        _ => {}
+    }
+}
 
 pub fn self_subject_review(call: &ReviewCall, _: &mut Value) -> Result<Value, ApiError> {
     Ok(json!({"userInfo": user_info(call.user)}))
@@ -32,7 +42,7 @@ pub fn token_review(call: &ReviewCall, review: &mut Value) -> Result<Value, ApiE
         return Err(ApiError::bad_request("a TokenReview needs spec.token"));
     }
     let audiences: Vec<&str> = items(&review["spec"]["audiences"]).iter().map(text).collect();
-    Ok(match call.access.tokens.verify(call.cache, call.now, token, &audiences) {
+    Ok(match call.access.verify_token(call.cache, call.now, token, &audiences) {
         Ok(Bearer { user, audiences }) => {
             json!({"authenticated": true, "user": user_info(&user), "audiences": audiences})
         }
@@ -58,7 +68,7 @@ pub fn token_request(call: &ReviewCall, request: &mut Value) -> Result<Value, Ap
     }
     let mut audiences: Vec<String> =
         items(&request["spec"]["audiences"]).iter().map(|it| text(it).into()).collect();
-    audiences.extend(audiences.is_empty().then(|| ISSUER.into()));
+    audiences.extend(audiences.is_empty().then(|| call.access.tokens.issuer().url.clone()));
     let binding = bind(call, &request["spec"]["boundObjectRef"])?;
 
     request

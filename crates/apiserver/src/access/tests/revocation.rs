@@ -15,7 +15,7 @@ use crate::{
 const ACCOUNTS: &str = "/api/v1/namespaces/default/serviceaccounts";
 
 impl Cluster {
-    async fn revoke(&self, subject: Subject) {
+    pub(super) async fn revoke(&self, subject: Subject) {
         let api = self.server.api();
         let previous = api.cache().hidden(&subject.revocation_key());
         let revocation = Revocations::stored(api.cache()).unwrap().next(subject, "test", api.now(), false);

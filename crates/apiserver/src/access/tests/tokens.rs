@@ -104,7 +104,7 @@ async fn the_automatic_token_lasts_a_year_but_no_longer_than_its_pod_or_account(
         cluster.add_pod(name, "a", json!({"serviceAccountName": "robot"})).await;
     }
     let (one, two) = (request("one", 3607, &[]).await, request("two", 3607, &[]).await);
-    let shared = [crate::access::tokens::ISSUER, "vault"];
+    let shared = ["https://kubernetes.default.svc.cluster.local", "vault"];
     let others =
         [request("one", 3600, &[]).await, request("", 3607, &[]).await, request("one", 3607, &shared).await];
     assert_eq!(one.identity().await["extra"]["authentication.kubernetes.io/node-name"], json!(["a"]));

@@ -14,6 +14,7 @@ use serde_json::Value;
 use super::{AuditFile, Caller, Cluster, framed, named};
 use crate::{
     EdgeConfig, Limits,
+    access::Access,
     edge::{
         grpc::Method,
         routes::{Credentials, Pattern, Permission, Route, Routes},
@@ -43,7 +44,9 @@ struct Walk {
 impl Walk {
     async fn new() -> Self {
         let cluster = Cluster::start().await;
-        let routes = Routes::new(cluster.server.api(), &Arc::default(), &Arc::default(), &Default::default());
+        let access = Arc::new(Access::new(&crate::new_key().unwrap(), Default::default()));
+        let routes =
+            Routes::new(cluster.server.api(), &access, &Arc::default(), &Arc::default(), &Default::default());
         let mut listed = Vec::new();
         for path in cluster.admin.get("/openapi/v3").await.json["paths"].as_object().unwrap().keys() {
             let list = cluster.admin.get(&format!("/{path}")).await.json;
