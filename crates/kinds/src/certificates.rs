@@ -13,13 +13,15 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 pub use self::encoding::SigningRequest;
-use crate::{Column, Definition, Edit, Field, Format, Part, Rules, Selectable, cells::NONE, json::items};
+use crate::{
+    Column, Definition, Document, Edit, Field, Format, Part, Rules, Selectable, cells::NONE, json::items,
+};
 
 /// The subresource through which a request is approved or denied.
 pub const APPROVAL: &str = "approval";
 /// The conditions that mean something to the server. Once set, they stay.
 pub const APPROVED: &str = "Approved";
-pub const DENIED: &str = "Denied";
+const DENIED: &str = "Denied";
 pub const FAILED: &str = "Failed";
 
 const LEGACY_SIGNER: &str = "kubernetes.io/legacy-unknown";
@@ -61,6 +63,13 @@ pub(crate) fn definitions() -> Vec<Definition> {
     );
     let requests = Definition::new(resource, CertificateSigningRequest).short_name("csr");
     vec![requests.with_status().subresource(APPROVAL, &["get", "patch", "update"])]
+}
+
+/// Whether a request has been denied, has failed or has its certificate.
+pub fn is_answered(request: &Value) -> bool {
+    let document = Document::new(request);
+    let request = document.root();
+    has(request, DENIED) || has(request, FAILED) || !request.at("status.certificate").is_empty()
 }
 
 struct CertificateSigningRequest;

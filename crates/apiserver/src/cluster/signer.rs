@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flyball_api::{ApiError, FieldSelector, Revision};
-use flyball_kinds::certificates::{APPROVED, FAILED, SigningRequest};
+use flyball_kinds::certificates::{APPROVED, FAILED, SigningRequest, is_answered};
 use rcgen::SubjectPublicKeyInfo;
 use serde_json::{Value, json};
 use tracing::{info, warn};
@@ -68,9 +68,7 @@ impl Signer {
 
     async fn answer(&self, object: &Object) -> Result<(), ApiError> {
         let (mut request, name) = (object.to_value(Detail::WithoutManagedFields), &object.key().name);
-        let is_answered =
-            has_condition(&request, FAILED) || !text(&request["status"]["certificate"]).is_empty();
-        if is_answered || !has_condition(&request, APPROVED) {
+        if is_answered(&request) || !has_condition(&request, APPROVED) {
             return Ok(());
         }
         let (cache, now) = (self.api.cache(), self.api.now());

@@ -4,9 +4,8 @@
 use std::{sync::Arc, time::Duration};
 
 use flyball_api::ApiError;
-use flyball_kinds::certificates::{DENIED, FAILED};
+use flyball_kinds::certificates::is_answered;
 
-use crate::json::{has_condition, text};
 use crate::registry::SIGNING_REQUESTS;
 use crate::{Detail, Object, Progress, Selection, WatchStart, write::Writer};
 
@@ -36,10 +35,7 @@ pub async fn run(writer: &Arc<Writer>) -> Result<(), ApiError> {
 
 fn is_due(request: &Object, now: i64) -> bool {
     let age = now.saturating_sub(request.stored().written_second).try_into().unwrap_or_default();
-    let value = request.to_value(Detail::WithoutManagedFields);
-    let is_answered = has_condition(&value, DENIED)
-        || has_condition(&value, FAILED)
-        || !text(&value["status"]["certificate"]).is_empty();
-    !request.is_deleting()
-        && Duration::from_secs(age) >= if is_answered { KEEP_ANSWERED } else { KEEP_UNANSWERED }
+    let is_answered = is_answered(&request.to_value(Detail::WithoutManagedFields));
+    let kept = if is_answered { KEEP_ANSWERED } else { KEEP_UNANSWERED };
+    !request.is_deleting() && Duration::from_secs(age) >= kept
 }

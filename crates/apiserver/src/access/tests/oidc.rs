@@ -1,4 +1,4 @@
-//! Sign-in with an OIDC provider, which these tests play over HTTPS on loopback.
+//! The issuers of tokens: an OIDC provider, which these tests play over HTTPS on loopback, and the cluster's own.
 
 use std::{io::Write, sync::Arc};
 
