@@ -6,6 +6,7 @@ mod definitions;
 mod endpoints;
 mod events;
 mod flow_schemas;
+mod signing_requests;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -33,6 +34,7 @@ pub async fn start(
             retry::until_ok("list the API servers as endpoints", || endpoints::run(&writer, address)),
             retry::until_ok("expire events", || events::run(&writer, event_ttl)),
             retry::until_ok("report on the flow schemas", || flow_schemas::run(&writer, &clock)),
+            retry::until_ok("delete old signing requests", || signing_requests::run(&writer)),
         );
     })
 }

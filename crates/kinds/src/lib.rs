@@ -10,6 +10,7 @@ mod apps;
 mod autoscaling;
 mod batch;
 mod cells;
+pub mod certificates;
 mod classes;
 mod column;
 mod coordination;
@@ -60,6 +61,7 @@ pub fn builtin() -> Vec<Definition> {
         events::definitions(),
         autoscaling::definitions(),
         batch::definitions(),
+        certificates::definitions(),
         networking::definitions(),
         policy::definitions(),
         rbac::definitions(),

@@ -95,7 +95,7 @@ impl Pipeline {
             flows: Flows::new(&limits),
             flow_control: FlowControl::new(api.cache(), limits.requests_in_flight),
             queue: FairQueue::new(limits.requests_in_flight),
-            routes: Routes::new(api, &tunnel, cluster, aggregator, stopping),
+            routes: Routes::new(api, access, &tunnel, cluster, aggregator, stopping),
             tunnel,
         }
     }
@@ -140,7 +140,7 @@ impl Pipeline {
             self.api.refresh().await?;
         }
 
-        let mut user = self.authentication.identify(head, credentials)?;
+        let mut user = self.authentication.identify(head, credentials).await?;
         entry.set_caller(&user);
         let mut flow_name = user.name.clone();
         if credentials == Credentials::Any

@@ -1,5 +1,7 @@
 //! One suite for every served version of every kind. A new kind fails here until it has a sample.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use super::watches::changes_seen;
 use super::*;
 
@@ -42,6 +44,11 @@ pub fn sample(resource: &str) -> Value {
             "metadata": {"name": "v1.a.io"},
             "spec": {"group": "a.io", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1},
         }),
+        "certificatesigningrequests" => {
+            let request = rcgen::CertificateParams::default().serialize_request(&new_key().unwrap()).unwrap();
+            let request = BASE64_STANDARD.encode(request.pem().unwrap());
+            json!({"spec": {"request": request, "signerName": "example.com/a", "usages": ["any"]}})
+        }
         "runtimeclasses" => json!({"handler": "a"}),
         "horizontalpodautoscalers" => json!({"spec": {
             "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "a"}, "maxReplicas": 2,

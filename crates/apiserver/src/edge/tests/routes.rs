@@ -14,6 +14,7 @@ use serde_json::Value;
 use super::{AuditFile, Caller, Cluster, framed, named};
 use crate::{
     EdgeConfig, Limits,
+    access::Access,
     edge::{
         grpc::Method,
         routes::{Credentials, Pattern, Permission, Route, Routes},
@@ -43,8 +44,10 @@ struct Walk {
 impl Walk {
     async fn new() -> Self {
         let cluster = Cluster::start().await;
+        let access = Arc::new(Access::new(&crate::new_key().unwrap(), Default::default()));
         let routes = Routes::new(
             cluster.server.api(),
+            &access,
             &Arc::default(),
             &Arc::default(),
             &Arc::default(),
