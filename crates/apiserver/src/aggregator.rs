@@ -35,7 +35,7 @@ pub struct Extension {
     pub state: Result<Available, Unavailable>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Available {
     pub client: ExtensionClient,
     /// The entries of its APIResourceList.

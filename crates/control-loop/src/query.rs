@@ -1,10 +1,14 @@
 //! Reads of what no watch can deliver, such as metrics. A planner asks, and is planned again with
 //! the answer, so it stays a pure function.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
-use flyball_api::{ApiError, proto};
+use flyball_api::{ApiError, ErrorReason, proto};
 use flyball_client::{ApiPath, Client};
+use tokio::time::timeout;
+
+/// Well below the client's own limit, at which it would blame the API server and turn to another.
+const PATH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A read for [`Context::ask`](crate::Context::ask), of what no watch can deliver.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +32,11 @@ impl Query {
                 vec![client.get(proto::GetRequest { target: Some(target), ..Default::default() }).await?]
             }
             Self::List(selection) => client.list_all(selection).await?,
-            Self::Path(path) => return Ok(vec![client.get_path(&path).await?]),
+            Self::Path(path) => {
+                let late =
+                    |_| ApiError::new(ErrorReason::Timeout, format_args!("{path} gave no answer in time"));
+                return Ok(vec![timeout(PATH_TIMEOUT, client.get_path(&path)).await.map_err(late)??]);
+            }
         };
         Ok(objects.into_iter().map(|object| object.json).collect())
     }

@@ -37,7 +37,15 @@ pub async fn run(writer: &Arc<Writer>, front_proxy: &FrontProxy, root_pem: &str)
         let intent = match writer.cache().get(&CONFIG_MAPS, &key).map(|stored| stored.to_value(Detail::Full))
         {
             None => Some(Intent::Create(json!({"metadata": {"name": NAME}, "data": data}).into())),
-            Some(stored) if stored["data"] == data => None,
+            Some(stored)
+                if data
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .all(|(key, value)| stored["data"][key] == *value) =>
+            {
+                None
+            }
             Some(mut stored) => {
                 stored["data"] = data.clone();
                 Some(Intent::Replace(stored.into()))

@@ -1,10 +1,10 @@
 //! Follows the APIServices, and keeps the table and their `Available` conditions true.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use flyball_api::{ApiError, FieldSelector, ObjectKey, Selector, SmolStr, kinds::EndpointSlice};
 use futures::{
-    StreamExt,
+    FutureExt, StreamExt,
     future::{AbortHandle, abortable},
     stream::FuturesUnordered,
 };
@@ -14,11 +14,11 @@ use tokio::time::sleep;
 
 use super::{Aggregator, Available, Extension, Unavailable, namespaces::DeletedNamespaces, probe::Probe};
 use crate::{
-    Detail, Progress, Selection, Target, WatchStart,
+    Change, ChangeKind, Detail, Progress, Selection, Target, WatchStart,
     clock::Clock,
     json::{set_condition, text},
     pki::FrontProxy,
-    registry::{API_SERVICES, ENDPOINT_SLICES, SERVICES},
+    registry::{API_SERVICES, ENDPOINT_SLICES, NAMESPACES, SERVICES},
     retry,
     write::{Intent, Writer},
 };
@@ -44,49 +44,64 @@ struct Registration {
     spec: Value,
 }
 
+/// The work for one APIService. `deleted` outlives a change of its spec.
+struct Follower {
+    registration: Registration,
+    deleted: Arc<DeletedNamespaces>,
+    task: AbortHandle,
+}
+
 impl Monitor<'_> {
-    /// Every check is polled by this one task, so one that has been aborted can no longer change the table.
+    /// Every follower is polled by this one task, so one that has been aborted can no longer change the table.
     pub async fn run(&self) -> Result<(), ApiError> {
-        let cache = self.writer.cache();
-        let mut changes =
-            cache.watch(vec![Selection::all(API_SERVICES)], WatchStart::Now, Progress::Never).await?;
-        let mut running = BTreeMap::<SmolStr, (Registration, AbortHandle)>::new();
-        let mut checks = FuturesUnordered::new();
+        let (cache, selections) = (self.writer.cache(), [API_SERVICES, NAMESPACES].map(Selection::all));
+        let mut changes = cache.watch(selections.into(), WatchStart::Now, Progress::Never).await?;
+        let (mut followers, mut tasks) = (BTreeMap::<SmolStr, Follower>::new(), FuturesUnordered::new());
         loop {
-            let wanted = cache.select(&Selection::all(API_SERVICES));
-            let wanted: Vec<_> =
-                wanted.iter().map(|it| Registration::of(it.to_value(Detail::WithoutManagedFields))).collect();
-            running
-                .extract_if(.., |_, (known, _)| !wanted.contains(known))
-                .for_each(|(_, (_, check))| check.abort());
-            for api_version in self.aggregator.extensions().keys() {
-                if !wanted.iter().any(|it| it.api_version == *api_version) {
-                    self.aggregator.set(api_version, None);
-                }
+            let mut earlier = mem::take(&mut followers);
+            for object in cache.select(&Selection::all(API_SERVICES)) {
+                let registration = Registration::of(object.to_value(Detail::WithoutManagedFields));
+                let follower = match earlier.remove(&registration.api_version) {
+                    Some(same) if same.registration == registration => same,
+                    replaced => {
+                        let deleted =
+                            replaced.inspect(|it| it.task.abort()).map(|it| it.deleted).unwrap_or_default();
+                        let (own, shared) = (registration.clone(), deleted.clone());
+                        let (work, task) = abortable(async move {
+                            retry::until_ok("check an aggregated server", || self.follow(&own, &shared))
+                                .await;
+                        });
+                        tasks.push(work);
+                        Follower { registration, deleted, task }
+                    }
+                };
+                followers.insert(follower.registration.api_version.clone(), follower);
             }
-            for registration in wanted {
-                running.entry(registration.api_version.clone()).or_insert_with(|| {
-                    let own = registration.clone();
-                    let (check, handle) = abortable(async move {
-                        retry::until_ok("check an aggregated server", || self.follow(&own)).await;
-                    });
-                    checks.push(check);
-                    (registration, handle)
-                });
-            }
+            earlier.values().for_each(|gone| gone.task.abort());
+            let known = self.aggregator.extensions();
+            known
+                .keys()
+                .filter(|it| !followers.contains_key(*it))
+                .for_each(|gone| self.aggregator.set(gone, None));
+
             let batch = loop {
                 tokio::select! {
                     batch = changes.next() => break batch,
-                    Some(_) = checks.next() => {}
+                    Some(_) = tasks.next() => {}
                 }
             };
-            if batch.transpose()?.is_none() {
-                return Ok(());
+            let Some(batch) = batch.transpose()? else { return Ok(()) };
+            for Change { object, kind, .. } in batch.changes {
+                if object.served().resource().id == NAMESPACES
+                    && (kind == ChangeKind::Deleted || object.is_deleting())
+                {
+                    followers.values().for_each(|follower| follower.deleted.add(&object.key().name));
+                }
             }
         }
     }
 
-    async fn follow(&self, registration: &Registration) -> Result<(), ApiError> {
+    async fn follow(&self, registration: &Registration, deleted: &DeletedNamespaces) -> Result<(), ApiError> {
         let Registration { api_version, spec, .. } = registration;
         let cache = self.writer.cache();
         if !spec["service"].is_object() {
@@ -104,30 +119,29 @@ impl Monitor<'_> {
 
         let service = ObjectKey::new(text(&spec["service"]["namespace"]), text(&spec["service"]["name"]));
         let mut changes = cache.watch(selections_of(&service), WatchStart::Now, Progress::Never).await?;
-        let mut deleted = DeletedNamespaces::watch(cache).await?;
-        let (probe, mut retry_interval) =
-            (Probe::new(cache, spec, service, self.front_proxy), FIRST_RETRY_INTERVAL);
+        let mut probe =
+            Probe { cache, front_proxy: self.front_proxy, api_version, spec, service, last: None };
+        let mut retry_interval = FIRST_RETRY_INTERVAL;
         loop {
-            let state = probe.check(api_version).await;
-            self.aggregator.set(api_version, Some(registration.extension(state)));
+            self.aggregator.set(api_version, Some(registration.extension(probe.check().await)));
             let Some(extension) = self.aggregator.get(api_version) else { return Ok(()) };
             self.report(registration, extension.state.as_ref().map(|_| ("Passed", "all checks passed")))
                 .await?;
-            let is_done = match &extension.state {
-                Ok(server) => deleted.clear(server, api_version).await,
-                Err(_) => false,
+            let serve_until_failure = async {
+                let Ok(server) = &extension.state else { return };
+                while deleted.clear(cache, server, api_version).await {
+                    deleted.added.notified().await;
+                }
             };
-            let interval = if is_done { CHECK_INTERVAL } else { retry_interval };
-            retry_interval =
-                if is_done { FIRST_RETRY_INTERVAL } else { CHECK_INTERVAL.min(2 * retry_interval) };
-            tokio::select! {
-                () = sleep(interval) => {}
-                outcome = deleted.next() => outcome?,
+            let interval = retry_interval;
+            retry_interval = tokio::select! {
+                () = serve_until_failure.then(|()| sleep(interval)) => CHECK_INTERVAL.min(2 * interval),
+                () = sleep(CHECK_INTERVAL) => if extension.state.is_ok() { FIRST_RETRY_INTERVAL } else { interval },
                 batch = changes.next() => {
                     let Some(_) = batch.transpose()? else { return Ok(()) };
-                    retry_interval = FIRST_RETRY_INTERVAL;
+                    FIRST_RETRY_INTERVAL
                 }
-            }
+            };
         }
     }
 
@@ -151,7 +165,12 @@ impl Monitor<'_> {
             }
             let target = Target::new(API_SERVICES, registration.key.clone()).subresource("status");
             match self.writer.write_as_server(target, Intent::Replace(after.into())).await {
-                Err(error) if error.is_stale_view() => {}
+                Err(_)
+                    if self
+                        .writer
+                        .cache()
+                        .get(&API_SERVICES, &registration.key)
+                        .is_none_or(|now| now.revision() != stored.revision()) => {}
                 outcome => return outcome.map(drop),
             }
         }

@@ -2,58 +2,50 @@
 
 use std::collections::BTreeSet;
 
-use flyball_api::{ApiError, ObjectKey, SmolStr, names};
+use flyball_api::{ObjectKey, SmolStr, names};
 use http::{Method, StatusCode};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tracing::warn;
 
 use super::Available;
 use crate::{
-    Cache, ChangeKind, Progress, Selection, User, Watch, WatchStart,
+    Cache, User,
     json::{items, text},
     registry::NAMESPACES,
 };
 
+/// For a server that stays away for a long time.
+const MAX_PENDING: usize = 10_000;
+
 /// The namespaces that have been deleted, and that one server has yet to clear.
-pub struct DeletedNamespaces<'a> {
-    cache: &'a Cache,
-    changes: Watch,
-    pending: BTreeSet<SmolStr>,
+#[derive(Default)]
+pub struct DeletedNamespaces {
+    pending: Mutex<BTreeSet<SmolStr>>,
+    pub added: Notify,
 }
 
-impl<'a> DeletedNamespaces<'a> {
-    pub async fn watch(cache: &'a Cache) -> Result<Self, ApiError> {
-        let changes = cache.watch(vec![Selection::all(NAMESPACES)], WatchStart::Now, Progress::Never).await?;
-        let all = cache.select(&Selection::all(NAMESPACES));
-        let pending = all.iter().filter(|it| it.is_deleting()).map(|it| it.key().name.clone()).collect();
-        Ok(Self { cache, changes, pending })
-    }
-
-    /// Returns once there is another. Cancelling it loses nothing.
-    pub async fn next(&mut self) -> Result<(), ApiError> {
-        let known = self.pending.len();
-        while self.pending.len() == known {
-            let Some(batch) = self.changes.next().await.transpose()? else {
-                return std::future::pending().await;
-            };
-            let ending =
-                batch.changes.iter().filter(|it| it.kind == ChangeKind::Deleted || it.object.is_deleting());
-            self.pending.extend(ending.map(|change| change.object.key().name.clone()));
+impl DeletedNamespaces {
+    pub fn add(&self, namespace: &SmolStr) {
+        let mut pending = self.pending.lock();
+        if pending.len() < MAX_PENDING && pending.insert(namespace.clone()) {
+            self.added.notify_one();
         }
-        Ok(())
     }
 
-    /// Returns whether none is left.
-    pub async fn clear(&mut self, server: &Available, api_version: &str) -> bool {
-        while let Some(namespace) = self.pending.first() {
+    /// Returns whether none is left. Cancelling it loses nothing.
+    pub async fn clear(&self, cache: &Cache, server: &Available, api_version: &str) -> bool {
+        let first = || self.pending.lock().first().cloned();
+        while let Some(namespace) = first() {
             // One that has been made again may have new objects.
-            let current = self.cache.get(&NAMESPACES, &ObjectKey::cluster_wide(namespace.clone()));
+            let current = cache.get(&NAMESPACES, &ObjectKey::cluster_wide(namespace.clone()));
             if current.is_none_or(|current| current.is_deleting())
-                && let Err(error) = delete_all(server, api_version, namespace).await
+                && let Err(error) = delete_all(server, api_version, &namespace).await
             {
                 warn!(%namespace, api_version, error = format!("{error:#}"), "cannot clear a deleted namespace for now");
                 return false;
             }
-            self.pending.pop_first();
+            self.pending.lock().remove(&namespace);
         }
         true
     }

@@ -2,11 +2,12 @@
 //!
 //! Older clients validate objects by it. So what v2 cannot say of a schema is loosened until it refuses no valid object.
 
+mod merge;
 mod protobuf;
 
 use serde_json::{Map, Value, json};
 
-pub use self::protobuf::encode;
+pub use self::{merge::merge, protobuf::encode};
 use super::{
     KINDS, Served,
     components::{REFERENCE_PREFIX, reference, standard_properties},
@@ -36,36 +37,6 @@ pub fn document(versions: &[(&str, &[Served])]) -> Value {
     document["paths"] = paths.into();
     document["definitions"] = definitions.into();
     document
-}
-
-/// Adds what another server's document says of one group and version. A type that `whole` has stays as it is.
-pub fn merge(whole: &mut Value, api_version: &str, part: Value) {
-    let Value::Object(mut part) = part else { return };
-    let mut take = |name| match part.remove(name) {
-        Some(Value::Object(entries)) => entries,
-        _ => Map::new(),
-    };
-    let (paths, definitions, parameters) = (take("paths"), take("definitions"), take("parameters"));
-    let prefix = format!("/apis/{api_version}/");
-    for (name, mut path) in paths.into_iter().filter(|(name, _)| name.starts_with(&prefix)) {
-        inline_parameters(&mut path, &parameters);
-        whole["paths"][name] = path;
-    }
-    if let Value::Object(known) = &mut whole["definitions"] {
-        definitions.into_iter().for_each(|(name, definition)| _ = known.entry(name).or_insert(definition));
-    }
-}
-
-fn inline_parameters(value: &mut Value, shared: &Map<String, Value>) {
-    let name = value["$ref"].as_str().and_then(|reference| reference.strip_prefix("#/parameters/"));
-    match (name.and_then(|name| shared.get(name)), value) {
-        (Some(parameter), value) => *value = parameter.clone(),
-        (None, Value::Object(fields)) => {
-            fields.values_mut().for_each(|field| inline_parameters(field, shared))
-        }
-        (None, Value::Array(items)) => items.iter_mut().for_each(|item| inline_parameters(item, shared)),
-        (None, _) => {}
-    }
 }
 
 fn convert_operation(operation: &mut Map<String, Value>) {

@@ -55,25 +55,22 @@ impl Disk {
         }
     }
 
-    /// To follow each flush, and to be repeated while [`Self::is_busy`]. All of `table` is flushed.
-    pub fn maintain(&mut self, table: &Table) -> io::Result<()> {
+    /// To follow each flush. All of `table` is flushed. Returns whether it must be repeated even if no commit comes.
+    pub fn maintain(&mut self, table: &Table) -> io::Result<bool> {
         if self.compactor.take_ended() {
             self.database_bytes = database::bytes(&self.folder.sled())?;
             self.journal.measure()?;
         }
-        if self.compactor.is_ready() {
-            let (usage, available) = (self.usage(table), self.folder.available()?);
-            if usage.is_compaction_due(available) {
-                self.journal.end_file();
-                self.compactor.start(table, usage.on_disk(), usage.copy_if_sure_to_fit(available));
-            }
+        if !self.compactor.is_ready() {
+            return Ok(true);
         }
-        Ok(())
-    }
-
-    /// Whether there is work to do even if no commit comes.
-    pub fn is_busy(&self) -> bool {
-        !self.compactor.is_ready()
+        let (usage, available) = (self.usage(table), self.folder.available()?);
+        let is_due = usage.is_compaction_due(available);
+        if is_due {
+            self.journal.end_file();
+            self.compactor.start(table, usage.on_disk(), usage.copy_if_sure_to_fit(available));
+        }
+        Ok(is_due)
     }
 
     fn usage(&self, table: &Table) -> Usage {

@@ -106,7 +106,8 @@ impl Journal {
 
     /// Makes the next frame begin a file.
     pub fn end_file(&mut self) {
-        self.tail = None;
+        // The padding does no harm if it stays.
+        let _ = self.tail.take().map(|tail| tail.file.set_len(tail.used));
     }
 
     fn require_through(&self, revision: Revision) -> io::Result<()> {

@@ -52,13 +52,10 @@ impl Writer {
     pub fn run(mut self, queue: &mpsc::Receiver<Request>) {
         let mut group_commit = GroupCommit::new(Instant::now());
         loop {
-            if let Err(error) = self.disk.maintain(&self.table) {
-                return self.fail(Vec::new(), StoreError::Failed(Arc::new(error)));
-            }
-            let next = if self.disk.is_busy() {
-                queue.recv_timeout(POLL_INTERVAL)
-            } else {
-                queue.recv().map_err(Into::into)
+            let next = match self.disk.maintain(&self.table) {
+                Ok(true) => queue.recv_timeout(POLL_INTERVAL),
+                Ok(false) => queue.recv().map_err(Into::into),
+                Err(error) => return self.fail(Vec::new(), StoreError::Failed(Arc::new(error))),
             };
             let first = match next {
                 Ok(first) => first,

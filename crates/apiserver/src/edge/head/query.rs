@@ -22,6 +22,11 @@ impl Query {
         serde_urlencoded::from_str(text).map(Self).map_err(ApiError::bad_request)
     }
 
+    /// Spells the parameters so that every server reads them alike.
+    pub fn encode(&self) -> Result<String, ApiError> {
+        serde_urlencoded::to_string(&self.0).map_err(ApiError::bad_request)
+    }
+
     pub fn all(&self, name: &str) -> impl Iterator<Item = &str> {
         self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
     }

@@ -1,8 +1,8 @@
 //! Describes what is served: as OpenAPI, and in the two forms of Kubernetes' discovery, which are a document for
 //! each group and version, and all in one.
 
-mod aggregated;
 mod catalog;
+mod extension;
 mod openapi;
 
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use http::{
 use serde_json::{Map, Value, json};
 
 use self::catalog::{Catalog, Catalogs, Group, Source, Version};
-use self::openapi::{Document, fingerprint};
+use self::openapi::Document;
 use super::Handle;
 use crate::{
     Cache, Served, User,
@@ -148,21 +148,14 @@ impl Version {
     fn openapi_hash(&self) -> Option<String> {
         match &self.source {
             Source::Own { openapi, .. } => Some(openapi.hash().into()),
-            // A server's own URL changes with its document.
-            Source::Aggregated(it) => {
-                it.state.as_ref().ok()?.openapi_v3.as_ref().map(|url| fingerprint(url.as_bytes()))
-            }
+            Source::Extension(described) => described.openapi_hash(),
         }
     }
 
     async fn openapi(&self) -> Result<Document, ApiError> {
         match &self.source {
             Source::Own { openapi, .. } => openapi.json().await,
-            Source::Aggregated(extension) => {
-                let document =
-                    extension.available()?.client.fetch(&format!("/openapi/v3/{}", self.path())).await;
-                Ok(Document::new(document.map_err(|error| extension.unavailable(error))?.into()))
-            }
+            Source::Extension(described) => described.openapi(&self.api_version).await,
         }
     }
 }
@@ -212,9 +205,7 @@ fn aggregated(groups: &[&Group]) -> Result<Response, ApiError> {
     let version = |version: &Version| {
         let resources = match &version.source {
             Source::Own { entries, .. } => Some(entries.iter().map(aggregated_resource).collect()),
-            Source::Aggregated(it) => {
-                it.state.as_ref().ok().map(|it| aggregated::resources(&version.api_version, &it.resources))
-            }
+            Source::Extension(described) => described.resources(&version.api_version),
         };
         let freshness = if resources.is_some() { "Current" } else { "Stale" };
         json!({"version": version.name, "freshness": freshness, "resources": resources.unwrap_or_default()})

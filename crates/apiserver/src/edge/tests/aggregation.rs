@@ -154,7 +154,7 @@ async fn answer(mut request: Request, deletions: mpsc::UnboundedSender<String>) 
         ]}),
         ("/openapi", "v2") => json!({
             "paths": {"/apis/a.io/v1/things": {"parameters": [{"$ref": "#/parameters/p"}]}, "/api/v1/pods": {}},
-            "parameters": {"p": {"name": "pretty", "in": "query", "type": "string"}},
+            "parameters": {"p": {"name": "body", "in": "body", "schema": {"$ref": "#/definitions/io.a.Thing"}}},
             "definitions": {"io.a.Thing": {"type": "object"}, "io.k8s.api.core.v1.Pod": {}},
         }),
         ("/openapi", "v3") => {
@@ -228,6 +228,9 @@ async fn a_request_arrives_as_its_user_and_only_if_that_user_may_send_it() {
     ] {
         assert_eq!(ada.get(&format!("/apis/a.io/v1/namespaces/{path}")).await.code, code, "{path}");
     }
+    // Go would drop a parameter with a semicolon, which may be the selector by which the request was authorized.
+    let seen = ada.get(&format!("{THINGS}?fieldSelector=metadata.name=a;b")).await.json;
+    assert_eq!(seen["request"], format!("GET {THINGS}?fieldSelector=metadata.name%3Da%3Bb "));
     let padded = rig.cluster.user("ada", &[" system:masters"]).get(THINGS).await;
     assert!(padded.text.contains("cannot be sent in a header"), "{}", padded.text);
 }
@@ -260,7 +263,7 @@ async fn discovery_and_openapi_follow_the_servers_availability() {
     );
     assert_eq!(listed["resources"][1]["verbs"], json!(["get", "deletecollection"]));
     let v2 = admin.get("/openapi/v2").await.json;
-    assert_eq!(v2["paths"]["/apis/a.io/v1/things"]["parameters"][0]["name"], "pretty");
+    assert_eq!(v2["paths"]["/apis/a.io/v1/things"]["parameters"][0]["name"], "body");
     assert!(v2["definitions"]["io.a.Thing"].is_object() && v2["paths"]["/api/v1/pods"]["get"].is_object());
     assert!(v2["definitions"]["io.k8s.api.core.v1.Pod"]["properties"].is_object());
     let url = admin.get("/openapi/v3").await.json["paths"]["apis/a.io/v1"]["serverRelativeURL"].take();
@@ -335,7 +338,11 @@ async fn a_deleted_namespace_is_cleared_once_the_server_is_back() {
     admin.delete(&format!("{SERVICES}/extension")).await;
     rig.cluster.await_reason("v1.a.io", "ServiceNotFound").await;
     admin.delete("/api/v1/namespaces/shop").await;
+    admin.merge(&format!("{REGISTRATIONS}/v1.a.io"), json!({"spec": {"service": {"name": "absent"}}})).await;
     rig.add_service().await;
+    admin
+        .merge(&format!("{REGISTRATIONS}/v1.a.io"), json!({"spec": {"service": {"name": "extension"}}}))
+        .await;
     assert_eq!(rig.deleted.recv().await.unwrap(), "/apis/a.io/v1/namespaces/shop/things");
 }
 

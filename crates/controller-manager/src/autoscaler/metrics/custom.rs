@@ -148,7 +148,7 @@ impl Source<'_> {
         }
         let (usage, mut status) =
             (values.iter().map(|it| it.value.millis() as f64).sum(), MetricValueStatus::default());
-        let load = if target.average_value.is_some() {
+        let load = if target.average_value.is_some() && (target.value.is_none() || target.type_ != "Value") {
             let pods = f64::from(self.measurer.replicas());
             status.average_value = Some(quantity(f64::ceil(usage / pods)));
             Load {

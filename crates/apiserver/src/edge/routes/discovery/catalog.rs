@@ -9,13 +9,10 @@ use parking_lot::Mutex;
 
 use super::{
     Entry,
+    extension::Described,
     openapi::{OpenApi, OpenApiV2},
 };
-use crate::{
-    Registry,
-    aggregator::{Extension, Extensions},
-    edge::routes::metrics,
-};
+use crate::{Registry, aggregator::Extensions, edge::routes::metrics};
 
 const READ_WRITE: &[&str] = &["get", "patch", "update"];
 /// What Kubernetes gives the versions of custom kinds.
@@ -47,7 +44,7 @@ pub struct Version {
 
 pub enum Source {
     Own { entries: Vec<Entry>, openapi: Arc<OpenApi> },
-    Aggregated(Arc<Extension>),
+    Extension(Described),
 }
 
 impl Catalogs {
@@ -91,7 +88,7 @@ impl Catalog {
         for Version { api_version, source, .. } in groups.iter().flat_map(|group| &group.versions) {
             match source {
                 Source::Own { openapi, .. } => fresh.versions.push(openapi.clone()),
-                Source::Aggregated(extension) => {
+                Source::Extension(Described { extension, .. }) => {
                     let document = extension.state.as_ref().ok().and_then(|server| server.openapi_v2.clone());
                     fresh.aggregated.extend(document.map(|document| (api_version.clone(), document)));
                 }
@@ -127,7 +124,7 @@ impl Version {
     fn stated_priority(&self) -> i64 {
         match &self.source {
             Source::Own { .. } => OWN_VERSION_PRIORITY,
-            Source::Aggregated(extension) => extension.version_priority,
+            Source::Extension(described) => described.extension.version_priority,
         }
     }
 }
@@ -142,7 +139,8 @@ fn add_extensions(groups: &mut Vec<Group>, extensions: &Extensions) {
             groups.push(Group { name: group.into(), versions: Vec::new() });
             groups.len() - 1
         });
-        let (versions, source) = (&mut groups[position].versions, Source::Aggregated(extension.clone()));
+        let (versions, source) =
+            (&mut groups[position].versions, Source::Extension(Described::new(extension.clone())));
         versions.retain(|version| version.name != name);
         versions.push(Version { name: name.into(), api_version: api_version.clone(), source });
     }

@@ -88,7 +88,7 @@ impl OpenApiV2 {
             v2::merge(
                 &mut whole,
                 api_version,
-                document::read_json(part).map(|it| it.value).unwrap_or_default(),
+                &document::read_json(part).map(|it| it.value).unwrap_or_default(),
             );
         }
         whole

@@ -33,7 +33,11 @@ impl Handle for Aggregated {
         let extension = self.aggregator.at_path(head.parts.uri.path()).ok_or_else(no_such_resource)?;
         let client_upgrade = take_upgrade(&mut head);
         let mut request = http::Request::new(body);
-        (*request.method_mut(), *request.uri_mut()) = (head.parts.method.clone(), head.parts.uri.clone());
+        // The other server must read the query as it was authorized here.
+        let query = head.query.encode()?;
+        let url = [head.parts.uri.path(), if query.is_empty() { "" } else { "?" }, &query].concat();
+        (*request.method_mut(), *request.uri_mut()) =
+            (head.parts.method.clone(), url.parse().map_err(ApiError::bad_request)?);
         *request.headers_mut() = headers::of_request(&head, client_upgrade.is_some());
         let response = extension.available()?.client.send(&user, request).await;
         let mut response = response.map_err(|error| extension.unavailable(error))?;

@@ -1,13 +1,55 @@
-//! From an aggregated server's APIResourceList to the form in which discovery lists everything at once.
+//! How discovery and OpenAPI describe the group and version of an aggregated server.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
+use flyball_api::ApiError;
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
-use crate::json::{items, list_mut, text};
+use super::openapi::{Document, fingerprint};
+use crate::{
+    aggregator::Extension,
+    json::{items, list_mut, text},
+};
+
+/// One state of an extension. Each document is made when it is first asked for.
+pub struct Described {
+    pub extension: Arc<Extension>,
+    resources: OnceLock<Vec<Value>>,
+    openapi: OnceCell<Document>,
+}
+
+impl Described {
+    pub fn new(extension: Arc<Extension>) -> Self {
+        Self { extension, resources: OnceLock::new(), openapi: OnceCell::new() }
+    }
+
+    /// In the form in which discovery lists everything at once. Absent while the server is unavailable.
+    pub fn resources(&self, api_version: &str) -> Option<Vec<Value>> {
+        let server = self.extension.state.as_ref().ok()?;
+        Some(self.resources.get_or_init(|| resources(api_version, &server.resources)).clone())
+    }
+
+    /// The server's own URL changes with its document.
+    pub fn openapi_hash(&self) -> Option<String> {
+        Some(fingerprint(self.extension.state.as_ref().ok()?.openapi_v3.as_ref()?.as_bytes()))
+    }
+
+    pub async fn openapi(&self, api_version: &str) -> Result<Document, ApiError> {
+        let fetch = async || {
+            let document =
+                self.extension.available()?.client.fetch(&format!("/openapi/v3/apis/{api_version}")).await;
+            Ok(Document::new(document.map_err(|error| self.extension.unavailable(error))?.into()))
+        };
+        self.openapi.get_or_try_init(fetch).await.cloned()
+    }
+}
 
 /// A field of the wrong type is left out, since clients would fail on it and so lose every other group too.
-pub fn resources(api_version: &str, listed: &[Value]) -> Vec<Value> {
+fn resources(api_version: &str, listed: &[Value]) -> Vec<Value> {
     let (group, version) = api_version.split_once('/').unwrap_or_default();
     let mut resources = BTreeMap::<&str, Value>::new();
     for entry in listed {
