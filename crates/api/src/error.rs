@@ -110,6 +110,8 @@ causes! {
     LimitRange,
     /// A pod does not meet the Pod Security level that its namespace enforces.
     PodSecurity,
+    /// A ValidatingAdmissionPolicy denies the request.
+    AdmissionPolicy,
     /// An eviction would violate a PodDisruptionBudget.
     DisruptionBudget,
 }

@@ -66,7 +66,7 @@ impl Access {
 
     /// For a path that names no resource.
     pub fn authorize_path(&self, cache: &Cache, user: &User, verb: &str, path: &str) -> Result<(), ApiError> {
-        if self.policy.allows(cache, user, "", &Permission::Path { verb, path }) {
+        if self.allows_path(cache, user, verb, path) {
             return Ok(());
         }
         let message = format_args!("forbidden: User {:?} cannot {verb} path {path:?}", user.name);
@@ -101,6 +101,10 @@ impl Authorizer for Access {
             Some(node) if node.may(cache, attributes)? => Ok(()),
             _ => Err(refusal(user, attributes)),
         }
+    }
+
+    fn allows_path(&self, cache: &Cache, user: &User, verb: &str, path: &str) -> bool {
+        self.policy.allows(cache, user, "", &Permission::Path { verb, path })
     }
 }
 

@@ -2,7 +2,7 @@
 //! evictions, token requests and reviews.
 //!
 //! Each is a value with its own route. It decides, from its document and the cache, on an answer or on a change
-//! to its object. Reading the document, asking the webhooks and making the write are the same for all.
+//! to its object. Reading the document, asking webhooks and policies, and making the write are the same for all.
 
 mod binding;
 mod eviction;
@@ -14,8 +14,8 @@ use flyball_schema::Schema;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::dynamic_admission::DynamicAdmission;
 use crate::registry::{ActionRoute, no_such_resource};
-use crate::webhook::AdmissionWebhooks;
 use crate::write::{Input, Intent, Proposer, Write, Writer};
 use crate::{Answer, Body, Cache, Effect, Operation, Target, User, WriteOptions, Written};
 
@@ -71,13 +71,13 @@ impl ActionRoute {
 pub struct ActionHandler {
     route: ActionRoute,
     action: Arc<dyn Action>,
-    webhooks: Arc<AdmissionWebhooks>,
+    admission: Arc<DynamicAdmission>,
     writer: Arc<Writer>,
 }
 
 impl ActionHandler {
-    pub fn new(action: Arc<dyn Action>, webhooks: Arc<AdmissionWebhooks>, writer: Arc<Writer>) -> Self {
-        Self { route: action.route(), action, webhooks, writer }
+    pub fn new(action: Arc<dyn Action>, admission: Arc<DynamicAdmission>, writer: Arc<Writer>) -> Self {
+        Self { route: action.route(), action, admission, writer }
     }
 
     pub fn serves(&self, target: &Target) -> bool {
@@ -97,7 +97,7 @@ impl ActionHandler {
         let (cache, dry_run, mut warnings) = (self.writer.cache(), options.dry_run, Vec::new());
         let mut document = self.action.read(&input, &target, body, &mut warnings)?;
         warnings.extend(
-            self.webhooks.admit_document(&user, Operation::Create, &target, &mut document, dry_run).await?,
+            self.admission.admit_document(&user, Operation::Create, &target, &mut document, dry_run).await?,
         );
 
         let call = Call { user: &user, target: &target, dry_run, cache, now: self.writer.clock().now() };

@@ -4,16 +4,19 @@
 //! `validate`. All of it runs again after a lost race. So a step gets a [`Review`], through which it can read the
 //! cluster but not write to it: what must be atomic with the write, it adds to the write's transaction.
 
+pub(crate) mod access_check;
 mod allocations;
 mod classes;
 mod cron_job;
 pub(crate) mod definitions;
 mod limit_range;
+pub(crate) mod matching;
 mod namespace;
 mod node;
 mod pod;
 mod pod_security;
 mod quota;
+pub(crate) mod request;
 mod rollouts;
 pub(crate) mod service;
 pub(crate) mod service_account;
@@ -59,7 +62,7 @@ pub enum Operation {
     Create,
     Update,
     Delete,
-    /// Opens a stream to a pod. Only webhooks see this, since nothing is written.
+    /// Opens a stream to a pod. Only webhooks and policies see this, since nothing is written.
     Connect,
 }
 

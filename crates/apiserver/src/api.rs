@@ -17,8 +17,10 @@ use crate::action::{self, ActionHandler};
 use crate::admission::{self, Quotas, Rollouts, ServiceAllocator};
 use crate::clock::Clock;
 use crate::commit::Committer;
+use crate::dynamic_admission::DynamicAdmission;
 use crate::election::{self, Leases};
 use crate::history::{self, History, HistoryReader, HistoryRecorder};
+use crate::policy::Policies;
 use crate::random::Random;
 use crate::read_barrier::ReadBarrier;
 use crate::registry::LEASES;
@@ -40,7 +42,7 @@ struct Parts {
     committer: Arc<Committer>,
     read_barrier: ReadBarrier,
     converter: Converter,
-    webhooks: Arc<AdmissionWebhooks>,
+    dynamic_admission: Arc<DynamicAdmission>,
     writer: Arc<Writer>,
     actions: Vec<Arc<ActionHandler>>,
     history: Arc<History>,
@@ -310,14 +312,18 @@ impl Api {
         self.0.converter.to_served(objects).await
     }
 
-    /// Has the admission webhooks judge the `options` of a stream to a pod, such as an exec.
+    /// Has webhooks and policies judge the `options` of a stream to a pod, such as an exec.
     pub(crate) async fn admit_connect(
         &self,
         user: &User,
         target: &Target,
         options: &mut Value,
     ) -> Result<(), ApiError> {
-        self.0.webhooks.admit_document(user, Operation::Connect, target, options, false).await.map(drop)
+        self.0
+            .dynamic_admission
+            .admit_document(user, Operation::Connect, target, options, false)
+            .await
+            .map(drop)
     }
 
     /// Whether the history has any change by this user.
@@ -346,9 +352,11 @@ impl Parts {
 
         let client = Arc::new(WebhookClient::new(cache.clone(), random.clone()));
         let converter = Converter::new(cache.clone(), client.clone(), clock.clone());
-        let webhooks = Arc::new(AdmissionWebhooks::new(cache, client, converter.clone()));
+        let webhooks = AdmissionWebhooks::new(cache.clone(), client, converter.clone(), authorizer.clone());
+        let policies = Policies::new(cache.clone(), converter.clone(), authorizer.clone());
+        let dynamic_admission = Arc::new(DynamicAdmission::new(cache, webhooks, policies));
         let mut admission = admission::chain(
-            webhooks.clone(),
+            dynamic_admission.clone(),
             ServiceAllocator { service_range: config.service_range, node_ports: config.node_ports.clone() },
             Rollouts::new(&config.digest_key),
             Quotas::new(instance, committer.clone()),
@@ -365,7 +373,8 @@ impl Parts {
             clock.clone(),
             random,
         ));
-        let handler = |action| Arc::new(ActionHandler::new(action, webhooks.clone(), writer.clone()));
+        let handler =
+            |action| Arc::new(ActionHandler::new(action, dynamic_admission.clone(), writer.clone()));
         Self {
             actions: config.actions.drain(..).map(handler).collect(),
             leases: Leases::new(writer.clone(), committer.clone(), &config.server_name),
@@ -375,7 +384,7 @@ impl Parts {
             authorizer,
             committer,
             converter,
-            webhooks,
+            dynamic_admission,
             writer,
             history,
         }
@@ -389,5 +398,9 @@ impl Authorizer for UnlessRevoked {
     fn authorize(&self, cache: &Cache, user: &User, attributes: &Attributes) -> Result<(), ApiError> {
         user.lineage.check(cache)?;
         self.0.authorize(cache, user, attributes)
+    }
+
+    fn allows_path(&self, cache: &Cache, user: &User, verb: &str, path: &str) -> bool {
+        user.lineage.check(cache).is_ok() && self.0.allows_path(cache, user, verb, path)
     }
 }

@@ -7,15 +7,15 @@ use crate::{Target, User, task};
 
 /// Kubernetes' audit annotations, such as `pod-security.kubernetes.io/audit-violations`, of one attempt.
 #[derive(Debug, Default)]
-pub struct AuditAnnotations(Vec<(&'static str, String)>);
+pub struct AuditAnnotations(Vec<(String, String)>);
 
 impl AuditAnnotations {
-    pub fn add(&mut self, key: &'static str, value: String) {
-        self.0.push((key, value));
+    pub fn add(&mut self, key: impl Into<String>, value: String) {
+        self.0.push((key.into(), value));
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        self.0.iter().map(|(key, value)| (*key, value.as_str()))
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
     /// Once the write's outcome is known, logs a line for each, and adds it to the request's audit event.

@@ -69,6 +69,11 @@ impl<'a> Attributes<'a> {
 pub trait Authorizer: Send + Sync {
     /// Refuses with the reason Forbidden.
     fn authorize(&self, cache: &Cache, user: &User, attributes: &Attributes) -> Result<(), ApiError>;
+
+    /// For a path that names no resource.
+    fn allows_path(&self, _cache: &Cache, _user: &User, _verb: &str, _path: &str) -> bool {
+        false
+    }
 }
 
 /// Lets every caller do everything, for a cluster that exists only in memory.
@@ -77,5 +82,9 @@ pub struct AllowAll;
 impl Authorizer for AllowAll {
     fn authorize(&self, _: &Cache, _: &User, _: &Attributes) -> Result<(), ApiError> {
         Ok(())
+    }
+
+    fn allows_path(&self, _: &Cache, _: &User, _: &str, _: &str) -> bool {
+        true
     }
 }

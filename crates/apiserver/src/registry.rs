@@ -15,6 +15,10 @@ use serde_json::Value;
 pub use self::served::Served;
 pub use self::subresource::Projection;
 
+pub const ADMISSION_POLICIES: ResourceId =
+    ResourceId::from_static("validatingadmissionpolicies.admissionregistration.k8s.io");
+pub const ADMISSION_POLICY_BINDINGS: ResourceId =
+    ResourceId::from_static("validatingadmissionpolicybindings.admissionregistration.k8s.io");
 pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefinitions.apiextensions.k8s.io");
 pub const ENDPOINT_SLICES: ResourceId = ResourceId::from_static("endpointslices.discovery.k8s.io");
 pub const EVENTS: ResourceId = ResourceId::from_static("events");
@@ -90,6 +94,12 @@ impl Registry {
         versions
             .find(|served| version.is_empty() || served.resource().version() == version)
             .ok_or_else(no_such_resource)
+    }
+
+    /// The version of a resource whose objects have this `apiVersion` and `kind`.
+    pub(crate) fn find_kind(&self, api_version: &str, kind: &str) -> Option<&Arc<Served>> {
+        self.iter()
+            .find(|served| served.resource().kind == kind && served.resource().api_version == api_version)
     }
 
     /// Every version of every resource: the built-in ones first, and each one's preferred version first.

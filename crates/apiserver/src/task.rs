@@ -19,7 +19,7 @@ tokio::task_local! {
 }
 
 /// Collects a request's annotations for the audit log.
-pub type AnnotationSink = Arc<Mutex<Vec<(&'static str, String)>>>;
+pub type AnnotationSink = Arc<Mutex<Vec<(String, String)>>>;
 
 /// A store takes commits in order, so this much of each other caller's is what a commit may find ahead of it. It is
 /// also enough for fifty pods to share a flush.
@@ -79,9 +79,9 @@ pub async fn turn_to_commit(bytes: usize) -> Option<OwnedSemaphorePermit> {
 }
 
 /// Adds an annotation to the current request's line in the audit log, if it has one.
-pub fn annotate(key: &'static str, value: &str) {
+pub fn annotate(key: &str, value: &str) {
     if let Ok(Some(sink)) = CURRENT.try_with(|context| context.annotations.clone()) {
-        sink.lock().push((key, value.to_owned()));
+        sink.lock().push((key.to_owned(), value.to_owned()));
     }
 }
 

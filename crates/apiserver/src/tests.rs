@@ -11,6 +11,7 @@ mod housekeeping;
 mod kinds;
 mod modules;
 mod pods;
+mod policies;
 mod quotas;
 mod readable;
 mod replicas;

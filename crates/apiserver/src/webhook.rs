@@ -4,7 +4,6 @@ mod admission;
 mod client;
 mod conversion;
 mod hook;
-mod request;
 mod review;
 mod trust;
 

@@ -6,6 +6,7 @@ use super::EvalError;
 
 const MAX_COST_PER_EXPRESSION: usize = 1_000_000;
 const MAX_COST_PER_OBJECT: usize = 10_000_000;
+const MAX_COST_OF_MATCH_CONDITIONS: usize = 2_500_000;
 const BYTES_PER_UNIT: usize = 10;
 
 /// The cost that the expressions for one object may still incur, each and together.
@@ -16,11 +17,20 @@ pub struct Budget {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { left: Cell::new(MAX_COST_PER_OBJECT), left_in_expression: Cell::new(MAX_COST_PER_EXPRESSION) }
+        Self::of(MAX_COST_PER_OBJECT)
     }
 }
 
 impl Budget {
+    /// For all the match conditions of one webhook or policy.
+    pub fn for_match_conditions() -> Self {
+        Self::of(MAX_COST_OF_MATCH_CONDITIONS)
+    }
+
+    fn of(total: usize) -> Self {
+        Self { left: Cell::new(total), left_in_expression: Cell::new(MAX_COST_PER_EXPRESSION) }
+    }
+
     /// Whether an evaluation has gone over a limit, after which no other can start.
     pub fn is_spent(&self) -> bool {
         self.left.get() == 0
@@ -29,6 +39,14 @@ impl Budget {
     pub(super) fn start_evaluation(&self) -> Result<(), EvalError> {
         self.left_in_expression.set(MAX_COST_PER_EXPRESSION.min(self.left.get()));
         self.charge(1)
+    }
+
+    /// Runs an evaluation in the middle of another. Each has its own limit, and both count towards the total.
+    pub(super) fn nested<T>(&self, evaluate: impl FnOnce() -> T) -> T {
+        let outer = self.left_in_expression.get();
+        let result = evaluate();
+        self.left_in_expression.set(outer.min(self.left.get()));
+        result
     }
 
     /// Pays for so many steps or new values.

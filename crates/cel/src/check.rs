@@ -1,11 +1,13 @@
 //! Checks a parsed expression, and resolves its variables, fields, macros and functions.
 
+use std::collections::HashMap;
+
 use cel::IdedExpr as Parsed;
 use cel::common::ast::{self, CallExpr, EntryExpr, LiteralValue, operators};
 use itertools::Itertools;
 
 use super::library::{self, Function, Signatures, Style};
-use super::{MAX_CONTAINERS, MAX_NESTING, Type, types};
+use super::{DEFINITIONS_ALLOWANCE, MAX_CONTAINERS, MAX_NESTING, Type, types};
 use crate::formats::{Pattern, Patterns};
 
 pub enum Expr {
@@ -14,6 +16,8 @@ pub enum Expr {
     TypeName(&'static str),
     /// By its position on the stack of variables, where those of the environment come first.
     Variable(usize),
+    /// By its position among the definitions of the environment.
+    Defined(usize, Access),
     Member(Box<Expr>, Box<Expr>, Access),
     List(Vec<Element>),
     Map(Vec<(Expr, Element)>),
@@ -79,18 +83,52 @@ impl Variable {
     }
 }
 
-pub struct Checker<'a> {
-    /// Those of the environment, and then those of the enclosing comprehensions.
-    pub variables: Vec<Variable>,
-    functions: &'a Signatures,
-    patterns: &'a mut Patterns,
+/// A name that stands for the value of another expression.
+pub struct Definition {
+    pub index: usize,
+    pub of: Type,
+    pub extent: Extent,
+}
+
+/// How deep an evaluation can recurse, and how deep a value it can build, with the definitions that it reads.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
     depth: u16,
     containers: u16,
 }
 
+pub struct Checker<'a> {
+    /// Those of the environment, and then those of the enclosing comprehensions.
+    pub variables: Vec<Variable>,
+    /// How many of the variables are the environment's.
+    globals: usize,
+    definitions: &'a HashMap<String, Definition>,
+    functions: &'a Signatures,
+    patterns: &'a mut Patterns,
+    depth: u16,
+    containers: u16,
+    /// The greatest depth so far, and the most containers of any definition that was read.
+    reached: Extent,
+}
+
 impl<'a> Checker<'a> {
-    pub fn new(variables: Vec<Variable>, functions: &'a Signatures, patterns: &'a mut Patterns) -> Self {
-        Self { variables, functions, patterns, depth: 0, containers: 0 }
+    pub fn new(
+        variables: Vec<Variable>,
+        definitions: &'a HashMap<String, Definition>,
+        functions: &'a Signatures,
+        patterns: &'a mut Patterns,
+    ) -> Self {
+        let (globals, reached) = (variables.len(), Extent::default());
+        Self { variables, globals, definitions, functions, patterns, depth: 0, containers: 0, reached }
+    }
+
+    /// The extent of the expression that was checked, unless that is too great.
+    pub fn extent(&self) -> Result<Extent, String> {
+        let extent = Extent { containers: self.containers + self.reached.containers, ..self.reached };
+        let fits = extent.depth <= DEFINITIONS_ALLOWANCE * MAX_NESTING
+            && extent.containers <= DEFINITIONS_ALLOWANCE * MAX_CONTAINERS;
+        fits.then_some(extent)
+            .ok_or_else(|| "the expression and the variables that it reads nest too deep".into())
     }
 
     pub fn check(&mut self, parsed: &Parsed) -> Checked {
@@ -98,9 +136,13 @@ impl<'a> Checker<'a> {
             return Err(format!("the expression nests more than {MAX_NESTING} deep"));
         }
         self.depth += 1;
+        self.reached.depth = self.reached.depth.max(self.depth);
         let (expr, found) = self.check_here(parsed)?;
         self.depth -= 1;
-        let is_read = matches!(expr, Expr::Variable(_) | Expr::Member(_, _, Access::Required));
+        let is_read = matches!(
+            expr,
+            Expr::Variable(_) | Expr::Defined(_, Access::Required) | Expr::Member(_, _, Access::Required)
+        );
         self.containers +=
             u16::from(!is_read && matches!(found, Type::List(..) | Type::Map(..) | Type::Optional(_)));
         if self.containers > MAX_CONTAINERS {
@@ -155,7 +197,23 @@ impl<'a> Checker<'a> {
         }
     }
 
+    /// What the environment declares under the whole name `operand.field`, unless a loop's variable hides it.
+    fn qualified(&mut self, operand: &Parsed, field: &str, access: Access) -> Option<Checked> {
+        let ast::Expr::Ident(prefix) = &operand.expr else { return None };
+        self.slot(prefix).filter(|slot| *slot < self.globals)?;
+        let name = format!("{prefix}.{field}");
+        let Some(Definition { index, of, extent }) = self.definitions.get(&name) else {
+            return (access == Access::Required && self.slot(&name).is_some()).then(|| self.variable(&name));
+        };
+        self.reached.depth = self.reached.depth.max(self.depth + 1 + extent.depth);
+        self.reached.containers = self.reached.containers.max(extent.containers);
+        Some(Ok((Expr::Defined(*index, access), access.applied(&Type::Dyn, of.clone()))))
+    }
+
     fn field(&mut self, operand: &Parsed, name: &str, access: Access) -> Checked {
+        if let Some(qualified) = self.qualified(operand, name, access) {
+            return qualified;
+        }
         let (operand, outer) = self.check(operand)?;
         let (key, found) = match unwrapped(&outer) {
             Type::Object(fields) => {

@@ -9,15 +9,19 @@ use super::{Budget, EvalError};
 
 pub struct Evaluator<'a, 'm> {
     variables: Vec<Val<'a>>,
+    definitions: Definitions<'a, 'm>,
     budget: &'m Budget,
 }
+
+/// Gives the value of the definition at a position.
+pub type Definitions<'a, 'm> = &'m dyn Fn(usize) -> EvalResult<'a>;
 
 /// An index or key, and the value there.
 type Step<'a> = Result<(Val<'a>, Val<'a>), EvalError>;
 
 impl<'a, 'm> Evaluator<'a, 'm> {
-    pub fn new(variables: Vec<Val<'a>>, budget: &'m Budget) -> Self {
-        Self { variables, budget }
+    pub fn new(variables: Vec<Val<'a>>, definitions: Definitions<'a, 'm>, budget: &'m Budget) -> Self {
+        Self { variables, definitions, budget }
     }
 
     pub fn evaluate(&mut self, expr: &'a Expr) -> EvalResult<'a> {
@@ -27,6 +31,11 @@ impl<'a, 'm> Evaluator<'a, 'm> {
             Expr::Pattern(pattern) => Ok(Val::Pattern(pattern)),
             Expr::TypeName(name) => Ok(Val::Name(name)),
             Expr::Variable(slot) => Ok(self.variables[*slot].clone()),
+            Expr::Defined(index, access) => (self.definitions)(*index).map(|value| match access {
+                Access::Required => value,
+                Access::Optional => Val::optional(Some(value)),
+                Access::Presence => Val::Bool(true),
+            }),
             Expr::Member(operand, key, access) => self.member(operand, key, *access),
             Expr::List(elements) => {
                 self.budget.charge(elements.len())?;

@@ -31,8 +31,8 @@ mod value;
 pub use self::{
     budget::Budget,
     library::{Library, Signatures},
-    program::{Compiler, Environment, Input, Program},
-    types::{Fields, ListType, Type},
+    program::{Activation, Compiler, Environment, Input, Program},
+    types::{Fields, ListType, Type, is_keyword},
     value::{EvalResult, Val},
 };
 
@@ -41,6 +41,8 @@ const MAX_SOURCE_BYTES: usize = 100_000;
 const MAX_NESTING: u16 = 100;
 /// Each list, map or optional may wrap the one before, so this bounds how deep a value can get.
 const MAX_CONTAINERS: u16 = 256;
+/// An expression together with the definitions that it reads may reach this many times those two limits.
+const DEFINITIONS_ALLOWANCE: u16 = 2;
 
 /// Why an evaluation gave no value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

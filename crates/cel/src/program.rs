@@ -1,12 +1,13 @@
 //! Declaring what an expression may use, compiling it, and evaluating it.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::check::{Checker, Expr, Variable};
-use crate::evaluate::Evaluator;
+use crate::check::{Checker, Definition, Expr, Extent, Variable};
+use crate::evaluate::{Definitions, Evaluator};
 use crate::formats::Patterns;
 use crate::parse::parse;
 use crate::{Budget, EvalError, EvalResult, Library, Signatures, Type, Val};
@@ -16,10 +17,15 @@ use crate::{Budget, EvalError, EvalResult, Library, Signatures, Type, Val};
 pub struct Environment {
     variables: Vec<Variable>,
     functions: Signatures,
+    definitions: HashMap<String, Definition>,
+    /// Those of the definitions, each with its name.
+    programs: Vec<(String, Result<Program, String>)>,
 }
 
 impl Environment {
     /// Declares a variable. A program takes its inputs in the order of these calls.
+    ///
+    /// The name may be that of another variable, a dot and a word.
     pub fn variable(mut self, name: &str, of: Type) -> Self {
         self.variables.push(Variable::new(name, of));
         self
@@ -29,6 +35,16 @@ impl Environment {
     pub fn library(mut self, library: Library) -> Self {
         self.functions.include(library);
         self
+    }
+
+    /// Lets later expressions read the value of `program`, which was compiled in this environment, as
+    /// `variable.field`. They must be evaluated in an [`Activation`]. One that did not compile fails when it is read.
+    pub fn define(&mut self, variable: &str, field: &str, program: Result<Program, String>) {
+        let (of, extent) =
+            program.as_ref().map_or((Type::Dyn, Extent::default()), |it| (it.result.clone(), it.extent));
+        let name = format!("{variable}.{field}");
+        self.definitions.insert(name.clone(), Definition { index: self.programs.len(), of, extent });
+        self.programs.push((name, program));
     }
 }
 
@@ -51,19 +67,25 @@ impl Compiler {
         if !self.parsed.contains_key(source) {
             self.parsed.insert(source.to_owned(), parse(source)?);
         }
-        let mut checker =
-            Checker::new(environment.variables.clone(), &environment.functions, &mut self.patterns);
+        let mut checker = Checker::new(
+            environment.variables.clone(),
+            &environment.definitions,
+            &environment.functions,
+            &mut self.patterns,
+        );
         let (root, found) = checker.check(&self.parsed[source])?;
         if found.join(result).is_none() {
             return Err(format!("the expression must evaluate to a {result}, not to {found}"));
         }
-        Ok(Program { root, variables: checker.variables })
+        Ok(Program { root, result: found, extent: checker.extent()?, variables: checker.variables })
     }
 }
 
 /// A checked expression.
 pub struct Program {
     root: Expr,
+    result: Type,
+    extent: Extent,
     variables: Vec<Variable>,
 }
 
@@ -78,6 +100,11 @@ pub enum Input<'a> {
 }
 
 impl Program {
+    /// The type of its value.
+    pub fn result(&self) -> &Type {
+        &self.result
+    }
+
     /// Whether the expression mentions this variable.
     pub fn uses(&self, name: &str) -> bool {
         self.variables.iter().any(|variable| variable.is_used && variable.name == name)
@@ -86,6 +113,19 @@ impl Program {
     /// # Panics
     /// Unless there is one input for each variable of the environment.
     pub fn evaluate<'a>(&'a self, inputs: &[Input<'a>], budget: &Budget) -> EvalResult<'a> {
+        self.run(
+            inputs,
+            &|_| Err(EvalError::because("a definition has no value outside an activation")),
+            budget,
+        )
+    }
+
+    fn run<'a>(
+        &'a self,
+        inputs: &[Input<'a>],
+        definitions: Definitions<'a, '_>,
+        budget: &Budget,
+    ) -> EvalResult<'a> {
         budget.start_evaluation()?;
         let values =
             self.variables.iter().zip_eq(inputs).map(|(variable, input)| match (input, &variable.of) {
@@ -98,7 +138,7 @@ impl Program {
                 (Input::Absent, _) => Ok(Val::Null),
                 (Input::Value(value), _) => Ok(value.clone()),
             });
-        Evaluator::new(values.try_collect()?, budget).evaluate(&self.root)
+        Evaluator::new(values.try_collect()?, definitions, budget).evaluate(&self.root)
     }
 
     /// Evaluates a condition.
@@ -112,5 +152,38 @@ impl Program {
             Val::String(text) => Ok(text.to_string()),
             _ => Err(EvalError::NoOverload),
         }
+    }
+}
+
+/// One set of inputs for the programs of an environment. Each of its definitions is evaluated at most once, when
+/// a program first reads it.
+pub struct Activation<'a> {
+    environment: &'a Environment,
+    inputs: Vec<Input<'a>>,
+    values: Vec<OnceCell<EvalResult<'a>>>,
+}
+
+impl<'a> Activation<'a> {
+    pub fn new(environment: &'a Environment, inputs: Vec<Input<'a>>) -> Self {
+        Self { environment, inputs, values: vec![OnceCell::new(); environment.programs.len()] }
+    }
+
+    /// # Panics
+    /// If `program` is of another environment, or unless there is one input for each variable.
+    pub fn evaluate(&self, program: &'a Program, budget: &Budget) -> EvalResult<'a> {
+        program.run(&self.inputs, &|index| self.defined(index, budget), budget)
+    }
+
+    /// A definition reads only earlier ones, so it never waits for itself.
+    fn defined(&self, index: usize, budget: &Budget) -> EvalResult<'a> {
+        let (name, program) = &self.environment.programs[index];
+        let evaluate = || {
+            let program = program.as_ref().map_err(EvalError::because);
+            program.and_then(|it| budget.nested(|| self.evaluate(it, budget))).map_err(|error| match error {
+                EvalError::OverBudget => error,
+                _ => EvalError::because(format_args!("{name}: {error}")),
+            })
+        };
+        self.values[index].get_or_init(evaluate).clone()
     }
 }

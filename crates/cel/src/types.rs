@@ -122,15 +122,20 @@ impl fmt::Display for Type {
     }
 }
 
+/// Whether CEL reserves the word.
+pub fn is_keyword(word: &str) -> bool {
+    const KEYWORDS: &str = "true false null in as break const continue else for function if import let \
+        loop package namespace return var void while";
+    KEYWORDS.split(' ').any(|keyword| keyword == word)
+}
+
 /// The property that an identifier stands for: `a__dash__b` is `a-b`, and `__if__` is `if`.
 pub fn unescape(identifier: &str) -> String {
     const ESCAPES: [(&str, &str); 4] =
         [("__underscores__", "__"), ("__dot__", "."), ("__dash__", "-"), ("__slash__", "/")];
-    const KEYWORDS: &str = "true false null in as break const continue else for function if import let \
-        loop package namespace return var void while";
 
     let bare = identifier.strip_prefix("__").and_then(|rest| rest.strip_suffix("__"));
-    if let Some(keyword) = KEYWORDS.split(' ').find(|keyword| Some(*keyword) == bare) {
+    if let Some(keyword) = bare.filter(|word| is_keyword(word)) {
         return keyword.to_owned();
     }
     let (mut name, mut rest) = (String::new(), identifier);

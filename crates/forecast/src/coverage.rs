@@ -48,8 +48,11 @@ const NEEDED: [(&[&str], &str); 6] = [
     (&["csinodes.storage.k8s.io"], "a node is taken to hold any number of volumes"),
 ];
 
-/// A copy that held these would call webhooks, or mistake old events for its own.
-const NEVER_COPIED: [&str; 4] = [
+/// A copy that held these would call webhooks, apply policies without their parameters and the cluster's roles, or
+/// mistake old events for its own.
+const NEVER_COPIED: [&str; 6] = [
+    "validatingadmissionpolicies.admissionregistration.k8s.io",
+    "validatingadmissionpolicybindings.admissionregistration.k8s.io",
     "mutatingwebhookconfigurations.admissionregistration.k8s.io",
     "validatingwebhookconfigurations.admissionregistration.k8s.io",
     "events",

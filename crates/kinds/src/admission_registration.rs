@@ -1,49 +1,52 @@
 //! The configurations of admission webhooks, and what they share with a definition's conversion webhook.
+//! Admission policies and their bindings are in the modules below.
 
+mod authorizer;
+mod binding;
+mod expressions;
+mod matching;
+mod policy;
+mod program;
 #[cfg(test)]
 mod tests;
-
-use std::collections::HashSet;
+mod type_checking;
 
 use flyball_api::names::{self, FormatResult};
 use flyball_api::{Resource, Scope::Cluster};
-use flyball_cel::{Budget, Compiler, Environment, Input, Program, Type, formats::Url};
-use serde_json::{Value, json};
+use flyball_cel::formats::Url;
+use serde_json::Value;
 
+pub use self::authorizer::{AccessCheck, AccessQuestion, AccessTarget, ResourceAccess};
+pub use self::expressions::{Inputs, MatchConditions};
+use self::matching::{validate_match_conditions, validate_rule};
+pub use self::program::{Evaluation, PolicyProgram, Violation};
+pub use self::type_checking::{CheckedKind, type_warnings};
 use crate::formats::require;
 use crate::{Column, Definition, Edit, Field, Rules};
 
-const MAX_MATCH_CONDITIONS: usize = 64;
 const MAX_TIMEOUT_SECONDS: i64 = 30;
 
-/// One of a webhook's `matchConditions`.
-pub struct MatchCondition(Program);
-
-pub fn match_condition(source: &str) -> Result<MatchCondition, String> {
-    let environment = Environment::default()
-        .variable("object", Type::Dyn)
-        .variable("oldObject", Type::Dyn)
-        .variable("request", Type::Dyn);
-    Compiler::default().compile(source, &environment, &Type::Bool).map(MatchCondition)
-}
-
-impl MatchCondition {
-    /// Takes the object, its old state and the request, in that order.
-    pub fn holds(&self, variables: [&Value; 3]) -> Result<bool, String> {
-        self.0.holds(&variables.map(Input::Json), &Budget::default()).map_err(|error| error.to_string())
-    }
-}
-
 pub fn definitions() -> Vec<Definition> {
-    let define = |kind, id, rules| {
+    fn define(kind: &'static str, id: &'static str, rules: impl Rules + 'static) -> Definition {
         let resource = Resource::new("admissionregistration.k8s.io/v1", kind, id, Cluster);
         Definition::new(resource, rules).category("api-extensions")
-    };
+    }
     vec![
         define(
             "MutatingWebhookConfiguration",
             "mutatingwebhookconfigurations.admissionregistration.k8s.io",
             Configuration::Mutating,
+        ),
+        define(
+            "ValidatingAdmissionPolicy",
+            "validatingadmissionpolicies.admissionregistration.k8s.io",
+            policy::Policy,
+        )
+        .with_status(),
+        define(
+            "ValidatingAdmissionPolicyBinding",
+            "validatingadmissionpolicybindings.admissionregistration.k8s.io",
+            binding::Binding,
         ),
         define(
             "ValidatingWebhookConfiguration",
@@ -62,16 +65,11 @@ enum Configuration {
 impl Rules for Configuration {
     fn set_defaults(&self, configuration: &mut Value) {
         for webhook in configuration.each_mut("webhooks") {
-            webhook
-                .or_insert("failurePolicy", "Fail")
-                .or_insert("matchPolicy", "Equivalent")
-                .or_insert("namespaceSelector", json!({}))
-                .or_insert("objectSelector", json!({}))
-                .or_insert("timeoutSeconds", 10);
+            webhook.or_insert("failurePolicy", "Fail").or_insert("timeoutSeconds", 10);
+            matching::set_defaults(webhook);
             if *self == Self::Mutating {
                 webhook.or_insert("reinvocationPolicy", "Never");
             }
-            webhook.each_mut("rules").for_each(|rule| _ = rule.or_insert("scope", "*"));
             default_client_config(webhook);
         }
     }
@@ -80,16 +78,15 @@ impl Rules for Configuration {
         for webhook in configuration.get("webhooks").unique("name").items() {
             webhook.get("name").required().unless_zero().format(fully_qualified_name);
             webhook.get("failurePolicy").one_of(&["Fail", "Ignore"]);
-            webhook.get("matchPolicy").one_of(&["Equivalent", "Exact"]);
             webhook.get("sideEffects").required().one_of(&["None", "NoneOnDryRun"]);
             webhook.get("timeoutSeconds").in_range(1..=MAX_TIMEOUT_SECONDS);
-            webhook.get("namespaceSelector").label_selector();
-            webhook.get("objectSelector").label_selector();
+            matching::validate_selection(webhook);
             if *self == Self::Mutating {
                 webhook.get("reinvocationPolicy").one_of(&["IfNeeded", "Never"]);
             }
             webhook.get("rules").items().for_each(validate_rule);
             validate_match_conditions(webhook.get("matchConditions"));
+            MatchConditions::compile(webhook.get("matchConditions"));
             validate_client_config(webhook.get("clientConfig"));
             validate_review_versions(webhook.get("admissionReviewVersions"));
         }
@@ -109,44 +106,6 @@ impl Rules for Configuration {
 
     fn allows_unconditional_update(&self) -> bool {
         false
-    }
-}
-
-fn validate_rule(rule: Field) {
-    let [operations, _, versions] = ["operations", "apiGroups", "apiVersions"].map(|name| {
-        let list = rule.get(name).required();
-        list.must(list.len() == 1 || list.strs().all(|item| item != "*"), "'*' must stand alone")
-    });
-    operations.items().for_each(|it| _ = it.one_of(&["*", "CONNECT", "CREATE", "DELETE", "UPDATE"]));
-    versions.items().for_each(|version| _ = version.required());
-    rule.get("scope").one_of(&["*", "Cluster", "Namespaced"]);
-    validate_resources(rule.get("resources").required());
-}
-
-/// No entry may repeat what a wildcard covers.
-fn validate_resources(resources: Field) {
-    let mut earlier = HashSet::new();
-    for entry in resources.items().map(Field::required) {
-        let Some((resource, subresource)) = entry.str().split_once('/') else { continue };
-        let is_covered = earlier.contains(&(resource, "*")) || earlier.contains(&("*", subresource));
-        entry.must(!is_covered, "an earlier wildcard covers it");
-        earlier.insert((resource, subresource));
-    }
-    let has = |wildcard| resources.strs().any(|entry| entry == wildcard);
-    let names_a_resource = resources.strs().any(|entry| entry != "*" && !entry.contains('/'));
-    resources
-        .must(resources.len() == 1 || !has("*/*"), "'*/*' must stand alone")
-        .must(!(has("*") && names_a_resource), "beside '*', name only subresources");
-}
-
-fn validate_match_conditions(conditions: Field) {
-    conditions.max_items(MAX_MATCH_CONDITIONS).unique("name");
-    for condition in conditions.items().take(MAX_MATCH_CONDITIONS) {
-        condition.get("name").required().unless_zero().format(names::qualified_name);
-        let source = condition.get("expression").required();
-        if let Some(Err(why)) = source.unless_zero().as_str().map(match_condition) {
-            source.invalid(format_args!("compilation failed: {why}"));
-        }
     }
 }
 

@@ -16,7 +16,7 @@ mod values;
 use std::cmp::Reverse;
 
 use flyball_api::{Resource, ResourceId, Scope, SmolStr};
-use flyball_cel::Compiler;
+use flyball_cel::{Compiler, Type};
 use itertools::Itertools;
 use serde_json::Value;
 
@@ -35,6 +35,11 @@ pub fn custom(definition: &Value) -> Vec<Definition> {
     let served = spec.get("versions").items().filter(|version| version.get("served").is_true());
     let served = served.sorted_by_key(|version| precedence(version.get("name").str()));
     served.map(|version| serve(spec, version, &mut compiler)).collect()
+}
+
+/// The type that expressions give to the objects of an `openAPIV3Schema`.
+pub fn cel_type(schema: &Value) -> Type {
+    node::Node::root(Document::new(schema).root(), &mut Compiler::default()).cel_type
 }
 
 pub fn definitions() -> Vec<Definition> {

@@ -73,6 +73,17 @@ pub fn descending_path(path: &str) -> FormatResult {
     path_without_backsteps(path)
 }
 
+/// Not blank, and with line breaks only at its ends.
+pub fn is_one_line(text: &str) -> bool {
+    !text.trim().is_empty() && !text.trim().contains(['\n', '\r'])
+}
+
+/// Whether the result of a `messageExpression` is fit to be shown.
+pub fn is_computed_message(text: &str) -> bool {
+    const MAX_BYTES: usize = 5 << 10;
+    is_one_line(text) && text.len() <= MAX_BYTES
+}
+
 /// Not empty, and only ASCII letters, digits and `punctuation`.
 fn is_made_of(text: &str, punctuation: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))

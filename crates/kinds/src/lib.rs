@@ -8,6 +8,7 @@ mod admission_registration;
 mod apps;
 mod autoscaling;
 mod batch;
+mod cel_type;
 mod cells;
 mod classes;
 mod column;
@@ -34,7 +35,6 @@ mod storage;
 mod testing;
 mod workload;
 
-pub use admission_registration::{MatchCondition, match_condition};
 pub use column::Column;
 pub use custom::custom;
 pub use definition::{Conversion, Definition, Scale, Subresource};
@@ -42,6 +42,14 @@ pub use edit::Edit;
 pub use field::{Document, Field, Format};
 pub use rules::{Part, Rules};
 pub use selectable::Selectable;
+
+/// The expressions of admission policies and of webhooks' match conditions.
+pub mod expressions {
+    pub use crate::admission_registration::{
+        AccessCheck, AccessQuestion, AccessTarget, CheckedKind, Evaluation, Inputs, MatchConditions,
+        PolicyProgram, ResourceAccess, Violation, type_warnings,
+    };
+}
 
 /// The keys of the pod annotations that admission reads.
 pub mod pod_annotations {

@@ -20,4 +20,4 @@ pub use conform::{ConformError, UnknownField};
 pub use ownership::{ApplyError, Conflict, EarlierApply, Scope, Writer, is_unchanged};
 pub use patch::{Patch, PatchError};
 pub use protobuf::ProtobufError;
-pub use schema::Schema;
+pub use schema::{Form, Schema};

@@ -29,6 +29,20 @@ impl Schema {
         self.node().field(name).map(|field| &field.schema)
     }
 
+    /// The declared fields, by name.
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &Schema)> {
+        self.node().fields.iter().map(|field| (field.name.as_str(), &field.schema))
+    }
+
+    /// The name of a built-in type, such as `api.core.v1.Pod`.
+    pub fn name(&self) -> Option<&'static str> {
+        self.node().name
+    }
+
+    pub fn form(&self) -> Form {
+        self.node().form
+    }
+
     /// The schema of a list's items.
     pub fn items(&self) -> Option<&Schema> {
         self.node().items.as_ref()
@@ -113,8 +127,9 @@ impl Node {
 static UNTYPED: LazyLock<Node> =
     LazyLock::new(|| Node { nullable: true, preserves_unknown: true, ..Node::default() });
 
+/// What sort of value a schema describes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Form {
+pub enum Form {
     Bool,
     Bytes,
     Double,

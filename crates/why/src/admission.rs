@@ -40,6 +40,9 @@ impl Refusal<'_> {
                 "raise that quota, or ask for less"
             }
             Some(ErrorCause::PodSecurity) => POD_SECURITY_FIX,
+            Some(ErrorCause::AdmissionPolicy) => {
+                "change the template as the policy asks, or narrow its binding"
+            }
             _ => "mend what the refusal names",
         };
         Finding::fault("Refused", "the controller's last attempt was refused").quoting(message).fix(fix)

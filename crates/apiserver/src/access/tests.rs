@@ -4,6 +4,7 @@ mod claims;
 mod daemons;
 mod history;
 mod node_restriction;
+mod policies;
 mod revocation;
 mod roles;
 mod tokens;

@@ -94,7 +94,7 @@ struct Event {
     request_received_timestamp: String,
     stage_timestamp: String,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    annotations: BTreeMap<&'static str, Cow<'static, str>>,
+    annotations: BTreeMap<Cow<'static, str>, Cow<'static, str>>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -150,7 +150,7 @@ impl AuditEntry {
     /// For one call of this entry's batch.
     pub fn for_batched_call(&self) -> Self {
         let Some(Pending { log, event: batch, .. }) = self.0.as_deref() else { return Self(None) };
-        let annotations = [("flyball/batch", batch.audit_id.clone().into())].into();
+        let annotations = [("flyball/batch".into(), batch.audit_id.clone().into())].into();
         Self::of(log, Event { audit_id: Uuid::new_v4().to_string(), annotations, ..batch.clone() })
     }
 
@@ -190,14 +190,14 @@ impl AuditEntry {
             && selections.len() > 1
         {
             let resources = selections.iter().map(|selection| selection.resource.as_str()).join(",");
-            event.annotations.insert(RESOURCES_ANNOTATION, resources.into());
+            event.annotations.insert(RESOURCES_ANNOTATION.into(), resources.into());
         }
     }
 
     pub fn set_decision(&mut self, is_allowed: bool) {
         let Some(event) = self.event() else { return };
         let decision = if is_allowed { "allow" } else { "forbid" };
-        event.annotations.insert("authorization.k8s.io/decision", decision.into());
+        event.annotations.insert("authorization.k8s.io/decision".into(), decision.into());
     }
 
     /// A stream is logged when it opens, since it may stay open for days.
@@ -237,7 +237,10 @@ impl AuditEntry {
 impl Drop for Pending {
     fn drop(&mut self) {
         let annotations = std::mem::take(&mut *self.annotations.lock());
-        self.event.annotations.extend(annotations.into_iter().map(|(key, value)| (key, value.into())));
+        // A policy's author chooses its keys, and may not replace what the server has noted.
+        for (key, value) in annotations {
+            self.event.annotations.entry(key.into()).or_insert(value.into());
+        }
         // A watch that began names only served resources, and cutting them would hide what it reads.
         if self.event.response_status.code != 200
             && let Some(resources) = self.event.annotations.get_mut(RESOURCES_ANNOTATION)

@@ -44,6 +44,12 @@ pub fn sample(resource: &str) -> Value {
             "eventTime": "2030-01-01T00:00:00.000000Z", "type": "Normal", "reason": "Tested", "action": "Test",
             "reportingController": "test", "reportingInstance": "test", "regarding": {"namespace": "default"},
         }),
+        "validatingadmissionpolicies" => {
+            policies::policy("secrets", json!({"validations": [{"expression": "true"}]}))
+        }
+        "validatingadmissionpolicybindings" => {
+            json!({"spec": {"policyName": "a", "validationActions": ["Deny"]}})
+        }
         "customresourcedefinitions" => custom::definition("ones", "One"),
         _ => json!({}),
     }

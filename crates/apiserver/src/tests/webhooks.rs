@@ -213,6 +213,8 @@ async fn a_dead_webhook_blocks_neither_leases_nor_its_removal_nor_a_restart() {
     assert!(refused.message.ends_with("the Service default/hooks does not exist"), "{refused}");
     assert!(!refused.is_outcome_unknown());
     cluster.create("leases.coordination.k8s.io a", json!({})).await.unwrap();
+    let policies = crate::registry::ADMISSION_POLICIES;
+    cluster.create(&format!("{policies} a"), kinds::sample(policies.as_str())).await.unwrap();
     cluster.delete(&format!("{VALIDATING} hooks")).await.unwrap();
     cluster.create("configmaps b", json!({})).await.unwrap();
 }

@@ -5,13 +5,9 @@
 //! Validating ones are called all at once.
 //!
 //! No webhook sees what a cluster needs in order to get rid of it: Leases, the webhook configurations themselves,
-//! the reviews by which callers learn their rights, and the server's own writes.
+//! and whatever [`is_exempt`].
 
-use std::{
-    borrow::Cow,
-    collections::BTreeSet,
-    sync::{Arc, OnceLock},
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use flyball_api::{ApiError, Revision};
 use futures::future::{BoxFuture, try_join_all};
@@ -21,14 +17,12 @@ use serde_json::Value;
 use super::client::WebhookClient;
 use super::conversion::Converter;
 use super::hook::Hook;
-use super::request::AdmissionRequest;
 use super::review::{Phase, Reviewer};
 use super::{MUTATING, VALIDATING};
+use crate::admission::request::{AdmissionRequest, is_exempt, projected, proposed, request_of};
 use crate::admission::{self, AdmissionResult};
 use crate::registry::LEASES;
-use crate::{Admission, Cache, Detail, Operation, Review, Selection, Served, Target, User};
-
-const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
+use crate::{Admission, Authorizer, Cache, Detail, Review, Selection, Served, User};
 
 pub struct AdmissionWebhooks {
     cache: Cache,
@@ -84,43 +78,40 @@ impl Admission for AdmissionWebhooks {
 }
 
 impl AdmissionWebhooks {
-    pub fn new(cache: Cache, client: Arc<WebhookClient>, converter: Converter) -> Self {
-        Self { cache, reviewer: Reviewer { client, converter }, configured: Mutex::default() }
+    pub fn new(
+        cache: Cache,
+        client: Arc<WebhookClient>,
+        converter: Converter,
+        authorizer: Arc<dyn Authorizer>,
+    ) -> Self {
+        Self { cache, reviewer: Reviewer { client, converter, authorizer }, configured: Mutex::default() }
     }
 
-    /// Calls the webhooks for a request whose document is not itself stored, such as an `Eviction` or the
-    /// options of an exec. Returns their warnings.
-    pub async fn admit_document(
+    /// Calls the mutating webhooks for a request whose document is not itself stored. Returns their warnings.
+    pub async fn mutate_document(
         &self,
-        user: &User,
-        operation: Operation,
-        target: &Target,
+        request: &AdmissionRequest<'_>,
         document: &mut Value,
-        dry_run: bool,
     ) -> Result<Vec<String>, ApiError> {
-        let registry = self.cache.registry();
-        let Ok(served) = registry.find(&target.resource, &target.version) else { return Ok(Vec::new()) };
-        let Some(configured) = self.for_request(user, served) else { return Ok(Vec::new()) };
-        let request = AdmissionRequest {
-            cache: &self.cache,
-            user,
-            operation,
-            served,
-            key: &target.key,
-            subresource: &target.subresource,
-            dry_run,
-            field_manager: "",
-            deletion: None,
-            old: None,
-            other_versions: OnceLock::new(),
-        };
-        let mut mutation = Mutation::new(&self.reviewer, &configured.mutating, &request);
+        let Some(configured) = self.for_request(request.user, request.served) else { return Ok(Vec::new()) };
+        let mut mutation = Mutation::new(&self.reviewer, &configured.mutating, request);
         let mut warnings = Vec::new();
         if mutation.run(document, &mut warnings).await? {
             mutation.run(document, &mut warnings).await?;
         }
-        warnings.extend(self.call_validating(&configured, &request, document).await?);
         Ok(warnings)
+    }
+
+    /// Calls the validating webhooks for such a request. Returns their warnings.
+    pub async fn validate_document(
+        &self,
+        request: &AdmissionRequest<'_>,
+        document: &Value,
+    ) -> Result<Vec<String>, ApiError> {
+        match self.for_request(request.user, request.served) {
+            Some(configured) => self.call_validating(&configured, request, document).await,
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Returns their warnings.
@@ -144,14 +135,12 @@ impl AdmissionWebhooks {
 
     /// Nothing if there are no webhooks, or if the request is exempt.
     fn for_request(&self, user: &User, served: &Served) -> Option<Arc<Configured>> {
-        let resource = served.resource();
-        if [LEASES, MUTATING, VALIDATING].contains(&resource.id) || REVIEW_GROUPS.contains(&resource.group())
-        {
+        if [LEASES, MUTATING, VALIDATING].contains(&served.resource().id) {
             return None;
         }
         let configured = self.configured();
         let is_empty = configured.mutating.is_empty() && configured.validating.is_empty();
-        (!is_empty && *user != User::system()).then_some(configured)
+        (!is_empty && !is_exempt(user, served)).then_some(configured)
     }
 
     /// A configuration counts from the moment that its write is acknowledged.
@@ -230,38 +219,4 @@ impl<'a> Mutation<'a> {
     fn note_change(&mut self) {
         self.outdated.extend(self.up_to_date.drain(..));
     }
-}
-
-fn request_of<'a, 'r: 'a>(review: &Review<'r>, old: Option<&'a Value>) -> AdmissionRequest<'a> {
-    let &Review {
-        cache, user, operation, served, key, subresource, dry_run, field_manager, deletion, ..
-    } = review;
-    let other_versions = OnceLock::new();
-    AdmissionRequest {
-        cache,
-        user,
-        operation,
-        served,
-        key,
-        subresource,
-        dry_run,
-        field_manager,
-        deletion,
-        old,
-        other_versions,
-    }
-}
-
-/// A deletion proposes no object.
-fn proposed<'a>(review: &'a Review) -> Cow<'a, Value> {
-    match review.operation {
-        Operation::Delete => Cow::Owned(Value::Null),
-        _ => projected(review, review.object),
-    }
-}
-
-/// The object as the request's subresource shows it.
-fn projected<'a>(review: &Review, object: &'a Value) -> Cow<'a, Value> {
-    let projection = review.served.projection(review.subresource);
-    projection.map_or(Cow::Borrowed(object), |projection| Cow::Owned(projection.read(object)))
 }

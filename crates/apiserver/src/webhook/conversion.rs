@@ -3,13 +3,14 @@
 //! The cache holds objects as they are stored, so it never waits for a webhook. They are converted on their
 //! way out, and only if they are stored in another version than the one asked for.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use flyball_api::ApiError;
 use flyball_kinds::Edit;
 use serde_json::{Value, json};
 
 use super::client::{Endpoint, WebhookClient};
+use crate::admission::request::AdmissionRequest;
 use crate::clock::Clock;
 use crate::json::text;
 use crate::{Cache, Object, Served, Stored};
@@ -44,6 +45,20 @@ impl Converter {
             object.set("apiVersion", to.resource().api_version.as_str());
         }
         Ok(object)
+    }
+
+    /// A document of the request as a webhook or policy that takes `version` sees it.
+    pub(crate) async fn in_version<'d>(
+        &self,
+        request: &AdmissionRequest<'_>,
+        document: &'d Value,
+        version: &Served,
+    ) -> Result<Cow<'d, Value>, ApiError> {
+        if version.resource() != request.served.resource() && request.is_own(document) {
+            self.convert(document.clone(), request.served, version).await.map(Cow::Owned)
+        } else {
+            Ok(Cow::Borrowed(document))
+        }
     }
 
     /// The form in which an object of the version `from` is stored.

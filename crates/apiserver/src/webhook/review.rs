@@ -4,6 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flyball_api::{ApiError, ErrorReason, document};
+use flyball_kinds::expressions::Inputs;
 use flyball_schema::Patch;
 use serde::Deserialize;
 use serde_json::Value;
@@ -12,8 +13,9 @@ use tracing::warn;
 use super::client::WebhookClient;
 use super::conversion::Converter;
 use super::hook::Hook;
-use super::request::AdmissionRequest;
-use crate::{Operation, Served};
+use crate::admission::access_check::access_check;
+use crate::admission::request::AdmissionRequest;
+use crate::{Authorizer, Operation, Served};
 
 const MAX_WARNINGS: usize = 100;
 
@@ -52,6 +54,8 @@ struct Status {
 pub struct Reviewer {
     pub client: Arc<WebhookClient>,
     pub converter: Converter,
+    /// For match conditions.
+    pub authorizer: Arc<dyn Authorizer>,
 }
 
 impl Reviewer {
@@ -63,11 +67,10 @@ impl Reviewer {
         request: &AdmissionRequest<'_>,
         object: &Value,
     ) -> Result<Option<Approval>, ApiError> {
-        let version = hook.version_for(request).filter(|_| hook.selects(request, object));
-        let Some(version) = version else { return Ok(None) };
-        let shown = self.in_version(request, object, &version).await?;
-        let old = self.in_version(request, request.old(), &version).await?;
-        let response = match self.send(hook, phase, request.to_json(&version, &shown), &shown, old).await {
+        let Some(version) = hook.matcher.version_for(request, object) else { return Ok(None) };
+        let shown = self.converter.in_version(request, object, &version).await?;
+        let old = self.converter.in_version(request, request.old(), &version).await?;
+        let response = match self.send(hook, phase, request, &version, &shown, old).await {
             Ok(Some(response)) => response,
             Ok(None) => return Ok(None),
             Err(why) if hook.fails_open => {
@@ -87,32 +90,30 @@ impl Reviewer {
         Ok(Some(Approval { warnings, patched }))
     }
 
-    /// A document of the request as a webhook that takes `version` sees it.
-    async fn in_version<'d>(
-        &self,
-        request: &AdmissionRequest<'_>,
-        document: &'d Value,
-        version: &Served,
-    ) -> Result<Cow<'d, Value>, ApiError> {
-        if version.resource() != request.served.resource() && request.is_own(document) {
-            self.converter.convert(document.clone(), request.served, version).await.map(Cow::Owned)
-        } else {
-            Ok(Cow::Borrowed(document))
-        }
-    }
-
     /// Returns nothing if a match condition is false. An error is the webhook's own failure, which its failure
     /// policy may ignore.
     async fn send(
         &self,
         hook: &Hook,
         phase: Phase,
-        mut request: Value,
+        asked: &AdmissionRequest<'_>,
+        version: &Served,
         object: &Value,
         old: Cow<'_, Value>,
     ) -> Result<Option<Response>, String> {
-        if !hook.meets_conditions([object, &*old, &request])? {
-            return Ok(None);
+        let mut request = asked.to_json(version, object);
+        if let Some(conditions) = &hook.conditions {
+            let inputs = Inputs {
+                object,
+                old_object: &old,
+                request: &request,
+                namespace_object: &Value::Null,
+                params: &Value::Null,
+                access: &access_check(&self.authorizer, asked),
+            };
+            if !conditions.hold(&inputs).map_err(|why| format!("a match condition failed: {why}"))? {
+                return Ok(None);
+            }
         }
         request["object"] = object.clone();
         request["oldObject"] = old.into_owned();

@@ -7,10 +7,10 @@ use serde_json::Value;
 use super::json_path::JsonPath;
 use super::node::{Node, SchemaType};
 use crate::Field;
+use crate::formats::{is_computed_message, is_one_line};
 
 const REASONS: [Problem; 4] = [Problem::Duplicate, Problem::Forbidden, Problem::Invalid, Problem::Required];
 const OLD_SELF: &str = "oldSelf";
-const MAX_MESSAGE_BYTES: usize = 5 << 10;
 
 pub struct Rule {
     condition: Program,
@@ -83,7 +83,7 @@ impl Rule {
             Ok(false) => {
                 let computed =
                     self.computed_message.as_ref().and_then(|message| message.text(&inputs, budget).ok());
-                let computed = computed.filter(|text| is_one_line(text) && text.len() <= MAX_MESSAGE_BYTES);
+                let computed = computed.filter(|text| is_computed_message(text));
                 let shown = match new.value() {
                     Value::Array(_) | Value::Object(_) => &Value::Null,
                     _ if matches!(self.reason, Problem::Required | Problem::Forbidden) => &Value::Null,
@@ -117,8 +117,4 @@ impl Node {
     pub fn descend(&self, names: &[String]) -> Option<&Self> {
         names.iter().try_fold(self, |node, name| node.child(name))
     }
-}
-
-fn is_one_line(text: &str) -> bool {
-    !text.trim().is_empty() && !text.trim().contains(['\n', '\r'])
 }

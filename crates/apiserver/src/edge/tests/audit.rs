@@ -134,3 +134,39 @@ fn the_resources_of_a_watch_are_cut_only_if_it_is_refused() {
     let logged = [0, 1].map(|index| text(&events[index]["annotations"]["flyball/resources"]));
     assert_eq!(logged, [&all[..], &all[..1024]]);
 }
+
+#[tokio::test]
+async fn an_event_has_what_admission_policies_note() {
+    let audit = AuditFile::new();
+    let cluster = Cluster::start_with(audit.config()).await;
+    let rule =
+        json!({"operations": ["*"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]});
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [rule]},
+        "validations": [{"expression": "true"}, {"expression": "false", "message": "no"}],
+        "auditAnnotations": [
+            {"key": "name", "valueExpression": "string(object.metadata.name)"},
+            {"key": "nothing", "valueExpression": "null"},
+            {"key": "decision", "valueExpression": "'forged'"},
+        ],
+    });
+    let name = "authorization.k8s.io";
+    let binding = json!({"policyName": name, "validationActions": ["Deny", "Audit"]});
+    for (plural, spec) in [("policies", policy), ("policybindings", binding)] {
+        let url = format!("/apis/admissionregistration.k8s.io/v1/validatingadmission{plural}");
+        cluster.admin.create(&url, json!({"metadata": {"name": name}, "spec": spec})).await;
+    }
+    assert_eq!(cluster.admin.post(CONFIGMAPS, named("one")).await.code, 422);
+
+    let mut annotations = audit.events().pop().unwrap()["annotations"].take();
+    let failures =
+        annotations.as_object_mut().unwrap().remove("validation.policy.admission.k8s.io/validation_failure");
+    let failure = json!({
+        "message": "no", "policy": name, "binding": name, "expressionIndex": 1, "validationActions": ["Deny", "Audit"],
+    });
+    assert_eq!(serde_json::from_str::<Value>(text(&failures.unwrap())).unwrap(), json!([failure]));
+    assert_eq!(
+        annotations,
+        json!({"authorization.k8s.io/decision": "allow", "authorization.k8s.io/name": "one"})
+    );
+}

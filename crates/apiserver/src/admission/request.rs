@@ -1,5 +1,6 @@
-//! A request as webhooks see it.
+//! A request as webhooks and policies see it.
 
+use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use flyball_api::{ApiError, Labels, ObjectKey};
@@ -8,8 +9,10 @@ use flyball_schema::Schema;
 use serde_json::{Value, json};
 
 use crate::json::text;
-use crate::registry::{NAMESPACES, no_such_resource};
-use crate::{Cache, Deletion, Operation, Served, User};
+use crate::registry::{ADMISSION_POLICIES, ADMISSION_POLICY_BINDINGS, NAMESPACES, no_such_resource};
+use crate::{Cache, Deletion, Operation, Review, Served, User};
+
+const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
 
 /// The metadata that is the server's to set, whatever a webhook's patch says.
 const PROTECTED_METADATA: [&str; 7] = [
@@ -74,13 +77,18 @@ impl AdmissionRequest<'_> {
         Some(self.cache.get(&NAMESPACES, &key).map(|it| it.labels().clone()).unwrap_or_default())
     }
 
+    /// The namespace of the request, if it has one. A Namespace counts as being inside itself.
+    pub fn namespace(&self) -> &str {
+        if self.served.resource().id == NAMESPACES { &self.key.name } else { &self.key.namespace }
+    }
+
     /// Whether `document` is an object of the resource, and not a `Scale`, an `Eviction` or the like.
     pub fn is_own(&self, document: &Value) -> bool {
         let resource = self.served.resource();
         document["kind"] == resource.kind.as_str() && document["apiVersion"] == resource.api_version.as_str()
     }
 
-    /// The `request` of an AdmissionReview, less its uid and its objects, for a webhook that takes `version`.
+    /// The `request` of an AdmissionReview, less its uid and its objects, for a webhook or policy that takes `version`.
     pub fn to_json(&self, version: &Served, object: &Value) -> Value {
         let kind = |served: &Served| {
             let (api_version, kind) =
@@ -104,9 +112,8 @@ impl AdmissionRequest<'_> {
             "userInfo": {"username": name, "groups": groups}, "options": self.options(),
         });
         let given = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
-        let is_namespace = self.served.resource().id == NAMESPACES;
         request
-            .set("namespace", given(if is_namespace { &self.key.name } else { &self.key.namespace }))
+            .set("namespace", given(self.namespace()))
             .set("subResource", given(self.subresource))
             .set("requestSubResource", given(self.subresource));
         request["userInfo"].set("uid", given(uid)).set("extra", (!extra.is_empty()).then(|| json!(extra)));
@@ -168,4 +175,48 @@ impl AdmissionRequest<'_> {
 pub fn labels_of(object: &Value) -> Option<Labels> {
     let labels = object.get("metadata")?["labels"].as_object().into_iter().flatten();
     Some(labels.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))).collect())
+}
+
+/// Whether neither webhooks nor policies see such a request: the server's own writes, the reviews by which callers
+/// learn their rights, and the policies and their bindings, which must stay removable.
+pub fn is_exempt(user: &User, served: &Served) -> bool {
+    let resource = served.resource();
+    [ADMISSION_POLICIES, ADMISSION_POLICY_BINDINGS].contains(&resource.id)
+        || REVIEW_GROUPS.contains(&resource.group())
+        || *user == User::system()
+}
+
+/// `old` is the review's, as [`projected`].
+pub fn request_of<'a, 'r: 'a>(review: &Review<'r>, old: Option<&'a Value>) -> AdmissionRequest<'a> {
+    let &Review {
+        cache, user, operation, served, key, subresource, dry_run, field_manager, deletion, ..
+    } = review;
+    let other_versions = OnceLock::new();
+    AdmissionRequest {
+        cache,
+        user,
+        operation,
+        served,
+        key,
+        subresource,
+        dry_run,
+        field_manager,
+        deletion,
+        old,
+        other_versions,
+    }
+}
+
+/// A deletion proposes no object.
+pub fn proposed<'a>(review: &'a Review) -> Cow<'a, Value> {
+    match review.operation {
+        Operation::Delete => Cow::Owned(Value::Null),
+        _ => projected(review, review.object),
+    }
+}
+
+/// The object as the request's subresource shows it.
+pub fn projected<'a>(review: &Review, object: &'a Value) -> Cow<'a, Value> {
+    let projection = review.served.projection(review.subresource);
+    projection.map_or(Cow::Borrowed(object), |projection| Cow::Owned(projection.read(object)))
 }
