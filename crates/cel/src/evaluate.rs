@@ -84,11 +84,14 @@ impl<'a, 'm> Evaluator<'a, 'm> {
 
     fn member(&mut self, operand: &'a Expr, key: &'a Expr, access: Access) -> EvalResult<'a> {
         let (operand, key) = (self.evaluate(operand)?, self.evaluate(key)?);
-        let found = match &operand {
-            Val::Optional(None) => None,
-            Val::Optional(Some(inner)) => inner.member(&key, self.budget)?,
-            other => other.member(&key, self.budget)?,
+        let (holder, may_lack) = match &operand {
+            Val::Optional(inner) => (inner.as_deref(), true),
+            other => (Some(other), access != Access::Required),
         };
+        // Null and scalars have no members, which `has` and `?` may ask about, as in `has(oldObject.spec)`.
+        let holder =
+            holder.filter(|it| !may_lack || matches!(it, Val::List(_) | Val::Map(_) | Val::Object(..)));
+        let found = holder.map(|it| it.member(&key, self.budget)).transpose()?.flatten();
         match (access, operand) {
             (Access::Presence, _) => Ok(Val::Bool(found.is_some())),
             (Access::Optional, _) | (_, Val::Optional(_)) => Ok(Val::optional(found)),

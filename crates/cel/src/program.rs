@@ -39,9 +39,12 @@ impl Environment {
 
     /// Lets later expressions read the value of `program`, which was compiled in this environment, as
     /// `variable.field`. They must be evaluated in an [`Activation`]. One that did not compile fails when it is read.
+    ///
+    /// As in Kubernetes, the objects in its value lose their types.
     pub fn define(&mut self, variable: &str, field: &str, program: Result<Program, String>) {
-        let (of, extent) =
-            program.as_ref().map_or((Type::Dyn, Extent::default()), |it| (it.result.clone(), it.extent));
+        let (of, extent) = program
+            .as_ref()
+            .map_or((Type::Dyn, Extent::default()), |it| (it.result.without_objects(), it.extent));
         let name = format!("{variable}.{field}");
         self.definitions.insert(name.clone(), Definition { index: self.programs.len(), of, extent });
         self.programs.push((name, program));

@@ -48,6 +48,7 @@ self.text.size() == 5 && self.text.substring(1, 3) == 'él' && self.text.charAt(
 'a,b,c'.split(',', 2) == ['a', 'b,c'] && 'ab'.split('').join('-') == 'a-b' && ' A '.trim().lowerAscii() == 'a'
 'aaa'.replace('a', 'b', 2) == 'bba' && '%s: %d, %.1f'.format(['a', 1, 0.25 + 1.0 / 4.0]) == 'a: 1, 0.5'
 'a1b22'.matches('^[a-z]\\d') && 'a1b22'.find('[0-9]+') == '1' && 'a1b22'.findAll('[0-9]+') == ['1', '22'] && self.text.matches(self.text)
+!has(dyn(null).a) && !has(self.port.a) && dyn(null).?a.b.orValue(1) == 1 && !optional.of(self.port).a.hasValue()
 self.?absent.orValue('none') == 'none' && self.map[?'a'].value() == 'x' && !self.list[?7].hasValue()
 self.?text.optMap(t, t.size()) == optional.of(5) && [?self.?absent, ?self.?text].size() == 1
 isURL('/a') && !isURL('a') && url('https://[::1]:80/a b?k=1&k=2').getHostname() == '::1'

@@ -79,6 +79,17 @@ impl Type {
         })
     }
 
+    /// The same, with `dyn` in the place of each object.
+    pub(super) fn without_objects(&self) -> Self {
+        match self {
+            Self::Object(_) => Self::Dyn,
+            Self::List(item, _) => Self::list(item.without_objects()),
+            Self::Map(key, value) => Self::map(key.without_objects(), value.without_objects()),
+            Self::Optional(inner) => Self::optional(inner.without_objects()),
+            other => other.clone(),
+        }
+    }
+
     fn is_nullable(&self) -> bool {
         use Type::*;
         !matches!(self, Bool | Int | Uint | Double | String | Bytes | Name | List(..) | Map(..))

@@ -78,6 +78,7 @@ def test_policy_denies_with_its_message_and_reason(api, kubectl):
     validations = [
         {"expression": "variables.size > 1", "messageExpression": "'too small: ' + string(variables.size)"},
         {"expression": "variables.isOdd", "message": "must be odd", "reason": "Forbidden"},
+        {"expression": "!has(oldObject.data) && oldObject.?data.size.orValue('none') == 'none'"},
         {"expression": "variables.size < 9 && namespaceObject.metadata.name == request.namespace"},
     ]
     policies(api).create(policy(api, *validations, variables=variables))
@@ -168,7 +169,10 @@ def test_policy_parameters_must_be_readable_by_the_author(api):
 
 
 def test_policy_status_reports_type_errors(api):
-    confused = {"expression": "object.spec.replicas > '1'", "messageExpression": "'got ' + object.spec.replicas"}
+    confused = {
+        "expression": "object.spec.replicas > '1'",
+        "messageExpression": "'got ' + object.spec.replicas",
+    }
     policies(api).create(policy(api, {"expression": "object.spec.replicas > 1"}, on=("apps", "deployments")))
 
     def checked(generation):

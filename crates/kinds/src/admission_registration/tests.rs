@@ -176,6 +176,7 @@ fn a_variable_is_evaluated_once_and_only_if_it_is_read() {
     assert_eq!(verdict("variables.costly", 30), "");
     assert_eq!(verdict(&format!("{check} && variables.costly && {check}"), 1), "");
     assert_eq!(verdict("[{'costly': 1}].all(variables, variables.costly == 1)", 1), "");
+    assert_eq!(verdict("has(variables.costly) && variables.?costly.orValue(false)", 1), "");
     assert!(verdict("variables.broken == 1", 1).ends_with("variables.broken: no such key: b"));
     assert!(verdict(&[check; 3].join(" && "), 1).ends_with("cost limit exceeded"));
     assert!(verdict(check, 30).ends_with("cost limit exceeded"));
@@ -191,6 +192,10 @@ fn a_chain_of_variables_is_refused_before_it_can_exhaust_the_stack() {
         json!({"variables": variables, "validations": [{"expression": format!("variables.v{}", length - 1)}]})
     };
     assert_eq!(violations(&chain(99)), [""; 0]);
+    let loops = |core: &str| format!("{}{core}{}", "object.all(x, ".repeat(90), ")".repeat(90));
+    let variables = json!([{"name": "inner", "expression": loops("true")}]);
+    let deepest = json!({"variables": variables, "validations": [{"expression": loops("variables.inner")}]});
+    assert_eq!(violations(&deepest), [""; 0]);
     let too_long = patched(&yaml(POLICY), &json!({"spec": chain(101)}).to_string());
     assert_eq!(invalid_fields(create(&too_long)), "spec.variables[100].expression");
 }

@@ -386,6 +386,13 @@ fn a_status_that_nobody_keeps_true_is_no_evidence() {
 }
 
 #[test]
+fn a_refusal_by_an_admission_policy_has_its_own_fix() {
+    let cluster =
+        deployment(1, "{containers: []}").with_refusal("web-1", ErrorCause::AdmissionPolicy, "denied");
+    cluster.assert_is("Deployment/web", Health::Unhealthy, "change the template as the policy asks");
+}
+
+#[test]
 fn a_refusal_by_pod_security_has_its_own_fix() {
     let refusal = r#"pods "web-1-x" is forbidden: violates PodSecurity "baseline:latest": hostPath volumes"#;
     let cluster = deployment(1, "{containers: []}").with_refusal("web-1", ErrorCause::PodSecurity, refusal);
