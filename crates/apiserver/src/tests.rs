@@ -12,6 +12,7 @@ pub mod https;
 mod kinds;
 mod modules;
 mod pods;
+mod policies;
 mod quotas;
 mod readable;
 mod replicas;

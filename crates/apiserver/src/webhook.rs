@@ -4,7 +4,6 @@ mod admission;
 mod client;
 mod conversion;
 mod hook;
-mod request;
 mod review;
 
 use flyball_api::ResourceId;

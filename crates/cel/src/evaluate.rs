@@ -9,15 +9,19 @@ use super::{Budget, EvalError};
 
 pub struct Evaluator<'a, 'm> {
     variables: Vec<Val<'a>>,
+    definitions: Definitions<'a, 'm>,
     budget: &'m Budget,
 }
+
+/// Gives the value of the definition at a position.
+pub type Definitions<'a, 'm> = &'m dyn Fn(usize) -> EvalResult<'a>;
 
 /// An index or key, and the value there.
 type Step<'a> = Result<(Val<'a>, Val<'a>), EvalError>;
 
 impl<'a, 'm> Evaluator<'a, 'm> {
-    pub fn new(variables: Vec<Val<'a>>, budget: &'m Budget) -> Self {
-        Self { variables, budget }
+    pub fn new(variables: Vec<Val<'a>>, definitions: Definitions<'a, 'm>, budget: &'m Budget) -> Self {
+        Self { variables, definitions, budget }
     }
 
     pub fn evaluate(&mut self, expr: &'a Expr) -> EvalResult<'a> {
@@ -27,6 +31,11 @@ impl<'a, 'm> Evaluator<'a, 'm> {
             Expr::Pattern(pattern) => Ok(Val::Pattern(pattern)),
             Expr::TypeName(name) => Ok(Val::Name(name)),
             Expr::Variable(slot) => Ok(self.variables[*slot].clone()),
+            Expr::Defined(index, access) => (self.definitions)(*index).map(|value| match access {
+                Access::Required => value,
+                Access::Optional => Val::optional(Some(value)),
+                Access::Presence => Val::Bool(true),
+            }),
             Expr::Member(operand, key, access) => self.member(operand, key, *access),
             Expr::List(elements) => {
                 self.budget.charge(elements.len())?;
@@ -75,11 +84,14 @@ impl<'a, 'm> Evaluator<'a, 'm> {
 
     fn member(&mut self, operand: &'a Expr, key: &'a Expr, access: Access) -> EvalResult<'a> {
         let (operand, key) = (self.evaluate(operand)?, self.evaluate(key)?);
-        let found = match &operand {
-            Val::Optional(None) => None,
-            Val::Optional(Some(inner)) => inner.member(&key, self.budget)?,
-            other => other.member(&key, self.budget)?,
+        let (holder, may_lack) = match &operand {
+            Val::Optional(inner) => (inner.as_deref(), true),
+            other => (Some(other), access != Access::Required),
         };
+        // Null and scalars have no members, which `has` and `?` may ask about, as in `has(oldObject.spec)`.
+        let holder =
+            holder.filter(|it| !may_lack || matches!(it, Val::List(_) | Val::Map(_) | Val::Object(..)));
+        let found = holder.map(|it| it.member(&key, self.budget)).transpose()?.flatten();
         match (access, operand) {
             (Access::Presence, _) => Ok(Val::Bool(found.is_some())),
             (Access::Optional, _) | (_, Val::Optional(_)) => Ok(Val::optional(found)),

@@ -156,8 +156,8 @@ mod tests {
         ]);
         for (api_version, kind, cause) in [
             (
-                "apiregistration.k8s.io/v1",
-                "APIService",
+                "resource.k8s.io/v1",
+                "DeviceClass",
                 "it is built into Kubernetes, but Flyball does not have it",
             ),
             (

@@ -5,6 +5,7 @@ mod daemons;
 mod history;
 mod node_restriction;
 mod oidc;
+mod policies;
 mod revocation;
 mod roles;
 mod signing_requests;
