@@ -104,6 +104,8 @@ enum Group {
     Install,
     /// The manual's `cargo install`, which builds everything again. Needs root and git.
     CargoInstall,
+    /// The real OpenTofu and Ansible, which take a gigabyte to install.
+    Provisioners,
 }
 
 fn main() -> Result<()> {
@@ -131,7 +133,8 @@ fn main() -> Result<()> {
         }
         Task::E2e { group: Some(group) } => group.run(),
         Task::E2e { group: None } => {
-            let mut groups = Group::value_variants().iter().filter(|&&group| group != Group::CargoInstall);
+            let is_quick = |group: &&Group| !matches!(group, Group::CargoInstall | Group::Provisioners);
+            let mut groups = Group::value_variants().iter().filter(is_quick);
             groups.try_for_each(|group| group.run())
         }
         Task::Parity(args) => parity::run(args),
@@ -163,7 +166,12 @@ impl Group {
                 &["--lib tests::formats -- --ignored", "--test power_cut --test contract -- --ignored"],
             ),
             Self::Containers => (&["kubectl"], &["--test containers -- --ignored"]),
-            Self::Clients => (&["kubectl", "grpcurl", "etcd"], &["--test cluster -- --ignored"]),
+            Self::Clients => {
+                (&["kubectl", "grpcurl", "etcd"], &["--test cluster -- --ignored --skip provisioners"])
+            }
+            Self::Provisioners => {
+                (&["kubectl", "tofu", "ansible-playbook"], &["--test cluster provisioners -- --ignored"])
+            }
             Self::Faults => (&["etcd"], &["--test faults -- --ignored"]),
             Self::Guards => (&["etcd"], &["--test guards -- --ignored"]),
             Self::Operators => (&["kubectl"], &["--test operators -- --include-ignored"]),

@@ -8,31 +8,18 @@ use std::sync::{
 use axum::{Router, http::HeaderMap, routing::get};
 use flyball_api::kinds::Deployment;
 use flyball_tests::{Cluster, Run, until};
-use hyper::server::conn::http1;
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use rustls::{
-    ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    hello,
+    hello, https,
     why::{HEALTHY, UNHEALTHY, says},
 };
 
 const API: &str = "/apis/external.metrics.k8s.io/v1beta1";
 
 /// Serves the external metric `jobs` to the controller manager, and returns its port.
-async fn start_adapter(cluster: &Cluster, jobs: Arc<AtomicU32>) -> u16 {
-    // Any certificate will do, since the APIService does not have it verified.
-    let pem = cluster.dir().join("pki/admin.pem");
-    let (certificate, key) =
-        (CertificateDer::from_pem_file(&pem).unwrap(), PrivateKeyDer::from_pem_file(&pem).unwrap());
-    #[expect(deprecated, reason = "ring is the only provider that is linked")]
-    let tls = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key).unwrap();
+async fn start_adapter(jobs: Arc<AtomicU32>) -> u16 {
     let resources = json!({"resources": [{"name": "jobs", "kind": "ExternalMetricValueList", "namespaced": true, "verbs": ["get"]}]});
     let values = async move |headers: HeaderMap| {
         assert_eq!(headers["x-remote-user"], "system:kube-controller-manager");
@@ -41,15 +28,9 @@ async fn start_adapter(cluster: &Cluster, jobs: Arc<AtomicU32>) -> u16 {
     let routes = Router::new()
         .route(API, get(resources.to_string()))
         .route(&format!("{API}/namespaces/default/jobs"), get(values));
-    let (acceptor, routes) = (TlsAcceptor::from(Arc::new(tls)), TowerToHyperService::new(routes));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
-    tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
-            let Ok(stream) = acceptor.accept(socket).await else { continue };
-            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), routes.clone()));
-        }
-    });
+    https::serve(listener, routes);
     port
 }
 
@@ -60,7 +41,7 @@ async fn an_autoscaler_follows_an_external_metric_and_why_names_an_api_service_t
         .flyball("up --port 0 --runtime simulated --nodes 1 --managers 1")
         .env("FLYBALL_AUTOSCALER_SECONDS", "1")
         .succeeds();
-    let port = start_adapter(&cluster, jobs.clone()).await;
+    let port = start_adapter(jobs.clone()).await;
     cluster.apply(&hello(1));
     cluster.apply(&format!(
         "
