@@ -72,7 +72,12 @@ impl Kubeconfig {
     /// Also runs the user's `exec` plugin, if it has no other credentials, and waits for that.
     pub fn load_and_sign_in(path: &Path) -> Result<Self, KubeconfigError> {
         match Self::load_context(path, None)? {
-            (config @ Self { token: None, identity: None, .. }, Some(plugin)) => plugin.run(config, path),
+            (config @ Self { token: None, identity: None, .. }, Some(plugin)) => {
+                // The parser's message could quote a secret.
+                let why = "its user's `exec` is missing a field or has the wrong type";
+                let plugin = Plugin::deserialize(plugin);
+                plugin.map_err(|_| KubeconfigError::Malformed(path.into(), why.into()))?.run(config, path)
+            }
             (config, _) => Ok(config),
         }
     }
@@ -105,7 +110,10 @@ impl Kubeconfig {
         }
     }
 
-    fn load_context(path: &Path, name: Option<&str>) -> Result<(Self, Option<Plugin>), KubeconfigError> {
+    fn load_context(
+        path: &Path,
+        name: Option<&str>,
+    ) -> Result<(Self, Option<serde_json::Value>), KubeconfigError> {
         let malformed = |why: String| KubeconfigError::Malformed(path.into(), why);
         // The messages of both errors could quote a key or a token.
         let documents = document::read_all(&read(path)?);
@@ -209,7 +217,8 @@ struct User {
     token: Option<String>,
     #[serde(rename = "tokenFile")]
     token_file: Option<PathBuf>,
-    exec: Option<Plugin>,
+    /// Read only when it is run, so that another user's cannot spoil the file.
+    exec: Option<serde_json::Value>,
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use flyball_api::{
     proto::Selection,
     well_known::{leases, namespaces},
 };
-use flyball_client::{Client, Kubeconfig};
+use flyball_client::Client;
 
 use crate::{
     connection::{ClusterArgs, connection_error},
@@ -30,7 +30,7 @@ pub struct Status {
 impl Status {
     pub async fn run(self) -> Result<()> {
         let path = self.cluster.kubeconfig()?;
-        let config = Kubeconfig::load_and_sign_in(&path)?;
+        let config = self.cluster.load(&path)?;
         let stopped = show_daemons(&Folder::at(&path.with_file_name("."))?).await?;
         let client = Client::new(&config)?;
         let answer = tokio::time::timeout(TIMEOUT, describe_cluster(&client)).await;
