@@ -36,6 +36,8 @@ pub struct Document {
 pub struct RepeatedKey {
     /// Such as `spec.containers[0].name`.
     pub path: String,
+    /// The line and the key of the repetition, in YAML.
+    pub in_yaml: Option<(usize, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -167,6 +169,7 @@ impl<'a> Path<'a> {
         &self,
         map: &mut Map<String, Value>,
         (key, value): (String, Value),
+        yaml_line: Option<usize>,
         repeated: &mut Vec<RepeatedKey>,
     ) -> Result<(), ErrorKind> {
         check_key(&key)?;
@@ -176,7 +179,8 @@ impl<'a> Path<'a> {
                 if repeated.len() < MAX_REPEATS_REPORTED {
                     let mut path = abridge(self.child(Step::Key(entry.key())).to_string(), MAX_PATH_BYTES);
                     path.shrink_to_fit();
-                    repeated.push(RepeatedKey { path });
+                    let in_yaml = yaml_line.map(|line| (line, abridge(entry.key().clone(), MAX_PATH_BYTES)));
+                    repeated.push(RepeatedKey { path, in_yaml });
                 }
                 entry.insert(value);
             }

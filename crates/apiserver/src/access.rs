@@ -30,14 +30,21 @@ use rcgen::KeyPair;
 pub use self::bearers::TokenConfig;
 pub use self::oidc::OidcOptions;
 pub use self::policy::is_bound;
-pub use self::signers::{CLIENT_SIGNER, Sponsors};
+pub use self::signers::{CLIENT_SIGNER, Sponsor, Sponsors};
 pub use self::tokens::{CONFIGURATION_PATH, Issuer, KEYS_PATH, is_bearer_gone};
 use self::{node::Node, oidc::Provider, policy::Policy, rules::Permission, tokens::Tokens};
 use crate::{Admission, Api, Attributes, Authorizer, Cache, Config, Review, User, retry};
 
-/// Creates the built-in roles and bindings, or gives them back what they lack.
-pub async fn bootstrap(api: &Api) -> Result<(), ApiError> {
-    builtin::ensure_all(api.writer()).await
+/// Creates the built-in roles and bindings, or gives them back what they lack. Returns what is left to do: a store
+/// that is full refuses a new release's roles, and only a server that has started lets anybody make room.
+pub async fn bootstrap(api: &Api) -> Result<impl Future<Output = ()> + use<>, ApiError> {
+    let is_done = retry::is_done(builtin::ensure_all(api.writer()).await)?;
+    let api = api.clone();
+    Ok(async move {
+        if !is_done {
+            retry::until_ok("create the built-in roles", || builtin::ensure_all(api.writer())).await;
+        }
+    })
 }
 
 pub struct Access {

@@ -142,7 +142,7 @@ impl Review<'_> {
 /// The steps in their order. Webhooks see the defaults but not yet an allocated address, and a quota is charged
 /// only once they have agreed.
 pub(crate) fn chain(
-    webhooks: Arc<dyn Admission>,
+    webhooks_and_policies: Arc<dyn Admission>,
     services: ServiceAllocator,
     rollouts: Rollouts,
     quotas: Quotas,
@@ -150,7 +150,7 @@ pub(crate) fn chain(
     vec![
         Arc::new(Builtin { mutations: &[LIFECYCLE, DEFAULTS], validations: VALIDATIONS }),
         Arc::new(pod_security::PodSecurity),
-        webhooks,
+        webhooks_and_policies,
         Arc::new(Builtin { mutations: &[SERVER_FIELDS], validations: &[] }),
         Arc::new(services),
         Arc::new(rollouts),

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::action::{self, ActionHandler};
 use crate::admission::{self, Quotas, Rollouts, ServiceAllocator};
+use crate::cache::{WatchBatch, decide_list};
 use crate::clock::Clock;
 use crate::commit::Committer;
 use crate::dynamic_admission::DynamicAdmission;
@@ -114,8 +115,9 @@ impl Api {
         selection: &Selection,
         options: &ListOptions,
     ) -> Result<Page, ApiError> {
-        self.check_selection(user, "list", selection)?;
+        let served = self.check_selection(user, "list", selection)?;
         let mut page = self.cache().list(selection, options, self.now()).await?;
+        decide_list(&mut page.objects, served, selection, &self.0.converter).await?;
         if !selection.metadata_only {
             self.show(&mut page.objects).await?;
         }
@@ -202,7 +204,8 @@ impl Api {
             let message = "delete a collection in one namespace at a time";
             return Err(ApiError::new(ErrorReason::MethodNotAllowed, message));
         }
-        let selected = self.cache().list(selection, &ListOptions::default(), self.now()).await?.objects;
+        let mut selected = self.cache().list(selection, &ListOptions::default(), self.now()).await?.objects;
+        decide_list(&mut selected, served, selection, &self.0.converter).await?;
         let objects =
             detach(self.0.writer.clone().delete_each(user.clone(), selected, deletion, options)).await?;
         Ok(Page {
@@ -305,11 +308,14 @@ impl Api {
     }
 
     /// Converts objects from the cache to the versions in which they are served, where that takes a webhook.
-    pub(crate) async fn show<'a>(
-        &self,
-        objects: impl IntoIterator<Item = &'a mut Object>,
-    ) -> Result<(), ApiError> {
+    async fn show<'a>(&self, objects: impl IntoIterator<Item = &'a mut Object>) -> Result<(), ApiError> {
         self.0.converter.to_served(objects).await
+    }
+
+    /// Makes a batch from the cache what its watcher is to see.
+    pub(crate) async fn show_batch(&self, batch: &mut WatchBatch) -> Result<(), ApiError> {
+        batch.decide(&self.0.converter).await?;
+        self.show(batch.whole_objects()).await
     }
 
     /// Has webhooks and policies judge the `options` of a stream to a pod, such as an exec.

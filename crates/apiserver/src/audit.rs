@@ -29,6 +29,8 @@ impl AuditAnnotations {
     ) {
         for (annotation, value) in self.iter() {
             task::annotate(annotation, value);
+            // A policy's expressions can quote any part of the object, even of a Secret.
+            let value = annotation.starts_with("pod-security.kubernetes.io/").then_some(value);
             info!(
                 user = %user.name,
                 impersonator = user.impersonator.as_deref(),

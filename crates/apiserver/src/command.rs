@@ -183,6 +183,7 @@ impl Serve {
         api.cache().set_size_limit(size_limit);
         certificates.write_files(api.cache())?;
         server.serve_api_services(front_proxy, pki.root_pem());
+        server.show_service_addresses(self.service_range);
         let replication = self.store.replication();
         server.serve_cluster_calls(ClusterService {
             api,

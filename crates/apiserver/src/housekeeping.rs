@@ -13,8 +13,8 @@ use std::{net::SocketAddr, sync::Arc};
 use flyball_api::ApiError;
 
 use self::bootstrap::ApiService;
+pub use self::bootstrap::ensure;
 pub use self::endpoints::advertisable;
-use crate::clock::Clock;
 use crate::write::{Intent, Write, Writer};
 use crate::{Config, Deletion, Object, User, WriteOptions, retry};
 
@@ -25,22 +25,23 @@ pub async fn start(
 ) -> Result<impl Future<Output = ()> + use<>, ApiError> {
     let service = ApiService { range: config.service_range, port: config.secure_port };
     let address = config.advertise_address.map(|address| SocketAddr::new(address, config.secure_port));
-    let (event_ttl, clock) = (config.event_ttl, Clock::new(config.clock.clone()));
-    bootstrap::create_missing(&writer, service).await?;
+    let event_ttl = config.event_ttl;
+    // What a full store refuses now, the first task creates later.
+    retry::is_done(bootstrap::create_missing(&writer, service).await)?;
     Ok(async move {
         futures::join!(
             retry::until_ok("restore the system's objects", || bootstrap::run(&writer, service)),
             retry::until_ok("reconcile the custom resource definitions", || definitions::run(&writer)),
             retry::until_ok("list the API servers as endpoints", || endpoints::run(&writer, address)),
             retry::until_ok("expire events", || events::run(&writer, event_ttl)),
-            retry::until_ok("report on the flow schemas", || flow_schemas::run(&writer, &clock)),
+            retry::until_ok("report on the flow schemas", || flow_schemas::run(&writer)),
             retry::until_ok("delete old signing requests", || signing_requests::run(&writer)),
         );
     })
 }
 
 /// Deletes an object, unless it has changed since it was read.
-async fn delete_if_unchanged(writer: &Arc<Writer>, object: &Object) -> Result<(), ApiError> {
+pub async fn delete_if_unchanged(writer: &Arc<Writer>, object: &Object) -> Result<(), ApiError> {
     let intent = Intent::Delete(Deletion { if_revision: Some(object.revision()), ..Deletion::default() });
     retry::ignore_stale(Write::of(writer, &User::system(), object, intent, WriteOptions::own()).run().await)
 }

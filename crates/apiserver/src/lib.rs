@@ -46,6 +46,7 @@ mod revisions;
 mod revocation;
 mod rope;
 mod server;
+mod service_addresses;
 mod size_limit;
 pub mod storage;
 mod task;

@@ -65,7 +65,7 @@ impl Object {
         Self { revision, ..self }
     }
 
-    pub(crate) fn stored(&self) -> &Stored {
+    pub(crate) fn stored(&self) -> &Arc<Stored> {
         &self.stored
     }
 

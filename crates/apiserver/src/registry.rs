@@ -24,6 +24,7 @@ pub const DEFINITIONS: ResourceId = ResourceId::from_static("customresourcedefin
 pub const ENDPOINT_SLICES: ResourceId = ResourceId::from_static("endpointslices.discovery.k8s.io");
 pub const EVENTS: ResourceId = ResourceId::from_static("events");
 pub const FLOW_SCHEMAS: ResourceId = ResourceId::from_static("flowschemas.flowcontrol.apiserver.k8s.io");
+pub const IP_ADDRESSES: ResourceId = ResourceId::from_static("ipaddresses.networking.k8s.io");
 pub const LEASES: ResourceId = ResourceId::from_static("leases.coordination.k8s.io");
 pub const NAMESPACES: ResourceId = ResourceId::from_static("namespaces");
 pub const NODES: ResourceId = ResourceId::from_static("nodes");
@@ -33,6 +34,7 @@ pub const PRIORITY_LEVELS: ResourceId =
     ResourceId::from_static("prioritylevelconfigurations.flowcontrol.apiserver.k8s.io");
 pub const SECRETS: ResourceId = ResourceId::from_static("secrets");
 pub const SERVICE_ACCOUNTS: ResourceId = ResourceId::from_static("serviceaccounts");
+pub const SERVICE_CIDRS: ResourceId = ResourceId::from_static("servicecidrs.networking.k8s.io");
 pub const SERVICES: ResourceId = ResourceId::from_static("services");
 pub const SIGNING_REQUESTS: ResourceId =
     ResourceId::from_static("certificatesigningrequests.certificates.k8s.io");

@@ -107,7 +107,7 @@ pub enum Progress {
 #[derive(Clone, Debug, Default)]
 pub struct Body {
     pub value: Value,
-    /// The paths of the fields that the text gave more than once.
+    /// A message for each field that the text gave more than once.
     pub duplicates: Vec<String>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flyball_api::ApiError;
+use flyball_api::{ApiError, ErrorReason};
 use tracing::warn;
 
 /// A task fails only while the store is unavailable or full, and that is logged at each attempt.
@@ -13,6 +13,14 @@ pub async fn until_ok<F: Future<Output = Result<(), ApiError>>>(purpose: &str, t
     while let Err(error) = task().await {
         warn!(%error, "cannot {purpose} for now");
         tokio::time::sleep(RETRY_INTERVAL).await;
+    }
+}
+
+/// False if the store refused for now, as it does when it is full.
+pub fn is_done(outcome: Result<(), ApiError>) -> Result<bool, ApiError> {
+    match outcome {
+        Err(error) if error.reason == ErrorReason::ServiceUnavailable => Ok(false),
+        other => other.map(|()| true),
     }
 }
 

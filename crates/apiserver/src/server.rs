@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Router;
 use flyball_api::ApiError;
 use flyball_store::Store;
+use ipnet::IpNet;
 use rcgen::KeyPair;
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +16,7 @@ use crate::{
     cluster::{ClusterService, Signer},
     edge::{self, ClusterSlot, EdgeConfig},
     pki::FrontProxy,
+    retry, service_addresses,
 };
 
 pub struct ServerConfig {
@@ -43,9 +45,10 @@ impl Server {
         let access = Arc::new(Access::new(&token_key, tokens));
         access.install(&mut config);
         let api = Api::start(store, config).await?;
-        access::bootstrap(&api).await?;
+        let remaining_roles = access::bootstrap(&api).await?;
 
         let stopping = CancellationToken::new();
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(remaining_roles));
         tokio::spawn(
             stopping.clone().run_until_cancelled_owned(access.clone().run_controllers(api.clone(), root_pem)),
         );
@@ -58,6 +61,16 @@ impl Server {
     pub(crate) fn serve_api_services(&self, front_proxy: FrontProxy, root_pem: String) {
         let (api, aggregator) = (self.api.clone(), self.aggregator.clone());
         let run = async move { aggregator.run(api.writer(), api.clock(), &front_proxy, &root_pem).await };
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(run));
+    }
+
+    /// Keeps ServiceCIDRs and IPAddresses up to date. `range` is that of the server's configuration.
+    pub(crate) fn show_service_addresses(&self, range: IpNet) {
+        let api = self.api.clone();
+        let run = async move {
+            let attempt = || service_addresses::run(api.writer(), range);
+            retry::until_ok("show the Services' addresses", attempt).await;
+        };
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(run));
     }
 

@@ -13,25 +13,39 @@ const BYTES_PER_UNIT: usize = 10;
 pub struct Budget {
     left: Cell<usize>,
     left_in_expression: Cell<usize>,
+    /// Whether other expressions may still run after one has gone over its own limit.
+    outlasts_an_overrun: bool,
 }
 
 impl Default for Budget {
     fn default() -> Self {
-        Self::of(MAX_COST_PER_OBJECT)
+        let mut budget = Self::of(MAX_COST_PER_OBJECT);
+        budget.outlasts_an_overrun = false;
+        budget
     }
 }
 
 impl Budget {
+    /// For the validations of a policy, or its audit annotations. Where errors are ignored, an object that makes one
+    /// expression too costly must still face the others.
+    pub fn for_policy() -> Self {
+        Self::of(MAX_COST_PER_OBJECT)
+    }
+
     /// For all the match conditions of one webhook or policy.
     pub fn for_match_conditions() -> Self {
         Self::of(MAX_COST_OF_MATCH_CONDITIONS)
     }
 
     fn of(total: usize) -> Self {
-        Self { left: Cell::new(total), left_in_expression: Cell::new(MAX_COST_PER_EXPRESSION) }
+        Self {
+            left: Cell::new(total),
+            left_in_expression: Cell::new(MAX_COST_PER_EXPRESSION),
+            outlasts_an_overrun: true,
+        }
     }
 
-    /// Whether an evaluation has gone over a limit, after which no other can start.
+    /// Whether no other evaluation can start.
     pub fn is_spent(&self) -> bool {
         self.left.get() == 0
     }
@@ -52,8 +66,8 @@ impl Budget {
     /// Pays for so many steps or new values.
     pub fn charge(&self, units: usize) -> Result<(), EvalError> {
         if units >= self.left_in_expression.get() {
-            self.left.set(0);
-            self.left_in_expression.set(0);
+            let left = self.left.get() - self.left_in_expression.replace(0);
+            self.left.set(if self.outlasts_an_overrun { left } else { 0 });
             return Err(EvalError::OverBudget);
         }
         self.left_in_expression.set(self.left_in_expression.get() - units);

@@ -202,6 +202,16 @@ fn the_evaluations_for_one_object_share_a_limit() {
 }
 
 #[test]
+fn an_overrun_ends_the_rules_of_an_object_but_not_the_expressions_of_a_policy() {
+    let (costly, cheap) = (compile("self.text.size() > 0").unwrap(), compile("true").unwrap());
+    let object = json!({"text": "a".repeat(20_000_000)});
+    for (budget, goes_on) in [(Budget::default(), false), (Budget::for_policy(), true)] {
+        assert_eq!(costly.holds(&[Input::Json(&object)], &budget), Err(EvalError::OverBudget));
+        assert_eq!(cheap.holds(&[Input::Json(&object)], &budget).is_ok(), goes_on);
+    }
+}
+
+#[test]
 fn a_program_knows_which_variables_it_uses() {
     let environment =
         Environment::default().variable("new", Type::Int).variable("old", Type::optional(Type::Int));

@@ -1,5 +1,6 @@
-//! The kinds of `networking.k8s.io/v1`. Flyball stores them for add-ons and acts on none.
+//! The kinds of `networking.k8s.io/v1`.
 
+mod addresses;
 mod ingress;
 mod policy;
 #[cfg(test)]
@@ -14,6 +15,11 @@ pub fn definitions() -> Vec<Definition> {
     let resource = |kind, id, scope| Resource::new("networking.k8s.io/v1", kind, id, scope);
     vec![
         Definition::new(
+            resource("IPAddress", "ipaddresses.networking.k8s.io", Cluster),
+            addresses::IpAddress,
+        )
+        .short_name("ip"),
+        Definition::new(
             resource("IngressClass", "ingressclasses.networking.k8s.io", Cluster),
             ingress::Class,
         )
@@ -26,5 +32,10 @@ pub fn definitions() -> Vec<Definition> {
             policy::NetworkPolicy,
         )
         .short_name("netpol"),
+        Definition::new(
+            resource("ServiceCIDR", "servicecidrs.networking.k8s.io", Cluster),
+            addresses::ServiceCidr,
+        )
+        .with_status(),
     ]
 }

@@ -161,8 +161,8 @@ mod tests {
                 "it is built into Kubernetes, but Flyball does not have it",
             ),
             (
-                "networking.k8s.io/v1",
-                "ServiceCIDR",
+                "resource.k8s.io/v1",
+                "DeviceClass",
                 "it is built into Kubernetes, but Flyball does not have it",
             ),
             (

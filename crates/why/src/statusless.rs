@@ -5,7 +5,7 @@ use flyball_api::Resource;
 use crate::Finding;
 
 /// Whatever reads one of these works as soon as it exists.
-const DATA: [&str; 15] = [
+const DATA: [&str; 16] = [
     "clusterroles.rbac.authorization.k8s.io",
     "configmaps",
     "controllerrevisions.apps",
@@ -13,6 +13,7 @@ const DATA: [&str; 15] = [
     "csistoragecapacities.storage.k8s.io",
     "events",
     "events.events.k8s.io",
+    "ipaddresses.networking.k8s.io",
     "limitranges",
     "podtemplates",
     "priorityclasses.scheduling.k8s.io",

@@ -102,7 +102,7 @@ impl<'de> Visitor<'de> for Builder<'_> {
         while let Some(key) = source.next_key::<String>()? {
             let path = self.path.child(Step::Key(&key));
             let value = source.next_value_seed(Builder { path, repeated: self.repeated })?;
-            self.path.insert(&mut map, (key, value), self.repeated).map_err(de::Error::custom)?;
+            self.path.insert(&mut map, (key, value), None, self.repeated).map_err(de::Error::custom)?;
         }
         Ok(map.into())
     }

@@ -186,6 +186,7 @@ impl<'text> Reader<'text> {
                 Some(key) => (key, Some(After::Key)),
                 None => self.block_key(column, path.child(Step::Key("?")))?,
             };
+            let line = self.cursor.line;
             let value = match after {
                 Some(after) => {
                     self.cursor.eat(':');
@@ -193,7 +194,7 @@ impl<'text> Reader<'text> {
                 }
                 None => Value::Null,
             };
-            self.insert(&mut entries, (key, value), path)?;
+            self.insert(&mut entries, (key, value), line, path)?;
             if !self.continues_at(column)? {
                 return Ok(Content::Built(entries.map.into()));
             }
@@ -295,12 +296,12 @@ impl<'text> Reader<'text> {
     }
 
     fn flow_pair(&mut self, key: Node<'text>, entries: &mut Entries, path: Path) -> Result<()> {
-        let (key, mut value) = (self.key(key)?, Value::Null);
+        let (key, mut value, line) = (self.key(key)?, Value::Null, self.cursor.line);
         if self.cursor.eat(':') {
             let node = self.flow_node(path.child(Step::Key(&key.text)))?;
             value = self.value(node)?;
         }
-        self.insert(entries, (key, value), path)
+        self.insert(entries, (key, value), line, path)
     }
 
     /// Leaves the cursor at the next token.
@@ -372,8 +373,8 @@ impl<'text> Reader<'text> {
         self.at_line(Key::new(value, is_plain))
     }
 
-    fn insert(&mut self, entries: &mut Entries, entry: (Key, Value), path: Path) -> Result<()> {
-        let inserted = entries.insert(entry, path, &mut self.repeated, &mut self.anchors);
+    fn insert(&mut self, entries: &mut Entries, entry: (Key, Value), line: usize, path: Path) -> Result<()> {
+        let inserted = entries.insert(entry, line, path, &mut self.repeated, &mut self.anchors);
         self.at_line(inserted)
     }
 

@@ -34,7 +34,8 @@ impl Access {
         if let Some(user) = verify() {
             return Some(user);
         }
-        Box::pin(self.await_key_of(token)).await.then(verify)?
+        Box::pin(self.await_key_of(token)).await;
+        verify()
     }
 
     /// Uses the keys that are at hand. No `audiences` means this server.
@@ -59,8 +60,8 @@ impl Access {
         Ok(Bearer { user: provider.verify(cache, now, token)?, audiences })
     }
 
-    /// Tries to get the key that has signed `token`. Returns false if nothing can have changed.
-    pub(super) async fn await_key_of(&self, token: &str) -> bool {
+    /// Tries to get the key that has signed `token`.
+    pub(super) async fn await_key_of(&self, token: &str) {
         match self.provider_of(token) {
             Some(provider) => provider.await_key_of(token).await,
             None => self.tokens.await_key_of(token).await,

@@ -13,7 +13,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use jiff::Timestamp;
 use serde_json::Value;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
@@ -21,12 +21,14 @@ pub use self::options::OidcOptions;
 use self::{fetch::Fetcher, key_set::KeySet};
 use crate::{Cache, User};
 
-/// How long a key that the provider has withdrawn may still be trusted.
+/// A key that the provider has withdrawn is trusted until the next fetch that succeeds.
 const REFRESH_INTERVAL: Duration = Duration::from_mins(10);
 /// Anybody can cause a fetch with a made-up token, so this is what spares the provider.
 const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a request waits for new keys.
 const MAX_WAIT: Duration = Duration::from_secs(5);
+/// Those who wait are not authenticated, so they may hold only a few of the places that such callers share.
+const MAX_WAITERS: usize = 8;
 
 pub struct Provider {
     issuer: String,
@@ -34,6 +36,7 @@ pub struct Provider {
     fetcher: Fetcher,
     state: watch::Sender<State>,
     fetch_wanted: Notify,
+    waiters: Semaphore,
 }
 
 #[derive(Default)]
@@ -49,7 +52,8 @@ impl Provider {
     pub fn new(options: OidcOptions) -> anyhow::Result<Option<Self>> {
         let Some(issuer) = options.oidc_issuer_url.clone() else { return Ok(None) };
         let fetcher = Fetcher::new(options.oidc_ca_file.as_deref())?;
-        Ok(Some(Self { issuer, options, fetcher, state: Default::default(), fetch_wanted: Notify::new() }))
+        let (fetch_wanted, waiters) = (Notify::new(), Semaphore::new(MAX_WAITERS));
+        Ok(Some(Self { issuer, options, fetcher, state: Default::default(), fetch_wanted, waiters }))
     }
 
     /// Whether `token` says that it is from this provider, which proves nothing.
@@ -64,16 +68,17 @@ impl Provider {
         claims::user(&self.issuer, &self.options, &claims, cache, now)
     }
 
-    /// Has the keys fetched again unless one of them has signed `token`, and returns whether it did.
-    pub(super) async fn await_key_of(&self, token: &str) -> bool {
+    /// Has the keys fetched again unless one of them has signed `token`.
+    pub(super) async fn await_key_of(&self, token: &str) {
         if self.open(token).is_some() {
-            return false;
+            return;
         }
         // A fetch that is under way may have been answered before the key was published.
         let (asked, mut state) = (Some(Instant::now()), self.state.subscribe());
         self.fetch_wanted.notify_one();
+        let Ok(_place) = self.waiters.try_acquire() else { return };
         let has_news = |state: &State| state.fetched >= asked || self.open_with(&state.keys, token).is_some();
-        timeout(MAX_WAIT, state.wait_for(has_news)).await.is_ok()
+        timeout(MAX_WAIT, state.wait_for(has_news)).await.ok();
     }
 
     /// Never ends.

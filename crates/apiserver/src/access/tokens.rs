@@ -103,13 +103,11 @@ impl Tokens {
         }
     }
 
-    /// Returns whether the key that checks `token` had to be waited for.
-    pub async fn await_key_of(&self, token: &str) -> bool {
-        let is_lacking = self.keys.lack_key_of(token);
-        if is_lacking {
+    /// Waits for the key that checks `token`, if that has yet to be derived.
+    pub async fn await_key_of(&self, token: &str) {
+        if self.keys.lack_key_of(token) {
             self.keys.derive_rsa().await;
         }
-        is_lacking
     }
 
     fn algorithm_for<'a>(&self, mut audiences: impl Iterator<Item = &'a str>) -> Algorithm {

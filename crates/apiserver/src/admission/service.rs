@@ -2,6 +2,7 @@
 //! missing, and reserved and released in the commit that changes the Service. None is ever given twice or leaked.
 
 pub mod pool;
+pub mod ranges;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::{net::IpAddr, ops::RangeInclusive};
@@ -11,11 +12,12 @@ use flyball_kinds::Edit;
 use flyball_store::Key;
 use futures::future::{BoxFuture, ready};
 use ipnet::IpNet;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{Admission, AdmissionResult, Review, allocations};
 use crate::json::{items, text};
-use crate::registry::SERVICES;
+use crate::registry::{IP_ADDRESSES, SERVICES};
 
 const HEADLESS: &str = "None";
 const HEALTH_PORT: &str = "healthCheckNodePort";
@@ -57,6 +59,9 @@ impl ServiceAllocator {
 
     /// Reserves what the Service asked for by number, and releases what it has given up.
     fn reserve_and_release(&self, review: &mut Review) -> AdmissionResult {
+        if review.is(&IP_ADDRESSES) {
+            return ranges::reserve_for_ip_address(review);
+        }
         if !review.is(&SERVICES) {
             return Ok(());
         }
@@ -82,8 +87,9 @@ impl ServiceAllocator {
     ) -> AdmissionResult {
         let (noun, shown, is_in_range, range) = match *allocation {
             Allocation::Address(address) => {
-                let range = self.service_range;
-                ("IP", json!([address.to_string()]), pool::is_host_of(range, address), range.to_string())
+                let ranges = ranges::open_ranges(review.cache, self.service_range);
+                let is_in_range = ranges.iter().any(|&range| pool::is_host_of(range, address));
+                ("IP", json!([address.to_string()]), is_in_range, ranges.iter().join(" or "))
             }
             Allocation::Port(port) => {
                 let range = &self.node_ports;
@@ -128,7 +134,7 @@ fn align_addresses(spec: &mut Value, old: &Value) {
     }
 }
 
-/// The cluster has one range of Service addresses, and so one family.
+/// All of the cluster's Service addresses are of one family.
 fn choose_families(review: &Review, range: IpNet, spec: &mut Value, old: &Value) -> AdmissionResult {
     let (family, other) = if range.addr().is_ipv4() { ("IPv4", "IPv6") } else { ("IPv6", "IPv4") };
     // Nothing is allocated or selected for such a Service, so it may have endpoints of any family.
@@ -180,7 +186,8 @@ fn allocate_address(review: &mut Review, range: IpNet, spec: &mut Value, old: &V
     }
     let full =
         || ApiError::internal(format_args!("failed to allocate a serviceIP: the range {range} is full"));
-    let address = pool::take_address(review, range).ok_or_else(full)?.to_string();
+    let mut ranges = ranges::open_ranges(review.cache, range).into_iter();
+    let address = ranges.find_map(|range| pool::take_address(review, range)).ok_or_else(full)?.to_string();
     spec.set("clusterIPs", json!([address])).set("clusterIP", address);
     Ok(())
 }

@@ -85,7 +85,17 @@ impl Filter {
 
     pub fn matches(&self, object: &Arc<Stored>) -> bool {
         self.matches_header(object)
-            && (self.body_fields.is_empty() || self.matches_body(&self.selectable_values(object)))
+            && (!self.reads_body_of(object) || self.matches_body(&self.selectable_values(object)))
+    }
+
+    /// Whether only a conversion webhook can tell the selected fields of `object`. The cache asks none, so such an
+    /// object counts as a match, and is judged again once it is converted.
+    pub fn is_undecided(&self, object: &Stored) -> bool {
+        !self.body_fields.is_empty() && self.served.needs_webhook(&object.api_version)
+    }
+
+    fn reads_body_of(&self, object: &Stored) -> bool {
+        !self.body_fields.is_empty() && !self.is_undecided(object)
     }
 
     /// As [`Self::matches`], where many filters are about to judge the same object.
@@ -93,7 +103,7 @@ impl Filter {
         if !self.matches_header(object) {
             return false;
         }
-        if self.body_fields.is_empty() {
+        if !self.reads_body_of(object) {
             return true;
         }
         let mut versions = cache.0.lock();
@@ -147,8 +157,7 @@ impl Filter {
 
 fn position_of(field: &str, served: &Served) -> Result<usize, ApiError> {
     let position = served.definition.selectable_fields.iter().position(|selectable| selectable.name == field);
-    let unsupported = || ApiError::bad_request(format_args!("field label not supported: {field}"));
-    position.filter(|_| served.selects_by(field)).ok_or_else(unsupported)
+    position.ok_or_else(|| ApiError::bad_request(format_args!("field label not supported: {field}")))
 }
 
 fn narrowest_topic(served: &Served, Selection { namespace, fields, .. }: &Selection) -> Topic {

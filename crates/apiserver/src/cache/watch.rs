@@ -15,6 +15,7 @@ use super::Cache;
 use super::filter::Filter;
 use super::scan::{SLICE_COST, Scan, Step};
 use super::subscription::Subscription;
+use super::undecided::Undecided;
 use super::watch_cache::{Transition, expired};
 use super::watchers::{Cursor, Interest, WatcherId};
 use crate::telemetry::WATCHERS;
@@ -62,6 +63,7 @@ pub struct Change {
     pub kind: ChangeKind,
     pub object: Object,
     pub metadata_only: bool,
+    pub(super) undecided: Option<Box<Undecided>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +72,18 @@ pub enum ChangeKind {
     Modified,
     /// Removed, or no longer selected. The object is its last selected state, at this change's revision.
     Deleted,
+}
+
+impl ChangeKind {
+    /// From the states before and after that are selected. Also returns the one to show.
+    pub(super) fn of<T>(states: [Option<T>; 2]) -> Option<(Self, T)> {
+        match states {
+            [None, Some(after)] => Some((Self::Added, after)),
+            [Some(_), Some(after)] => Some((Self::Modified, after)),
+            [Some(before), None] => Some((Self::Deleted, before)),
+            [None, None] => None,
+        }
+    }
 }
 
 pub struct Watch {
@@ -225,10 +239,11 @@ impl Watch {
     fn next_of_snapshot(&mut self) -> Option<WatchBatch> {
         let (scans, mut changes, mut bytes) = (self.snapshot.as_mut()?, Vec::new(), 0);
         while let Some(scan) = scans.front_mut() {
-            let metadata_only = scan.filter.metadata_only;
+            let (filter, metadata_only) = (scan.filter.clone(), scan.filter.metadata_only);
             let step = scan.advance(&mut |object| {
                 bytes += object.size();
-                changes.push(Change { kind: ChangeKind::Added, object, metadata_only });
+                let undecided = Undecided::of(&filter, [None, Some(object.stored())]);
+                changes.push(Change { kind: ChangeKind::Added, object, metadata_only, undecided });
                 if bytes < BATCH_BYTES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             });
             match step {
@@ -346,17 +361,17 @@ impl Drop for Watch {
 }
 
 /// What a transition looks like to somebody who sees only what `filter` matches.
-fn seen_through(filter: &Filter, change: &Transition) -> Option<Change> {
-    let [before, after] = [(&change.before, &change.fields[0]), (&change.after, &change.fields[1])]
+fn seen_through(filter: &Arc<Filter>, change: &Transition) -> Option<Change> {
+    let states = [(&change.before, &change.fields[0]), (&change.after, &change.fields[1])]
         .map(|(side, fields)| side.as_ref().filter(|object| filter.matches_cached(object, fields)));
-    let (kind, stored) = match (before, after) {
-        (None, Some(after)) => (ChangeKind::Added, after),
-        (Some(_), Some(after)) => (ChangeKind::Modified, after),
-        (Some(before), None) => (ChangeKind::Deleted, before),
-        (None, None) => return None,
-    };
+    let (kind, stored) = ChangeKind::of(states)?;
     let object = filter.object(stored).at(change.revision);
-    Some(Change { kind, object, metadata_only: filter.metadata_only })
+    Some(Change {
+        kind,
+        object,
+        metadata_only: filter.metadata_only,
+        undecided: Undecided::of(filter, states),
+    })
 }
 
 fn just_before(revision: Revision) -> Revision {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use super::issued::{Credential, Issued};
-use crate::access::{CLIENT_SIGNER, Sponsors};
+use crate::access::{CLIENT_SIGNER, Sponsor, Sponsors};
 use crate::json::{has_condition, items, set_condition, text};
 use crate::pki::{self, Pki};
 use crate::registry::SIGNING_REQUESTS;
@@ -51,7 +51,7 @@ impl Signer {
         let start = WatchStart::Snapshot { not_older_than: Revision::ZERO };
         let mut watch = self.api.cache().watch(own, start, Progress::Never).await?;
         while let Some(batch) = watch.next().await.transpose()? {
-            // A webhook may refuse or fail for one request, which must not hold up the others.
+            // One request whose status cannot be written must not hold up the others.
             let mut outcome = Ok(());
             for change in batch.changes.iter().filter(|change| change.kind != ChangeKind::Deleted) {
                 match retry::ignore_stale(self.answer(&change.object).await) {
@@ -102,11 +102,15 @@ impl Signer {
             return Err("the cluster has no record of who asked and who approved".into());
         };
         let subject = Subject::User(user.into());
-        let lineage =
-            revocations.lineage_for(subject.clone(), &approver.lineage).and_issuer(&requester.lineage);
-        if revocations.ends(&lineage) {
+        if revocations.ends(&requester.lineage) || revocations.ends(&approver.lineage) {
             return Err("the credentials of its requester or its approver have been revoked".into());
         }
+        // A ServiceAccount's token has no holder, so each sponsor is also linked by its name.
+        let named = |it: &Sponsor| revocations.lineage_for(Subject::User(it.name.clone()), &it.lineage);
+        let lineage = revocations
+            .lineage_for(subject.clone(), &approver.lineage)
+            .and_issuer(&named(&approver))
+            .and_issuer(&named(&requester));
 
         let asked = spec["expirationSeconds"].as_u64().map_or(Duration::MAX, Duration::from_secs);
         let lifetime = asked.min(self.pki.lifetime());

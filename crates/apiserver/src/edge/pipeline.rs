@@ -265,7 +265,7 @@ impl Pipeline {
 
         let mut permit = None;
         if route.class.is_queued() {
-            *placement = self.flow_control.place(&user, verb.as_str(), || target.asked());
+            *placement = self.flow_control.place(&flow.key, &user, verb.as_str(), || target.asked());
             permit = match placement {
                 Some(placement) => placement.enter().await?,
                 None => Some(self.queue.enter(flow).await?),

@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use axum::body::Body;
-use flyball_api::{ApiError, ErrorReason, ResourceId, Revision, SmolStr, document::Document, proto};
+use flyball_api::{
+    ApiError, ErrorReason, ResourceId, Revision, SmolStr,
+    document::{Document, RepeatedKey},
+    proto,
+};
 use futures::stream::BoxStream;
 
 use super::{
@@ -176,6 +180,10 @@ pub fn no_such_method() -> ApiError {
 
 impl From<Document> for crate::Body {
     fn from(Document { value, repeated, .. }: Document) -> Self {
-        Self { value, duplicates: repeated.into_iter().map(|key| key.path).collect() }
+        let describe = |repeated: &RepeatedKey| match &repeated.in_yaml {
+            Some((line, key)) => format!("{repeated} (line {line}: key {key:?} already set in map)"),
+            None => repeated.to_string(),
+        };
+        Self { value, duplicates: repeated.iter().map(describe).collect() }
     }
 }

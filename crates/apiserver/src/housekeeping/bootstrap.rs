@@ -93,7 +93,8 @@ pub async fn run(writer: &Arc<Writer>, api_service: ApiService) -> Result<(), Ap
     }
 }
 
-async fn ensure(
+/// Creates an object, unless there is one of its name.
+pub async fn ensure(
     writer: &Arc<Writer>,
     resource: ResourceId,
     key: ObjectKey,

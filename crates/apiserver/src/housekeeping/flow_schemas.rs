@@ -5,13 +5,12 @@ use std::sync::Arc;
 use flyball_api::{ApiError, ObjectKey};
 use serde_json::json;
 
-use crate::clock::Clock;
 use crate::json::{set_condition, text};
 use crate::registry::{FLOW_SCHEMAS, PRIORITY_LEVELS};
 use crate::write::{Intent, Writer};
 use crate::{Detail, Progress, Selection, Target, WatchStart, retry};
 
-pub async fn run(writer: &Arc<Writer>, clock: &Clock) -> Result<(), ApiError> {
+pub async fn run(writer: &Arc<Writer>) -> Result<(), ApiError> {
     let (cache, selections) = (writer.cache(), [FLOW_SCHEMAS, PRIORITY_LEVELS].map(Selection::all));
     let mut changes = cache.watch(selections.into(), WatchStart::Now, Progress::Never).await?;
     loop {
@@ -26,7 +25,7 @@ pub async fn run(writer: &Arc<Writer>, clock: &Clock) -> Result<(), ApiError> {
             let mut after = before.clone();
             let condition =
                 json!({"type": "Dangling", "status": status, "reason": reason, "message": message});
-            set_condition(&mut after, condition, clock.now());
+            set_condition(&mut after, condition, writer.clock().now());
             if after != before {
                 let target = Target::new(FLOW_SCHEMAS, schema.key().clone()).subresource("status");
                 retry::ignore_stale(writer.write_as_server(target, Intent::Replace(after.into())).await)?;

@@ -178,9 +178,8 @@ impl Served {
         }
     }
 
-    /// The cache selects without asking a webhook, so it can read only the fields of the stored version.
-    pub(crate) fn selects_by(&self, field: &str) -> bool {
-        (self.conversion_webhook.is_none() || self.resource().api_version == self.storage_version)
-            && self.definition.selectable_fields.iter().any(|selectable| selectable.name == field)
+    /// Whether it takes a webhook to show an object that was stored in `api_version`.
+    pub(crate) fn needs_webhook(&self, api_version: &str) -> bool {
+        self.conversion_webhook.is_some() && api_version != self.resource().api_version
     }
 }

@@ -25,6 +25,10 @@ pub fn sample(resource: &str) -> Value {
         "ingresses" => {
             json!({"spec": {"defaultBackend": {"service": {"name": "a", "port": {"number": 80}}}}})
         }
+        "ipaddresses" => {
+            json!({"metadata": {"name": "2001:db8::1"}, "spec": {"parentRef": {"resource": "as", "name": "a"}}})
+        }
+        "servicecidrs" => json!({"spec": {"cidrs": ["10.1.0.0/24"]}}),
         "ingressclasses" => json!({"spec": {"controller": "example.com/a"}}),
         "persistentvolumeclaims" => json!({"spec": storage}),
         "persistentvolumes" => json!({"spec": {
@@ -95,8 +99,11 @@ async fn every_kind_supports_every_verb() {
             std::slice::from_ref(&created)
         );
         select_by_each_field(&cluster, served, &selection, &created).await;
-        update(&cluster, &path, created).await;
-        assert_eq!(changes_seen(&mut watch).await, [format!("Added {name}"), format!("Modified {name}")]);
+        // The server gives some kinds a status of its own accord.
+        pass(2).await;
+        assert_eq!(changes_seen(&mut watch).await[0], format!("Added {name}"));
+        update(&cluster, &path, cluster.get(&path).await.unwrap()).await;
+        assert_eq!(changes_seen(&mut watch).await, [format!("Modified {name}")]);
         delete(&cluster, &path).await;
         assert_eq!(changes_seen(&mut watch).await.pop(), Some(format!("Deleted {name}")));
     }
@@ -125,7 +132,6 @@ async fn select_by_each_field(cluster: &Cluster, served: &Served, selection: &Se
 }
 
 async fn update(cluster: &Cluster, path: &str, created: Value) {
-    pass(2).await;
     let strict = cluster.using(|options| options.field_validation = FieldValidation::Strict);
     assert_eq!(strict.replace(path, created.clone()).await.unwrap(), created, "nothing changed");
     let label = json!([{"op": "add", "path": "/metadata/labels", "value": {"edited": "yes"}}]);

@@ -89,3 +89,69 @@ async fn allocations_follow_every_change_of_type() {
     cluster.patch("services dns", json!({"metadata": {"finalizers": null}})).await.unwrap();
     assert_eq!(claims(&cluster), 0);
 }
+
+const CIDRS: &str = "servicecidrs.networking.k8s.io";
+const ADDRESSES: &str = "ipaddresses.networking.k8s.io";
+
+async fn small_cluster_that_shows_addresses() -> Cluster {
+    let cluster = small_cluster().await;
+    let (api, range) = (cluster.api.clone(), "10.0.0.0/29".parse().unwrap());
+    tokio::spawn(async move { crate::service_addresses::run(api.writer(), range).await.unwrap() });
+    cluster
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_cidr_adds_a_range_and_stays_while_a_service_needs_it() {
+    let cluster = small_cluster_that_shows_addresses().await;
+    let extra = format!("{CIDRS} extra");
+    for cidrs in [json!([]), json!(["10.1.0.1/24"]), json!(["10.1.0.0/24", "10.2.0.0/24"])] {
+        assert_eq!(
+            refusal(cluster.create(&extra, json!({"spec": {"cidrs": cidrs}})).await),
+            ErrorReason::Invalid
+        );
+    }
+    cluster.create(&extra, json!({"spec": {"cidrs": ["10.1.0.0/30"]}})).await.unwrap();
+    let moved = cluster.patch(&extra, json!({"spec": {"cidrs": ["10.2.0.0/30"]}})).await;
+    assert_eq!(refusal(moved), ErrorReason::Invalid);
+    for n in 0..6 {
+        let created = cluster.create(&format!("services s{n}"), service(json!({}))).await.unwrap();
+        assert_eq!(created["spec"]["clusterIP"] == "10.1.0.2", n == 5);
+    }
+    pass(1).await;
+    let default = cluster.get(&format!("{CIDRS} kubernetes")).await.unwrap();
+    assert_eq!(default["spec"]["cidrs"], json!(["10.0.0.0/29"]));
+    assert!(crate::json::has_condition(&default, "Ready"));
+
+    cluster.delete(&extra).await.unwrap();
+    pass(1).await;
+    assert_eq!(cluster.get(&extra).await.unwrap()["status"]["conditions"][0]["reason"], "Terminating");
+    let late = cluster.create("services late", service(json!({"clusterIP": "10.1.0.1"}))).await;
+    assert_eq!(refusal(late), ErrorReason::Invalid);
+    cluster.delete("services s5").await.unwrap();
+    pass(1).await;
+    assert_eq!(refusal(cluster.get(&extra).await), ErrorReason::NotFound);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ip_address_shows_a_service_or_keeps_its_address_from_them() {
+    let cluster = small_cluster_that_shows_addresses().await;
+    let (path, wanting) = (format!("{ADDRESSES} 10.0.0.3"), || service(json!({"clusterIP": "10.0.0.3"})));
+    let reservation = || json!({"spec": {"parentRef": {"resource": "gateways", "name": "a"}}});
+    cluster.create(&path, reservation()).await.unwrap();
+    assert_eq!(refusal(cluster.create("services a", wanting()).await), ErrorReason::Invalid);
+    cluster.delete(&path).await.unwrap();
+    cluster.create("services a", wanting()).await.unwrap();
+    pass(1).await;
+
+    // Deleting what only shows the address does not free it.
+    cluster.delete(&path).await.unwrap();
+    assert_eq!(refusal(cluster.create(&path, reservation()).await), ErrorReason::AlreadyExists);
+    pass(1).await;
+    let parent = json!({"resource": "services", "namespace": "default", "name": "a"});
+    assert_eq!(cluster.get(&path).await.unwrap()["spec"]["parentRef"], parent);
+
+    let external = json!({"spec": {"type": "ExternalName", "externalName": "example.com"}});
+    cluster.patch("services a", external).await.unwrap();
+    pass(1).await;
+    assert_eq!(refusal(cluster.get(&path).await), ErrorReason::NotFound);
+}

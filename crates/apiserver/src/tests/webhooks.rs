@@ -269,6 +269,37 @@ async fn every_verb_converts_between_versions() {
 }
 
 #[tokio::test]
+async fn a_field_selector_reads_the_version_that_is_asked_for() {
+    let (server, cluster) = (Hooks::start(convert).await, Cluster::start().await);
+    define_converted(&cluster, server.client_config("convert")).await;
+    let (path, sized) =
+        (|name| format!("widgets.example.com@v1 {name}"), |size| json!({"spec": {"size": size}}));
+    cluster.create(&path("a"), sized(20)).await.unwrap();
+    cluster.create(&path("b"), sized(2)).await.unwrap();
+    let fields = flyball_api::FieldSelector::equal("spec.size", "2");
+    let all = Selection::all("widgets.example.com");
+    let twos = Selection { version: "v2".into(), namespace: "default".into(), fields, ..all };
+    let names = |page: crate::Page| page.objects.iter().map(|it| it.key().name.clone()).collect::<Vec<_>>();
+    assert_eq!(names(cluster.api.list(&user(), &twos, &ListOptions::default()).await.unwrap()), ["a"]);
+
+    let mut watch =
+        cluster.watch([twos.clone()], WatchStart::Snapshot { not_older_than: Revision::ZERO }).await;
+    for (name, size) in [("b", 3), ("b", 21), ("b", 22), ("a", 2)] {
+        cluster.patch(&path(name), sized(size)).await.unwrap();
+    }
+    let deleted =
+        cluster.api.delete_collection(&user(), &twos, Deletion::default(), WriteOptions::own()).await;
+    assert_eq!(names(deleted.unwrap()), ["b"]);
+    let mut seen = Vec::new();
+    while seen.len() < 5 {
+        let mut batch = watch.next().await.unwrap().unwrap();
+        cluster.api.show_batch(&mut batch).await.unwrap();
+        seen.extend(batch.changes.iter().map(|it| format!("{:?} {}", it.kind, it.object.key().name)));
+    }
+    assert_eq!(seen, ["Added a", "Added b", "Modified b", "Deleted a", "Deleted b"]);
+}
+
+#[tokio::test]
 async fn a_webhook_sees_the_version_that_its_rule_names() {
     let (server, cluster) = (Hooks::start(convert).await, Cluster::start().await);
     define_converted(&cluster, server.client_config("convert")).await;

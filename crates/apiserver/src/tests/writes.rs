@@ -41,14 +41,16 @@ async fn a_body_about_something_else_is_refused() {
 async fn unknown_fields_are_refused_warned_of_or_ignored() {
     let cluster = Cluster::start().await;
     let create = async |name, field_validation| {
-        let body =
-            Body { value: json!({"metadata": {"name": name}, "dta": 1}), duplicates: vec!["data".into()] };
+        let body = Body {
+            value: json!({"metadata": {"name": name}, "dta": 1}),
+            duplicates: vec![r#"duplicate field "data""#.into()],
+        };
         let options = WriteOptions { field_validation, ..WriteOptions::default() };
         cluster.api.create(&user(), cluster.target("configmaps"), body, options).await.map(|it| it.warnings)
     };
     assert_eq!(refusal(create("a", FieldValidation::Strict).await), ErrorReason::BadRequest);
     let warnings = create("b", FieldValidation::Warn).await.unwrap();
-    assert_eq!(warnings, [r#"duplicate field "data""#, r#"unknown field "dta""#]);
+    assert_eq!(warnings, [r#"unknown field "dta""#, r#"duplicate field "data""#]);
     assert!(create("c", FieldValidation::Ignore).await.unwrap().is_empty());
 }
 

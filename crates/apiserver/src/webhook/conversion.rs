@@ -151,6 +151,5 @@ fn accept(mut object: Value, mut metadata: Value, to: &Served) -> Result<Value, 
 }
 
 fn needs_webhook(object: &Object) -> bool {
-    let served = object.served();
-    served.conversion_webhook().is_some() && object.stored().api_version != served.resource().api_version
+    object.served().needs_webhook(&object.stored().api_version)
 }

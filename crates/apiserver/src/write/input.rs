@@ -49,8 +49,8 @@ impl Input<'_> {
         unknown: impl IntoIterator<Item = String>,
         warnings: &mut Vec<String>,
     ) -> Result<(), ApiError> {
-        let repeated = duplicates.iter().map(|path| format!("duplicate field {path:?}"));
-        let problems: Vec<_> = repeated.chain(unknown).take(MAX_REPORTED_FIELDS).collect();
+        let problems: Vec<_> =
+            unknown.into_iter().chain(duplicates.iter().cloned()).take(MAX_REPORTED_FIELDS).collect();
         match self.validation {
             FieldValidation::Strict if !problems.is_empty() => {
                 return Err(self.refusal(format_args!("strict decoding error: {}", problems.join(", "))));

@@ -146,7 +146,7 @@ impl Write {
             served: &self.served,
             target: &self.target,
             operation,
-            before: live.map(Object::stored),
+            before: live.map(|it| &**it.stored()),
             after,
         })
     }

@@ -72,7 +72,7 @@ impl PolicyProgram {
             }
         }
         let violations = self.body.violations(&activation);
-        let budget = Budget::default();
+        let budget = Budget::for_policy();
         let annotations = self.body.annotations.iter().filter_map(|(key, expression)| {
             let value = expression.evaluate(&activation, &budget, annotation_value).transpose()?;
             Some(value.map(|value| (key.as_str(), value)))
@@ -99,7 +99,7 @@ impl Body {
 
     /// Messages get what is left of the budget, so a costly one cannot change a verdict.
     fn violations<'a>(&'a self, activation: &Activation<'a>) -> Vec<Violation> {
-        let budget = Budget::default();
+        let budget = Budget::for_policy();
         let affordable = self.validations.iter().take_while(|_| !budget.is_spent());
         let verdicts: Vec<_> = affordable.map(|it| (it, it.condition.holds(activation, &budget))).collect();
         let violations =

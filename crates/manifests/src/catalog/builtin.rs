@@ -29,7 +29,6 @@ const ABSENT: &[&str] = &[
     "ComponentStatus",
     "DeviceClass",
     "DeviceTaintRule",
-    "IPAddress",
     "LeaseCandidate",
     "MutatingAdmissionPolicy",
     "MutatingAdmissionPolicyBinding",
@@ -37,11 +36,8 @@ const ABSENT: &[&str] = &[
     "ResourceClaim",
     "ResourceClaimTemplate",
     "ResourceSlice",
-    "ServiceCIDR",
     "StorageVersion",
     "StorageVersionMigration",
-    "ValidatingAdmissionPolicy",
-    "ValidatingAdmissionPolicyBinding",
 ];
 
 /// Those that are answered, and not stored.

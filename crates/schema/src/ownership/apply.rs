@@ -24,7 +24,7 @@ pub enum ApplyError {
     AmbiguousItem(String),
     #[error("metadata.managedFields must be nil")]
     ManagedFieldsSent,
-    #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))]
+    #[error("{}", .0.iter().map(|it| format!(".{}: field not declared in schema", it.0)).collect::<Vec<_>>().join(", "))]
     UnknownFields(Vec<UnknownField>),
     #[error(transparent)]
     Nonconforming(#[from] ConformError),

@@ -384,7 +384,7 @@ fn bad_configurations_are_refused() {
             ".spec.containers[]: each item of this list needs a key of its own",
         ),
         (json!({ "metadata": { "managedFields": [] } }), "metadata.managedFields must be nil"),
-        (json!({ "spec": { "typo": 1 } }), r#"unknown field "spec.typo""#),
+        (json!({ "spec": { "typo": 1 } }), ".spec.typo: field not declared in schema"),
         (json!({ "spec": { "hostname": 1 } }), "spec.hostname: expected a string, found a number"),
     ] {
         assert_eq!(Stored::new(pod()).refusal("me", config), refusal);

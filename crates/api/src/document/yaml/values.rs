@@ -99,6 +99,7 @@ impl Entries {
     pub fn insert(
         &mut self,
         (key, value): (Key, Value),
+        line: usize,
         path: Path,
         repeated: &mut Vec<RepeatedKey>,
         anchors: &mut Anchors,
@@ -109,7 +110,7 @@ impl Entries {
         if self.merged.remove(&key.text) {
             self.map.remove(&key.text);
         }
-        path.insert(&mut self.map, (key.text, value), repeated)
+        path.insert(&mut self.map, (key.text, value), Some(line), repeated)
     }
 
     /// Where two maps have the same key, the earlier wins.

@@ -26,7 +26,7 @@ const SECONDS: RangeInclusive<i64> = 600..=1 << 32;
 /// Waits for the key that answering a TokenReview or a TokenRequest takes, if it is not at hand.
 pub async fn await_key(access: &Access, kind: &str, spec: &Value) {
     match kind {
-        "TokenReview" => _ = access.await_key_of(text(&spec["token"])).await,
+        "TokenReview" => access.await_key_of(text(&spec["token"])).await,
         "TokenRequest" => access.tokens.await_key_for(items(&spec["audiences"]).iter().map(text)).await,
         _ => {}
     }

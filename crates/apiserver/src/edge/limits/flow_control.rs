@@ -1,6 +1,6 @@
 //! FlowSchemas, which take requests out of the usual queue and into the priority level that they name.
 //!
-//! Administrators and daemons are never taken out, so no schema can lock them out.
+//! Administrators, daemons and requests for Leases are never taken out, so no schema can lock them out.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use smol_str::format_smolstr;
 
-use super::queue::{Level, Permit};
+use super::{
+    flow::FlowKey,
+    queue::{Level, Permit},
+};
 use crate::{
     Cache, Detail, Selection, User,
     json::{items, text},
@@ -73,8 +76,15 @@ impl FlowControl {
         Self { cache: cache.clone(), requests_in_flight: requests_in_flight as u64, table: Mutex::default() }
     }
 
-    pub fn place<'a>(&self, user: &User, verb: &str, asked: impl FnOnce() -> Asked<'a>) -> Option<Placement> {
-        if users::is_daemon(&user.name) || user.is_in(users::MASTERS) || self.cache.is_empty(&FLOW_SCHEMAS) {
+    pub fn place<'a>(
+        &self,
+        flow: &FlowKey,
+        user: &User,
+        verb: &str,
+        asked: impl FnOnce() -> Asked<'a>,
+    ) -> Option<Placement> {
+        let is_exempt = flow.is_for_leases || users::is_daemon(&user.name) || user.is_in(users::MASTERS);
+        if is_exempt || self.cache.is_empty(&FLOW_SCHEMAS) {
             return None;
         }
         let (table, asked) = (self.current(), asked());
@@ -84,7 +94,7 @@ impl FlowControl {
         let schema =
             table.schemas.iter().find(|schema| items(&schema.spec["rules"]).iter().any(matches))?.clone();
         let distinguisher = match (text(&schema.spec["distinguisherMethod"]["type"]), asked) {
-            ("ByUser", _) => user.name.as_str(),
+            ("ByUser", _) => flow.user.as_str(),
             ("ByNamespace", Asked::Resource { namespace, .. }) => namespace,
             _ => "",
         };

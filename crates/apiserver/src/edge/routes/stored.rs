@@ -53,7 +53,7 @@ impl Handle for Stored {
                 let watch = api.watch(user, selections, start, progress).await?;
                 let batches = stream::try_unfold((api.clone(), watch), async |(api, mut watch)| {
                     let Some(mut batch) = watch.next().await.transpose()? else { return Ok(None) };
-                    api.show(batch.whole_objects()).await?;
+                    api.show_batch(&mut batch).await?;
                     Ok(Some((batch, (api, watch))))
                 });
                 Reply::Watch(served, batches.boxed())

@@ -72,7 +72,7 @@ async fn a_schema_is_ignored_and_says_so_while_its_level_is_missing() {
     let cluster = cluster_where_all_may_read().await;
     let changes = cluster.admin.watch(&format!("{SCHEMAS}?watch=1")).await;
     let mut dangling =
-        changes.map(|mut change| change["object"]["status"]["conditions"][0]["status"].take()).skip(1);
+        changes.map(|change| change["object"]["status"]["conditions"][0]["status"].clone()).skip(1);
     cluster
         .admin
         .create(SCHEMAS, schema("a", 500, "jail", json!({"kind": "User", "user": {"name": "ada"}})))
