@@ -45,6 +45,6 @@ pub use resources::Resources;
 pub use selector::{
     Constraint, FieldSelector, FieldTerm, MergedSelector, Requirement, Selector, SelectorError, Test,
 };
-pub use shared::SharedList;
+pub use shared::{SharedList, intern, interned};
 pub use small_map::SmallMap;
 pub use smol_str::SmolStr;

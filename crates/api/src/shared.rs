@@ -16,7 +16,7 @@ use crate::kinds::null_as_default;
 const SLOTS: usize = 2048;
 
 thread_local! {
-    /// Recently decoded lists, each in the slot of its hash. A collision only costs a copy.
+    /// Recently decoded values, each in the slot of its hash. A collision only costs a copy.
     static RECENT: RefCell<Vec<Option<Weak<dyn Any + Send + Sync>>>> = RefCell::new(vec![None; SLOTS]);
 }
 
@@ -25,27 +25,38 @@ thread_local! {
 #[serde(transparent)]
 pub struct SharedList<T>(Arc<Vec<T>>);
 
-impl<T: Hash + PartialEq + Send + Sync + 'static> SharedList<T> {
-    fn intern(mut items: Vec<T>) -> Self {
-        let mut hasher = DefaultHasher::new();
-        items.hash(&mut hasher);
-        RECENT.with_borrow_mut(|recent| {
-            let slot = &mut recent[hasher.finish() as usize % SLOTS];
-            let known = slot.as_ref().and_then(|known| known.upgrade()?.downcast::<Vec<T>>().ok());
-            Self(known.filter(|known| **known == items).unwrap_or_else(|| {
-                items.shrink_to_fit();
-                let fresh = Arc::new(items);
-                *slot = Some(Arc::<Vec<T>>::downgrade(&fresh));
-                fresh
-            }))
+/// Returns a recent equal value in place of this one, if there is any.
+pub fn intern<T: Hash + PartialEq + Send + Sync + 'static>(value: T) -> Arc<T> {
+    intern_with(value, |_| {})
+}
+
+/// `prepare` is called only for a value that is kept.
+fn intern_with<T: Hash + PartialEq + Send + Sync + 'static>(mut value: T, prepare: fn(&mut T)) -> Arc<T> {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    RECENT.with_borrow_mut(|recent| {
+        let slot = &mut recent[hasher.finish() as usize % SLOTS];
+        let known = slot.as_ref().and_then(|known| known.upgrade()?.downcast::<T>().ok());
+        known.filter(|known| **known == value).unwrap_or_else(|| {
+            prepare(&mut value);
+            let fresh = Arc::new(value);
+            *slot = Some(Arc::<T>::downgrade(&fresh));
+            fresh
         })
-    }
+    })
+}
+
+/// For `deserialize_with`: an optional value that goes through [`intern`].
+pub fn interned<'de, D: Deserializer<'de>, T: Deserialize<'de> + Hash + PartialEq + Send + Sync + 'static>(
+    from: D,
+) -> Result<Option<Arc<T>>, D::Error> {
+    Ok(Option::<T>::deserialize(from)?.map(intern))
 }
 
 /// `null` is an empty list.
 impl<'de, T: Deserialize<'de> + Hash + PartialEq + Send + Sync + 'static> Deserialize<'de> for SharedList<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        null_as_default(from).map(Self::intern)
+        null_as_default(from).map(|items| Self(intern_with(items, Vec::shrink_to_fit)))
     }
 }
 

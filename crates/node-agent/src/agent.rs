@@ -28,7 +28,7 @@ use crate::{
     node::{self, NodeWatch},
     plan::ForcedFailure,
     tunnel,
-    worker::{Worker, WorkerHandle},
+    worker::{Worker, WorkerHandle, fit_sandbox},
 };
 
 /// The heartbeats of many nodes are spread over the period in groups, each of which shares a call and a flush.
@@ -193,12 +193,6 @@ impl Dispatcher {
         let recovered = self.context.runtime.recover(reported).await.context("cannot take over the pods")?;
         let mut recovered: BTreeMap<Uid, _> =
             recovered.into_iter().map(|pod| (pod.uid.clone(), pod)).collect();
-        if self.context.runtime.machine().isolates {
-            // A pod may have been resized while no agent ran.
-            for pod in pods.iter().filter(|pod| recovered.contains_key(&pod.metadata.uid)) {
-                self.context.runtime.resize_sandbox(&pod.sandbox_spec(self.context.domain())).await;
-            }
-        }
         // Pods that have already started are admitted first, and then the others, oldest first.
         let admission_order = |pod: &Arc<Pod>| {
             let is_here = recovered.contains_key(&pod.metadata.uid) || pod.status.start_time.is_some();
@@ -207,14 +201,26 @@ impl Dispatcher {
         let known = recovered.keys().chain(pods.iter().map(|pod| &pod.metadata.uid)).cloned().collect();
         let volumes = self.context.volumes.clone();
         self.tasks.spawn(async move { volumes.release_orphans(known).await });
-        for pod in pods.into_iter().sorted_by_key(admission_order) {
+        let pods = pods.into_iter().sorted_by_key(admission_order).collect_vec();
+        let rejections = pods
+            .iter()
+            .map(|pod| self.allocate(pod, recovered.contains_key(&pod.metadata.uid)).err())
+            .collect_vec();
+        for (pod, rejection) in pods.into_iter().zip(rejections) {
+            // Every pod has its room by now, so a resize can take only what is left.
+            let pod = self.allocations.update(pod, &self.context.runtime.machine().capacity);
             let found = recovered.remove(&pod.metadata.uid);
-            self.start_worker(pod, found);
+            if let Some(found) = found.as_ref().filter(|_| self.context.runtime.machine().isolates) {
+                // The earlier agent may have ended halfway through a resize.
+                fit_sandbox(&self.context, &pod.with_room_for(found.runs.iter())).await;
+            }
+            self.start_worker(pod, found, rejection);
         }
         for (uid, orphan) in recovered {
-            self.start_worker(Arc::new(placeholder_pod(&orphan)), Some(orphan));
+            self.start_worker(Arc::new(placeholder_pod(&orphan)), Some(orphan), None);
             self.forget_pod(&uid);
         }
+        self.admit_deferred_resizes();
         Ok(())
     }
 
@@ -247,33 +253,50 @@ impl Dispatcher {
         } else if let Some(node) = self.nodes.get(&meta.name).filter(|_| change.of::<Node>().is_some()) {
             node.update(new_state(change), self.revision);
         }
+        self.admit_deferred_resizes();
     }
 
     fn update_pod(&mut self, pod: Arc<Pod>) {
         if let Some(worker) = self.context.pods.lock().get(&pod.metadata.uid) {
-            self.allocations.update(&pod);
-            worker.update(pod);
+            worker.update(self.allocations.update(pod, &self.context.runtime.machine().capacity));
             return;
         }
         if let Some(returned) = self.cleaning_up.get_mut(&pod.metadata.uid) {
             *returned = Some(pod);
         } else if self.nodes.contains_key(&pod.spec.node_name) {
-            self.start_worker(pod, None);
+            let rejection = self.allocate(&pod, false).err();
+            let pod = self.allocations.update(pod, &self.context.runtime.machine().capacity);
+            self.start_worker(pod, None, rejection);
         }
     }
 
-    fn start_worker(&mut self, pod: Arc<Pod>, recovered: Option<RecoveredPod>) {
-        let is_terminated = pod.status.is_finished() || pod.metadata.is_deleting();
-        let is_new = recovered.is_none() && pod.status.start_time.is_none() && !is_terminated;
-        let (worker, handle) = Worker::new(self.context.clone(), pod.clone(), recovered);
-        if self.context.runtime.machine().runs_programs() {
-            match is_new.then(|| self.admit(&pod)) {
-                Some(Err(failure)) => handle.force_failure(ForcedFailure::rejection(failure)),
-                _ => self.allocations.add(&pod),
+    fn admit_deferred_resizes(&mut self) {
+        while let Some(pod) = self.allocations.admit_deferred(&self.context.runtime.machine().capacity) {
+            if let Some(worker) = self.context.pods.lock().get(&pod.metadata.uid) {
+                worker.update(pod);
             }
         }
-        self.context.pods.lock().insert(pod.metadata.uid.clone(), handle);
+    }
+
+    /// Sets a pod's resources aside. Only a new pod can be rejected.
+    fn allocate(&mut self, pod: &Pod, is_recovered: bool) -> Result<(), Failure> {
+        if self.context.runtime.machine().runs_programs() {
+            let is_terminated = pod.status.is_finished() || pod.metadata.is_deleting();
+            if !is_recovered && pod.status.start_time.is_none() && !is_terminated {
+                self.admit(pod)?;
+            }
+            self.allocations.add(pod);
+        }
+        Ok(())
+    }
+
+    fn start_worker(&mut self, pod: Arc<Pod>, recovered: Option<RecoveredPod>, rejection: Option<Failure>) {
         let uid = pod.metadata.uid.clone();
+        let (worker, handle) = Worker::new(self.context.clone(), pod, recovered);
+        if let Some(failure) = rejection {
+            handle.force_failure(ForcedFailure::rejection(failure));
+        }
+        self.context.pods.lock().insert(uid.clone(), handle);
         self.workers.spawn(worker.run().map(|()| uid));
     }
 

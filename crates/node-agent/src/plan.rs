@@ -15,6 +15,8 @@ use flyball_node::{
     clock::after,
     pod::{Pod, Role, seconds},
 };
+use flyball_runtime::Run;
+use itertools::Itertools;
 use tokio::time::Instant;
 
 use self::lifecycle::{Lifecycle, PodContainer, PodContainers};
@@ -49,6 +51,8 @@ pub enum Operation {
     BackOff(usize),
     /// Tell the user that the next pull of the container's image is put off.
     BackOffPull(usize),
+    /// Give the running containers, and their sandbox, the resources that were admitted.
+    Resize,
     /// Forget a sandbox that has died, so that another can be made.
     AbandonSandbox,
     /// From now on nothing starts, and the grace period runs.
@@ -79,6 +83,15 @@ pub fn plan(pod: &Pod, observed: &Observed, now: Instant) -> Plan {
         },
     }
     planner.plan
+}
+
+/// The runs that [`Operation::Resize`] changes, each with its container's index. Those that give up memory come first,
+/// so that none grows if they cannot.
+pub fn runs_to_resize(pod: &Pod, observed: &Observed) -> Vec<(usize, Run)> {
+    let containers = PodContainers::new(pod, observed);
+    let resized = containers.iter().filter(|container| container.resizes_in_place());
+    let ordered = resized.sorted_by_key(|container| !container.gives_up_memory());
+    ordered.filter_map(|container| Some((container.index, container.observed.run.clone()?))).collect()
 }
 
 struct Planner<'a> {
@@ -127,9 +140,19 @@ impl Planner<'_> {
             if self.observed.is_idle() {
                 self.perform(Operation::AbandonSandbox);
             }
-        } else if self.observed.volumes == Volumes::Ready {
+        } else if self.is_resize_due() {
+            self.perform(Operation::Resize);
+        } else if self.observed.volumes == Volumes::Ready && !self.observed.resize.in_flight {
             self.containers.startable().for_each(|container| self.start_if_due(container));
         }
+    }
+
+    /// A start and a resize both set the limits of the sandbox, so they take turns.
+    fn is_resize_due(&mut self) -> bool {
+        let resize = &self.observed.resize;
+        let is_needed =
+            resize.failure().is_some() || self.containers.iter().any(PodContainer::resizes_in_place);
+        is_needed && !self.observed.is_starting() && self.may_try(resize)
     }
 
     fn start_if_due(&mut self, container: &PodContainer) {

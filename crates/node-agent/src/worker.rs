@@ -3,10 +3,11 @@
 
 mod operations;
 mod report;
+mod resize;
 
 use std::{cmp::Ordering, net::IpAddr, sync::Arc};
 
-use flyball_api::{ApiError, SmolStr};
+use flyball_api::{ApiError, SmolStr, kinds::Requirements};
 use flyball_client::Backoff;
 use flyball_control_loop::{Note, Subject};
 use flyball_node::{
@@ -31,6 +32,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use self::report::StatusReporter;
+pub use self::resize::fit_sandbox;
 use crate::{
     context::Context,
     image,
@@ -106,6 +108,8 @@ enum Outcome {
     Event(usize, Note),
     Volumes(VolumeEvent),
     Started(usize, Result<Run, Failure>),
+    ContainerResized(usize, Requirements),
+    Resized(Result<(), Failure>),
     Probed { index: usize, attempt: u32, result: ProbeResult },
     Exited(usize, Exit),
     Reported(Box<report::StatusWrite>),
@@ -184,7 +188,7 @@ impl Worker {
         // The watch may be behind the answer to this worker's own write.
         match latest.metadata.revision.cmp(&self.pod.metadata.revision) {
             Ordering::Greater => self.accept_from_watch(latest),
-            // The worker and the watch then share one copy.
+            // The worker and the watch then share one copy, which may have had a deferred resize admitted.
             Ordering::Equal => self.pod = latest,
             Ordering::Less => {}
         }
@@ -205,6 +209,7 @@ impl Worker {
                 container.progress.failed_try = None;
             }
         }
+        self.follow_resize(&pod);
         self.observed.extend_to(&pod);
         self.run_tokens.resize_with(self.observed.containers.len(), CancellationToken::new);
         self.pod = pod;
@@ -266,6 +271,10 @@ impl Worker {
                     if failure.reason == image::PULL_FAILED { image::PULL_RETRY } else { START_RETRY };
                 self.observed.containers[index].progress.fail(failure, retry, now.instant);
             }
+            Outcome::ContainerResized(index, resources) => {
+                self.observed.containers[index].record_resize(resources)
+            }
+            Outcome::Resized(result) => self.on_resized(result, now.instant),
             Outcome::Probed { index, attempt, result } => self.on_probe_result(index, attempt, result),
             Outcome::Exited(index, exit) => {
                 debug!(pod = %self.pod.metadata.key(), container = %self.name(index), code = exit.code, "exited");

@@ -1,13 +1,18 @@
-//! Rejects a pod that was bound to the node without the scheduler, and does not fit.
+//! Rejects a pod that was bound to the node without the scheduler, and does not fit, and admits resizes.
 //!
 //! [`Allocations`] follows the watch, in which a pod's end comes before the binding that takes its resources. So
 //! it never rejects a pod that the scheduler was right to place.
 
-use std::collections::HashMap;
+mod resize;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use flyball_api::{
-    HostPort, Meta, Quantity, Resources, Uid,
-    kinds::{Node, PodSpecView, PodView},
+    HostPort, Quantity, Resources, SmolStr, Uid,
+    kinds::{Node, PodSpecView, PodView, Requirements},
     placement::NodeRule,
 };
 use flyball_runtime::Failure;
@@ -30,11 +35,13 @@ pub fn check_os(pod: &Pod) -> Result<(), Failure> {
 pub struct Allocations {
     by_pod: HashMap<Uid, Allocation>,
     used: Resources,
+    /// The pods whose resize waits for room, as the API has them.
+    deferred: BTreeMap<Uid, Arc<Pod>>,
 }
 
 struct Allocation {
-    /// The pod's generation at the time. A resize changes it.
-    generation: i64,
+    /// What was admitted for each container.
+    containers: BTreeMap<SmolStr, Requirements>,
     requests: Resources,
     host_ports: Vec<HostPort>,
 }
@@ -48,14 +55,12 @@ impl Allocations {
         capacity: &Resources,
     ) -> Result<(), Failure> {
         let reject = |reason: &str, why: &str| Err(Failure { reason: reason.into(), message: why.into() });
-        let allocation = Allocation::new(0, pod);
+        let allocation = Allocation::new(pod);
         for (name, &requested) in allocation.requests.iter().filter(|(_, amount)| !amount.is_zero()) {
             let offered = capacity.get(name).or(node.and_then(|node| node.status.allocatable.get(name)));
             let (used, offered) = (self.used.amount(name), offered.copied().unwrap_or_default());
             if used + requested > offered {
-                let amounts = format!("requested: {requested}, used: {used}, capacity: {offered}");
-                let why = format!("Node didn't have enough resource: {name}, {amounts}");
-                return reject(&format!("OutOf{name}"), &why);
+                return reject(&format!("OutOf{name}"), &shortage(name, requested, used, offered));
             }
         }
         if node.is_some_and(|node| !NodeRule::of(pod).admits(node)) {
@@ -70,29 +75,22 @@ impl Allocations {
         }
     }
 
+    /// Holds what the pod was last admitted with. [`update`](Self::update) then judges any resize since.
     pub fn add(&mut self, pod: &Pod) {
         if !pod.status.is_finished() {
-            self.allocate(&pod.metadata, &pod.spec.view());
+            self.allocate(&pod.metadata.uid, &pod.as_last_admitted().spec.view());
         }
     }
 
-    fn allocate(&mut self, pod: &Meta, spec: &PodSpecView) {
-        let allocation = Allocation::new(pod.generation, spec);
+    fn allocate(&mut self, pod: &Uid, spec: &PodSpecView) {
+        self.remove(pod);
+        let allocation = Allocation::new(spec);
         self.used.add(&allocation.requests);
-        self.by_pod.insert(pod.uid.clone(), allocation);
-    }
-
-    pub fn update(&mut self, pod: &Pod) {
-        let is_stale = |allocation: &Allocation| {
-            pod.status.is_finished() || allocation.generation != pod.metadata.generation
-        };
-        if self.by_pod.get(&pod.metadata.uid).is_some_and(is_stale) {
-            self.remove(&pod.metadata.uid);
-            self.add(pod);
-        }
+        self.by_pod.insert(pod.clone(), allocation);
     }
 
     pub fn remove(&mut self, pod: &Uid) {
+        self.deferred.remove(pod);
         if let Some(allocation) = self.by_pod.remove(pod) {
             self.used.subtract(&allocation.requests);
         }
@@ -103,18 +101,26 @@ impl<'a> FromIterator<&'a PodView> for Allocations {
     fn from_iter<I: IntoIterator<Item = &'a PodView>>(pods: I) -> Self {
         let mut allocations = Self::default();
         for pod in pods.into_iter().filter(|pod| !pod.is_finished()) {
-            allocations.allocate(&pod.metadata, &pod.spec);
+            allocations.allocate(&pod.metadata.uid, &pod.counted_spec());
         }
         allocations
     }
 }
 
 impl Allocation {
-    fn new(generation: i64, view: &PodSpecView) -> Self {
+    fn new(view: &PodSpecView) -> Self {
         let mut requests = view.requests();
         requests.insert("pods", Quantity::from_units(1));
-        Self { generation, requests, host_ports: view.host_ports().collect() }
+        let containers = view.init_containers.iter().chain(&view.containers);
+        let containers = containers.map(|it| (it.name.clone(), it.resources.clone())).collect();
+        Self { containers, requests, host_ports: view.host_ports().collect() }
     }
+}
+
+fn shortage(name: &str, requested: Quantity, used: Quantity, capacity: Quantity) -> String {
+    format!(
+        "Node didn't have enough resource: {name}, requested: {requested}, used: {used}, capacity: {capacity}"
+    )
 }
 
 #[cfg(test)]
@@ -152,7 +158,7 @@ mod tests {
         );
 
         first.status.phase = Phase::Succeeded;
-        allocations.update(&first);
+        allocations.update(first.into(), &capacity);
         assert_eq!(competitors.each_ref().map(|pod| reason(&allocations, pod)), ["", ""]);
 
         let mut with_selector = pod(json!({}));

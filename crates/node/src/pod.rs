@@ -1,6 +1,7 @@
 //! A pod as its node sees it: the fields that the agent acts on, in a few kilobytes.
 
 mod container;
+mod resize;
 mod runtime_spec;
 mod status;
 mod volume;
@@ -11,11 +12,11 @@ use flyball_api::{
     Labels, Resources, SmolStr, kind,
     kinds::{ContainerView, PodSpecView, Requirements, RestartPolicy, null_as_default},
 };
-use flyball_runtime::HostAlias;
+use flyball_runtime::{Failure, HostAlias};
 use k8s_openapi::api::core::v1::{Affinity, PodDNSConfig, PodOS, PodSecurityContext};
 use serde::{Deserialize, Serialize};
 
-pub use self::{container::*, status::*, volume::*};
+pub use self::{container::*, resize::*, status::*, volume::*};
 
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 const MAX_HOSTNAME_BYTES: usize = 63;
@@ -65,6 +66,10 @@ pub struct PodSpec {
     pub enable_service_links: Option<bool>,
     pub runtime_class_name: Option<SmolStr>,
     pub security_context: Option<Box<PodSecurityContext>>,
+    /// Not a field of the API: why the node has not admitted a resize. While it is set, the containers here have the
+    /// resources that were admitted before.
+    #[serde(skip)]
+    pub pending_resize: Option<Box<Failure>>,
 }
 
 impl PodSpec {

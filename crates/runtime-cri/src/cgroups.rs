@@ -22,7 +22,7 @@ use std::{
 use anyhow::ensure;
 use flyball_api::{Resources, Uid, kinds::Requirements};
 use flyball_files as files;
-use flyball_runtime::{ContainerSpec, QosClass, SandboxSpec};
+use flyball_runtime::{QosClass, SandboxSpec};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
@@ -80,8 +80,8 @@ impl Cgroups {
         self.path(&self.pod(pod.qos_class, &pod.uid))
     }
 
-    pub fn of_container(&self, pod: &SandboxSpec, container: &ContainerSpec) -> LinuxContainerResources {
-        let mut resources = LinuxContainerResources::from(CgroupLimits::new(&container.resources));
+    pub fn of_container(&self, pod: &SandboxSpec, container: &Requirements) -> LinuxContainerResources {
+        let mut resources = LinuxContainerResources::from(CgroupLimits::new(container));
         if self.is_v2 || self.root.join("memory/memory.memsw.limit_in_bytes").exists() {
             // This counts memory and swap together, so it leaves no swap.
             resources.memory_swap_limit_in_bytes = resources.memory_limit_in_bytes;
@@ -91,7 +91,7 @@ impl Cgroups {
         }
         // When the node runs out of memory, the kernel first kills those who have requested the least.
         let (requested, all) =
-            (container.resources.requests.amount("memory").units(), self.capacity.amount("memory").units());
+            (container.requests.amount("memory").units(), self.capacity.amount("memory").units());
         resources.oom_score_adj = match pod.qos_class {
             _ if pod.is_node_critical => -997,
             QosClass::Guaranteed => -997,
@@ -104,7 +104,14 @@ impl Cgroups {
     /// Sets the limits of a pod's cgroup, which exists once its sandbox runs, and the weights of those above it.
     pub fn limit(&self, pod: &SandboxSpec) -> io::Result<()> {
         let (class, limits) = (pod.qos_class, CgroupLimits::new(&pod.resources));
-        self.set(&self.pod(class, &pod.uid), limits)?;
+        let cgroup = self.pod(class, &pod.uid);
+        // cgroup v1 refuses a limit that is too low. v2 would kill a process to meet it.
+        if self.is_v2
+            && let (Some(limit), Some(used)) = (limits.memory_limit, self.v2_working_set(&cgroup))
+        {
+            check_memory_limit(limit, used)?;
+        }
+        self.set(&cgroup, limits)?;
         self.set(&self.parent, CgroupLimits::weight(self.capacity.amount("cpu").millis()))?;
         match class {
             QosClass::Guaranteed => Ok(()),
@@ -135,6 +142,14 @@ impl Cgroups {
         change(&mut pods);
         let sum = pods.values().copied().fold(0, i64::saturating_add);
         self.set(&self.class(QosClass::Burstable), CgroupLimits::weight(sum))
+    }
+
+    /// The memory in use, less the cache that the kernel drops first.
+    fn v2_working_set(&self, cgroup: &[String]) -> Option<u64> {
+        let read = |file: &str| fs::read_to_string(self.root.join(&self.path(cgroup)[1..]).join(file)).ok();
+        let (used, stat) = (read("memory.current")?, read("memory.stat")?);
+        let cache = stat.lines().find_map(|line| line.strip_prefix("inactive_file ")?.parse().ok());
+        Some(used.trim().parse::<u64>().ok()?.saturating_sub(cache.unwrap_or(0)))
     }
 
     fn class(&self, class: QosClass) -> CgroupPath {
@@ -254,6 +269,14 @@ impl From<CgroupLimits> for LinuxContainerResources {
             ..Self::default()
         }
     }
+}
+
+/// The message goes into a pod's status, so it leaves out the use, which changes all the time.
+pub fn check_memory_limit(limit: i64, used: u64) -> io::Result<()> {
+    if used < limit.unsigned_abs() {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("more memory is in use than the new limit of {limit} bytes")))
 }
 
 /// systemd reads a slice's ancestors from the dashes in its name.

@@ -148,7 +148,7 @@ impl CriRuntime {
             stdin_once: spec.stdio.stdin_once,
             tty: spec.stdio.tty,
             linux: Some(api::LinuxContainerConfig {
-                resources: Some(self.cgroups.of_container(pod, &spec)),
+                resources: Some(self.cgroups.of_container(pod, &spec.resources)),
                 security_context: Some(security),
             }),
             command: spec.command,

@@ -11,6 +11,7 @@
 //! pods/UID/volumes/NAME/
 //! pods/UID/containers/NAME/ATTEMPT/log       and `message`, the termination message
 //! pods/UID/containers/NAME/ATTEMPT/run.json  the run as last seen, for when its container is gone
+//! pods/UID/containers/NAME/ATTEMPT/resized.json  the run's resources, if it has been resized
 //! volumes/NAME/                              `local` PersistentVolumes
 //! seccomp/                                   profiles of the type Localhost
 //! ```
@@ -23,6 +24,7 @@ mod container;
 pub mod detached;
 mod features;
 mod images;
+mod resize;
 mod runs;
 mod sandbox;
 mod security;
@@ -41,7 +43,7 @@ use std::{
 
 use anyhow::Context;
 use async_trait::async_trait;
-use flyball_api::{SmolStr, Uid};
+use flyball_api::{SmolStr, Uid, kinds::Requirements};
 use flyball_files::{self as files, blocking};
 use flyball_runtime::{
     ContainerSpec, DnsConfig, ExecResult, Exit, Failure, ImageService, Machine, RecoveredPod, Run, RunId,
@@ -52,7 +54,6 @@ use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
-use tracing::warn;
 
 use self::{
     api::{Connection, to_io_error},
@@ -271,12 +272,8 @@ impl Runtime for CriRuntime {
         self.make_sandbox(spec, handler, dns).await.map_err(|error| Failure::no_sandbox(&error))
     }
 
-    async fn resize_sandbox(&self, spec: &SandboxSpec) {
-        if self.sandbox_id(&spec.uid).is_ok()
-            && let Err(error) = self.limit_cgroup(spec).await
-        {
-            warn!(pod = %spec.key, %error, "cannot limit a pod");
-        }
+    async fn resize_sandbox(&self, spec: &SandboxSpec) -> io::Result<()> {
+        if self.sandbox_id(&spec.uid).is_ok() { self.limit_cgroup(spec).await } else { Ok(()) }
     }
 
     async fn wait_sandbox(&self, pod: &Uid) {
@@ -295,6 +292,10 @@ impl Runtime for CriRuntime {
 
     async fn start_container(&self, sandbox: &SandboxSpec, spec: ContainerSpec) -> Result<Run, Failure> {
         self.start(sandbox, spec).await
+    }
+
+    async fn resize_container(&self, sandbox: &SandboxSpec, run: &Run, to: &Requirements) -> io::Result<()> {
+        self.resize(sandbox, run, to).await
     }
 
     async fn stop_container(&self, run: &RunId, signal: Signal) -> io::Result<()> {

@@ -1,8 +1,8 @@
 //! Reads runs back from the runtime's containers, and watches for their exits.
 
-use std::{collections::HashMap, io, path::Path};
+use std::{collections::HashMap, io, path::Path, sync::Arc};
 
-use flyball_api::{SmolStr, Uid};
+use flyball_api::{SmolStr, Uid, kinds::Requirements};
 use flyball_files::{self as files, blocking};
 use flyball_runtime::{ContainerSpec, Exit, Run, RunId, TerminationMessagePolicy, log};
 use jiff::{SignedDuration, Timestamp};
@@ -29,6 +29,8 @@ pub struct RunAnnotation {
     image: SmolStr,
     streak: u32,
     message_policy: TerminationMessagePolicy,
+    /// Those that it started with. Earlier releases did not store them.
+    resources: Option<Arc<Requirements>>,
 }
 
 impl RunAnnotation {
@@ -37,6 +39,7 @@ impl RunAnnotation {
             image: container.image.clone(),
             streak: container.streak,
             message_policy: container.termination_message_policy,
+            resources: Some(container.resources.clone().into()),
         }
     }
 
@@ -134,6 +137,7 @@ impl CriRuntime {
             status.annotations.get(RUN_ANNOTATION).map(|annotation| serde_json::from_str(annotation));
         let annotation: RunAnnotation = annotation.and_then(Result::ok).unwrap_or_default();
         let mut run = self.read_run(status, &annotation);
+        run.resources = self.resized_to(&run.id).await.or_else(|| annotation.resources.clone());
         if status.state() == ContainerState::ContainerExited
             && (!may_become_oom_killed(status, Timestamp::now()) || self.killed.lock().contains(&run.id))
         {

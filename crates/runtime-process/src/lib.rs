@@ -33,7 +33,7 @@ use std::{
 
 use anyhow::ensure;
 use async_trait::async_trait;
-use flyball_api::{ObjectKey, SmolStr, Uid};
+use flyball_api::{ObjectKey, SmolStr, Uid, kinds::Requirements};
 use flyball_files::{self as files, blocking};
 use flyball_runtime::{
     ContainerSpec, DnsConfig, ExecResult, Exit, Failure, Machine, RecoveredPod, Run, RunId, Runtime, Sample,
@@ -216,6 +216,13 @@ impl Runtime for ProcessRuntime {
         };
         start.await.map_err(|error: io::Error| Failure::new("CreateContainerError", error))?;
         Ok(Run { exit: folder.exit(), ..run })
+    }
+
+    /// A process has no limits, so only the record changes.
+    async fn resize_container(&self, _: &SandboxSpec, run: &Run, to: &Requirements) -> io::Result<()> {
+        let (folder, resized) =
+            (self.run_folder(&run.id), Run { resources: Some(to.clone().into()), ..run.clone() });
+        blocking(move || folder.record_run(&resized)).await
     }
 
     async fn stop_container(&self, run: &RunId, signal: Signal) -> io::Result<()> {

@@ -74,7 +74,7 @@ impl RunFolder {
         record::reserve(&self.0.join("exit.json"), EXIT_BYTES)?;
         record::reserve(&self.0.join("processes.json"), PROCESSES_BYTES)?;
         files::write_json(&self.0.join("program.json"), program)?;
-        files::write_json(&self.0.join("run.json"), run)?;
+        self.record_run(run)?;
         // With a writer of its own, the shim sees no end of input when an agent goes away.
         File::options().read(true).write(true).open(self.control())
     }
@@ -88,6 +88,10 @@ impl RunFolder {
 
     pub fn run(&self) -> Option<Run> {
         Some(Run { exit: self.exit(), ..files::read_json(&self.0.join("run.json")).ok()? })
+    }
+
+    pub fn record_run(&self, run: &Run) -> io::Result<()> {
+        files::write_json(&self.0.join("run.json"), run)
     }
 
     pub fn program(&self) -> io::Result<Program> {

@@ -21,7 +21,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use flyball_api::{ObjectKey, Resources, SmolStr, Uid};
+use flyball_api::{ObjectKey, Resources, SmolStr, Uid, kinds::Requirements};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -69,9 +69,11 @@ pub trait Runtime: Send + Sync {
         dns: DnsConfig,
     ) -> Result<Sandbox, Failure>;
 
-    /// Applies the resources in `spec` to the pod's sandbox, if that runs. The kernel may refuse to lower a limit
-    /// below what is in use, which is only logged.
-    async fn resize_sandbox(&self, _spec: &SandboxSpec) {}
+    /// Applies the resources in `spec` to the pod's sandbox, if that runs. It fails if a memory limit is below
+    /// what is in use.
+    async fn resize_sandbox(&self, _spec: &SandboxSpec) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Returns when the sandbox has died.
     async fn wait_sandbox(&self, _pod: &Uid) {
@@ -87,6 +89,10 @@ pub trait Runtime: Send + Sync {
     /// Starts a run, and forgets the container's runs but this one and the one before. A program that
     /// cannot be executed makes a run that has exited.
     async fn start_container(&self, sandbox: &SandboxSpec, spec: ContainerSpec) -> Result<Run, Failure>;
+
+    /// Gives a running container other resources, which [`recover`](Self::recover) then reports. They must fit in
+    /// those of its sandbox. It fails if a memory limit is below what is in use.
+    async fn resize_container(&self, sandbox: &SandboxSpec, run: &Run, to: &Requirements) -> io::Result<()>;
 
     /// Need not wait for the run to exit.
     async fn stop_container(&self, run: &RunId, signal: Signal) -> io::Result<()>;

@@ -1,8 +1,8 @@
 //! A run is one execution of a container. Runtimes store these types as JSON, so their fields' names are fixed.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use flyball_api::{SmolStr, Uid};
+use flyball_api::{SmolStr, Uid, intern, kinds::Requirements};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,9 @@ pub struct Run {
     pub container_id: Option<SmolStr>,
     /// How many short runs in a row came just before this one. It decides the crash-loop backoff.
     pub streak: u32,
+    /// What it was started with, or last resized to. Unset in the records of earlier releases.
+    #[serde(default)]
+    pub resources: Option<Arc<Requirements>>,
     pub started_at: Timestamp,
     pub exit: Option<Exit>,
 }
@@ -39,13 +42,15 @@ impl Run {
             image_id: SmolStr::default(),
             container_id: None,
             streak: 0,
+            resources: None,
             started_at,
             exit: None,
         }
     }
 
     pub fn start(spec: &ContainerSpec, now: Timestamp) -> Self {
-        Self { streak: spec.streak, ..Self::new(spec.id.clone(), spec.image.clone(), now) }
+        let resources = Some(intern(spec.resources.clone()));
+        Self { streak: spec.streak, resources, ..Self::new(spec.id.clone(), spec.image.clone(), now) }
     }
 
     pub fn is_running(&self) -> bool {

@@ -4,7 +4,7 @@
 use std::{collections::HashMap, io, path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
-use flyball_api::{Quantity, Uid};
+use flyball_api::{Quantity, Uid, kinds::Requirements};
 use flyball_control_loop::Clock;
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
@@ -116,6 +116,11 @@ impl Runtime for SimulatedRuntime {
             run.exit = Some(Exit::new(0, run.started_at));
         }
         Ok(run)
+    }
+
+    /// The pod's status is the only record.
+    async fn resize_container(&self, _: &SandboxSpec, _: &Run, _: &Requirements) -> io::Result<()> {
+        Ok(())
     }
 
     async fn stop_container(&self, run: &RunId, _: Signal) -> io::Result<()> {

@@ -43,7 +43,7 @@ pub enum AffinityKind {
 impl PodInfo {
     pub fn of(pod: &PodView) -> Self {
         let (meta, spec) = (&pod.metadata, &pod.spec);
-        let mut requests = spec.requests();
+        let mut requests = pod.counted_spec().requests();
         requests.insert(PODS, Quantity::from_units(1));
         Self {
             key: meta.key(),

@@ -10,4 +10,5 @@ mod launcher;
 mod lifecycle;
 mod mounts;
 mod network;
+mod resize;
 mod storage;

@@ -1,6 +1,6 @@
 //! Pods: in full, for whoever creates one, and as the slim view that the control plane and `flyball why` list.
 
-use std::fmt;
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
@@ -9,7 +9,9 @@ use serde_json::Value;
 use smol_str::SmolStr;
 
 use super::Toleration;
-use crate::{Condition, Conditions, Labels, Resources, SharedList, kind, shared::without_spare_capacity};
+use crate::{
+    Condition, Conditions, Labels, Resources, SharedList, interned, kind, shared::without_spare_capacity,
+};
 
 kind! {
     /// Every field, in the types of `k8s-openapi`. It takes tens of kilobytes. To cache many pods, use [`PodView`].
@@ -31,6 +33,12 @@ pub fn decode_pod_template(template: &Value) -> serde_json::Result<core::PodTemp
 
 impl Condition {
     pub const DISRUPTION_TARGET: &str = "DisruptionTarget";
+    /// The node has not admitted the resources in a pod's spec.
+    pub const RESIZE_PENDING: &str = "PodResizePending";
+    /// The reason of a pending resize that the node could not admit even if it had no other pod.
+    pub const RESIZE_INFEASIBLE: &str = "Infeasible";
+    /// The node has admitted resources that a running container does not have yet.
+    pub const RESIZE_IN_PROGRESS: &str = "PodResizeInProgress";
 
     /// Says that a pod is about to end through no fault of its own, which a Job's failure policy may ignore.
     pub fn disruption_target(reason: &str, message: impl Into<String>) -> Self {
@@ -74,6 +82,48 @@ impl PodView {
 
     pub fn container_status(&self, name: &str) -> Option<&ContainerStatusView> {
         self.container_statuses().find(|container| container.name == name)
+    }
+
+    /// The spec, with the resources that count against a node or a quota. During a resize, those are the larger of
+    /// what each container asks for and what it has. A resize that is infeasible does not count.
+    pub fn counted_spec(&self) -> Cow<'_, PodSpecView> {
+        let lasting = self.spec.lasting_containers();
+        let changed: Vec<_> =
+            lasting.filter_map(|it| Some((&it.name, self.counted_resources(it)?))).collect();
+        let mut spec = Cow::Borrowed(&self.spec);
+        for (name, resources) in changed {
+            let PodSpecView { containers, init_containers, .. } = spec.to_mut();
+            if let Some(container) = containers.iter_mut().chain(init_containers).find(|it| it.name == *name)
+            {
+                container.resources = resources;
+            }
+        }
+        spec
+    }
+
+    /// `None` unless the container is being resized.
+    fn counted_resources(&self, container: &ContainerView) -> Option<Requirements> {
+        let (status, asked) = (self.container_status(&container.name)?, &container.resources);
+        let actual = status.resources.as_deref()?;
+        let allocated = status.allocated_resources.as_deref().unwrap_or(&actual.requests);
+        if actual == asked && *allocated == asked.requests {
+            return None;
+        }
+        let mut counted = actual.clone();
+        counted.requests.raise_to(allocated);
+        if !self.is_resize_infeasible() {
+            counted.requests.raise_to(&asked.requests);
+            counted.limits.raise_to(&asked.limits);
+        }
+        Some(counted)
+    }
+
+    /// A verdict on an earlier spec says nothing of this one, which would otherwise get past every quota.
+    fn is_resize_infeasible(&self) -> bool {
+        self.status.conditions.get(Condition::RESIZE_PENDING).is_some_and(|pending| {
+            let is_outdated = (1..self.metadata.generation).contains(&pending.observed_generation);
+            pending.reason == Condition::RESIZE_INFEASIBLE && !is_outdated
+        })
     }
 }
 
@@ -210,6 +260,12 @@ pub struct ContainerStatusView {
     pub restart_count: i32,
     pub state: ContainerStateView,
     pub last_state: ContainerStateView,
+    /// What the container runs with.
+    #[serde(deserialize_with = "interned", skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Arc<Requirements>>,
+    /// The requests that its node has admitted.
+    #[serde(deserialize_with = "interned", skip_serializing_if = "Option::is_none")]
+    pub allocated_resources: Option<Arc<Resources>>,
 }
 
 impl ContainerStatusView {

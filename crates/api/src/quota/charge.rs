@@ -44,13 +44,14 @@ impl Charge {
         }
         charge.expires_at = pod.metadata.deletion_timestamp;
         charge.amounts.insert("pods", ONE);
-        for (name, &amount) in pod.spec.requests().iter() {
+        let spec = pod.counted_spec();
+        for (name, &amount) in spec.requests().iter() {
             charge.amounts.insert(format_smolstr!("requests.{name}"), amount);
             if COMPUTE.contains(&name.as_str()) || name.starts_with("hugepages-") {
                 charge.amounts.insert(name.clone(), amount);
             }
         }
-        for (name, &amount) in pod.spec.limits().iter().filter(|(name, _)| COMPUTE.contains(&name.as_str())) {
+        for (name, &amount) in spec.limits().iter().filter(|(name, _)| COMPUTE.contains(&name.as_str())) {
             charge.amounts.insert(format_smolstr!("limits.{name}"), amount);
         }
         charge

@@ -85,3 +85,25 @@ fn services_and_claims_have_names_of_their_own() {
     ];
     assert_eq!(used(&charges, &names, json!({})), "2 3 1 2Gi 1Gi");
 }
+
+#[test]
+fn a_pod_that_is_being_resized_is_charged_the_larger_size_unless_that_is_infeasible() {
+    let sized = |cpu: &str| json!({"requests": {"cpu": cpu}, "limits": {"cpu": cpu}});
+    for (asked, allocated, reason, judged_generation, expected) in [
+        ("3", "2", "Deferred", 5, "3 3"),
+        ("1", "1", "", 5, "2 2"),
+        ("1", "4", "", 5, "4 2"),
+        ("99", "2", "Infeasible", 5, "2 2"),
+        ("99", "2", "Infeasible", 4, "99 99"),
+    ] {
+        let pending =
+            json!({"type": "PodResizePending", "reason": reason, "observedGeneration": judged_generation});
+        let status = json!({"name": "a", "resources": sized("2"), "allocatedResources": {"cpu": allocated}});
+        let charge = Charge::of_pod(&decode(json!({
+            "metadata": {"generation": 5},
+            "spec": {"containers": [{"name": "a", "resources": sized(asked)}]},
+            "status": {"conditions": [pending], "containerStatuses": [status]},
+        })));
+        assert_eq!(used(&[charge], &["requests.cpu", "limits.cpu"], json!({})), expected);
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flyball_api::kinds::RestartPolicy;
+use flyball_api::kinds::{Requirements, RestartPolicy};
 use flyball_client::Backoff;
 use flyball_node::pod::{Container, Pod, Role};
 use tokio::time::Instant;
@@ -60,7 +60,26 @@ impl PodContainer<'_> {
 
     pub fn stop_reason(&self) -> Option<StopReason> {
         let is_outdated = self.observed.run.as_ref().is_some_and(|run| run.image != self.spec.image);
-        self.observed.health.stop_reason.or(is_outdated.then_some(StopReason::ImageChanged))
+        let is_resized = self.outdated_resources().is_some_and(|old| self.spec.must_restart_to_resize(old));
+        let change =
+            is_outdated.then_some(StopReason::ImageChanged).or(is_resized.then_some(StopReason::Resized));
+        self.observed.health.stop_reason.or(change)
+    }
+
+    /// What the container runs with, if that is not what was admitted.
+    pub fn outdated_resources(&self) -> Option<&Requirements> {
+        let run = self.observed.run.as_ref().filter(|run| run.is_running())?;
+        run.resources.as_deref().filter(|&actual| *actual != self.spec.resources)
+    }
+
+    /// A container that is about to stop gets its resources with its next run.
+    pub fn resizes_in_place(&self) -> bool {
+        self.outdated_resources().is_some() && self.observed.stop.is_none() && self.stop_reason().is_none()
+    }
+
+    pub fn gives_up_memory(&self) -> bool {
+        let limit = self.spec.resources.limits.amount("memory");
+        self.outdated_resources().is_some_and(|old| limit < old.limits.amount("memory"))
     }
 
     fn unblocks_next(&self) -> bool {
@@ -144,7 +163,8 @@ fn lifecycle(
     let was_stopped = observed.stop.is_some_and(|stop| stop_reason.is_some() && stop.since <= exited);
     let succeeded = exit.code == 0 && !exit.interrupted && !was_stopped;
     let is_needed_again = role == Role::Init && succeeded && observed.is_from_lost_sandbox;
-    let must_rerun = is_needed_again || stop_reason == Some(StopReason::ImageChanged);
+    let must_rerun =
+        is_needed_again || matches!(stop_reason, Some(StopReason::ImageChanged | StopReason::Resized));
     let policy_restarts = match policy {
         RestartPolicy::Always => true,
         RestartPolicy::OnFailure => !succeeded,

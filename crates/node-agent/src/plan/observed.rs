@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use flyball_api::SmolStr;
+use flyball_api::{SmolStr, intern, kinds::Requirements};
 use flyball_client::Backoff;
 use flyball_node::{
     clock::Now,
@@ -29,6 +29,7 @@ pub struct Observed {
     pub volumes: Volumes,
     /// In the order of [`Pod::containers`].
     pub containers: Vec<ObservedContainer>,
+    pub resize: Progress,
     pub forced_failure: Option<Box<ForcedFailure>>,
     pub termination: Option<Termination>,
     pub deletion: Progress,
@@ -99,6 +100,8 @@ pub enum StopReason {
     Startup,
     Liveness,
     ImageChanged,
+    /// Its `resizePolicy` asks for a restart.
+    Resized,
     /// Its sandbox has died.
     SandboxLost,
 }
@@ -224,31 +227,36 @@ impl Observed {
     /// Rebuilds a pod's state from what the runtime still has, and otherwise from the pod's status.
     pub fn new(pod: &Pod, recovered: Option<RecoveredPod>, now: Now) -> Self {
         let (sandbox, runs) = recovered.map(|found| (found.sandbox, found.runs)).unwrap_or_default();
-        let containers = pod.containers().map(|container| {
-            let mut runs = runs.iter().rev().filter(|run| run.id.container == container.name).cloned();
-            let status = pod.status.container(&container.name);
-            let reported = status.and_then(|status| status.latest_run(&pod.metadata.uid));
-            let latest_reported = reported.as_ref().map_or(0, |run| run.id.attempt);
-            let Some(run) = runs.next().filter(|run| run.is_running() || run.id.attempt >= latest_reported)
-            else {
-                return ObservedContainer::lost(reported, now);
-            };
-            // Until probes say otherwise, a run stays as healthy as it was last reported.
-            let health = status.filter(|status| status.shows_running(run.id.attempt)).map(|status| Health {
-                started: status.started,
-                ready: status.ready,
-                stop_reason: None,
+        let containers =
+            pod.containers().map(|container| {
+                let mut runs = runs.iter().rev().filter(|run| run.id.container == container.name).cloned();
+                let status = pod.status.container(&container.name);
+                let reported = status.and_then(|status| status.latest_run(&pod.metadata.uid));
+                let latest_reported = reported.as_ref().map_or(0, |run| run.id.attempt);
+                let Some(mut run) =
+                    runs.next().filter(|run| run.is_running() || run.id.attempt >= latest_reported)
+                else {
+                    return ObservedContainer::lost(reported, now);
+                };
+                // An earlier release kept no record. Taking the spec for it means that an upgrade restarts nothing.
+                run.resources.get_or_insert_with(|| {
+                    let reported = status.and_then(|status| status.resources.clone());
+                    reported.unwrap_or_else(|| intern(container.resources.clone()))
+                });
+                // Until probes say otherwise, a run stays as healthy as it was last reported.
+                let health = status
+                    .filter(|status| status.shows_running(run.id.attempt))
+                    .map(|status| Health { started: status.started, ready: status.ready, stop_reason: None });
+                let previous = runs.next().map(Box::new);
+                ObservedContainer {
+                    times: Some(RunTimes::of(&run, now)),
+                    run: Some(run),
+                    previous,
+                    is_from_lost_sandbox: sandbox.is_none(),
+                    health: health.unwrap_or(Health::at_start(container)),
+                    ..Default::default()
+                }
             });
-            let previous = runs.next().map(Box::new);
-            ObservedContainer {
-                times: Some(RunTimes::of(&run, now)),
-                run: Some(run),
-                previous,
-                is_from_lost_sandbox: sandbox.is_none(),
-                health: health.unwrap_or(Health::at_start(container)),
-                ..Default::default()
-            }
-        });
         let started_at = pod.status.start_time.unwrap_or(now.time);
         Self {
             started_at,
@@ -259,6 +267,7 @@ impl Observed {
             sandbox_is_dead: false,
             last_address: None,
             volumes: Volumes::Preparing,
+            resize: Progress::default(),
             forced_failure: ForcedFailure::from_status(&pod.status).map(Box::new),
             termination: None,
             deletion: Progress::default(),
@@ -278,6 +287,7 @@ impl Observed {
             Operation::Start { index, .. } => self.containers[index].progress.in_flight = true,
             Operation::BackOff(index) => self.containers[index].backing_off = true,
             Operation::BackOffPull(index) => self.containers[index].progress.back_off_pull(),
+            Operation::Resize => self.resize.in_flight = true,
             Operation::AbandonSandbox => {
                 (self.sandbox, self.sandbox_is_dead, self.volumes) = (None, false, Volumes::Preparing);
                 self.containers.iter_mut().for_each(|container| container.is_from_lost_sandbox = true);
@@ -293,6 +303,11 @@ impl Observed {
             Operation::Delete => self.deletion.in_flight = true,
             Operation::Forget => {}
         }
+    }
+
+    /// Each container's latest run.
+    pub fn runs(&self) -> impl Iterator<Item = &Run> + Clone {
+        self.containers.iter().filter_map(|container| container.run.as_ref())
     }
 
     pub fn is_starting(&self) -> bool {
@@ -326,6 +341,12 @@ impl ObservedContainer {
     pub fn record_start(&mut self, run: Run, now: Now) {
         let (previous, times) = (self.run.take().map(Box::new), Some(RunTimes::of(&run, now)));
         *self = Self { previous, run: Some(run), times, ..Self::default() };
+    }
+
+    pub fn record_resize(&mut self, resources: Requirements) {
+        if let Some(run) = &mut self.run {
+            run.resources = Some(intern(resources));
+        }
     }
 
     pub fn record_exit(&mut self, exit: Exit, now: Now) {

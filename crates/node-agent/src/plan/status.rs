@@ -1,6 +1,9 @@
 //! The status that a pod should have. Clients match on its reasons, which are Kubernetes' own.
 
-use flyball_api::{Condition, Conditions, SmolStr, kinds::Phase};
+use flyball_api::{
+    Condition, Conditions, SmolStr, intern,
+    kinds::{Phase, Requirements},
+};
 use flyball_node::{
     clock::Now,
     pod::{Address, ContainerStatus, Pod, PodStatus, Role, State, Terminated},
@@ -111,6 +114,14 @@ impl Report<'_> {
             Condition::disruption_target("TerminationByKubelet", &forced_failure.message)
         });
         let mut conditions = self.pod.status.conditions.clone();
+        let (pending, in_progress) = (self.resize_pending(), self.resize_in_progress());
+        for (type_, condition) in
+            [(Condition::RESIZE_PENDING, &pending), (Condition::RESIZE_IN_PROGRESS, &in_progress)]
+        {
+            if condition.is_none() {
+                conditions.remove(type_);
+            }
+        }
         for condition in [
             Condition::new("PodReadyToStartContainers", has_sandbox),
             self.initialized(phase),
@@ -120,11 +131,51 @@ impl Report<'_> {
         ]
         .into_iter()
         .chain(disruption)
+        .chain(pending)
         {
             let observed_generation = self.pod.metadata.generation;
             conditions.set(Condition { observed_generation, ..condition }, whole_second(self.now.time));
         }
+        if let Some(in_progress) = in_progress {
+            conditions.set(in_progress, whole_second(self.now.time));
+        }
         conditions
+    }
+
+    fn resize_pending(&self) -> Option<Condition> {
+        let pending = self.pod.spec.pending_resize.as_ref().filter(|_| !self.observed.is_terminated())?;
+        Some(Condition::new(Condition::RESIZE_PENDING, true).because(&pending.reason, &pending.message))
+    }
+
+    fn resize_in_progress(&self) -> Option<Condition> {
+        let resize = &self.observed.resize;
+        let is_outdated = self.containers.iter().any(|container| container.outdated_resources().is_some());
+        if self.observed.termination.is_some()
+            || !(is_outdated || resize.in_flight || resize.failure().is_some())
+        {
+            return None;
+        }
+        // While a later resize is pending, this one still belongs to the generation that asked for it.
+        let reported = self.pod.status.conditions.get(Condition::RESIZE_IN_PROGRESS);
+        let reported = reported.filter(|_| self.pod.spec.pending_resize.is_some());
+        let observed_generation = reported.map_or(self.pod.metadata.generation, |it| it.observed_generation);
+        let condition =
+            Condition { observed_generation, ..Condition::new(Condition::RESIZE_IN_PROGRESS, true) };
+        Some(match resize.failure() {
+            Some(failure) => condition.because(&failure.reason, &failure.message),
+            None => condition,
+        })
+    }
+
+    /// The fields take memory in the API server, so they are left out where they tell nothing: in a pod without
+    /// requests or limits, which cannot be resized, and in a simulated pod until its spec has changed.
+    fn reports_resources(&self) -> bool {
+        let Pod { metadata, status, .. } = self.pod;
+        // A deletion also counts as a generation.
+        let has_changed = metadata.generation > 1 + i64::from(metadata.is_deleting());
+        let is_reported = status.containers().any(|container| container.resources.is_some());
+        (self.machine.runs_programs() || has_changed || is_reported)
+            && self.pod.containers().any(|container| container.resources != Requirements::default())
     }
 
     fn initialized(&self, phase: Phase) -> Condition {
@@ -164,6 +215,9 @@ impl Report<'_> {
             Some(failure) => (State::Waiting(failure), state_of(run)),
             None => (state_of(run), state_of(container.observed.previous.as_deref())),
         };
+        let admitted = (container.role != Role::Ephemeral && self.reports_resources())
+            .then_some(&container.spec.resources);
+        let requests = admitted.map(|admitted| &admitted.requests).filter(|requests| !requests.is_empty());
         ContainerStatus {
             name: container.spec.name.clone(),
             state,
@@ -174,6 +228,9 @@ impl Report<'_> {
             image: run.map_or(&container.spec.image, |run| &run.image).clone(),
             image_id: run.map(|run| run.image_id.clone()).unwrap_or_default(),
             container_id: run.map(|run| self.container_id(run)),
+            resources: admitted
+                .map(|admitted| intern(container.outdated_resources().unwrap_or(admitted).clone())),
+            allocated_resources: requests.cloned().map(intern),
         }
     }
 

@@ -1,4 +1,5 @@
 mod node;
+mod resize;
 
 use expect_test::{Expect, expect};
 use flyball_api::{Condition, Kind};
@@ -108,6 +109,10 @@ impl Scenario {
                 self.observed.containers[index].health = Health::at_start(self.pod.container(index));
                 ("start", index)
             }
+            Operation::Resize => {
+                let runs = runs_to_resize(&self.pod, &self.observed);
+                return Some(format!("resize {}", runs.iter().map(|(_, run)| &run.id.container).join(" ")));
+            }
             Operation::BackOff(index) => ("back off", index),
             Operation::BackOffPull(index) => ("back off pulling", index),
             Operation::Stop { index, hook: true, .. } => ("preStop", index),
@@ -134,7 +139,14 @@ impl Scenario {
         let status = &self.pod.status;
         let ready = if status.conditions.is_true("Ready") { ", ready" } else { "" };
         let reason = status.reason.iter().map(|reason| format!(", {reason}")).join("");
-        format!("{:?}{reason}{ready} [{}]", status.phase, status.containers().map(container).join(", "))
+        let resizes = status.conditions.0.iter().filter(|it| it.type_.starts_with("PodResize"));
+        let resizes =
+            resizes.map(|it| format!(", {} {}", it.type_, it.reason).trim_end().to_owned()).join("");
+        format!(
+            "{:?}{reason}{ready}{resizes} [{}]",
+            status.phase,
+            status.containers().map(container).join(", ")
+        )
     }
 
     fn container(&mut self, name: &str) -> &mut ObservedContainer {

@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
-use super::{Outcome, Worker};
+use super::{Outcome, Worker, fit_sandbox};
 use crate::{
     context::Context,
     environment, image,
@@ -48,6 +48,7 @@ impl Worker {
                 let message = format!("Back-off pulling image {:?}", pod.container(index).image);
                 self.note(Some(index), Note::normal("BackOff", message));
             }
+            Operation::Resize => self.resize(),
             // The sandbox itself is stopped when it is replaced, or with the release of the pod.
             Operation::AbandonSandbox | Operation::StopSandbox => {
                 self.volumes.take().iter().for_each(|volumes| volumes.close());
@@ -79,7 +80,13 @@ impl Worker {
         let (context, pod, volumes) = (self.context.clone(), self.pod.clone(), self.volumes.clone());
         let termination = self.termination.clone();
         let notify = self.notifier(move |note| Outcome::Event(index, note));
+        // The pod may have been resized, and a container's limits must fit in its pod's.
+        let resized =
+            (pod.metadata.generation > 1).then(|| Box::new(pod.with_room_for(self.observed.runs())));
         let start = async move {
+            if let Some(resized) = resized {
+                Box::pin(fit_sandbox(&context, &resized)).await;
+            }
             if let Some(images) = context.runtime.images() {
                 let fetch =
                     Box::pin(image::fetch(images, &context.client.api, &pod, pod.container(index), &notify));
@@ -92,10 +99,6 @@ impl Worker {
                 None => spec,
             };
             let sandbox = pod.sandbox_spec(context.domain());
-            if pod.metadata.generation > 1 {
-                // The pod may have been resized, and a container's limits must fit in its pod's.
-                context.runtime.resize_sandbox(&sandbox).await;
-            }
             context.runtime.start_container(&sandbox, spec).await
         };
         self.spawn(start.boxed().map(move |started| Some(Outcome::Started(index, started))));
@@ -108,6 +111,7 @@ impl Worker {
             Some(StopReason::Startup) => ": it failed its startup probe",
             Some(StopReason::Liveness) => ": it failed its liveness probe",
             Some(StopReason::ImageChanged) => ": its image has changed",
+            Some(StopReason::Resized) => ": its resize needs a restart",
             Some(StopReason::SandboxLost) => ": its sandbox has died",
         };
         self.note(

@@ -76,7 +76,13 @@ impl Worker {
         match result {
             Ok(pod) if pod.metadata.revision == base => self.reporter.dropped_status = Some(status.into()),
             // Whatever else the watch has shown meanwhile is at least as new, or from a store that went back.
-            Ok(pod) if self.pod.metadata.revision == base => self.update(Arc::new(pod)),
+            Ok(mut pod) if self.pod.metadata.revision == base => {
+                // The answer has the resources that are asked for, and not those that were admitted.
+                if self.pod.spec.pending_resize.is_some() {
+                    pod.spec = self.pod.spec.clone();
+                }
+                self.update(Arc::new(pod));
+            }
             Ok(_) => {}
             Err(error) => {
                 let failures = failures.saturating_add(1);

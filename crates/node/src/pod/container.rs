@@ -10,7 +10,7 @@ use flyball_runtime::{MountPropagation, RecursiveReadOnly, TerminationMessagePol
 use k8s_openapi::{api::core::v1::SecurityContext, apimachinery::pkg::util::intstr::IntOrString};
 use serde::{Deserialize, Serialize};
 
-use super::seconds;
+use super::{ResizePolicy, seconds};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -25,6 +25,7 @@ pub struct Container {
     pub env_from: Box<[EnvFromSource]>,
     pub ports: Box<[PortView]>,
     pub resources: Requirements,
+    pub resize_policy: Box<[ResizePolicy]>,
     pub volume_mounts: Box<[VolumeMount]>,
     pub volume_devices: Box<[VolumeDevice]>,
     pub restart_policy: Option<RestartPolicy>,

@@ -1,8 +1,11 @@
 //! The part of a pod's status that its node writes. Encoded, it is the merge patch that writes it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
-use flyball_api::{Conditions, SmolStr, Uid, kinds::Phase};
+use flyball_api::{
+    Conditions, Resources, SmolStr, Uid, interned,
+    kinds::{Phase, Requirements},
+};
 use flyball_runtime::{Exit, Failure, QosClass, Run, RunId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -68,6 +71,12 @@ pub struct ContainerStatus {
     pub image_id: SmolStr,
     #[serde(rename = "containerID", skip_serializing_if = "Option::is_none")]
     pub container_id: Option<SmolStr>,
+    /// What the container runs with, or would start with. If unset, the spec says it.
+    #[serde(deserialize_with = "interned", skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Arc<Requirements>>,
+    /// The requests that the node has admitted, if there are any.
+    #[serde(deserialize_with = "interned", skip_serializing_if = "Option::is_none")]
+    pub allocated_resources: Option<Arc<Resources>>,
 }
 
 impl ContainerStatus {
@@ -90,7 +99,8 @@ impl ContainerStatus {
         };
         let id = RunId { pod: pod.clone(), container: self.name.clone(), attempt: self.restart_count };
         let (image_id, container_id) = (self.image_id.clone(), self.container_id.clone());
-        Some(Run { image_id, container_id, exit, ..Run::new(id, self.image.clone(), started_at) })
+        let resources = self.resources.clone();
+        Some(Run { image_id, container_id, resources, exit, ..Run::new(id, self.image.clone(), started_at) })
     }
 }
 

@@ -45,9 +45,18 @@ fn version_2_gets_weights_and_kills_a_container_whole() {
         ["30", "10", "101000", "1073741824"]
     );
 
-    let container = cgroups.of_container(&sandboxes[0], &pods[0].container_spec(0, 0));
+    let container = cgroups.of_container(&sandboxes[0], &pods[0].container_spec(0, 0).resources);
     assert_eq!((container.cpu_shares, container.cpu_quota, container.oom_score_adj), (256, 50_500, 750));
     assert_eq!(container.unified["memory.oom.group"], "1");
+
+    let write = |file: &str, text: &str| {
+        fs::write(root.path().join("kubepods/burstable/poda").join(file), text).unwrap()
+    };
+    write("memory.current", "600000000\n");
+    for (cache, fits) in [(0, false), (100_000_000, true)] {
+        write("memory.stat", &format!("anon 1\ninactive_file {cache}\n"));
+        assert_eq!(cgroups.limit(&sandboxes[0]).is_ok(), fits);
+    }
 }
 
 #[test]

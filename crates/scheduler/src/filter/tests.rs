@@ -28,6 +28,7 @@ fn requests_fit_what_is_left() {
     let sidecar = asking(json!({"cpu": "1"})).with(json!({"restartPolicy": "Always"}));
     let nominated = pod("4").with(json!({"status": {"nominatedNodeName": "a1"}}));
     let busy = || vec![pod("3").on("a1")];
+    let shrinking = pod("1").with(json!({"status": {"containerStatuses": [asking(json!({"cpu": "4"}))]}}));
     check([
         (busy(), pod("1"), ALL),
         (busy(), pod("1001m"), "a2 b1 x"),
@@ -36,6 +37,7 @@ fn requests_fit_what_is_left() {
         (busy(), pod("1").spec(json!({"initContainers": [sidecar]})), "a2 b1 x"),
         (vec![], pod("0").spec(json!({"containers": [asking(json!({"example.com/gpu": "1"}))]})), ""),
         (vec![pod("9").on("a1")], pod("0"), ALL),
+        (vec![shrinking.on("a1")], pod("1"), "a2 b1 x"),
         (vec![pod("4").on("a1").leaving()], pod("1"), "a2 b1 x"),
         (vec![pod("4").on("a1").with(json!({"status": {"phase": "Failed"}}))], pod("1"), ALL),
         (vec![pod("0").on("x"); 110], pod("0"), "a1 a2 b1"),

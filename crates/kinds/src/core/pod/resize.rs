@@ -52,11 +52,18 @@ pub fn validate(pod: Field, old: Field) {
 fn why_not_resizable(pod: Field) -> Option<&'static str> {
     let running =
         pod.at("status.containerStatuses").items().find(|status| status.at("state.running").is_set());
+    // A node shows that it can resize by reporting resources. Ours leave them out for a pod that has none, and for
+    // a simulated container.
+    let lacks_support = |status: Field| {
+        !status.has("resources")
+            && !status.get("containerID").str().starts_with("simulated://")
+            && qos_class(pod.get("spec")) != "BestEffort"
+    };
     if pod.at("spec.os.name").str() == "windows" {
         Some("windows pods cannot be resized")
     } else if !pod.at("spec.resources").is_empty() {
         Some("pods with pod-level resources cannot be resized")
-    } else if running.is_some_and(|status| !status.has("resources")) {
+    } else if running.is_some_and(lacks_support) {
         Some("Pod running on node without support for resize")
     } else {
         None

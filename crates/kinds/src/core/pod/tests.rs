@@ -130,6 +130,23 @@ fn resizing() {
 }
 
 #[test]
+fn a_running_pod_is_resized_only_if_its_node_reports_the_resources_that_it_has() {
+    let sized = with_resources("{requests: {cpu: 1}}");
+    let none = with_resources("{}");
+    for (spec, reported, field) in [
+        (&sized, "resources: {}", ""),
+        (&sized, "ready: true", "spec"),
+        (&none, "ready: true", ""),
+        (&sized, "containerID: 'simulated://a'", ""),
+    ] {
+        let status =
+            format!("status: {{containerStatuses: [{{name: a, state: {{running: {{}}}}, {reported}}}]}}");
+        let running = update(&pod(spec), &status, Part::Status).unwrap();
+        assert_eq!(invalid_fields(update(&running, spec, Part::Other("resize"))), field);
+    }
+}
+
+#[test]
 fn a_container_that_may_not_restart_stays_ended() {
     let state = |state| format!("status: {{containerStatuses: [{{name: a, state: {{{state}: {{}}}}}}]}}");
     for (policy, field) in [("Always", ""), ("Never", "status.containerStatuses[0].state")] {
