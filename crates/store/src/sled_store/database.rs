@@ -20,7 +20,12 @@ pub const STEP_BYTES: usize = 512 << 10;
 const MAX_DEPTH: usize = 8;
 
 /// Passes each entry to `visit`, in no order.
-pub fn read(path: &Path, mut visit: impl FnMut(Entry)) -> io::Result<Head> {
+pub fn read(path: &Path, visit: impl FnMut(Entry)) -> io::Result<Head> {
+    Ok(read_and_repair(path, visit)?.0)
+}
+
+/// Also returns whether sled has written anything. It finishes a split of a page when it comes across one.
+fn read_and_repair(path: &Path, mut visit: impl FnMut(Entry)) -> io::Result<(Head, bool)> {
     with_sled(path, |sled| {
         let mut pairs = scan(sled);
         let head = pairs.next().transpose()?.filter(|(key, _)| key == Head::KEY);
@@ -34,7 +39,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(Entry)) -> io::Result<Head> {
         if entries != head.entries {
             return Err(damaged(format!("the database holds {entries} of {} entries", head.entries)));
         }
-        Ok(head)
+        Ok((head, sled.flush()? > 0))
     })
 }
 
@@ -64,10 +69,16 @@ pub fn write(
         (0..MAX_DEPTH).try_for_each(|_| sled.last().map(drop))?;
         Ok(())
     })?;
-    // sled's threads let go of its lock a moment after it is dropped.
-    folder::lock(&folder::open_log(path)?)?;
-    // The first reading also writes sled's index. Later ones only clear what is clear already.
-    read(path, drop).map(drop)
+    // An opening writes sled's index if anything was written before it. So after a reading that has repaired nothing,
+    // later ones only clear what is clear already.
+    for _ in 0..MAX_DEPTH {
+        // sled's threads let go of its lock a moment after it is dropped.
+        folder::lock(&folder::open_log(path)?)?;
+        if !read_and_repair(path, drop)?.1 {
+            return Ok(());
+        }
+    }
+    Err(damaged("sled changes its new database at each reading"))
 }
 
 /// The length of sled's file.
@@ -132,6 +143,13 @@ mod tests {
         path
     }
 
+    /// Without the zeros at its end. Each opening both clears a last segment that is free and cuts it off, in either order.
+    fn contents(file: &Path) -> Vec<u8> {
+        let mut bytes = fs::read(file).unwrap();
+        bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
+        bytes
+    }
+
     /// Otherwise a compaction could run out of the room that was kept for it, or be due again at once.
     #[test]
     fn a_database_takes_no_more_than_is_expected_and_reading_leaves_it_as_it_is() {
@@ -147,7 +165,7 @@ mod tests {
             let files = || {
                 folder::open_log(path.path()).unwrap().lock().unwrap();
                 let paths = path.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
-                let files = paths.filter(|path| path.is_file()).map(|path| (fs::read(&path).unwrap(), path));
+                let files = paths.filter(|path| path.is_file()).map(|path| (contents(&path), path));
                 std::collections::BTreeSet::from_iter(files)
             };
             let before = files();
