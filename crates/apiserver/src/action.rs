@@ -35,8 +35,8 @@ pub trait Action: Send + Sync {
     }
 
     /// Waits for whatever deciding on `document` needs besides the cache.
-    fn prepare<'a>(&'a self, _document: &'a Value) -> BoxFuture<'a, ()> {
-        Box::pin(ready(()))
+    fn prepare<'a>(&'a self, _document: &'a Value) -> BoxFuture<'a, Result<(), ApiError>> {
+        Box::pin(ready(Ok(())))
     }
 
     fn decide(&self, call: &Call, document: Value) -> Result<Decision, ApiError>;
@@ -106,7 +106,7 @@ impl ActionHandler {
             self.admission.admit_document(&user, Operation::Create, &target, &mut document, dry_run).await?,
         );
 
-        self.action.prepare(&document).await;
+        self.action.prepare(&document).await?;
         let call = Call { user: &user, target: &target, dry_run, cache, now: self.writer.clock().now() };
         let (revision, answer) = match self.action.decide(&call, document)? {
             Decision::Answer(answer) => (cache.revision(), answer),

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::action::{self, ActionHandler};
 use crate::admission::{self, Quotas, Rollouts, ServiceAllocator};
-use crate::cache::{WatchBatch, decide_list};
+use crate::cache::{Filter, WatchBatch};
 use crate::clock::Clock;
 use crate::commit::Committer;
 use crate::dynamic_admission::DynamicAdmission;
@@ -117,7 +117,7 @@ impl Api {
     ) -> Result<Page, ApiError> {
         let served = self.check_selection(user, "list", selection)?;
         let mut page = self.cache().list(selection, options, self.now()).await?;
-        decide_list(&mut page.objects, served, selection, &self.0.converter).await?;
+        self.decide(&mut page.objects, served, selection).await?;
         if !selection.metadata_only {
             self.show(&mut page.objects).await?;
         }
@@ -205,7 +205,7 @@ impl Api {
             return Err(ApiError::new(ErrorReason::MethodNotAllowed, message));
         }
         let mut selected = self.cache().list(selection, &ListOptions::default(), self.now()).await?.objects;
-        decide_list(&mut selected, served, selection, &self.0.converter).await?;
+        self.decide(&mut selected, served, selection).await?;
         let objects =
             detach(self.0.writer.clone().delete_each(user.clone(), selected, deletion, options)).await?;
         Ok(Page {
@@ -312,9 +312,27 @@ impl Api {
         self.0.converter.to_served(objects).await
     }
 
+    /// Keeps those of the listed `objects` that `selection` still selects once a webhook has converted them.
+    async fn decide(
+        &self,
+        objects: &mut Vec<Object>,
+        served: Arc<Served>,
+        selection: &Selection,
+    ) -> Result<(), ApiError> {
+        if served.conversion_webhook().is_some() {
+            let filter = Filter::new(served, selection)?;
+            let undecided: Vec<_> =
+                objects.iter_mut().filter(|it| filter.is_undecided(it.stored())).collect();
+            self.show(undecided).await?;
+            objects.retain(|object| filter.matches(object.stored()));
+        }
+        Ok(())
+    }
+
     /// Makes a batch from the cache what its watcher is to see.
     pub(crate) async fn show_batch(&self, batch: &mut WatchBatch) -> Result<(), ApiError> {
-        batch.decide(&self.0.converter).await?;
+        self.show(batch.undecided_objects()).await?;
+        batch.decide();
         self.show(batch.whole_objects()).await
     }
 

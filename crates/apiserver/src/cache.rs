@@ -31,11 +31,10 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::timeout;
 
-use self::filter::Filter;
+pub(crate) use self::filter::Filter;
 use self::revocations::RevocationCounter;
 pub(crate) use self::state::Hidden;
 use self::state::State;
-pub(crate) use self::undecided::decide_list;
 pub use self::usage::SizeLimit;
 pub(crate) use self::usage::{Usage, memory_of};
 pub use self::watch::{Change, ChangeKind, Part, Watch, WatchBatch};

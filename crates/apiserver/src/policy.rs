@@ -11,7 +11,7 @@ mod verdict;
 
 use std::sync::Arc;
 
-use flyball_api::{ApiError, ObjectKey};
+use flyball_api::{ApiError, ErrorReason, ObjectKey};
 use flyball_kinds::expressions::Inputs;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -24,6 +24,9 @@ use crate::admission::request::{AdmissionRequest, is_exempt};
 use crate::registry::{ADMISSION_POLICY_BINDINGS, NAMESPACES};
 use crate::webhook::Converter;
 use crate::{Authorizer, Cache, Detail, Review, Served, User};
+
+/// Each is evaluated with a budget of its own, and whoever may write objects of their kind can add more.
+const MAX_PARAMETERS: usize = 256;
 
 pub struct Policies {
     cache: Cache,
@@ -110,6 +113,11 @@ impl Policies {
                 continue;
             };
             match reference.find(kind, request, &self.converter).await {
+                // Whatever the failure policy, or adding parameters would switch the others off.
+                Ok(found) if found.len() > MAX_PARAMETERS => {
+                    let why = format!("the binding selects more than {MAX_PARAMETERS} params");
+                    verdict.deny(policy, Some(binding), ErrorReason::Invalid, &why);
+                }
                 Ok(found) => {
                     for params in found.iter().map(|it| it.to_value(Detail::WithoutManagedFields)) {
                         evaluate(policy, binding, &Inputs { params: &params, ..inputs }, verdict).await;

@@ -16,7 +16,7 @@ use crate::{
     cluster::{ClusterService, Signer},
     edge::{self, ClusterSlot, EdgeConfig},
     pki::FrontProxy,
-    retry, service_addresses,
+    service_addresses,
 };
 
 pub struct ServerConfig {
@@ -67,10 +67,7 @@ impl Server {
     /// Keeps ServiceCIDRs and IPAddresses up to date. `range` is that of the server's configuration.
     pub(crate) fn show_service_addresses(&self, range: IpNet) {
         let api = self.api.clone();
-        let run = async move {
-            let attempt = || service_addresses::run(api.writer(), range);
-            retry::until_ok("show the Services' addresses", attempt).await;
-        };
+        let run = async move { service_addresses::run(api.writer(), range).await };
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(run));
     }
 

@@ -1,6 +1,6 @@
 //! What the API shows of the Services' addresses: the status of each ServiceCIDR, and an IPAddress for each Service.
 //!
-//! The allocator reads neither, so a copy of a cluster can do without them.
+//! Allocation depends on neither, so a copy of a cluster can do without them.
 
 use std::{collections::HashMap, net::IpAddr, str, sync::Arc};
 
@@ -21,12 +21,21 @@ const MANAGED_BY: &str = "ipaddress.kubernetes.io/managed-by";
 const ALLOCATOR: &str = "ipallocator.k8s.io";
 
 /// Runs until the server stops. `own` is the range that the server was started with.
-pub async fn run(writer: &Arc<Writer>, own: IpNet) -> Result<(), ApiError> {
-    // Only at the start, so that servers with different ranges do not replace each other's without end.
+pub async fn run(writer: &Arc<Writer>, own: IpNet) {
+    retry::until_ok("replace the default ServiceCIDR", || delete_outdated_default(writer, own)).await;
+    retry::until_ok("show the Services' addresses", || follow(writer, own)).await;
+}
+
+/// Only at the start, so that servers with different ranges do not replace each other's without end.
+async fn delete_outdated_default(writer: &Arc<Writer>, own: IpNet) -> Result<(), ApiError> {
     let default = writer.cache().get(&SERVICE_CIDRS, &ObjectKey::cluster_wide(DEFAULT_SERVICE_CIDR));
     if let Some(outdated) = default.filter(|it| ranges_of(it).first() != Some(&own.trunc())) {
         delete_if_unchanged(writer, &outdated).await?;
     }
+    Ok(())
+}
+
+async fn follow(writer: &Arc<Writer>, own: IpNet) -> Result<(), ApiError> {
     let selections = [SERVICES, IP_ADDRESSES, SERVICE_CIDRS].map(Selection::all).into();
     let start = WatchStart::Snapshot { not_older_than: Revision::ZERO };
     let mut watch = writer.cache().watch(selections, start, Progress::Never).await?;

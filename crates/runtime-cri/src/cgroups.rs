@@ -103,15 +103,26 @@ impl Cgroups {
 
     /// Sets the limits of a pod's cgroup, which exists once its sandbox runs, and the weights of those above it.
     pub fn limit(&self, pod: &SandboxSpec) -> io::Result<()> {
-        let (class, limits) = (pod.qos_class, CgroupLimits::new(&pod.resources));
-        let cgroup = self.pod(class, &pod.uid);
+        self.apply(pod, CgroupLimits::new(&pod.resources))
+    }
+
+    /// As [`Self::limit`], while containers run. A memory limit below use fails, after the rest has been set.
+    pub fn resize(&self, pod: &SandboxSpec) -> io::Result<()> {
+        let limits = CgroupLimits::new(&pod.resources);
         // cgroup v1 refuses a limit that is too low. v2 would kill a process to meet it.
-        if self.is_v2
-            && let (Some(limit), Some(used)) = (limits.memory_limit, self.v2_working_set(&cgroup))
-        {
-            check_memory_limit(limit, used)?;
-        }
-        self.set(&cgroup, limits)?;
+        let used = self.is_v2.then(|| self.v2_working_set(&self.pod(pod.qos_class, &pod.uid))).flatten();
+        let fits =
+            limits.memory_limit.zip(used).map_or(Ok(()), |(limit, used)| check_memory_limit(limit, used));
+        self.apply(
+            pod,
+            CgroupLimits { memory_limit: limits.memory_limit.filter(|_| fits.is_ok()), ..limits },
+        )?;
+        fits
+    }
+
+    fn apply(&self, pod: &SandboxSpec, limits: CgroupLimits) -> io::Result<()> {
+        let class = pod.qos_class;
+        self.set(&self.pod(class, &pod.uid), limits)?;
         self.set(&self.parent, CgroupLimits::weight(self.capacity.amount("cpu").millis()))?;
         match class {
             QosClass::Guaranteed => Ok(()),

@@ -273,7 +273,11 @@ impl Runtime for CriRuntime {
     }
 
     async fn resize_sandbox(&self, spec: &SandboxSpec) -> io::Result<()> {
-        if self.sandbox_id(&spec.uid).is_ok() { self.limit_cgroup(spec).await } else { Ok(()) }
+        if self.sandbox_id(&spec.uid).is_ok() {
+            self.limit_cgroup(spec, Cgroups::resize).await
+        } else {
+            Ok(())
+        }
     }
 
     async fn wait_sandbox(&self, pod: &Uid) {

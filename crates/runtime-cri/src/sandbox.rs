@@ -22,6 +22,7 @@ use crate::{
     CriRuntime,
     api::{self, Id, PodSandboxState, ignore_not_found, port_mapping, to_io_error},
     cgroups::CgroupLimits,
+    cgroups::Cgroups,
     detached::Method,
     security,
 };
@@ -94,13 +95,17 @@ impl CriRuntime {
         let request = api::RunPodSandboxRequest { config: Some(config), runtime_handler: handler.into() };
         let id = self.call_detached(Method::RunPodSandbox, request).await?;
         let address = self.address_of(&id).await?.context("it died at once")?;
-        self.limit_cgroup(pod).await.context("cannot limit the pod's cgroup")?;
+        self.limit_cgroup(pod, Cgroups::limit).await.context("cannot limit the pod's cgroup")?;
         Ok(self.register_sandbox(uid, RunningSandbox { id, attempt, handler: handler.into(), address }))
     }
 
-    pub(super) async fn limit_cgroup(&self, pod: &SandboxSpec) -> io::Result<()> {
+    pub(super) async fn limit_cgroup(
+        &self,
+        pod: &SandboxSpec,
+        how: fn(&Cgroups, &SandboxSpec) -> io::Result<()>,
+    ) -> io::Result<()> {
         let (cgroups, pod) = (self.cgroups.clone(), pod.clone());
-        blocking(move || cgroups.limit(&pod)).await
+        blocking(move || how(&cgroups, &pod)).await
     }
 
     /// Stops the pod's sandboxes, removes those that hold no container, and numbers the next.

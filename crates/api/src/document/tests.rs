@@ -117,7 +117,9 @@ fn repeated_keys_are_reported_and_the_last_wins() {
     let json = read_json(br#"{"a": 0, "a": [0, {"b": 1, "b": 2}]}"#).unwrap();
     assert_eq!(json.value, json!({"a": [0, {"b": 2}]}));
     assert_eq!(json.repeated.iter().join(", "), r#"duplicate field "a[1].b", duplicate field "a""#);
-    assert_eq!(read_yaml(b"a: 0\na:\n- 0\n- b: 1\n  b: 2").unwrap(), json);
+    let mut yaml = read_yaml(b"a: 0\na:\n- 0\n- b: 1\n  b: 2").unwrap();
+    let places = yaml.repeated.iter_mut().filter_map(|key| key.in_yaml.take()).collect_vec();
+    assert_eq!((yaml, places), (json, vec![(5, "b".into()), (2, "a".into())]));
     assert_eq!(read_yaml("a: 1\n".repeat(500).as_bytes()).unwrap().repeated.len(), MAX_REPEATS_REPORTED);
 }
 

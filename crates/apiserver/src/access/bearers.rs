@@ -1,6 +1,7 @@
 //! Whose a bearer token is: a ServiceAccount's, or that of a user of the OIDC provider.
 
 use anyhow::ensure;
+use flyball_api::ApiError;
 use jiff::Timestamp;
 
 use super::{
@@ -29,13 +30,18 @@ impl TokenConfig {
 
 impl Access {
     /// The bearer of a token that is meant for this server. It waits only if a key is missing.
-    pub async fn authenticate(&self, cache: &Cache, clock: &Clock, token: &str) -> Option<User> {
+    pub async fn authenticate(
+        &self,
+        cache: &Cache,
+        clock: &Clock,
+        token: &str,
+    ) -> Result<Option<User>, ApiError> {
         let verify = || Some(self.verify_token(cache, clock.now(), token, &[]).ok()?.user);
         if let Some(user) = verify() {
-            return Some(user);
+            return Ok(Some(user));
         }
-        Box::pin(self.await_key_of(token)).await;
-        verify()
+        Box::pin(self.await_key_of(token)).await?;
+        Ok(verify())
     }
 
     /// Uses the keys that are at hand. No `audiences` means this server.
@@ -61,11 +67,12 @@ impl Access {
     }
 
     /// Tries to get the key that has signed `token`.
-    pub(super) async fn await_key_of(&self, token: &str) {
+    pub(super) async fn await_key_of(&self, token: &str) -> Result<(), ApiError> {
         match self.provider_of(token) {
-            Some(provider) => provider.await_key_of(token).await,
+            Some(provider) => provider.await_key_of(token).await?,
             None => self.tokens.await_key_of(token).await,
         }
+        Ok(())
     }
 
     fn provider_of(&self, token: &str) -> Option<&Provider> {

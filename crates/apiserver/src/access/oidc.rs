@@ -11,6 +11,7 @@ mod options;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+use flyball_api::{ApiError, ErrorReason};
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio::sync::{Notify, Semaphore, watch};
@@ -69,16 +70,21 @@ impl Provider {
     }
 
     /// Has the keys fetched again unless one of them has signed `token`.
-    pub(super) async fn await_key_of(&self, token: &str) {
+    pub(super) async fn await_key_of(&self, token: &str) -> Result<(), ApiError> {
         if self.open(token).is_some() {
-            return;
+            return Ok(());
         }
         // A fetch that is under way may have been answered before the key was published.
         let (asked, mut state) = (Some(Instant::now()), self.state.subscribe());
         self.fetch_wanted.notify_one();
-        let Ok(_place) = self.waiters.try_acquire() else { return };
+        let crowded = |_| {
+            ApiError::new(ErrorReason::TooManyRequests, "the OIDC provider's keys are being fetched")
+                .retry_after(1)
+        };
+        let _place = self.waiters.try_acquire().map_err(crowded)?;
         let has_news = |state: &State| state.fetched >= asked || self.open_with(&state.keys, token).is_some();
         timeout(MAX_WAIT, state.wait_for(has_news)).await.ok();
+        Ok(())
     }
 
     /// Never ends.

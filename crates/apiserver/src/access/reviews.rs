@@ -76,7 +76,7 @@ impl Action for ReviewAction {
         self.route.clone()
     }
 
-    fn prepare<'a>(&'a self, document: &'a Value) -> BoxFuture<'a, ()> {
+    fn prepare<'a>(&'a self, document: &'a Value) -> BoxFuture<'a, Result<(), ApiError>> {
         Box::pin(authentication::await_key(&self.access, self.route.kind, &document["spec"]))
     }
 

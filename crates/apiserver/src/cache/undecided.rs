@@ -2,12 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use flyball_api::ApiError;
-
 use super::filter::Filter;
 use super::watch::{Change, ChangeKind, WatchBatch};
-use crate::webhook::Converter;
-use crate::{Object, Selection, Served, Stored};
+use crate::{Object, Stored};
 
 /// The states of an object before and after a change, where each may match.
 #[derive(Clone)]
@@ -33,13 +30,15 @@ impl Undecided {
 }
 
 impl WatchBatch {
-    /// Gives each undecided change its true kind, or drops it.
-    pub(crate) async fn decide(&mut self, converter: &Converter) -> Result<(), ApiError> {
+    /// What must be converted before [`Self::decide`].
+    pub(crate) fn undecided_objects(&mut self) -> Vec<&mut Object> {
         let undecided = self.changes.iter_mut().filter_map(|change| change.undecided.as_mut());
-        let states: Vec<_> = undecided.flat_map(|it| &mut it.states).flatten().collect();
-        converter.to_served(states).await?;
+        undecided.flat_map(|it| &mut it.states).flatten().collect()
+    }
+
+    /// Gives each undecided change its true kind, or drops it.
+    pub(crate) fn decide(&mut self) {
         self.changes.retain_mut(|change| decide(change).is_some());
-        Ok(())
     }
 }
 
@@ -49,21 +48,4 @@ fn decide(change: &mut Change) -> Option<()> {
         (change.kind, change.object) = (kind, object.at(change.object.revision()));
     }
     Some(())
-}
-
-/// Keeps those of the listed `objects` that `selection` really selects.
-pub(crate) async fn decide_list(
-    objects: &mut Vec<Object>,
-    served: Arc<Served>,
-    selection: &Selection,
-    converter: &Converter,
-) -> Result<(), ApiError> {
-    if served.conversion_webhook().is_none() {
-        return Ok(());
-    }
-    let filter = Filter::new(served, selection)?;
-    let undecided: Vec<_> = objects.iter_mut().filter(|it| filter.is_undecided(it.stored())).collect();
-    converter.to_served(undecided).await?;
-    objects.retain(|object| filter.matches(object.stored()));
-    Ok(())
 }

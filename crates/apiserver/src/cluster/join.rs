@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     Deletion, Detail, Lineage, Object, PatchType, Selection, Target,
+    admission::service::ranges::open_ranges,
     json::{items, text},
     pki::VerifiedToken,
     registry::NODES,
@@ -160,7 +161,9 @@ impl ClusterService {
             }
             Ok(())
         };
-        check_disjoint(self.service_range, "the Services")?;
+        for services in open_ranges(self.api.cache(), self.service_range) {
+            check_disjoint(services, "the Services")?;
+        }
         let nodes = self.api.cache().select(&Selection::all(NODES));
         for node in nodes.iter().filter(|node| node.key().name != name) {
             let owner = format!("the node {:?}", node.key().name);

@@ -82,7 +82,7 @@ impl Authentication {
             Credentials::None => return Ok(self.anonymous.clone()),
             Credentials::Any => match (certified_at(self.clock.now()), bearer(&head.headers)) {
                 (None, Some(token)) => {
-                    self.access.authenticate(&self.cache, &self.clock, token).await.map(Arc::new)
+                    self.access.authenticate(&self.cache, &self.clock, token).await?.map(Arc::new)
                 }
                 (certified, _) => certified,
             },

@@ -15,9 +15,6 @@ use crate::registry::ADMISSION_POLICIES;
 use crate::webhook::Converter;
 use crate::{Attributes, Authorizer, Cache, Detail, Object, Review, Selection, Served};
 
-/// Each is evaluated with a budget of its own, and whoever may write objects of the kind can add more.
-const MAX_PARAMETERS: usize = 256;
-
 pub struct ParamKind {
     api_version: SmolStr,
     kind: SmolStr,
@@ -88,10 +85,6 @@ impl ParamRef {
             return Err(ApiError::bad_request(
                 "no params found for policy binding with `Deny` parameterNotFoundAction",
             ));
-        }
-        if found.len() > MAX_PARAMETERS {
-            let why = format_args!("the binding selects more than {MAX_PARAMETERS} params");
-            return Err(ApiError::bad_request(why));
         }
         converter.to_served(&mut found).await?;
         Ok(found)

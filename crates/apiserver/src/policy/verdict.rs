@@ -91,7 +91,13 @@ impl Verdict {
         }
     }
 
-    fn deny(&mut self, policy: &Policy, binding: Option<&Binding>, reason: ErrorReason, why: &str) {
+    pub(super) fn deny(
+        &mut self,
+        policy: &Policy,
+        binding: Option<&Binding>,
+        reason: ErrorReason,
+        why: &str,
+    ) {
         self.refusal.get_or_insert_with(|| {
             let message = format!("{} denied request: {why}", describe(policy, binding));
             let refusal = ApiError { reason, ..ApiError::forbidden(&self.resource, &self.name, &message) };

@@ -90,7 +90,10 @@ async fn every_kind_supports_every_verb() {
         let selection = Selection { version, namespace: key.namespace, fields, ..Selection::all(resource) };
         let mut watch = cluster.watch([selection.clone()], WatchStart::Now).await;
 
-        let created = create(&cluster, &path, sample).await;
+        create(&cluster, &path, sample).await;
+        // The server gives some kinds a status of its own accord.
+        pass(2).await;
+        let created = cluster.get(&path).await.unwrap();
         assert_eq!(created["apiVersion"], served.resource().api_version.as_str());
         assert_eq!(created["kind"], served.resource().kind.as_str());
         let listed = cluster.api.list(&user(), &selection, &ListOptions::default()).await.unwrap();
@@ -99,24 +102,24 @@ async fn every_kind_supports_every_verb() {
             std::slice::from_ref(&created)
         );
         select_by_each_field(&cluster, served, &selection, &created).await;
-        // The server gives some kinds a status of its own accord.
-        pass(2).await;
         assert_eq!(changes_seen(&mut watch).await[0], format!("Added {name}"));
-        update(&cluster, &path, cluster.get(&path).await.unwrap()).await;
+        update(&cluster, &path, created).await;
         assert_eq!(changes_seen(&mut watch).await, [format!("Modified {name}")]);
         delete(&cluster, &path).await;
         assert_eq!(changes_seen(&mut watch).await.pop(), Some(format!("Deleted {name}")));
     }
 }
 
-async fn create(cluster: &Cluster, path: &str, sample: Value) -> Value {
+async fn create(cluster: &Cluster, path: &str, sample: Value) {
     let before = cluster.revision();
     cluster.using(|options| options.dry_run = true).create(path, sample.clone()).await.unwrap();
     assert_eq!(cluster.revision(), before);
     let created = cluster.create(path, sample.clone()).await.unwrap();
-    assert_eq!(cluster.get(path).await.unwrap(), created);
+    let read = cluster.get(path).await.unwrap();
+    assert!(
+        read == created || (revision_of(&read) > revision_of(&created) && read["spec"] == created["spec"])
+    );
     assert_eq!(refusal(cluster.create(path, sample).await), ErrorReason::AlreadyExists);
-    created
 }
 
 async fn select_by_each_field(cluster: &Cluster, served: &Served, selection: &Selection, object: &Value) {

@@ -96,7 +96,7 @@ const ADDRESSES: &str = "ipaddresses.networking.k8s.io";
 async fn small_cluster_that_shows_addresses() -> Cluster {
     let cluster = small_cluster().await;
     let (api, range) = (cluster.api.clone(), "10.0.0.0/29".parse().unwrap());
-    tokio::spawn(async move { crate::service_addresses::run(api.writer(), range).await.unwrap() });
+    tokio::spawn(async move { crate::service_addresses::run(api.writer(), range).await });
     cluster
 }
 

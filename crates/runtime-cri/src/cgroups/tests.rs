@@ -55,7 +55,9 @@ fn version_2_gets_weights_and_kills_a_container_whole() {
     write("memory.current", "600000000\n");
     for (cache, fits) in [(0, false), (100_000_000, true)] {
         write("memory.stat", &format!("anon 1\ninactive_file {cache}\n"));
-        assert_eq!(cgroups.limit(&sandboxes[0]).is_ok(), fits);
+        ["cpu.weight", "memory.max"].into_iter().for_each(|file| write(file, "1"));
+        assert_eq!(cgroups.resize(&sandboxes[0]).is_ok(), fits);
+        assert_eq!((read("poda/cpu.weight").as_str(), read("poda/memory.max") != "1"), ("10", fits));
     }
 }
 

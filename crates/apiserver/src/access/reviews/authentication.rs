@@ -24,12 +24,13 @@ const DEFAULT_SECONDS: i64 = 3600;
 const SECONDS: RangeInclusive<i64> = 600..=1 << 32;
 
 /// Waits for the key that answering a TokenReview or a TokenRequest takes, if it is not at hand.
-pub async fn await_key(access: &Access, kind: &str, spec: &Value) {
+pub async fn await_key(access: &Access, kind: &str, spec: &Value) -> Result<(), ApiError> {
     match kind {
-        "TokenReview" => access.await_key_of(text(&spec["token"])).await,
+        "TokenReview" => access.await_key_of(text(&spec["token"])).await?,
         "TokenRequest" => access.tokens.await_key_for(items(&spec["audiences"]).iter().map(text)).await,
         _ => {}
     }
+    Ok(())
 }
 
 pub fn self_subject_review(call: &ReviewCall, _: &mut Value) -> Result<Value, ApiError> {
