@@ -3,7 +3,6 @@
 use std::{fmt, sync::Arc};
 
 use super::filter::Filter;
-use super::watch::{Change, ChangeKind, WatchBatch};
 use crate::{Object, Stored};
 
 /// The states of an object before and after a change, where each may match.
@@ -27,25 +26,13 @@ impl Undecided {
             Box::new(Self { filter: filter.clone(), states })
         })
     }
-}
 
-impl WatchBatch {
-    /// What must be converted before [`Self::decide`].
-    pub(crate) fn undecided_objects(&mut self) -> Vec<&mut Object> {
-        let undecided = self.changes.iter_mut().filter_map(|change| change.undecided.as_mut());
-        undecided.flat_map(|it| &mut it.states).flatten().collect()
+    pub(super) fn objects(&mut self) -> impl Iterator<Item = &mut Object> {
+        self.states.iter_mut().flatten()
     }
 
-    /// Gives each undecided change its true kind, or drops it.
-    pub(crate) fn decide(&mut self) {
-        self.changes.retain_mut(|change| decide(change).is_some());
+    /// The states that match, once they have been converted.
+    pub(super) fn selected(self) -> [Option<Object>; 2] {
+        self.states.map(|state| state.filter(|it| self.filter.matches(it.stored())))
     }
-}
-
-fn decide(change: &mut Change) -> Option<()> {
-    if let Some(Undecided { filter, states }) = change.undecided.take().map(|it| *it) {
-        let (kind, object) = ChangeKind::of(states.map(|it| it.filter(|it| filter.matches(it.stored()))))?;
-        (change.kind, change.object) = (kind, object.at(change.object.revision()));
-    }
-    Some(())
 }

@@ -46,6 +46,25 @@ pub struct WatchBatch {
 }
 
 impl WatchBatch {
+    /// What must be converted before [`Self::decide`].
+    pub(crate) fn undecided_objects(&mut self) -> Vec<&mut Object> {
+        self.changes
+            .iter_mut()
+            .filter_map(|it| it.undecided.as_deref_mut())
+            .flat_map(Undecided::objects)
+            .collect()
+    }
+
+    /// Gives each undecided change its true kind, or drops it.
+    pub(crate) fn decide(&mut self) {
+        self.changes.retain_mut(|change| {
+            let Some(undecided) = change.undecided.take() else { return true };
+            let Some((kind, object)) = ChangeKind::of(undecided.selected()) else { return false };
+            (change.kind, change.object) = (kind, object.at(change.object.revision()));
+            true
+        });
+    }
+
     pub(crate) fn whole_objects(&mut self) -> impl Iterator<Item = &mut Object> {
         self.changes.iter_mut().filter(|change| !change.metadata_only).map(|change| &mut change.object)
     }
