@@ -4,7 +4,9 @@ STRICT = {"fieldValidation": "Strict", "fieldManager": "test"}
 
 
 def refusal(api, method, path, media_type, text):
-    answer = api.raw(method, api.configmaps.path + path, params=STRICT, data=text, headers={"Content-Type": media_type})
+    answer = api.raw(
+        method, api.configmaps.path + path, params=STRICT, data=text, headers={"Content-Type": media_type}
+    )
     assert not answer.ok
     return answer.json()["message"]
 
