@@ -58,7 +58,7 @@ enum Task {
     CheckShell,
     /// Run the tests that need root or outside programs.
     E2e {
-        /// If none is named, every group but `cargo-install`.
+        /// If none is named, every group but `cargo-install` and `provisioners`.
         group: Option<Group>,
     },
     /// Start a cluster, run the black-box scenarios that also pass on Kubernetes, and stop it.
