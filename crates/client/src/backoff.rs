@@ -6,7 +6,7 @@ use flyball_api::{ApiError, ErrorReason};
 
 /// With [`Backoff::RECONNECT`] this is about ten seconds, which is enough for an API server to start or
 /// restart.
-const QUIET_FAILURES: u32 = 16;
+pub const QUIET_FAILURES: u32 = 16;
 
 /// Whether to log the latest of this many consecutive failures: the 1st, 2nd, 4th and so on. An unavailable
 /// server is reported only once it has had time to restart.

@@ -32,7 +32,7 @@ use tonic::{Response, Status, Streaming};
 use tower::{ServiceBuilder, ServiceExt};
 
 pub use self::{
-    backoff::{Backoff, is_worth_warning},
+    backoff::{Backoff, QUIET_FAILURES, is_worth_warning},
     http_get::{ApiPath, LogTail},
     kubeconfig::{Kubeconfig, KubeconfigError, Origin},
     transport::{Dial, Transport},

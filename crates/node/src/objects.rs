@@ -51,7 +51,8 @@ impl ObjectCache {
 
     async fn run_watch<K: Kind>(self: Arc<Self>, id: Id, state: watch::Sender<State>) {
         let (key, mut interests) = (&id.1, Interests::default());
-        interests.select::<K>(|all| {
+        // A node may read an object only while one of its pods names it, and hears of a pod's end a moment late.
+        interests.expect_refusals().select::<K>(|all| {
             all.namespace(&key.namespace).fields(FieldSelector::equal("metadata.name", &key.name))
         });
         let mut informer = Informer::new(&self.client, interests);

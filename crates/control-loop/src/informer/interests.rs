@@ -23,6 +23,7 @@ pub struct Interests {
     every_other_resource: bool,
     progress: bool,
     pub(super) resyncs: bool,
+    pub(super) expects_refusals: bool,
     declared: Declared,
 }
 
@@ -74,6 +75,13 @@ impl Interests {
     /// Keeps the snapshot's revision up with the cluster's, also while nothing that is watched changes.
     pub fn progress(&mut self) -> &mut Self {
         self.progress = true;
+        self
+    }
+
+    /// The right to watch may end just before the informer does, so a refusal is logged only if it lasts.
+    #[doc(hidden)]
+    pub fn expect_refusals(&mut self) -> &mut Self {
+        self.expects_refusals = true;
         self
     }
 

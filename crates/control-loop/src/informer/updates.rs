@@ -6,7 +6,7 @@ use flyball_api::{
     ApiError, ErrorReason, Object, ObjectKey, Resource, ResourceId, Revision,
     proto::{self, change::Type, watch_response::Part},
 };
-use flyball_client::{Backoff, Client, is_worth_warning};
+use flyball_client::{Backoff, Client, QUIET_FAILURES, is_worth_warning};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tonic::Streaming;
 use tracing::{info, warn};
@@ -118,10 +118,16 @@ impl Updates {
         } else if self.is_ahead_of_store(error) {
             warn!(ours = %self.revision, store = %error.revision, "the store has gone back; taking a new snapshot");
             (self.revision, self.can_resume) = (Revision::ZERO, false);
-        } else if is_worth_warning(error, self.failures) {
+        } else if is_worth_warning(error, self.failures) && !self.is_expected_refusal(error) {
             warn!(%error, failures = self.failures, "cannot watch");
         }
         tokio::time::sleep(Backoff::RECONNECT.after(self.failures)).await;
+    }
+
+    fn is_expected_refusal(&self, error: &ApiError) -> bool {
+        self.interests.expects_refusals
+            && error.reason == ErrorReason::Forbidden
+            && self.failures < QUIET_FAILURES
     }
 
     /// A server catches up with its store before it answers, so this error cannot come from a server that
