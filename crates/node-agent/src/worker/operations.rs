@@ -170,7 +170,8 @@ impl Worker {
     }
 }
 
-/// Tries until `stop` succeeds. It reports the first failure, the second, the fourth and so on.
+/// Tries until `stop` succeeds. It reports the second failure, the fourth and so on. containerd may fail a first
+/// attempt because the process has just ended by itself.
 async fn stop_with_retries<F>(context: &Context, pod: &Pod, what: &str, stop: impl Fn() -> F)
 where
     F: Future<Output = io::Result<()>>,
@@ -178,7 +179,7 @@ where
     let mut failures = 0_u32;
     while let Err(error) = stop().await {
         failures = failures.saturating_add(1);
-        if failures.is_power_of_two() {
+        if failures > 1 && failures.is_power_of_two() {
             warn!(pod = %pod.metadata.key(), %error, failures, "cannot stop {what}");
             let note = Note::warning("FailedKillPod", format!("Cannot stop {what}: {error}"));
             context.client.record(&Subject::of(pod), note);
